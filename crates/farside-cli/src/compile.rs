@@ -1,0 +1,89 @@
+//! The compiler wrappers. They add Farside's flags and pass everything else on untouched.
+
+use crate::prefix;
+use anyhow::{Context, Result};
+use std::ffi::OsString;
+use std::io::Write;
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::process::CommandExt;
+
+/// A language, and the compiler for it.
+#[derive(Clone, Copy)]
+pub struct Language {
+    /// The wrapper's name.
+    pub command: &'static str,
+    /// The variable that names the compiler. `CC` will not do, since builds set it to the wrapper.
+    pub variable: &'static str,
+    default: &'static str,
+}
+
+/// C.
+pub const C: Language = Language { command: "oshcc", variable: "FARSIDE_CC", default: "cc" };
+/// C++.
+pub const CXX: Language = Language { command: "oshc++", variable: "FARSIDE_CXX", default: "c++" };
+
+impl Language {
+    /// The compiler, with any arguments that the variable gives it.
+    pub fn compiler(self) -> Result<Vec<String>> {
+        let text = std::env::var(self.variable).unwrap_or_default().replace('\r', " ");
+        let words = shlex::split(&text)
+            .with_context(|| format!("{}={text:?} has an unfinished quote", self.variable))?;
+        Ok(if words.is_empty() { vec![self.default.into()] } else { words })
+    }
+
+    fn usage(self) -> String {
+        let Self { command, variable, default } = self;
+        format!(
+            "Compile and link an OpenSHMEM program\n\n\
+             Usage: {command} [--inline] [--showme] [COMPILER ARGUMENTS]...\n\n\
+             Options:\n  \
+             --inline  Compile small on-node accesses to inline code; profiling tools then miss them\n  \
+             --showme  Print the compiler's command line instead of running it (also -show)\n  \
+             --help    Print this\n\n\
+             The compiler is `{default}`, unless {variable} names another.\n"
+        )
+    }
+}
+
+/// Runs the compiler in place of this process.
+pub fn main(language: Language) -> Result<u8> {
+    const NO_LINK: [&str; 6] = ["-c", "-S", "-E", "-M", "-MM", "-fsyntax-only"];
+    const SHOW: [&str; 2] = ["--showme", "-show"];
+    let given: Vec<OsString> = std::env::args_os().skip(1).collect();
+    let has = |flags: &[&str]| given.iter().any(|word| flags.iter().any(|flag| word == flag));
+    if given.is_empty() || has(&["--help"]) {
+        std::io::stdout().write_all(language.usage().as_bytes())?;
+        return Ok(given.is_empty().into());
+    }
+
+    let prefix = prefix::find()?;
+    let mut line: Vec<OsString> = language.compiler()?.into_iter().map(Into::into).collect();
+    // First, so that no other OpenSHMEM on the program's search paths is picked up.
+    line.extend(["-I".into(), prefix.join("include").into(), "-pthread".into()]);
+    line.extend(has(&["--inline"]).then(|| "-DSHMEMX_INLINE".into()));
+    // With no input, as in `oshcc -v`, a library would make the compiler try to link.
+    let has_input = given.iter().any(|word| word == "-" || !word.as_bytes().starts_with(b"-"));
+    let links = !has(&NO_LINK) && (has_input || has(&SHOW));
+    if links {
+        line.extend(["-L".into(), prefix.join("lib").into()]);
+    }
+    let is_ours = |word: &OsString| word == "--inline" || SHOW.iter().any(|flag| word == flag);
+    line.extend(given.iter().filter(|word| !is_ours(word)).cloned());
+    if links {
+        line.extend(["-lshmem", "-lm"].map(Into::into));
+        if !has(&["-static", "-static-pie"]) {
+            // `-Wl,` would split a path at its commas.
+            line.extend(["-Xlinker", "-rpath", "-Xlinker"].map(Into::into));
+            line.push(prefix.join("lib").into());
+        }
+    }
+
+    if has(&SHOW) {
+        let quoted = shlex::bytes::try_join(line.iter().map(|word| word.as_bytes()))?;
+        std::io::stdout().write_all(&[&quoted[..], b"\n"].concat())?;
+        return Ok(0);
+    }
+    let error = std::process::Command::new(&line[0]).args(&line[1..]).exec();
+    Err(error)
+        .context(format!("cannot run {:?}; install it, or set {}", line[0], language.variable))
+}

@@ -1,0 +1,145 @@
+//! Carrying the PEs' output to `oshrun`'s own. It has a thread, so that a slow reader holds up the
+//! PEs that print, but not the watch over the job.
+
+use super::sink::{PROMPT, Sink};
+use farside_core::sys::stdio::say;
+use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
+use nix::sys::epoll::{Epoll, EpollCreateFlags, EpollEvent, EpollFlags, EpollTimeout};
+use nix::sys::stat::fstat;
+use std::fs::File;
+use std::io::{self, ErrorKind, IsTerminal, PipeReader, PipeWriter, Read, Write};
+use std::os::fd::{AsFd, BorrowedFd};
+use std::sync::mpsc;
+use std::time::{Duration, Instant};
+
+/// After a good run, how long programs that the PEs started have to finish their output.
+const STRAGGLERS: Duration = Duration::from_millis(500);
+
+pub struct Relay {
+    /// Closing it tells the thread to take what is in the pipes, and wait for no more.
+    stop: PipeWriter,
+    done: mpsc::Receiver<bool>,
+}
+
+impl Relay {
+    /// Takes each PE's standard output and standard error.
+    pub fn start(pes: Vec<[PipeReader; 2]>) -> io::Result<Self> {
+        let (out, err) = (io::stdout(), io::stderr());
+        let identity = |fd| fstat(fd).map(|stat| (stat.st_dev, stat.st_ino));
+        // After `2>&1`, or on a terminal, the two must not split each other's lines either.
+        let count = if identity(out.as_fd())? == identity(err.as_fd())? { 1 } else { 2 };
+        let sink = |fd: BorrowedFd| {
+            Ok(Some(Sink::new(Outlet(fd.try_clone_to_owned()?.into()), fd.is_terminal())))
+        };
+        let sinks = [out.as_fd(), err.as_fd()]
+            .into_iter()
+            .take(count)
+            .map(sink)
+            .collect::<io::Result<_>>()?;
+        let pipes: Vec<_> = pes.into_iter().flatten().map(Some).collect();
+        let (stopped, stop) = io::pipe()?;
+        // Unlike `poll`, it lists pipes in the order they became ready, so PEs that take turns to
+        // print mostly come out in turn.
+        let epoll = Epoll::new(EpollCreateFlags::EPOLL_CLOEXEC)?;
+        for (stream, pipe) in pipes.iter().flatten().chain([&stopped]).enumerate() {
+            epoll.add(pipe, EpollEvent::new(EpollFlags::EPOLLIN, stream as u64))?;
+        }
+        let streams = Streams { open: pipes.len(), pipes, sinks, is_whole: true };
+        let (report, done) = mpsc::channel();
+        std::thread::Builder::new().spawn(move || report.send(streams.carry(epoll, stopped)))?;
+        Ok(Self { stop, done })
+    }
+
+    /// Writes the rest, calling `kill` to end what the PEs left running. Returns whether nothing was lost.
+    pub fn finish(self, went_well: bool, kill: impl FnOnce()) -> bool {
+        let early = self.done.recv_timeout(if went_well { STRAGGLERS } else { Duration::ZERO });
+        kill();
+        drop(self.stop);
+        early.or_else(|_| self.done.recv()).unwrap_or(false)
+    }
+}
+
+/// Stream `2 * pe` is a PE's standard output, and the next is its standard error.
+struct Streams {
+    pipes: Vec<Option<PipeReader>>,
+    open: usize,
+    /// `None` once it cannot be written.
+    sinks: Vec<Option<Sink<Outlet>>>,
+    is_whole: bool,
+}
+
+impl Streams {
+    fn carry(mut self, epoll: Epoll, stopped: PipeReader) -> bool {
+        let (mut events, mut buffer) = ([EpollEvent::empty(); 64], vec![0; 64 << 10]);
+        let mut is_stopping = false;
+        while self.open > 0 {
+            let timeout = match self.sinks.iter().flatten().any(Sink::is_holding) {
+                _ if is_stopping => EpollTimeout::ZERO,
+                true => (PROMPT.as_millis() as u16 / 2).into(),
+                false => EpollTimeout::NONE,
+            };
+            let Ok(count) = epoll.wait(&mut events, timeout) else { continue };
+            if is_stopping && count == 0 {
+                break;
+            }
+            for stream in events[..count].iter().map(|event| event.data() as usize) {
+                match self.pipes.get_mut(stream) {
+                    Some(Some(pipe)) => match pipe.read(&mut buffer) {
+                        Ok(0) | Err(_) => self.close(stream),
+                        Ok(len) => self.on_sink(stream, |sink| {
+                            sink.feed(stream, &buffer[..len], Instant::now())
+                        }),
+                    },
+                    Some(None) => {}
+                    None => is_stopping = epoll.delete(&stopped).is_ok(),
+                }
+            }
+            (0..self.sinks.len())
+                .for_each(|stream| self.on_sink(stream, |sink| sink.tick(Instant::now())));
+        }
+        (0..self.pipes.len()).for_each(|stream| self.close(stream));
+        self.is_whole
+    }
+
+    fn close(&mut self, stream: usize) {
+        if self.pipes[stream].take().is_some() {
+            self.open -= 1;
+            self.on_sink(stream, |sink| sink.close(stream));
+        }
+    }
+
+    /// If the sink fails, its pipes are closed, so that the PEs that print learn of it.
+    fn on_sink(&mut self, stream: usize, action: impl FnOnce(&mut Sink<Outlet>) -> io::Result<()>) {
+        let (index, count) = (stream % self.sinks.len(), self.sinks.len());
+        let Some(Err(error)) = self.sinks[index].as_mut().map(action) else { return };
+        if error.kind() != ErrorKind::BrokenPipe {
+            say(format_args!("oshrun: cannot write the job's output: {error}"));
+            self.is_whole = false;
+        }
+        self.sinks[index] = None;
+        (index..self.pipes.len()).step_by(count).for_each(|stream| self.close(stream));
+    }
+}
+
+/// A descriptor that blocks, even if another process that shares it has made it nonblocking.
+struct Outlet(File);
+
+impl Write for Outlet {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        loop {
+            match self.0.write(bytes) {
+                Err(error) if error.kind() == ErrorKind::WouldBlock => {
+                    poll(
+                        &mut [PollFd::new(self.0.as_fd(), PollFlags::POLLOUT)],
+                        PollTimeout::NONE,
+                    )?;
+                }
+                result => return result,
+            }
+        }
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+}

@@ -1,0 +1,183 @@
+//! Merging many streams into one without splitting lines.
+//!
+//! A stream's unfinished line is normally kept until its end arrives. If it is very long, or sits
+//! there like a prompt, it is written as it is, and the stream *has the floor*: other streams' lines
+//! are held until that line ends.
+
+use std::collections::BTreeMap;
+use std::io::{self, Write};
+use std::time::{Duration, Instant};
+
+/// An unfinished line takes the floor at this length, or at this age.
+const LONG: usize = 64 << 10;
+pub const PROMPT: Duration = Duration::from_millis(100);
+/// With this much waiting for the floor, the line that has it is cut.
+const MOST_HELD: usize = 64 << 20;
+/// On a terminal it is also cut after this time, since a person is waiting for the other lines.
+const TERMINAL_PATIENCE: Duration = Duration::from_secs(2);
+
+pub struct Sink<W> {
+    out: W,
+    is_terminal: bool,
+    /// Each stream's unfinished line, and when it began.
+    unfinished: BTreeMap<usize, (Instant, Vec<u8>)>,
+    floor: Option<(usize, Instant)>,
+    /// Whole lines that wait for the floor.
+    held: Vec<u8>,
+    /// The bytes in `unfinished` and `held`.
+    kept: usize,
+    /// Whether the last write left a line open that no stream will end.
+    is_dangling: bool,
+}
+
+impl<W: Write> Sink<W> {
+    pub fn new(out: W, is_terminal: bool) -> Self {
+        let (unfinished, floor, held, kept, is_dangling) = Default::default();
+        Self { out, is_terminal, unfinished, floor, held, kept, is_dangling }
+    }
+
+    /// Whether it holds anything that [`Self::tick`] may write.
+    pub fn is_holding(&self) -> bool {
+        self.kept > 0
+    }
+
+    pub fn feed(&mut self, stream: usize, mut bytes: &[u8], now: Instant) -> io::Result<()> {
+        if self.has_floor(stream) {
+            let Some(end) = bytes.iter().position(|&byte| byte == b'\n') else {
+                return self.write(bytes);
+            };
+            self.write(&bytes[..=end])?;
+            self.free_floor(false)?;
+            bytes = &bytes[end + 1..];
+        }
+        let (lines, rest) =
+            bytes.split_at(bytes.iter().rposition(|&byte| byte == b'\n').map_or(0, |end| end + 1));
+        if !lines.is_empty() {
+            let mut whole = self.take_unfinished(stream);
+            whole.extend(lines);
+            self.emit(whole)?;
+        }
+        if !rest.is_empty() {
+            self.unfinished.entry(stream).or_insert((now, Vec::new())).1.extend(rest);
+            self.kept += rest.len();
+        }
+        self.tick(now)
+    }
+
+    /// A last line with no end stays so, unless other output follows it.
+    pub fn close(&mut self, stream: usize) -> io::Result<()> {
+        if self.has_floor(stream) {
+            return self.free_floor(true);
+        }
+        let mut last = self.take_unfinished(stream);
+        if !last.is_empty() {
+            last.extend(self.floor.map(|_| b'\n'));
+            self.emit(last)?;
+            self.is_dangling = self.floor.is_none();
+        }
+        Ok(())
+    }
+
+    /// Moves the floor as time and memory require.
+    pub fn tick(&mut self, now: Instant) -> io::Result<()> {
+        if let Some((_, since)) = self.floor {
+            let is_tedious =
+                self.is_terminal && !self.held.is_empty() && now > since + TERMINAL_PATIENCE;
+            if self.kept <= MOST_HELD && !is_tedious {
+                return Ok(());
+            }
+            self.free_floor(true)?;
+        }
+        let is_due =
+            |(since, line): &(Instant, Vec<u8>)| line.len() > LONG || now >= *since + PROMPT;
+        if let Some((&stream, _)) = self.unfinished.iter().find(|(_, line)| is_due(line)) {
+            let line = self.take_unfinished(stream);
+            self.write(&line)?;
+            self.floor = Some((stream, now));
+        }
+        Ok(())
+    }
+
+    fn has_floor(&self, stream: usize) -> bool {
+        self.floor.is_some_and(|(holder, _)| holder == stream)
+    }
+
+    fn take_unfinished(&mut self, stream: usize) -> Vec<u8> {
+        let line = self.unfinished.remove(&stream).map(|(_, line)| line).unwrap_or_default();
+        self.kept -= line.len();
+        line
+    }
+
+    fn emit(&mut self, lines: Vec<u8>) -> io::Result<()> {
+        if self.floor.is_none() {
+            return self.write(&lines);
+        }
+        self.kept += lines.len();
+        self.held.extend(lines);
+        Ok(())
+    }
+
+    fn free_floor(&mut self, is_cut: bool) -> io::Result<()> {
+        (self.floor, self.is_dangling) = (None, is_cut);
+        let held = std::mem::take(&mut self.held);
+        self.kept -= held.len();
+        self.write(&held)
+    }
+
+    fn write(&mut self, bytes: &[u8]) -> io::Result<()> {
+        if !bytes.is_empty() && std::mem::take(&mut self.is_dangling) {
+            self.out.write_all(b"\n")?;
+        }
+        self.out.write_all(bytes)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn random_fragments_and_pauses_give_whole_lines_in_each_streams_order() {
+        for seed in 0..100 {
+            let mut random = fastrand::Rng::with_seed(seed);
+            let mut text = |letter: &str| -> String {
+                let mut line =
+                    |_| letter.repeat(random.usize(1..[9, 9, 9, 2 * LONG][seed as usize % 4]));
+                (0..8).map(&mut line).collect::<Vec<_>>().join("\n")
+            };
+            let texts = ["a", "b", "c"].map(&mut text);
+            let mut left: Vec<_> = texts.iter().map(|text| text.as_bytes()).enumerate().collect();
+            let (mut sink, mut now) = (Sink::new(Vec::new(), false), Instant::now());
+            while !left.is_empty() {
+                let index = random.usize(..left.len());
+                let (stream, rest) = &mut left[index];
+                now += PROMPT * random.u32(0..2);
+                let piece = rest.split_off(..random.usize(1..=rest.len().div_ceil(4))).unwrap();
+                sink.feed(*stream, piece, now).unwrap();
+                if rest.is_empty() {
+                    sink.close(left.remove(index).0).unwrap();
+                }
+            }
+            assert!(!sink.is_holding());
+            let merged = String::from_utf8(sink.out).unwrap();
+            assert_eq!(merged.lines().count(), 24, "seed {seed}");
+            for text in texts {
+                assert!(
+                    merged.lines().filter(|line| line[..1] == text[..1]).eq(text.lines()),
+                    "seed {seed}"
+                );
+            }
+        }
+    }
+
+    #[test]
+    fn a_line_that_never_ends_holds_others_only_up_to_the_limit() {
+        let (mut sink, now) = (Sink::new(Vec::new(), false), Instant::now());
+        sink.feed(0, b"working", now).unwrap();
+        sink.tick(now + PROMPT).unwrap();
+        sink.feed(1, b"x\n", now).unwrap();
+        assert_eq!(sink.out, b"working");
+        sink.feed(1, &vec![b'\n'; MOST_HELD], now).unwrap();
+        assert!(sink.out.starts_with(b"working\nx\n") && !sink.is_holding());
+    }
+}

@@ -1,0 +1,26 @@
+//! The text of PMI-1, for both ends: one line of `key=value` words for each message.
+
+/// The longest line that either end accepts.
+pub const MAX_LINE: usize = 4096;
+
+/// One line.
+#[derive(Clone, Copy)]
+pub struct Message<'a>(pub &'a str);
+
+impl<'a> Message<'a> {
+    /// The value of the first word with this key.
+    pub fn get(&self, key: &str) -> Option<&'a str> {
+        self.0.split_ascii_whitespace().find_map(|word| word.strip_prefix(key)?.strip_prefix('='))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn a_key_matches_whole_and_its_value_may_hold_equals_signs() {
+        let message = super::Message("cmd=put  keys=no key=a value=b=c\n");
+        assert_eq!(message.get("key"), Some("a"));
+        assert_eq!(message.get("value"), Some("b=c"));
+        assert_eq!(message.get("rc"), None);
+    }
+}

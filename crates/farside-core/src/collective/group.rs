@@ -1,0 +1,120 @@
+//! The PEs that take part in a collective, and how they synchronise.
+
+use crate::context::aligned;
+use crate::error::{Error, Result};
+use crate::memory::Memory;
+use crate::memory::region::Span;
+use crate::pe::{Pe, Shape};
+use crate::sys::atomic::{AtomicU64, Ordering::Relaxed};
+use crate::sys::bytes::Write;
+use crate::sys::waiter::Waiter;
+use crate::team::Team;
+use crate::team::counters::{self, COUNTERS};
+use crate::team::rounds::{self, Member, Payload};
+use crate::team::tag::Tag;
+
+/// The words of `pSync` that an active set uses: the counters, and one to publish a count.
+pub const SYNC_WORDS: usize = COUNTERS + 1;
+
+/// PEs that have no team, and synchronise through an array that the program gives.
+pub struct ActiveSet<'a> {
+    shape: Shape,
+    rank: usize,
+    sync: Span<'a, Write>,
+    waiter: &'a Waiter,
+}
+
+impl<'a> ActiveSet<'a> {
+    /// The PEs of `shape`, with the zeroed symmetric array at `sync`.
+    pub fn new(memory: &'a Memory, waiter: &'a Waiter, shape: Shape, sync: usize) -> Result<Self> {
+        let rank = shape.rank_of(waiter.roster().me()).ok_or(Error::NotAMember)?;
+        aligned("pSync", sync, 8)?;
+        Ok(Self { shape, rank, sync: memory.span("pSync", sync, SYNC_WORDS * 8)?, waiter })
+    }
+
+    fn word(&self, rank: usize, index: usize) -> &'a AtomicU64 {
+        self.sync.on(self.shape.pe(rank)).part(index * 8, 8).atomic::<u64>()
+    }
+
+    fn barrier(&self) -> Result<()> {
+        counters::barrier(self.shape, self.rank, self.waiter, |rank, k| self.word(rank, k))
+    }
+}
+
+/// Who takes part.
+#[derive(Clone, Copy)]
+pub enum Group<'a> {
+    /// A team.
+    Team(&'a Team),
+    /// An active set.
+    Set(&'a ActiveSet<'a>),
+}
+
+impl Group<'_> {
+    #[inline]
+    fn shape(self) -> Shape {
+        match self {
+            Self::Team(team) => team.shape(),
+            Self::Set(set) => set.shape,
+        }
+    }
+
+    /// The number of members.
+    #[inline]
+    pub fn size(self) -> usize {
+        self.shape().size()
+    }
+
+    /// This PE's rank.
+    #[inline]
+    pub fn rank(self) -> usize {
+        match self {
+            Self::Team(team) => team.rank(),
+            Self::Set(set) => set.rank,
+        }
+    }
+
+    #[inline]
+    pub(super) fn pe(self, rank: usize) -> Pe {
+        self.shape().pe(rank)
+    }
+
+    /// Every rank, starting from this PE's, so that members do not all turn to one peer at once.
+    pub(super) fn ranks_in_turn(self) -> impl Iterator<Item = usize> {
+        (self.rank()..self.size()).chain(0..self.rank())
+    }
+
+    /// Returns once every member has entered. Their earlier writes are then visible.
+    pub fn sync(self, tag: impl Into<Tag>) -> Result<()> {
+        match self {
+            Self::Team(team) => team.sync(tag),
+            Self::Set(set) => set.barrier(),
+        }
+    }
+
+    /// Runs `work` between two barriers, with a way to read the `word` that each member brought.
+    pub(super) fn with_words<T>(
+        self,
+        tag: Tag,
+        word: u64,
+        work: impl FnOnce(&dyn Fn(usize) -> u64) -> Result<T>,
+    ) -> Result<T> {
+        match self {
+            Self::Team(team) => {
+                let mut payload = Payload::default();
+                payload.0[0] = word;
+                let round = rounds::exchange(team, tag, &mut payload, 1, |_, _| {}, |_| {})?;
+                let outcome = work(&|rank| rounds::posted(team, rank, round));
+                team.sync(tag).and(outcome)
+            }
+            Self::Set(set) => {
+                set.word(set.rank, COUNTERS).store(word, Relaxed);
+                set.barrier()?;
+                let outcome = work(&|rank| set.word(rank, COUNTERS).load(Relaxed));
+                set.barrier()?;
+                set.word(set.rank, COUNTERS).store(0, Relaxed);
+                outcome
+            }
+        }
+    }
+}

@@ -1,0 +1,13 @@
+//! The collectives, for teams and for active sets.
+//!
+//! Little data travels in a team's posts. More is copied once, straight between the PEs' buffers.
+//! The standard lets a PE write a peer's `dest` at once, but read its `source` only after it has
+//! arrived; and no PE returns while a peer may still be reading its `source` or writing its `dest`.
+
+mod group;
+mod movement;
+mod reduction;
+
+pub use group::{ActiveSet, Group, SYNC_WORDS};
+pub use movement::{alltoall, alltoall_strided, broadcast, collect, fcollect};
+pub use reduction::{Reach, reduce};

@@ -1,0 +1,108 @@
+//! The collectives that move data without computing on it.
+
+use super::Group;
+use crate::error::{Error, Result};
+use crate::memory::region::Span;
+use crate::sys::bytes::{Bytes, Read, Write};
+use crate::sys::strided::{self, Blocks};
+use crate::team::rounds::{self, Payload};
+use crate::team::tag::{Kind, Tag};
+
+/// A broadcast of up to this many posts goes by post, and the root waits for nobody.
+const BROADCAST_POSTS: usize = 4;
+
+/// Copies the root's `source` to `dest`, which is as long. A PE that gives no `dest` gets nothing.
+#[inline]
+pub fn broadcast(
+    group: Group,
+    dest: Option<Bytes<Write>>,
+    source: Span<Read>,
+    root: isize,
+) -> Result<()> {
+    let (len, size) = (source.len(), group.size());
+    if root as usize >= size {
+        return Err(Error::NoSuchPe { argument: "PE_root", rank: root, size });
+    }
+    let root = root as usize;
+    let tag = Tag::new(Kind::Broadcast, len).from_root(root);
+    match group {
+        Group::Team(team) if len <= BROADCAST_POSTS * size_of::<Payload>() => {
+            for offset in (0..len).step_by(size_of::<Payload>()) {
+                let len = size_of::<Payload>().min(len - offset);
+                let mut payload = Payload::default();
+                let words = &mut payload.0[..len.div_ceil(8)];
+                if group.rank() == root {
+                    Bytes::of_mut(words).part(0, len).copy_from(source.local().part(offset, len));
+                }
+                rounds::broadcast(team, tag, root, words)?;
+                if let Some(dest) = dest {
+                    dest.part(offset, len).copy_from(Bytes::of(words).part(0, len));
+                }
+            }
+            return Ok(());
+        }
+        Group::Team(team) => rounds::broadcast(team, tag, root, &mut [])?,
+        Group::Set(_) => group.sync(tag)?,
+    }
+    let source = source.on(group.pe(root));
+    if let Some(dest) = dest.filter(|dest| dest.start() != source.start()) {
+        dest.copy_from(source);
+    }
+    group.sync(tag)
+}
+
+/// Puts every member's `source`, all of one length, into `dest` in rank order.
+pub fn fcollect(group: Group, dest: Span<Write>, source: Bytes<Read>) -> Result<()> {
+    spread(group, dest, group.rank() * source.len(), source);
+    group.sync(Tag::new(Kind::Fcollect, source.len()))
+}
+
+/// Like [`fcollect`], for any lengths. Returns the total, and asks for a `dest` that long.
+pub fn collect<'a>(
+    group: Group,
+    dest: impl FnOnce(usize) -> Result<Span<'a, Write>>,
+    source: Bytes<Read>,
+) -> Result<usize> {
+    group.with_words(Kind::Collect.into(), source.len() as u64, |len_of| {
+        let before = |rank| (0..rank).map(len_of).sum::<u64>() as usize;
+        let total = before(group.size());
+        spread(group, dest(total)?, before(group.rank()), source);
+        Ok(total)
+    })
+}
+
+/// Copies `source` to `offset` of every member's `dest`.
+fn spread(group: Group, dest: Span<Write>, offset: usize, source: Bytes<Read>) {
+    for rank in group.ranks_in_turn() {
+        dest.on(group.pe(rank)).part(offset, source.len()).copy_from(source);
+    }
+}
+
+/// Sends part `j` of member `i`'s `source` to part `i` of member `j`'s `dest`, which is as long.
+pub fn alltoall(group: Group, dest: Span<Write>, source: Bytes<Read>) -> Result<()> {
+    let len = source.len() / group.size();
+    for rank in group.ranks_in_turn() {
+        let to = dest.on(group.pe(rank)).part(group.rank() * len, len);
+        to.copy_from(source.part(rank * len, len));
+    }
+    group.sync(Tag::new(Kind::Alltoall, len))
+}
+
+/// Like [`alltoall`], for parts of `count` elements of `element` bytes, at strides of at least 1.
+pub fn alltoall_strided(
+    group: Group,
+    (dest, dest_stride): (Span<Write>, usize),
+    (source, source_stride): (Bytes<Read>, usize),
+    count: usize,
+    element: usize,
+) -> Result<()> {
+    let to_blocks = Blocks::new(count, 1, dest_stride as isize, element)?;
+    let blocks = Blocks::new(count, 1, source_stride as isize, element)?;
+    for rank in group.ranks_in_turn() {
+        let offset = group.rank() * count * dest_stride * element;
+        let to = dest.on(group.pe(rank)).part(offset, to_blocks.extent());
+        let from = source.part(rank * count * source_stride * element, blocks.extent());
+        strided::copy(to, to_blocks, from, blocks);
+    }
+    group.sync(Tag::new(Kind::Alltoall, count * element))
+}

@@ -1,0 +1,125 @@
+//! The environment variables, one row each.
+
+use crate::error::{Error, Result};
+use std::fmt::Write;
+
+/// An environment variable that the library reads.
+pub struct Variable {
+    /// Its name.
+    pub name: &'static str,
+    /// The deprecated name, read when `name` is unset.
+    pub alias: &'static str,
+    /// What it does.
+    pub meaning: &'static str,
+}
+
+const SYMMETRIC_SIZE: Variable = Variable {
+    name: "SHMEM_SYMMETRIC_SIZE",
+    alias: "SMA_SYMMETRIC_SIZE",
+    meaning: "size of each PE's heap, such as 512M or 1.5G; unset, the heap grows on demand",
+};
+const VERSION: Variable = Variable {
+    name: "SHMEM_VERSION",
+    alias: "SMA_VERSION",
+    meaning: "if set, print the library's version at start-up",
+};
+const INFO: Variable = Variable {
+    name: "SHMEM_INFO",
+    alias: "SMA_INFO",
+    meaning: "if set, print these variables at start-up",
+};
+const DEBUG: Variable = Variable {
+    name: "SHMEM_DEBUG",
+    alias: "SMA_DEBUG",
+    meaning: "if set, print each PE's memory layout, and why a routine returned a failure",
+};
+
+/// Every variable.
+pub const VARIABLES: [Variable; 4] = [SYMMETRIC_SIZE, VERSION, INFO, DEBUG];
+
+impl Variable {
+    /// The name under which it is set, and its value.
+    fn read(&self) -> Option<(&'static str, String)> {
+        [self.name, self.alias]
+            .into_iter()
+            .find_map(|name| Some((name, std::env::var_os(name)?.to_string_lossy().into_owned())))
+    }
+}
+
+/// The settings of one engine.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Config {
+    /// The heap's size, if the user fixed one.
+    pub heap_size: Option<usize>,
+    /// Print the version at start-up.
+    pub version: bool,
+    /// Print the variables at start-up.
+    pub info: bool,
+    /// Print debugging messages.
+    pub debug: bool,
+}
+
+impl Config {
+    /// Reads the environment.
+    pub fn from_env() -> Result<Self> {
+        let heap_size = SYMMETRIC_SIZE.read().map(|(name, value)| {
+            let expected = "a size; give a number of bytes, or one like 512M or 1.5G";
+            parse_size(&value).ok_or(Error::BadVariable { name, value, expected })
+        });
+        Ok(Self {
+            heap_size: heap_size.transpose()?,
+            version: VERSION.read().is_some(),
+            info: INFO.read().is_some(),
+            debug: DEBUG.read().is_some(),
+        })
+    }
+}
+
+/// Each variable with its value and meaning, for people to read.
+pub fn describe() -> String {
+    VARIABLES.iter().fold(String::new(), |mut text, variable| {
+        let value = variable.read().map_or("unset".into(), |(_, value)| format!("{value:?}"));
+        let _ = writeln!(text, "  {} ({value})\n      {}", variable.name, variable.meaning);
+        text
+    })
+}
+
+/// A number, then perhaps k, m, g or t. The standard ignores what follows that letter.
+fn parse_size(text: &str) -> Option<usize> {
+    const UNITS: &str = "kmgt";
+    let text = text.to_ascii_lowercase();
+    let (number, shift) = match text.char_indices().find_map(|(at, c)| Some((at, UNITS.find(c)?))) {
+        Some((at, unit)) => (&text[..at], 10 * (unit + 1)),
+        None => (&text[..], 0),
+    };
+    let bytes = (number.trim().parse::<f64>().ok()? * (1u64 << shift) as f64).ceil();
+    (!number.trim().starts_with('-') && bytes < isize::MAX as f64).then_some(bytes as usize)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::parse_size;
+
+    #[test]
+    fn sizes_as_people_type_them() {
+        for (text, bytes) in [
+            ("0", 0),
+            ("1000", 1000),
+            ("3.1M", 3_250_586),
+            (".5m", 1 << 19),
+            ("20kk", 20 << 10),
+            ("2GiB", 2 << 30),
+            (" 1 t\r\n", 1 << 40),
+            ("1e6", 1_000_000),
+        ] {
+            assert_eq!(parse_size(text), Some(bytes), "{text:?}");
+        }
+    }
+
+    #[test]
+    fn what_is_no_size_is_refused() {
+        for text in ["", "abc", "M", "-1", "-0.1", "12x", "1,5G", "inf", "nan", "1e30", "1 2k"] {
+            assert_eq!(parse_size(text), None, "{text:?}");
+        }
+    }
+}

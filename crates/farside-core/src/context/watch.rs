@@ -1,0 +1,96 @@
+//! Waiting for and testing words that peers write.
+//!
+//! Invariant: each comparison rests on one acquiring load of one aligned word. So it never sees a
+//! torn value, and what the writer ordered before that value is visible once it passes.
+
+use crate::error::Result;
+use crate::sys::waiter::{Awaited, Wait};
+use std::cell::Cell;
+
+/// How a word is compared with a value.
+#[derive(Clone, Copy, Debug)]
+pub enum Comparison {
+    /// `==`
+    Equal = 0b010,
+    /// `!=`
+    NotEqual = 0b101,
+    /// `>`
+    Greater = 0b100,
+    /// `>=`
+    AtLeast = 0b110,
+    /// `<`
+    Less = 0b001,
+    /// `<=`
+    AtMost = 0b011,
+}
+
+impl Comparison {
+    /// Whether `word` compares so with `value`. The variant's bits are the outcomes that it accepts.
+    #[inline(always)]
+    pub fn holds<T: Ord>(self, word: T, value: T) -> bool {
+        self as u8 >> (word.cmp(&value) as i8 + 1) & 1 != 0
+    }
+}
+
+/// Waits until what `load` returns compares so with `value`, and returns that very load.
+#[inline(always)]
+pub fn wait_until<T: Ord + Copy>(
+    waiter: &impl Wait,
+    load: impl Fn() -> T,
+    comparison: Comparison,
+    value: T,
+) -> Result<T> {
+    let mut seen = value;
+    waiter.until(Awaited::Anyone, || {
+        seen = load();
+        comparison.holds(seen, value)
+    })?;
+    Ok(seen)
+}
+
+/// Conditions on the elements of an array, some of which may be left out.
+pub struct Conditions<F> {
+    /// The number of elements.
+    pub len: usize,
+    /// Whether the element of an index passes now, or `None` if it is left out.
+    pub check: F,
+}
+
+impl<F: Fn(usize) -> Option<bool>> Conditions<F> {
+    /// Whether every element is left out.
+    pub fn is_empty(&self) -> bool {
+        (0..self.len).all(|index| (self.check)(index).is_none())
+    }
+
+    /// The first element from `start` on that fails.
+    pub fn first_failing(&self, start: usize) -> Option<usize> {
+        (start..self.len).find(|&index| (self.check)(index) == Some(false))
+    }
+
+    /// The elements that pass.
+    pub fn passing(&self) -> impl Iterator<Item = usize> {
+        (0..self.len).filter(|&index| (self.check)(index) == Some(true))
+    }
+
+    /// An element that passes. The search starts at a pseudo-random index, so that repeated calls
+    /// report every such element, however calls on other arrays come between them.
+    pub fn any_passing(&self) -> Option<usize> {
+        thread_local!(static STATE: Cell<u64> = const { Cell::new(0) });
+        STATE.set(STATE.get().wrapping_mul(0x5851_f42d_4c95_7f2d).wrapping_add(1));
+        let start = ((u128::from(STATE.get()) * self.len as u128) >> 64) as usize;
+        (start..self.len).chain(0..start).find(|&index| (self.check)(index) == Some(true))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::Comparison::*;
+
+    #[test]
+    fn comparisons_match_the_operators() {
+        for word in [i8::MIN, -1, 0, 1, i8::MAX] {
+            let got = [Equal, NotEqual, Greater, AtLeast, Less, AtMost].map(|c| c.holds(word, 0));
+            assert_eq!(got, [word == 0, word != 0, word > 0, word >= 0, word < 0, word <= 0]);
+        }
+    }
+}

@@ -1,0 +1,116 @@
+//! One PE's engine: its memory, its heap and its predefined teams.
+
+use crate::boot::Seat;
+use crate::config::Config;
+use crate::error::{Error, Result};
+use crate::heap::{Heap, Layout, Ledger};
+use crate::memory::Memory;
+use crate::memory::region::Region;
+use crate::memory::statics::{Statics, hull};
+use crate::pe::Pe;
+use crate::sys::capacity::{address_space_left, total_memory};
+use crate::sys::executable;
+use crate::sys::file::SharedFile;
+use crate::sys::waiter::Waiter;
+use crate::team::Team;
+use crate::team::node::{self, Node};
+use crate::team::rounds::Member;
+use crate::team::tag::Kind;
+use std::sync::{Arc, Mutex, PoisonError};
+
+/// Everything that one PE has. It is a value: a process can hold several.
+pub struct Engine {
+    /// The settings that it started with.
+    pub config: Config,
+    /// The symmetric regions.
+    pub memory: Memory,
+    /// The heap's layout.
+    pub layout: Layout,
+    /// The team of all PEs.
+    pub world: Team,
+    /// The team of the PEs on this node.
+    pub shared: Team,
+    node: Arc<Node>,
+    ledger: Mutex<Ledger>,
+}
+
+impl Engine {
+    /// Starts the engine. All PEs call it together.
+    pub fn start(Seat { me, size, file }: Seat, config: Config) -> Result<Self> {
+        let file = Arc::new(file);
+        let node = Arc::new(Node::join(&file, me, size)?);
+        let world = Team::predefined(&node, node::WORLD);
+        let statics = map_statics(&file, &world)?;
+        node.waiter.count_cpus();
+        let (heap, layout) = map_heap(&file, &world, config.heap_size)?;
+        let (memory, shared) = (Memory::new(heap, statics), Team::predefined(&node, node::SHARED));
+        Ok(Self { config, memory, layout, world, shared, node, ledger: Ledger::new(layout).into() })
+    }
+
+    /// This PE.
+    #[inline]
+    pub fn me(&self) -> Pe {
+        Pe(self.world.rank())
+    }
+
+    /// This PE's waiter.
+    #[inline]
+    pub fn waiter(&self) -> &Waiter {
+        &self.node.waiter
+    }
+
+    /// The heap, for one collective call on the world team.
+    pub fn heap(&self) -> Heap<'_> {
+        let ledger = self.ledger.lock().unwrap_or_else(PoisonError::into_inner);
+        Heap { ledger, memory: &self.memory, world: &self.world }
+    }
+
+    /// Frees every block of the heap. No PE may be using any.
+    pub fn clear_heap(&self) {
+        self.heap().ledger.clear(self.memory.heap());
+    }
+}
+
+/// The least and the greatest of the PEs' figures.
+fn extremes(world: &Team, figure: usize) -> Result<[usize; 2]> {
+    let fold = |a: [u64; 2], b: [u64; 2]| [a[0].min(b[0]), a[1].max(b[1])];
+    Ok(world.combine(Kind::Init, [figure as u64; 2], fold)?.map(|figure| figure as usize))
+}
+
+/// Different programs have no symmetric variables, so they get no region for them.
+fn map_statics(file: &Arc<SharedFile>, world: &Team) -> Result<Option<Statics>> {
+    let segments = executable::segments();
+    let (bytes, pes) = (hull(&segments).len(), world.shape().size());
+    if extremes(world, bytes)? != [bytes; 2] {
+        return Ok(None);
+    }
+    let region = Region::map(file, Pe(world.rank()), pes, bytes, 1)
+        .map_err(|_| Error::NoAddressSpace { what: "the static data", bytes, pes })?;
+    Ok(Some(Statics::new(region, segments)))
+}
+
+/// Reserves the heap that the user asked for, or else the largest that is of use and that every PE
+/// can map.
+fn map_heap(file: &Arc<SharedFile>, world: &Team, asked: Option<usize>) -> Result<(Region, Layout)> {
+    const SMALLEST: usize = 2 << 20;
+    let pes = world.shape().size();
+    let asked = extremes(world, asked.map_or(0, |size| size + 1))?[1].checked_sub(1);
+    // Half of a limited address space is left for the program, and a quarter of an unlimited one
+    // is enough for any job.
+    let room = address_space_left().map_or(1 << 45, |left| left / 2).min(file.room());
+    let mut size = match asked {
+        Some(size) => size,
+        None => extremes(world, total_memory().min(room / pes).max(SMALLEST))?[0],
+    };
+    loop {
+        let (layout, end) = (Layout::new(size), file.end());
+        let region = Region::map(file, Pe(world.rank()), pes, layout.stride(), layout.align);
+        let [all_mapped, _] = extremes(world, region.is_ok().into())?;
+        match region {
+            Ok(region) if all_mapped == 1 => return Ok((region, layout)),
+            _ if asked.is_none() && size / 2 >= SMALLEST => size /= 2,
+            _ => return Err(Error::NoAddressSpace { what: "the symmetric heap", bytes: size, pes }),
+        }
+        file.rewind(end);
+    }
+}

@@ -1,0 +1,73 @@
+//! What can go wrong. A message names the value and the way out; the face that reports it adds
+//! the PE and the routine.
+
+use crate::limits::{MAX_PES, MAX_TEAMS};
+use crate::pe::Pe;
+use std::io;
+
+/// The result of an engine call.
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// Why an engine call failed.
+#[derive(Debug, thiserror::Error)]
+#[expect(missing_docs, reason = "each message documents its variant")]
+pub enum Error {
+    #[error("{name}={value:?} is not {expected}")]
+    BadVariable { name: &'static str, value: String, expected: &'static str },
+    #[error("{0}")]
+    Launcher(String),
+    #[error("a job of {0} PEs is past the limit of {MAX_PES} on one machine")]
+    TooManyPes(usize),
+    #[error("cannot {action}: {source}")]
+    System { action: &'static str, source: io::Error },
+    #[error(
+        "cannot reserve {bytes} bytes of address space for {what} of each of {pes} PEs; \
+         raise `ulimit -v` and `ulimit -f`, or ask for less"
+    )]
+    NoAddressSpace { what: &'static str, bytes: usize, pes: usize },
+    #[error("this process was forked from a PE, and is not a PE itself")]
+    Forked,
+
+    #[error("{argument} {rank} is out of range; the PEs here are numbered 0 to {}", .size - 1)]
+    NoSuchPe { argument: &'static str, rank: isize, size: usize },
+    #[error("{argument} {address:#x} {place}; use shmem_malloc or a static variable")]
+    NotSymmetric { argument: &'static str, address: usize, place: &'static str },
+    #[error("{argument} {address:#x} plus {bytes} bytes runs past the end of {region}")]
+    PastTheEnd { argument: &'static str, address: usize, bytes: usize, region: &'static str },
+    #[error("{argument} {address:#x} is misaligned; an atomic access needs a multiple of {align}")]
+    Misaligned { argument: &'static str, address: usize, align: usize },
+    #[error("{count} blocks at a stride of {stride} span more than the address space")]
+    StrideOverflow { count: usize, stride: isize },
+
+    #[error("{0:#x} is not the start of a live block of the symmetric heap")]
+    NotAllocated(usize),
+    #[error("alignment {0} is not a power of two")]
+    BadAlignment(usize),
+    #[error("no room for {bytes} bytes on every PE: {reason}")]
+    OutOfMemory { bytes: usize, reason: String },
+    #[error("this PE asked {mine}, but {peer} asked {theirs}; every PE must ask the same")]
+    UnequalRequests { mine: String, peer: Pe, theirs: String },
+
+    #[error(
+        "this PE is in {mine}, but {peer} is in {theirs}; \
+         a team's PEs must make the same collective calls in the same order"
+    )]
+    OutOfStep { mine: String, peer: Pe, theirs: String },
+    #[error("the team's PEs made different collective calls, as {0} has found")]
+    TeamBroken(Pe),
+    #[error("start {start}, stride {stride} and size {size} do not pick distinct PEs out of {of}")]
+    BadSubset { start: isize, stride: isize, size: isize, of: usize },
+    #[error("this PE is not in the active set")]
+    NotAMember,
+    #[error("a PE would belong to more than {MAX_TEAMS} teams; destroy one first")]
+    TooManyTeams,
+    #[error("the lock at {0:#x} is not held")]
+    LockNotHeld(usize),
+    #[error("{0} exited without finalizing, and this PE still needs it")]
+    PeerGone(Pe),
+}
+
+/// For `map_err`: says which `action` a system call was part of.
+pub(crate) fn cannot<E: Into<io::Error>>(action: &'static str) -> impl Fn(E) -> Error {
+    move |source| Error::System { action, source: source.into() }
+}

@@ -1,0 +1,221 @@
+//! Collective allocation from the symmetric heap.
+//!
+//! Invariant: every PE's allocator has seen the same calls. Each call first compares the PEs'
+//! requests, and changes nothing unless they are equal and memory can back the block on all of them.
+
+use crate::error::{Error, Result};
+use crate::memory::Memory;
+use crate::memory::allocator::{Allocator, GRANULE};
+use crate::memory::backing::Backing;
+use crate::memory::region::Region;
+use crate::pe::Pe;
+use crate::sys::bytes::{Read, Write};
+use crate::sys::capacity::available_memory;
+use crate::team::Team;
+use crate::team::rounds::Member;
+use crate::team::tag::Kind;
+use std::ops::Range;
+
+/// A block of at least a cache line starts on one.
+const CACHE_LINE: usize = 64;
+/// Freeing at least this much gives the memory back to the system. Smaller blocks keep it, so that
+/// a loop that allocates and frees does not pay for page faults each time.
+const TRIM: usize = 32 << 20;
+
+/// How the heap is laid out, the same on every PE.
+#[derive(Clone, Copy, Debug)]
+pub struct Layout {
+    /// The bytes that each PE can allocate.
+    pub capacity: usize,
+    /// Every PE's heap starts at a multiple of this.
+    pub align: usize,
+}
+
+impl Layout {
+    /// The layout for a heap of at least `size` bytes.
+    pub fn new(size: usize) -> Self {
+        let align = (size / 8).next_power_of_two().clamp(2 << 20, 1 << 30);
+        Self { capacity: size.next_multiple_of(CACHE_LINE), align }
+    }
+
+    /// The distance between two PEs' heaps.
+    pub fn stride(&self) -> usize {
+        self.capacity.max(1).next_multiple_of(self.align)
+    }
+}
+
+/// One PE's private record of the heap.
+pub struct Ledger {
+    layout: Layout,
+    allocator: Allocator,
+    backing: Backing,
+}
+
+impl Ledger {
+    /// An empty heap.
+    pub fn new(layout: Layout) -> Self {
+        Self { layout, allocator: Allocator::new(layout.capacity), backing: Backing::default() }
+    }
+
+    /// Frees every block and all their memory. No PE may be using any.
+    pub fn clear(&mut self, heap: &Region) {
+        self.backing.trim(heap, 0..usize::MAX);
+        *self = Self::new(self.layout);
+    }
+}
+
+/// A call, as words that PEs compare: its kind and two arguments.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+struct Request([u64; 3]);
+
+impl Request {
+    const ALLOCATE: u64 = 0;
+    const ALLOCATE_ZEROED: u64 = 1;
+    const RESIZE: u64 = 2;
+    const FREE: u64 = 3;
+
+    fn describe(self) -> String {
+        let [kind, size, other] = self.0;
+        let zeroed = if kind == Self::ALLOCATE_ZEROED { " zeroed" } else { "" };
+        match kind {
+            Self::FREE => format!("to free the block at offset {other:#x}"),
+            Self::RESIZE => format!("to resize the block at offset {other:#x} to {size} bytes"),
+            _ if other <= GRANULE as u64 => format!("for {size}{zeroed} bytes"),
+            _ => format!("for {size}{zeroed} bytes aligned to {other}"),
+        }
+    }
+}
+
+/// The heap, held for one collective call. Each call is a barrier of the world team.
+pub struct Heap<'a> {
+    pub(crate) ledger: std::sync::MutexGuard<'a, Ledger>,
+    pub(crate) memory: &'a Memory,
+    pub(crate) world: &'a Team,
+}
+
+impl Heap<'_> {
+    /// Returns the address of a new block of `size` bytes, which is not 0.
+    pub fn allocate(&mut self, size: usize, align: usize, zeroed: bool) -> Result<usize> {
+        if !align.is_power_of_two() {
+            return Err(Error::BadAlignment(align));
+        }
+        let kind = if zeroed { Request::ALLOCATE_ZEROED } else { Request::ALLOCATE };
+        let request = Request([kind, size as u64, align.max(GRANULE) as u64]);
+        let block = self.claim(request, size, self.find(size, align), zeroed)?;
+        self.ledger.allocator.take(block.clone());
+        Ok(self.region().start() + block.start)
+    }
+
+    /// Gives the block at `address` a `size` that is not 0, and returns where it is now.
+    /// On error the block is as it was.
+    pub fn resize(&mut self, address: usize, size: usize) -> Result<usize> {
+        let old = self.block(address)?;
+        let request = Request([Request::RESIZE, size as u64, old.start as u64]);
+        let in_place = self.ledger.allocator.find_in_place(old.clone(), size);
+        let new = self.claim(request, size, in_place.or_else(|| self.find(size, GRANULE)), false)?;
+        let moved_to = self.region().start() + new.start;
+        let mut unused = new.end..old.end;
+        if moved_to != address {
+            let to = self.region().span::<Write>(moved_to, old.len()).local();
+            to.copy_from(self.region().span::<Read>(address, old.len()).local());
+            unused = old.clone();
+        }
+        self.ledger.allocator.give_back(old);
+        self.ledger.allocator.take(new);
+        self.trim(unused);
+        self.world.sync(Kind::Heap)?;
+        Ok(moved_to)
+    }
+
+    /// Frees the block at `address`.
+    pub fn free(&mut self, address: usize) -> Result<()> {
+        let block = self.block(address)?;
+        self.agree(Request([Request::FREE, 0, block.start as u64]), u64::MAX)?;
+        self.ledger.allocator.give_back(block.clone());
+        self.trim(block);
+        Ok(())
+    }
+
+    fn region(&self) -> &Region {
+        self.memory.heap()
+    }
+
+    fn block(&self, address: usize) -> Result<Range<usize>> {
+        let offset = address.wrapping_sub(self.region().start());
+        self.ledger.allocator.block(offset).ok_or(Error::NotAllocated(address))
+    }
+
+    fn find(&self, size: usize, align: usize) -> Option<Range<usize>> {
+        let allocator = &self.ledger.allocator;
+        let on_a_line = || allocator.find(size, align.max(CACHE_LINE)).filter(|_| size >= CACHE_LINE);
+        on_a_line().or_else(|| allocator.find(size, align)).filter(|_| align <= self.ledger.layout.align)
+    }
+
+    fn trim(&mut self, unused: Range<usize>) {
+        if unused.len() >= TRIM {
+            self.ledger.backing.trim(self.memory.heap(), unused);
+        }
+    }
+
+    /// Agrees on the request, and readies `block` on every PE.
+    fn claim(
+        &mut self,
+        request: Request,
+        bytes: usize,
+        block: Option<Range<usize>>,
+        zeroed: bool,
+    ) -> Result<Range<usize>> {
+        let (region, pes) = (self.memory.heap(), self.world.shape().size());
+        let missing = block.clone().map_or(0, |block| self.ledger.backing.missing(block));
+        // Committing more than there is would not fail: it would wake the out-of-memory killer.
+        let available = if missing > 0 { available_memory() as u64 } else { u64::MAX };
+        let available = self.agree(request, available)? as usize;
+        let refusal = |reason| Err(Error::OutOfMemory { bytes, reason });
+        let Some(block) = block else {
+            let Layout { capacity, align } = self.ledger.layout;
+            return refusal(format!("the heap holds {capacity} bytes, and aligns to {align} at most"));
+        };
+        if missing * pes > available {
+            return refusal(format!("{pes} PEs share {available} bytes of available memory"));
+        }
+        if zeroed {
+            self.ledger.backing.zero(region, block.clone());
+        }
+        // A peer may use the block as soon as it returns, so this comes before the last barrier.
+        self.memory.extend_heap(block.end);
+        if zeroed || missing > 0 {
+            let failed = self.ledger.backing.reserve(region, block.clone()).is_err();
+            let [failures] = self.world.combine(Kind::Heap, [failed.into()], |[a], [b]| [a + b])?;
+            self.ledger.backing.settle(region, block.clone(), failures == 0);
+            if failures > 0 {
+                return refusal(format!("the system refused the memory on {failures} of the PEs"));
+            }
+        }
+        Ok(block)
+    }
+
+    /// Checks that all PEs make this request, and returns the least of their `figure`s.
+    fn agree(&self, request: Request, figure: u64) -> Result<u64> {
+        let ([kind, size, other], me) = (request.0, self.world.rank() as u64);
+        // The least request with its PE, the greatest with its PE, and the figure.
+        let mine = [kind, size, other, me, kind, size, other, me, figure];
+        let all = self.world.combine(Kind::Heap, mine, |mut left, right| {
+            if right[..4] < left[..4] {
+                left[..4].copy_from_slice(&right[..4]);
+            }
+            if right[4..8] > left[4..8] {
+                left[4..8].copy_from_slice(&right[4..8]);
+            }
+            left[8] = left[8].min(right[8]);
+            left
+        })?;
+        for &[kind, size, other, pe] in all.as_chunks().0 {
+            let theirs = Request([kind, size, other]);
+            if theirs != request {
+                let (mine, theirs) = (request.describe(), theirs.describe());
+                return Err(Error::UnequalRequests { mine, peer: Pe(pe as usize), theirs });
+            }
+        }
+        Ok(all[8])
+    }
+}

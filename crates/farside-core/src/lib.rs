@@ -1,0 +1,43 @@
+//! The engine of Farside. It is internal: programs use the C library or the `farside` crate.
+//!
+//! Modules are listed from the bottom up, and each imports only those before it.
+//! `docs/architecture.md` tells how they fit together.
+
+#[cfg(not(all(target_os = "linux", target_pointer_width = "64")))]
+compile_error!("Farside runs on 64-bit Linux");
+
+pub mod limits;
+
+pub mod pe;
+
+pub mod error;
+
+pub mod config;
+
+pub mod sys;
+
+pub mod boot;
+
+pub mod memory;
+
+pub mod transport;
+
+pub mod context;
+
+pub mod lock;
+
+pub mod team;
+
+pub mod collective;
+
+pub mod heap;
+
+pub mod engine;
+
+pub mod process;
+
+#[cfg(all(test, loom))]
+mod models;
+
+/// The version of Farside.
+pub const VERSION: &str = env!("CARGO_PKG_VERSION");

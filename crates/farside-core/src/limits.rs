@@ -1,0 +1,10 @@
+//! The fixed limits. `docs/configuration.md` states them for users.
+
+/// PEs on one node.
+pub const MAX_PES: usize = 4096;
+
+/// Teams that one PE belongs to at once, the two predefined ones included.
+pub const MAX_TEAMS: usize = 1024;
+
+/// Contexts that one PE holds at once, the default one included.
+pub const MAX_CONTEXTS: usize = 16384;

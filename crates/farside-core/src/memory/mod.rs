@@ -1,0 +1,127 @@
+//! Symmetric memory: the regions that every PE has, and how an address finds its twin on a peer.
+
+pub mod allocator;
+pub mod backing;
+pub mod map;
+pub mod region;
+pub mod statics;
+
+use crate::error::{Error, Result};
+use crate::sys::bytes::{Access, Bytes, Read};
+use crate::sys::executable::is_on_stack;
+use map::AddressMap;
+use region::{Region, Span};
+use statics::Statics;
+use std::ops::Range;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+
+/// The symmetric regions, as one PE sees them.
+pub struct Memory {
+    heap: Region,
+    /// No block of the heap has ever ended beyond this offset.
+    heap_extent: AtomicUsize,
+    /// `None` if the PEs run different programs.
+    statics: Option<Statics>,
+}
+
+impl Memory {
+    /// Takes over the regions.
+    pub fn new(heap: Region, statics: Option<Statics>) -> Self {
+        Self { heap, heap_extent: AtomicUsize::new(0), statics }
+    }
+
+    /// The symmetric heap.
+    pub fn heap(&self) -> &Region {
+        &self.heap
+    }
+
+    /// The program's static data.
+    pub fn statics(&self) -> Option<&Statics> {
+        self.statics.as_ref()
+    }
+
+    pub(crate) fn extend_heap(&self, extent: usize) {
+        self.heap_extent.fetch_max(extent, Relaxed);
+    }
+
+    fn heap_addresses(&self) -> Range<usize> {
+        self.heap.start()..self.heap.start() + self.heap_extent.load(Relaxed)
+    }
+
+    /// Brings a fast path's map up to date.
+    pub fn describe(&self, map: &AddressMap) {
+        map.heap.set(&self.heap, self.heap_addresses());
+        if let Some(statics) = &self.statics
+            && let Some(addresses) = statics.shared().next()
+        {
+            map.statics.set(statics.region(), addresses);
+        }
+        map.set_pes(self.heap.pes());
+    }
+
+    /// The symmetric object of `len` bytes at `address`, which an error calls `argument`.
+    /// Any address will do for no bytes.
+    #[inline]
+    pub fn span<A: Access>(
+        &self,
+        argument: &'static str,
+        address: usize,
+        len: usize,
+    ) -> Result<Span<'_, A>> {
+        let heap = self.heap_addresses();
+        if heap.contains(&address) && len <= heap.end - address {
+            return Ok(self.heap.span(address, len));
+        }
+        self.span_elsewhere(argument, address, len)
+    }
+
+    fn span_elsewhere<A: Access>(
+        &self,
+        argument: &'static str,
+        address: usize,
+        len: usize,
+    ) -> Result<Span<'_, A>> {
+        if len == 0 {
+            return Ok(self.heap.span(self.heap.start(), 0));
+        }
+        let past = |region| Error::PastTheEnd { argument, address, bytes: len, region };
+        let mut place = "is in neither the symmetric heap nor the executable's static data";
+        if let Some(statics) = &self.statics {
+            if let Some(pages) = statics.shared().find(|pages| pages.contains(&address)) {
+                let span = || statics.region().span(address, len);
+                return (len <= pages.end - address).then(span).ok_or_else(|| past("static data"));
+            }
+            match statics.constant::<A>(address, len) {
+                Some(Some(span)) => return Ok(span),
+                Some(None) if A::WRITES => place = "is read-only",
+                Some(None) => return Err(past("the program's constants")),
+                None => {}
+            }
+        }
+        if self.heap_addresses().contains(&address) {
+            return Err(past("the symmetric heap"));
+        } else if address == 0 {
+            place = "is null, as after a failed allocation";
+        } else if self.heap.own().contains(&address) {
+            place = "is past the allocated part of the symmetric heap";
+        } else if self.through_pointer(address, 0).is_some() {
+            place = "is a peer's address, as from shmem_ptr";
+        } else if is_on_stack(address) {
+            place = "is on the stack";
+        }
+        Err(Error::NotSymmetric { argument, address, place })
+    }
+
+    /// Memory to wait on: a symmetric object, or a peer's twin of one, reached by its own address.
+    pub fn watched(&self, argument: &'static str, address: usize, len: usize) -> Result<Bytes<'_, Read>> {
+        match self.through_pointer(address, len) {
+            Some(bytes) => Ok(bytes),
+            None => Ok(self.span(argument, address, len)?.local()),
+        }
+    }
+
+    fn through_pointer(&self, address: usize, len: usize) -> Option<Bytes<'_, Read>> {
+        let in_statics = || self.statics.as_ref()?.region().viewed(address, len);
+        self.heap.viewed(address, len).or_else(in_statics)
+    }
+}

@@ -1,0 +1,160 @@
+//! A region: equal parts of the node's file, one for each PE, all mapped at a fixed stride.
+
+use crate::pe::Pe;
+use crate::sys::bytes::{Access, Bytes, Read};
+use crate::sys::file::SharedFile;
+use crate::sys::mapping::{Mapping, Sharing, map_over};
+use std::io;
+use std::marker::PhantomData;
+use std::ops::Range;
+use std::os::fd::AsFd;
+use std::sync::Arc;
+
+/// Memory that every PE has, and that every PE can reach.
+pub struct Region {
+    file: Arc<SharedFile>,
+    /// Where PE 0's part lies in the file.
+    offset: usize,
+    view: Mapping,
+    stride: usize,
+    /// The address at which the program knows this PE's part.
+    start: usize,
+    me: Pe,
+    pes: usize,
+}
+
+impl Region {
+    /// Maps the file's next section as `pes` parts of `stride` bytes, at a multiple of `align`.
+    pub fn map(file: &Arc<SharedFile>, me: Pe, pes: usize, stride: usize, align: usize) -> io::Result<Self> {
+        let len = stride.checked_mul(pes).filter(|&len| len < 1 << 62);
+        let (view, offset) = file.map_section(len.ok_or(io::ErrorKind::OutOfMemory)?, align)?;
+        let start = view.start() + me.0 * stride;
+        Ok(Self { file: file.clone(), offset, view, stride, start, me, pes })
+    }
+
+    /// The same region, whose own part the program knows at `start`.
+    pub(super) fn known_at(self, start: usize) -> Self {
+        Self { start, ..self }
+    }
+
+    /// The address of this PE's part.
+    #[inline]
+    pub fn start(&self) -> usize {
+        self.start
+    }
+
+    /// The addresses of this PE's part.
+    pub fn own(&self) -> Range<usize> {
+        self.start..self.start + self.stride
+    }
+
+    pub(super) fn pes(&self) -> usize {
+        self.pes
+    }
+
+    pub(super) fn stride(&self) -> usize {
+        self.stride
+    }
+
+    pub(super) fn file(&self) -> &SharedFile {
+        &self.file
+    }
+
+    /// Where the byte at `address` of this PE's part lies in the file.
+    pub(super) fn file_offset(&self, address: usize) -> usize {
+        self.offset + self.me.0 * self.stride + (address - self.start)
+    }
+
+    /// PE 0's twin of `address`.
+    #[inline]
+    pub(super) fn first(&self, address: usize) -> usize {
+        self.view.start() + (address - self.start)
+    }
+
+    /// Bytes of this PE's part, as its peers see them.
+    pub(super) fn own_in_view(&self, address: usize, len: usize) -> Bytes<'_, Read> {
+        self.view.bytes().part(self.file_offset(address) - self.offset, len).readable()
+    }
+
+    /// Has core dumps include these addresses of this PE's part.
+    pub(super) fn dump(&self, addresses: Range<usize>) {
+        let offset = self.file_offset(addresses.start) - self.offset;
+        self.view.dump(offset..offset + addresses.len());
+    }
+
+    /// Maps this PE's part of the file over the program's `addresses`.
+    ///
+    /// # Safety
+    /// The program can go on with what the file holds there.
+    pub(crate) unsafe fn map_own(&self, addresses: Range<usize>, sharing: Sharing) -> io::Result<()> {
+        let offset = self.file_offset(addresses.start);
+        // SAFETY: the caller's promise.
+        unsafe { map_over(addresses, self.file.as_fd(), offset, sharing) }
+    }
+
+    /// The object at these addresses of this PE's part.
+    #[inline]
+    pub(crate) fn span<A>(&self, address: usize, len: usize) -> Span<'_, A> {
+        let Self { stride, me, pes, .. } = *self;
+        assert!(address - self.start + len <= stride);
+        Span { local: address, first: self.first(address), stride, len, me, pes, region: PhantomData }
+    }
+
+    /// These addresses, if they lie in the view of all PEs' parts.
+    pub(super) fn viewed(&self, address: usize, len: usize) -> Option<Bytes<'_, Read>> {
+        let (view, offset) = (self.view.bytes(), address.wrapping_sub(self.view.start()));
+        (offset < view.len() && len <= view.len() - offset).then(|| view.part(offset, len).readable())
+    }
+
+    /// An object that is the same on every PE, so that this PE's copy serves for all.
+    pub(super) fn span_of_constant<A: Access>(&self, address: usize, len: usize) -> Span<'_, A> {
+        assert!(!A::WRITES);
+        let Self { me, pes, .. } = *self;
+        Span { local: address, first: address, stride: 0, len, me, pes, region: PhantomData }
+    }
+}
+
+/// A symmetric object: the same bytes of one region, on every PE.
+#[derive(Clone, Copy)]
+pub struct Span<'a, A> {
+    local: usize,
+    first: usize,
+    stride: usize,
+    len: usize,
+    me: Pe,
+    pes: usize,
+    region: PhantomData<(&'a Region, A)>,
+}
+
+impl<'a, A: Access> Span<'a, A> {
+    /// The bytes on each PE.
+    #[inline]
+    pub fn len(&self) -> usize {
+        self.len
+    }
+
+    /// Whether there are none.
+    #[inline]
+    pub fn is_empty(&self) -> bool {
+        self.len == 0
+    }
+
+    /// The object on this PE, at the address that the program knows.
+    #[inline]
+    pub fn local(&self) -> Bytes<'a, A> {
+        self.at(self.local)
+    }
+
+    /// The object on `pe`.
+    #[inline]
+    pub fn on(&self, pe: Pe) -> Bytes<'a, A> {
+        assert!(pe.0 < self.pes);
+        self.at(if pe == self.me { self.local } else { self.first + pe.0 * self.stride })
+    }
+
+    #[inline]
+    fn at(&self, address: usize) -> Bytes<'a, A> {
+        // SAFETY: the region checked that the span is inside each PE's part, and is borrowed for `'a`.
+        unsafe { Bytes::new(std::ptr::with_exposed_provenance(address), self.len) }
+    }
+}

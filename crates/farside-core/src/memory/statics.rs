@@ -1,0 +1,148 @@
+//! The executable's variables as a region.
+//!
+//! Their pages are copied into the node's file, which is then mapped in their place. The program
+//! keeps its addresses, and a peer reaches the variables as fast as it reaches the heap.
+
+use super::region::{Region, Span};
+use crate::sys::bytes::{Access, Bytes, Read};
+use crate::sys::executable::{Segments, Writable};
+use crate::sys::mapping::{Mapping, Sharing, page_size};
+use nix::sys::signal::{SigSet, SigmaskHow};
+use std::io;
+use std::ops::Range;
+use std::os::fd::{AsFd, AsRawFd};
+use std::os::unix::fs::FileExt;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+
+/// The static data of every PE.
+pub struct Statics {
+    region: Region,
+    segments: Segments,
+    is_shared: AtomicBool,
+}
+
+/// The addresses from a program's first variable to its last.
+pub fn hull(segments: &Segments) -> Range<usize> {
+    let pages = || segments.writable.iter().map(|segment| &segment.pages);
+    pages().next().map_or(0, |first| first.start)..pages().next_back().map_or(0, |last| last.end)
+}
+
+impl Statics {
+    /// Sets `region`, whose parts are as long as the [`hull`], aside for the program's variables.
+    pub fn new(region: Region, segments: Segments) -> Self {
+        let region = region.known_at(hull(&segments).start);
+        Self { region, segments, is_shared: AtomicBool::new(false) }
+    }
+
+    pub(super) fn region(&self) -> &Region {
+        &self.region
+    }
+
+    /// The pages that peers can reach: none until [`Self::share`].
+    pub fn shared(&self) -> impl Iterator<Item = Range<usize>> {
+        let is_shared = self.is_shared.load(Relaxed);
+        self.segments.writable.iter().filter(move |_| is_shared).map(|segment| segment.pages.clone())
+    }
+
+    /// `Some` if `address` is a constant, holding a span if the access is a read of constants alone.
+    pub(super) fn constant<A: Access>(&self, address: usize, len: usize) -> Option<Option<Span<'_, A>>> {
+        let range = self.segments.constant.iter().find(|range| range.contains(&address))?;
+        let allowed = !A::WRITES && len <= range.end - address;
+        Some(allowed.then(|| self.region.span_of_constant(address, len)))
+    }
+
+    /// Moves the variables into the region, unless they are there already.
+    ///
+    /// # Safety
+    /// No other thread writes a static variable of the executable during the call.
+    pub unsafe fn share(&self) -> io::Result<()> {
+        if self.is_shared.load(Relaxed) {
+            return Ok(());
+        }
+        let mask = SigSet::all().thread_swap_mask(SigmaskHow::SIG_BLOCK)?;
+        let moved = self.segments.writable.iter().try_for_each(|segment| {
+            // In a statically linked program the allocator's own state is among these variables,
+            // so nothing is allocated or freed between the copy and the mapping.
+            let touched = touched_pages(segment);
+            for (page, _) in segment.pages.clone().step_by(page_size()).zip(&touched).filter(|p| *p.1) {
+                self.save(page)?;
+            }
+            // SAFETY: the file now holds what the pages hold; the caller and the signal mask keep it so.
+            unsafe { self.region.map_own(segment.pages.clone(), Sharing::Shared) }
+        });
+        mask.thread_set_mask()?;
+        self.is_shared.store(moved.is_ok(), Relaxed);
+        moved
+    }
+
+    /// Copies a page to the file unless it is all zeros. It avoids the C library's wrappers, in which
+    /// AddressSanitizer would object to reading the gaps between variables.
+    fn save(&self, page: usize) -> io::Result<()> {
+        let (words, len) = (std::ptr::with_exposed_provenance::<u64>(page), page_size());
+        // SAFETY: the page belongs to a loaded segment.
+        if (0..len / 8).all(|word| unsafe { words.add(word).read_volatile() } == 0) {
+            return Ok(());
+        }
+        let (fd, offset) = (self.region.file().as_fd().as_raw_fd(), self.region.file_offset(page));
+        // SAFETY: the kernel only reads the page.
+        let written = unsafe { libc::syscall(libc::SYS_pwrite64, fd, words, len, offset) };
+        if written == len as i64 { Ok(()) } else { Err(io::Error::last_os_error()) }
+    }
+
+    /// A private copy of the variables, for a child that is about to be forked.
+    pub fn snapshot(&self) -> Snapshot {
+        // In a statically linked program the copy holds the allocator's state, so allocate first.
+        let mut copies = Vec::with_capacity(self.segments.writable.len());
+        copies.extend(self.shared().map(|pages| self.copy_of(pages).ok()));
+        Snapshot(copies)
+    }
+
+    fn copy_of(&self, pages: Range<usize>) -> io::Result<Mapping> {
+        let copy = Mapping::private(pages.len())?;
+        let base = self.region.file_offset(pages.start);
+        let mut rest = base..base + pages.len();
+        while let Some(touched) = self.region.file().first_touched(rest.clone()) {
+            // The view has no gaps that AddressSanitizer guards.
+            let source: Bytes<Read> = self.region.own_in_view(pages.start + touched.start - base, touched.len());
+            copy.bytes().part(touched.start - base, touched.len()).copy_from(source);
+            rest.start = touched.end;
+        }
+        Ok(copy)
+    }
+
+    /// In a forked child, makes the variables its own.
+    ///
+    /// # Safety
+    /// This is the child's only thread, and `snapshot` was taken just before the fork.
+    pub unsafe fn unshare(&self, mut snapshot: Snapshot) {
+        for (pages, copy) in self.shared().zip(&mut snapshot.0) {
+            // SAFETY: the copy holds what the pages held at the fork. Without one, pages that the
+            // child has not written follow the parent, but its writes are still its own.
+            unsafe {
+                if copy.take().is_none_or(|copy| copy.move_to(pages.start).is_err()) {
+                    let _ = self.region.map_own(pages, Sharing::Private);
+                }
+            }
+        }
+    }
+}
+
+/// A copy of each run of variables, where there was memory for it.
+pub struct Snapshot(Vec<Option<Mapping>>);
+
+/// For each page, whether it may hold anything but zeros. Reading a huge `.bss` to find out would
+/// take long, so this asks the kernel, and assumes so of every page if the kernel will not say.
+fn touched_pages(segment: &Writable) -> Vec<bool> {
+    const PRESENT_OR_SWAPPED: u64 = 3 << 62;
+    let page = page_size();
+    let mut entries = vec![0; segment.pages.len() / page * 8];
+    let offset = (segment.pages.start / page * 8) as u64;
+    let known = std::fs::File::open("/proc/self/pagemap")
+        .and_then(|pagemap| pagemap.read_exact_at(&mut entries, offset))
+        .is_ok();
+    (segment.pages.clone().step_by(page).zip(entries.as_chunks().0))
+        .map(|(address, &entry)| {
+            !known || address < segment.zeros_from || u64::from_ne_bytes(entry) & PRESENT_OR_SWAPPED != 0
+        })
+        .collect()
+}

@@ -1,0 +1,173 @@
+//! The engine that the faces in one process share, and the process's life around it: start, fork
+//! and exit.
+//!
+//! The engine starts once and lasts as long as the process. Init after finalize finds it waiting,
+//! with an empty heap, and needs nothing from the launcher.
+
+use crate::boot::{self, Launcher};
+use crate::config::{self, Config};
+use crate::engine::Engine;
+use crate::error::{Error, Result};
+use crate::memory::statics::Snapshot;
+use crate::pe::Pe;
+use crate::sys::mapping::Sharing;
+use crate::sys::stdio::{self, say};
+use crate::team::tag::Kind;
+use std::cell::Cell;
+use std::fmt::Display;
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::SeqCst};
+use std::sync::{Mutex, Once, OnceLock, PoisonError};
+use std::time::Duration;
+
+static LAUNCHER: OnceLock<Launcher> = OnceLock::new();
+static ENGINE: OnceLock<Engine> = OnceLock::new();
+/// The faces that have joined and not left.
+static USERS: AtomicUsize = AtomicUsize::new(0);
+static FORKED: AtomicBool = AtomicBool::new(false);
+static EXITING: AtomicBool = AtomicBool::new(false);
+static ENDING_JOB: AtomicBool = AtomicBool::new(false);
+
+/// Joins the job, and starts the engine the first time. All PEs call it together.
+pub fn join() -> Result<&'static Engine> {
+    static STARTING: Mutex<()> = Mutex::new(());
+    if is_forked() {
+        return Err(Error::Forked);
+    }
+    let _starting = STARTING.lock().unwrap_or_else(PoisonError::into_inner);
+    let engine = ENGINE.get().map_or_else(start, Ok)?;
+    USERS.fetch_add(1, SeqCst);
+    Ok(engine)
+}
+
+fn start() -> Result<&'static Engine> {
+    let launcher = match LAUNCHER.get() {
+        Some(launcher) => launcher,
+        None => Launcher::connect().map(|launcher| LAUNCHER.get_or_init(|| launcher))?,
+    };
+    let config = Config::from_env()?;
+    if launcher.is_present() {
+        stdio::buffer_by_line();
+        stdio::flush_when_ended();
+    }
+    let engine = Engine::start(launcher.seat()?, config)?;
+    let engine = ENGINE.get_or_init(|| engine);
+    watch_forks();
+    // SAFETY: the handler is a function of this library, which is never unloaded.
+    unsafe { libc::atexit(at_exit) };
+    announce(engine);
+    Ok(engine)
+}
+
+fn announce(engine: &Engine) {
+    let Config { version, info, debug, .. } = engine.config;
+    if engine.me() == Pe(0) && (version || info) {
+        let variables = if info { config::describe() } else { String::new() };
+        let text = format!("Farside {}, OpenSHMEM 1.6\n{variables}", crate::VERSION);
+        let _ = std::io::Write::write_all(&mut std::io::stdout(), text.as_bytes());
+    }
+    if debug {
+        let (heap, capacity) = (engine.memory.heap().start(), engine.layout.capacity);
+        let cpus = if engine.waiter().is_crowded() { "more PEs than CPUs" } else { "enough CPUs" };
+        say(format_args!("{}: heap of up to {capacity} bytes at {heap:#x}; {cpus}", engine.me()));
+    }
+}
+
+/// Leaves the job after a barrier. The last face to leave empties the heap.
+pub fn leave(engine: &Engine) -> Result<()> {
+    engine.world.sync(Kind::Finalize)?;
+    if USERS.fetch_sub(1, SeqCst) == 1 {
+        engine.clear_heap();
+        tell_launcher_if_done();
+    }
+    Ok(())
+}
+
+/// The engine, once it has started, whether or not anyone is using it.
+#[inline]
+pub fn engine() -> Option<&'static Engine> {
+    ENGINE.get()
+}
+
+/// Whether this process is a PE's child.
+pub fn is_forked() -> bool {
+    FORKED.load(SeqCst)
+}
+
+/// Whether this PE is ending the job. Its exit handlers must then not wait for peers.
+pub fn is_ending_job() -> bool {
+    ENDING_JOB.load(SeqCst)
+}
+
+extern "C" fn at_exit() {
+    EXITING.store(true, SeqCst);
+    tell_launcher_if_done();
+}
+
+/// The launcher hears of finalize only at exit, since the program may init again until then.
+/// A program may also finalize from an exit handler that runs after ours.
+fn tell_launcher_if_done() {
+    if EXITING.load(SeqCst) && USERS.load(SeqCst) == 0 && !is_forked() && !is_ending_job() {
+        LAUNCHER.get().into_iter().for_each(Launcher::finalize);
+    }
+}
+
+/// Ends every other PE, and has the launcher return `status`. The caller then exits.
+pub fn end_others(status: i32) {
+    /// Lets a peer that is about to explain the same failure do so.
+    const LAST_WORDS: Duration = Duration::from_millis(50);
+    stdio::ignore_end();
+    if is_forked() || ENDING_JOB.swap(true, SeqCst) {
+        return;
+    }
+    LAUNCHER.get().into_iter().for_each(|launcher| launcher.abort(status));
+    if let Some(roster) = engine().map(|engine| engine.waiter().roster()).filter(|r| r.size() > 1) {
+        std::thread::sleep(LAST_WORDS);
+        roster.other_processes().for_each(stdio::end);
+    }
+}
+
+/// Reports what went wrong in `routine` on this PE.
+pub fn report(routine: &str, problem: &dyn Display) {
+    let me = engine().map_or_else(boot::expected_pe, Engine::me);
+    say(format_args!("{me}: {routine}: {problem}"));
+}
+
+/// Reports a mistake that the program cannot recover from, and ends the job.
+#[cold]
+pub fn fail(routine: &str, problem: &dyn Display) -> ! {
+    report(routine, problem);
+    end_others(1);
+    stdio::flush_and_exit(1)
+}
+
+thread_local!(static SNAPSHOT: Cell<Option<Snapshot>> = const { Cell::new(None) });
+
+/// Has a forked child take its own copy of symmetric memory. The earlier this is called the better:
+/// fork handlers registered before it run in the child while it still shares the parent's variables.
+pub fn watch_forks() {
+    extern "C" fn before() {
+        let statics = engine().filter(|_| !is_forked()).and_then(|engine| engine.memory.statics());
+        // The variable's first use allocates, which must come before the snapshot.
+        SNAPSHOT.with(|snapshot| snapshot.set(statics.map(|statics| statics.snapshot())));
+    }
+    extern "C" fn in_parent() {
+        SNAPSHOT.take();
+    }
+    extern "C" fn in_child() {
+        let Some(memory) = engine().filter(|_| !is_forked()).map(|engine| &engine.memory) else {
+            return;
+        };
+        // SAFETY: a child has one thread, and `before` has just taken the snapshot. The private
+        // mapping of the heap shows what the shared one did.
+        unsafe {
+            if let Some((statics, snapshot)) = memory.statics().zip(SNAPSHOT.take()) {
+                statics.unshare(snapshot);
+            }
+            let _ = memory.heap().map_own(memory.heap().own(), Sharing::Private);
+        }
+        FORKED.store(true, SeqCst);
+    }
+    static ONCE: Once = Once::new();
+    // SAFETY: the handlers are functions of this library, which is never unloaded.
+    ONCE.call_once(|| _ = unsafe { libc::pthread_atfork(Some(before), Some(in_parent), Some(in_child)) });
+}

@@ -1,0 +1,141 @@
+//! Ranges of memory that other PEs may be reading or writing.
+//!
+//! This is the boundary around racing copies. Such memory never gets a Rust reference, other than
+//! to an atomic. Bulk copies move it as uninitialised bytes through raw pointers, and no address or
+//! branch of the engine depends on those bytes. So a program that races gets a mixture of old and
+//! new bytes, as it would from a network card, and nothing worse.
+
+use super::atomic::Scalar;
+use std::marker::PhantomData;
+
+/// Whether a range may be written.
+pub trait Access: Copy + 'static {
+    /// True for [`Write`].
+    const WRITES: bool;
+}
+
+/// Marks a range that is only read.
+#[derive(Clone, Copy)]
+pub struct Read;
+
+/// Marks a range that is read and written.
+#[derive(Clone, Copy)]
+pub struct Write;
+
+impl Access for Read {
+    const WRITES: bool = false;
+}
+
+impl Access for Write {
+    const WRITES: bool = true;
+}
+
+/// A range of bytes that stays mapped for `'a`.
+#[derive(Clone, Copy)]
+pub struct Bytes<'a, A> {
+    start: *mut u8,
+    len: usize,
+    access: PhantomData<(&'a (), A)>,
+}
+
+impl<'a, A: Access> Bytes<'a, A> {
+    /// The `len` bytes at `start`.
+    ///
+    /// # Safety
+    /// Unless `len` is 0, they allow access `A` for `'a`, and no Rust reference forbids it.
+    #[inline(always)]
+    pub unsafe fn new(start: *const u8, len: usize) -> Self {
+        Self { start: start.cast_mut(), len, access: PhantomData }
+    }
+
+    /// The first byte.
+    #[inline(always)]
+    pub fn start(self) -> *mut u8 {
+        self.start
+    }
+
+    /// The number of bytes.
+    #[inline(always)]
+    pub fn len(self) -> usize {
+        self.len
+    }
+
+    /// Whether there are none.
+    #[inline(always)]
+    pub fn is_empty(self) -> bool {
+        self.len == 0
+    }
+
+    /// The `len` bytes from `offset` on. Panics if they are not all inside.
+    #[inline(always)]
+    pub fn part(self, offset: usize, len: usize) -> Self {
+        assert!(offset <= self.len && len <= self.len - offset);
+        Self { start: self.start.wrapping_add(offset), len, ..self }
+    }
+
+    /// The same range, for reading.
+    #[inline(always)]
+    pub fn readable(self) -> Bytes<'a, Read> {
+        Bytes { start: self.start, len: self.len, access: PhantomData }
+    }
+
+    #[inline(always)]
+    fn overlay<T: Scalar>(self) -> &'a T::Atomic {
+        assert!(self.len == size_of::<T>() && self.start.addr().is_multiple_of(size_of::<T>()));
+        // SAFETY: the range is mapped for `'a`, and has the size and alignment that `Scalar`
+        // promises are all an atomic needs.
+        unsafe { &*self.start.cast() }
+    }
+
+    /// Reads the range, which is one aligned `T`, with an acquiring load.
+    #[inline(always)]
+    pub fn load<T: Scalar>(self) -> T {
+        T::load(self.overlay::<T>(), super::atomic::Ordering::Acquire)
+    }
+}
+
+impl<'a> Bytes<'a, Read> {
+    /// The memory of a private slice.
+    #[inline(always)]
+    pub fn of<T>(slice: &'a [T]) -> Self {
+        // SAFETY: the borrow keeps it readable.
+        unsafe { Self::new(slice.as_ptr().cast(), size_of_val(slice)) }
+    }
+}
+
+impl<'a> Bytes<'a, Write> {
+    /// The memory of a private slice.
+    #[inline(always)]
+    pub fn of_mut<T: Scalar>(slice: &'a mut [T]) -> Self {
+        // SAFETY: the borrow is exclusive, and any bits make a scalar.
+        unsafe { Self::new(slice.as_mut_ptr().cast(), size_of_val(slice)) }
+    }
+
+    /// Private scratch memory.
+    #[inline(always)]
+    pub fn of_uninit(slice: &'a mut [std::mem::MaybeUninit<u8>]) -> Self {
+        // SAFETY: the borrow is exclusive, and the slice may hold anything.
+        unsafe { Self::new(slice.as_mut_ptr().cast(), slice.len()) }
+    }
+
+    /// The range, which is one aligned `T`, as an atomic.
+    #[inline(always)]
+    pub fn atomic<T: Scalar>(self) -> &'a T::Atomic {
+        self.overlay::<T>()
+    }
+
+    /// Copies a range of the same length, which may overlap this one. A later release store orders
+    /// the whole copy, at every size. A copy of 1, 2, 4 or 8 bytes is a single store.
+    #[inline(always)]
+    pub fn copy_from<A: Access>(self, source: Bytes<'_, A>) {
+        assert!(self.len == source.len);
+        // SAFETY: both ranges hold `len` bytes and allow the access.
+        unsafe { super::copy::copy(self.start, source.start, self.len) }
+    }
+
+    /// Sets every byte to 0.
+    pub fn zero(self) {
+        // SAFETY: the range is writable, and an empty write needs no valid pointer.
+        unsafe { self.start.write_bytes(0, self.len) }
+    }
+}

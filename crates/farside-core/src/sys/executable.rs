@@ -1,0 +1,77 @@
+//! Where the running program keeps its variables.
+
+use super::mapping::page_size;
+use std::ops::Range;
+
+/// The executable's pages. Shared libraries are not included.
+#[derive(Default)]
+pub struct Segments {
+    /// Pages that the program can write, ascending.
+    pub writable: Vec<Writable>,
+    /// Constants, code, and what the loader has protected after relocating it.
+    pub constant: Vec<Range<usize>>,
+}
+
+/// A run of writable pages.
+pub struct Writable {
+    /// Their addresses.
+    pub pages: Range<usize>,
+    /// Where those that started as zeros (`.bss`) begin.
+    pub zeros_from: usize,
+}
+
+/// Reads the program headers.
+pub fn segments() -> Segments {
+    unsafe extern "C" fn first(info: *mut libc::dl_phdr_info, _: usize, out: *mut libc::c_void) -> i32 {
+        // SAFETY: the loader passes a valid description, and `out` is the `Segments` below.
+        unsafe {
+            let info = &*info;
+            let headers = std::slice::from_raw_parts(info.dlpi_phdr, info.dlpi_phnum.into());
+            *out.cast() = classify(info.dlpi_addr as usize, headers);
+        }
+        1 // The executable comes first; stop there.
+    }
+    let mut segments = Segments::default();
+    // SAFETY: the callback writes `segments` only during the call.
+    unsafe { libc::dl_iterate_phdr(Some(first), (&raw mut segments).cast()) };
+    segments
+}
+
+fn classify(base: usize, headers: &[libc::Elf64_Phdr]) -> Segments {
+    let page = page_size();
+    let addresses = |header: &libc::Elf64_Phdr| {
+        let start = base.wrapping_add(header.p_vaddr as usize);
+        start..start + header.p_memsz as usize
+    };
+    let relro = headers.iter().find(|h| h.p_type == libc::PT_GNU_RELRO).map_or(0..0, addresses);
+    let mut segments = Segments { writable: Vec::new(), constant: vec![relro.clone()] };
+    for header in headers.iter().filter(|header| header.p_type == libc::PT_LOAD) {
+        let range = addresses(header);
+        if header.p_flags & libc::PF_W == 0 {
+            segments.constant.push(range);
+            continue;
+        }
+        // The loader protects only the whole pages of the relocated part, which leads its segment.
+        let start = if range.contains(&relro.start) { relro.end } else { range.start };
+        let pages = start / page * page..range.end.next_multiple_of(page);
+        if !pages.is_empty() {
+            let zeros_from = (range.start + header.p_filesz as usize).next_multiple_of(page);
+            segments.writable.push(Writable { pages, zeros_from });
+        }
+    }
+    segments
+}
+
+/// Whether `address` is on the calling thread's stack.
+pub fn is_on_stack(address: usize) -> bool {
+    let (mut start, mut len) = (std::ptr::null_mut(), 0);
+    let mut attributes = std::mem::MaybeUninit::uninit();
+    // SAFETY: the attributes are read and destroyed only once the first call has filled them in.
+    unsafe {
+        if libc::pthread_getattr_np(libc::pthread_self(), attributes.as_mut_ptr()) == 0 {
+            libc::pthread_attr_getstack(attributes.as_ptr(), &mut start, &mut len);
+            libc::pthread_attr_destroy(attributes.as_mut_ptr());
+        }
+    }
+    address.wrapping_sub(start.addr()) < len
+}

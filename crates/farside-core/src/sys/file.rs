@@ -1,0 +1,130 @@
+//! The one anonymous file that holds all of a node's shared memory.
+
+use super::mapping::{Mapping, page_size};
+use nix::fcntl::{FallocateFlags, FcntlArg, fallocate, fcntl};
+use nix::sys::memfd::{MFdFlags, memfd_create};
+use nix::sys::resource::{Resource, getrlimit};
+use nix::sys::stat::{Mode, fchmod};
+use nix::unistd::{Pid, Whence, lseek};
+use std::io;
+use std::ops::Range;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::sync::atomic::{AtomicUsize, Ordering};
+
+/// A sparse file with no name, which vanishes with the last process that holds it.
+///
+/// Every PE maps the same sections in the same order, so they agree on the offsets.
+pub struct SharedFile {
+    fd: OwnedFd,
+    end: AtomicUsize,
+}
+
+impl SharedFile {
+    /// Creates an empty one that only this user can open.
+    pub fn create() -> io::Result<Self> {
+        let fd = memfd_create(c"farside", MFdFlags::MFD_CLOEXEC)?;
+        fchmod(&fd, Mode::S_IRUSR | Mode::S_IWUSR)?;
+        Ok(fd.into())
+    }
+
+    /// The bytes that sections can still take under `ulimit -f`.
+    pub fn room(&self) -> usize {
+        let limit = getrlimit(Resource::RLIMIT_FSIZE).map_or(u64::MAX, |(soft, _)| soft);
+        (limit as usize).saturating_sub(self.end.load(Ordering::Relaxed))
+    }
+
+    /// Maps the next `len` bytes at a multiple of `align`. Returns their offset too.
+    pub fn map_section(&self, len: usize, align: usize) -> io::Result<(Mapping, usize)> {
+        // Growing past the limit would raise SIGXFSZ.
+        if len > self.room() {
+            return Err(io::ErrorKind::FileTooLarge.into());
+        }
+        let len = len.max(1).next_multiple_of(page_size());
+        let offset = self.end.load(Ordering::Relaxed);
+        let mapping = Mapping::shared(self.as_fd(), offset, len, align)?;
+        // Unlike `ftruncate`, this cannot shrink what a faster PE has grown.
+        self.commit(offset + len - 1..offset + len)?;
+        self.end.store(offset + len, Ordering::Relaxed);
+        Ok((mapping, offset))
+    }
+
+    /// Where the next section starts.
+    pub fn end(&self) -> usize {
+        self.end.load(Ordering::Relaxed)
+    }
+
+    /// Gives up the sections from `offset` on, which nothing has written.
+    pub fn rewind(&self, offset: usize) {
+        self.end.store(offset, Ordering::Relaxed);
+    }
+
+    /// Backs a range with memory, so that touching it cannot fail later.
+    pub fn commit(&self, range: Range<usize>) -> io::Result<()> {
+        // A signal undoes the whole call, so each is short enough to fit between profiler ticks.
+        const STEP: usize = 1 << 20;
+        for start in range.clone().step_by(STEP) {
+            self.allocate(FallocateFlags::empty(), start..range.end.min(start + STEP))?;
+        }
+        Ok(())
+    }
+
+    /// Gives a range's memory back to the system. It then reads as zeros.
+    pub fn release(&self, range: Range<usize>) -> io::Result<()> {
+        let punch = FallocateFlags::FALLOC_FL_PUNCH_HOLE | FallocateFlags::FALLOC_FL_KEEP_SIZE;
+        self.allocate(punch, range)
+    }
+
+    fn allocate(&self, mode: FallocateFlags, range: Range<usize>) -> io::Result<()> {
+        loop {
+            match fallocate(&self.fd, mode, range.start as i64, range.len() as i64) {
+                Err(nix::Error::EINTR) => {}
+                result => return Ok(result?),
+            }
+        }
+    }
+
+    /// The first stretch of `range` that has been touched.
+    pub fn first_touched(&self, range: Range<usize>) -> Option<Range<usize>> {
+        let start = lseek(&self.fd, range.start as i64, Whence::SeekData).ok()? as usize;
+        if start >= range.end {
+            return None;
+        }
+        let end = lseek(&self.fd, start as i64, Whence::SeekHole).ok()? as usize;
+        Some(start..end.min(range.end))
+    }
+
+    /// Takes a lock on byte `index`, which the kernel drops however this process ends.
+    pub fn claim(&self, index: usize) -> io::Result<()> {
+        fcntl(&self.fd, FcntlArg::F_SETLK(&byte_lock(index)))?;
+        Ok(())
+    }
+
+    /// The other process that holds the claim on `index`.
+    pub fn claimant(&self, index: usize) -> io::Result<Option<Pid>> {
+        let mut lock = byte_lock(index);
+        fcntl(&self.fd, FcntlArg::F_GETLK(&mut lock))?;
+        Ok((lock.l_type != libc::F_UNLCK as i16).then(|| Pid::from_raw(lock.l_pid)))
+    }
+}
+
+fn byte_lock(index: usize) -> libc::flock {
+    libc::flock {
+        l_type: libc::F_WRLCK as i16,
+        l_whence: libc::SEEK_SET as i16,
+        l_start: index as i64,
+        l_len: 1,
+        l_pid: 0,
+    }
+}
+
+impl From<OwnedFd> for SharedFile {
+    fn from(fd: OwnedFd) -> Self {
+        Self { fd, end: AtomicUsize::new(0) }
+    }
+}
+
+impl AsFd for SharedFile {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.fd.as_fd()
+    }
+}

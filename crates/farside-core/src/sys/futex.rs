@@ -1,0 +1,45 @@
+//! A word that threads of any process on the node can sleep on.
+
+use super::atomic::AtomicU32;
+use std::time::Duration;
+
+#[derive(Default)]
+pub struct Futex {
+    pub word: AtomicU32,
+    #[cfg(loom)]
+    queue: (loom::sync::Mutex<()>, loom::sync::Condvar),
+}
+
+#[cfg(not(loom))]
+impl Futex {
+    /// Sleeps if the word holds `expected`. It may return early, so the caller checks again.
+    pub fn wait(&self, expected: u32, limit: Duration) {
+        let limit = nix::sys::time::TimeSpec::from_duration(limit);
+        self.call(libc::FUTEX_WAIT, expected, limit.as_ref());
+    }
+
+    pub fn wake_all(&self) {
+        self.call(libc::FUTEX_WAKE, i32::MAX as u32, std::ptr::null());
+    }
+
+    fn call(&self, operation: libc::c_int, value: u32, limit: *const libc::timespec) {
+        // SAFETY: the kernel only reads the word and the limit, which outlive the call.
+        unsafe { libc::syscall(libc::SYS_futex, self.word.as_ptr(), operation, value, limit) };
+    }
+}
+
+/// The kernel's side, for the models. It has no time limit, so a lost wake-up is a deadlock.
+#[cfg(loom)]
+impl Futex {
+    pub fn wait(&self, expected: u32, _limit: Duration) {
+        let queue = self.queue.0.lock().unwrap();
+        if self.word.load(super::atomic::Ordering::Relaxed) == expected {
+            drop(self.queue.1.wait(queue));
+        }
+    }
+
+    pub fn wake_all(&self) {
+        let _queue = self.queue.0.lock().unwrap();
+        self.queue.1.notify_all();
+    }
+}

@@ -1,0 +1,167 @@
+//! Owned ranges of the address space.
+
+use super::bytes::{Bytes, Write};
+use libc::{MAP_ANONYMOUS, MAP_FIXED, MAP_NORESERVE, MAP_PRIVATE, MAP_SHARED, c_int, c_void};
+use std::io;
+use std::marker::PhantomData;
+use std::ops::{Deref, Range};
+use std::os::fd::{AsRawFd, BorrowedFd};
+
+const READ_WRITE: c_int = libc::PROT_READ | libc::PROT_WRITE;
+
+/// The bytes in a page.
+pub fn page_size() -> usize {
+    // SAFETY: the call has no preconditions.
+    unsafe { libc::sysconf(libc::_SC_PAGESIZE) as usize }
+}
+
+/// Readable and writable pages, unmapped on drop.
+pub struct Mapping {
+    start: usize,
+    len: usize,
+}
+
+impl Mapping {
+    /// Private zeroed pages, which cost nothing until touched.
+    pub fn private(len: usize) -> io::Result<Self> {
+        Self::anonymous(len, READ_WRITE)
+    }
+
+    fn anonymous(len: usize, protection: c_int) -> io::Result<Self> {
+        let flags = MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE;
+        // SAFETY: the kernel picks unused addresses.
+        let start = checked(unsafe { libc::mmap(pointer(0), len, protection, flags, -1, 0) })?;
+        Ok(Self { start, len })
+    }
+
+    /// Whole pages of a file, shared, at a multiple of `align`. Core dumps leave them out, since
+    /// dumping an untouched page would allocate it.
+    pub fn shared(fd: BorrowedFd, offset: usize, len: usize, align: usize) -> io::Result<Self> {
+        let room = Self::anonymous(len + align.saturating_sub(page_size()), libc::PROT_NONE)?;
+        let start = room.start.next_multiple_of(align);
+        let end = start + len;
+        let margins = [room.start..start, end..room.start + room.len];
+        std::mem::forget(room);
+        margins.into_iter().for_each(|margin| drop(Self { start: margin.start, len: margin.len() }));
+        let mapping = Self { start, len };
+        // SAFETY: `mapping` owns these addresses, and nothing uses them yet.
+        unsafe { map_over(start..end, fd, offset, Sharing::Shared) }?;
+        mapping.advise(0..len, libc::MADV_DONTDUMP);
+        Ok(mapping)
+    }
+
+    /// The lowest address.
+    #[inline]
+    pub fn start(&self) -> usize {
+        self.start
+    }
+
+    /// All of the pages.
+    #[inline]
+    pub fn bytes(&self) -> Bytes<'_, Write> {
+        // SAFETY: they stay mapped while `self` is borrowed, and only atomics refer to them.
+        unsafe { Bytes::new(pointer(self.start).cast(), self.len) }
+    }
+
+    /// Has core dumps include the pages at these offsets.
+    pub fn dump(&self, offsets: Range<usize>) {
+        self.advise(offsets, libc::MADV_DODUMP);
+    }
+
+    fn advise(&self, offsets: Range<usize>, advice: c_int) {
+        // SAFETY: the advice given here changes no contents. It is a hint, so failure is harmless.
+        unsafe { libc::madvise(pointer(self.start + offsets.start), offsets.len(), advice) };
+    }
+
+    /// Moves the pages to `address`, for good.
+    ///
+    /// # Safety
+    /// The process can go on with them in place of what is there.
+    pub unsafe fn move_to(self, address: usize) -> io::Result<()> {
+        let flags = libc::MREMAP_MAYMOVE | libc::MREMAP_FIXED;
+        let (from, to) = (pointer(self.start), pointer(address));
+        // SAFETY: `self` owns the source, and the caller vouches for the destination.
+        checked(unsafe { libc::mremap(from, self.len, self.len, flags, to) })?;
+        std::mem::forget(self);
+        Ok(())
+    }
+}
+
+impl Drop for Mapping {
+    fn drop(&mut self) {
+        if self.len > 0 {
+            // SAFETY: `self` owns the pages, and every borrow of them has ended.
+            unsafe { libc::munmap(pointer(self.start), self.len) };
+        }
+    }
+}
+
+/// Whether writes to a mapping reach its file.
+#[derive(Clone, Copy)]
+pub enum Sharing {
+    /// They do.
+    Shared,
+    /// They go to this process's own copy of the page.
+    Private,
+}
+
+/// Replaces the pages at `addresses` with those of a file.
+///
+/// # Safety
+/// The process can go on with the file's contents in place of what is there.
+pub unsafe fn map_over(
+    addresses: Range<usize>,
+    fd: BorrowedFd,
+    offset: usize,
+    sharing: Sharing,
+) -> io::Result<()> {
+    let flags = MAP_FIXED
+        | match sharing {
+            Sharing::Shared => MAP_SHARED,
+            Sharing::Private => MAP_PRIVATE | MAP_NORESERVE,
+        };
+    let (start, len) = (pointer(addresses.start), addresses.len());
+    // SAFETY: the caller's promise.
+    checked(unsafe { libc::mmap(start, len, READ_WRITE, flags, fd.as_raw_fd(), offset as i64) })?;
+    Ok(())
+}
+
+fn pointer(address: usize) -> *mut c_void {
+    std::ptr::with_exposed_provenance_mut(address)
+}
+
+fn checked(start: *mut c_void) -> io::Result<usize> {
+    if start == libc::MAP_FAILED {
+        return Err(io::Error::last_os_error());
+    }
+    Ok(start.expose_provenance())
+}
+
+/// A type that can live in memory which other processes write.
+///
+/// # Safety
+/// It consists of atomic integers alone.
+pub unsafe trait Atomics: Sync {}
+
+/// A mapping viewed as an array.
+pub struct SharedArray<T> {
+    mapping: Mapping,
+    elements: PhantomData<T>,
+}
+
+impl<T: Atomics> From<Mapping> for SharedArray<T> {
+    fn from(mapping: Mapping) -> Self {
+        Self { mapping, elements: PhantomData }
+    }
+}
+
+impl<T: Atomics> Deref for SharedArray<T> {
+    type Target = [T];
+
+    #[inline]
+    fn deref(&self) -> &[T] {
+        let Mapping { start, len } = self.mapping;
+        // SAFETY: the pages are aligned and stay mapped, and atomics allow any bits and any writer.
+        unsafe { std::slice::from_raw_parts(pointer(start).cast(), len / size_of::<T>()) }
+    }
+}

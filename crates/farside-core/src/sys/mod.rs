@@ -1,0 +1,18 @@
+//! The machine: memory mappings, atomics, sleeping, and the copy and reduce kernels.
+
+pub mod atomic;
+pub mod bell;
+pub mod bytes;
+pub mod capacity;
+pub mod clock;
+mod copy;
+pub mod cpus;
+pub mod executable;
+pub mod file;
+mod futex;
+pub mod mapping;
+pub mod reduce;
+pub mod roster;
+pub mod stdio;
+pub mod strided;
+pub mod waiter;

@@ -1,0 +1,147 @@
+//! The reduce kernels, compiled for each vector width and chosen at run time.
+
+use super::bytes::{Bytes, Read, Write};
+use std::marker::PhantomData;
+
+/// Combines arrays element by element.
+pub trait Fold {
+    /// The bytes in one element.
+    fn element_size(&self) -> usize;
+    /// Sets each element of `left` to `left op right`. They are of equal length and do not overlap.
+    fn fold(&self, left: Bytes<'_, Write>, right: Bytes<'_, Read>);
+}
+
+/// A function of two elements as a [`Fold`].
+pub struct Elementwise<T, F>(F, PhantomData<fn(T) -> T>);
+
+impl<T: Copy, F: Fn(T, T) -> T> Elementwise<T, F> {
+    /// Folds with `operator`.
+    ///
+    /// # Safety
+    /// Any bytes make a valid `T`.
+    pub unsafe fn new(operator: F) -> Self {
+        Self(operator, PhantomData)
+    }
+
+    #[inline(always)]
+    fn run(&self, left: Bytes<'_, Write>, right: Bytes<'_, Read>) {
+        assert!(left.len() == right.len());
+        let (to, from) = (left.start().cast::<T>(), right.start().cast::<T>());
+        for i in 0..left.len() / size_of::<T>() {
+            // SAFETY: element `i` is inside both ranges, and `new` vouches for its bytes.
+            unsafe {
+                let value = (self.0)(to.add(i).read_unaligned(), from.add(i).read_unaligned());
+                to.add(i).write_unaligned(value);
+            }
+        }
+    }
+
+    #[cfg(target_arch = "x86_64")]
+    #[target_feature(enable = "avx2")]
+    fn run_avx2(&self, left: Bytes<'_, Write>, right: Bytes<'_, Read>) {
+        self.run(left, right);
+    }
+
+    #[cfg(target_arch = "x86_64")]
+    #[target_feature(enable = "avx512f,avx512bw,avx512dq")]
+    fn run_avx512(&self, left: Bytes<'_, Write>, right: Bytes<'_, Read>) {
+        self.run(left, right);
+    }
+}
+
+impl<T: Copy, F: Fn(T, T) -> T> Fold for Elementwise<T, F> {
+    fn element_size(&self) -> usize {
+        size_of::<T>()
+    }
+
+    fn fold(&self, left: Bytes<'_, Write>, right: Bytes<'_, Read>) {
+        #[cfg(target_arch = "x86_64")]
+        match Vectors::detect() {
+            // SAFETY: the CPU has the features.
+            Vectors::Avx512 => return unsafe { self.run_avx512(left, right) },
+            // SAFETY: the CPU has the feature.
+            Vectors::Avx2 => return unsafe { self.run_avx2(left, right) },
+            Vectors::Baseline => {}
+        }
+        self.run(left, right);
+    }
+}
+
+/// The widest vector instructions that this CPU has kernels for.
+#[derive(Clone, Copy, Debug)]
+pub enum Vectors {
+    /// SSE2 or NEON, which every CPU of the architecture has.
+    Baseline,
+    /// 256 bits.
+    Avx2,
+    /// 512 bits.
+    Avx512,
+}
+
+impl Vectors {
+    /// Asks the CPU.
+    #[inline]
+    pub fn detect() -> Self {
+        #[cfg(target_arch = "x86_64")]
+        if is_x86_feature_detected!("avx512bw") && is_x86_feature_detected!("avx512dq") {
+            return Self::Avx512;
+        } else if is_x86_feature_detected!("avx2") {
+            return Self::Avx2;
+        }
+        Self::Baseline
+    }
+
+    /// The usual name of the instruction set.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Baseline if cfg!(target_arch = "x86_64") => "SSE2",
+            Self::Baseline => "NEON",
+            Self::Avx2 => "AVX2",
+            Self::Avx512 => "AVX-512",
+        }
+    }
+}
+
+/// A number that can be summed and multiplied. Integers wrap. Any bytes make a valid one.
+pub trait Arithmetic: Copy + 'static {
+    /// The sum.
+    fn sum(self, other: Self) -> Self;
+    /// The product.
+    fn prod(self, other: Self) -> Self;
+}
+
+/// A number with an order. Of a NaN and a number, both operators pick the number.
+pub trait Ordered: Arithmetic {
+    /// The lesser.
+    fn least(self, other: Self) -> Self;
+    /// The greater.
+    fn greatest(self, other: Self) -> Self;
+}
+
+macro_rules! numbers {
+    ($sum:path, $prod:path, $($number:ty),*) => {$(
+        impl Arithmetic for $number {
+            #[inline(always)]
+            fn sum(self, other: Self) -> Self {
+                $sum(self, other)
+            }
+            #[inline(always)]
+            fn prod(self, other: Self) -> Self {
+                $prod(self, other)
+            }
+        }
+        impl Ordered for $number {
+            #[inline(always)]
+            fn least(self, other: Self) -> Self {
+                self.min(other)
+            }
+            #[inline(always)]
+            fn greatest(self, other: Self) -> Self {
+                self.max(other)
+            }
+        }
+    )*};
+}
+
+numbers!(Self::wrapping_add, Self::wrapping_mul, u8, u16, u32, u64, usize, i8, i16, i32, i64, isize);
+numbers!(std::ops::Add::add, std::ops::Mul::mul, f32, f64);

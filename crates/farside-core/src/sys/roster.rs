@@ -1,0 +1,102 @@
+//! Who is on the node: each PE's bell, its CPUs, and whether it is alive or stalled.
+
+use super::atomic::{AtomicU32, AtomicU64, Ordering::Relaxed};
+use super::bell::Bell;
+use super::clock::now;
+use super::file::SharedFile;
+use super::mapping::{Atomics, SharedArray};
+use crate::error::{Result, cannot};
+use crate::pe::Pe;
+use nix::unistd::Pid;
+use std::sync::Arc;
+use std::time::Duration;
+
+const CPU_WORDS: usize = libc::CPU_SETSIZE as usize / 64;
+
+/// Its own pair of cache lines, since CPUs fetch lines in pairs.
+#[repr(C, align(128))]
+struct Entry {
+    bell: Bell,
+    /// 0 until the PE has joined.
+    process: AtomicU32,
+    /// The PE counts as stalled until this time, in milliseconds of the node's monotonic clock.
+    stalled_until: AtomicU64,
+    cpus: [AtomicU64; CPU_WORDS],
+}
+
+// SAFETY: every field is an atomic integer, or a bell, which is one.
+unsafe impl Atomics for Entry {}
+
+/// This PE's view of the node's PEs.
+pub struct Roster {
+    me: Pe,
+    size: usize,
+    file: Arc<SharedFile>,
+    entries: SharedArray<Entry>,
+}
+
+impl Roster {
+    /// Enters this PE as `me` of `size`.
+    pub fn join(file: Arc<SharedFile>, me: Pe, size: usize) -> Result<Self> {
+        let (mapping, _) = file
+            .map_section(size * size_of::<Entry>(), 1)
+            .map_err(cannot("map the node's shared memory"))?;
+        file.claim(me.0).map_err(cannot("lock the node's shared memory"))?;
+        let entries = SharedArray::<Entry>::from(mapping);
+        // The first entry gathers the CPUs of all.
+        for cpu in super::cpus::allowed() {
+            entries[0].cpus[cpu / 64].fetch_or(1 << (cpu % 64), Relaxed);
+        }
+        entries[me.0].process.store(std::process::id(), Relaxed);
+        Ok(Self { me, size, file, entries })
+    }
+
+    /// This PE.
+    #[inline]
+    pub fn me(&self) -> Pe {
+        self.me
+    }
+
+    /// The number of PEs.
+    #[inline]
+    pub fn size(&self) -> usize {
+        self.size
+    }
+
+    /// How many CPUs the PEs that have joined can run on, together.
+    pub fn cpus(&self) -> usize {
+        self.entries[0].cpus.iter().map(|word| word.load(Relaxed).count_ones() as usize).sum()
+    }
+
+    /// The bell that `pe` rings after it writes for a collective.
+    #[inline]
+    pub fn bell(&self, pe: Pe) -> &Bell {
+        &self.entries[pe.0].bell
+    }
+
+    /// The processes of the other PEs that are alive.
+    pub fn other_processes(&self) -> impl Iterator<Item = Pid> {
+        (0..self.size).filter_map(|pe| self.file.claimant(pe).ok().flatten())
+    }
+
+    /// Whether `pe` joined and its process has ended since.
+    pub fn is_gone(&self, pe: Pe) -> bool {
+        // A process cannot see its own claims, and tests run several PEs in one.
+        let process = self.entries[pe.0].process.load(Relaxed);
+        ![0, std::process::id()].contains(&process) && matches!(self.file.claimant(pe.0), Ok(None))
+    }
+
+    /// Tells the others that this PE is getting nowhere. That holds for `period`.
+    pub fn set_stalled(&self, period: Duration) {
+        self.entries[self.me.0].stalled_until.store((now() + period).as_millis() as u64, Relaxed);
+    }
+
+    /// A PE that is gone, if every PE that is not gone is stalled.
+    pub fn gone_while_all_stall(&self) -> Option<Pe> {
+        let now = now().as_millis() as u64;
+        let stalls = |pe: &Pe| self.entries[pe.0].stalled_until.load(Relaxed) > now;
+        let mut others = (0..self.size).map(Pe).filter(|pe| !stalls(pe)).peekable();
+        let first = *others.peek()?;
+        others.all(|pe| self.is_gone(pe)).then_some(first)
+    }
+}

@@ -1,0 +1,215 @@
+//! The one way to wait: spin, then yield, then sleep, and notice when the wait can never end.
+
+use super::bell::Bell;
+use super::roster::Roster;
+use crate::error::{Error, Result};
+use crate::pe::Pe;
+use std::cell::Cell;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::time::{Duration, Instant};
+
+/// Whose write ends a wait.
+#[derive(Clone, Copy)]
+pub enum Awaited {
+    /// This PE's, and it rings its own bell afterwards.
+    Peer(Pe),
+    /// That of a lock's holder, who rings the bell of this ticket afterwards.
+    Turn(u32),
+    /// Anyone's, perhaps by a plain store, so no bell rings.
+    Anyone,
+}
+
+/// What protocols need in order to wait. The models supply their own.
+pub trait Wait {
+    /// Returns once `ready` has returned true.
+    fn until(&self, awaited: Awaited, ready: impl FnMut() -> bool) -> Result<()>;
+    /// Wakes those who wait for `awaited`, after this thread has written.
+    fn ring(&self, awaited: Awaited);
+}
+
+/// Some microseconds: enough to cover a peer that is running.
+const SPINS: u32 = 512;
+/// How long a PE with a core of its own keeps that core.
+const YIELD_ALONE: Duration = Duration::from_millis(50);
+/// How long a PE that shares a core stays in its run queue.
+const YIELD_CROWDED: Duration = Duration::from_millis(2);
+
+/// The waiter of one PE. Any number of threads may use it at once.
+pub struct Waiter {
+    roster: Roster,
+    crowded: AtomicBool,
+}
+
+impl Waiter {
+    /// A waiter that assumes the node is crowded until [`Self::count_cpus`].
+    pub fn new(roster: Roster) -> Self {
+        Self { roster, crowded: AtomicBool::new(true) }
+    }
+
+    /// The node's PEs.
+    #[inline]
+    pub fn roster(&self) -> &Roster {
+        &self.roster
+    }
+
+    /// Decides whether the node is crowded. Call it once every PE has joined.
+    pub fn count_cpus(&self) {
+        self.crowded.store(self.roster.size() > self.roster.cpus(), Relaxed);
+    }
+
+    /// Whether the node has more PEs than CPUs.
+    #[inline]
+    pub fn is_crowded(&self) -> bool {
+        self.crowded.load(Relaxed)
+    }
+
+    /// Takes the outcome of a test. A program that tests in a tight loop is waiting, so it too gives
+    /// way on a crowded node, and learns when no PE is left to end the loop.
+    #[inline]
+    pub fn tested(&self, passed: bool) -> Result<()> {
+        /// Failed tests between two looks at the clock.
+        const BATCH: u32 = 64;
+        thread_local!(static FAILURES: Cell<u32> = const { Cell::new(0) });
+        let failures = if passed { 0 } else { FAILURES.get().wrapping_add(1) };
+        FAILURES.set(failures);
+        if passed {
+            return Ok(());
+        }
+        if self.is_crowded() {
+            std::thread::yield_now();
+        }
+        if failures.is_multiple_of(BATCH) { self.kept_failing(failures) } else { Ok(()) }
+    }
+
+    #[cold]
+    fn kept_failing(&self, failures: u32) -> Result<()> {
+        /// With fewer failures between two patrols, the program computes between its tests.
+        const TIGHT: u32 = 5000;
+        thread_local!(static STREAK: Cell<Option<(Patrol, u32)>> = const { Cell::new(None) });
+        let fresh = || (Patrol::new(), failures);
+        let (mut patrol, since) = STREAK.take().filter(|s| s.1 < failures).unwrap_or_else(fresh);
+        STREAK.set(Some(if !patrol.is_due() {
+            (patrol, since)
+        } else if failures - since < TIGHT {
+            fresh()
+        } else {
+            patrol.look(&self.roster, Awaited::Anyone)?;
+            (patrol, failures)
+        }));
+        Ok(())
+    }
+
+    #[inline]
+    fn bell(&self, awaited: Awaited) -> Option<&Bell> {
+        match awaited {
+            Awaited::Peer(pe) => Some(self.roster.bell(pe)),
+            // Waiters hold consecutive tickets, so each gets a bell to itself.
+            Awaited::Turn(ticket) => Some(self.roster.bell(Pe(ticket as usize % self.roster.size()))),
+            Awaited::Anyone => None,
+        }
+    }
+
+    #[inline(never)]
+    fn give_way(&self, awaited: Awaited, ready: &mut dyn FnMut() -> bool) -> Result<()> {
+        let mut start = None;
+        let limit = if self.is_crowded() { YIELD_CROWDED } else { YIELD_ALONE };
+        loop {
+            std::thread::yield_now();
+            if ready() {
+                return Ok(());
+            }
+            let start = *start.get_or_insert_with(Instant::now);
+            if start.elapsed() > limit {
+                return self.sleep(awaited, ready, start);
+            }
+        }
+    }
+
+    #[cold]
+    fn sleep(&self, awaited: Awaited, ready: &mut dyn FnMut() -> bool, start: Instant) -> Result<()> {
+        let mut patrol = Patrol::new();
+        loop {
+            let woke_ready = match self.bell(awaited) {
+                Some(bell) => bell.sleep_unless(&mut *ready, Patrol::PERIOD),
+                None => {
+                    std::thread::sleep(nap(start.elapsed()));
+                    false
+                }
+            };
+            if woke_ready || ready() {
+                self.roster.set_stalled(Duration::ZERO);
+                return Ok(());
+            }
+            if patrol.is_due() {
+                patrol.look(&self.roster, awaited)?;
+            }
+        }
+    }
+}
+
+impl Wait for Waiter {
+    #[inline(always)]
+    fn until(&self, awaited: Awaited, mut ready: impl FnMut() -> bool) -> Result<()> {
+        if ready() {
+            return Ok(());
+        }
+        if !self.is_crowded() {
+            for _ in 0..SPINS {
+                std::hint::spin_loop();
+                if ready() {
+                    return Ok(());
+                }
+            }
+        }
+        self.give_way(awaited, &mut ready)
+    }
+
+    #[inline]
+    fn ring(&self, awaited: Awaited) {
+        if let Some(bell) = self.bell(awaited) {
+            bell.ring();
+        }
+    }
+}
+
+/// How long to sleep when no bell will ring. It is a small share of the time waited so far, and
+/// grows slowly past a millisecond, so that the delays along a chain of waiters do not compound.
+fn nap(waited: Duration) -> Duration {
+    (waited / 32).min(Duration::from_millis(1) + waited / 4096).min(Duration::from_millis(10))
+}
+
+/// Looks, during a long wait, for a PE whose end means that the wait has none.
+#[derive(Clone, Copy)]
+struct Patrol {
+    last: Instant,
+    alarms: u32,
+}
+
+impl Patrol {
+    const PERIOD: Duration = Duration::from_millis(100);
+    /// Alarms in a row that end the wait. The wait's condition is checked between them, so a write
+    /// made just before a PE's end is seen; and the launcher, which knows why it ended, speaks first.
+    const ALARMS: u32 = 4;
+
+    fn new() -> Self {
+        Self { last: Instant::now(), alarms: 0 }
+    }
+
+    fn is_due(&self) -> bool {
+        self.last.elapsed() >= Self::PERIOD
+    }
+
+    fn look(&mut self, roster: &Roster, awaited: Awaited) -> Result<()> {
+        self.last = Instant::now();
+        roster.set_stalled(Self::PERIOD * 5 / 2);
+        let gone = match awaited {
+            Awaited::Peer(pe) => roster.is_gone(pe).then_some(pe),
+            Awaited::Turn(_) | Awaited::Anyone => roster.gone_while_all_stall(),
+        };
+        self.alarms = gone.map_or(0, |_| self.alarms + 1);
+        match gone {
+            Some(pe) if self.alarms >= Self::ALARMS => Err(Error::PeerGone(pe)),
+            _ => Ok(()),
+        }
+    }
+}

@@ -1,0 +1,54 @@
+//! Who reads whom when a team combines one value from each member.
+//!
+//! At each level, ranks form blocks, and every member of a block holds the block's total. A member
+//! reads one member of each sibling block, and so gets the total of a block `RADIX` times as wide.
+//! All members of that block combine the same totals in the same order, so they get the same bits.
+
+/// Blocks that merge at one level. Reads of different PEs overlap, so a wide level is cheap, and a
+/// crowded node needs few trips through the scheduler.
+pub const RADIX: usize = if cfg!(loom) { 2 } else { 8 };
+
+/// The levels that a team of `size` needs. A team of one has one, in which it reads itself.
+#[inline]
+pub const fn levels(size: usize) -> usize {
+    if size <= RADIX { 1 } else { (size - 1).ilog(RADIX) as usize + 1 }
+}
+
+/// The ranks that `rank` reads at `level`, ascending. It stands for its own block itself.
+#[inline]
+pub fn sources(size: usize, rank: usize, level: usize) -> impl Iterator<Item = usize> {
+    let shift = level as u32 * RADIX.ilog2();
+    let (width, first) = (1 << shift, (rank >> shift) / RADIX * RADIX);
+    let blocks = first..(first + RADIX).min((size + width - 1) >> shift);
+    blocks.map(move |block| {
+        let (start, offset) = (block << shift, rank & (width - 1));
+        // The last block may be short.
+        if start + offset < size { start + offset } else { start + offset % (size - start) }
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn every_member_combines_every_rank_once_in_order_in_logarithmic_work() {
+        for size in (1..=130).chain([511, 512, 513, 4096, 65_536]) {
+            let mut totals: Vec<_> = (0..size).map(|rank| rank..rank + 1).collect();
+            for level in 0..levels(size) {
+                let total = |rank| {
+                    assert!(sources(size, rank, level).count() <= RADIX);
+                    assert!(sources(size, rank, level).any(|source| source == rank));
+                    let parts = sources(size, rank, level).map(|source| totals[source].clone());
+                    parts.reduce(|left, right| {
+                        assert_eq!(left.end, right.start);
+                        left.start..right.end
+                    })
+                };
+                totals = (0..size).map(|rank| total(rank).unwrap()).collect();
+            }
+            assert!(totals.iter().all(|total| *total == (0..size)), "{size} PEs");
+            assert!(RADIX.pow(levels(size) as u32 - 1) <= size);
+        }
+    }
+}

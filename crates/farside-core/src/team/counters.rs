@@ -1,0 +1,32 @@
+//! A barrier on counters that start and end at zero, as an active set's `pSync` must.
+//!
+//! Invariant: counter `k` of a member is raised only by the member `2^k` ranks below it, once for
+//! each barrier, and lowered by its owner. A member has consumed all that was sent to it when it
+//! returns, so its memory is free at once; and a peer already in the next barrier just counts to 2.
+
+use crate::error::Result;
+use crate::limits::MAX_PES;
+use crate::pe::Shape;
+use crate::sys::atomic::{AtomicU64, Ordering::*};
+use crate::sys::waiter::{Awaited, Wait};
+
+/// The counters that each member needs.
+pub const COUNTERS: usize = if cfg!(loom) { 2 } else { MAX_PES.next_power_of_two().ilog2() as usize };
+
+/// Returns once every member has entered. `counter(rank, k)` is counter `k` of a member.
+pub fn barrier<'a>(
+    shape: Shape,
+    rank: usize,
+    waiter: &impl Wait,
+    counter: impl Fn(usize, usize) -> &'a AtomicU64,
+) -> Result<()> {
+    let size = shape.size();
+    for k in 0..size.next_power_of_two().ilog2() as usize {
+        counter((rank + (1 << k)) % size, k).fetch_add(1, Release); // Pairs with the load below.
+        waiter.ring(Awaited::Peer(shape.pe(rank)));
+        let (own, sender) = (counter(rank, k), shape.pe((rank + size - (1 << k)) % size));
+        waiter.until(Awaited::Peer(sender), || own.load(Acquire) != 0)?;
+        own.fetch_sub(1, Relaxed);
+    }
+    Ok(())
+}

@@ -1,0 +1,151 @@
+//! Teams: who belongs, how they are split and destroyed, and how their members keep in step.
+
+pub mod butterfly;
+pub mod counters;
+pub mod node;
+pub mod rounds;
+pub mod tag;
+
+use crate::error::{Error, Result};
+use crate::pe::Shape;
+use crate::sys::waiter::Wait;
+use node::{Node, Slot};
+use rounds::{Board, Member, Payload, Progress};
+use std::hash::BuildHasher;
+use std::sync::Arc;
+use tag::{Kind, Tag};
+
+/// A team that this PE belongs to. One thread at a time makes collective calls on it.
+pub struct Team {
+    node: Arc<Node>,
+    shape: Shape,
+    rank: usize,
+    /// The slot of each member.
+    slots: Box<[Slot]>,
+    progress: Progress,
+}
+
+impl Team {
+    /// A team of all PEs, on a slot that is set aside for it.
+    pub fn predefined(node: &Arc<Node>, slot: Slot) -> Self {
+        let (size, rank) = (node.waiter.roster().size(), node.waiter.roster().me().0);
+        let (shape, slots) = (Shape::world(size), vec![slot; size].into());
+        Self { node: node.clone(), shape, rank, slots, progress: Progress::default() }
+    }
+
+    /// Returns once every member has entered. Their earlier writes are then visible.
+    #[inline]
+    pub fn sync(&self, tag: impl Into<Tag>) -> Result<()> {
+        rounds::barrier(self, tag.into())
+    }
+
+    /// Combines every member's `value` with `fold`, in rank order. It is a barrier too.
+    pub fn combine<const N: usize>(
+        &self,
+        tag: impl Into<Tag>,
+        value: [u64; N],
+        fold: impl Fn([u64; N], [u64; N]) -> [u64; N],
+    ) -> Result<[u64; N]> {
+        let words = |payload: &Payload| std::array::from_fn(|i| payload.0[i]);
+        let mut total = Payload::default();
+        total.0[..N].copy_from_slice(&value);
+        let fold = |left: &mut Payload, right: &Payload| {
+            let folded = fold(words(left), words(right));
+            left.0[..N].copy_from_slice(&folded);
+        };
+        rounds::exchange(self, tag.into(), &mut total, N, fold, |_| {})?;
+        Ok(words(&total))
+    }
+
+    /// Makes a team of the ranks `start + i * stride`. Other members get `None`.
+    pub fn split_strided(&self, start: isize, stride: isize, size: isize) -> Result<Option<Team>> {
+        let bad = Error::BadSubset { start, stride, size, of: self.shape.size() };
+        self.split([start, stride, size], self.shape.subset(start, stride, size).ok_or(bad)?)
+    }
+
+    /// Lays the ranks out in rows of `width`, and makes this member's row and its column.
+    pub fn split_2d(&self, width: isize) -> Result<[Team; 2]> {
+        let (size, rank) = (self.shape.size() as isize, self.rank as isize);
+        if width < 1 {
+            return Err(Error::BadSubset { start: 0, stride: 1, size: width, of: size as usize });
+        }
+        let width = width.min(size);
+        let (x, row_start) = (rank % width, rank / width * width);
+        let line = |axis, start, stride, len| {
+            let shape = self.shape.subset(start, stride, len).expect("a line is inside its grid");
+            Ok(self.split([-1, axis, width], shape)?.expect("a PE is on its own line"))
+        };
+        let row = line(0, row_start, 1, width.min(size - row_start))?;
+        match line(1, x, width, (size - x + width - 1) / width) {
+            Ok(column) => Ok([row, column]),
+            Err(error) => {
+                row.abandon();
+                Err(error)
+            }
+        }
+    }
+
+    /// All members call it with the same `arguments`, and with equal or disjoint shapes.
+    fn split(&self, arguments: [isize; 3], shape: Shape) -> Result<Option<Team>> {
+        const EXHAUSTED: u64 = u64::MAX;
+        let rank = shape.rank_of(self.shape.pe(self.rank));
+        let slot = rank.and_then(|_| self.node.take_slot());
+        let mut highest = Payload::default();
+        highest.0[0] = if rank.is_some() { slot.map_or(EXHAUSTED, u64::from) } else { 0 };
+        let hasher = std::hash::BuildHasherDefault::<std::hash::DefaultHasher>::default();
+        let tag = Tag::new(Kind::Split, hasher.hash_one(arguments) as usize);
+        let higher = |left: &mut Payload, right: &Payload| left.0[0] = left.0[0].max(right.0[0]);
+        let round = rounds::exchange(self, tag, &mut highest, 1, higher, |_| {})?;
+        if highest.0[0] == EXHAUSTED {
+            slot.into_iter().for_each(|slot| self.node.free_slot(slot));
+            return Err(Error::TooManyTeams);
+        }
+        let slot_of = |rank| {
+            let in_parent = self.shape.rank_of(shape.pe(rank)).expect("it is a subset");
+            rounds::posted(self, in_parent, round) as Slot
+        };
+        Ok(rank.map(|rank| {
+            let slots = (0..shape.size()).map(slot_of).collect();
+            Self { node: self.node.clone(), shape, rank, slots, progress: Progress::default() }
+        }))
+    }
+
+    /// Destroys a team that came from a split. All members call it.
+    pub fn destroy(self) -> Result<()> {
+        rounds::leave(&self)?;
+        self.abandon();
+        Ok(())
+    }
+
+    /// Destroys a team that came from a split, and that no member is using or will use.
+    pub fn abandon(self) {
+        self.node.free_slot(self.slots[self.rank]);
+    }
+}
+
+impl Member for Team {
+    #[inline(always)]
+    fn shape(&self) -> Shape {
+        self.shape
+    }
+
+    #[inline(always)]
+    fn rank(&self) -> usize {
+        self.rank
+    }
+
+    #[inline(always)]
+    fn board(&self, rank: usize) -> &Board {
+        self.node.board(self.shape.pe(rank), self.slots[rank])
+    }
+
+    #[inline(always)]
+    fn progress(&self) -> &Progress {
+        &self.progress
+    }
+
+    #[inline(always)]
+    fn waiter(&self) -> &impl Wait {
+        &self.node.waiter
+    }
+}

@@ -1,0 +1,58 @@
+//! What all teams of a PE share: its waiter, and the boards of every PE on the node.
+
+use super::rounds::Board;
+use crate::error::{Error, Result};
+use crate::limits::MAX_TEAMS;
+use crate::pe::Pe;
+use crate::sys::file::SharedFile;
+use crate::sys::mapping::{Atomics, SharedArray};
+use crate::sys::roster::Roster;
+use crate::sys::waiter::Waiter;
+use std::sync::{Arc, Mutex, PoisonError};
+
+// SAFETY: a board is made of `AtomicU64`s.
+unsafe impl Atomics for Board {}
+
+/// Which of a PE's boards a team uses. Each PE picks its own, so only its own teams limit it.
+pub type Slot = u16;
+
+/// The slots of the predefined teams, which are the same on every PE.
+pub const WORLD: Slot = 0;
+/// See [`WORLD`].
+pub const SHARED: Slot = 1;
+
+/// One PE's view of the node.
+pub struct Node {
+    /// This PE's waiter.
+    pub waiter: Waiter,
+    /// Slot by slot, so that the boards of one team tend to share page tables.
+    boards: SharedArray<Board>,
+    free: Mutex<Vec<Slot>>,
+}
+
+impl Node {
+    /// Joins as `me` of `size`. It does not wait for the others.
+    pub fn join(file: &Arc<SharedFile>, me: Pe, size: usize) -> Result<Self> {
+        let waiter = Waiter::new(Roster::join(file.clone(), me, size)?);
+        let bytes = MAX_TEAMS * size_of::<Board>();
+        let no_room = |_| Error::NoAddressSpace { what: "the teams", bytes, pes: size };
+        let boards = file.map_section(bytes * size, 1).map_err(no_room)?.0.into();
+        let free = Mutex::new((SHARED + 1..MAX_TEAMS as Slot).rev().collect());
+        Ok(Self { waiter, boards, free })
+    }
+
+    #[inline(always)]
+    pub(super) fn board(&self, pe: Pe, slot: Slot) -> &Board {
+        &self.boards[usize::from(slot) * self.waiter.roster().size() + pe.0]
+    }
+
+    pub(super) fn take_slot(&self) -> Option<Slot> {
+        self.free.lock().unwrap_or_else(PoisonError::into_inner).pop()
+    }
+
+    /// Frees a slot whose board no peer is reading.
+    pub(super) fn free_slot(&self, slot: Slot) {
+        self.board(self.waiter.roster().me(), slot).wipe();
+        self.free.lock().unwrap_or_else(PoisonError::into_inner).push(slot);
+    }
+}

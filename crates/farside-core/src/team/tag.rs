@@ -1,0 +1,78 @@
+//! What a PE believes a collective call to be. Peers compare tags, to find programs out of step.
+
+use std::fmt;
+
+/// A kind of collective call.
+#[derive(Clone, Copy, Debug)]
+#[expect(missing_docs, reason = "`DESCRIPTIONS` documents the variants")]
+pub enum Kind {
+    Init,
+    Finalize,
+    Barrier,
+    Heap,
+    Split,
+    Destroy,
+    Broadcast,
+    Collect,
+    Fcollect,
+    Alltoall,
+    Reduce,
+    Scan,
+}
+
+/// For each kind, what to call it and whether its figure counts bytes.
+const DESCRIPTIONS: [(&str, bool); Kind::Scan as usize + 1] = [
+    ("init", false),
+    ("finalize", false),
+    ("a barrier", false),
+    ("an allocation or a free", false),
+    ("a team split", false),
+    ("a team's destruction", false),
+    ("a broadcast", true),
+    ("a collect", false),
+    ("an fcollect", true),
+    ("an alltoall", true),
+    ("a reduction", true),
+    ("a scan", true),
+];
+
+/// A kind, a 44-bit figure and a 16-bit root, which all members of a team must agree on.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Tag(pub(super) u64);
+
+impl Tag {
+    /// A call of this kind, with a figure such as its length in bytes.
+    #[inline]
+    pub fn new(kind: Kind, figure: usize) -> Self {
+        Self((figure as u64) << 20 | kind as u64)
+    }
+
+    /// The same call, from a root of this rank.
+    #[inline]
+    pub fn from_root(self, root: usize) -> Self {
+        Self(self.0 | u64::from((root as u16).wrapping_add(1)) << 4)
+    }
+}
+
+impl From<Kind> for Tag {
+    #[inline]
+    fn from(kind: Kind) -> Self {
+        Self::new(kind, 0)
+    }
+}
+
+impl fmt::Display for Tag {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let (name, in_bytes) = DESCRIPTIONS.get(self.0 as usize & 15).unwrap_or(&("a call", false));
+        write!(f, "{name}")?;
+        match self.0 >> 20 {
+            bytes if *in_bytes => write!(f, " of {bytes} bytes")?,
+            0 => {}
+            figure => write!(f, " (arguments {figure:#x})")?,
+        }
+        match ((self.0 >> 4) as u16).checked_sub(1) {
+            Some(root) => write!(f, " from root {root}"),
+            None => Ok(()),
+        }
+    }
+}

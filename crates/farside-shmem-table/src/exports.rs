@@ -1,0 +1,64 @@
+//! The Rust side: one exported function for each routine, and one for its profiling twin.
+
+use crate::constants::{CONSTANTS, VENDOR};
+use crate::routine::Routine;
+use crate::table::routines;
+
+/// Rust source for the constants, and for the exports.
+pub fn exports() -> [(&'static str, String); 2] {
+    let mut constants = format!("pub const VENDOR_STRING: &std::ffi::CStr = c{VENDOR:?};\n");
+    for (name, c, value, _) in CONSTANTS {
+        let ty = rust_type(c, "");
+        let value = if c.ends_with("_t") { format!("{ty}({value})") } else { value.to_string() };
+        constants += &format!("pub const {name}: {ty} = {value};\n");
+    }
+    let twins = |routine: &Routine| export(routine, "") + &export(routine, "p");
+    [("constants.rs", constants), ("exports.rs", routines().iter().map(twins).collect())]
+}
+
+fn export(routine: &Routine, prefix: &str) -> String {
+    let Routine { name, body, .. } = routine;
+    if routine.is_written_in_c() {
+        return format!("export_from_c!({prefix}{name}, farside_{name});\n");
+    }
+    let rust = |c| rust_type(c, routine.element.map_or("", |element| element.rust));
+    let list: Vec<_> =
+        routine.parameters.iter().map(|p| format!("{}: {}", p.name, rust(&p.ty))).collect();
+    let (list, returns) = (list.join(", "), rust(&routine.returns));
+    let arguments = routine.arguments();
+    let (context, arguments) = match arguments.strip_prefix("ctx") {
+        Some(rest) if routine.takes_context => ("ctx", rest.trim_start_matches(", ")),
+        _ => ("CTX_DEFAULT", &*arguments),
+    };
+    format!(
+        "#[unsafe(no_mangle)] pub unsafe extern \"C\" fn {prefix}{name}({list}) -> {returns} \
+         {{ unsafe {{ {body}(Call::new(c\"{name}\", {context}), {arguments}) }} }}\n"
+    )
+}
+
+fn rust_type(c: &str, element: &str) -> String {
+    let c = c.trim();
+    if let Some(target) = c.strip_suffix('*') {
+        let (kind, target) =
+            target.strip_prefix("const ").map_or(("mut", target), |t| ("const", t));
+        let target = if target.trim() == "void" { "u8".into() } else { rust_type(target, element) };
+        return format!("*{kind} {target}");
+    }
+    let rust = match c {
+        "TYPE" => element,
+        "void" => "()",
+        "char" => "c_char",
+        "int" => "i32",
+        "long" => "i64",
+        "double" => "f64",
+        "uint64_t" => "u64",
+        "size_t" => "usize",
+        "ptrdiff_t" => "isize",
+        "shmem_ctx_t" => "ContextHandle",
+        "shmem_team_t" => "TeamHandle",
+        "shmem_team_config_t" => "team::Config",
+        "shmem_ctx_session_config_t" => "u8",
+        other => panic!("the table uses the C type {other}, which has no Rust type here"),
+    };
+    rust.into()
+}

@@ -1,0 +1,73 @@
+//! The forms that `oshcc --inline` compiles into the program. Each does what the library's fast path
+//! does, and calls the library when the address map finds nothing.
+
+use crate::routine::Routine;
+
+/// For a body in the table, C that does the same on `twin`, the peer's address.
+fn statement(body: &str) -> Option<String> {
+    let fetch =
+        |operation, value| format!("__atomic_fetch_{operation}(twin, {value}, __ATOMIC_ACQUIRE)");
+    let text = match body.split_once("::")? {
+        ("rma", "p") | ("atomic", "set") => {
+            "__atomic_store(twin, &value, __ATOMIC_RELAXED); return;"
+        }
+        ("rma", "g") | ("atomic", "fetch") => {
+            "TYPE old; __atomic_load(twin, &old, __ATOMIC_ACQUIRE); return old;"
+        }
+        ("rma", "put") => "__builtin_memmove(twin, source, bytes); return;",
+        ("rma", "get") => {
+            "__builtin_memmove(dest, twin, bytes); __atomic_thread_fence(__ATOMIC_ACQUIRE); return;"
+        }
+        ("atomic", "swap") => {
+            "TYPE old; __atomic_exchange(twin, &value, &old, __ATOMIC_ACQUIRE); return old;"
+        }
+        ("atomic", "compare_swap") => {
+            "__atomic_compare_exchange_n(twin, &cond, value, 0, __ATOMIC_ACQUIRE, __ATOMIC_ACQUIRE); return cond;"
+        }
+        ("atomic", "inc") => &format!("{}; return;", fetch("add", "1")),
+        ("atomic", "fetch_inc") => &format!("return {};", fetch("add", "1")),
+        ("atomic", name) if !name.ends_with("_nbi") => &match name.strip_prefix("fetch_") {
+            Some(operation) => format!("return {};", fetch(operation, "value")),
+            None => format!("{}; return;", fetch(name, "value")),
+        },
+        _ => return None,
+    };
+    Some(text.into())
+}
+
+pub fn forms(routines: &[&Routine]) -> String {
+    routines.iter().filter_map(|routine| form(routine)).collect()
+}
+
+fn form(routine: &Routine) -> Option<String> {
+    let element = routine.element.filter(|_| !routine.is_written_in_c())?;
+    let statement = statement(&routine.body)?;
+    let is_read = ["rma::g", "rma::get", "atomic::fetch"].contains(&&*routine.body);
+    let (address, pointer) = if is_read { ("source", "const TYPE *") } else { ("dest", "TYPE *") };
+    let size = match element.name.parse::<usize>() {
+        Ok(bits) => (bits / 8).to_string(),
+        Err(_) if element.c == "void" => "1".into(),
+        Err(_) => "sizeof(TYPE)".into(),
+    };
+    let (bytes, mut condition) = match &*routine.body {
+        "rma::put" | "rma::get" => {
+            (format!("nelems * {size}"), format!("FARSIDE_IS_SHORT(nelems, {size}) && "))
+        }
+        "rma::p" | "rma::g" => ("0".into(), String::new()),
+        _ => ("0".into(), format!("FARSIDE_IS_ALIGNED({address}) && ")),
+    };
+    if routine.takes_context {
+        condition += "ctx == SHMEM_CTX_DEFAULT && ";
+    }
+    let (name, head) = (&routine.name, routine.declare(&routine.name));
+    let returns = if routine.returns == "void " { "" } else { "return " };
+    Some(routine.typed(&format!(
+        "FARSIDE_API {};\nFARSIDE_INLINE_FORM {head} {{\n    \
+         size_t bytes = {bytes};\n    uintptr_t found;\n    \
+         if ({condition}farside_find({address}, bytes, pe, &found)) {{\n        \
+         {pointer}twin = ({pointer})found;\n        {statement}\n    }}\n    \
+         {returns}p{name}({});\n}}\n",
+        routine.declare(&format!("p{name}")),
+        routine.arguments(),
+    )))
+}

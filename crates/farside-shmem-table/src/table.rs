@@ -1,0 +1,253 @@
+//! Every routine of the C library. [`expand`] explains the rows.
+
+use crate::routine::{Routine, expand};
+use crate::types::*;
+
+#[derive(Default)]
+struct Table(Vec<Routine>);
+
+impl Table {
+    fn row(&mut self, prototype: &str, types: &str, body: &str) {
+        self.0.extend(expand(prototype, types, body));
+    }
+}
+
+pub fn routines() -> Vec<Routine> {
+    let mut table = Table::default();
+    for (prototype, body) in UNTYPED {
+        table.row(prototype, "", body);
+    }
+    rma(&mut table);
+    atomics(&mut table);
+    waits(&mut table);
+    collectives(&mut table);
+    reductions(&mut table);
+    table.0
+}
+
+#[rustfmt::skip]
+const UNTYPED: &[(&str, &str)] = &[
+    ("void shmem_init(void)", "setup::init"),
+    ("int shmem_init_thread(int requested, int *provided)", "setup::init_thread"),
+    ("void shmem_finalize(void)", "setup::finalize"),
+    ("void shmem_global_exit(int status)", "setup::global_exit"),
+    ("void shmem_query_initialized(int *initialized)", "query::initialized"),
+    ("void shmem_query_thread(int *provided)", "query::thread_level"),
+    ("int shmem_my_pe(void)", "query::my_pe"),
+    ("int shmem_n_pes(void)", "query::n_pes"),
+    ("int shmem_pe_accessible(int pe)", "query::pe_accessible"),
+    ("int shmem_addr_accessible(const void *addr, int pe)", "query::addr_accessible"),
+    ("void *shmem_ptr(const void *dest, int pe)", "query::ptr"),
+    ("void *shmem_team_ptr(shmem_team_t team, const void *dest, int pe)", "query::team_ptr"),
+    ("void shmem_info_get_version(int *major, int *minor)", "query::version"),
+    ("void shmem_info_get_name(char *name)", "query::name"),
+    ("void shmem_pcontrol(int level, ...)", "setup::pcontrol"),
+
+    ("void *shmem_malloc(size_t size)", "heap::malloc"),
+    ("void *shmem_malloc_with_hints(size_t size, long hints)", "heap::malloc_with_hints"),
+    ("void *shmem_calloc(size_t count, size_t size)", "heap::calloc"),
+    ("void *shmem_align(size_t alignment, size_t size)", "heap::align"),
+    ("void *shmem_realloc(void *ptr, size_t size)", "heap::realloc"),
+    ("void shmem_free(void *ptr)", "heap::free"),
+
+    ("int shmem_team_my_pe(shmem_team_t team)", "team::my_pe"),
+    ("int shmem_team_n_pes(shmem_team_t team)", "team::n_pes"),
+    ("int shmem_team_translate_pe(shmem_team_t src_team, int src_pe, shmem_team_t dest_team)", "team::translate_pe"),
+    ("int shmem_team_get_config(shmem_team_t team, long config_mask, shmem_team_config_t *config)", "team::get_config"),
+    ("int shmem_team_split_strided(shmem_team_t parent_team, int start, int stride, int size, \
+      const shmem_team_config_t *config, long config_mask, shmem_team_t *new_team)", "team::split_strided"),
+    ("int shmem_team_split_2d(shmem_team_t parent_team, int xrange, \
+      const shmem_team_config_t *xaxis_config, long xaxis_mask, shmem_team_t *xaxis_team, \
+      const shmem_team_config_t *yaxis_config, long yaxis_mask, shmem_team_t *yaxis_team)", "team::split_2d"),
+    ("void shmem_team_destroy(shmem_team_t team)", "team::destroy"),
+
+    ("int shmem_ctx_create(long options, shmem_ctx_t *ctx)", "context::create"),
+    ("int shmem_team_create_ctx(shmem_team_t team, long options, shmem_ctx_t *ctx)", "context::create_on"),
+    ("void shmem_ctx_destroy(shmem_ctx_t ctx)", "context::destroy"),
+    ("int shmem_ctx_get_team(shmem_ctx_t ctx, shmem_team_t *team)", "context::get_team"),
+    ("void shmem_ctx_session_start(shmem_ctx_t ctx, long options, \
+      const shmem_ctx_session_config_t *config, long config_mask)", "context::session_start"),
+    ("void shmem_ctx_session_stop(shmem_ctx_t ctx)", "context::session_stop"),
+
+    ("void shmem_@fence(void)", "order::fence"),
+    ("void shmem_@quiet(void)", "order::quiet"),
+    ("void shmem_@pe_quiet(const int *target_pes, size_t npes)", "order::pe_quiet"),
+    ("void shmem_@local_complete(void)", "order::local_complete"),
+
+    ("void shmem_@signal_set(uint64_t *sig_addr, uint64_t signal, int pe)", "signal::set"),
+    ("void shmem_@signal_add(uint64_t *sig_addr, uint64_t signal, int pe)", "signal::add"),
+    ("uint64_t shmem_signal_fetch(const uint64_t *sig_addr)", "signal::fetch"),
+    ("uint64_t shmem_signal_wait_until(uint64_t *sig_addr, int cmp, uint64_t cmp_value)", "signal::wait_until"),
+
+    ("void shmem_set_lock(long *lock)", "lock::set"),
+    ("int shmem_test_lock(long *lock)", "lock::test"),
+    ("void shmem_clear_lock(long *lock)", "lock::clear"),
+
+    ("void shmem_barrier_all(void)", "collective::barrier_all"),
+    ("void shmem_sync_all(void)", "collective::sync_all"),
+    ("int shmem_team_sync(shmem_team_t team)", "collective::sync"),
+
+    // Deprecated.
+    ("void start_pes(int npes)", "setup::start_pes"),
+    ("int _my_pe(void)", "query::my_pe"),
+    ("int _num_pes(void)", "query::n_pes"),
+    ("void *shmalloc(size_t size)", "heap::malloc"),
+    ("void *shmemalign(size_t alignment, size_t size)", "heap::align"),
+    ("void *shrealloc(void *ptr, size_t size)", "heap::realloc"),
+    ("void shfree(void *ptr)", "heap::free"),
+    ("void shmem_wait(long *ivar, long cmp_value)", "watch::wait_while"),
+    ("void shmem_wait_until(long *ivar, int cmp, long cmp_value)", "watch::wait_until"),
+    ("void shmem_barrier(int PE_start, int logPE_stride, int PE_size, long *pSync)", "active_set::barrier"),
+    ("void shmem_sync(int PE_start, int logPE_stride, int PE_size, long *pSync)", "active_set::sync"),
+
+    // Outside the standard, for programs written for Sandia OpenSHMEM.
+    ("long shmem_swap(long *dest, long value, int pe)", "atomic::swap"),
+    ("void shmem_set_cache_inv(void)", "order::cache"),
+    ("void shmem_clear_cache_inv(void)", "order::cache"),
+    ("void shmem_udcflush(void)", "order::cache"),
+    ("void shmem_set_cache_line_inv(void *dest)", "order::cache_line"),
+    ("void shmem_clear_cache_line_inv(void *dest)", "order::cache_line"),
+    ("void shmem_udcflush_line(void *dest)", "order::cache_line"),
+    ("void shmemx_@signal_set(uint64_t *sig_addr, uint64_t signal, int pe)", "signal::set"),
+    ("void shmemx_@signal_add(uint64_t *sig_addr, uint64_t signal, int pe)", "signal::add"),
+    ("double shmemx_wtime(void)", "query::wtime"),
+];
+
+const BUFFERS: &str = "TYPE *dest, const TYPE *source";
+const STRIDES: &str = "ptrdiff_t dst, ptrdiff_t sst";
+const ACTIVE_SET: &str = "int PE_start, int logPE_stride, int PE_size";
+
+fn rma(table: &mut Table) {
+    table.row("void shmem_@$_p(TYPE *dest, TYPE value, int pe)", RMA, "rma::p");
+    table.row("TYPE shmem_@$_g(const TYPE *source, int pe)", RMA, "rma::g");
+    let mut forms =
+        |prefix: &str, verb: &str, suffix: &str, rest: &str, sizes: &str, body: &str| {
+            let list = format!("({BUFFERS}, {rest}, int pe)");
+            table.row(&format!("void {prefix}_@$_{verb}{suffix}{list}"), RMA, body);
+            table.row(&format!("void {prefix}_@{verb}${suffix}{list}"), sizes, body);
+        };
+    let sizes_and_mem = format!("{SIZES} mem");
+    for nbi in ["", "_nbi"] {
+        forms("shmem", "put", nbi, "size_t nelems", &sizes_and_mem, "rma::put");
+        forms("shmem", "get", nbi, "size_t nelems", &sizes_and_mem, "rma::get");
+        let rest = "size_t nelems, uint64_t *sig_addr, uint64_t signal, int sig_op";
+        forms("shmem", "put", &format!("_signal{nbi}"), rest, &sizes_and_mem, "signal::put");
+    }
+    for verb in ["iput", "iget"] {
+        forms(
+            "shmem",
+            verb,
+            "",
+            &format!("{STRIDES}, size_t nelems"),
+            SIZES,
+            &format!("rma::{verb}"),
+        );
+    }
+    for prefix in ["shmem", "shmemx"] {
+        for verb in ["ibput", "ibget"] {
+            let rest = format!("{STRIDES}, size_t bsize, size_t nblocks");
+            forms(prefix, verb, "", &rest, SIZES, &format!("rma::{verb}"));
+        }
+    }
+}
+
+fn atomics(table: &mut Table) {
+    const VALUE: &str = "TYPE *dest, TYPE value, int pe";
+    let extended = format!("float double {AMO}");
+    // The name, the deprecated name, the parameters, the types, and whether it fetches.
+    for (name, old_name, list, types, fetches) in [
+        ("fetch", "fetch", "const TYPE *source, int pe", &*extended, true),
+        ("set", "set", VALUE, &extended, false),
+        ("swap", "swap", VALUE, &extended, true),
+        ("compare_swap", "cswap", "TYPE *dest, TYPE cond, TYPE value, int pe", AMO, true),
+        ("fetch_inc", "finc", "TYPE *dest, int pe", AMO, true),
+        ("inc", "inc", "TYPE *dest, int pe", AMO, false),
+        ("fetch_add", "fadd", VALUE, AMO, true),
+        ("add", "add", VALUE, AMO, false),
+        ("fetch_and", "", VALUE, BITWISE_AMO, true),
+        ("and", "", VALUE, BITWISE_AMO, false),
+        ("fetch_or", "", VALUE, BITWISE_AMO, true),
+        ("or", "", VALUE, BITWISE_AMO, false),
+        ("fetch_xor", "", VALUE, BITWISE_AMO, true),
+        ("xor", "", VALUE, BITWISE_AMO, false),
+    ] {
+        let (returns, body) = (if fetches { "TYPE" } else { "void" }, format!("atomic::{name}"));
+        table.row(&format!("{returns} shmem_@$_atomic_{name}({list})"), types, &body);
+        if fetches {
+            let prototype = format!("void shmem_@$_atomic_{name}_nbi(TYPE *fetch, {list})");
+            table.row(&prototype, types, &format!("{body}_nbi"));
+        }
+        if !old_name.is_empty() {
+            table.row(&format!("{returns} shmem_$_{old_name}({list})"), types, &body);
+        }
+    }
+}
+
+fn waits(table: &mut Table) {
+    let types = format!("short ushort {AMO}");
+    table.row("void shmem_$_wait(TYPE *ivar, TYPE cmp_value)", OLD_INTEGERS, "watch::wait_while");
+    for (verb, verdict) in [("wait_until", "void"), ("test", "int")] {
+        let prototype = format!("{verdict} shmem_$_{verb}(TYPE *ivar, int cmp, TYPE cmp_value)");
+        table.row(&prototype, &types, &format!("watch::{verb}"));
+        for (which, returns, indices) in
+            [("all", verdict, ""), ("any", "size_t", ""), ("some", "size_t", "size_t *indices, ")]
+        {
+            for (suffix, values) in [("", "TYPE cmp_value"), ("_vector", "const TYPE *cmp_values")]
+            {
+                let prototype = format!(
+                    "{returns} shmem_$_{verb}_{which}{suffix}(TYPE *ivars, size_t nelems, \
+                     {indices}const int *status, int cmp, {values})"
+                );
+                table.row(&prototype, &types, &format!("watch::{verb}_{which}"));
+            }
+        }
+    }
+}
+
+fn collectives(table: &mut Table) {
+    for (name, rest) in [
+        ("broadcast", "size_t nelems, int PE_root"),
+        ("collect", "size_t nelems"),
+        ("fcollect", "size_t nelems"),
+        ("alltoall", "size_t nelems"),
+        ("alltoalls", &format!("{STRIDES}, size_t nelems")),
+    ] {
+        let (list, body) =
+            (format!("(shmem_team_t team, {BUFFERS}, {rest})"), format!("collective::{name}"));
+        table.row(&format!("int shmem_$_{name}{list}"), RMA, &body);
+        table.row(&format!("int shmem_{name}${list}"), "mem", &body);
+        let prototype = format!("void shmem_{name}$({BUFFERS}, {rest}, {ACTIVE_SET}, long *pSync)");
+        table.row(&prototype, "32 64", &format!("active_set::{name}"));
+    }
+}
+
+fn reductions(table: &mut Table) {
+    let bitwise = (format!("{OLD_INTEGERS} {BITWISE_REDUCE}"), OLD_INTEGERS.to_string());
+    let ordered = (RMA.to_string(), format!("{OLD_INTEGERS} float double longdouble"));
+    let arithmetic = (format!("{RMA} {COMPLEX}"), format!("{} {COMPLEX}", ordered.1));
+    for (operator, (types, old_types)) in [
+        ("And", &bitwise),
+        ("Or", &bitwise),
+        ("Xor", &bitwise),
+        ("Max", &ordered),
+        ("Min", &ordered),
+        ("Sum", &arithmetic),
+        ("Prod", &arithmetic),
+    ] {
+        let (name, operator) = (operator.to_lowercase(), format!("::<_, operator::{operator}>"));
+        let prototype =
+            format!("int shmem_$_{name}_reduce(shmem_team_t team, {BUFFERS}, size_t nreduce)");
+        table.row(&prototype, types, &format!("collective::reduce{operator}"));
+        let prototype = format!(
+            "void shmem_$_{name}_to_all({BUFFERS}, int nreduce, {ACTIVE_SET}, TYPE *pWrk, long *pSync)"
+        );
+        table.row(&prototype, old_types, &format!("active_set::reduce{operator}"));
+    }
+    for prefix in ["shmem", "shmemx"] {
+        for scan in ["inscan", "exscan"] {
+            let prototype =
+                format!("int {prefix}_$_sum_{scan}(shmem_team_t team, {BUFFERS}, size_t nelems)");
+            table.row(&prototype, &arithmetic.0, &format!("collective::{scan}"));
+        }
+    }
+}

@@ -1,0 +1,16 @@
+/* The profiling interface: every routine again, under a name that a tool does not replace. */
+#ifndef FARSIDE_PSHMEM_H
+#define FARSIDE_PSHMEM_H
+
+#include "shmem.h"
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+@PROTOTYPES@
+
+#ifdef __cplusplus
+}
+#endif
+#endif

@@ -1,0 +1,32 @@
+/* Farside's extensions to OpenSHMEM, and the names that Sandia OpenSHMEM gave to later standard ones. */
+#ifndef FARSIDE_SHMEMX_H
+#define FARSIDE_SHMEMX_H
+
+#include "shmem.h"
+
+#define HAVE_SHMEMX_WTIME
+#define SHMEMX_TEAM_NODE SHMEM_TEAM_SHARED
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+@PROTOTYPES@
+
+#ifdef __cplusplus
+}
+
+extern "C++" {
+inline void shmemx_signal_set(shmem_ctx_t ctx, uint64_t *sig_addr, uint64_t signal, int pe) { shmemx_ctx_signal_set(ctx, sig_addr, signal, pe); }
+inline void shmemx_signal_add(shmem_ctx_t ctx, uint64_t *sig_addr, uint64_t signal, int pe) { shmemx_ctx_signal_add(ctx, sig_addr, signal, pe); }
+@OVERLOADS@
+}
+
+#elif defined(__STDC_VERSION__) && __STDC_VERSION__ >= 201112L
+
+#define shmemx_signal_set(...) FARSIDE_FIFTH(__VA_ARGS__, shmemx_ctx_signal_set, shmemx_signal_set, 0)(__VA_ARGS__)
+#define shmemx_signal_add(...) FARSIDE_FIFTH(__VA_ARGS__, shmemx_ctx_signal_add, shmemx_signal_add, 0)(__VA_ARGS__)
+@MACROS@
+
+#endif
+#endif

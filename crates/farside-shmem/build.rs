@@ -1,0 +1,17 @@
+//! Generates the exports, and compiles the little that Rust cannot express.
+
+use std::path::PathBuf;
+
+fn main() -> std::io::Result<()> {
+    let out = PathBuf::from(std::env::var_os("OUT_DIR").expect("cargo sets it"));
+    for (name, text) in farside_shmem_table::exports() {
+        std::fs::write(out.join(name), text)?;
+    }
+    println!("cargo::rerun-if-changed=src/long_double.c");
+    cc::Build::new()
+        .file("src/long_double.c")
+        .flag("-fvisibility=hidden")
+        .warnings_into_errors(std::env::var_os("CI").is_some())
+        .compile("farside_long_double");
+    Ok(())
+}

@@ -1,0 +1,46 @@
+//! Atomic memory operations.
+
+use crate::call::Call;
+use farside_core::sys::atomic::{Integer, Scalar, Update};
+use farside_core::transport::shm::{Load, Store, Swap};
+use std::marker::PhantomData;
+
+/// A routine that returns the old value, its nonblocking form, and the form that returns nothing.
+macro_rules! fetching {
+    ($name:ident $nbi:ident $($silent:ident)?, $bound:ident, $pointer:ty, $arguments:tt => $operation:expr) => {
+        fetching!(@fetch $name $nbi, $bound, $pointer, $arguments => $operation);
+        $(fetching!(@silent $silent $name, $arguments);)?
+    };
+    (@fetch $name:ident $nbi:ident, $bound:ident, $pointer:ty, ($($value:ident),*) => $operation:expr) => {
+        #[inline(always)]
+        pub fn $name<T: $bound>(call: Call, address: $pointer, $($value: T,)* pe: i32) -> T {
+            call.perform($operation, address, pe)
+        }
+
+        #[inline(always)]
+        pub unsafe fn $nbi<T: $bound>(call: Call, old: *mut T, address: $pointer, $($value: T,)* pe: i32) {
+            // SAFETY: the C contract.
+            unsafe { old.write_unaligned($name(call, address, $($value,)* pe)) }
+        }
+    };
+    (@silent $silent:ident $name:ident, ($($value:ident),*)) => {
+        #[inline(always)]
+        pub fn $silent<T: Integer>(call: Call, address: *mut T, $($value: T,)* pe: i32) {
+            $name(call, address, $($value,)* pe);
+        }
+    };
+}
+
+fetching!(fetch fetch_nbi, Scalar, *const T, () => Load(PhantomData));
+fetching!(swap swap_nbi, Scalar, *mut T, (value) => Swap(value));
+fetching!(compare_swap compare_swap_nbi, Integer, *mut T, (cond, value) => Update::CompareSwap(cond, value));
+fetching!(fetch_inc fetch_inc_nbi inc, Integer, *mut T, () => Update::Add(T::ONE));
+fetching!(fetch_add fetch_add_nbi add, Integer, *mut T, (value) => Update::Add(value));
+fetching!(fetch_and fetch_and_nbi and, Integer, *mut T, (value) => Update::And(value));
+fetching!(fetch_or fetch_or_nbi or, Integer, *mut T, (value) => Update::Or(value));
+fetching!(fetch_xor fetch_xor_nbi xor, Integer, *mut T, (value) => Update::Xor(value));
+
+#[inline(always)]
+pub fn set<T: Scalar>(call: Call, address: *mut T, value: T, pe: i32) {
+    call.perform(Store(value), address, pe);
+}

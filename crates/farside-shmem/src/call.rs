@@ -1,0 +1,170 @@
+//! One call from C: its fast path, its checked path, and how it reports a mistake.
+
+use crate::constants::*;
+use crate::handle::{ContextHandle, TeamHandle};
+use crate::state::{self, CONTEXTS, MAP, TEAMS};
+use farside_core::context::Context;
+use farside_core::engine::Engine;
+use farside_core::error::Result;
+use farside_core::memory::region::Span;
+use farside_core::process;
+use farside_core::sys::bytes::{Access, Bytes};
+use farside_core::team::Team;
+use farside_core::team::rounds::Member;
+use farside_core::transport::shm::Operation;
+use std::ffi::{CStr, c_char};
+use std::fmt::Display;
+use std::sync::Mutex;
+
+/// The routine that the program called, and the context that it is on. It fits two registers.
+#[derive(Clone, Copy)]
+#[repr(C)]
+pub struct Call {
+    routine: *const c_char,
+    pub context: ContextHandle,
+}
+
+impl Call {
+    #[inline(always)]
+    pub fn new(routine: &'static CStr, context: ContextHandle) -> Self {
+        Self { routine: routine.as_ptr(), context }
+    }
+
+    fn routine(self) -> &'static str {
+        // SAFETY: the pointer came from a static C string.
+        unsafe { CStr::from_ptr(self.routine) }.to_str().unwrap_or_default()
+    }
+
+    /// Ends the job with a message.
+    #[cold]
+    #[inline(never)]
+    pub fn fail(self, problem: impl Display) -> ! {
+        process::fail(self.routine(), &problem)
+    }
+
+    /// The value, or the end of the job.
+    #[inline(always)]
+    pub fn must<T>(self, result: Result<T>) -> T {
+        result.unwrap_or_else(|error| self.fail(error))
+    }
+
+    /// Says why the routine returns a failure: once for each routine, unless debugging is on.
+    #[cold]
+    pub fn explain(self, problem: impl Display) {
+        static EXPLAINED: Mutex<Vec<&str>> = Mutex::new(Vec::new());
+        let Ok(mut explained) = EXPLAINED.lock() else { return };
+        let is_first = !explained.contains(&self.routine());
+        if is_first {
+            explained.push(self.routine());
+        }
+        if is_first || state::engine().is_none_or(|engine| engine.config.debug) {
+            process::report(self.routine(), &problem);
+        }
+    }
+
+    #[inline(always)]
+    pub fn engine(self) -> &'static Engine {
+        state::engine().unwrap_or_else(|| self.not_initialized())
+    }
+
+    #[cold]
+    #[inline(never)]
+    pub fn not_initialized(self) -> ! {
+        match process::engine() {
+            _ if process::is_forked() => self.fail(farside_core::error::Error::Forked),
+            Some(_) => self.fail("called after shmem_finalize"),
+            None => self.fail("called before shmem_init"),
+        }
+    }
+
+    /// The team of a handle, or `None` for `SHMEM_TEAM_INVALID`.
+    #[inline]
+    pub fn team_or_invalid(self, handle: TeamHandle) -> Option<&'static Team> {
+        let engine = self.engine();
+        match handle {
+            TEAM_WORLD => Some(&engine.world),
+            TEAM_SHARED => Some(&engine.shared),
+            TEAM_INVALID => None,
+            TeamHandle(handle) => match TEAMS.get(handle) {
+                Some(split) => Some(&split.team),
+                None => self.fail(format_args!("team {handle:#x} was destroyed, or never created")),
+            },
+        }
+    }
+
+    #[inline]
+    pub fn team(self, handle: TeamHandle) -> &'static Team {
+        self.team_or_invalid(handle).unwrap_or_else(|| self.fail("the team is SHMEM_TEAM_INVALID"))
+    }
+
+    /// This call's context, or `None` for `SHMEM_CTX_INVALID`.
+    pub fn context_or_invalid(self) -> Option<Context<'static>> {
+        let engine = self.engine();
+        let shape = match self.context {
+            CTX_DEFAULT => engine.world.shape(),
+            CTX_INVALID => return None,
+            ContextHandle(handle) => match CONTEXTS.get(handle) {
+                Some(context) => context.shape,
+                None => {
+                    self.fail(format_args!("context {handle:#x} was destroyed, or never created"))
+                }
+            },
+        };
+        Some(Context::new(&engine.memory, shape))
+    }
+
+    /// This call's context, for an operation that the fast path has passed up.
+    pub fn checked_context(self) -> Context<'static> {
+        let context = self.context_or_invalid();
+        context.unwrap_or_else(|| self.fail("the context is SHMEM_CTX_INVALID"))
+    }
+
+    /// The symmetric array of `count` elements at `address`.
+    #[inline]
+    pub fn span<T, A: Access>(
+        self,
+        argument: &'static str,
+        address: *const T,
+        count: usize,
+    ) -> Span<'static, A> {
+        self.must(self.engine().memory.span(argument, address.addr(), bytes_of::<T>(count)))
+    }
+
+    /// The fast path: where `operation` on `address` lands on the PE of `rank`, if all is plain.
+    #[inline(always)]
+    pub fn find<O: Operation>(
+        self,
+        operation: &O,
+        address: usize,
+        rank: i32,
+    ) -> Option<Bytes<'static, O::Access>> {
+        let rank = rank as u32 as usize;
+        let pe = match self.context {
+            CTX_DEFAULT => rank,
+            ContextHandle(handle) => CONTEXTS.get(handle)?.shape.get(rank)?.0,
+        };
+        // SAFETY: the map describes the process's engine, which is never dropped.
+        unsafe { MAP.find(address, operation.extent(), O::ALIGN, pe) }
+    }
+
+    #[inline(always)]
+    pub fn perform<O: Operation, T>(self, operation: O, address: *const T, rank: i32) -> O::Output {
+        match self.find(&operation, address.addr(), rank) {
+            Some(target) => operation.apply(target),
+            None => perform_checked(address.addr(), operation, rank, self),
+        }
+    }
+}
+
+/// Its arguments are in the order of most routines', which keeps moves out of the fast path.
+#[cold]
+#[inline(never)]
+fn perform_checked<O: Operation>(address: usize, operation: O, rank: i32, call: Call) -> O::Output {
+    call.must(call.checked_context().perform(operation, address, rank as isize))
+}
+
+/// The bytes in `count` elements. A count that overflows gives a length that no range check passes.
+#[inline(always)]
+pub fn bytes_of<T>(count: usize) -> usize {
+    count.saturating_mul(size_of::<T>())
+}

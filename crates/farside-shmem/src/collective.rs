@@ -1,0 +1,178 @@
+//! Collectives on teams, and the checks of their buffers that active sets share.
+
+use crate::call::Call;
+use crate::handle::TeamHandle;
+use crate::operator::{Operator, Sum};
+use farside_core::collective::{self, Group, Reach};
+use farside_core::memory::region::Span;
+use farside_core::sys::bytes::{Access, Read, Write};
+use farside_core::sys::reduce::Fold;
+use farside_core::sys::strided::Blocks;
+use farside_core::team::tag::Kind;
+
+/// A collective's arrays, with their type reduced to its size.
+#[derive(Clone, Copy)]
+pub struct Buffers {
+    call: Call,
+    dest: *const u8,
+    source: *const u8,
+    element: usize,
+}
+
+impl Buffers {
+    #[inline(always)]
+    pub fn new<T>(call: Call, dest: *mut T, source: *const T) -> Self {
+        Self { call, dest: dest.cast(), source: source.cast(), element: size_of::<T>() }
+    }
+
+    #[inline(always)]
+    fn span<A: Access>(&self, count: usize) -> Span<'static, A> {
+        let (argument, address) =
+            if A::WRITES { ("dest", self.dest) } else { ("source", self.source) };
+        self.call.span(argument, address, count.saturating_mul(self.element))
+    }
+
+    /// `fills_root` is whether the root's own `dest` is written.
+    #[inline(never)]
+    pub fn broadcast(&self, group: Group, count: usize, root: i32, fills_root: bool) {
+        let dest = (fills_root || root as usize != group.rank()).then(|| self.span(count).local());
+        self.call.must(collective::broadcast(group, dest, self.span(count), root as isize));
+    }
+
+    #[inline(never)]
+    pub fn collect(&self, group: Group, count: usize) {
+        let dest = |len| Ok(self.span(len / self.element));
+        self.call.must(collective::collect(group, dest, self.span(count).local()));
+    }
+
+    #[inline(never)]
+    pub fn fcollect(&self, group: Group, count: usize) {
+        let dest = self.span(count.saturating_mul(group.size()));
+        self.call.must(collective::fcollect(group, dest, self.span(count).local()));
+    }
+
+    #[inline(never)]
+    pub fn alltoall(&self, group: Group, count: usize) {
+        let total = count.saturating_mul(group.size());
+        self.call.must(collective::alltoall(group, self.span(total), self.span(total).local()));
+    }
+
+    #[inline(never)]
+    pub fn alltoalls(&self, group: Group, dst: isize, sst: isize, count: usize) {
+        if dst < 1 || sst < 1 {
+            self.call.fail(format!("strides must be at least 1, not dst {dst} and sst {sst}"));
+        }
+        let total = count.saturating_mul(group.size());
+        let extent = |stride| self.call.must(Blocks::new(total, 1, stride, 1)).extent();
+        let dest = (self.span::<Write>(extent(dst)), dst as usize);
+        let source = (self.span::<Read>(extent(sst)).local(), sst as usize);
+        self.call.must(collective::alltoall_strided(group, dest, source, count, self.element));
+    }
+
+    #[inline(never)]
+    pub fn reduce(&self, group: Group, count: usize, fold: &dyn Fold, reach: Reach) {
+        self.call.must(collective::reduce(group, self.span(count), self.span(count), fold, reach));
+    }
+}
+
+/// A barrier's post is a release followed by a full fence, which on a node is a quiet too.
+#[inline(never)]
+pub fn barrier_all(call: Call) {
+    call.must(call.engine().world.sync(Kind::Barrier));
+}
+
+pub use barrier_all as sync_all;
+
+#[inline(never)]
+pub fn sync(call: Call, team: TeamHandle) -> i32 {
+    call.must(call.team(team).sync(Kind::Barrier));
+    0
+}
+
+#[inline(never)]
+fn group(call: Call, team: TeamHandle) -> Group<'static> {
+    Group::Team(call.team(team))
+}
+
+pub fn broadcast<T>(
+    call: Call,
+    team: TeamHandle,
+    dest: *mut T,
+    source: *const T,
+    count: usize,
+    root: i32,
+) -> i32 {
+    Buffers::new(call, dest, source).broadcast(group(call, team), count, root, true);
+    0
+}
+
+pub fn collect<T>(
+    call: Call,
+    team: TeamHandle,
+    dest: *mut T,
+    source: *const T,
+    count: usize,
+) -> i32 {
+    Buffers::new(call, dest, source).collect(group(call, team), count);
+    0
+}
+
+pub fn fcollect<T>(
+    call: Call,
+    team: TeamHandle,
+    dest: *mut T,
+    source: *const T,
+    count: usize,
+) -> i32 {
+    Buffers::new(call, dest, source).fcollect(group(call, team), count);
+    0
+}
+
+pub fn alltoall<T>(
+    call: Call,
+    team: TeamHandle,
+    dest: *mut T,
+    source: *const T,
+    count: usize,
+) -> i32 {
+    Buffers::new(call, dest, source).alltoall(group(call, team), count);
+    0
+}
+
+pub fn alltoalls<T>(
+    call: Call,
+    team: TeamHandle,
+    dest: *mut T,
+    source: *const T,
+    dst: isize,
+    sst: isize,
+    count: usize,
+) -> i32 {
+    Buffers::new(call, dest, source).alltoalls(group(call, team), dst, sst, count);
+    0
+}
+
+macro_rules! reductions {
+    ($($name:ident<T $(, $generic:ident)?>: $operator:ident, $reach:ident;)*) => {$(
+        pub fn $name<T $(, $generic)?>(
+            call: Call,
+            team: TeamHandle,
+            dest: *mut T,
+            source: *const T,
+            count: usize,
+        ) -> i32
+        where
+            $operator: Operator<T>,
+        {
+            let kernel = <$operator as Operator<T>>::kernel();
+            Buffers::new(call, dest, source).reduce(group(call, team), count, &kernel, Reach::$reach);
+            0
+        }
+    )*};
+}
+
+reductions! {
+    reduce<T, O>: O, All;
+    inscan<T>: Sum, Inclusive;
+    exscan<T>: Sum, Exclusive;
+}

@@ -1,0 +1,72 @@
+//! Contexts and sessions.
+
+use crate::call::Call;
+use crate::constants::*;
+use crate::handle::{ContextHandle, TeamHandle};
+use crate::state::{CONTEXTS, CreatedContext};
+use farside_core::limits::MAX_CONTEXTS;
+use farside_core::team::rounds::Member;
+use farside_core::transport::shm;
+
+fn is_valid(mut call: Call, context: ContextHandle) -> bool {
+    call.context = context;
+    call.context_or_invalid().is_some()
+}
+
+pub unsafe fn create(call: Call, options: i64, out: *mut ContextHandle) -> i32 {
+    // SAFETY: the C contract.
+    unsafe { create_on(call, TEAM_WORLD, options, out) }
+}
+
+/// The options allow shortcuts, and on a node there is nothing to cut short.
+pub unsafe fn create_on(
+    call: Call,
+    team: TeamHandle,
+    _options: i64,
+    out: *mut ContextHandle,
+) -> i32 {
+    let handle = call.team_or_invalid(team).and_then(|members| {
+        let handle =
+            CONTEXTS.insert(CreatedContext { shape: members.shape(), team }, MAX_CONTEXTS - 1);
+        if handle.is_none() {
+            call.explain(format_args!("a PE can hold {MAX_CONTEXTS} contexts; destroy one first"));
+        }
+        handle
+    });
+    // SAFETY: the C contract.
+    unsafe { out.write(handle.map_or(CTX_INVALID, ContextHandle)) };
+    if handle.is_some() { 0 } else { -1 }
+}
+
+pub unsafe fn destroy(call: Call, context: ContextHandle) {
+    if is_valid(call, context) {
+        shm::complete_writes();
+        // SAFETY: the C contract.
+        if unsafe { CONTEXTS.remove(context.0) }.is_none() {
+            call.fail("SHMEM_CTX_DEFAULT cannot be destroyed");
+        }
+    }
+}
+
+pub unsafe fn get_team(call: Call, context: ContextHandle, out: *mut TeamHandle) -> i32 {
+    let team = || CONTEXTS.get(context.0).map_or(TEAM_WORLD, |context| context.team);
+    let team = is_valid(call, context).then(team);
+    // SAFETY: the C contract.
+    unsafe { out.write(team.unwrap_or(TEAM_INVALID)) };
+    if team.is_some() { 0 } else { -1 }
+}
+
+/// A session is a hint to batch operations. On a node each is one instruction, so there is no batch.
+pub fn session_start(
+    call: Call,
+    context: ContextHandle,
+    _options: i64,
+    _config: *const u8,
+    _mask: i64,
+) {
+    is_valid(call, context);
+}
+
+pub fn session_stop(call: Call, context: ContextHandle) {
+    is_valid(call, context);
+}

@@ -1,0 +1,109 @@
+//! `long double`, which Rust can neither compute with nor pass by value. `long_double.c` does both.
+
+use crate::call::Call;
+use crate::operator::{Max, Min, Operator, Prod, Sum};
+use crate::rma;
+use farside_core::sys::bytes::{Bytes, Read, Write};
+use farside_core::sys::reduce::Fold;
+
+/// Its bytes, of which `long_double.c` checks the number.
+#[repr(C)]
+pub struct LongDouble([u8; 16]);
+
+struct Kernel(unsafe extern "C" fn(*mut u8, *const u8, usize));
+
+impl Fold for Kernel {
+    fn element_size(&self) -> usize {
+        size_of::<LongDouble>()
+    }
+
+    fn fold(&self, left: Bytes<'_, Write>, right: Bytes<'_, Read>) {
+        assert!(left.len() == right.len());
+        // SAFETY: both ranges hold that many elements, and the kernel needs no alignment.
+        unsafe { (self.0)(left.start(), right.start(), left.len() / self.element_size()) }
+    }
+}
+
+macro_rules! kernels {
+    ($($operator:ident: $function:ident),*) => {$(
+        impl Operator<LongDouble> for $operator {
+            fn kernel() -> impl Fold {
+                unsafe extern "C" {
+                    fn $function(left: *mut u8, right: *const u8, count: usize);
+                }
+                Kernel($function)
+            }
+        }
+    )*};
+}
+
+kernels!(Sum: farside_fold_sum, Prod: farside_fold_prod, Min: farside_fold_min, Max: farside_fold_max);
+
+#[cfg(target_arch = "x86_64")]
+macro_rules! jump {
+    () => {
+        "jmp {}"
+    };
+}
+
+#[cfg(target_arch = "aarch64")]
+macro_rules! jump {
+    () => {
+        "b {}"
+    };
+}
+
+/// A shared library that Rust links exports only Rust functions, so this is one that jumps to C.
+macro_rules! export_from_c {
+    ($name:ident, $function:ident) => {
+        #[unsafe(naked)]
+        #[unsafe(no_mangle)]
+        pub unsafe extern "C" fn $name() {
+            unsafe extern "C" {
+                fn $function();
+            }
+            std::arch::naked_asm!(jump!(), sym $function)
+        }
+    };
+}
+
+pub(crate) use {export_from_c, jump};
+
+/// Gives C a name for a Rust function without exporting it.
+macro_rules! lend_to_c {
+    ($name:literal, $function:ident) => {
+        std::arch::global_asm!(
+            ".pushsection .text",
+            ".p2align 2",
+            concat!(".globl ", $name),
+            concat!(".hidden ", $name),
+            concat!($name, ":"),
+            jump!(),
+            ".popsection",
+            sym $function,
+        );
+    };
+}
+
+lend_to_c!("farside_put_one", put_one);
+lend_to_c!("farside_get_one", get_one);
+
+unsafe extern "C" fn put_one(
+    call: Call,
+    dest: *mut LongDouble,
+    source: *const LongDouble,
+    pe: i32,
+) {
+    // SAFETY: `source` is the caller's own variable.
+    unsafe { rma::put(call, dest, source, 1, pe) }
+}
+
+unsafe extern "C" fn get_one(
+    call: Call,
+    dest: *mut LongDouble,
+    source: *const LongDouble,
+    pe: i32,
+) {
+    // SAFETY: `dest` is the caller's own variable.
+    unsafe { rma::get(call, dest, source, 1, pe) }
+}

@@ -1,0 +1,76 @@
+//! Questions about the job and the library.
+
+use crate::call::Call;
+use crate::constants::*;
+use crate::handle::TeamHandle;
+use crate::state::{self, THREAD_LEVEL};
+use farside_core::pe::Shape;
+use farside_core::process;
+use farside_core::sys::bytes::Read;
+use farside_core::team::Team;
+use farside_core::team::rounds::Member;
+use std::ffi::c_char;
+use std::sync::atomic::Ordering::Relaxed;
+
+/// Programs print their PE after finalize, and in forked children, so that works.
+#[inline]
+fn world(call: Call) -> &'static Team {
+    &process::engine().unwrap_or_else(|| call.not_initialized()).world
+}
+
+pub fn my_pe(call: Call) -> i32 {
+    world(call).rank() as i32
+}
+
+pub fn n_pes(call: Call) -> i32 {
+    world(call).shape().size() as i32
+}
+
+pub fn pe_accessible(call: Call, pe: i32) -> i32 {
+    call.engine().world.shape().get(pe as usize).is_some().into()
+}
+
+pub fn addr_accessible(call: Call, address: *const u8, pe: i32) -> i32 {
+    (!ptr(call, address, pe).is_null()).into()
+}
+
+pub fn ptr(call: Call, address: *const u8, pe: i32) -> *mut u8 {
+    team_ptr(call, TEAM_WORLD, address, pe)
+}
+
+pub fn team_ptr(call: Call, team: TeamHandle, address: *const u8, rank: i32) -> *mut u8 {
+    let twin = |shape: Shape| {
+        let span = call.engine().memory.span::<Read>("dest", address.addr(), 1).ok()?;
+        Some(span.on(shape.get(rank as usize)?).start())
+    };
+    call.team_or_invalid(team).and_then(|team| twin(team.shape())).unwrap_or_default()
+}
+
+pub unsafe fn initialized(_: Call, initialized: *mut i32) {
+    // SAFETY: the C contract.
+    unsafe { initialized.write(state::engine().is_some().into()) }
+}
+
+pub unsafe fn thread_level(_: Call, provided: *mut i32) {
+    // SAFETY: the C contract.
+    unsafe { provided.write(THREAD_LEVEL.load(Relaxed)) }
+}
+
+pub unsafe fn version(_: Call, major: *mut i32, minor: *mut i32) {
+    // SAFETY: the C contract.
+    unsafe {
+        major.write(MAJOR_VERSION);
+        minor.write(MINOR_VERSION);
+    }
+}
+
+pub unsafe fn name(_: Call, name: *mut c_char) {
+    const { assert!(VENDOR_STRING.count_bytes() < MAX_NAME_LEN as usize) };
+    // SAFETY: the C contract gives room for `MAX_NAME_LEN` bytes.
+    unsafe { name.copy_from(VENDOR_STRING.as_ptr(), VENDOR_STRING.count_bytes() + 1) }
+}
+
+/// Seconds since a fixed moment, which is the same for the PEs of a node.
+pub fn wtime(_: Call) -> f64 {
+    farside_core::sys::clock::now().as_secs_f64()
+}

@@ -1,0 +1,132 @@
+//! Starting and ending.
+
+use crate::call::Call;
+use crate::constants::*;
+use crate::state::{self, CONTEXTS, IS_CONCURRENT, TEAMS, THREAD_LEVEL};
+use farside_core::engine::Engine;
+use farside_core::error::{Error, Result};
+use farside_core::process;
+use farside_core::team::tag::Kind;
+use farside_core::transport::shm;
+use std::ffi::c_void;
+use std::sync::Once;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+
+/// The inits that no finalize has matched yet.
+static DEPTH: AtomicUsize = AtomicUsize::new(0);
+
+/// Runs when the library is loaded, before the program can register fork handlers of its own.
+#[used]
+#[unsafe(link_section = ".init_array.00100")]
+static ON_LOAD: extern "C" fn() = {
+    extern "C" fn on_load() {
+        extern "C" fn in_child() {
+            state::close();
+        }
+        process::watch_forks();
+        // SAFETY: the handler is a function of this library, which is never unloaded.
+        unsafe { libc::pthread_atfork(None, None, Some(in_child)) };
+    }
+    on_load
+};
+
+/// # Safety
+/// No other thread writes the program's static variables during the first call.
+unsafe fn start(level: i32) -> Result<()> {
+    let engine = match state::engine() {
+        Some(engine) => engine,
+        // SAFETY: the caller's promise.
+        None => unsafe { open() }?,
+    };
+    THREAD_LEVEL.fetch_max(level, Relaxed);
+    // As a barrier, this also keeps peers from writing variables that are still being moved.
+    let mine = [THREAD_LEVEL.load(Relaxed) as u64];
+    let [highest] = engine.world.combine(Kind::Init, mine, |[a], [b]| [a.max(b)])?;
+    IS_CONCURRENT.store(highest == THREAD_MULTIPLE as u64, Relaxed);
+    DEPTH.fetch_add(1, Relaxed);
+    Ok(())
+}
+
+unsafe fn open() -> Result<&'static Engine> {
+    let engine = process::join()?;
+    if let Some(statics) = engine.memory.statics() {
+        // SAFETY: the promise of `start`'s caller.
+        unsafe { statics.share() }
+            .map_err(|source| Error::System { action: "share the static data", source })?;
+    }
+    THREAD_LEVEL.store(THREAD_SINGLE, Relaxed);
+    state::open(engine);
+    Ok(engine)
+}
+
+pub unsafe fn init(call: Call) {
+    // SAFETY: `docs/c-library.md` adds that condition to the C contract.
+    call.must(unsafe { start(THREAD_SERIALIZED) });
+}
+
+pub unsafe fn init_thread(call: Call, requested: i32, provided: *mut i32) -> i32 {
+    if !(THREAD_SINGLE..=THREAD_MULTIPLE).contains(&requested) {
+        call.fail(format_args!("requested {requested} is not a SHMEM_THREAD_ level"));
+    }
+    // Few programs look at the result, and the peers are waiting, so a failure ends the job.
+    // SAFETY: the C contract.
+    unsafe {
+        call.must(start(requested));
+        provided.as_mut().into_iter().for_each(|provided| *provided = THREAD_LEVEL.load(Relaxed));
+    }
+    0
+}
+
+pub unsafe fn start_pes(call: Call, _npes: i32) {
+    unsafe extern "C" {
+        fn on_exit(handler: extern "C" fn(i32, *mut c_void), argument: *mut c_void) -> i32;
+    }
+    /// A PE that exits with a failure ends the job instead of waiting for the others.
+    extern "C" fn finalize_at_exit(status: i32, _: *mut c_void) {
+        if status == 0 {
+            DEPTH.fetch_min(1, Relaxed);
+            // SAFETY: the program is over.
+            unsafe { finalize(Call::new(c"exit", CTX_DEFAULT)) };
+        }
+    }
+    static ONCE: Once = Once::new();
+    // SAFETY: the C contract; and the handler is a function of this library, which is never unloaded.
+    unsafe {
+        if state::engine().is_none() {
+            init(call);
+        }
+        ONCE.call_once(|| _ = on_exit(finalize_at_exit, std::ptr::null_mut()));
+    }
+}
+
+pub unsafe fn finalize(call: Call) {
+    // Exit handlers call this whatever has gone before.
+    if process::is_ending_job() || (process::engine().is_some() && state::engine().is_none()) {
+        return;
+    }
+    let engine = call.engine();
+    shm::complete_writes();
+    if DEPTH.fetch_sub(1, Relaxed) > 1 {
+        return call.must(engine.world.sync(Kind::Barrier));
+    }
+    call.must(process::leave(engine));
+    state::close();
+    // SAFETY: the C contract. Every PE has finalized, so none is using a team.
+    unsafe {
+        CONTEXTS.remove_all(|_| true);
+        TEAMS.remove_all(|_| true).into_iter().for_each(|split| split.team.abandon());
+    }
+}
+
+pub fn global_exit(_: Call, status: i32) -> ! {
+    // SAFETY: a null stream means all of them; `exit` runs the program's own handlers.
+    unsafe {
+        libc::fflush(std::ptr::null_mut());
+        process::end_others(status);
+        libc::exit(status)
+    }
+}
+
+/// It exists for profiling tools to replace. C passes further arguments in a way that lets the callee
+/// ignore them.
+pub fn pcontrol(_: Call, _level: i32) {}

@@ -1,0 +1,64 @@
+//! Put-with-signal and the signal routines.
+
+use crate::call::{Call, bytes_of};
+use crate::constants::{SIGNAL_ADD, SIGNAL_SET};
+use crate::watch;
+use farside_core::sys::bytes::{Bytes, Read};
+use farside_core::transport::shm::{self, Put, Signal};
+
+#[inline(always)]
+pub unsafe fn put<T>(
+    call: Call,
+    dest: *mut T,
+    source: *const T,
+    count: usize,
+    word: *mut u64,
+    value: u64,
+    operator: i32,
+    pe: i32,
+) {
+    // SAFETY: the C contract.
+    let source = unsafe { Bytes::new(source.cast(), bytes_of::<T>(count)) };
+    put_bytes(dest.addr(), source, word.addr(), value, operator, pe, call);
+}
+
+#[inline(never)]
+fn put_bytes(
+    dest: usize,
+    source: Bytes<Read>,
+    word: usize,
+    value: u64,
+    operator: i32,
+    pe: i32,
+    call: Call,
+) {
+    let signal = match operator {
+        SIGNAL_SET => Signal::Set(value),
+        SIGNAL_ADD => Signal::Add(value),
+        _ => {
+            call.fail(format!("sig_op {operator} is neither SHMEM_SIGNAL_SET nor SHMEM_SIGNAL_ADD"))
+        }
+    };
+    match (call.find(&Put(source), dest, pe), call.find(&signal, word, pe)) {
+        (Some(dest), Some(word)) => shm::put_signal(dest, source, word, signal),
+        _ => call.must(call.checked_context().put_signal(dest, source, word, signal, pe as isize)),
+    }
+}
+
+#[inline(always)]
+pub fn set(call: Call, word: *mut u64, value: u64, pe: i32) {
+    call.perform(Signal::Set(value), word, pe);
+}
+
+#[inline(always)]
+pub fn add(call: Call, word: *mut u64, value: u64, pe: i32) {
+    call.perform(Signal::Add(value), word, pe);
+}
+
+pub fn fetch(call: Call, word: *const u64) -> u64 {
+    watch::words(call, "sig_addr", word, 1).load()
+}
+
+pub fn wait_until(call: Call, word: *mut u64, cmp: i32, value: u64) -> u64 {
+    watch::wait(call, "sig_addr", word, cmp, value)
+}

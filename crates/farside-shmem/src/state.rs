@@ -1,0 +1,62 @@
+//! The library's statics.
+
+use crate::constants::THREAD_SINGLE;
+use crate::handle::{Handles, TeamHandle};
+use farside_core::engine::Engine;
+use farside_core::limits::{MAX_CONTEXTS, MAX_TEAMS};
+use farside_core::memory::map::AddressMap;
+use farside_core::pe::Shape;
+use farside_core::team::Team;
+use std::sync::atomic::{AtomicBool, AtomicI32, AtomicPtr, Ordering::*};
+
+/// The fast path's map. It is private so that reaching it needs no indirection.
+pub static MAP: AddressMap = AddressMap::empty();
+
+/// The same map, for programs built with `oshcc --inline`.
+#[unsafe(export_name = "farside_address_map_v1")]
+static INLINE_MAP: AddressMap = AddressMap::empty();
+
+/// Null outside init and finalize.
+static ENGINE: AtomicPtr<Engine> = AtomicPtr::new(std::ptr::null_mut());
+
+/// What `shmem_query_thread` reports. Every routine is thread-safe at any level.
+pub static THREAD_LEVEL: AtomicI32 = AtomicI32::new(THREAD_SINGLE);
+
+/// Whether some PE may call collectives from several threads at once.
+pub static IS_CONCURRENT: AtomicBool = AtomicBool::new(false);
+
+pub struct SplitTeam {
+    pub team: Team,
+    pub num_contexts: i32,
+}
+
+pub static TEAMS: Handles<SplitTeam, MAX_TEAMS> = Handles::new();
+
+/// On a node every operation completes at once, so a context is only a numbering of PEs.
+pub struct CreatedContext {
+    pub shape: Shape,
+    pub team: TeamHandle,
+}
+
+pub static CONTEXTS: Handles<CreatedContext, MAX_CONTEXTS> = Handles::new();
+
+#[inline(always)]
+pub fn engine() -> Option<&'static Engine> {
+    // SAFETY: it is null or came from a `&'static Engine`. The load pairs with the store in `open`.
+    unsafe { ENGINE.load(Acquire).as_ref() }
+}
+
+pub fn open(engine: &'static Engine) {
+    refresh_maps(engine);
+    ENGINE.store(std::ptr::from_ref(engine).cast_mut(), Release);
+}
+
+/// Lets the fast paths find what has been allocated since.
+pub fn refresh_maps(engine: &'static Engine) {
+    [&MAP, &INLINE_MAP].into_iter().for_each(|map| engine.memory.describe(map));
+}
+
+pub fn close() {
+    ENGINE.store(std::ptr::null_mut(), Relaxed);
+    [&MAP, &INLINE_MAP].into_iter().for_each(AddressMap::clear);
+}

@@ -1,0 +1,193 @@
+//! Waits and tests.
+
+use crate::call::{Call, bytes_of};
+use crate::constants::*;
+use farside_core::context::aligned;
+use farside_core::context::watch::{self, Comparison, Conditions};
+use farside_core::sys::atomic::Integer;
+use farside_core::sys::bytes::{Bytes, Read};
+use farside_core::sys::waiter::{Awaited, Wait};
+
+#[inline]
+fn comparison(call: Call, cmp: i32) -> Comparison {
+    match cmp {
+        CMP_EQ => Comparison::Equal,
+        CMP_NE => Comparison::NotEqual,
+        CMP_GT => Comparison::Greater,
+        CMP_GE => Comparison::AtLeast,
+        CMP_LT => Comparison::Less,
+        CMP_LE => Comparison::AtMost,
+        _ => call.fail(format!("cmp {cmp} is not a SHMEM_CMP_ constant")),
+    }
+}
+
+/// The `count` words at `address`, which peers can write.
+#[inline]
+pub fn words<T>(
+    call: Call,
+    argument: &'static str,
+    address: *const T,
+    count: usize,
+) -> Bytes<'static, Read> {
+    let bytes =
+        call.must(call.engine().memory.watched(argument, address.addr(), bytes_of::<T>(count)));
+    call.must(aligned(argument, bytes.start().addr(), size_of::<T>()));
+    bytes
+}
+
+#[inline(never)]
+pub fn wait<T: Integer>(
+    call: Call,
+    argument: &'static str,
+    address: *mut T,
+    cmp: i32,
+    value: T,
+) -> T {
+    let word = words(call, argument, address, 1).part(0, size_of::<T>());
+    call.must(watch::wait_until(
+        call.engine().waiter(),
+        || word.load(),
+        comparison(call, cmp),
+        value,
+    ))
+}
+
+pub fn wait_until<T: Integer>(call: Call, address: *mut T, cmp: i32, value: T) {
+    wait(call, "ivar", address, cmp, value);
+}
+
+pub fn wait_while<T: Integer>(call: Call, address: *mut T, value: T) {
+    wait(call, "ivar", address, CMP_NE, value);
+}
+
+fn tested(call: Call, passed: bool) -> bool {
+    call.must(call.engine().waiter().tested(passed));
+    passed
+}
+
+#[inline(never)]
+pub fn test<T: Integer>(call: Call, address: *mut T, cmp: i32, value: T) -> i32 {
+    tested(call, comparison(call, cmp).holds(words(call, "ivar", address, 1).load(), value)).into()
+}
+
+/// What an array is compared with: one value, or an array of them.
+pub trait Values<T>: Copy {
+    /// # Safety
+    /// An array holds this index.
+    unsafe fn at(self, index: usize) -> T;
+}
+
+impl<T: Integer> Values<T> for T {
+    unsafe fn at(self, _: usize) -> T {
+        self
+    }
+}
+
+impl<T: Integer> Values<T> for *const T {
+    unsafe fn at(self, index: usize) -> T {
+        // SAFETY: the caller's promise.
+        unsafe { self.add(index).read() }
+    }
+}
+
+unsafe fn conditions<T: Integer>(
+    call: Call,
+    address: *mut T,
+    len: usize,
+    status: *const i32,
+    cmp: i32,
+    values: impl Values<T>,
+) -> Conditions<impl Fn(usize) -> Option<bool>> {
+    let (words, comparison) = (words(call, "ivars", address, len), comparison(call, cmp));
+    let check = move |index| {
+        let word = words.part(index * size_of::<T>(), size_of::<T>());
+        // SAFETY: the C contract; `part` has checked that the index is below `len`.
+        unsafe {
+            let is_included = status.is_null() || status.add(index).read() == 0;
+            is_included.then(|| comparison.holds(word.load(), values.at(index)))
+        }
+    };
+    Conditions { len, check }
+}
+
+/// Waits until `ready`, unless there is nothing to wait for.
+fn wait_for(
+    call: Call,
+    set: &Conditions<impl Fn(usize) -> Option<bool>>,
+    ready: impl FnMut() -> bool,
+) {
+    if !set.is_empty() {
+        call.must(call.engine().waiter().until(Awaited::Anyone, ready));
+    }
+}
+
+/// Lists the passing elements at `indices`, and counts them.
+unsafe fn list(set: &Conditions<impl Fn(usize) -> Option<bool>>, indices: *mut usize) -> usize {
+    // SAFETY: the C contract gives room for every index.
+    set.passing().enumerate().map(|(n, index)| unsafe { indices.add(n).write(index) }).count()
+}
+
+/// A routine on an array. Its body sees the conditions as `$set`.
+macro_rules! on_array {
+    ($name:ident($call:ident, $set:ident $(, $indices:ident)?) -> $result:ty $body:block) => {
+        #[inline(never)]
+        pub unsafe fn $name<T: Integer>(
+            $call: Call,
+            address: *mut T,
+            len: usize,
+            $($indices: *mut usize,)?
+            status: *const i32,
+            cmp: i32,
+            values: impl Values<T>,
+        ) -> $result {
+            // SAFETY: the C contract.
+            unsafe {
+                let $set = conditions($call, address, len, status, cmp, values);
+                $body
+            }
+        }
+    };
+}
+
+on_array!(wait_until_all(call, set) -> () {
+    // An element that has passed is not looked at again.
+    let mut failing = Some(0);
+    wait_for(call, &set, || {
+        failing = failing.and_then(|index| set.first_failing(index));
+        failing.is_none()
+    });
+});
+
+on_array!(wait_until_any(call, set) -> usize {
+    let mut found = None;
+    wait_for(call, &set, || {
+        found = set.any_passing();
+        found.is_some()
+    });
+    found.unwrap_or(usize::MAX)
+});
+
+on_array!(wait_until_some(call, set, indices) -> usize {
+    let mut count = 0;
+    wait_for(call, &set, || {
+        count = list(&set, indices);
+        count > 0
+    });
+    count
+});
+
+on_array!(test_all(call, set) -> i32 {
+    tested(call, set.first_failing(0).is_none()).into()
+});
+
+on_array!(test_any(call, set) -> usize {
+    let found = set.any_passing();
+    tested(call, found.is_some());
+    found.unwrap_or(usize::MAX)
+});
+
+on_array!(test_some(call, set, indices) -> usize {
+    let count = list(&set, indices);
+    tested(call, count > 0);
+    count
+});

@@ -1,0 +1,96 @@
+//! Building the product and laying it out under a prefix.
+
+use crate::command::{cargo, succeed};
+use crate::{root, target};
+use anyhow::{Context, Result};
+use std::fs::{self, File, Permissions};
+use std::io::Write;
+use std::os::unix::fs::{PermissionsExt, symlink};
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+const SONAME: &str = "libshmem.so.1";
+
+/// An up-to-date installation in the build directory.
+pub fn stage() -> Result<PathBuf> {
+    let prefix = target().join("stage");
+    install(&prefix).map(|()| prefix)
+}
+
+/// Builds, and installs under `prefix`.
+pub fn install(prefix: &Path) -> Result<()> {
+    let built = target().join("dist");
+    fs::create_dir_all(&built)?;
+    let turn = File::create(built.join("install.lock"))?;
+    turn.lock()?;
+    let build = |words| {
+        let mut command = cargo(words);
+        command.args(["--locked", "--profile", "dist", "--target-dir"]).arg(target());
+        command
+    };
+    // The library registers exit and fork handlers, so it must never be unloaded.
+    let link = format!("link-arg=-Wl,-soname,{SONAME},-z,nodelete");
+    succeed(
+        build("rustc -p farside-shmem --crate-type cdylib,staticlib").args(["--", "-C", &link]),
+    )?;
+    succeed(&mut build("build -p farside-cli"))?;
+
+    let place = |path: &str, bytes: &[u8], mode| {
+        let path = prefix.join(path);
+        replace(&path, bytes, mode).with_context(|| format!("cannot write {}", path.display()))
+    };
+    for command in ["oshrun", "oshcc", "oshcxx", "farside"] {
+        place(&format!("bin/{command}"), &fs::read(built.join(command))?, 0o755)?;
+    }
+    place(&format!("lib/{SONAME}"), &fs::read(built.join("libshmem.so"))?, 0o755)?;
+    place("lib/libshmem.a", &with_weak_routines(&built)?, 0o644)?;
+    for (name, text) in farside_shmem_table::headers() {
+        place(&format!("include/{name}"), text.as_bytes(), 0o644)?;
+    }
+    for (directory, name) in [
+        ("pkgconfig", "farside.pc"),
+        ("cmake/Farside", "FarsideConfig.cmake"),
+        ("cmake/Farside", "FarsideConfigVersion.cmake"),
+    ] {
+        let text = fs::read_to_string(root().join("xtask/templates").join(name))?;
+        let text = text.replace("@VERSION@", env!("CARGO_PKG_VERSION"));
+        place(&format!("lib/{directory}/{name}"), text.as_bytes(), 0o644)?;
+    }
+    for (link, to) in
+        [("bin/oshc++", "oshcxx"), ("bin/oshCC", "oshcxx"), ("lib/libshmem.so", SONAME)]
+    {
+        let link = prefix.join(link);
+        if !link.read_link().is_ok_and(|old| old == Path::new(to)) {
+            let _ = fs::remove_file(&link);
+            symlink(to, &link).with_context(|| format!("cannot write {}", link.display()))?;
+        }
+    }
+    Ok(())
+}
+
+/// The static library, in which a profiling tool can replace any routine. Stable Rust cannot make a
+/// weak symbol itself.
+fn with_weak_routines(built: &Path) -> Result<Vec<u8>> {
+    let (names, weakened) = (built.join("routines.txt"), built.join("libshmem-weak.a"));
+    fs::write(&names, farside_shmem_table::routine_names().join("\n") + "\n")?;
+    let mut objcopy = Command::new("objcopy");
+    // Linkers of another LLVM version choke on the bitcode that the standard library carries.
+    objcopy.args(["--enable-deterministic-archives", "-R", ".llvmbc", "-R", ".llvmcmd"]);
+    succeed(
+        objcopy.arg("--weaken-symbols").arg(names).arg(built.join("libshmem.a")).arg(&weakened),
+    )?;
+    Ok(fs::read(weakened)?)
+}
+
+/// Renames a new file into place, which leaves running jobs their old one.
+fn replace(path: &Path, bytes: &[u8], mode: u32) -> Result<()> {
+    if fs::read(path).is_ok_and(|old| old == bytes) {
+        return Ok(());
+    }
+    let directory = path.parent().context("it has no directory")?;
+    fs::create_dir_all(directory)?;
+    let mut file = tempfile::NamedTempFile::new_in(directory)?;
+    file.write_all(bytes)?;
+    file.as_file().set_permissions(Permissions::from_mode(mode))?;
+    Ok(file.into_temp_path().persist(path)?)
+}

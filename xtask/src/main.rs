@@ -1,0 +1,38 @@
+//! `cargo xtask`.
+
+use clap::Parser;
+use std::ffi::OsString;
+use std::path::PathBuf;
+
+/// Build, run, test and install Farside
+#[derive(Parser)]
+#[command(name = "cargo xtask", bin_name = "cargo xtask")]
+enum Task {
+    /// Build what is needed, then run a program
+    Run {
+        /// The number of PEs
+        #[arg(short = 'n', value_name = "N", default_value = "4")]
+        pes: String,
+        /// A C or C++ source file
+        file: PathBuf,
+        /// The program's arguments
+        #[arg(trailing_var_arg = true, allow_hyphen_values = true)]
+        arguments: Vec<OsString>,
+    },
+    /// Set up what the tests need, then lint and test
+    Test,
+    /// Install the commands, headers and libraries; the tree can be moved afterwards
+    Install {
+        /// The directory to put bin, include and lib in
+        #[arg(long, value_name = "DIR")]
+        prefix: PathBuf,
+    },
+}
+
+fn main() -> anyhow::Result<()> {
+    match Task::parse() {
+        Task::Run { pes, file, arguments } => xtask::run::run(&pes, &file, &arguments),
+        Task::Test => xtask::test::test(),
+        Task::Install { prefix } => xtask::install::install(&prefix),
+    }
+}
