@@ -30,9 +30,9 @@ pub fn install(prefix: &Path) -> Result<()> {
     };
     // The library registers exit and fork handlers, so it must never be unloaded.
     let link = format!("link-arg=-Wl,-soname,{SONAME},-z,nodelete");
-    succeed(
-        build("rustc -p farside-shmem --crate-type cdylib,staticlib").args(["--", "-C", &link]),
-    )?;
+    // A routine's fast path then fits one cache line.
+    let flags = ["--", "-C", &link, "-C", "llvm-args=-align-all-functions=6"];
+    succeed(build("rustc -p farside-shmem --crate-type cdylib,staticlib").args(flags))?;
     succeed(&mut build("build -p farside-cli"))?;
 
     let place = |path: &str, bytes: &[u8], mode| {

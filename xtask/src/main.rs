@@ -3,6 +3,7 @@
 use clap::Parser;
 use std::ffi::OsString;
 use std::path::PathBuf;
+use std::process::ExitCode;
 
 /// Build, run, test and install Farside
 #[derive(Parser)]
@@ -29,10 +30,17 @@ enum Task {
     },
 }
 
-fn main() -> anyhow::Result<()> {
-    match Task::parse() {
+fn main() -> ExitCode {
+    let outcome = match Task::parse() {
         Task::Run { pes, file, arguments } => xtask::run::run(&pes, &file, &arguments),
         Task::Test => xtask::test::test(),
         Task::Install { prefix } => xtask::install::install(&prefix),
-    }
+    };
+    outcome.map_or_else(
+        |error| {
+            eprintln!("cargo xtask: {error:#}");
+            ExitCode::FAILURE
+        },
+        |()| ExitCode::SUCCESS,
+    )
 }

@@ -91,7 +91,11 @@ fn map_statics(file: &Arc<SharedFile>, world: &Team) -> Result<Option<Statics>> 
 
 /// Reserves the heap that the user asked for, or else the largest that is of use and that every PE
 /// can map.
-fn map_heap(file: &Arc<SharedFile>, world: &Team, asked: Option<usize>) -> Result<(Region, Layout)> {
+fn map_heap(
+    file: &Arc<SharedFile>,
+    world: &Team,
+    asked: Option<usize>,
+) -> Result<(Region, Layout)> {
     const SMALLEST: usize = 2 << 20;
     let pes = world.shape().size();
     let asked = extremes(world, asked.map_or(0, |size| size + 1))?[1].checked_sub(1);
@@ -109,7 +113,9 @@ fn map_heap(file: &Arc<SharedFile>, world: &Team, asked: Option<usize>) -> Resul
         match region {
             Ok(region) if all_mapped == 1 => return Ok((region, layout)),
             _ if asked.is_none() && size / 2 >= SMALLEST => size /= 2,
-            _ => return Err(Error::NoAddressSpace { what: "the symmetric heap", bytes: size, pes }),
+            _ => {
+                return Err(Error::NoAddressSpace { what: "the symmetric heap", bytes: size, pes });
+            }
         }
         file.rewind(end);
     }

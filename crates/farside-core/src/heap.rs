@@ -11,6 +11,7 @@ use crate::memory::region::Region;
 use crate::pe::Pe;
 use crate::sys::bytes::{Read, Write};
 use crate::sys::capacity::available_memory;
+use crate::sys::mapping::HUGE_PAGE;
 use crate::team::Team;
 use crate::team::rounds::Member;
 use crate::team::tag::Kind;
@@ -18,6 +19,7 @@ use std::ops::Range;
 
 /// A block of at least a cache line starts on one.
 const CACHE_LINE: usize = 64;
+
 /// Freeing at least this much gives the memory back to the system. Smaller blocks keep it, so that
 /// a loop that allocates and frees does not pay for page faults each time.
 const TRIM: usize = 32 << 20;
@@ -27,20 +29,22 @@ const TRIM: usize = 32 << 20;
 pub struct Layout {
     /// The bytes that each PE can allocate.
     pub capacity: usize,
-    /// Every PE's heap starts at a multiple of this.
+    /// On every PE, its own heap starts at a multiple of this.
     pub align: usize,
 }
 
 impl Layout {
     /// The layout for a heap of at least `size` bytes.
     pub fn new(size: usize) -> Self {
-        let align = (size / 8).next_power_of_two().clamp(2 << 20, 1 << 30);
+        let align = (size / 8).next_power_of_two().clamp(HUGE_PAGE, 1 << 30);
         Self { capacity: size.next_multiple_of(CACHE_LINE), align }
     }
 
-    /// The distance between two PEs' heaps.
+    /// The distance between two PEs' heaps: an odd number of huge pages. AMD's first-level cache
+    /// cannot hold two lines whose addresses agree in the low 28 bits, so at a rounder stride a flag
+    /// and its twin evict each other, and a hop takes half as long again.
     pub fn stride(&self) -> usize {
-        self.capacity.max(1).next_multiple_of(self.align)
+        (self.capacity.div_ceil(HUGE_PAGE) | 1) * HUGE_PAGE
     }
 }
 
@@ -112,7 +116,8 @@ impl Heap<'_> {
         let old = self.block(address)?;
         let request = Request([Request::RESIZE, size as u64, old.start as u64]);
         let in_place = self.ledger.allocator.find_in_place(old.clone(), size);
-        let new = self.claim(request, size, in_place.or_else(|| self.find(size, GRANULE)), false)?;
+        let new =
+            self.claim(request, size, in_place.or_else(|| self.find(size, GRANULE)), false)?;
         let moved_to = self.region().start() + new.start;
         let mut unused = new.end..old.end;
         if moved_to != address {
@@ -147,8 +152,11 @@ impl Heap<'_> {
 
     fn find(&self, size: usize, align: usize) -> Option<Range<usize>> {
         let allocator = &self.ledger.allocator;
-        let on_a_line = || allocator.find(size, align.max(CACHE_LINE)).filter(|_| size >= CACHE_LINE);
-        on_a_line().or_else(|| allocator.find(size, align)).filter(|_| align <= self.ledger.layout.align)
+        let on_a_line =
+            || allocator.find(size, align.max(CACHE_LINE)).filter(|_| size >= CACHE_LINE);
+        on_a_line()
+            .or_else(|| allocator.find(size, align))
+            .filter(|_| align <= self.ledger.layout.align)
     }
 
     fn trim(&mut self, unused: Range<usize>) {
@@ -173,7 +181,9 @@ impl Heap<'_> {
         let refusal = |reason| Err(Error::OutOfMemory { bytes, reason });
         let Some(block) = block else {
             let Layout { capacity, align } = self.ledger.layout;
-            return refusal(format!("the heap holds {capacity} bytes, and aligns to {align} at most"));
+            return refusal(format!(
+                "the heap holds {capacity} bytes, and aligns to {align} at most"
+            ));
         };
         if missing * pes > available {
             return refusal(format!("{pes} PEs share {available} bytes of available memory"));

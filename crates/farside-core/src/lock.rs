@@ -8,7 +8,7 @@ use crate::error::{Error, Result};
 use crate::memory::Memory;
 use crate::pe::Pe;
 use crate::sys::atomic::{AtomicU32, Ordering::*};
-use crate::sys::bytes::Write;
+use crate::sys::bytes::{Bytes, Write};
 use crate::sys::waiter::{Awaited, Wait};
 
 /// One lock.
@@ -24,8 +24,14 @@ impl<'a> Lock<'a> {
     pub fn at(memory: &'a Memory, address: usize) -> Result<Self> {
         let word = memory.span::<Write>("lock", address, 8)?.on(Pe(0));
         aligned("lock", address, 8)?;
+        Ok(Self::in_word(word, address))
+    }
+
+    /// The lock in `word`, which is PE 0's twin of `address`.
+    #[inline(always)]
+    pub fn in_word(word: Bytes<'a, Write>, address: usize) -> Self {
         let half = |offset| word.part(offset, 4).atomic::<u32>();
-        Ok(Self { address, next: half(0), serving: half(4) })
+        Self { address, next: half(0), serving: half(4) }
     }
 
     /// Waits for this thread's turn.
@@ -51,7 +57,7 @@ impl<'a> Lock<'a> {
             return Err(Error::LockNotHeld(self.address));
         }
         self.serving.store(ticket.wrapping_add(1), Release); // Pairs with the loads above.
-        waiter.ring(Awaited::Turn(ticket.wrapping_add(1)));
+        waiter.ring_turn(ticket.wrapping_add(1));
         Ok(())
     }
 }

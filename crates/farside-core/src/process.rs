@@ -168,6 +168,8 @@ pub fn watch_forks() {
         FORKED.store(true, SeqCst);
     }
     static ONCE: Once = Once::new();
-    // SAFETY: the handlers are functions of this library, which is never unloaded.
-    ONCE.call_once(|| _ = unsafe { libc::pthread_atfork(Some(before), Some(in_parent), Some(in_child)) });
+    ONCE.call_once(|| {
+        // SAFETY: the handlers are functions of this library, which is never unloaded.
+        unsafe { libc::pthread_atfork(Some(before), Some(in_parent), Some(in_child)) };
+    });
 }

@@ -7,6 +7,7 @@ use crate::routine::Routine;
 fn statement(body: &str) -> Option<String> {
     let fetch =
         |operation, value| format!("__atomic_fetch_{operation}(twin, {value}, __ATOMIC_ACQUIRE)");
+    let blind = |operation, value| format!(" {}; return;", fetch(operation, value));
     let text = match body.split_once("::")? {
         ("rma", "p") | ("atomic", "set") => {
             "__atomic_store(twin, &value, __ATOMIC_RELAXED); return;"
@@ -24,11 +25,11 @@ fn statement(body: &str) -> Option<String> {
         ("atomic", "compare_swap") => {
             "__atomic_compare_exchange_n(twin, &cond, value, 0, __ATOMIC_ACQUIRE, __ATOMIC_ACQUIRE); return cond;"
         }
-        ("atomic", "inc") => &format!("{}; return;", fetch("add", "1")),
+        ("atomic", "inc") => &blind("add", "1"),
         ("atomic", "fetch_inc") => &format!("return {};", fetch("add", "1")),
         ("atomic", name) if !name.ends_with("_nbi") => &match name.strip_prefix("fetch_") {
             Some(operation) => format!("return {};", fetch(operation, "value")),
-            None => format!("{}; return;", fetch(name, "value")),
+            None => blind(name, "value"),
         },
         _ => return None,
     };
@@ -61,13 +62,16 @@ fn form(routine: &Routine) -> Option<String> {
     }
     let (name, head) = (&routine.name, routine.declare(&routine.name));
     let returns = if routine.returns == "void " { "" } else { "return " };
+    // Where the arguments alone can rule the inline path out, the call is not rare.
+    let is_rare = !routine.takes_context && bytes == "0";
+    let fallback = if is_rare { "FARSIDE_FALLBACK" } else { "FARSIDE_ALIAS" };
     Some(routine.typed(&format!(
-        "FARSIDE_API {};\nFARSIDE_INLINE_FORM {head} {{\n    \
+        "FARSIDE_API {} {fallback}(p{name});\nFARSIDE_INLINE_FORM {head} {{\n    \
          size_t bytes = {bytes};\n    uintptr_t found;\n    \
          if ({condition}farside_find({address}, bytes, pe, &found)) {{\n        \
          {pointer}twin = ({pointer})found;\n        {statement}\n    }}\n    \
-         {returns}p{name}({});\n}}\n",
-        routine.declare(&format!("p{name}")),
+         {returns}farside_{name}({});\n}}\n",
+        routine.declare(&format!("farside_{name}")),
         routine.arguments(),
     )))
 }

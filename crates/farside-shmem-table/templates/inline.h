@@ -8,45 +8,45 @@
 #define FARSIDE_IS_ALIGNED(pointer) ((uintptr_t)(pointer) % sizeof *(pointer) == 0)
 #define FARSIDE_IS_SHORT(count, size) (__builtin_constant_p(count) && (count) > 0 && (count) <= 256 / (size))
 
-struct farside_stretch {
-    uintptr_t start, len, shift, stride;
-};
+#define FARSIDE_LIKELY(condition) __builtin_expect(!!(condition), 1)
 
-/* `pes` is 0 whenever the library must see every call. */
+/* For the heap and then the static data: how much of each PE's part may be reached, where that is
+ * mapped, and where this PE's starts. `pes` is 0 whenever the library must see every call. */
 extern struct farside_address_map {
-    uintptr_t pes;
-    struct farside_stretch heap, statics;
+    struct {
+        uintptr_t len, start;
+    } twins[4096][2];
+    uintptr_t starts[2], pes;
 } farside_address_map_v1;
 
-/* `bytes` is 0 for one aligned word, which is inside a stretch if it starts inside. */
-FARSIDE_INLINE_FORM int farside_holds(const struct farside_stretch *stretch, uintptr_t address, size_t bytes) {
-    uintptr_t offset = address - stretch->start;
-    return offset < stretch->len && bytes <= stretch->len - offset;
-}
-
-FARSIDE_INLINE_FORM int farside_find(const void *pointer, size_t bytes, int pe, uintptr_t *twin) {
-    const struct farside_address_map *map = &farside_address_map_v1;
-    uintptr_t address = (uintptr_t)pointer, index = (unsigned)pe;
-    if (__builtin_expect(index >= map->pes, 0)) return 0;
-    if (__builtin_expect(farside_holds(&map->heap, address, bytes), 1))
-        *twin = address + map->heap.shift + index * map->heap.stride;
-    else if (__builtin_expect(farside_holds(&map->statics, address, bytes), 1))
-        *twin = address + map->statics.shift + index * map->statics.stride;
-    else
-        return 0;
+/* `bytes` is 0 for one aligned word, which is inside a region if it starts inside. */
+FARSIDE_INLINE_FORM int farside_find_in(int region, const void *pointer, size_t bytes, unsigned pe, uintptr_t *twin) {
+    uintptr_t offset = (uintptr_t)pointer - farside_address_map_v1.starts[region];
+    uintptr_t len = farside_address_map_v1.twins[pe][region].len;
+    if (!FARSIDE_LIKELY(offset < len && bytes <= len - offset)) return 0;
+    *twin = farside_address_map_v1.twins[pe][region].start + offset;
     return 1;
 }
 
-FARSIDE_API void pshmem_fence(void);
-FARSIDE_INLINE_FORM void shmem_fence(void) {
-    if (__builtin_expect(farside_address_map_v1.pes != 0, 1)) __atomic_thread_fence(__ATOMIC_RELEASE);
-    else pshmem_fence();
+FARSIDE_INLINE_FORM int farside_find(const void *pointer, size_t bytes, int pe, uintptr_t *twin) {
+    return FARSIDE_LIKELY((unsigned)pe < 4096) && (farside_find_in(0, pointer, bytes, (unsigned)pe, twin) ||
+                                                   farside_find_in(1, pointer, bytes, (unsigned)pe, twin));
 }
 
-FARSIDE_API void pshmem_quiet(void);
+/* Other names for the library's routines. The second keeps a call out of the fast path's way. */
+#define FARSIDE_ALIAS(name) __asm__(#name)
+#define FARSIDE_FALLBACK(name) __asm__(#name) __attribute__((__cold__))
+
+void farside_shmem_fence(void) FARSIDE_FALLBACK(pshmem_fence);
+FARSIDE_INLINE_FORM void shmem_fence(void) {
+    if (FARSIDE_LIKELY(farside_address_map_v1.pes)) __atomic_thread_fence(__ATOMIC_RELEASE);
+    else farside_shmem_fence();
+}
+
+void farside_shmem_quiet(void) FARSIDE_FALLBACK(pshmem_quiet);
 FARSIDE_INLINE_FORM void shmem_quiet(void) {
-    if (__builtin_expect(farside_address_map_v1.pes != 0, 1)) __atomic_thread_fence(__ATOMIC_SEQ_CST);
-    else pshmem_quiet();
+    if (FARSIDE_LIKELY(farside_address_map_v1.pes)) __atomic_thread_fence(__ATOMIC_SEQ_CST);
+    else farside_shmem_quiet();
 }
 
 @ROUTINES@

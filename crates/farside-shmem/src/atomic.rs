@@ -7,11 +7,15 @@ use std::marker::PhantomData;
 
 /// A routine that returns the old value, its nonblocking form, and the form that returns nothing.
 macro_rules! fetching {
-    ($name:ident $nbi:ident $($silent:ident)?, $bound:ident, $pointer:ty, $arguments:tt => $operation:expr) => {
-        fetching!(@fetch $name $nbi, $bound, $pointer, $arguments => $operation);
-        $(fetching!(@silent $silent $name, $arguments);)?
+    ($name:ident $nbi:ident $blind:ident, $bound:ident, $pointer:ty, ($($value:ident),*) => $operation:expr) => {
+        fetching!($name $nbi, $bound, $pointer, ($($value),*) => $operation);
+
+        #[inline(always)]
+        pub fn $blind<T: $bound>(call: Call, address: $pointer, $($value: T,)* pe: i32) {
+            $name(call, address, $($value,)* pe);
+        }
     };
-    (@fetch $name:ident $nbi:ident, $bound:ident, $pointer:ty, ($($value:ident),*) => $operation:expr) => {
+    ($name:ident $nbi:ident, $bound:ident, $pointer:ty, ($($value:ident),*) => $operation:expr) => {
         #[inline(always)]
         pub fn $name<T: $bound>(call: Call, address: $pointer, $($value: T,)* pe: i32) -> T {
             call.perform($operation, address, pe)
@@ -21,12 +25,6 @@ macro_rules! fetching {
         pub unsafe fn $nbi<T: $bound>(call: Call, old: *mut T, address: $pointer, $($value: T,)* pe: i32) {
             // SAFETY: the C contract.
             unsafe { old.write_unaligned($name(call, address, $($value,)* pe)) }
-        }
-    };
-    (@silent $silent:ident $name:ident, ($($value:ident),*)) => {
-        #[inline(always)]
-        pub fn $silent<T: Integer>(call: Call, address: *mut T, $($value: T,)* pe: i32) {
-            $name(call, address, $($value,)* pe);
         }
     };
 }

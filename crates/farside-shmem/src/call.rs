@@ -6,6 +6,7 @@ use crate::state::{self, CONTEXTS, MAP, TEAMS};
 use farside_core::context::Context;
 use farside_core::engine::Engine;
 use farside_core::error::Result;
+use farside_core::memory::map::Column;
 use farside_core::memory::region::Span;
 use farside_core::process;
 use farside_core::sys::bytes::{Access, Bytes};
@@ -120,7 +121,7 @@ impl Call {
     }
 
     /// The symmetric array of `count` elements at `address`.
-    #[inline]
+    #[inline(always)]
     pub fn span<T, A: Access>(
         self,
         argument: &'static str,
@@ -138,21 +139,55 @@ impl Call {
         address: usize,
         rank: i32,
     ) -> Option<Bytes<'static, O::Access>> {
+        let find = |column| self.find_in(column, operation, address, rank);
+        find(Column::Heap).or_else(|| find(Column::Statics))
+    }
+
+    /// The same, for one region.
+    #[inline(always)]
+    pub fn find_in<O: Operation>(
+        self,
+        column: Column,
+        operation: &O,
+        address: usize,
+        rank: i32,
+    ) -> Option<Bytes<'static, O::Access>> {
         let rank = rank as u32 as usize;
         let pe = match self.context {
             CTX_DEFAULT => rank,
             ContextHandle(handle) => CONTEXTS.get(handle)?.shape.get(rank)?.0,
         };
         // SAFETY: the map describes the process's engine, which is never dropped.
-        unsafe { MAP.find(address, operation.extent(), O::ALIGN, pe) }
+        unsafe { MAP.find(column, address, operation.extent(), O::ALIGN, pe) }
     }
 
     #[inline(always)]
     pub fn perform<O: Operation, T>(self, operation: O, address: *const T, rank: i32) -> O::Output {
-        match self.find(&operation, address.addr(), rank) {
-            Some(target) => operation.apply(target),
-            None => perform_checked(address.addr(), operation, rank, self),
+        self.perform_or(operation, address, rank, |operation| {
+            perform_checked(address.addr(), operation, rank, self)
+        })
+    }
+
+    /// Takes the fast path if it can, and calls `otherwise` if not.
+    #[inline(always)]
+    pub fn perform_or<O: Operation, T>(
+        self,
+        operation: O,
+        address: *const T,
+        rank: i32,
+        otherwise: impl FnOnce(O) -> O::Output,
+    ) -> O::Output {
+        if let Some(target) = self.find_in(Column::Heap, &operation, address.addr(), rank) {
+            return operation.apply(target);
         }
+        std::hint::cold_path();
+        let Some(target) = self.find_in(Column::Statics, &operation, address.addr(), rank) else {
+            return otherwise(operation);
+        };
+        let output = operation.apply(target);
+        // SAFETY: it is empty. It keeps the two paths apart; merged, the first takes a branch.
+        unsafe { std::arch::asm!("", options(nostack, preserves_flags)) };
+        output
     }
 }
 

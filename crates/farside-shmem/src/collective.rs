@@ -8,6 +8,7 @@ use farside_core::memory::region::Span;
 use farside_core::sys::bytes::{Access, Read, Write};
 use farside_core::sys::reduce::Fold;
 use farside_core::sys::strided::Blocks;
+use farside_core::team::rounds;
 use farside_core::team::tag::Kind;
 
 /// A collective's arrays, with their type reduced to its size.
@@ -89,9 +90,11 @@ pub fn sync(call: Call, team: TeamHandle) -> i32 {
     0
 }
 
-#[inline(never)]
+#[inline(always)]
 fn group(call: Call, team: TeamHandle) -> Group<'static> {
-    Group::Team(call.team(team))
+    let team = call.team(team);
+    rounds::prepare(team);
+    Group::Team(team)
 }
 
 pub fn broadcast<T>(

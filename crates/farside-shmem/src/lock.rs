@@ -2,10 +2,14 @@
 
 use crate::call::Call;
 use farside_core::lock::Lock;
+use farside_core::transport::shm::Store;
 
-#[inline]
+#[inline(always)]
 fn lock(call: Call, address: *mut i64) -> Lock<'static> {
-    call.must(Lock::at(&call.engine().memory, address.addr()))
+    match call.find(&Store(0i64), address.addr(), 0) {
+        Some(word) => Lock::in_word(word, address.addr()),
+        None => call.must(Lock::at(&call.engine().memory, address.addr())),
+    }
 }
 
 pub fn set(call: Call, address: *mut i64) {

@@ -35,12 +35,11 @@ long double farside_shmem_ctx_longdouble_g(void *context, const long double *sou
 
 typedef long double unaligned __attribute__((aligned(1), may_alias));
 
-/* On x86 the store leaves the six padding bytes alone, so they too end up the same on every PE. */
 #define KERNEL(name, result) \
-    void farside_fold_##name(unaligned *left, const unaligned *right, size_t count) { \
+    void farside_fold_##name(unaligned *out, const unaligned *left, const unaligned *right, size_t count) { \
         for (size_t i = 0; i < count; i++) { \
             long double a = left[i], b = right[i]; \
-            left[i] = result; \
+            out[i] = result; \
         } \
     }
 

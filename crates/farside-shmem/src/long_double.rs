@@ -10,17 +10,19 @@ use farside_core::sys::reduce::Fold;
 #[repr(C)]
 pub struct LongDouble([u8; 16]);
 
-struct Kernel(unsafe extern "C" fn(*mut u8, *const u8, usize));
+struct Kernel(unsafe extern "C" fn(*mut u8, *const u8, *const u8, usize));
 
 impl Fold for Kernel {
     fn element_size(&self) -> usize {
         size_of::<LongDouble>()
     }
 
-    fn fold(&self, left: Bytes<'_, Write>, right: Bytes<'_, Read>) {
-        assert!(left.len() == right.len());
-        // SAFETY: both ranges hold that many elements, and the kernel needs no alignment.
-        unsafe { (self.0)(left.start(), right.start(), left.len() / self.element_size()) }
+    fn fold(&self, out: Bytes<'_, Write>, left: Bytes<'_, Read>, right: Bytes<'_, Read>) {
+        assert!(left.len() == out.len() && right.len() == out.len());
+        // SAFETY: all three ranges hold that many elements, and the kernel needs no alignment.
+        unsafe {
+            (self.0)(out.start(), left.start(), right.start(), left.len() / self.element_size())
+        }
     }
 }
 
@@ -29,7 +31,7 @@ macro_rules! kernels {
         impl Operator<LongDouble> for $operator {
             fn kernel() -> impl Fold {
                 unsafe extern "C" {
-                    fn $function(left: *mut u8, right: *const u8, count: usize);
+                    fn $function(out: *mut u8, left: *const u8, right: *const u8, count: usize);
                 }
                 Kernel($function)
             }

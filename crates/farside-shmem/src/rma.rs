@@ -1,6 +1,7 @@
 //! Puts and gets.
 
 use crate::call::{Call, bytes_of};
+use crate::constants::CTX_DEFAULT;
 use farside_core::sys::atomic::Scalar;
 use farside_core::sys::bytes::{Access, Bytes, Read, Write};
 use farside_core::sys::strided::Blocks;
@@ -15,10 +16,7 @@ pub fn p<T: Scalar>(call: Call, dest: *mut T, value: T, pe: i32) {
     fn as_bytes<T: Scalar>(dest: *mut T, value: T, pe: i32, call: Call) {
         call.perform(Put(Bytes::of(&[value])), dest, pe);
     }
-    match call.find(&Store(value), dest.addr(), pe) {
-        Some(target) => Store(value).apply(target),
-        None => as_bytes(dest, value, pe, call),
-    }
+    call.perform_or(Store(value), dest, pe, |_| as_bytes(dest, value, pe, call));
 }
 
 #[inline(always)]
@@ -30,30 +28,50 @@ pub fn g<T: Scalar + Default>(call: Call, source: *const T, pe: i32) -> T {
         call.perform(Get(Bytes::of_mut(&mut value)), source, pe);
         value[0]
     }
-    match call.find(&Load::<T>(PhantomData), source.addr(), pe) {
-        Some(target) => target.load(),
-        None => as_bytes(source, pe, call),
+    call.perform_or(Load(PhantomData), source, pe, |_| as_bytes(source, pe, call))
+}
+
+/// One copy of the fast path serves every type, and another needs no context looked up.
+#[inline(always)]
+fn transfer<O: Operation<Output = ()>>(call: Call, operation: O, address: *const u8, pe: i32) {
+    #[inline(never)]
+    fn on<O: Operation<Output = ()>, const DEFAULT: bool>(
+        address: *const u8,
+        operation: O,
+        pe: i32,
+        mut call: Call,
+    ) {
+        if DEFAULT {
+            call.context = CTX_DEFAULT;
+        }
+        call.perform(operation, address, pe);
+    }
+    match call.context {
+        CTX_DEFAULT => on::<O, true>(address, operation, pe, call),
+        _ => on::<O, false>(address, operation, pe, call),
     }
 }
 
 #[inline(always)]
 pub unsafe fn put<T>(call: Call, dest: *mut T, source: *const T, count: usize, pe: i32) {
-    #[inline(never)]
-    fn of_bytes(dest: *mut u8, source: Bytes<Read>, pe: i32, call: Call) {
-        call.perform(Put(source), dest, pe);
-    }
     // SAFETY: the C contract.
-    of_bytes(dest.cast(), unsafe { Bytes::new(source.cast(), bytes_of::<T>(count)) }, pe, call);
+    transfer(
+        call,
+        Put(unsafe { Bytes::new(source.cast(), bytes_of::<T>(count)) }),
+        dest.cast(),
+        pe,
+    );
 }
 
 #[inline(always)]
 pub unsafe fn get<T>(call: Call, dest: *mut T, source: *const T, count: usize, pe: i32) {
-    #[inline(never)]
-    fn of_bytes(dest: Bytes<Write>, source: *const u8, pe: i32, call: Call) {
-        call.perform(Get(dest), source, pe);
-    }
     // SAFETY: the C contract.
-    of_bytes(unsafe { Bytes::new(dest.cast(), bytes_of::<T>(count)) }, source.cast(), pe, call);
+    transfer(
+        call,
+        Get(unsafe { Bytes::new(dest.cast(), bytes_of::<T>(count)) }),
+        source.cast(),
+        pe,
+    );
 }
 
 /// The standard asks for strides of at least a block. Any stride works here, as in older libraries.

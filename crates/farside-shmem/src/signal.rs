@@ -3,6 +3,7 @@
 use crate::call::{Call, bytes_of};
 use crate::constants::{SIGNAL_ADD, SIGNAL_SET};
 use crate::watch;
+use farside_core::memory::map::Column;
 use farside_core::sys::bytes::{Bytes, Read};
 use farside_core::transport::shm::{self, Put, Signal};
 
@@ -19,6 +20,15 @@ pub unsafe fn put<T>(
 ) {
     // SAFETY: the C contract.
     let source = unsafe { Bytes::new(source.cast(), bytes_of::<T>(count)) };
+    // A short message to the heap is bound by latency, so it gets the shortest path there is.
+    if source.len() <= 16
+        && let Some(signal) = signal(operator, value)
+        && let Some(dest) = call.find_in(Column::Heap, &Put(source), dest.addr(), pe)
+        && let Some(word) = call.find(&signal, word.addr(), pe)
+    {
+        return shm::put_signal(dest, source, word, signal);
+    }
+    std::hint::cold_path();
     put_bytes(dest.addr(), source, word.addr(), value, operator, pe, call);
 }
 
@@ -32,16 +42,21 @@ fn put_bytes(
     pe: i32,
     call: Call,
 ) {
-    let signal = match operator {
-        SIGNAL_SET => Signal::Set(value),
-        SIGNAL_ADD => Signal::Add(value),
-        _ => {
-            call.fail(format!("sig_op {operator} is neither SHMEM_SIGNAL_SET nor SHMEM_SIGNAL_ADD"))
-        }
+    let Some(signal) = signal(operator, value) else {
+        call.fail(format!("sig_op {operator} is neither SHMEM_SIGNAL_SET nor SHMEM_SIGNAL_ADD"))
     };
     match (call.find(&Put(source), dest, pe), call.find(&signal, word, pe)) {
         (Some(dest), Some(word)) => shm::put_signal(dest, source, word, signal),
         _ => call.must(call.checked_context().put_signal(dest, source, word, signal, pe as isize)),
+    }
+}
+
+#[inline(always)]
+fn signal(operator: i32, value: u64) -> Option<Signal> {
+    match operator {
+        SIGNAL_SET => Some(Signal::Set(value)),
+        SIGNAL_ADD => Some(Signal::Add(value)),
+        _ => None,
     }
 }
 

@@ -2,8 +2,10 @@
 
 use crate::call::{Call, bytes_of};
 use crate::constants::*;
+use crate::state::MAP;
 use farside_core::context::aligned;
 use farside_core::context::watch::{self, Comparison, Conditions};
+use farside_core::memory::map::Column;
 use farside_core::sys::atomic::Integer;
 use farside_core::sys::bytes::{Bytes, Read};
 use farside_core::sys::waiter::{Awaited, Wait};
@@ -22,17 +24,30 @@ fn comparison(call: Call, cmp: i32) -> Comparison {
 }
 
 /// The `count` words at `address`, which peers can write.
-#[inline]
+#[inline(always)]
 pub fn words<T>(
     call: Call,
     argument: &'static str,
     address: *const T,
     count: usize,
 ) -> Bytes<'static, Read> {
-    let bytes =
-        call.must(call.engine().memory.watched(argument, address.addr(), bytes_of::<T>(count)));
-    call.must(aligned(argument, bytes.start().addr(), size_of::<T>()));
-    bytes
+    #[cold]
+    #[inline(never)]
+    fn check(call: Call, argument: &'static str, address: usize, len: usize, align: usize) {
+        let bytes = call.must(call.engine().memory.watched(argument, address, len));
+        call.must(aligned(argument, bytes.start().addr(), align));
+    }
+    let len = bytes_of::<T>(count);
+    // SAFETY: the map describes the process's engine, which is never dropped. What has a twin on
+    // PE 0 is symmetric, and so is readable here, as is what `check` passes.
+    unsafe {
+        let is_in =
+            |column| MAP.find::<Read>(column, address.addr(), len, size_of::<T>(), 0).is_some();
+        if !is_in(Column::Heap) && !is_in(Column::Statics) {
+            check(call, argument, address.addr(), len, size_of::<T>());
+        }
+        Bytes::new(address.cast(), len)
+    }
 }
 
 #[inline(never)]
@@ -43,10 +58,10 @@ pub fn wait<T: Integer>(
     cmp: i32,
     value: T,
 ) -> T {
-    let word = words(call, argument, address, 1).part(0, size_of::<T>());
+    let word = words(call, argument, address, 1);
     call.must(watch::wait_until(
         call.engine().waiter(),
-        || word.load(),
+        move || word.load(),
         comparison(call, cmp),
         value,
     ))

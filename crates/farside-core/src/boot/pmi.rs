@@ -33,7 +33,8 @@ impl Pmi {
     }
 
     pub fn put(&self, key: &str, value: &str) -> Result<()> {
-        self.ask(&format!("cmd=put kvsname={} key={key} value={value}", self.store), "cmd").map(drop)
+        self.ask(&format!("cmd=put kvsname={} key={key} value={value}", self.store), "cmd")
+            .map(drop)
     }
 
     pub fn get(&self, key: &str) -> Result<String> {
@@ -61,7 +62,9 @@ impl Pmi {
     fn ask(&self, request: &str, field: &str) -> Result<String> {
         let mut line = String::new();
         self.send(request)
-            .and_then(|()| BufReader::new((&*self.socket).take(MAX_LINE as u64)).read_line(&mut line))
+            .and_then(|()| {
+                BufReader::new((&*self.socket).take(MAX_LINE as u64)).read_line(&mut line)
+            })
             .map_err(cannot("talk to the launcher on PMI_FD"))?;
         let answer = Message(&line);
         let value = answer.get(field).filter(|_| answer.get("rc").is_none_or(|rc| rc == "0"));

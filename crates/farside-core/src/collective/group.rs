@@ -10,7 +10,7 @@ use crate::sys::bytes::Write;
 use crate::sys::waiter::Waiter;
 use crate::team::Team;
 use crate::team::counters::{self, COUNTERS};
-use crate::team::rounds::{self, Member, Payload};
+use crate::team::rounds::{self, Member};
 use crate::team::tag::Tag;
 
 /// The words of `pSync` that an active set uses: the counters, and one to publish a count.
@@ -101,9 +101,7 @@ impl Group<'_> {
     ) -> Result<T> {
         match self {
             Self::Team(team) => {
-                let mut payload = Payload::default();
-                payload.0[0] = word;
-                let round = rounds::exchange(team, tag, &mut payload, 1, |_, _| {}, |_| {})?;
+                let round = rounds::exchange(team, tag, &mut [word], 1, |_, _| {}, |_| {})?;
                 let outcome = work(&|rank| rounds::posted(team, rank, round));
                 team.sync(tag).and(outcome)
             }

@@ -5,14 +5,16 @@ use crate::error::{Error, Result};
 use crate::memory::region::Span;
 use crate::sys::bytes::{Bytes, Read, Write};
 use crate::sys::strided::{self, Blocks};
-use crate::team::rounds::{self, Payload};
+use crate::team::Team;
+use crate::team::rounds::{self, Member, WORDS};
 use crate::team::tag::{Kind, Tag};
+use std::ops::Range;
 
 /// A broadcast of up to this many posts goes by post, and the root waits for nobody.
 const BROADCAST_POSTS: usize = 4;
 
 /// Copies the root's `source` to `dest`, which is as long. A PE that gives no `dest` gets nothing.
-#[inline]
+#[inline(always)]
 pub fn broadcast(
     group: Group,
     dest: Option<Bytes<Write>>,
@@ -26,20 +28,54 @@ pub fn broadcast(
     let root = root as usize;
     let tag = Tag::new(Kind::Broadcast, len).from_root(root);
     match group {
-        Group::Team(team) if len <= BROADCAST_POSTS * size_of::<Payload>() => {
-            for offset in (0..len).step_by(size_of::<Payload>()) {
-                let len = size_of::<Payload>().min(len - offset);
-                let mut payload = Payload::default();
-                let words = &mut payload.0[..len.div_ceil(8)];
-                if group.rank() == root {
-                    Bytes::of_mut(words).part(0, len).copy_from(source.local().part(offset, len));
-                }
-                rounds::broadcast(team, tag, root, words)?;
-                if let Some(dest) = dest {
-                    dest.part(offset, len).copy_from(Bytes::of(words).part(0, len));
-                }
-            }
-            return Ok(());
+        Group::Team(team) if len == 8 => by_post::<1>(team, tag, root, dest, source.local(), 0..8),
+        _ => broadcast_bytes(group, tag, root, dest, source),
+    }
+}
+
+/// Broadcasts the bytes at these offsets, which fit `N` words.
+#[inline(always)]
+fn by_post<const N: usize>(
+    team: &Team,
+    tag: Tag,
+    root: usize,
+    dest: Option<Bytes<Write>>,
+    source: Bytes<Read>,
+    offsets: Range<usize>,
+) -> Result<()> {
+    let (words, len) = (&mut [0; N][..offsets.len().div_ceil(8)], offsets.len());
+    if team.rank() == root {
+        Bytes::of_mut(words).part(0, len).copy_from(source.part(offsets.start, len));
+    }
+    rounds::broadcast(team, tag, root, words)?;
+    if let Some(dest) = dest {
+        dest.part(offsets.start, len).copy_from(Bytes::of(words).part(0, len));
+    }
+    Ok(())
+}
+
+#[inline(never)]
+fn broadcast_bytes(
+    group: Group,
+    tag: Tag,
+    root: usize,
+    dest: Option<Bytes<Write>>,
+    source: Span<Read>,
+) -> Result<()> {
+    const POST: usize = WORDS * 8;
+    let len = source.len();
+    match group {
+        Group::Team(team) if len <= BROADCAST_POSTS * POST => {
+            return (0..len).step_by(POST).try_for_each(|offset| {
+                by_post::<WORDS>(
+                    team,
+                    tag,
+                    root,
+                    dest,
+                    source.local(),
+                    offset..len.min(offset + POST),
+                )
+            });
         }
         Group::Team(team) => rounds::broadcast(team, tag, root, &mut [])?,
         Group::Set(_) => group.sync(tag)?,

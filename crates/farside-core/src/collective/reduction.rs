@@ -10,7 +10,7 @@ use crate::sys::bytes::{Bytes, Read, Write};
 use crate::sys::reduce::Fold;
 use crate::team::Team;
 use crate::team::butterfly::levels;
-use crate::team::rounds::{self, Payload, WORDS};
+use crate::team::rounds::{self, WORDS};
 use crate::team::tag::{Kind, Tag};
 use std::mem::MaybeUninit;
 
@@ -26,7 +26,7 @@ pub enum Reach {
 }
 
 /// Combines the members' `source` arrays into `dest`, which is as long.
-#[inline]
+#[inline(always)]
 pub fn reduce(
     group: Group,
     dest: Span<Write>,
@@ -34,26 +34,43 @@ pub fn reduce(
     fold: &dyn Fold,
     reach: Reach,
 ) -> Result<()> {
-    let (len, size) = (source.len(), group.size());
-    let tag = Tag::new(if reach == Reach::All { Kind::Reduce } else { Kind::Scan }, len);
-    let Group::Team(team) = group else {
-        return by_slices(group, tag, dest, source, fold, reach);
-    };
-    if len <= WORDS * 8 {
-        return by_post(team, tag, dest.local(), source.local(), fold, reach);
+    let tag = Tag::new(if reach == Reach::All { Kind::Reduce } else { Kind::Scan }, source.len());
+    match group {
+        Group::Team(team) if source.len() == 8 => {
+            by_post::<1>(team, tag, dest.local(), source.local(), fold, reach)
+        }
+        _ => reduce_bytes(group, tag, dest, source, fold, reach),
     }
-    // Posts take log n steps for each few words; slices take two barriers and n steps in all.
-    let step = WORDS * 8 / fold.element_size() * fold.element_size();
-    if len > step * (size / (4 * levels(size))).max(2) {
-        return by_slices(group, tag, dest, source, fold, reach);
-    }
-    (0..len).step_by(step).try_for_each(|offset| {
-        let len = step.min(len - offset);
-        by_post(team, tag, dest.local().part(offset, len), source.local().part(offset, len), fold, reach)
-    })
 }
 
-fn by_post(
+#[inline(never)]
+fn reduce_bytes(
+    group: Group,
+    tag: Tag,
+    dest: Span<Write>,
+    source: Span<Read>,
+    fold: &dyn Fold,
+    reach: Reach,
+) -> Result<()> {
+    let (len, size) = (source.len(), group.size());
+    let step = WORDS * 8 / fold.element_size() * fold.element_size();
+    // Posts take log n steps for each few words; slices take two barriers and n steps in all.
+    match group {
+        Group::Team(team) if (1..=step * (size / (4 * levels(size))).max(2)).contains(&len) => {
+            (0..len).step_by(step).try_for_each(|offset| {
+                let len = step.min(len - offset);
+                let (dest, source) =
+                    (dest.local().part(offset, len), source.local().part(offset, len));
+                by_post::<WORDS>(team, tag, dest, source, fold, reach)
+            })
+        }
+        _ => by_slices(group, tag, dest, source, fold, reach),
+    }
+}
+
+/// Reduces bytes that fit `N` words.
+#[inline(always)]
+fn by_post<const N: usize>(
     team: &Team,
     tag: Tag,
     dest: Bytes<Write>,
@@ -62,11 +79,12 @@ fn by_post(
     reach: Reach,
 ) -> Result<()> {
     let len = source.len();
-    let add = |left: &mut Payload, right: &Payload| {
-        fold.fold(Bytes::of_mut(&mut left.0).part(0, len), Bytes::of(&right.0).part(0, len));
+    let add = |left: &mut [u64; N], right: &[u64; N]| {
+        let left = Bytes::of_mut(left).part(0, len);
+        fold.fold(left, left.readable(), Bytes::of(right).part(0, len));
     };
-    let mut total = Payload::default();
-    Bytes::of_mut(&mut total.0).part(0, len).copy_from(source);
+    let mut total = [0; N];
+    Bytes::of_mut(&mut total).part(0, len).copy_from(source);
     let mut prefix = (reach == Reach::Inclusive).then_some(total);
     rounds::exchange(team, tag, &mut total, len.div_ceil(8), add, |part| match &mut prefix {
         _ if reach == Reach::All => {}
@@ -74,9 +92,9 @@ fn by_post(
         None => prefix = Some(*part),
     })?;
     if reach != Reach::All {
-        total = prefix.unwrap_or_default();
+        total = prefix.unwrap_or([0; N]);
     }
-    dest.copy_from(Bytes::of(&total.0).part(0, len));
+    dest.copy_from(Bytes::of(&total).part(0, len));
     Ok(())
 }
 
@@ -113,25 +131,32 @@ fn by_slices(
         let (total, saved) = (scratch.part(0, len), scratch.part(tile, len));
         let from = |rank| source.on(group.pe(rank)).part(offset, len);
         let to = |rank| dest.on(group.pe(rank)).part(offset, len);
-        total.copy_from(from(0));
         match reach {
             Reach::All => {
-                (1..group.size()).for_each(|rank| fold.fold(total, from(rank)));
-                group.ranks_in_turn().for_each(|rank| to(rank).copy_from(total));
+                // This PE's `dest` can hold the running total, unless it is an operand still to come.
+                let own = to(group.rank());
+                let is_free = group.rank() < 2 || own.start() != from(group.rank()).start();
+                let out = if is_free { own } else { total };
+                let result = (1..group.size()).fold(from(0), |left, rank| {
+                    fold.fold(out, left, from(rank));
+                    out.readable()
+                });
+                let others =
+                    group.ranks_in_turn().map(to).filter(|to| to.start() != result.start());
+                others.for_each(|to| to.copy_from(result));
             }
             Reach::Inclusive => {
-                to(0).copy_from(total);
-                for rank in 1..group.size() {
-                    fold.fold(total, from(rank));
-                    to(rank).copy_from(total);
-                }
+                to(0).copy_from(from(0));
+                (1..group.size())
+                    .for_each(|rank| fold.fold(to(rank), to(rank - 1).readable(), from(rank)));
             }
             Reach::Exclusive => {
+                total.copy_from(from(0));
                 to(0).zero();
                 for rank in 1..group.size() {
                     saved.copy_from(from(rank));
                     to(rank).copy_from(total);
-                    fold.fold(total, saved.readable());
+                    fold.fold(total, total.readable(), saved.readable());
                 }
             }
         }

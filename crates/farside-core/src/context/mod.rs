@@ -31,7 +31,12 @@ impl<'a> Context<'a> {
     }
 
     /// Applies `operation` to the twin of `address` on the PE of `rank`.
-    pub fn perform<O: Operation>(&self, operation: O, address: usize, rank: isize) -> Result<O::Output> {
+    pub fn perform<O: Operation>(
+        &self,
+        operation: O,
+        address: usize,
+        rank: isize,
+    ) -> Result<O::Output> {
         let target = self.target(&operation, address, rank)?;
         Ok(operation.apply(target))
     }
@@ -50,7 +55,12 @@ impl<'a> Context<'a> {
         Ok(())
     }
 
-    fn target<O: Operation>(&self, operation: &O, address: usize, rank: isize) -> Result<Bytes<'a, O::Access>> {
+    fn target<O: Operation>(
+        &self,
+        operation: &O,
+        address: usize,
+        rank: isize,
+    ) -> Result<Bytes<'a, O::Access>> {
         let pe = self.pe(rank)?;
         let span = self.memory.span(O::ARGUMENT, address, operation.extent())?;
         aligned(O::ARGUMENT, address, O::ALIGN)?;
@@ -61,5 +71,9 @@ impl<'a> Context<'a> {
 /// Checks that `address` suits an atomic access of `align` bytes.
 #[inline]
 pub fn aligned(argument: &'static str, address: usize, align: usize) -> Result<()> {
-    if address.is_multiple_of(align) { Ok(()) } else { Err(Error::Misaligned { argument, address, align }) }
+    if address.is_multiple_of(align) {
+        Ok(())
+    } else {
+        Err(Error::Misaligned { argument, address, align })
+    }
 }

@@ -40,12 +40,27 @@ pub fn wait_until<T: Ord + Copy>(
     comparison: Comparison,
     value: T,
 ) -> Result<T> {
+    #[inline(never)]
+    fn eventually<T: Ord + Copy>(
+        waiter: &impl Wait,
+        load: impl Fn() -> T,
+        comparison: Comparison,
+        value: T,
+    ) -> Result<T> {
+        let mut seen = value;
+        waiter.eventually(Awaited::Anyone, &mut || {
+            seen = load();
+            comparison.holds(seen, value)
+        })?;
+        Ok(seen)
+    }
+    // A variable of its own, which stays in a register.
     let mut seen = value;
-    waiter.until(Awaited::Anyone, || {
+    let passed = waiter.soon(|| {
         seen = load();
         comparison.holds(seen, value)
-    })?;
-    Ok(seen)
+    });
+    if passed { Ok(seen) } else { eventually(waiter, load, comparison, value) }
 }
 
 /// Conditions on the elements of an array, some of which may be left out.

@@ -5,6 +5,7 @@
 
 use super::region::Region;
 use crate::sys::bytes::Write;
+use crate::sys::mapping::HUGE_PAGE;
 use std::io;
 use std::ops::Range;
 
@@ -45,7 +46,20 @@ impl Backing {
 
     /// Gets memory for these offsets. Follow it with [`Self::settle`].
     pub fn reserve(&self, heap: &Region, offsets: Range<usize>) -> io::Result<()> {
-        self.runs(offsets, false).into_iter().try_for_each(|run| heap.file().commit(in_file(heap, run)))
+        for run in self.runs(offsets, false) {
+            // Huge pages spare scattered accesses their page walks, and every PE its page faults.
+            // Once the system has refused one, asking for more would only take time.
+            let pages = run.start.div_ceil(HUGE_PAGE)..run.end / HUGE_PAGE;
+            let made = pages
+                .clone()
+                .take_while(|page| heap.make_huge(heap.start() + page * HUGE_PAGE))
+                .count();
+            let huge = (pages.start * HUGE_PAGE).min(run.end)
+                ..((pages.start + made) * HUGE_PAGE).min(run.end);
+            heap.file().commit(in_file(heap, run.start..huge.start))?;
+            heap.file().commit(in_file(heap, huge.end..run.end))?;
+        }
+        Ok(())
     }
 
     /// Keeps what [`Self::reserve`] got, or gives it back.

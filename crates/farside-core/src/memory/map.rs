@@ -1,71 +1,76 @@
 //! The table behind the fast path: one range check turns a symmetric address into a peer's.
 //!
-//! An empty map fails every check, which sends a call to the slow path. That is how a call before
-//! init is caught at no cost.
+//! Each PE has its own limit in the table, which is 0 if the PE does not exist or the library is not
+//! initialized. So the same check catches those, and sends the call to the slow path. The lookup is
+//! three loads; in a loop of stores, each further one was measured to cost a third of the store.
 
 use super::region::Region;
+use crate::limits::MAX_PES;
 use crate::sys::bytes::{Access, Bytes};
 use std::ops::Range;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
+/// The PEs that the table has room for.
+const ROWS: usize = 4096;
+const _: () = assert!(MAX_PES <= ROWS);
+
+/// The regions in the table.
+#[derive(Clone, Copy)]
+pub enum Column {
+    /// The symmetric heap.
+    Heap,
+    /// The static data.
+    Statics,
+}
+
 /// Programs built with `oshcc --inline` read this, so its layout is fixed for good.
 #[repr(C)]
 pub struct AddressMap {
+    twins: [[Twin; 2]; ROWS],
+    /// Where each region starts on this PE.
+    starts: [AtomicUsize; 2],
+    /// The rows in use. 0 means that the library must see every call.
     pes: AtomicUsize,
-    pub(super) heap: Stretch,
-    pub(super) statics: Stretch,
 }
 
-/// Addresses of one region. The twin of `address` on `pe` is `address + shift + pe * stride`.
+/// One PE's part of a region: how much of it may be reached, and where it is mapped.
 #[repr(C)]
-pub(super) struct Stretch {
-    start: AtomicUsize,
+struct Twin {
     len: AtomicUsize,
-    shift: AtomicUsize,
-    stride: AtomicUsize,
-}
-
-impl Stretch {
-    const fn empty() -> Self {
-        let [start, len, shift, stride] = [const { AtomicUsize::new(0) }; 4];
-        Self { start, len, shift, stride }
-    }
-
-    /// Only `len` ever changes while calls are running, and it grows.
-    pub(super) fn set(&self, region: &Region, addresses: Range<usize>) {
-        self.start.store(addresses.start, Relaxed);
-        self.shift.store(region.first(addresses.start).wrapping_sub(addresses.start), Relaxed);
-        self.stride.store(region.stride(), Relaxed);
-        self.len.fetch_max(addresses.len(), Relaxed);
-    }
-
-    #[inline(always)]
-    fn holds(&self, address: usize, len: usize, aligned: bool) -> bool {
-        let offset = address.wrapping_sub(self.start.load(Relaxed));
-        let limit = self.len.load(Relaxed);
-        // A stretch ends at a multiple of 16, so an aligned word that starts inside it is inside.
-        offset < limit && (aligned || len <= limit - offset)
-    }
-
-    #[inline(always)]
-    fn twin(&self, address: usize, pe: usize) -> usize {
-        address.wrapping_add(self.shift.load(Relaxed)).wrapping_add(pe * self.stride.load(Relaxed))
-    }
+    start: AtomicUsize,
 }
 
 impl AddressMap {
     /// A map that finds nothing.
     pub const fn empty() -> Self {
-        Self { pes: AtomicUsize::new(0), heap: Stretch::empty(), statics: Stretch::empty() }
+        const fn zero() -> AtomicUsize {
+            AtomicUsize::new(0)
+        }
+        let twins = [const { [const { Twin { len: zero(), start: zero() } }; 2] }; ROWS];
+        Self { starts: [zero(), zero()], pes: zero(), twins }
     }
 
-    pub(super) fn set_pes(&self, pes: usize) {
+    /// Enters these addresses of a region. While calls are running, they may only grow at the end.
+    pub(super) fn set(&self, column: Column, region: &Region, addresses: Range<usize>) {
+        let twins = self.twins[..region.pes()].iter().map(|row| &row[column as usize]);
+        if self.is_active() && twins.clone().all(|twin| twin.len.load(Relaxed) == addresses.len()) {
+            return;
+        }
+        self.starts[column as usize].store(addresses.start, Relaxed);
+        for (pe, twin) in twins.enumerate() {
+            twin.start.store(region.first(addresses.start) + pe * region.stride(), Relaxed);
+            twin.len.store(addresses.len(), Relaxed);
+        }
+    }
+
+    pub(super) fn activate(&self, pes: usize) {
         self.pes.store(pes, Relaxed);
     }
 
     /// Makes the map find nothing.
     pub fn clear(&self) {
-        self.set_pes(0);
+        let rows = &self.twins[..self.pes.swap(0, Relaxed)];
+        rows.as_flattened().iter().for_each(|twin| twin.len.store(0, Relaxed));
     }
 
     /// Whether the map finds anything.
@@ -74,31 +79,32 @@ impl AddressMap {
         self.pes.load(Relaxed) != 0
     }
 
-    /// The twin on `pe` of `len` bytes at `address`, which must be a multiple of `align`.
+    /// The twin on `pe` of `len` bytes at `address`, which must be in `column` and be a multiple of `align`.
     ///
     /// # Safety
     /// The memory that described this map lives for `'a`.
     #[inline(always)]
     pub unsafe fn find<'a, A: Access>(
         &self,
+        column: Column,
         address: usize,
         len: usize,
         align: usize,
         pe: usize,
     ) -> Option<Bytes<'a, A>> {
-        if pe >= self.pes.load(Relaxed) || !address.is_multiple_of(align) {
+        let twin = &self.twins.get(pe)?[column as usize];
+        let offset = address.wrapping_sub(self.starts[column as usize].load(Relaxed));
+        let limit = twin.len.load(Relaxed);
+        // Limits are multiples of 16, so an aligned word that starts inside is inside.
+        if offset >= limit
+            || !address.is_multiple_of(align)
+            || (len != align && len > limit - offset)
+        {
             return None;
         }
-        let aligned = align > 1 && len == align;
-        let twin = if self.heap.holds(address, len, aligned) {
-            self.heap.twin(address, pe)
-        } else if self.statics.holds(address, len, aligned) {
-            self.statics.twin(address, pe)
-        } else {
-            return None;
-        };
-        // SAFETY: the bytes are inside a stretch, whose twins are all mapped and writable. A region's
-        // start and stride are whole pages, so the twin is aligned like the address.
+        let twin = twin.start.load(Relaxed) + offset;
+        // SAFETY: the bytes are inside a PE's part of a region, which is mapped and writable. Parts
+        // start on pages, so the twin is aligned like the address.
         unsafe {
             std::hint::assert_unchecked(twin.is_multiple_of(align));
             Some(Bytes::new(std::ptr::with_exposed_provenance(twin), len))

@@ -9,7 +9,7 @@ pub mod statics;
 use crate::error::{Error, Result};
 use crate::sys::bytes::{Access, Bytes, Read};
 use crate::sys::executable::is_on_stack;
-use map::AddressMap;
+use map::{AddressMap, Column};
 use region::{Region, Span};
 use statics::Statics;
 use std::ops::Range;
@@ -50,18 +50,18 @@ impl Memory {
 
     /// Brings a fast path's map up to date.
     pub fn describe(&self, map: &AddressMap) {
-        map.heap.set(&self.heap, self.heap_addresses());
+        map.set(Column::Heap, &self.heap, self.heap_addresses());
         if let Some(statics) = &self.statics
             && let Some(addresses) = statics.shared().next()
         {
-            map.statics.set(statics.region(), addresses);
+            map.set(Column::Statics, statics.region(), addresses);
         }
-        map.set_pes(self.heap.pes());
+        map.activate(self.heap.pes());
     }
 
     /// The symmetric object of `len` bytes at `address`, which an error calls `argument`.
     /// Any address will do for no bytes.
-    #[inline]
+    #[inline(always)]
     pub fn span<A: Access>(
         &self,
         argument: &'static str,
@@ -75,6 +75,7 @@ impl Memory {
         self.span_elsewhere(argument, address, len)
     }
 
+    #[inline(never)]
     fn span_elsewhere<A: Access>(
         &self,
         argument: &'static str,
@@ -113,7 +114,12 @@ impl Memory {
     }
 
     /// Memory to wait on: a symmetric object, or a peer's twin of one, reached by its own address.
-    pub fn watched(&self, argument: &'static str, address: usize, len: usize) -> Result<Bytes<'_, Read>> {
+    pub fn watched(
+        &self,
+        argument: &'static str,
+        address: usize,
+        len: usize,
+    ) -> Result<Bytes<'_, Read>> {
         match self.through_pointer(address, len) {
             Some(bytes) => Ok(bytes),
             None => Ok(self.span(argument, address, len)?.local()),

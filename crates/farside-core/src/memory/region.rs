@@ -3,7 +3,7 @@
 use crate::pe::Pe;
 use crate::sys::bytes::{Access, Bytes, Read};
 use crate::sys::file::SharedFile;
-use crate::sys::mapping::{Mapping, Sharing, map_over};
+use crate::sys::mapping::{Alignment, Mapping, Sharing, map_over};
 use std::io;
 use std::marker::PhantomData;
 use std::ops::Range;
@@ -24,10 +24,20 @@ pub struct Region {
 }
 
 impl Region {
-    /// Maps the file's next section as `pes` parts of `stride` bytes, at a multiple of `align`.
-    pub fn map(file: &Arc<SharedFile>, me: Pe, pes: usize, stride: usize, align: usize) -> io::Result<Self> {
+    /// Maps the file's next section as `pes` parts of `stride` bytes. This PE's starts at a
+    /// multiple of `align`.
+    pub fn map(
+        file: &Arc<SharedFile>,
+        me: Pe,
+        pes: usize,
+        stride: usize,
+        align: usize,
+    ) -> io::Result<Self> {
         let len = stride.checked_mul(pes).filter(|&len| len < 1 << 62);
-        let (view, offset) = file.map_section(len.ok_or(io::ErrorKind::OutOfMemory)?, align)?;
+        let (view, offset) = file.map_section(
+            len.ok_or(io::ErrorKind::OutOfMemory)?,
+            Alignment { offset: me.0 * stride, align },
+        )?;
         let start = view.start() + me.0 * stride;
         Ok(Self { file: file.clone(), offset, view, stride, start, me, pes })
     }
@@ -82,28 +92,47 @@ impl Region {
         self.view.dump(offset..offset + addresses.len());
     }
 
+    /// Tries to back `address` of this PE's part, and what follows, with one huge page.
+    pub(super) fn make_huge(&self, address: usize) -> bool {
+        let offset = self.file_offset(address);
+        self.file.commit(offset..offset + 1).is_ok() && self.view.make_huge(offset - self.offset)
+    }
+
     /// Maps this PE's part of the file over the program's `addresses`.
     ///
     /// # Safety
     /// The program can go on with what the file holds there.
-    pub(crate) unsafe fn map_own(&self, addresses: Range<usize>, sharing: Sharing) -> io::Result<()> {
+    pub(crate) unsafe fn map_own(
+        &self,
+        addresses: Range<usize>,
+        sharing: Sharing,
+    ) -> io::Result<()> {
         let offset = self.file_offset(addresses.start);
         // SAFETY: the caller's promise.
         unsafe { map_over(addresses, self.file.as_fd(), offset, sharing) }
     }
 
     /// The object at these addresses of this PE's part.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn span<A>(&self, address: usize, len: usize) -> Span<'_, A> {
         let Self { stride, me, pes, .. } = *self;
         assert!(address - self.start + len <= stride);
-        Span { local: address, first: self.first(address), stride, len, me, pes, region: PhantomData }
+        Span {
+            local: address,
+            first: self.first(address),
+            stride,
+            len,
+            me,
+            pes,
+            region: PhantomData,
+        }
     }
 
     /// These addresses, if they lie in the view of all PEs' parts.
     pub(super) fn viewed(&self, address: usize, len: usize) -> Option<Bytes<'_, Read>> {
         let (view, offset) = (self.view.bytes(), address.wrapping_sub(self.view.start()));
-        (offset < view.len() && len <= view.len() - offset).then(|| view.part(offset, len).readable())
+        (offset < view.len() && len <= view.len() - offset)
+            .then(|| view.part(offset, len).readable())
     }
 
     /// An object that is the same on every PE, so that this PE's copy serves for all.

@@ -41,11 +41,19 @@ impl Statics {
     /// The pages that peers can reach: none until [`Self::share`].
     pub fn shared(&self) -> impl Iterator<Item = Range<usize>> {
         let is_shared = self.is_shared.load(Relaxed);
-        self.segments.writable.iter().filter(move |_| is_shared).map(|segment| segment.pages.clone())
+        self.segments
+            .writable
+            .iter()
+            .filter(move |_| is_shared)
+            .map(|segment| segment.pages.clone())
     }
 
     /// `Some` if `address` is a constant, holding a span if the access is a read of constants alone.
-    pub(super) fn constant<A: Access>(&self, address: usize, len: usize) -> Option<Option<Span<'_, A>>> {
+    pub(super) fn constant<A: Access>(
+        &self,
+        address: usize,
+        len: usize,
+    ) -> Option<Option<Span<'_, A>>> {
         let range = self.segments.constant.iter().find(|range| range.contains(&address))?;
         let allowed = !A::WRITES && len <= range.end - address;
         Some(allowed.then(|| self.region.span_of_constant(address, len)))
@@ -64,7 +72,9 @@ impl Statics {
             // In a statically linked program the allocator's own state is among these variables,
             // so nothing is allocated or freed between the copy and the mapping.
             let touched = touched_pages(segment);
-            for (page, _) in segment.pages.clone().step_by(page_size()).zip(&touched).filter(|p| *p.1) {
+            for (page, _) in
+                segment.pages.clone().step_by(page_size()).zip(&touched).filter(|p| *p.1)
+            {
                 self.save(page)?;
             }
             // SAFETY: the file now holds what the pages hold; the caller and the signal mask keep it so.
@@ -103,7 +113,8 @@ impl Statics {
         let mut rest = base..base + pages.len();
         while let Some(touched) = self.region.file().first_touched(rest.clone()) {
             // The view has no gaps that AddressSanitizer guards.
-            let source: Bytes<Read> = self.region.own_in_view(pages.start + touched.start - base, touched.len());
+            let source: Bytes<Read> =
+                self.region.own_in_view(pages.start + touched.start - base, touched.len());
             copy.bytes().part(touched.start - base, touched.len()).copy_from(source);
             rest.start = touched.end;
         }
@@ -142,7 +153,9 @@ fn touched_pages(segment: &Writable) -> Vec<bool> {
         .is_ok();
     (segment.pages.clone().step_by(page).zip(entries.as_chunks().0))
         .map(|(address, &entry)| {
-            !known || address < segment.zeros_from || u64::from_ne_bytes(entry) & PRESENT_OR_SWAPPED != 0
+            !known
+                || address < segment.zeros_from
+                || u64::from_ne_bytes(entry) & PRESENT_OR_SWAPPED != 0
         })
         .collect()
 }

@@ -41,7 +41,8 @@ impl Bell {
     fn wake(&self, marked: u32) {
         // Only another ring changes a marked word, and that one wakes the same sleepers.
         let rung = marked.wrapping_add(1);
-        if self.0.word.compare_exchange(marked, rung, Ordering::Relaxed, Ordering::Relaxed).is_ok() {
+        if self.0.word.compare_exchange(marked, rung, Ordering::Relaxed, Ordering::Relaxed).is_ok()
+        {
             self.0.wake_all();
         }
     }

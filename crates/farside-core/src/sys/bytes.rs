@@ -139,3 +139,15 @@ impl<'a> Bytes<'a, Write> {
         unsafe { self.start.write_bytes(0, self.len) }
     }
 }
+
+/// Starts to fetch the cache line at `address` for writing.
+#[inline(always)]
+pub fn prefetch<T>(address: *const T) {
+    // SAFETY: a prefetch changes nothing and never faults; a CPU without this one ignores it.
+    unsafe {
+        #[cfg(target_arch = "x86_64")]
+        std::arch::asm!("prefetchw [{}]", in(reg) address.addr(), options(nostack, nomem, preserves_flags));
+        #[cfg(target_arch = "aarch64")]
+        std::arch::asm!("prfm pstl1keep, [{}]", in(reg) address.addr(), options(nostack, nomem, preserves_flags));
+    }
+}

@@ -12,42 +12,41 @@ pub unsafe fn copy(to: *mut u8, from: *const u8, len: usize) {
     unsafe {
         match len {
             65.. => long(to, from, len),
-            33.. => both_ends::<32>(to, from, len),
-            17.. => both_ends::<16>(to, from, len),
-            9.. => both_ends::<8>(to, from, len),
+            33.. => pieces::<Vector, 4>(to, from, [0, 16, len - 32, len - 16]),
+            17.. => pieces::<Vector, 2>(to, from, [0, len - 16]),
+            9.. => pieces::<u64, 2>(to, from, [0, len - 8]),
             // Old programs put a flag as one element. The C library's `memcpy` would store it
             // twice, and the second store could undo the receiver's reset.
-            8 => once::<8>(to, from),
-            5.. => both_ends::<4>(to, from, len),
-            4 => once::<4>(to, from),
-            3 => both_ends::<2>(to, from, len),
-            2 => once::<2>(to, from),
-            1 => once::<1>(to, from),
+            8 => pieces::<u64, 1>(to, from, [0]),
+            5.. => pieces::<u32, 2>(to, from, [0, len - 4]),
+            4 => pieces::<u32, 1>(to, from, [0]),
+            3 => pieces::<u16, 2>(to, from, [0, len - 2]),
+            2 => pieces::<u16, 1>(to, from, [0]),
+            1 => pieces::<u8, 1>(to, from, [0]),
             0 => {}
         }
     }
 }
 
-type Block<const N: usize> = MaybeUninit<[u8; N]>;
+/// Sixteen bytes in a vector register.
+#[cfg(target_arch = "x86_64")]
+type Vector = std::arch::x86_64::__m128i;
+#[cfg(not(target_arch = "x86_64"))]
+type Vector = u128;
 
+/// Reads a `T` at each offset, and then writes them all.
+///
 /// # Safety
-/// As for [`copy`] of `N` bytes.
+/// As for [`copy`] of each.
 #[inline(always)]
-unsafe fn once<const N: usize>(to: *mut u8, from: *const u8) {
-    // SAFETY: the caller's promise; a block needs no alignment.
-    unsafe { to.cast::<Block<N>>().write(from.cast::<Block<N>>().read()) }
-}
-
-/// # Safety
-/// As for [`copy`], with `len` between `N` and twice that.
-#[inline(always)]
-unsafe fn both_ends<const N: usize>(to: *mut u8, from: *const u8, len: usize) {
-    // SAFETY: the first and the last `N` bytes lie within `len`; a block needs no alignment.
+unsafe fn pieces<T, const N: usize>(to: *mut u8, from: *const u8, offsets: [usize; N]) {
+    // SAFETY: the caller's promise.
     unsafe {
-        let head = from.cast::<Block<N>>().read();
-        let tail = from.add(len - N).cast::<Block<N>>().read();
-        to.cast::<Block<N>>().write(head);
-        to.add(len - N).cast::<Block<N>>().write(tail);
+        let values =
+            offsets.map(|offset| from.add(offset).cast::<MaybeUninit<T>>().read_unaligned());
+        for (offset, value) in offsets.into_iter().zip(values) {
+            to.add(offset).cast::<MaybeUninit<T>>().write_unaligned(value);
+        }
     }
 }
 

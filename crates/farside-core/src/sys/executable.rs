@@ -22,7 +22,11 @@ pub struct Writable {
 
 /// Reads the program headers.
 pub fn segments() -> Segments {
-    unsafe extern "C" fn first(info: *mut libc::dl_phdr_info, _: usize, out: *mut libc::c_void) -> i32 {
+    unsafe extern "C" fn first(
+        info: *mut libc::dl_phdr_info,
+        _: usize,
+        out: *mut libc::c_void,
+    ) -> i32 {
         // SAFETY: the loader passes a valid description, and `out` is the `Segments` below.
         unsafe {
             let info = &*info;

@@ -1,6 +1,6 @@
 //! The one anonymous file that holds all of a node's shared memory.
 
-use super::mapping::{Mapping, page_size};
+use super::mapping::{Alignment, HUGE_PAGE, Mapping, page_size};
 use nix::fcntl::{FallocateFlags, FcntlArg, fallocate, fcntl};
 use nix::sys::memfd::{MFdFlags, memfd_create};
 use nix::sys::resource::{Resource, getrlimit};
@@ -33,14 +33,15 @@ impl SharedFile {
         (limit as usize).saturating_sub(self.end.load(Ordering::Relaxed))
     }
 
-    /// Maps the next `len` bytes at a multiple of `align`. Returns their offset too.
-    pub fn map_section(&self, len: usize, align: usize) -> io::Result<(Mapping, usize)> {
+    /// Maps the next `len` bytes. Returns their offset too.
+    pub fn map_section(&self, len: usize, align: Alignment) -> io::Result<(Mapping, usize)> {
+        // A huge page must be aligned alike in the file and in memory.
+        let offset = self.end().next_multiple_of(align.align.min(HUGE_PAGE));
         // Growing past the limit would raise SIGXFSZ.
-        if len > self.room() {
+        if offset - self.end() + len > self.room() {
             return Err(io::ErrorKind::FileTooLarge.into());
         }
         let len = len.max(1).next_multiple_of(page_size());
-        let offset = self.end.load(Ordering::Relaxed);
         let mapping = Mapping::shared(self.as_fd(), offset, len, align)?;
         // Unlike `ftruncate`, this cannot shrink what a faster PE has grown.
         self.commit(offset + len - 1..offset + len)?;

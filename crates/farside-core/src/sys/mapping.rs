@@ -9,10 +9,27 @@ use std::os::fd::{AsRawFd, BorrowedFd};
 
 const READ_WRITE: c_int = libc::PROT_READ | libc::PROT_WRITE;
 
+/// The bytes in a huge page, where pages are 4 KiB.
+pub const HUGE_PAGE: usize = 2 << 20;
+
 /// The bytes in a page.
 pub fn page_size() -> usize {
     // SAFETY: the call has no preconditions.
     unsafe { libc::sysconf(libc::_SC_PAGESIZE) as usize }
+}
+
+/// Asks that the byte at `offset` of a mapping lie at a multiple of `align`.
+#[derive(Clone, Copy)]
+pub struct Alignment {
+    /// A whole number of pages.
+    pub offset: usize,
+    /// A power of two.
+    pub align: usize,
+}
+
+impl Alignment {
+    /// Any page will do.
+    pub const ANY: Self = Self { offset: 0, align: 1 };
 }
 
 /// Readable and writable pages, unmapped on drop.
@@ -34,15 +51,17 @@ impl Mapping {
         Ok(Self { start, len })
     }
 
-    /// Whole pages of a file, shared, at a multiple of `align`. Core dumps leave them out, since
+    /// Whole pages of a file, shared. Core dumps leave them out, since
     /// dumping an untouched page would allocate it.
-    pub fn shared(fd: BorrowedFd, offset: usize, len: usize, align: usize) -> io::Result<Self> {
-        let room = Self::anonymous(len + align.saturating_sub(page_size()), libc::PROT_NONE)?;
-        let start = room.start.next_multiple_of(align);
+    pub fn shared(fd: BorrowedFd, offset: usize, len: usize, at: Alignment) -> io::Result<Self> {
+        let room = Self::anonymous(len + at.align.saturating_sub(page_size()), libc::PROT_NONE)?;
+        let start = (room.start + at.offset).next_multiple_of(at.align) - at.offset;
         let end = start + len;
         let margins = [room.start..start, end..room.start + room.len];
         std::mem::forget(room);
-        margins.into_iter().for_each(|margin| drop(Self { start: margin.start, len: margin.len() }));
+        margins
+            .into_iter()
+            .for_each(|margin| drop(Self { start: margin.start, len: margin.len() }));
         let mapping = Self { start, len };
         // SAFETY: `mapping` owns these addresses, and nothing uses them yet.
         unsafe { map_over(start..end, fd, offset, Sharing::Shared) }?;
@@ -68,9 +87,15 @@ impl Mapping {
         self.advise(offsets, libc::MADV_DODUMP);
     }
 
-    fn advise(&self, offsets: Range<usize>, advice: c_int) {
+    /// Asks for the huge page at this offset to be made, and returns whether it was. One of its pages
+    /// must exist.
+    pub fn make_huge(&self, offset: usize) -> bool {
+        self.advise(offset..offset + HUGE_PAGE, libc::MADV_COLLAPSE)
+    }
+
+    fn advise(&self, offsets: Range<usize>, advice: c_int) -> bool {
         // SAFETY: the advice given here changes no contents. It is a hint, so failure is harmless.
-        unsafe { libc::madvise(pointer(self.start + offsets.start), offsets.len(), advice) };
+        unsafe { libc::madvise(pointer(self.start + offsets.start), offsets.len(), advice) == 0 }
     }
 
     /// Moves the pages to `address`, for good.

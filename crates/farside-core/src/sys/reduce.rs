@@ -7,8 +7,9 @@ use std::marker::PhantomData;
 pub trait Fold {
     /// The bytes in one element.
     fn element_size(&self) -> usize;
-    /// Sets each element of `left` to `left op right`. They are of equal length and do not overlap.
-    fn fold(&self, left: Bytes<'_, Write>, right: Bytes<'_, Read>);
+    /// Sets each element of `out` to `left op right`. All are equally long, and `out` either is an
+    /// operand or does not overlap it.
+    fn fold(&self, out: Bytes<'_, Write>, left: Bytes<'_, Read>, right: Bytes<'_, Read>);
 }
 
 /// A function of two elements as a [`Fold`].
@@ -24,28 +25,51 @@ impl<T: Copy, F: Fn(T, T) -> T> Elementwise<T, F> {
     }
 
     #[inline(always)]
-    fn run(&self, left: Bytes<'_, Write>, right: Bytes<'_, Read>) {
-        assert!(left.len() == right.len());
-        let (to, from) = (left.start().cast::<T>(), right.start().cast::<T>());
-        for i in 0..left.len() / size_of::<T>() {
-            // SAFETY: element `i` is inside both ranges, and `new` vouches for its bytes.
+    fn each(&self, out: *mut T, left: *const T, right: *const T, count: usize) {
+        for i in 0..count {
+            // SAFETY: `fold` counted the elements of all three ranges, and `new` vouches for their bytes.
             unsafe {
-                let value = (self.0)(to.add(i).read_unaligned(), from.add(i).read_unaligned());
-                to.add(i).write_unaligned(value);
+                let value = (self.0)(left.add(i).read_unaligned(), right.add(i).read_unaligned());
+                out.add(i).write_unaligned(value);
             }
+        }
+    }
+
+    /// The compiler vectorises a loop whose output is an input only if it can see that.
+    #[inline(always)]
+    fn run(&self, out: *mut T, left: *const T, right: *const T, count: usize) {
+        if left == out {
+            self.each(out, out, right, count);
+        } else if right == out {
+            self.each(out, left, out, count);
+        } else {
+            self.each(out, left, right, count);
         }
     }
 
     #[cfg(target_arch = "x86_64")]
     #[target_feature(enable = "avx2")]
-    fn run_avx2(&self, left: Bytes<'_, Write>, right: Bytes<'_, Read>) {
-        self.run(left, right);
+    fn run_avx2(&self, out: *mut T, left: *const T, right: *const T, count: usize) {
+        self.run(out, left, right, count);
     }
 
     #[cfg(target_arch = "x86_64")]
-    #[target_feature(enable = "avx512f,avx512bw,avx512dq")]
-    fn run_avx512(&self, left: Bytes<'_, Write>, right: Bytes<'_, Read>) {
-        self.run(left, right);
+    #[target_feature(enable = "avx512f,avx512bw,avx512dq,avx512vl")]
+    fn run_avx512(&self, out: *mut T, left: *const T, right: *const T, count: usize) {
+        self.run(out, left, right, count);
+    }
+
+    #[inline(never)]
+    fn run_widest(&self, out: *mut T, left: *const T, right: *const T, count: usize) {
+        #[cfg(target_arch = "x86_64")]
+        match Vectors::detect() {
+            // SAFETY: the CPU has the features.
+            Vectors::Avx512 => return unsafe { self.run_avx512(out, left, right, count) },
+            // SAFETY: the CPU has the feature.
+            Vectors::Avx2 => return unsafe { self.run_avx2(out, left, right, count) },
+            Vectors::Baseline => {}
+        }
+        self.run(out, left, right, count);
     }
 }
 
@@ -54,16 +78,15 @@ impl<T: Copy, F: Fn(T, T) -> T> Fold for Elementwise<T, F> {
         size_of::<T>()
     }
 
-    fn fold(&self, left: Bytes<'_, Write>, right: Bytes<'_, Read>) {
-        #[cfg(target_arch = "x86_64")]
-        match Vectors::detect() {
-            // SAFETY: the CPU has the features.
-            Vectors::Avx512 => return unsafe { self.run_avx512(left, right) },
-            // SAFETY: the CPU has the feature.
-            Vectors::Avx2 => return unsafe { self.run_avx2(left, right) },
-            Vectors::Baseline => {}
+    fn fold(&self, out: Bytes<'_, Write>, left: Bytes<'_, Read>, right: Bytes<'_, Read>) {
+        assert!(left.len() == out.len() && right.len() == out.len());
+        let count = out.len() / size_of::<T>();
+        let [out, left, right] = [out.start(), left.start(), right.start()].map(<*mut u8>::cast);
+        if count == 1 {
+            self.each(out, left, right, 1)
+        } else {
+            self.run_widest(out, left, right, count)
         }
-        self.run(left, right);
     }
 }
 
@@ -83,7 +106,10 @@ impl Vectors {
     #[inline]
     pub fn detect() -> Self {
         #[cfg(target_arch = "x86_64")]
-        if is_x86_feature_detected!("avx512bw") && is_x86_feature_detected!("avx512dq") {
+        if is_x86_feature_detected!("avx512bw")
+            && is_x86_feature_detected!("avx512dq")
+            && is_x86_feature_detected!("avx512vl")
+        {
             return Self::Avx512;
         } else if is_x86_feature_detected!("avx2") {
             return Self::Avx2;
@@ -143,5 +169,18 @@ macro_rules! numbers {
     )*};
 }
 
-numbers!(Self::wrapping_add, Self::wrapping_mul, u8, u16, u32, u64, usize, i8, i16, i32, i64, isize);
+numbers!(
+    Self::wrapping_add,
+    Self::wrapping_mul,
+    u8,
+    u16,
+    u32,
+    u64,
+    usize,
+    i8,
+    i16,
+    i32,
+    i64,
+    isize
+);
 numbers!(std::ops::Add::add, std::ops::Mul::mul, f32, f64);

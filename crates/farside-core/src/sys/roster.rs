@@ -4,7 +4,7 @@ use super::atomic::{AtomicU32, AtomicU64, Ordering::Relaxed};
 use super::bell::Bell;
 use super::clock::now;
 use super::file::SharedFile;
-use super::mapping::{Atomics, SharedArray};
+use super::mapping::{Alignment, Atomics, SharedArray};
 use crate::error::{Result, cannot};
 use crate::pe::Pe;
 use nix::unistd::Pid;
@@ -39,7 +39,7 @@ impl Roster {
     /// Enters this PE as `me` of `size`.
     pub fn join(file: Arc<SharedFile>, me: Pe, size: usize) -> Result<Self> {
         let (mapping, _) = file
-            .map_section(size * size_of::<Entry>(), 1)
+            .map_section(size * size_of::<Entry>(), Alignment::ANY)
             .map_err(cannot("map the node's shared memory"))?;
         file.claim(me.0).map_err(cannot("lock the node's shared memory"))?;
         let entries = SharedArray::<Entry>::from(mapping);

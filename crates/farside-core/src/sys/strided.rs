@@ -26,7 +26,10 @@ impl Blocks {
             let extent = stride.unsigned_abs().checked_mul(count - 1)?.checked_add(block)?;
             (extent <= isize::MAX as usize).then_some(Self { count, block, stride, extent })
         };
-        in_bytes().ok_or(Error::StrideOverflow { count, stride })
+        match in_bytes() {
+            Some(blocks) => Ok(blocks),
+            None => Err(Error::StrideOverflow { count, stride }),
+        }
     }
 
     /// The distance from the lowest byte to past the highest.
@@ -44,7 +47,12 @@ impl Blocks {
 
 /// Copies block by block. Each range is the extent of its blocks, and the blocks are of equal
 /// number and size.
-pub fn copy<A: Access>(to: Bytes<'_, Write>, to_blocks: Blocks, from: Bytes<'_, A>, blocks: Blocks) {
+pub fn copy<A: Access>(
+    to: Bytes<'_, Write>,
+    to_blocks: Blocks,
+    from: Bytes<'_, A>,
+    blocks: Blocks,
+) {
     assert!(to.len() == to_blocks.extent && from.len() == blocks.extent);
     assert!(to_blocks.count == blocks.count && to_blocks.block == blocks.block);
     if [to_blocks.stride, blocks.stride] == [blocks.block as isize; 2] {

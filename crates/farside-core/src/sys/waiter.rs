@@ -21,10 +21,20 @@ pub enum Awaited {
 
 /// What protocols need in order to wait. The models supply their own.
 pub trait Wait {
+    /// Spins for a moment, if that is of use, and returns whether `ready` returned true.
+    fn soon(&self, ready: impl FnMut() -> bool) -> bool;
+    /// Gives the CPU to others until `ready` has returned true.
+    fn eventually(&self, awaited: Awaited, ready: &mut dyn FnMut() -> bool) -> Result<()>;
+    /// Wakes those who wait for this PE, after this thread has written.
+    fn ring_own(&self);
+    /// Wakes the holder of a lock's ticket, after this thread has written.
+    fn ring_turn(&self, ticket: u32);
+
     /// Returns once `ready` has returned true.
-    fn until(&self, awaited: Awaited, ready: impl FnMut() -> bool) -> Result<()>;
-    /// Wakes those who wait for `awaited`, after this thread has written.
-    fn ring(&self, awaited: Awaited);
+    #[inline(always)]
+    fn until(&self, awaited: Awaited, mut ready: impl FnMut() -> bool) -> Result<()> {
+        if self.soon(&mut ready) { Ok(()) } else { self.eventually(awaited, &mut ready) }
+    }
 }
 
 /// Some microseconds: enough to cover a peer that is running.
@@ -99,37 +109,27 @@ impl Waiter {
         Ok(())
     }
 
+    /// Waiters hold consecutive tickets, so each gets a bell to itself.
     #[inline]
-    fn bell(&self, awaited: Awaited) -> Option<&Bell> {
-        match awaited {
-            Awaited::Peer(pe) => Some(self.roster.bell(pe)),
-            // Waiters hold consecutive tickets, so each gets a bell to itself.
-            Awaited::Turn(ticket) => Some(self.roster.bell(Pe(ticket as usize % self.roster.size()))),
-            Awaited::Anyone => None,
-        }
-    }
-
-    #[inline(never)]
-    fn give_way(&self, awaited: Awaited, ready: &mut dyn FnMut() -> bool) -> Result<()> {
-        let mut start = None;
-        let limit = if self.is_crowded() { YIELD_CROWDED } else { YIELD_ALONE };
-        loop {
-            std::thread::yield_now();
-            if ready() {
-                return Ok(());
-            }
-            let start = *start.get_or_insert_with(Instant::now);
-            if start.elapsed() > limit {
-                return self.sleep(awaited, ready, start);
-            }
-        }
+    fn bell_of_turn(&self, ticket: u32) -> &Bell {
+        self.roster.bell(Pe((ticket % self.roster.size() as u32) as usize))
     }
 
     #[cold]
-    fn sleep(&self, awaited: Awaited, ready: &mut dyn FnMut() -> bool, start: Instant) -> Result<()> {
+    fn sleep(
+        &self,
+        awaited: Awaited,
+        ready: &mut dyn FnMut() -> bool,
+        start: Instant,
+    ) -> Result<()> {
         let mut patrol = Patrol::new();
+        let bell = match awaited {
+            Awaited::Peer(pe) => Some(self.roster.bell(pe)),
+            Awaited::Turn(ticket) => Some(self.bell_of_turn(ticket)),
+            Awaited::Anyone => None,
+        };
         loop {
-            let woke_ready = match self.bell(awaited) {
+            let woke_ready = match bell {
                 Some(bell) => bell.sleep_unless(&mut *ready, Patrol::PERIOD),
                 None => {
                     std::thread::sleep(nap(start.elapsed()));
@@ -149,26 +149,44 @@ impl Waiter {
 
 impl Wait for Waiter {
     #[inline(always)]
-    fn until(&self, awaited: Awaited, mut ready: impl FnMut() -> bool) -> Result<()> {
+    fn soon(&self, mut ready: impl FnMut() -> bool) -> bool {
         if ready() {
-            return Ok(());
+            return true;
         }
-        if !self.is_crowded() {
-            for _ in 0..SPINS {
-                std::hint::spin_loop();
-                if ready() {
-                    return Ok(());
-                }
+        // Looking without a pause is slower: it takes the line back while the writer is getting it.
+        for _ in 0..if self.is_crowded() { 0 } else { SPINS } {
+            std::hint::spin_loop();
+            if ready() {
+                return true;
             }
         }
-        self.give_way(awaited, &mut ready)
+        false
     }
 
-    #[inline]
-    fn ring(&self, awaited: Awaited) {
-        if let Some(bell) = self.bell(awaited) {
-            bell.ring();
+    #[inline(never)]
+    fn eventually(&self, awaited: Awaited, ready: &mut dyn FnMut() -> bool) -> Result<()> {
+        let mut start = None;
+        let limit = if self.is_crowded() { YIELD_CROWDED } else { YIELD_ALONE };
+        loop {
+            std::thread::yield_now();
+            if ready() {
+                return Ok(());
+            }
+            let start = *start.get_or_insert_with(Instant::now);
+            if start.elapsed() > limit {
+                return self.sleep(awaited, ready, start);
+            }
         }
+    }
+
+    #[inline(always)]
+    fn ring_own(&self) {
+        self.roster.bell(self.roster.me()).ring();
+    }
+
+    #[inline(always)]
+    fn ring_turn(&self, ticket: u32) {
+        self.bell_of_turn(ticket).ring();
     }
 }
 

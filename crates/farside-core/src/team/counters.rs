@@ -11,7 +11,8 @@ use crate::sys::atomic::{AtomicU64, Ordering::*};
 use crate::sys::waiter::{Awaited, Wait};
 
 /// The counters that each member needs.
-pub const COUNTERS: usize = if cfg!(loom) { 2 } else { MAX_PES.next_power_of_two().ilog2() as usize };
+pub const COUNTERS: usize =
+    if cfg!(loom) { 2 } else { MAX_PES.next_power_of_two().ilog2() as usize };
 
 /// Returns once every member has entered. `counter(rank, k)` is counter `k` of a member.
 pub fn barrier<'a>(
@@ -23,7 +24,7 @@ pub fn barrier<'a>(
     let size = shape.size();
     for k in 0..size.next_power_of_two().ilog2() as usize {
         counter((rank + (1 << k)) % size, k).fetch_add(1, Release); // Pairs with the load below.
-        waiter.ring(Awaited::Peer(shape.pe(rank)));
+        waiter.ring_own();
         let (own, sender) = (counter(rank, k), shape.pe((rank + size - (1 << k)) % size));
         waiter.until(Awaited::Peer(sender), || own.load(Acquire) != 0)?;
         own.fetch_sub(1, Relaxed);

@@ -9,19 +9,19 @@ pub mod tag;
 use crate::error::{Error, Result};
 use crate::pe::Shape;
 use crate::sys::waiter::Wait;
-use node::{Node, Slot};
-use rounds::{Board, Member, Payload, Progress};
+use node::{Boards, Node, Slot};
+use rounds::{Board, Member, Progress};
 use std::hash::BuildHasher;
 use std::sync::Arc;
 use tag::{Kind, Tag};
 
 /// A team that this PE belongs to. One thread at a time makes collective calls on it.
 pub struct Team {
-    node: Arc<Node>,
     shape: Shape,
     rank: usize,
-    /// The slot of each member.
-    slots: Box<[Slot]>,
+    /// This member's slot.
+    slot: Slot,
+    boards: Boards,
     progress: Progress,
 }
 
@@ -29,8 +29,13 @@ impl Team {
     /// A team of all PEs, on a slot that is set aside for it.
     pub fn predefined(node: &Arc<Node>, slot: Slot) -> Self {
         let (size, rank) = (node.waiter.roster().size(), node.waiter.roster().me().0);
-        let (shape, slots) = (Shape::world(size), vec![slot; size].into());
-        Self { node: node.clone(), shape, rank, slots, progress: Progress::default() }
+        Self::new(node, Shape::world(size), rank, |_| slot)
+    }
+
+    fn new(node: &Arc<Node>, shape: Shape, rank: usize, slot_of: impl Fn(usize) -> Slot) -> Self {
+        let boards =
+            Boards::new(node, (0..shape.size()).map(|rank| (shape.pe(rank), slot_of(rank))));
+        Self { shape, rank, slot: slot_of(rank), boards, progress: Progress::default() }
     }
 
     /// Returns once every member has entered. Their earlier writes are then visible.
@@ -46,15 +51,17 @@ impl Team {
         value: [u64; N],
         fold: impl Fn([u64; N], [u64; N]) -> [u64; N],
     ) -> Result<[u64; N]> {
-        let words = |payload: &Payload| std::array::from_fn(|i| payload.0[i]);
-        let mut total = Payload::default();
-        total.0[..N].copy_from_slice(&value);
-        let fold = |left: &mut Payload, right: &Payload| {
-            let folded = fold(words(left), words(right));
-            left.0[..N].copy_from_slice(&folded);
-        };
-        rounds::exchange(self, tag.into(), &mut total, N, fold, |_| {})?;
-        Ok(words(&total))
+        const { assert!(cfg!(loom) || N <= rounds::WORDS) };
+        let mut total = value;
+        rounds::exchange(
+            self,
+            tag.into(),
+            &mut total,
+            N,
+            |left, right| *left = fold(*left, *right),
+            |_| {},
+        )?;
+        Ok(total)
     }
 
     /// Makes a team of the ranks `start + i * stride`. Other members get `None`.
@@ -89,25 +96,21 @@ impl Team {
     fn split(&self, arguments: [isize; 3], shape: Shape) -> Result<Option<Team>> {
         const EXHAUSTED: u64 = u64::MAX;
         let rank = shape.rank_of(self.shape.pe(self.rank));
-        let slot = rank.and_then(|_| self.node.take_slot());
-        let mut highest = Payload::default();
-        highest.0[0] = if rank.is_some() { slot.map_or(EXHAUSTED, u64::from) } else { 0 };
+        let slot = rank.and_then(|_| self.boards.node().take_slot());
+        let mut highest = [if rank.is_some() { slot.map_or(EXHAUSTED, u64::from) } else { 0 }];
         let hasher = std::hash::BuildHasherDefault::<std::hash::DefaultHasher>::default();
         let tag = Tag::new(Kind::Split, hasher.hash_one(arguments) as usize);
-        let higher = |left: &mut Payload, right: &Payload| left.0[0] = left.0[0].max(right.0[0]);
+        let higher = |left: &mut [u64; 1], right: &[u64; 1]| *left = *right.max(left);
         let round = rounds::exchange(self, tag, &mut highest, 1, higher, |_| {})?;
-        if highest.0[0] == EXHAUSTED {
-            slot.into_iter().for_each(|slot| self.node.free_slot(slot));
+        if highest == [EXHAUSTED] {
+            slot.into_iter().for_each(|slot| self.boards.node().free_slot(slot));
             return Err(Error::TooManyTeams);
         }
         let slot_of = |rank| {
             let in_parent = self.shape.rank_of(shape.pe(rank)).expect("it is a subset");
             rounds::posted(self, in_parent, round) as Slot
         };
-        Ok(rank.map(|rank| {
-            let slots = (0..shape.size()).map(slot_of).collect();
-            Self { node: self.node.clone(), shape, rank, slots, progress: Progress::default() }
-        }))
+        Ok(rank.map(|rank| Self::new(self.boards.node(), shape, rank, slot_of)))
     }
 
     /// Destroys a team that came from a split. All members call it.
@@ -119,7 +122,7 @@ impl Team {
 
     /// Destroys a team that came from a split, and that no member is using or will use.
     pub fn abandon(self) {
-        self.node.free_slot(self.slots[self.rank]);
+        self.boards.node().free_slot(self.slot);
     }
 }
 
@@ -136,7 +139,7 @@ impl Member for Team {
 
     #[inline(always)]
     fn board(&self, rank: usize) -> &Board {
-        self.node.board(self.shape.pe(rank), self.slots[rank])
+        self.boards.get(rank)
     }
 
     #[inline(always)]
@@ -146,6 +149,6 @@ impl Member for Team {
 
     #[inline(always)]
     fn waiter(&self) -> &impl Wait {
-        &self.node.waiter
+        &self.boards.node().waiter
     }
 }

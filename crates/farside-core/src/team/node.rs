@@ -5,7 +5,7 @@ use crate::error::{Error, Result};
 use crate::limits::MAX_TEAMS;
 use crate::pe::Pe;
 use crate::sys::file::SharedFile;
-use crate::sys::mapping::{Atomics, SharedArray};
+use crate::sys::mapping::{Alignment, Atomics, SharedArray};
 use crate::sys::roster::Roster;
 use crate::sys::waiter::Waiter;
 use std::sync::{Arc, Mutex, PoisonError};
@@ -36,13 +36,12 @@ impl Node {
         let waiter = Waiter::new(Roster::join(file.clone(), me, size)?);
         let bytes = MAX_TEAMS * size_of::<Board>();
         let no_room = |_| Error::NoAddressSpace { what: "the teams", bytes, pes: size };
-        let boards = file.map_section(bytes * size, 1).map_err(no_room)?.0.into();
+        let boards = file.map_section(bytes * size, Alignment::ANY).map_err(no_room)?.0.into();
         let free = Mutex::new((SHARED + 1..MAX_TEAMS as Slot).rev().collect());
         Ok(Self { waiter, boards, free })
     }
 
-    #[inline(always)]
-    pub(super) fn board(&self, pe: Pe, slot: Slot) -> &Board {
+    fn board(&self, pe: Pe, slot: Slot) -> &Board {
         &self.boards[usize::from(slot) * self.waiter.roster().size() + pe.0]
     }
 
@@ -54,5 +53,31 @@ impl Node {
     pub(super) fn free_slot(&self, slot: Slot) {
         self.board(self.waiter.roster().me(), slot).wipe();
         self.free.lock().unwrap_or_else(PoisonError::into_inner).push(slot);
+    }
+}
+
+/// The boards of one team's members, looked up once.
+pub(super) struct Boards {
+    node: Arc<Node>,
+    /// They live as long as `node`, and are never lent for longer.
+    boards: Box<[&'static Board]>,
+}
+
+impl Boards {
+    pub fn new(node: &Arc<Node>, members: impl Iterator<Item = (Pe, Slot)>) -> Self {
+        // SAFETY: the node's mapping never moves, and `self.node` keeps it for as long as `get` lends.
+        let boards =
+            members.map(|(pe, slot)| unsafe { &*std::ptr::from_ref(node.board(pe, slot)) });
+        Self { node: node.clone(), boards: boards.collect() }
+    }
+
+    #[inline(always)]
+    pub fn node(&self) -> &Arc<Node> {
+        &self.node
+    }
+
+    #[inline(always)]
+    pub fn get(&self, rank: usize) -> &Board {
+        self.boards[rank]
     }
 }

@@ -6,6 +6,8 @@
 //! - A member that has posted round `r` has finished reading all earlier rounds.
 //! - `settled` is a round that every member is known to have posted.
 //! - Round `r` takes the cell of round `r - RING`, and is posted only if that is below `settled`.
+//! - A member rings its bell after a post that others read, before it gives way or returns. It does
+//!   not ring at once, because the bell's fence would keep its reads from overlapping its write.
 //!
 //! An exchange settles its first round. A broadcast waits for the root alone and settles nothing, so
 //! it runs a barrier first when it would leave no room for one.
@@ -17,17 +19,15 @@ use crate::error::{Error, Result};
 use crate::limits::MAX_PES;
 use crate::pe::Shape;
 use crate::sys::atomic::{AtomicU64, Ordering::*};
+use crate::sys::bytes::prefetch;
 use crate::sys::waiter::{Awaited, Wait};
 
 /// The words that one post carries.
 pub const WORDS: usize = if cfg!(loom) { 1 } else { 14 };
 const RING: u64 = if cfg!(loom) { 5 } else { 32 };
-const _: () = assert!(cfg!(loom) || RING > 2 * levels(MAX_PES) as u64);
-
-/// The contents of a post, aligned for any element.
-#[derive(Clone, Copy, Default)]
-#[repr(align(16))]
-pub struct Payload(pub [u64; WORDS]);
+/// The rounds of the largest team's barrier.
+const LEVELS: u64 = levels(if cfg!(loom) { 4 } else { MAX_PES }) as u64;
+const _: () = assert!(RING > 2 * LEVELS);
 
 /// Up to six words share a cache line with the round, and arrive with it.
 #[derive(Default)]
@@ -82,40 +82,47 @@ pub trait Member {
     fn waiter(&self) -> &impl Wait;
 }
 
+/// Starts to fetch the cell of this member's next post. Called early, it hides the work before the
+/// post behind the time that taking the line back from a waiting peer needs anyway.
+#[inline(always)]
+pub fn prepare(member: &impl Member) {
+    prefetch(member.board(member.rank()).cell(member.progress().posted.load(Relaxed) + 1));
+}
+
 /// Returns once every member has entered.
-#[inline]
+#[inline(never)]
 pub fn barrier(member: &impl Member, tag: Tag) -> Result<()> {
-    exchange(member, tag, &mut Payload::default(), 0, |_, _| {}, |_| {}).map(drop)
+    exchange(member, tag, &mut [], 0, |_, _| {}, |_| {}).map(drop)
 }
 
 /// A barrier that also combines the first `words` of every member's `value`, in rank order, and
 /// leaves the total there. `fold` adds its right to its left. `earlier` is given partial totals that
 /// together cover the lower ranks. Returns the round in which the members' own values are posted.
-#[inline]
-pub fn exchange(
+#[inline(always)]
+pub fn exchange<const N: usize>(
     member: &impl Member,
     tag: Tag,
-    value: &mut Payload,
+    value: &mut [u64; N],
     words: usize,
-    mut fold: impl FnMut(&mut Payload, &Payload),
-    mut earlier: impl FnMut(&Payload),
+    mut fold: impl FnMut(&mut [u64; N], &[u64; N]),
+    mut earlier: impl FnMut(&[u64; N]),
 ) -> Result<u64> {
     let (size, rank) = (member.shape().size(), member.rank());
     let first = member.progress().posted.load(Relaxed) + 1;
     for level in 0..levels(size) {
-        let round = post(member, tag, &value.0[..words])?;
+        let round = post(member, tag, &value[..words])?;
         let own = *value;
-        let mut theirs = Payload::default();
         for (index, source) in sources(size, rank, level).enumerate() {
+            let mut part = own;
             if source != rank {
-                read(member, source, round, tag, &mut theirs.0[..words])?;
+                read(member, source, round, tag, &mut part[..words])?;
             }
-            let part = if source == rank { &own } else { &theirs };
             if source < rank {
-                earlier(part);
+                earlier(&part);
             }
-            if index == 0 { *value = *part } else { fold(value, part) }
+            if index == 0 { *value = part } else { fold(value, &part) }
         }
+        member.waiter().ring_own();
     }
     member.progress().settled.store(first, Relaxed);
     Ok(first)
@@ -127,17 +134,17 @@ pub fn posted(member: &impl Member, rank: usize, round: u64) -> u64 {
 }
 
 /// Gives every member the root's `words`. Only the root is waited for.
-#[inline]
+#[inline(always)]
 pub fn broadcast(member: &impl Member, tag: Tag, root: usize, words: &mut [u64]) -> Result<()> {
     let Progress { posted, settled } = member.progress();
-    let needed = posted.load(Relaxed) + 1 + levels(member.shape().size()) as u64;
-    if needed >= settled.load(Relaxed) + RING {
+    if posted.load(Relaxed) + 1 + LEVELS >= settled.load(Relaxed) + RING {
         barrier(member, tag)?;
     }
     if member.rank() == root {
-        post(member, tag, words).map(drop)
+        post(member, tag, words).map(|_| member.waiter().ring_own())
     } else {
-        read(member, root, post(member, tag, &[])?, tag, words)
+        // Only a member that is out of step reads this post.
+        read(member, root, post(member, tag, &[])?, tag, words).map(|()| prepare(member))
     }
 }
 
@@ -151,43 +158,57 @@ pub fn leave(member: &impl Member) -> Result<()> {
 
 #[inline(always)]
 fn post(member: &impl Member, tag: Tag, words: &[u64]) -> Result<u64> {
-    let (board, me) = (member.board(member.rank()), member.shape().pe(member.rank()));
+    let board = member.board(member.rank());
     if board.broken.load(Relaxed) != 0 {
-        return Err(Error::TeamBroken(me));
+        return Err(Error::TeamBroken(member.shape().pe(member.rank())));
     }
     let round = member.progress().posted.load(Relaxed) + 1;
-    member.progress().posted.store(round, Relaxed);
     let cell = board.cell(round);
     cell.words.iter().zip(words).for_each(|(to, &word)| to.store(word, Relaxed));
     cell.tag.store(tag.0, Relaxed);
     cell.round.store(round, Release); // Pairs with the load in `read`.
-    member.waiter().ring(Awaited::Peer(me));
+    member.progress().posted.store(round, Relaxed);
     Ok(round)
 }
 
 #[inline(always)]
-fn read(member: &impl Member, source: usize, round: u64, tag: Tag, words: &mut [u64]) -> Result<()> {
-    let (board, peer) = (member.board(source), member.shape().pe(source));
-    let cell = board.cell(round);
-    // The first load pairs with the store in `post`, the second with the one in `give_up`.
-    let has_posted = || cell.round.load(Acquire) == round;
-    member.waiter().until(Awaited::Peer(peer), || has_posted() || board.broken.load(Acquire) != 0)?;
-    if !has_posted() || cell.tag.load(Relaxed) != tag.0 {
-        return Err(give_up(member, source, round, tag));
+fn read(
+    member: &impl Member,
+    source: usize,
+    round: u64,
+    tag: Tag,
+    words: &mut [u64],
+) -> Result<()> {
+    let cell = member.board(source).cell(round);
+    // The load pairs with the store in `post`.
+    if !member.waiter().soon(|| cell.round.load(Acquire) == round)
+        || cell.tag.load(Relaxed) != tag.0
+    {
+        await_post(member, source, round, tag)?;
     }
     words.iter_mut().zip(&cell.words).for_each(|(word, from)| *word = from.load(Relaxed));
     Ok(())
 }
 
-/// Marks the team broken, so that members who wait for this one get an error instead of a hang.
-#[cold]
-fn give_up(member: &impl Member, source: usize, round: u64, mine: Tag) -> Error {
-    member.board(member.rank()).broken.store(1, Release);
-    member.waiter().ring(Awaited::Peer(member.shape().pe(member.rank())));
-    let (cell, peer) = (member.board(source).cell(round), member.shape().pe(source));
-    if cell.round.load(Acquire) != round {
-        return Error::TeamBroken(peer);
+#[inline(never)]
+fn await_post(member: &impl Member, source: usize, round: u64, tag: Tag) -> Result<()> {
+    let (board, peer) = (member.board(source), member.shape().pe(source));
+    let cell = board.cell(round);
+    let has_posted = || cell.round.load(Acquire) == round;
+    member.waiter().ring_own();
+    // The load of `broken` pairs with the store below.
+    let is_over = &mut || has_posted() || board.broken.load(Acquire) != 0;
+    member.waiter().eventually(Awaited::Peer(peer), is_over)?;
+    let theirs = has_posted().then(|| Tag(cell.tag.load(Relaxed)));
+    if theirs == Some(tag) {
+        return Ok(());
     }
-    let theirs = Tag(cell.tag.load(Relaxed)).to_string();
-    Error::OutOfStep { mine: mine.to_string(), peer, theirs }
+    // Members that wait for this one then get an error instead of a hang.
+    member.board(member.rank()).broken.store(1, Release);
+    member.waiter().ring_own();
+    Err(theirs.map_or(Error::TeamBroken(peer), |theirs| Error::OutOfStep {
+        mine: tag.to_string(),
+        peer,
+        theirs: theirs.to_string(),
+    }))
 }

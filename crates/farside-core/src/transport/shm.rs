@@ -4,7 +4,7 @@
 //! and reads acquire; a fence, a quiet or a put-with-signal supplies the release that they pair with.
 
 use crate::sys::atomic::{AtomicU64, Integer, Ordering, Scalar, Update, fence};
-use crate::sys::bytes::{Access, Bytes, Read, Write};
+use crate::sys::bytes::{Access, Bytes, Read, Write, prefetch};
 use crate::sys::strided::{self, Blocks};
 use std::marker::PhantomData;
 
@@ -199,7 +199,15 @@ impl Operation for Signal {
 
 /// Put-with-signal: whoever sees the signal sees the payload.
 #[inline(always)]
-pub fn put_signal(dest: Bytes<'_, Write>, source: Bytes<'_, Read>, word: Bytes<'_, Write>, signal: Signal) {
+pub fn put_signal(
+    dest: Bytes<'_, Write>,
+    source: Bytes<'_, Read>,
+    word: Bytes<'_, Write>,
+    signal: Signal,
+) {
+    // This line's transfer can then overlap a load that is still in flight.
+    prefetch(dest.start());
+
     dest.copy_from(source);
     signal.send_after_payload(word.atomic::<u64>());
 }
