@@ -1,1 +1,267 @@
+//! Loom models of the protocols. They run the real code, on every interleaving and every weak-memory
+//! outcome that loom explores, so they also cover CPUs that reorder more than x86 does.
+//!
+//! `Plain` stands for memory that PEs copy with ordinary loads and stores: loom fails a model in
+//! which two accesses to it are not ordered. A lost wake-up shows as a deadlock.
 
+use crate::context::watch::{self, Comparison};
+use crate::error::{Error, Result};
+use crate::lock::Lock;
+use crate::pe::Shape;
+use crate::sys::atomic::{AtomicU32, AtomicU64, Ordering::*};
+use crate::sys::bell::Bell;
+use crate::sys::waiter::{Awaited, Wait};
+use crate::team::counters::{self, COUNTERS};
+use crate::team::rounds::{self, Board, Member, Progress};
+use crate::team::tag::{Kind, Tag};
+use crate::transport::shm::{self, Signal};
+use loom::cell::Cell as Plain;
+use std::sync::Arc;
+use std::time::Duration;
+
+/// The shared memory of a model.
+#[derive(Default)]
+struct Node {
+    bells: [Bell; 3],
+    boards: [Board; 3],
+    counters: [[AtomicU64; COUNTERS]; 3],
+    words: [AtomicU64; 2],
+    lock: [AtomicU32; 2],
+    data: [Plain<u64>; 3],
+}
+
+// SAFETY: loom runs one thread at a time, and reports the races that would make this unsound.
+unsafe impl Sync for Node {}
+
+struct Pe {
+    node: Arc<Node>,
+    rank: usize,
+    size: usize,
+    progress: Progress,
+}
+
+/// It never spins, so every wait that is not over at once goes through the bells.
+impl Wait for Pe {
+    fn soon(&self, mut ready: impl FnMut() -> bool) -> bool {
+        ready()
+    }
+
+    fn eventually(&self, awaited: Awaited, ready: &mut dyn FnMut() -> bool) -> Result<()> {
+        let bell = match awaited {
+            Awaited::Peer(pe) => &self.node.bells[pe.0],
+            Awaited::Turn(ticket) => &self.node.bells[ticket as usize % self.size],
+            Awaited::Anyone => {
+                while !ready() {
+                    loom::thread::yield_now();
+                }
+                return Ok(());
+            }
+        };
+        while !bell.sleep_unless(&mut *ready, Duration::MAX) {}
+        Ok(())
+    }
+
+    fn ring_own(&self) {
+        self.node.bells[self.rank].ring();
+    }
+
+    fn ring_turn(&self, ticket: u32) {
+        self.node.bells[ticket as usize % self.size].ring();
+    }
+}
+
+impl Member for Pe {
+    fn shape(&self) -> Shape {
+        Shape::world(self.size)
+    }
+
+    fn rank(&self) -> usize {
+        self.rank
+    }
+
+    fn board(&self, rank: usize) -> &Board {
+        &self.node.boards[rank]
+    }
+
+    fn progress(&self) -> &Progress {
+        &self.progress
+    }
+
+    fn waiter(&self) -> &impl Wait {
+        self
+    }
+}
+
+impl Pe {
+    fn lock(&self) -> Lock<'_> {
+        Lock { address: 0, next: &self.node.lock[0], serving: &self.node.lock[1] }
+    }
+
+    fn wait_for(&self, word: usize, value: u64) -> u64 {
+        let load = || self.node.words[word].load(Acquire);
+        watch::wait_until(self, load, Comparison::AtLeast, value).unwrap()
+    }
+
+    /// Writes this PE's data, and after a `barrier` reads everyone's.
+    fn trade(&self, value: u64, barrier: impl Fn()) {
+        self.node.data[self.rank].set(value);
+        barrier();
+        assert!(self.node.data[..self.size].iter().all(|data| data.get() == value));
+    }
+}
+
+/// Runs `program` on `size` PEs, in every schedule with up to `preemptions`, then `check`.
+fn model(size: usize, preemptions: usize, program: fn(&Pe), check: fn(&Node)) {
+    let mut builder = loom::model::Builder::new();
+    (builder.preemption_bound, builder.max_branches) = (Some(preemptions), 10_000);
+    builder.check(move || {
+        let node = Arc::new(Node::default());
+        let pe = |rank| Pe { node: node.clone(), rank, size, progress: Progress::default() };
+        let others: Vec<_> =
+            (1..size).map(pe).map(|pe| loom::thread::spawn(move || program(&pe))).collect();
+        program(&pe(0));
+        others.into_iter().for_each(|other| other.join().unwrap());
+        check(&node);
+    });
+}
+
+#[test]
+fn a_bell_wakes_every_sleeper_with_several_ringers() {
+    let program = |pe: &Pe| {
+        let (bell, words) = (&pe.node.bells[0], &pe.node.words);
+        // PE 0 wakes PE 1, which wakes PE 2; the first ring may wake both.
+        if pe.rank > 0 {
+            while !bell.sleep_unless(|| words[pe.rank - 1].load(Relaxed) == 1, Duration::MAX) {}
+        }
+        if pe.rank < 2 {
+            words[pe.rank].store(1, Relaxed);
+            bell.ring();
+        }
+    };
+    model(3, 3, program, |node| assert_eq!(node.words[1].load(Relaxed), 1));
+}
+
+#[test]
+fn a_barrier_orders_writes_before_reads_and_reads_before_the_next_writes() {
+    let program = |pe: &Pe| {
+        let barrier = || rounds::barrier(pe, Kind::Barrier.into()).unwrap();
+        pe.trade(1, barrier);
+        barrier();
+        pe.node.data[pe.rank].set(2);
+    };
+    model(2, 4, program, |_| {});
+}
+
+#[test]
+fn an_exchange_of_two_levels_reaches_pes_that_are_not_read_directly() {
+    let program = |pe: &Pe| {
+        pe.trade(1, || {
+            let (mut total, mut below) = ([1 << pe.rank], 0);
+            let add = |left: &mut [u64; 1], right: &[u64; 1]| left[0] += right[0];
+            rounds::exchange(pe, Kind::Scan.into(), &mut total, 1, add, |part| below += part[0])
+                .unwrap();
+            assert_eq!((total, below), ([7], (1 << pe.rank) - 1));
+        });
+    };
+    model(3, 2, program, |_| {});
+}
+
+#[test]
+fn a_root_that_runs_ahead_never_overwrites_an_unread_post() {
+    let program = |pe: &Pe| {
+        for value in 1..=6 {
+            let mut words = [if pe.rank == 0 { value } else { 0 }];
+            rounds::broadcast(pe, Kind::Broadcast.into(), 0, &mut words).unwrap();
+            assert_eq!(words, [value]);
+        }
+    };
+    model(2, 2, program, |_| {});
+}
+
+#[test]
+fn a_board_can_be_wiped_as_soon_as_its_owner_has_left() {
+    let program = |pe: &Pe| {
+        rounds::leave(pe).unwrap();
+        pe.board(pe.rank).wipe();
+    };
+    model(2, 3, program, |_| {});
+}
+
+#[test]
+fn pes_out_of_step_all_get_an_error_and_none_hangs() {
+    let program = |pe: &Pe| {
+        let error = rounds::barrier(pe, Tag::new(Kind::Reduce, pe.rank.min(1))).unwrap_err();
+        assert!(matches!(error, Error::OutOfStep { .. } | Error::TeamBroken(_)));
+    };
+    model(3, 2, program, |_| {});
+}
+
+#[test]
+fn counters_survive_immediate_reuse_and_end_at_zero() {
+    fn barrier(pe: &Pe) {
+        counters::barrier(pe.shape(), pe.rank, pe, |rank, k| &pe.node.counters[rank][k]).unwrap();
+    }
+    let all_zero =
+        |node: &Node| assert!(node.counters.as_flattened().iter().all(|c| c.load(Relaxed) == 0));
+    let twice = |pe: &Pe| {
+        pe.trade(1, || barrier(pe));
+        barrier(pe);
+        pe.node.data[pe.rank].set(2);
+    };
+    model(2, 3, twice, all_zero);
+    model(3, 1, |pe| pe.trade(1, || barrier(pe)), all_zero);
+}
+
+#[test]
+fn a_lock_excludes_and_passes_writes_on() {
+    let program = |pe: &Pe| {
+        if pe.rank != 0 || !pe.lock().try_acquire() {
+            pe.lock().acquire(pe).unwrap();
+        }
+        pe.node.data[0].set(pe.node.data[0].get() + 1);
+        pe.lock().release(pe).unwrap();
+    };
+    model(3, 3, program, |node| assert_eq!(node.data[0].get(), 3));
+}
+
+#[test]
+fn a_signal_brings_the_payload_of_every_sender_that_it_counts() {
+    let program = |pe: &Pe| {
+        if pe.rank == 0 {
+            assert_eq!(pe.wait_for(0, 2), 2);
+            assert_eq!([pe.node.data[1].get(), pe.node.data[2].get()], [7, 7]);
+        } else {
+            pe.node.data[pe.rank].set(7);
+            Signal::Add(1).send_after_payload(&pe.node.words[0]);
+        }
+    };
+    model(3, 4, program, |_| {});
+}
+
+/// PE 0 puts to PE 2, calls `order`, and signals PE 1; PE 1 signals PE 2, which reads.
+fn through_a_third_pe(pe: &Pe, order: fn()) {
+    if pe.rank == 0 {
+        pe.node.data[2].set(7);
+    } else {
+        pe.wait_for(pe.rank - 1, 1);
+    }
+    if pe.rank == 2 {
+        assert_eq!(pe.node.data[2].get(), 7);
+    } else {
+        order();
+        Signal::Set(1).send(&pe.node.words[pe.rank]);
+    }
+}
+
+#[test]
+fn a_fence_or_a_quiet_orders_a_put_before_a_bare_signal() {
+    model(3, 4, |pe| through_a_third_pe(pe, shm::order_writes), |_| {});
+    model(3, 4, |pe| through_a_third_pe(pe, shm::complete_writes), |_| {});
+}
+
+/// It also shows that the models can fail.
+#[test]
+#[should_panic(expected = "Causality violation")]
+fn a_bare_signal_orders_nothing() {
+    model(3, 4, |pe| through_a_third_pe(pe, || {}), |_| {});
+}

@@ -1,0 +1,50 @@
+/* Locks exclude, and serve in the order of arrival. */
+#include "check.h"
+#include <unistd.h>
+
+static long in_statics, total;
+
+static void excludes(long *lock) {
+    total = 0;
+    shmem_barrier_all();
+    for (int round = 0; round < 1000; round++) {
+        if (round % 4) shmem_set_lock(lock);
+        else while (shmem_test_lock(lock)) continue;
+        shmem_long_p(&total, shmem_long_g(&total, 0) + 1, 0);
+        shmem_clear_lock(lock);
+    }
+    shmem_barrier_all();
+    CHECK(shmem_long_g(&total, 0) == 1000 * pes);
+    shmem_barrier_all();
+}
+
+/* The PEs queue from the last down. Only the lock's own word shows when one has joined the queue. */
+static void is_fair(long *lock) {
+    static long turn, served;
+    if (me == 0) CHECK(shmem_test_lock(lock) == 0);
+    shmem_barrier_all();
+    CHECK(shmem_test_lock(lock) == 1);
+    shmem_barrier_all();
+    if (me == 0) {
+        for (int pe = pes - 1; pe > 0; pe--) {
+            long before = shmem_long_atomic_fetch(lock, 0);
+            shmem_long_atomic_set(&turn, 1, pe);
+            shmem_long_wait_until(lock, SHMEM_CMP_NE, before);
+        }
+        usleep(70000); /* They are asleep by now, so they must be woken too. */
+    } else {
+        shmem_long_wait_until(&turn, SHMEM_CMP_EQ, 1);
+        shmem_set_lock(lock);
+        CHECK(shmem_long_atomic_fetch_inc(&served, 0) == pes - 1 - me);
+    }
+    shmem_clear_lock(lock);
+}
+
+int main(void) {
+    start();
+    long *on_heap = shmem_calloc(2, sizeof *on_heap);
+    excludes(&in_statics);
+    excludes(on_heap);
+    is_fair(on_heap + 1);
+    return finish();
+}

@@ -1,0 +1,93 @@
+//! The programs in `conformance/`, which check the library's results.
+
+use farside_tests::{Program, run, source};
+
+fn passes(file: &str, flags: &[&str], sizes: &[usize]) {
+    let program = Program::build(file, flags);
+    for &pes in sizes {
+        assert_eq!(program.run(pes, &[]).succeeds().out, "passed\n");
+    }
+}
+
+/// Two PEs can have a core each, and eleven need a second level in every barrier.
+macro_rules! programs {
+    ($($name:ident $flags:expr),*) => {$(
+        #[test]
+        fn $name() {
+            passes(concat!("conformance/", stringify!($name), ".c"), &$flags, &[1, 2, 3, 4, 11]);
+        }
+    )*};
+}
+
+// The larger programs compile for minutes when optimised.
+programs!(
+    atomics["-O0"], collectives["-O0"], heap[], litmus["-O2"], locks[], reductions["-O0"],
+    rma["-O0"], setup[], statics[], teams[], threads[], waits["-O0"]
+);
+
+#[test]
+fn the_inline_forms_give_the_same_results() {
+    for (name, level) in [("rma", "-Og"), ("atomics", "-Og"), ("litmus", "-O3"), ("setup", "-O2")] {
+        passes(&format!("conformance/{name}.c"), &["--inline", level], &[2, 3]);
+    }
+}
+
+#[test]
+fn static_data_is_symmetric_however_the_program_is_linked() {
+    let mut ways = vec![
+        vec!["-no-pie"],
+        vec!["-static"],
+        vec!["-static-pie"],
+        vec!["-Wl,-z,now"],
+        vec!["-Wl,-z,norelro"],
+        vec!["-fuse-ld=gold"],
+        vec!["--inline", "-no-pie"],
+    ];
+    ways.extend(cfg!(target_arch = "x86_64").then(|| vec!["-mcmodel=medium"]));
+    ways.iter().for_each(|flags| passes("conformance/statics.c", flags, &[3]));
+}
+
+#[test]
+fn address_sanitizer_finds_nothing_to_object_to() {
+    passes("conformance/locks.c", &["-fsanitize=address"], &[2]);
+}
+
+#[test]
+fn a_program_started_alone_is_one_pe() {
+    let program = Program::build("conformance/setup.c", &[]);
+    assert_eq!(run(&mut std::process::Command::new(&program.path)).succeeds().out, "passed\n");
+}
+
+#[test]
+fn hundreds_of_pes_run() {
+    passes("programs/many.c", &[], &[65, 256]);
+}
+
+#[test]
+fn counts_may_pass_two_to_the_31() {
+    passes("programs/large_counts.c", &[], &[2]);
+}
+
+#[test]
+fn the_halo_example_gets_the_right_answer() {
+    let program = Program::build("../examples/halo.c", &[]);
+    for pes in [1, 2, 7] {
+        assert!(program.run(pes, &["50", "300"]).succeeds().out.ends_with(", correct\n"));
+    }
+    program.run(3, &["2"]).ends_with(2, &["usage"]);
+}
+
+#[test]
+fn each_row_of_the_memory_model_has_its_litmus_test() {
+    let read = |path| std::fs::read_to_string(source(path)).unwrap();
+    let (page, program) = (read("../docs/memory-model.md"), read("conformance/litmus.c"));
+    let mut rows: Vec<_> = page
+        .lines()
+        .filter_map(|line| Some(line.strip_suffix("` |")?.rsplit_once('`')?.1))
+        .collect();
+    let list = program.split_once("rows[])(void) = {").unwrap().1.split_once('}').unwrap().0;
+    let mut tests: Vec<_> = list.split([',', ' ', '\n']).filter(|name| !name.is_empty()).collect();
+    rows.sort();
+    tests.sort();
+    assert_eq!(rows, tests);
+}

@@ -1,0 +1,71 @@
+//! Each mistake ends the job with a message that names the PE, the routine and the value.
+
+use farside_tests::Program;
+
+#[rustfmt::skip]
+const MESSAGES: &[(&str, &[&str])] = &[
+    ("p_before_init", &["PE ", "shmem_long_p: called before shmem_init"]),
+    ("malloc_before_init", &["PE ", "shmem_malloc: called before shmem_init"]),
+    ("fence_before_init", &["PE ", "shmem_fence: called before shmem_init"]),
+    ("my_pe_before_init", &["PE ", "shmem_my_pe: called before shmem_init"]),
+    ("finalize_before_init", &["PE ", "shmem_finalize: called before shmem_init"]),
+    ("after_finalize", &["PE ", "shmem_long_g: called after shmem_finalize"]),
+    ("forked", &["PE 2: shmem_long_p: this process was forked"]),
+    ("unequal_malloc", &["PE ", "shmem_malloc: this PE asked for", "00 bytes, but PE ", "00 bytes"]),
+    ("unequal_free", &["PE ", "this PE asked", "but PE"]),
+    ("unequal_reduce", &["PE ", "shmem_long_sum_reduce", "a reduction of", "a reduction of"]),
+    ("unequal_root", &["PE ", "shmem_long_broadcast", "from root", "from root"]),
+    ("lone_malloc", &["PE ", "this PE is in a", "but PE ", "is in a"]),
+    ("pe_too_high", &["PE 2: shmem_long_p: pe 3 is out of range", "0 to 2"]),
+    ("pe_negative", &["PE 2: shmem_getmem: pe -1 is out of range"]),
+    ("pe_outside_team", &["PE 2: shmem_ctx_long_atomic_inc: pe 1 is out of range", "0 to 0"]),
+    ("pe_in_quiet", &["PE 2: shmem_pe_quiet: pe 3 is out of range"]),
+    ("pe_long_double", &["PE 2: shmem_longdouble_p: pe 70000 is out of range"]),
+    ("root", &["PE 2: shmem_long_broadcast: PE_root 1 is out of range"]),
+    ("stack", &["PE 2: shmem_long_p: dest 0x", "is on the stack; use shmem_malloc"]),
+    ("private", &["PE 2: shmem_long_get: source 0x", "neither the symmetric heap"]),
+    ("null", &["PE 2: shmem_long_put: dest 0x0 is null"]),
+    ("constant", &["PE 2: shmem_long_p: dest 0x", "is read-only"]),
+    ("peer_address", &["PE 2: shmem_long_p: dest 0x", "shmem_ptr"]),
+    ("past_heap", &["PE 2: shmem_long_put: dest 0x", "72 bytes runs past the end of the symmetric heap"]),
+    ("past_statics", &["PE 2: shmem_long_iput: dest 0x", "past the end of static data"]),
+    ("count_overflow", &["PE 2: shmem_long_put: dest 0x", "past the end"]),
+    ("signal_on_stack", &["PE 2: shmem_long_put_signal: sig_addr 0x", "on the stack"]),
+    ("wait_on_stack", &["PE 2: shmem_long_wait_until: ivar 0x", "on the stack"]),
+    ("lock_on_stack", &["PE 2: shmem_set_lock: lock 0x", "on the stack"]),
+    ("reduce_on_stack", &["PE 2: shmem_long_sum_reduce: dest 0x", "on the stack"]),
+    ("psync_on_stack", &["PE 2: shmem_barrier: pSync 0x", "on the stack"]),
+    ("misaligned_atomic", &["PE 2: shmem_long_atomic_add: dest 0x", "4 is misaligned", "multiple of 8"]),
+    ("misaligned_signal", &["PE 2: shmem_signal_set: sig_addr 0x", "1 is misaligned"]),
+    ("misaligned_wait", &["PE 2: shmem_int_test: ivar 0x", "2 is misaligned"]),
+    ("comparison", &["PE 2: shmem_long_test: cmp 42"]),
+    ("signal_operator", &["PE 2: shmem_long_put_signal: sig_op 42"]),
+    ("alignment", &["PE 2: shmem_align: alignment 24"]),
+    ("free_inside", &["PE 2: shmem_free: 0x", "not the start of a live block"]),
+    ("stale_team", &["PE 2: shmem_team_sync: team 0x", "destroyed"]),
+    ("stale_context", &["PE 2: shmem_ctx_long_p: context 0x", "destroyed"]),
+    ("invalid_team", &["PE 2: shmem_team_sync", "SHMEM_TEAM_INVALID"]),
+    ("invalid_context", &["PE 2: shmem_ctx_long_p", "SHMEM_CTX_INVALID"]),
+    ("destroy_world", &["PE 2: shmem_team_destroy", "cannot be destroyed"]),
+    ("unheld_lock", &["PE 2: shmem_clear_lock: the lock at 0x", "not held"]),
+    ("active_set", &["PE 2: shmem_barrier: PE_start 0, logPE_stride 1 and PE_size 3"]),
+    ("not_in_set", &["PE 2: shmem_barrier", "not in the active set"]),
+];
+
+fn every_mistake_is_named(flags: &[&str]) {
+    let program = Program::build("programs/mistakes.c", flags);
+    program.run(3, &["none"]).succeeds();
+    for (mistake, words) in MESSAGES {
+        program.run(3, &[mistake]).ends_with(1, words);
+    }
+}
+
+#[test]
+fn through_the_library() {
+    every_mistake_is_named(&[]);
+}
+
+#[test]
+fn through_the_inline_forms() {
+    every_mistake_is_named(&["--inline"]);
+}

@@ -1,0 +1,135 @@
+//! The wrappers, the headers, the libraries and the build-system files.
+
+use farside_tests::{Program, oshrun, prefix, run, shell, source, tool};
+use std::collections::BTreeSet;
+
+#[test]
+fn the_headers_are_clean_in_every_language_and_compiler() {
+    let directory = tempfile::tempdir().unwrap();
+    let file = directory.path().join("headers.c");
+    let includes = "#include <pshmem.h>\n#include <mpp/shmemx.h>\n#include <mpp/pshmem.h>\n";
+    std::fs::write(&file, format!("{includes}float I;\nshmem_ctx_t ctx = SHMEM_CTX_DEFAULT;\n"))
+        .unwrap();
+    for compiler in ["gcc", "clang"] {
+        for (language, standard) in
+            [("c", "c99"), ("c", "c11"), ("c", "c2x"), ("c++", "c++11"), ("c++", "c++20")]
+        {
+            for mode in ["-O0", "--inline"] {
+                let mut command = tool("oshcc");
+                command.env("FARSIDE_CC", compiler).args([
+                    mode,
+                    "-x",
+                    language,
+                    &format!("-std={standard}"),
+                ]);
+                command.args([
+                    "-Wall",
+                    "-Wextra",
+                    "-Wpedantic",
+                    "-Wshadow",
+                    "-Wconversion",
+                    "-Werror",
+                    "-fsyntax-only",
+                ]);
+                assert_eq!(run(command.arg(&file)).succeeds().err, "");
+            }
+        }
+    }
+}
+
+#[test]
+fn cxx_programs_get_overloads_and_complex_reductions() {
+    for (compiler, mode) in [("g++", "-O0"), ("g++", "--inline"), ("clang++", "--inline")] {
+        let program = Program::build_with(compiler, "programs/overloads.cpp", &[mode]);
+        assert_eq!(program.run(3, &[]).succeeds().out, "passed\n");
+    }
+}
+
+#[test]
+fn inline_accesses_do_not_call_the_library() {
+    let directory = tempfile::tempdir().unwrap();
+    let file = directory.path().join("inline.c");
+    let text = "#include <shmem.h>\n#include <stdlib.h>\nstatic long word;\n\
+        void pshmem_long_p(long *d, long v, int pe) { (void)d, (void)v, exit(5 + pe); }\n\
+        int main(void) { shmem_init(); long *h = shmem_malloc(8); shmem_p(h, 2, 0); shmem_p(&word, 3, 0);\n\
+        if (*h + word == 5) shmem_p(h, 0, 1); }\n";
+    std::fs::write(&file, text).unwrap();
+    for compiler in ["gcc", "clang"] {
+        let script = r#"oshcc --inline "$0" -o "$0.out" && "$0.out""#;
+        // Only the put to a PE that does not exist reaches the library's routine.
+        run(shell(script).arg(&file).env("FARSIDE_CC", compiler)).ends_with(6, &[]);
+    }
+}
+
+#[test]
+fn a_tool_can_replace_routines_in_both_libraries() {
+    let archive = prefix().join("lib/libshmem.a");
+    for flags in [&[][..], &[archive.to_str().unwrap()], &["-static"]] {
+        assert_eq!(
+            Program::build("programs/profiled.c", flags).run(2, &[]).succeeds().out,
+            "passed\n"
+        );
+    }
+}
+
+#[test]
+fn the_library_exports_what_the_headers_declare_and_no_more() {
+    let names = |script: &str| -> BTreeSet<String> {
+        run(shell(script).current_dir(prefix())).succeeds().out.lines().map(String::from).collect()
+    };
+    let exported = names("nm -D --defined-only -j lib/libshmem.so");
+    let mut declared =
+        names(r"sed -n 's/^FARSIDE_API [^(]*[ *]\([a-z_0-9]*\)(.*/\1/p' include/*.h");
+    // OpenSHMEM 1.6, the two of `local_complete`, and Sandia OpenSHMEM's; each with its twin.
+    assert_eq!(declared.len(), 2 * (1788 + 2 + 115 + 172 + 1));
+    declared.insert("farside_address_map_v1".into());
+    assert_eq!(exported.symmetric_difference(&declared).collect::<Vec<_>>(), [""; 0]);
+}
+
+#[test]
+fn a_shared_object_can_bring_the_library_in_late() {
+    let plugin = Program::build("programs/plugin.c", &["-DPLUGIN", "-shared", "-fPIC"]);
+    let host = plugin.directory.path().join("host");
+    run(shell(r#"cc -Wall -Wextra -Werror "$0" -o "$1" -ldl"#)
+        .arg(source("programs/plugin.c"))
+        .arg(&host))
+    .succeeds();
+    assert_eq!(run(oshrun(2).arg(&host).arg(&plugin.path)).succeeds().out, "passed\n");
+}
+
+#[test]
+fn the_wrappers_answer_what_build_systems_ask() {
+    let oshcc = |words: &[&str]| run(tool("oshcc").args(words)).succeeds().out;
+    assert!(oshcc(&["--help"]).contains("--inline"));
+    assert_eq!(oshcc(&["--version"]), run(&mut shell("cc --version")).out);
+    oshcc(&["-v"]);
+    assert!(
+        oshcc(&["--showme", "a b.c"]).contains("-pthread") && oshcc(&["-show"]).contains("-lshmem")
+    );
+    assert!(!oshcc(&["--showme", "-c", "a.c"]).contains("-lshmem"));
+    run(tool("oshc++").arg("a.cpp").env("FARSIDE_CXX", "missing -m64"))
+        .ends_with(1, &["missing", "FARSIDE_CXX"]);
+}
+
+#[test]
+fn a_moved_installation_works_with_the_wrapper_pkg_config_and_cmake() {
+    let directory = tempfile::tempdir().unwrap();
+    let project = "cmake_minimum_required(VERSION 3.16)\nproject(halo C)\nfind_package(Farside 0.1 REQUIRED)\n\
+        add_executable(shared halo.c)\ntarget_link_libraries(shared Farside::shmem m)\n\
+        add_executable(static halo.c)\ntarget_link_libraries(static Farside::shmem_static)\n";
+    std::fs::write(directory.path().join("CMakeLists.txt"), project).unwrap();
+    let script = r#"set -e
+        cp -a "$0" "odd place, this"; cp "$1" .
+        "odd place, this/bin/oshcc" halo.c -o wrapped
+        ldd wrapped | grep -q "odd place, this/lib"
+        "odd place, this/bin/oshrun" -n 2 ./wrapped 20 20
+        mv "odd place, this" moved
+        cc halo.c -o configured $(PKG_CONFIG_PATH=$PWD/moved/lib/pkgconfig pkg-config --cflags --libs farside) -lm
+        { cmake -B build -DCMAKE_PREFIX_PATH=$PWD/moved && cmake --build build; } >&2
+        for program in ./configured build/shared build/static; do moved/bin/oshrun -n 2 $program 20 20; done"#;
+    let outcome = run(shell(script)
+        .arg(prefix())
+        .arg(source("../examples/halo.c"))
+        .current_dir(directory.path()));
+    assert_eq!(outcome.succeeds().out.matches(", correct").count(), 4);
+}
