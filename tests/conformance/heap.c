@@ -82,8 +82,18 @@ static void large_blocks_come_back_zeroed_and_aligned(void) {
     }
 }
 
+/* A mistake, but one that other libraries let pass, so programs that make it exist. */
+static void a_small_overrun_of_the_last_block_goes_through(void) {
+    long *block = shmem_malloc(sizeof *block), values[4] = {1, 2, 3, 4};
+    shmem_long_put(block, values, 4, next);
+    shmem_barrier_all();
+    CHECK(shmem_long_g(block + 3, next) == 4);
+    shmem_free(block);
+}
+
 int main(void) {
     start();
+    a_small_overrun_of_the_last_block_goes_through();
     random_calls();
     blocks_are_ready_on_return();
     what_cannot_be_had_is_null_everywhere();

@@ -45,7 +45,7 @@ int main(int argc, char **argv) {
         if (IS("null")) shmem_long_put(NULL, on_stack, 1, 0);
         if (IS("constant")) shmem_long_p((long *)&constant, 1, 0);
         if (IS("peer_address")) shmem_long_p(shmem_ptr(block, 0), 1, 0);
-        if (IS("past_heap")) shmem_long_put(block, on_stack, 9, 0);
+        if (IS("past_heap")) shmem_long_put(block, on_stack, 1 << 20, 0);
         if (IS("past_statics")) shmem_long_iput(words, on_stack, 1 << 20, 1, 2, 0);
         if (IS("count_overflow")) shmem_long_put(block, on_stack, (1ul << 61) + 1, 0);
         if (IS("signal_on_stack")) shmem_long_put_signal(block, words, 1, (uint64_t *)on_stack, 1, SHMEM_SIGNAL_SET, 0);

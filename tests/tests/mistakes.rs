@@ -27,7 +27,7 @@ const MESSAGES: &[(&str, &[&str])] = &[
     ("null", &["PE 2: shmem_long_put: dest 0x0 is null"]),
     ("constant", &["PE 2: shmem_long_p: dest 0x", "is read-only"]),
     ("peer_address", &["PE 2: shmem_long_p: dest 0x", "shmem_ptr"]),
-    ("past_heap", &["PE 2: shmem_long_put: dest 0x", "72 bytes runs past the end of the symmetric heap"]),
+    ("past_heap", &["PE 2: shmem_long_put: dest 0x", "8388608 bytes runs past the end of the symmetric heap"]),
     ("past_statics", &["PE 2: shmem_long_iput: dest 0x", "past the end of static data"]),
     ("count_overflow", &["PE 2: shmem_long_put: dest 0x", "past the end"]),
     ("signal_on_stack", &["PE 2: shmem_long_put_signal: sig_addr 0x", "on the stack"]),

@@ -6,7 +6,7 @@
 use crate::error::{Error, Result};
 use crate::memory::Memory;
 use crate::memory::allocator::{Allocator, GRANULE};
-use crate::memory::backing::Backing;
+use crate::memory::backing::{Backing, CHUNK};
 use crate::memory::region::Region;
 use crate::pe::Pe;
 use crate::sys::bytes::{Read, Write};
@@ -192,7 +192,7 @@ impl Heap<'_> {
             self.ledger.backing.zero(region, block.clone());
         }
         // A peer may use the block as soon as it returns, so this comes before the last barrier.
-        self.memory.extend_heap(block.end);
+        self.memory.extend_heap(block.end.next_multiple_of(CHUNK));
         if zeroed || missing > 0 {
             let failed = self.ledger.backing.reserve(region, block.clone()).is_err();
             let [failures] = self.world.combine(Kind::Heap, [failed.into()], |[a], [b]| [a + b])?;

@@ -53,7 +53,7 @@ impl AddressMap {
     /// Enters these addresses of a region. While calls are running, they may only grow at the end.
     pub(super) fn set(&self, column: Column, region: &Region, addresses: Range<usize>) {
         let twins = self.twins[..region.pes()].iter().map(|row| &row[column as usize]);
-        if self.is_active() && twins.clone().all(|twin| twin.len.load(Relaxed) == addresses.len()) {
+        if twins.clone().next_back().is_some_and(|last| last.len.load(Relaxed) == addresses.len()) {
             return;
         }
         self.starts[column as usize].store(addresses.start, Relaxed);

@@ -18,7 +18,8 @@ use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 /// The symmetric regions, as one PE sees them.
 pub struct Memory {
     heap: Region,
-    /// No block of the heap has ever ended beyond this offset.
+    /// The end of the last chunk that a block has ever reached. Accesses are checked against this and
+    /// not against blocks, which is cheap, and lets through the small overruns of existing programs.
     heap_extent: AtomicUsize,
     /// `None` if the PEs run different programs.
     statics: Option<Statics>,
