@@ -1,4 +1,4 @@
-//! Generates the exports, and compiles the little that Rust cannot express.
+//! Generates the exports and the headers, and compiles the little that Rust cannot express.
 
 use std::path::PathBuf;
 
@@ -7,6 +7,14 @@ fn main() -> std::io::Result<()> {
     for (name, text) in farside_shmem_table::exports() {
         std::fs::write(out.join(name), text)?;
     }
+    // A crate that depends on this one finds the headers in `DEP_SHMEM_INCLUDE`.
+    let include = out.join("include");
+    for (name, text) in farside_shmem_table::headers() {
+        let path = include.join(name);
+        std::fs::create_dir_all(path.parent().expect("it is under include"))?;
+        std::fs::write(path, text)?;
+    }
+    println!("cargo::metadata=include={}", include.display());
     println!("cargo::rerun-if-changed=src/long_double.c");
     cc::Build::new()
         .file("src/long_double.c")

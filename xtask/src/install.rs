@@ -83,7 +83,7 @@ fn with_weak_routines(built: &Path) -> Result<Vec<u8>> {
 }
 
 /// Renames a new file into place, which leaves running jobs their old one.
-fn replace(path: &Path, bytes: &[u8], mode: u32) -> Result<()> {
+pub(crate) fn replace(path: &Path, bytes: &[u8], mode: u32) -> Result<()> {
     if fs::read(path).is_ok_and(|old| old == bytes) {
         return Ok(());
     }

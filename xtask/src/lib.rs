@@ -1,6 +1,7 @@
 //! The project's own tasks. The tests use them too, to get an installation.
 
-mod command;
+pub mod bench;
+pub mod command;
 pub mod install;
 pub mod run;
 pub mod test;

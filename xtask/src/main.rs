@@ -14,12 +14,14 @@ enum Task {
         /// The number of PEs
         #[arg(short = 'n', value_name = "N", default_value = "4")]
         pes: String,
-        /// A C or C++ source file
+        /// A C, C++ or Rust source file
         file: PathBuf,
         /// The program's arguments
         #[arg(trailing_var_arg = true, allow_hyphen_values = true)]
         arguments: Vec<OsString>,
     },
+    /// Measure Farside beside the bare hardware, and beside other libraries
+    Bench(xtask::bench::Options),
     /// Set up what the tests need, then lint and test
     Test,
     /// Install the commands, headers and libraries; the tree can be moved afterwards
@@ -33,6 +35,7 @@ enum Task {
 fn main() -> ExitCode {
     let outcome = match Task::parse() {
         Task::Run { pes, file, arguments } => xtask::run::run(&pes, &file, &arguments),
+        Task::Bench(options) => xtask::bench::bench(&options),
         Task::Test => xtask::test::test(),
         Task::Install { prefix } => xtask::install::install(&prefix),
     };

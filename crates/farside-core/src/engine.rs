@@ -3,7 +3,7 @@
 use crate::boot::Seat;
 use crate::config::Config;
 use crate::error::{Error, Result};
-use crate::heap::{Heap, Layout, Ledger};
+use crate::heap::{Heap, Layout, Ledger, Released};
 use crate::memory::Memory;
 use crate::memory::region::Region;
 use crate::memory::statics::{Statics, hull};
@@ -32,6 +32,8 @@ pub struct Engine {
     pub shared: Team,
     node: Arc<Node>,
     ledger: Mutex<Ledger>,
+    /// The blocks that this PE has finished with, and that its peers may not have.
+    pub released: Released,
 }
 
 impl Engine {
@@ -44,7 +46,8 @@ impl Engine {
         node.waiter.count_cpus();
         let (heap, layout) = map_heap(&file, &world, config.heap_size)?;
         let (memory, shared) = (Memory::new(heap, statics), Team::predefined(&node, node::SHARED));
-        Ok(Self { config, memory, layout, world, shared, node, ledger: Ledger::new(layout).into() })
+        let (ledger, released) = (Ledger::new(layout).into(), Released::default());
+        Ok(Self { config, memory, layout, world, shared, node, ledger, released })
     }
 
     /// This PE.
@@ -62,26 +65,20 @@ impl Engine {
     /// The heap, for one collective call on the world team.
     pub fn heap(&self) -> Heap<'_> {
         let ledger = self.ledger.lock().unwrap_or_else(PoisonError::into_inner);
-        Heap { ledger, memory: &self.memory, world: &self.world }
+        Heap { ledger, released: &self.released, memory: &self.memory, world: &self.world }
     }
 
     /// Frees every block of the heap. No PE may be using any.
     pub fn clear_heap(&self) {
-        self.heap().ledger.clear(self.memory.heap());
+        self.heap().clear();
     }
-}
-
-/// The least and the greatest of the PEs' figures.
-fn extremes(world: &Team, figure: usize) -> Result<[usize; 2]> {
-    let fold = |a: [u64; 2], b: [u64; 2]| [a[0].min(b[0]), a[1].max(b[1])];
-    Ok(world.combine(Kind::Init, [figure as u64; 2], fold)?.map(|figure| figure as usize))
 }
 
 /// Different programs have no symmetric variables, so they get no region for them.
 fn map_statics(file: &Arc<SharedFile>, world: &Team) -> Result<Option<Statics>> {
     let segments = executable::segments();
     let (bytes, pes) = (hull(&segments).len(), world.shape().size());
-    if extremes(world, bytes)? != [bytes; 2] {
+    if world.extremes(Kind::Init, bytes)? != [bytes; 2] {
         return Ok(None);
     }
     let region = Region::map(file, Pe(world.rank()), pes, bytes, 1)
@@ -98,18 +95,18 @@ fn map_heap(
 ) -> Result<(Region, Layout)> {
     const SMALLEST: usize = 2 << 20;
     let pes = world.shape().size();
-    let asked = extremes(world, asked.map_or(0, |size| size + 1))?[1].checked_sub(1);
+    let asked = world.extremes(Kind::Init, asked.map_or(0, |size| size + 1))?[1].checked_sub(1);
     // Half of a limited address space is left for the program, and a quarter of an unlimited one
     // is enough for any job.
     let room = address_space_left().map_or(1 << 45, |left| left / 2).min(file.room());
     let mut size = match asked {
         Some(size) => size,
-        None => extremes(world, total_memory().min(room / pes).max(SMALLEST))?[0],
+        None => world.extremes(Kind::Init, total_memory().min(room / pes).max(SMALLEST))?[0],
     };
     loop {
         let (layout, end) = (Layout::new(size), file.end());
         let region = Region::map(file, Pe(world.rank()), pes, layout.stride(), layout.align);
-        let [all_mapped, _] = extremes(world, region.is_ok().into())?;
+        let [all_mapped, _] = world.extremes(Kind::Init, region.is_ok().into())?;
         match region {
             Ok(region) if all_mapped == 1 => return Ok((region, layout)),
             _ if asked.is_none() && size / 2 >= SMALLEST => size /= 2,

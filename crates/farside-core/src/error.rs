@@ -34,10 +34,13 @@ pub enum Error {
     NotSymmetric { argument: &'static str, address: usize, place: &'static str },
     #[error("{argument} {address:#x} plus {bytes} bytes runs past the end of {region}")]
     PastTheEnd { argument: &'static str, address: usize, bytes: usize, region: &'static str },
-    #[error("{argument} {address:#x} is misaligned; an atomic access needs a multiple of {align}")]
+    #[error("{argument} {address:#x} is misaligned; this access needs a multiple of {align}")]
     Misaligned { argument: &'static str, address: usize, align: usize },
     #[error("{count} blocks at a stride of {stride} span more than the address space")]
     StrideOverflow { count: usize, stride: isize },
+
+    #[error("dest has room for {room} bytes, but the PEs bring {bytes}")]
+    DestTooShort { room: usize, bytes: usize },
 
     #[error("{0:#x} is not the start of a live block of the symmetric heap")]
     NotAllocated(usize),

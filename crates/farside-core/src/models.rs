@@ -4,7 +4,7 @@
 //! `Plain` stands for memory that PEs copy with ordinary loads and stores: loom fails a model in
 //! which two accesses to it are not ordered. A lost wake-up shows as a deadlock.
 
-use crate::context::watch::{self, Comparison};
+use crate::context::watch;
 use crate::error::{Error, Result};
 use crate::lock::Lock;
 use crate::pe::Shape;
@@ -99,7 +99,7 @@ impl Pe {
 
     fn wait_for(&self, word: usize, value: u64) -> u64 {
         let load = || self.node.words[word].load(Acquire);
-        watch::wait_until(self, load, Comparison::AtLeast, value).unwrap()
+        watch::wait_until(self, load, |seen| seen >= value).unwrap()
     }
 
     /// Writes this PE's data, and after a `barrier` reads everyone's.
@@ -183,6 +183,19 @@ fn a_board_can_be_wiped_as_soon_as_its_owner_has_left() {
     let program = |pe: &Pe| {
         rounds::leave(pe).unwrap();
         pe.board(pe.rank).wipe();
+    };
+    model(2, 3, program, |_| {});
+}
+
+#[test]
+fn a_retired_board_is_wiped_only_after_its_last_reader() {
+    let program = |pe: &Pe| {
+        pe.trade(1, || rounds::barrier(pe, Kind::Barrier.into()).unwrap());
+        rounds::retire(pe);
+        if pe.board(pe.rank).is_deserted(pe.size) {
+            pe.board(pe.rank).wipe();
+            pe.node.data[pe.rank].set(2);
+        }
     };
     model(2, 3, program, |_| {});
 }

@@ -128,16 +128,26 @@ pub fn end_others(status: i32) {
 
 /// Reports what went wrong in `routine` on this PE.
 pub fn report(routine: &str, problem: &dyn Display) {
-    let me = engine().map_or_else(boot::expected_pe, Engine::me);
-    say(format_args!("{me}: {routine}: {problem}"));
+    say(format_args!("{}: {routine}: {problem}", me()));
+}
+
+/// The PE that this process is or will be.
+pub fn me() -> Pe {
+    engine().map_or_else(boot::expected_pe, Engine::me)
 }
 
 /// Reports a mistake that the program cannot recover from, and ends the job.
 #[cold]
 pub fn fail(routine: &str, problem: &dyn Display) -> ! {
+    fail_with(1, routine, problem)
+}
+
+/// The same, with another status.
+#[cold]
+pub fn fail_with(status: i32, routine: &str, problem: &dyn Display) -> ! {
     report(routine, problem);
-    end_others(1);
-    stdio::flush_and_exit(1)
+    end_others(status);
+    stdio::flush_and_exit(status)
 }
 
 thread_local!(static SNAPSHOT: Cell<Option<Snapshot>> = const { Cell::new(None) });

@@ -116,6 +116,8 @@ impl Call {
 
     /// This call's context, for an operation that the fast path has passed up.
     pub fn checked_context(self) -> Context<'static> {
+        // Rust code in this process may have grown the heap.
+        state::refresh_maps(self.engine());
         let context = self.context_or_invalid();
         context.unwrap_or_else(|| self.fail("the context is SHMEM_CTX_INVALID"))
     }

@@ -3,7 +3,7 @@
 use crate::call::Call;
 use crate::state;
 use farside_core::error::{Error, Result};
-use farside_core::heap::Heap;
+use farside_core::heap::{Heap, Purpose};
 use farside_core::pe::Pe;
 use farside_core::transport::shm;
 use std::ptr::null_mut;
@@ -23,16 +23,16 @@ fn block(call: Call, request: impl FnOnce(&mut Heap) -> Result<usize>) -> *mut u
     null_mut()
 }
 
-fn allocate(call: Call, size: usize, alignment: usize, zeroed: bool) -> *mut u8 {
+fn allocate(call: Call, size: usize, alignment: usize, purpose: Purpose) -> *mut u8 {
     if size == 0 {
         call.engine();
         return null_mut();
     }
-    block(call, |heap| heap.allocate(size, alignment, zeroed))
+    block(call, |heap| heap.allocate(size, alignment, purpose))
 }
 
 pub fn malloc(call: Call, size: usize) -> *mut u8 {
-    allocate(call, size, 1, false)
+    allocate(call, size, 1, Purpose::Bytes)
 }
 
 /// All of the heap suits atomics and signals, so the hints change nothing.
@@ -41,11 +41,11 @@ pub fn malloc_with_hints(call: Call, size: usize, _hints: i64) -> *mut u8 {
 }
 
 pub fn calloc(call: Call, count: usize, size: usize) -> *mut u8 {
-    allocate(call, count.saturating_mul(size), 1, true)
+    allocate(call, count.saturating_mul(size), 1, Purpose::Zeroed)
 }
 
 pub fn align(call: Call, alignment: usize, size: usize) -> *mut u8 {
-    allocate(call, size, alignment, false)
+    allocate(call, size, alignment, Purpose::Bytes)
 }
 
 pub fn realloc(call: Call, address: *mut u8, size: usize) -> *mut u8 {

@@ -59,12 +59,9 @@ pub fn wait<T: Integer>(
     value: T,
 ) -> T {
     let word = words(call, argument, address, 1);
-    call.must(watch::wait_until(
-        call.engine().waiter(),
-        move || word.load(),
-        comparison(call, cmp),
-        value,
-    ))
+    let comparison = comparison(call, cmp);
+    let passes = move |seen| comparison.holds(seen, value);
+    call.must(watch::wait_until(call.engine().waiter(), move || word.load(), passes))
 }
 
 pub fn wait_until<T: Integer>(call: Call, address: *mut T, cmp: i32, value: T) {

@@ -1,8 +1,11 @@
-//! How a process finds its job: alone, or through a launcher that speaks PMI-1.
+//! How a process finds its job: alone, through a launcher that speaks PMI-1, or from its parent.
 
 mod handoff;
+mod inherited;
 mod pmi;
 pub mod wire;
+
+pub use inherited::bequeath;
 
 use crate::error::{Error, Result, cannot};
 use crate::limits::MAX_PES;
@@ -51,7 +54,8 @@ impl Launcher {
         const KEY: &str = "farside-node";
         let create = || SharedFile::create().map_err(cannot("create shared memory"));
         let Some(pmi) = &self.0 else {
-            return Ok(Seat { me: Pe(0), size: 1, file: create()? });
+            let alone = || Ok(Seat { me: Pe(0), size: 1, file: create()? });
+            return inherited::seat()?.map_or_else(alone, Ok);
         };
         let (me, size) = match (number("PMI_RANK")?, number("PMI_SIZE")?) {
             (_, Some(size)) if size > MAX_PES => return Err(Error::TooManyPes(size)),

@@ -9,5 +9,5 @@ mod movement;
 mod reduction;
 
 pub use group::{ActiveSet, Group, SYNC_WORDS};
-pub use movement::{alltoall, alltoall_strided, broadcast, collect, fcollect};
-pub use reduction::{Reach, reduce};
+pub use movement::{alltoall, alltoall_strided, broadcast, broadcast_private, collect, fcollect};
+pub use reduction::{Reach, reduce, reduce_private};

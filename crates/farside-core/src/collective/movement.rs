@@ -33,6 +33,17 @@ pub fn broadcast(
     }
 }
 
+/// The same for private bytes that fit `N` words, in place. The root exists.
+#[inline(always)]
+pub fn broadcast_private<const N: usize>(
+    team: &Team,
+    value: Bytes<Write>,
+    root: usize,
+) -> Result<()> {
+    let tag = Tag::new(Kind::Broadcast, value.len()).from_root(root);
+    by_post::<N>(team, tag, root, Some(value), value.readable(), 0..value.len())
+}
+
 /// Broadcasts the bytes at these offsets, which fit `N` words.
 #[inline(always)]
 fn by_post<const N: usize>(

@@ -14,7 +14,7 @@ use crate::team::rounds::{self, WORDS};
 use crate::team::tag::{Kind, Tag};
 use std::mem::MaybeUninit;
 
-/// Which members' elements go into a member's result. A scan's operator must be commutative.
+/// Which members' elements go into a member's result.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Reach {
     /// All.
@@ -34,13 +34,29 @@ pub fn reduce(
     fold: &dyn Fold,
     reach: Reach,
 ) -> Result<()> {
-    let tag = Tag::new(if reach == Reach::All { Kind::Reduce } else { Kind::Scan }, source.len());
+    let tag = tag(reach, source.len());
     match group {
         Group::Team(team) if source.len() == 8 => {
             by_post::<1>(team, tag, dest.local(), source.local(), fold, reach)
         }
         _ => reduce_bytes(group, tag, dest, source, fold, reach),
     }
+}
+
+/// The same for private bytes that fit `N` words, in place.
+#[inline(always)]
+pub fn reduce_private<const N: usize>(
+    team: &Team,
+    value: Bytes<Write>,
+    fold: &dyn Fold,
+    reach: Reach,
+) -> Result<()> {
+    by_post::<N>(team, tag(reach, value.len()), value, value.readable(), fold, reach)
+}
+
+#[inline(always)]
+fn tag(reach: Reach, len: usize) -> Tag {
+    Tag::new(if reach == Reach::All { Kind::Reduce } else { Kind::Scan }, len)
 }
 
 #[inline(never)]
@@ -88,7 +104,10 @@ fn by_post<const N: usize>(
     let mut prefix = (reach == Reach::Inclusive).then_some(total);
     rounds::exchange(team, tag, &mut total, len.div_ceil(8), add, |part| match &mut prefix {
         _ if reach == Reach::All => {}
-        Some(prefix) => add(prefix, part),
+        Some(prefix) => {
+            let nearer = std::mem::replace(prefix, *part);
+            add(prefix, &nearer);
+        }
         None => prefix = Some(*part),
     })?;
     if reach != Reach::All {

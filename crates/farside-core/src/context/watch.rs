@@ -32,35 +32,30 @@ impl Comparison {
     }
 }
 
-/// Waits until what `load` returns compares so with `value`, and returns that very load.
+/// Waits until what `load` returns `passes`, and returns that very load.
 #[inline(always)]
-pub fn wait_until<T: Ord + Copy>(
+pub fn wait_until<T: Copy>(
     waiter: &impl Wait,
     load: impl Fn() -> T,
-    comparison: Comparison,
-    value: T,
+    passes: impl Fn(T) -> bool,
 ) -> Result<T> {
     #[inline(never)]
-    fn eventually<T: Ord + Copy>(
+    fn eventually<T: Copy>(
         waiter: &impl Wait,
         load: impl Fn() -> T,
-        comparison: Comparison,
-        value: T,
+        passes: impl Fn(T) -> bool,
     ) -> Result<T> {
-        let mut seen = value;
-        waiter.eventually(Awaited::Anyone, &mut || {
-            seen = load();
-            comparison.holds(seen, value)
-        })?;
-        Ok(seen)
+        let mut seen = None;
+        waiter.eventually(Awaited::Anyone, &mut || passes(*seen.insert(load())))?;
+        Ok(seen.expect("the wait has loaded"))
     }
     // A variable of its own, which stays in a register.
-    let mut seen = value;
-    let passed = waiter.soon(|| {
-        seen = load();
-        comparison.holds(seen, value)
-    });
-    if passed { Ok(seen) } else { eventually(waiter, load, comparison, value) }
+    let mut seen = None;
+    let passed = waiter.soon(|| passes(*seen.insert(load())));
+    match seen {
+        Some(seen) if passed => Ok(seen),
+        _ => eventually(waiter, load, passes),
+    }
 }
 
 /// Conditions on the elements of an array, some of which may be left out.

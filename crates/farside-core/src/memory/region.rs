@@ -1,6 +1,6 @@
 //! A region: equal parts of the node's file, one for each PE, all mapped at a fixed stride.
 
-use crate::pe::Pe;
+use crate::pe::{Pe, Shape};
 use crate::sys::bytes::{Access, Bytes, Read};
 use crate::sys::file::SharedFile;
 use crate::sys::mapping::{Alignment, Mapping, Sharing, map_over};
@@ -166,6 +166,32 @@ impl<'a, A: Access> Span<'a, A> {
     #[inline]
     pub fn is_empty(&self) -> bool {
         self.len == 0
+    }
+
+    /// The PEs that have it.
+    #[inline]
+    pub fn world(&self) -> Shape {
+        Shape::world(self.pes)
+    }
+
+    /// This PE.
+    #[inline]
+    pub fn owner(&self) -> Pe {
+        self.me
+    }
+
+    /// The `len` bytes from `offset` on. Panics if they are not all inside.
+    #[inline]
+    pub fn part(&self, offset: usize, len: usize) -> Self {
+        assert!(offset <= self.len && len <= self.len - offset);
+        Self { local: self.local + offset, first: self.first + offset, len, ..*self }
+    }
+
+    /// The same object, for reading.
+    #[inline]
+    pub fn readable(&self) -> Span<'a, Read> {
+        let Self { local, first, stride, len, me, pes, .. } = *self;
+        Span { local, first, stride, len, me, pes, region: PhantomData }
     }
 
     /// The object on this PE, at the address that the program knows.

@@ -6,6 +6,7 @@
 //! new bytes, as it would from a network card, and nothing worse.
 
 use super::atomic::Scalar;
+use bytemuck::Pod;
 use std::marker::PhantomData;
 
 /// Whether a range may be written.
@@ -106,8 +107,8 @@ impl<'a> Bytes<'a, Read> {
 impl<'a> Bytes<'a, Write> {
     /// The memory of a private slice.
     #[inline(always)]
-    pub fn of_mut<T: Scalar>(slice: &'a mut [T]) -> Self {
-        // SAFETY: the borrow is exclusive, and any bits make a scalar.
+    pub fn of_mut<T: Pod>(slice: &'a mut [T]) -> Self {
+        // SAFETY: the borrow is exclusive, and any bits make plain data.
         unsafe { Self::new(slice.as_mut_ptr().cast(), size_of_val(slice)) }
     }
 

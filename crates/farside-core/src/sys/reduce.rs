@@ -2,6 +2,7 @@
 
 use super::bytes::{Bytes, Read, Write};
 use std::marker::PhantomData;
+use std::sync::atomic::{Ordering, compiler_fence};
 
 /// Combines arrays element by element.
 pub trait Fold {
@@ -24,27 +25,46 @@ impl<T: Copy, F: Fn(T, T) -> T> Elementwise<T, F> {
         Self(operator, PhantomData)
     }
 
+    /// Folds `count` elements, `N` at a time, and returns how many that covered.
     #[inline(always)]
-    fn each(&self, out: *mut T, left: *const T, right: *const T, count: usize) {
-        for i in 0..count {
+    fn each<const N: usize>(
+        &self,
+        out: *mut T,
+        left: *const T,
+        right: *const T,
+        count: usize,
+    ) -> usize {
+        let (out, left, right) =
+            (out.cast::<[T; N]>(), left.cast::<[T; N]>(), right.cast::<[T; N]>());
+        for i in 0..count / N {
             // SAFETY: `fold` counted the elements of all three ranges, and `new` vouches for their bytes.
             unsafe {
-                let value = (self.0)(left.add(i).read_unaligned(), right.add(i).read_unaligned());
-                out.add(i).write_unaligned(value);
+                let (mut values, right) =
+                    (left.add(i).read_unaligned(), right.add(i).read_unaligned());
+                // The operator may be a user's, and must not see an operand change under a peer's put.
+                compiler_fence(Ordering::Acquire);
+                for k in 0..N {
+                    values[k] = (self.0)(values[k], right[k]);
+                }
+                out.add(i).write_unaligned(values);
             }
         }
+        count / N * N
     }
 
-    /// The compiler vectorises a loop whose output is an input only if it can see that.
+    /// Batches of 64 bytes are what the compiler turns into vector instructions.
     #[inline(always)]
     fn run(&self, out: *mut T, left: *const T, right: *const T, count: usize) {
-        if left == out {
-            self.each(out, out, right, count);
-        } else if right == out {
-            self.each(out, left, out, count);
-        } else {
-            self.each(out, left, right, count);
-        }
+        let done = match size_of::<T>() {
+            1 => self.each::<64>(out, left, right, count),
+            2 => self.each::<32>(out, left, right, count),
+            3..8 => self.each::<16>(out, left, right, count),
+            8..16 => self.each::<8>(out, left, right, count),
+            16 => self.each::<4>(out, left, right, count),
+            _ => 0,
+        };
+        let (left, right) = (left.wrapping_add(done), right.wrapping_add(done));
+        self.each::<1>(out.wrapping_add(done), left, right, count - done);
     }
 
     #[cfg(target_arch = "x86_64")]
@@ -83,9 +103,9 @@ impl<T: Copy, F: Fn(T, T) -> T> Fold for Elementwise<T, F> {
         let count = out.len() / size_of::<T>();
         let [out, left, right] = [out.start(), left.start(), right.start()].map(<*mut u8>::cast);
         if count == 1 {
-            self.each(out, left, right, 1)
+            self.each::<1>(out, left, right, 1);
         } else {
-            self.run_widest(out, left, right, count)
+            self.run_widest(out, left, right, count);
         }
     }
 }

@@ -64,6 +64,12 @@ impl Team {
         Ok(total)
     }
 
+    /// The least and the greatest of the members' figures.
+    pub fn extremes(&self, tag: impl Into<Tag>, figure: usize) -> Result<[usize; 2]> {
+        let fold = |a: [u64; 2], b: [u64; 2]| [a[0].min(b[0]), a[1].max(b[1])];
+        Ok(self.combine(tag, [figure as u64; 2], fold)?.map(|figure| figure as usize))
+    }
+
     /// Makes a team of the ranks `start + i * stride`. Other members get `None`.
     pub fn split_strided(&self, start: isize, stride: isize, size: isize) -> Result<Option<Team>> {
         let bad = Error::BadSubset { start, stride, size, of: self.shape.size() };
@@ -94,6 +100,14 @@ impl Team {
 
     /// All members call it with the same `arguments`, and with equal or disjoint shapes.
     fn split(&self, arguments: [isize; 3], shape: Shape) -> Result<Option<Team>> {
+        match self.try_split(arguments, shape) {
+            // That was a barrier, so the teams that these members have retired are now free.
+            Err(Error::TooManyTeams) => self.try_split(arguments, shape),
+            outcome => outcome,
+        }
+    }
+
+    fn try_split(&self, arguments: [isize; 3], shape: Shape) -> Result<Option<Team>> {
         const EXHAUSTED: u64 = u64::MAX;
         let rank = shape.rank_of(self.shape.pe(self.rank));
         let slot = rank.and_then(|_| self.boards.node().take_slot());
@@ -118,6 +132,12 @@ impl Team {
         rounds::leave(&self)?;
         self.abandon();
         Ok(())
+    }
+
+    /// Gives up a team that came from a split, without waiting. It is destroyed once all members have.
+    pub fn retire(self) {
+        rounds::retire(&self);
+        self.boards.node().retire_slot(self.slot, self.shape.size());
     }
 
     /// Destroys a team that came from a split, and that no member is using or will use.

@@ -28,6 +28,8 @@ pub struct Node {
     /// Slot by slot, so that the boards of one team tend to share page tables.
     boards: SharedArray<Board>,
     free: Mutex<Vec<Slot>>,
+    /// Slots that peers may still be reading, each with its team's size.
+    retired: Mutex<Vec<(Slot, usize)>>,
 }
 
 impl Node {
@@ -38,7 +40,7 @@ impl Node {
         let no_room = |_| Error::NoAddressSpace { what: "the teams", bytes, pes: size };
         let boards = file.map_section(bytes * size, Alignment::ANY).map_err(no_room)?.0.into();
         let free = Mutex::new((SHARED + 1..MAX_TEAMS as Slot).rev().collect());
-        Ok(Self { waiter, boards, free })
+        Ok(Self { waiter, boards, free, retired: Mutex::default() })
     }
 
     fn board(&self, pe: Pe, slot: Slot) -> &Board {
@@ -46,7 +48,17 @@ impl Node {
     }
 
     pub(super) fn take_slot(&self) -> Option<Slot> {
+        let me = self.waiter.roster().me();
+        let mut retired = self.retired.lock().unwrap_or_else(PoisonError::into_inner);
+        let deserted =
+            retired.extract_if(.., |(slot, size)| self.board(me, *slot).is_deserted(*size));
+        deserted.for_each(|(slot, _)| self.free_slot(slot));
         self.free.lock().unwrap_or_else(PoisonError::into_inner).pop()
+    }
+
+    /// Frees a slot once all `size` members of its team have retired.
+    pub(super) fn retire_slot(&self, slot: Slot, size: usize) {
+        self.retired.lock().unwrap_or_else(PoisonError::into_inner).push((slot, size));
     }
 
     /// Frees a slot whose board no peer is reading.

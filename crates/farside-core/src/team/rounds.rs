@@ -43,10 +43,17 @@ struct Cell {
 #[repr(C)]
 pub struct Board {
     ring: [Cell; RING as usize],
-    /// Set once the owner has found the team out of step. It then posts no more.
-    broken: AtomicU64,
+    /// `BROKEN` or `RETIRED` once the owner will post no more.
+    closed: AtomicU64,
+    /// The members that have retired.
+    retired: AtomicU64,
     farewell: [AtomicU64; COUNTERS],
 }
+
+/// The owner has found the team out of step.
+const BROKEN: u64 = 1;
+/// The owner has given the team up.
+const RETIRED: u64 = 2;
 
 impl Board {
     #[inline(always)]
@@ -57,7 +64,13 @@ impl Board {
     /// Readies it for another team. No peer may be reading it.
     pub fn wipe(&self) {
         self.ring.iter().for_each(|cell| cell.round.store(0, Relaxed));
-        self.broken.store(0, Relaxed);
+        self.closed.store(0, Relaxed);
+        self.retired.store(0, Relaxed);
+    }
+
+    /// Whether all `size` members have retired, so that none will touch it again.
+    pub fn is_deserted(&self, size: usize) -> bool {
+        self.retired.load(Acquire) == size as u64 // Pairs with the addition in `retire`.
     }
 }
 
@@ -97,7 +110,8 @@ pub fn barrier(member: &impl Member, tag: Tag) -> Result<()> {
 
 /// A barrier that also combines the first `words` of every member's `value`, in rank order, and
 /// leaves the total there. `fold` adds its right to its left. `earlier` is given partial totals that
-/// together cover the lower ranks. Returns the round in which the members' own values are posted.
+/// together cover the lower ranks, the nearest first. Returns the round in which the members' own
+/// values are posted.
 #[inline(always)]
 pub fn exchange<const N: usize>(
     member: &impl Member,
@@ -110,15 +124,15 @@ pub fn exchange<const N: usize>(
     let (size, rank) = (member.shape().size(), member.rank());
     let first = member.progress().posted.load(Relaxed) + 1;
     for level in 0..levels(size) {
+        let tag = tag.at_level(level);
         let round = post(member, tag, &value[..words])?;
         let own = *value;
         for (index, source) in sources(size, rank, level).enumerate() {
             let mut part = own;
             if source != rank {
                 read(member, source, round, tag, &mut part[..words])?;
-            }
-            if source < rank {
-                earlier(&part);
+            } else if index > 0 {
+                earlier(value);
             }
             if index == 0 { *value = part } else { fold(value, &part) }
         }
@@ -156,10 +170,18 @@ pub fn leave(member: &impl Member) -> Result<()> {
     counters::barrier(member.shape(), member.rank(), member.waiter(), counter)
 }
 
+/// Gives the team up without waiting. Members that go on with it get an error.
+pub fn retire(member: &impl Member) {
+    member.board(member.rank()).closed.store(RETIRED, Release); // Pairs with `await_post`.
+    member.waiter().ring_own();
+    (0..member.shape().size())
+        .for_each(|rank| _ = member.board(rank).retired.fetch_add(1, Release));
+}
+
 #[inline(always)]
 fn post(member: &impl Member, tag: Tag, words: &[u64]) -> Result<u64> {
     let board = member.board(member.rank());
-    if board.broken.load(Relaxed) != 0 {
+    if board.closed.load(Relaxed) != 0 {
         return Err(Error::TeamBroken(member.shape().pe(member.rank())));
     }
     let round = member.progress().posted.load(Relaxed) + 1;
@@ -196,19 +218,20 @@ fn await_post(member: &impl Member, source: usize, round: u64, tag: Tag) -> Resu
     let cell = board.cell(round);
     let has_posted = || cell.round.load(Acquire) == round;
     member.waiter().ring_own();
-    // The load of `broken` pairs with the store below.
-    let is_over = &mut || has_posted() || board.broken.load(Acquire) != 0;
+    // The load of `closed` pairs with the store below.
+    let is_over = &mut || has_posted() || board.closed.load(Acquire) != 0;
     member.waiter().eventually(Awaited::Peer(peer), is_over)?;
     let theirs = has_posted().then(|| Tag(cell.tag.load(Relaxed)));
     if theirs == Some(tag) {
         return Ok(());
     }
     // Members that wait for this one then get an error instead of a hang.
-    member.board(member.rank()).broken.store(1, Release);
+    member.board(member.rank()).closed.store(BROKEN, Release);
     member.waiter().ring_own();
-    Err(theirs.map_or(Error::TeamBroken(peer), |theirs| Error::OutOfStep {
-        mine: tag.to_string(),
-        peer,
-        theirs: theirs.to_string(),
-    }))
+    let theirs = match theirs {
+        Some(theirs) => theirs.to_string(),
+        None if board.closed.load(Relaxed) == RETIRED => Tag::from(Kind::Destroy).to_string(),
+        None => return Err(Error::TeamBroken(peer)),
+    };
+    Err(Error::OutOfStep { mine: tag.to_string(), peer, theirs })
 }

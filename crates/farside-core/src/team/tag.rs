@@ -18,10 +18,12 @@ pub enum Kind {
     Alltoall,
     Reduce,
     Scan,
+    Local,
+    LocalEnd,
 }
 
 /// For each kind, what to call it and whether its figure counts bytes.
-const DESCRIPTIONS: [(&str, bool); Kind::Scan as usize + 1] = [
+const DESCRIPTIONS: [(&str, bool); Kind::LocalEnd as usize + 1] = [
     ("init", false),
     ("finalize", false),
     ("a barrier", false),
@@ -34,9 +36,12 @@ const DESCRIPTIONS: [(&str, bool); Kind::Scan as usize + 1] = [
     ("an alltoall", true),
     ("a reduction", true),
     ("a scan", true),
+    ("the start of a local phase", false),
+    ("the end of a local phase", false),
 ];
 
-/// A kind, a 44-bit figure and a 16-bit root, which all members of a team must agree on.
+/// What all members of a team must agree on. From the lowest bit: a kind in 5 bits, a level in 3,
+/// a root in 16, and a figure in 40.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Tag(pub(super) u64);
 
@@ -44,13 +49,20 @@ impl Tag {
     /// A call of this kind, with a figure such as its length in bytes.
     #[inline]
     pub fn new(kind: Kind, figure: usize) -> Self {
-        Self((figure as u64) << 20 | kind as u64)
+        Self((figure as u64) << 24 | kind as u64)
     }
 
     /// The same call, from a root of this rank.
     #[inline]
     pub fn from_root(self, root: usize) -> Self {
-        Self(self.0 | u64::from((root as u16).wrapping_add(1)) << 4)
+        Self(self.0 | u64::from((root as u16).wrapping_add(1)) << 8)
+    }
+
+    /// The same call, at one level of an exchange. Without it, a member that is a level behind in
+    /// a like call would pass for one that has heard from its whole block.
+    #[inline]
+    pub(super) fn at_level(self, level: usize) -> Self {
+        Self(self.0 | (level as u64) << 5)
     }
 }
 
@@ -63,14 +75,14 @@ impl From<Kind> for Tag {
 
 impl fmt::Display for Tag {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let (name, in_bytes) = DESCRIPTIONS.get(self.0 as usize & 15).unwrap_or(&("a call", false));
+        let (name, in_bytes) = DESCRIPTIONS.get(self.0 as usize & 31).unwrap_or(&("a call", false));
         write!(f, "{name}")?;
-        match self.0 >> 20 {
+        match self.0 >> 24 {
             bytes if *in_bytes => write!(f, " of {bytes} bytes")?,
             0 => {}
             figure => write!(f, " (arguments {figure:#x})")?,
         }
-        match ((self.0 >> 4) as u16).checked_sub(1) {
+        match ((self.0 >> 8) as u16).checked_sub(1) {
             Some(root) => write!(f, " from root {root}"),
             None => Ok(()),
         }

@@ -3,19 +3,26 @@
 //! Invariant: every PE's allocator has seen the same calls. Each call first compares the PEs'
 //! requests, and changes nothing unless they are equal and memory can back the block on all of them.
 
+mod request;
+
+pub use request::Purpose;
+
 use crate::error::{Error, Result};
 use crate::memory::Memory;
 use crate::memory::allocator::{Allocator, GRANULE};
 use crate::memory::backing::{Backing, CHUNK};
 use crate::memory::region::Region;
-use crate::pe::Pe;
+
 use crate::sys::bytes::{Read, Write};
 use crate::sys::capacity::available_memory;
 use crate::sys::mapping::HUGE_PAGE;
 use crate::team::Team;
 use crate::team::rounds::Member;
-use crate::team::tag::Kind;
+use crate::team::tag::{Kind, Tag};
+use request::Request;
+use std::collections::BTreeSet;
 use std::ops::Range;
+use std::sync::{Mutex, MutexGuard, PoisonError};
 
 /// A block of at least a cache line starts on one.
 const CACHE_LINE: usize = 64;
@@ -60,52 +67,40 @@ impl Ledger {
     pub fn new(layout: Layout) -> Self {
         Self { layout, allocator: Allocator::new(layout.capacity), backing: Backing::default() }
     }
-
-    /// Frees every block and all their memory. No PE may be using any.
-    pub fn clear(&mut self, heap: &Region) {
-        self.backing.trim(heap, 0..usize::MAX);
-        *self = Self::new(self.layout);
-    }
 }
 
-/// A call, as words that PEs compare: its kind and two arguments.
-#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-struct Request([u64; 3]);
+/// The addresses of blocks that are to be freed once every PE has released them.
+#[derive(Default)]
+pub struct Released(Mutex<BTreeSet<usize>>);
 
-impl Request {
-    const ALLOCATE: u64 = 0;
-    const ALLOCATE_ZEROED: u64 = 1;
-    const RESIZE: u64 = 2;
-    const FREE: u64 = 3;
+impl Released {
+    /// Says that this PE will not use the block at `address` again. It waits for nobody.
+    pub fn insert(&self, address: usize) {
+        self.addresses().insert(address);
+    }
 
-    fn describe(self) -> String {
-        let [kind, size, other] = self.0;
-        let zeroed = if kind == Self::ALLOCATE_ZEROED { " zeroed" } else { "" };
-        match kind {
-            Self::FREE => format!("to free the block at offset {other:#x}"),
-            Self::RESIZE => format!("to resize the block at offset {other:#x} to {size} bytes"),
-            _ if other <= GRANULE as u64 => format!("for {size}{zeroed} bytes"),
-            _ => format!("for {size}{zeroed} bytes aligned to {other}"),
-        }
+    fn addresses(&self) -> MutexGuard<'_, BTreeSet<usize>> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }
 
 /// The heap, held for one collective call. Each call is a barrier of the world team.
 pub struct Heap<'a> {
-    pub(crate) ledger: std::sync::MutexGuard<'a, Ledger>,
+    pub(crate) ledger: MutexGuard<'a, Ledger>,
+    pub(crate) released: &'a Released,
     pub(crate) memory: &'a Memory,
     pub(crate) world: &'a Team,
 }
 
 impl Heap<'_> {
-    /// Returns the address of a new block of `size` bytes, which is not 0.
-    pub fn allocate(&mut self, size: usize, align: usize, zeroed: bool) -> Result<usize> {
+    /// Returns the address of a new block of `size` bytes.
+    pub fn allocate(&mut self, size: usize, align: usize, purpose: Purpose) -> Result<usize> {
         if !align.is_power_of_two() {
             return Err(Error::BadAlignment(align));
         }
-        let kind = if zeroed { Request::ALLOCATE_ZEROED } else { Request::ALLOCATE };
-        let request = Request([kind, size as u64, align.max(GRANULE) as u64]);
-        let block = self.claim(request, size, self.find(size, align), zeroed)?;
+        let (request, zeroed) =
+            (Request::allocate(purpose, size, align), purpose != Purpose::Bytes);
+        let block = self.claim(request, size, self.find(size.max(1), align), zeroed)?;
         self.ledger.allocator.take(block.clone());
         Ok(self.region().start() + block.start)
     }
@@ -114,7 +109,7 @@ impl Heap<'_> {
     /// On error the block is as it was.
     pub fn resize(&mut self, address: usize, size: usize) -> Result<usize> {
         let old = self.block(address)?;
-        let request = Request([Request::RESIZE, size as u64, old.start as u64]);
+        let request = Request::resize(old.start, size);
         let in_place = self.ledger.allocator.find_in_place(old.clone(), size);
         let new =
             self.claim(request, size, in_place.or_else(|| self.find(size, GRANULE)), false)?;
@@ -135,10 +130,35 @@ impl Heap<'_> {
     /// Frees the block at `address`.
     pub fn free(&mut self, address: usize) -> Result<()> {
         let block = self.block(address)?;
-        self.agree(Request([Request::FREE, 0, block.start as u64]), u64::MAX)?;
+        Request::free(block.start).agree(self.world, u64::MAX)?;
         self.ledger.allocator.give_back(block.clone());
         self.trim(block);
         Ok(())
+    }
+
+    /// Frees the blocks that every PE has released.
+    pub fn free_released(&mut self) -> Result<()> {
+        const NONE: usize = usize::MAX;
+        let (start, mut from) = (self.region().start(), 0);
+        loop {
+            let next = self.released.addresses().range(start + from..).next().copied();
+            let offset = next.map_or(NONE, |address| address - start);
+            match self.world.extremes(Tag::new(Kind::Heap, 1), offset)? {
+                [_, NONE] => return Ok(()),
+                [least, greatest] if least < greatest => from = greatest,
+                _ => {
+                    self.free(start + offset)?;
+                    self.released.addresses().remove(&(start + offset));
+                }
+            }
+        }
+    }
+
+    /// Frees every block and all their memory. No PE may be using any.
+    pub(crate) fn clear(&mut self) {
+        self.ledger.backing.trim(self.memory.heap(), 0..usize::MAX);
+        *self.ledger = Ledger::new(self.ledger.layout);
+        self.released.addresses().clear();
     }
 
     fn region(&self) -> &Region {
@@ -177,7 +197,7 @@ impl Heap<'_> {
         let missing = block.clone().map_or(0, |block| self.ledger.backing.missing(block));
         // Committing more than there is would not fail: it would wake the out-of-memory killer.
         let available = if missing > 0 { available_memory() as u64 } else { u64::MAX };
-        let available = self.agree(request, available)? as usize;
+        let available = request.agree(self.world, available)? as usize;
         let refusal = |reason| Err(Error::OutOfMemory { bytes, reason });
         let Some(block) = block else {
             let Layout { capacity, align } = self.ledger.layout;
@@ -202,30 +222,5 @@ impl Heap<'_> {
             }
         }
         Ok(block)
-    }
-
-    /// Checks that all PEs make this request, and returns the least of their `figure`s.
-    fn agree(&self, request: Request, figure: u64) -> Result<u64> {
-        let ([kind, size, other], me) = (request.0, self.world.rank() as u64);
-        // The least request with its PE, the greatest with its PE, and the figure.
-        let mine = [kind, size, other, me, kind, size, other, me, figure];
-        let all = self.world.combine(Kind::Heap, mine, |mut left, right| {
-            if right[..4] < left[..4] {
-                left[..4].copy_from_slice(&right[..4]);
-            }
-            if right[4..8] > left[4..8] {
-                left[4..8].copy_from_slice(&right[4..8]);
-            }
-            left[8] = left[8].min(right[8]);
-            left
-        })?;
-        for &[kind, size, other, pe] in all.as_chunks().0 {
-            let theirs = Request([kind, size, other]);
-            if theirs != request {
-                let (mine, theirs) = (request.describe(), theirs.describe());
-                return Err(Error::UnequalRequests { mine, peer: Pe(pe as usize), theirs });
-            }
-        }
-        Ok(all[8])
     }
 }

@@ -1,0 +1,179 @@
+//! Arrays and cells, and the local phase in which an array is a real slice.
+//!
+//! Invariant: while a PE has lent an array's elements, every PE holds its own `Array` exclusively.
+//! The phase lies between two barriers that name the array, and every way to reach a twin borrows it.
+
+use crate::block::{Block, LINE, element_size};
+use crate::element::RemoteCell;
+use crate::error::{InRoutine, Result};
+use crate::panic;
+use crate::remote::Remote;
+use crate::slice::Slice;
+use bytemuck::Pod;
+use farside_core::engine::Engine;
+use farside_core::heap::Purpose;
+use farside_core::team::tag::{Kind, Tag};
+use std::fmt;
+use std::marker::PhantomData;
+use std::ops::RangeBounds;
+
+/// An array of which every PE has its own copy. It comes from [`Job::array`](crate::Job::array).
+///
+/// Peers may be writing it, so it does not dereference to a slice. Use puts and gets, or a
+/// [local phase](crate::Job::local).
+///
+/// Dropping it waits for nobody. Its memory is freed at the first allocation after every PE has
+/// dropped it, or at once by [`Job::free`](crate::Job::free).
+///
+/// ```
+/// # farside::run(|job| {
+/// let names = job.array::<usize>(job.pes())?;
+/// names.on(0).at(job.pe()).put(100 + job.pe());
+/// job.barrier()?;
+/// assert_eq!(names.on(0).at(0).get(), 100);
+/// # farside::Result::<()>::Ok(()) }).unwrap();
+/// ```
+pub struct Array<'j, T> {
+    block: Block<'j>,
+    element: PhantomData<fn(T) -> T>,
+}
+
+impl<'j, T: Pod> Array<'j, T> {
+    /// Collective.
+    pub(crate) fn new(routine: &str, engine: &'j Engine, len: usize) -> Result<Self> {
+        let (purpose, bytes) =
+            (Purpose::Array(size_of::<T>()), len.saturating_mul(element_size::<T>()));
+        let block = Block::new(routine, engine, purpose, bytes, align_of::<T>())?;
+        Ok(Self { block, element: PhantomData })
+    }
+
+    /// Collective.
+    pub(crate) fn free(self) -> Result<()> {
+        self.block.free("Job::free")
+    }
+
+    /// Collective.
+    pub(crate) fn lend<R>(&mut self, work: impl FnOnce(&mut [T]) -> R) -> Result<R> {
+        let engine = self.block.engine;
+        let name = (self.block.address() - engine.memory.heap().start()) / LINE;
+        engine.world.sync(Tag::new(Kind::Local, name)).in_routine("Job::local")?;
+        // SAFETY: the elements are aligned plain data. Every PE has passed the barrier with its
+        // `Array` borrowed exclusively, and gives that up only after the next one, or dies.
+        let elements = unsafe { std::slice::from_raw_parts_mut(self.as_ptr(), self.len()) };
+        let outcome = panic::guard(|| work(elements));
+        // A peer may still hold its slice, so this PE must not return.
+        engine.world.sync(Tag::new(Kind::LocalEnd, name)).or_end_job("Job::local");
+        Ok(outcome)
+    }
+
+    #[inline(always)]
+    fn whole(&self) -> Slice<'_, T> {
+        // SAFETY: the block holds aligned `T`s, and no PE lends them while this one is borrowed.
+        unsafe { Slice::new(self.block.engine, self.block.span) }
+    }
+
+    /// The number of elements on each PE.
+    #[inline]
+    pub fn len(&self) -> usize {
+        self.whole().len()
+    }
+
+    /// Whether there are none.
+    #[inline]
+    pub fn is_empty(&self) -> bool {
+        self.whole().is_empty()
+    }
+
+    /// The copy on `pe`, through the default context.
+    ///
+    /// # Panics
+    /// If there is no such PE.
+    #[inline(always)]
+    #[track_caller]
+    pub fn on(&self, pe: usize) -> Remote<'_, T> {
+        self.whole().on(pe)
+    }
+
+    /// The copy on this PE, through the default context.
+    #[inline(always)]
+    pub fn own(&self) -> Remote<'_, T> {
+        self.whole().own()
+    }
+
+    /// The elements at these indices, on every PE.
+    ///
+    /// # Panics
+    /// If they are out of range.
+    #[inline]
+    #[track_caller]
+    pub fn slice(&self, indices: impl RangeBounds<usize>) -> Slice<'_, T> {
+        self.whole().slice(indices)
+    }
+
+    /// The array's symmetric address, for C code in this process. No PE may use it during a local
+    /// phase of the array.
+    pub fn as_ptr(&self) -> *mut T {
+        self.whole().as_ptr()
+    }
+}
+
+impl<'a, T: Pod> From<&'a Array<'_, T>> for Slice<'a, T> {
+    #[inline(always)]
+    fn from(array: &'a Array<'_, T>) -> Self {
+        array.whole()
+    }
+}
+
+impl<T: Pod> fmt::Debug for Array<'_, T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Array").field("start", &self.as_ptr()).field("len", &self.len()).finish()
+    }
+}
+
+/// One value of which every PE has its own copy. It comes from [`Job::cell`](crate::Job::cell), and
+/// is freed as an [`Array`] is.
+pub struct Cell<'j, T>(Array<'j, T>);
+
+impl<'j, T: Pod> Cell<'j, T> {
+    /// Collective.
+    pub(crate) fn new(engine: &'j Engine, value: T) -> Result<Self> {
+        let cell = Self(Array::new("Job::cell", engine, 1)?);
+        cell.own().put(value);
+        engine.world.sync(Tag::new(Kind::Heap, 2)).in_routine("Job::cell")?;
+        Ok(cell)
+    }
+
+    /// The copy on `pe`, through the default context.
+    ///
+    /// # Panics
+    /// If there is no such PE.
+    #[inline(always)]
+    #[track_caller]
+    pub fn on(&self, pe: usize) -> RemoteCell<'_, T> {
+        self.0.on(pe).at(0)
+    }
+
+    /// The copy on this PE, through the default context.
+    #[inline(always)]
+    pub fn own(&self) -> RemoteCell<'_, T> {
+        self.0.own().at(0)
+    }
+
+    /// The cell's symmetric address, for C code in this process.
+    pub fn as_ptr(&self) -> *mut T {
+        self.0.as_ptr()
+    }
+}
+
+impl<'a, T: Pod> From<&'a Cell<'_, T>> for Slice<'a, T> {
+    #[inline(always)]
+    fn from(cell: &'a Cell<'_, T>) -> Self {
+        cell.0.whole()
+    }
+}
+
+impl<T: Pod + fmt::Debug> fmt::Debug for Cell<'_, T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Cell").field(&self.own().get()).finish()
+    }
+}

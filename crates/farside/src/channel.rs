@@ -1,0 +1,344 @@
+//! Channels: a ring of slots in the receiver's memory, on put-with-signal and credits.
+//!
+//! Invariants:
+//! - An inbox has one sender: the PE that claimed it.
+//! - Message `k` takes slot `k % capacity`. The sender owns that slot from when its credits exceed
+//!   `k - capacity` until it sets the slot's signal. The receiver then owns it until it raises the
+//!   credits past `k`. Each hand-over is a release that the new owner acquires.
+
+use crate::block::{Block, LINE, element_size};
+use crate::error::{Error, ErrorKind, InRoutine, Result};
+use crate::panic::member;
+use bytemuck::Pod;
+use farside_core::context::watch;
+use farside_core::engine::Engine;
+use farside_core::heap::Purpose;
+use farside_core::pe::Pe;
+use farside_core::sys::atomic::Update;
+use farside_core::sys::bytes::{Bytes, Write};
+use farside_core::team::rounds::Member;
+use farside_core::team::tag::{Kind, Tag};
+use farside_core::transport::shm::{self, Operation, Signal};
+use std::fmt;
+use std::marker::PhantomData;
+use std::ops::{Deref, DerefMut};
+use std::sync::Arc;
+
+/// The offsets of a PE's words. Its sender's messages that the receiver has finished with:
+const CREDITS: usize = 0;
+/// Set when its sender's receiver is dropped.
+const RECEIVER_GONE: usize = 8;
+/// Set when its receiver's sender is dropped.
+const SENDER_GONE: usize = LINE;
+/// One more than the PE that sends to it.
+const CLAIM: usize = LINE + 8;
+const SLOTS: usize = 2 * LINE;
+
+/// What both ends know. A slot is a signal, then the payload, so a short message is one cache line.
+/// The signal holds twice the message's length, and in its low bit whether the lap is even.
+struct End<'j, T> {
+    block: Arc<Block<'j>>,
+    peer: Pe,
+    len: usize,
+    capacity: usize,
+    /// The messages that this end has finished with, and the slot and lap of the next.
+    done: u64,
+    slot: usize,
+    is_even_lap: bool,
+    element: PhantomData<fn(T) -> T>,
+}
+
+impl<T: Pod> End<'_, T> {
+    const ALIGN: usize = if align_of::<T>() > LINE { align_of::<T>() } else { LINE };
+    const HEADER: usize = 16usize.next_multiple_of(align_of::<T>());
+    const FIRST_SLOT: usize = SLOTS.next_multiple_of(Self::ALIGN);
+
+    #[inline(always)]
+    fn word(&self, pe: Pe, offset: usize) -> Bytes<'_, Write> {
+        self.block.span.on(pe).part(offset, 8)
+    }
+
+    #[inline(always)]
+    fn own(&self, offset: usize) -> u64 {
+        self.block.span.local().part(offset, 8).load()
+    }
+
+    /// The signal and the room for the next message, in the inbox of `pe`.
+    #[inline(always)]
+    fn next_slot(&self, pe: Pe) -> [Bytes<'_, Write>; 2] {
+        let room = self.len * size_of::<T>();
+        let start =
+            Self::FIRST_SLOT + self.slot * (Self::HEADER + room).next_multiple_of(Self::ALIGN);
+        [self.word(pe, start), self.block.span.on(pe).part(start + Self::HEADER, room)]
+    }
+
+    #[inline(always)]
+    fn advance(&mut self) {
+        (self.done, self.slot) = (self.done + 1, self.slot + 1);
+        if self.slot == self.capacity {
+            (self.slot, self.is_even_lap) = (0, !self.is_even_lap);
+        }
+    }
+
+    /// Waits until `poll` gives something, or else polls once.
+    #[inline(always)]
+    fn poll<R: Copy>(&self, routine: &str, waits: bool, poll: impl Fn() -> Option<R>) -> Option<R> {
+        let waiter = self.block.engine.waiter();
+        if waits {
+            return watch::wait_until(waiter, poll, |found| found.is_some()).or_end_job(routine);
+        }
+        let found = poll();
+        waiter.tested(found.is_some()).or_end_job(routine);
+        found
+    }
+
+    #[cold]
+    fn closed(&self, routine: &str) -> Error {
+        Error::new(ErrorKind::Closed, routine, format_args!("{} has dropped its end", self.peer))
+    }
+
+    fn describe(&self, f: &mut fmt::Formatter<'_>, name: &str) -> fmt::Result {
+        let Self { peer, len, capacity, .. } = self;
+        f.debug_struct(name)
+            .field("peer", &peer.0)
+            .field("len", len)
+            .field("capacity", capacity)
+            .finish()
+    }
+}
+
+/// The ends that a PE has of one channel.
+pub type Ends<'j, T> = (Option<Sender<'j, T>>, Option<Receiver<'j, T>>);
+
+/// Collective.
+#[track_caller]
+pub fn open<T: Pod>(
+    engine: &Engine,
+    len: usize,
+    capacity: usize,
+    to: Option<usize>,
+) -> Result<Ends<'_, T>> {
+    const ROUTINE: &str = "Job::channel";
+    // Outside a closure, so that a panic names the caller's line.
+    let peer = member(engine.world.shape(), to.unwrap_or(0));
+    let to = to.and(Some(peer));
+    assert!(capacity > 0, "a channel needs room for at least one message");
+    let (align, message) = (End::<T>::ALIGN, len.saturating_mul(element_size::<T>()));
+    let slot = message.saturating_add(End::<T>::HEADER).checked_next_multiple_of(align);
+    let bytes =
+        slot.unwrap_or(usize::MAX).saturating_mul(capacity).saturating_add(End::<T>::FIRST_SLOT);
+    // The alignment is compared too, and it alone does not fix the header.
+    let purpose = Purpose::Channel { message, header: End::<T>::HEADER };
+    let block = Arc::new(Block::new(ROUTINE, engine, purpose, bytes, align)?);
+
+    let claim = Update::CompareSwap(0, engine.me().0 as u64 + 1);
+    let contested = to.filter(|&to| claim.apply(block.span.on(to).part(CLAIM, 8)) != 0);
+    let figure = contested.map_or(0, |pe| pe.0 + 1);
+    let [_, worst] = engine.world.extremes(Tag::new(Kind::Heap, 3), figure).in_routine(ROUTINE)?;
+    if let Some(pe) = worst.checked_sub(1) {
+        let problem = format_args!("several PEs send to PE {pe}; give each a channel of its own");
+        return Err(Error::new(ErrorKind::InvalidInput, ROUTINE, problem));
+    }
+    let from = block.span.local().part(CLAIM, 8).load::<usize>().checked_sub(1).map(Pe);
+    let end = |peer| {
+        let (block, element) = (block.clone(), PhantomData);
+        End { block, peer, len, capacity, done: 0, slot: 0, is_even_lap: true, element }
+    };
+    Ok((to.map(end).map(Sender), from.map(end).map(Receiver)))
+}
+
+/// The sending end of a [channel](crate::Job::channel). Dropping it closes the channel, after the
+/// messages that it has sent.
+pub struct Sender<'j, T: Pod>(End<'j, T>);
+
+impl<T: Pod> Sender<'_, T> {
+    /// Whether this end now owns the next slot, for a message of `len` elements.
+    #[inline(always)]
+    #[track_caller]
+    fn acquire(&self, routine: &str, len: usize, waits: bool) -> Result<bool> {
+        let end = &self.0;
+        assert!(len <= end.len, "a message of {len} elements is past the channel's {}", end.len);
+        let is_open = || match end.own(RECEIVER_GONE) {
+            0 => (end.done - end.own(CREDITS) < end.capacity as u64).then_some(true),
+            _ => Some(false),
+        };
+        match end.poll(routine, waits, is_open) {
+            Some(false) => Err(end.closed(routine)),
+            found => Ok(found.is_some()),
+        }
+    }
+
+    #[inline(always)]
+    fn signal(&self, len: usize) -> Signal {
+        Signal::Set(((len * size_of::<T>()) as u64) << 1 | u64::from(self.0.is_even_lap))
+    }
+
+    #[inline(always)]
+    #[track_caller]
+    fn put(&mut self, routine: &str, message: &[T], waits: bool) -> Result<bool> {
+        let has_room = self.acquire(routine, message.len(), waits)?;
+        if has_room {
+            let ([word, room], source) = (self.0.next_slot(self.0.peer), Bytes::of(message));
+            shm::put_signal(room.part(0, source.len()), source, word, self.signal(message.len()));
+            self.0.advance();
+        }
+        Ok(has_room)
+    }
+
+    /// Sends `message`, after waiting for room.
+    ///
+    /// # Errors
+    /// If the receiver was dropped.
+    ///
+    /// # Panics
+    /// If the message is longer than the channel allows.
+    #[inline]
+    #[track_caller]
+    pub fn send(&mut self, message: &[T]) -> Result<()> {
+        self.put("Sender::send", message, true).map(drop)
+    }
+
+    /// Like [`send`](Self::send), but returns `false` instead of waiting.
+    #[inline]
+    #[track_caller]
+    pub fn try_send(&mut self, message: &[T]) -> Result<bool> {
+        self.put("Sender::try_send", message, false)
+    }
+
+    /// Like [`send`](Self::send), for a message of `len` elements that `fill` writes in place.
+    /// They start with unspecified values.
+    #[inline]
+    #[track_caller]
+    pub fn send_with(&mut self, len: usize, fill: impl FnOnce(&mut [T])) -> Result<()> {
+        self.acquire("Sender::send_with", len, true)?;
+        let [word, room] = self.0.next_slot(self.0.peer);
+        // SAFETY: this end owns the slot, which holds at least `len` aligned elements of plain data.
+        fill(unsafe { std::slice::from_raw_parts_mut(room.start().cast(), len) });
+        self.signal(len).send_after_payload(word.atomic::<u64>());
+        self.0.advance();
+        Ok(())
+    }
+
+    /// The PE that receives.
+    pub fn pe(&self) -> usize {
+        self.0.peer.0
+    }
+}
+
+impl<T: Pod> Drop for Sender<'_, T> {
+    fn drop(&mut self) {
+        shm::order_writes();
+        Signal::Set(1).apply(self.0.word(self.0.peer, SENDER_GONE));
+    }
+}
+
+impl<T: Pod> fmt::Debug for Sender<'_, T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.0.describe(f, "Sender")
+    }
+}
+
+/// The receiving end of a [channel](crate::Job::channel). Dropping it closes the channel.
+pub struct Receiver<'j, T: Pod>(End<'j, T>);
+
+impl<'j, T: Pod> Receiver<'j, T> {
+    /// The bytes in the next message, if this end now owns its slot.
+    #[inline(always)]
+    fn acquire(&self, routine: &str, waits: bool) -> Result<Option<usize>> {
+        let end = &self.0;
+        let [word, _] = end.next_slot(end.block.span.owner());
+        let arrived = || {
+            // In this order, so that a message sent before the end is not missed.
+            let (is_closed, signal) = (end.own(SENDER_GONE) != 0, word.load::<usize>());
+            let bytes = (signal & 1 == usize::from(end.is_even_lap)).then_some(signal >> 1);
+            (is_closed || bytes.is_some()).then_some(bytes)
+        };
+        match end.poll(routine, waits, arrived) {
+            Some(None) => Err(end.closed(routine)),
+            found => Ok(found.flatten()),
+        }
+    }
+
+    /// Waits for the next message, and lends it where it arrived.
+    ///
+    /// # Errors
+    /// If the sender was dropped, and no message is left.
+    #[inline]
+    pub fn recv(&mut self) -> Result<Message<'_, 'j, T>> {
+        let bytes = self.acquire("Receiver::recv", true)?.expect("the wait is over");
+        Ok(Message { end: &mut self.0, bytes })
+    }
+
+    /// Like [`recv`](Self::recv), but returns `None` instead of waiting.
+    #[inline]
+    pub fn try_recv(&mut self) -> Result<Option<Message<'_, 'j, T>>> {
+        let bytes = self.acquire("Receiver::try_recv", false)?;
+        Ok(bytes.map(|bytes| Message { end: &mut self.0, bytes }))
+    }
+
+    /// The PE that sends.
+    pub fn pe(&self) -> usize {
+        self.0.peer.0
+    }
+}
+
+impl<T: Pod> Drop for Receiver<'_, T> {
+    fn drop(&mut self) {
+        Signal::Set(1).apply(self.0.word(self.0.peer, RECEIVER_GONE));
+    }
+}
+
+impl<T: Pod> fmt::Debug for Receiver<'_, T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.0.describe(f, "Receiver")
+    }
+}
+
+/// A received message, as a slice. Dropping it gives its room back to the sender. One that is leaked
+/// instead is received again.
+pub struct Message<'a, 'j, T: Pod> {
+    end: &'a mut End<'j, T>,
+    bytes: usize,
+}
+
+impl<T: Pod> Message<'_, '_, T> {
+    #[inline(always)]
+    fn elements(&self) -> *mut [T] {
+        let [_, room] = self.end.next_slot(self.end.block.span.owner());
+        let start = room.part(0, self.bytes).start().cast();
+        std::ptr::slice_from_raw_parts_mut(start, self.bytes / size_of::<T>())
+    }
+}
+
+impl<T: Pod> Deref for Message<'_, '_, T> {
+    type Target = [T];
+
+    #[inline]
+    fn deref(&self) -> &[T] {
+        // SAFETY: the receiver owns the slot until `drop`, and it holds aligned plain data.
+        unsafe { &*self.elements() }
+    }
+}
+
+impl<T: Pod> DerefMut for Message<'_, '_, T> {
+    #[inline]
+    fn deref_mut(&mut self) -> &mut [T] {
+        // SAFETY: as in `deref`.
+        unsafe { &mut *self.elements() }
+    }
+}
+
+impl<T: Pod> Drop for Message<'_, '_, T> {
+    #[inline]
+    fn drop(&mut self) {
+        self.end.advance();
+        let credits = self.end.word(self.end.peer, CREDITS).atomic::<u64>();
+        Signal::Set(self.end.done).send_after_payload(credits);
+    }
+}
+
+impl<T: Pod + fmt::Debug> fmt::Debug for Message<'_, '_, T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        (**self).fmt(f)
+    }
+}

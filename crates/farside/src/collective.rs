@@ -1,0 +1,243 @@
+//! A team's blocking collectives.
+
+use crate::block::element_size;
+use crate::error::{InRoutine, Result};
+use crate::panic::member;
+use crate::slice::Slice;
+use crate::team::Team;
+use bytemuck::Pod;
+use farside_core::collective::{self, Group, Reach};
+use farside_core::error::Error as Cause;
+use farside_core::sys::bytes::Bytes;
+use farside_core::sys::reduce::Elementwise;
+use farside_core::team::rounds::{self, Member};
+
+/// The words in the largest value that a collective takes by value.
+pub(crate) const VALUE_WORDS: usize = 8;
+
+/// Whether a `T` fits one word. It does not compile for a type that is too large.
+pub(crate) const fn is_one_word<T>() -> bool {
+    const {
+        assert!(size_of::<T>() <= VALUE_WORDS * 8, "a value has 64 bytes at most; use an array");
+        element_size::<T>() <= 8
+    }
+}
+
+pub(crate) fn kernel<T: Pod, F: Fn(T, T) -> T>(operator: F) -> Elementwise<T, F> {
+    // SAFETY: any bytes make plain data.
+    unsafe { Elementwise::new(operator) }
+}
+
+/// Checks that `dest` is `times` as long as `source`.
+#[inline(always)]
+#[track_caller]
+pub(crate) fn pair<'d, 's, T: Pod>(
+    dest: impl Into<Slice<'d, T>>,
+    source: impl Into<Slice<'s, T>>,
+    times: usize,
+) -> (Slice<'d, T>, Slice<'s, T>) {
+    let (dest, source) = (dest.into(), source.into());
+    let (len, needed) = (dest.len(), source.len() * times);
+    assert!(len == needed, "dest has {len} elements, but must have {needed}");
+    (dest, source)
+}
+
+/// Checks the arrays of an alltoall, and returns the elements that each member sends to each.
+#[inline]
+#[track_caller]
+pub(crate) fn parts(size: usize, dest: (usize, usize), source: (usize, usize)) -> usize {
+    assert!(dest.1 > 0 && source.1 > 0, "strides must be at least 1");
+    let [to, from] = [dest, source].map(|(len, stride)| len.div_ceil(stride));
+    assert!(to == from, "dest has {to} elements, but must have {from}");
+    assert!(from.is_multiple_of(size), "{from} elements do not divide among {size} PEs");
+    from / size
+}
+
+/// # Collectives
+///
+/// All are collective, and fail only if a member is in another call, unless they say otherwise.
+/// They panic if a length or a root is wrong.
+///
+/// A member may write a peer's `dest` as soon as it enters the call. So every member must be done
+/// with the old contents first, as it is after a barrier, a local phase or an earlier collective
+/// into another `dest`. On return this PE's `dest` is filled, and its `source` may change.
+///
+/// An operator must be associative, and need not be commutative: operands come in rank order. A
+/// reduction gives the same bits on every PE and in every run, and its `dest` may be its `source`.
+///
+/// The `_value` forms need no symmetric memory. They take a value of up to 64 bytes.
+///
+/// ```
+/// # use farside::op;
+/// # farside::run(|job| {
+/// let counts = job.array::<u32>(3)?;
+/// counts.own().put(0, &[1, 2, 3]);
+/// job.world().reduce(&counts, &counts, op::sum)?;
+/// assert_eq!(counts.own().at(2).get() as usize, 3 * job.pes());
+///
+/// // The least residual, and the PE that has it.
+/// let mine = [1.5, job.pe() as f64];
+/// let best = job.world().reduce_value(mine, |a, b| if b[0] < a[0] { b } else { a })?;
+/// assert_eq!(best, [1.5, 0.0]);
+/// # farside::Result::<()>::Ok(()) }).unwrap();
+/// ```
+impl Team<'_> {
+    #[inline(always)]
+    fn group(&self) -> Group<'_> {
+        rounds::prepare(self.core());
+        Group::Team(self.core())
+    }
+
+    /// Copies the `source` of the member of rank `root` to every member's `dest`, its own too.
+    #[inline]
+    #[track_caller]
+    pub fn broadcast<'a, T: Pod>(
+        &self,
+        dest: impl Into<Slice<'a, T>>,
+        source: impl Into<Slice<'a, T>>,
+        root: usize,
+    ) -> Result<()> {
+        let (group, (dest, source)) = (self.group(), pair(dest, source, 1));
+        member(self.core().shape(), root);
+        let (dest, source) = (Some(dest.span().local()), source.span().readable());
+        collective::broadcast(group, dest, source, root as isize).in_routine("Team::broadcast")
+    }
+
+    /// Returns the `value` of the member of rank `root`.
+    #[inline]
+    #[track_caller]
+    pub fn broadcast_value<T: Pod>(&self, value: T, root: usize) -> Result<T> {
+        rounds::prepare(self.core());
+        member(self.core().shape(), root);
+        let mut value = [value];
+        let bytes = Bytes::of_mut(&mut value);
+        let outcome = match is_one_word::<T>() {
+            true => collective::broadcast_private::<1>(self.core(), bytes, root),
+            false => collective::broadcast_private::<VALUE_WORDS>(self.core(), bytes, root),
+        };
+        outcome.in_routine("Team::broadcast_value").map(|()| value[0])
+    }
+
+    /// Fills every member's `dest` with the members' `source`s, all of one length, in rank order.
+    #[track_caller]
+    pub fn fcollect<'a, T: Pod>(
+        &self,
+        dest: impl Into<Slice<'a, T>>,
+        source: impl Into<Slice<'a, T>>,
+    ) -> Result<()> {
+        let (dest, source) = pair(dest, source, self.size());
+        collective::fcollect(self.group(), dest.span(), source.span().local().readable())
+            .in_routine("Team::fcollect")
+    }
+
+    /// Like [`fcollect`](Self::fcollect), for `source`s of any lengths. Returns their total.
+    ///
+    /// # Errors
+    /// Also if `dest` is shorter than that.
+    pub fn collect<'a, T: Pod>(
+        &self,
+        dest: impl Into<Slice<'a, T>>,
+        source: impl Into<Slice<'a, T>>,
+    ) -> Result<usize> {
+        let (dest, source) = (dest.into().span(), source.into().span().local().readable());
+        let room = |bytes| match bytes <= dest.len() {
+            true => Ok(dest),
+            false => Err(Cause::DestTooShort { room: dest.len(), bytes }),
+        };
+        let bytes = collective::collect(self.group(), room, source).in_routine("Team::collect")?;
+        Ok(bytes / size_of::<T>())
+    }
+
+    /// Cuts `source` and `dest` into one equal part for each member, and sends part `j` of member
+    /// `i`'s `source` to part `i` of member `j`'s `dest`.
+    #[track_caller]
+    pub fn alltoall<'a, T: Pod>(
+        &self,
+        dest: impl Into<Slice<'a, T>>,
+        source: impl Into<Slice<'a, T>>,
+    ) -> Result<()> {
+        let (dest, source) = (dest.into(), source.into());
+        parts(self.size(), (dest.len(), 1), (source.len(), 1));
+        collective::alltoall(self.group(), dest.span(), source.span().local().readable())
+            .in_routine("Team::alltoall")
+    }
+
+    /// Like [`alltoall`](Self::alltoall), on the elements at every multiple of each stride.
+    #[track_caller]
+    pub fn alltoall_strided<'a, T: Pod>(
+        &self,
+        dest: impl Into<Slice<'a, T>>,
+        dest_stride: usize,
+        source: impl Into<Slice<'a, T>>,
+        source_stride: usize,
+    ) -> Result<()> {
+        let (dest, source) = (dest.into(), source.into());
+        let count = parts(self.size(), (dest.len(), dest_stride), (source.len(), source_stride));
+        let dest = (dest.span(), dest_stride);
+        let source = (source.span().local().readable(), source_stride);
+        collective::alltoall_strided(self.group(), dest, source, count, size_of::<T>())
+            .in_routine("Team::alltoall_strided")
+    }
+
+    #[inline(always)]
+    #[track_caller]
+    fn fold<T: Pod>(
+        &self,
+        routine: &str,
+        (dest, source): (Slice<T>, Slice<T>),
+        operator: impl Fn(T, T) -> T,
+        reach: Reach,
+    ) -> Result<()> {
+        let (dest, source) = (dest.span(), source.span().readable());
+        collective::reduce(self.group(), dest, source, &kernel(operator), reach).in_routine(routine)
+    }
+
+    #[inline(always)]
+    fn fold_value<T: Pod>(
+        &self,
+        routine: &str,
+        value: T,
+        operator: impl Fn(T, T) -> T,
+        reach: Reach,
+    ) -> Result<T> {
+        rounds::prepare(self.core());
+        let (mut value, fold) = ([value], &kernel(operator));
+        let bytes = Bytes::of_mut(&mut value);
+        let outcome = match is_one_word::<T>() {
+            true => collective::reduce_private::<1>(self.core(), bytes, fold, reach),
+            false => collective::reduce_private::<VALUE_WORDS>(self.core(), bytes, fold, reach),
+        };
+        outcome.in_routine(routine).map(|()| value[0])
+    }
+}
+
+macro_rules! reductions {
+    ($($reach:ident: $of_slices:ident, $of_value:ident, $whose:literal, $more:literal;)*) => {
+        impl Team<'_> {$(
+            #[doc = concat!("Combines the `source`s of ", $whose, " into `dest`, element by element.", $more)]
+            #[inline]
+            #[track_caller]
+            pub fn $of_slices<'a, T: Pod>(
+                &self,
+                dest: impl Into<Slice<'a, T>>,
+                source: impl Into<Slice<'a, T>>,
+                operator: impl Fn(T, T) -> T + Sync,
+            ) -> Result<()> {
+                let routine = concat!("Team::", stringify!($of_slices));
+                self.fold(routine, pair(dest, source, 1), operator, Reach::$reach)
+            }
+
+            #[doc = concat!("Combines the `value`s of ", $whose, ".", $more)]
+            #[inline]
+            pub fn $of_value<T: Pod>(&self, value: T, operator: impl Fn(T, T) -> T + Sync) -> Result<T> {
+                self.fold_value(concat!("Team::", stringify!($of_value)), value, operator, Reach::$reach)
+            }
+        )*}
+    };
+}
+
+reductions! {
+    All: reduce, reduce_value, "all members", "";
+    Inclusive: inclusive_scan, inclusive_scan_value, "the ranks up to and including this one", "";
+    Exclusive: exclusive_scan, exclusive_scan_value, "the ranks below this one", " Rank 0 gets zeros.";
+}

@@ -1,0 +1,106 @@
+//! Contexts.
+
+use crate::panic::member;
+use crate::remote::Remote;
+use crate::signal::{Signal, SignalOp};
+use crate::slice::Slice;
+use bytemuck::Pod;
+use farside_core::pe::Shape;
+use farside_core::transport::shm;
+use std::fmt;
+use std::marker::PhantomData;
+
+/// Marks a [`Context`] that any number of threads may use.
+#[derive(Debug)]
+pub struct Shared(());
+
+/// Marks a [`Context`] that stays on the thread that made it, and so needs no locking on a network.
+#[derive(Debug)]
+pub struct Private(PhantomData<*const ()>);
+
+/// A stream of puts and atomics that is ordered and completed apart from others.
+///
+/// It numbers PEs by their ranks in the team that made it. The default one is
+/// [`Job::context`](crate::Job::context).
+///
+/// ```
+/// # farside::run(|job| {
+/// let hits = job.array::<u64>(2)?;
+/// std::thread::scope(|threads| {
+///     for index in 0..2 {
+///         let (context, hits) = (job.context(), &hits);
+///         threads.spawn(move || {
+///             let context = context.private().unwrap();
+///             context.on(hits, 0).at(index).add(1);
+///             context.quiet();
+///         });
+///     }
+/// });
+/// job.barrier()?;
+/// assert_eq!(hits.on(0).to_vec(), [job.pes() as u64; 2]);
+/// # farside::Result::<()>::Ok(()) }).unwrap();
+/// ```
+pub struct Context<'j, S = Shared> {
+    shape: Shape,
+    marks: PhantomData<(&'j (), S)>,
+}
+
+impl<'j, S> Context<'j, S> {
+    pub(crate) fn new(shape: Shape) -> Self {
+        Self { shape, marks: PhantomData }
+    }
+
+    /// Makes a context on the same team, for the calling thread alone.
+    ///
+    /// # Errors
+    /// If the transport has no room for another. Shared memory always has.
+    pub fn private(&self) -> crate::error::Result<Context<'j, Private>> {
+        Ok(Context::new(self.shape))
+    }
+
+    /// The elements of `object` on the PE of `rank`, through this context.
+    ///
+    /// # Panics
+    /// If the team has no such rank.
+    #[inline(always)]
+    #[track_caller]
+    pub fn on<'a, T: Pod>(&'a self, object: impl Into<Slice<'a, T>>, rank: usize) -> Remote<'a, T> {
+        object.into().on_pe(member(self.shape, rank))
+    }
+
+    /// Changes `signal` on the PE of `rank`. It is not ordered after any put.
+    ///
+    /// # Panics
+    /// If the team has no such rank.
+    #[inline]
+    #[track_caller]
+    pub fn signal(&self, signal: &Signal, rank: usize, change: SignalOp) {
+        signal.send_to(member(self.shape, rank), change);
+    }
+
+    /// Makes each PE get this context's earlier puts, atomics and signals before its later ones.
+    /// It does not wait for any to arrive.
+    #[inline]
+    pub fn fence(&self) {
+        shm::order_writes();
+    }
+
+    /// Waits until this context's earlier puts, atomics and signals have arrived.
+    #[inline]
+    pub fn quiet(&self) {
+        shm::complete_writes();
+    }
+}
+
+/// Dropping a context is a quiet.
+impl<S> Drop for Context<'_, S> {
+    fn drop(&mut self) {
+        self.quiet();
+    }
+}
+
+impl<S> fmt::Debug for Context<'_, S> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Context").field("pes", &self.shape.size()).finish_non_exhaustive()
+    }
+}

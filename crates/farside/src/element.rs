@@ -1,0 +1,153 @@
+//! One element on one PE: plain access, atomics and waits.
+
+use crate::error::InRoutine;
+use crate::number::{Atomic, AtomicInteger};
+use bytemuck::{Pod, cast};
+use farside_core::context::watch;
+use farside_core::engine::Engine;
+use farside_core::pe::Pe;
+use farside_core::sys::atomic::{Scalar, Update};
+use farside_core::sys::bytes::Bytes;
+use farside_core::transport::shm::{Get, Load, Operation, Put, Store, Swap};
+use std::fmt;
+use std::marker::PhantomData;
+
+/// One element of symmetric memory on one PE, which may be this one.
+///
+/// It comes from [`Remote::at`](crate::Remote::at) or [`Cell::on`](crate::Cell::on), and stays on
+/// the thread that made it.
+///
+/// Atomics on one element are atomic with each other, from any PE. They order nothing: like a put,
+/// an update follows earlier ones only after a [fence](crate::Context::fence).
+///
+/// ```
+/// # farside::run(|job| {
+/// let tickets = job.cell(0u64)?;
+/// let mine = tickets.on(0).fetch_add(1);
+/// assert!(mine < job.pes() as u64);
+/// # farside::Result::<()>::Ok(()) }).unwrap();
+/// ```
+#[derive(Clone, Copy)]
+pub struct RemoteCell<'a, T> {
+    engine: &'a Engine,
+    pe: Pe,
+    place: *mut T,
+}
+
+impl<'a, T: Pod> RemoteCell<'a, T> {
+    /// # Safety
+    /// `place` is an aligned `T` in the symmetric memory of `pe`, which nobody lends out during `'a`.
+    #[inline(always)]
+    pub(crate) unsafe fn new(engine: &'a Engine, pe: Pe, place: *mut T) -> Self {
+        Self { engine, pe, place }
+    }
+
+    #[inline(always)]
+    fn perform<O: Operation>(&self, operation: O) -> O::Output {
+        // SAFETY: the promise of `new`'s caller.
+        operation.apply(unsafe {
+            std::hint::assert_unchecked(self.place.is_aligned());
+            Bytes::new(self.place.cast(), size_of::<T>())
+        })
+    }
+
+    /// Whether a `T` is one `W`, which the CPU moves in one access.
+    const fn is_a<W: Scalar>() -> bool {
+        size_of::<T>() == size_of::<W>() && align_of::<T>() == size_of::<W>()
+    }
+
+    /// Reads the element.
+    #[inline(always)]
+    pub fn get(&self) -> T {
+        if Self::is_a::<u64>() {
+            cast(self.perform(Load::<u64>(PhantomData)))
+        } else if Self::is_a::<u32>() {
+            cast(self.perform(Load::<u32>(PhantomData)))
+        } else {
+            let mut value = [T::zeroed()];
+            self.perform(Get(Bytes::of_mut(&mut value)));
+            value[0]
+        }
+    }
+
+    /// Writes the element. It arrives by the next [quiet](crate::Context::quiet) or barrier.
+    #[inline(always)]
+    pub fn put(&self, value: T) {
+        if Self::is_a::<u64>() {
+            self.perform(Store::<u64>(cast(value)));
+        } else if Self::is_a::<u32>() {
+            self.perform(Store::<u32>(cast(value)));
+        } else {
+            self.perform(Put(Bytes::of(&[value])));
+        }
+    }
+}
+
+impl<T: Atomic> RemoteCell<'_, T> {
+    /// Reads the element atomically.
+    #[inline(always)]
+    pub fn load(&self) -> T {
+        cast(self.perform(Load::<T::AsScalar>(PhantomData)))
+    }
+
+    /// Writes the element atomically.
+    #[inline(always)]
+    pub fn store(&self, value: T) {
+        self.perform(Store::<T::AsScalar>(cast(value)));
+    }
+
+    /// Writes the element, and returns what it held.
+    #[inline(always)]
+    pub fn swap(&self, value: T) -> T {
+        cast(self.perform(Swap::<T::AsScalar>(cast(value))))
+    }
+
+    /// Waits until the element satisfies `condition`, and returns the value that did.
+    /// It is cheapest on this PE's own element.
+    #[inline(always)]
+    pub fn wait_until(&self, condition: impl Fn(T) -> bool) -> T {
+        watch::wait_until(self.engine.waiter(), || self.load(), condition).or_end_job("wait_until")
+    }
+}
+
+macro_rules! updates {
+    ($($update:ident: $blind:ident, $fetching:ident, $what:literal;)*) => {$(
+        #[doc = concat!($what, ", and returns what the element held.")]
+        #[inline(always)]
+        pub fn $fetching(&self, value: T) -> T {
+            cast(self.perform(Update::<T::AsInteger>::$update(cast(value))))
+        }
+
+        #[doc = concat!($what, ", without waiting for the old value.")]
+        #[inline(always)]
+        pub fn $blind(&self, value: T) {
+            self.$fetching(value);
+        }
+    )*};
+}
+
+impl<T: AtomicInteger> RemoteCell<'_, T> {
+    /// Writes `new` if the element holds `current`.
+    ///
+    /// # Errors
+    /// The value that it held instead.
+    #[inline(always)]
+    pub fn compare_exchange(&self, current: T, new: T) -> Result<T, T> {
+        let found =
+            cast(self.perform(Update::<T::AsInteger>::CompareSwap(cast(current), cast(new))));
+        if found == current { Ok(found) } else { Err(found) }
+    }
+
+    updates! {
+        Add: add, fetch_add, "Adds `value`";
+        And: and, fetch_and, "Keeps only the bits of `value`";
+        Or: or, fetch_or, "Sets the bits of `value`";
+        Xor: xor, fetch_xor, "Flips the bits of `value`";
+    }
+}
+
+impl<T> fmt::Debug for RemoteCell<'_, T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("RemoteCell").field("pe", &self.pe.0).finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,98 @@
+//! The errors that a caller can handle, and the end of the job for those that it cannot.
+
+use farside_core::error::Error as Cause;
+use farside_core::process;
+use std::fmt;
+
+/// The result of a call that can fail.
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// What sort of thing went wrong.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum ErrorKind {
+    /// The job could not start: a bad variable, a launcher that failed, or a refused system call.
+    Setup,
+    /// The symmetric heap has no room. Every PE gets this error.
+    OutOfMemory,
+    /// PEs made different collective calls. After allocations or frees that differ, the job can go on.
+    /// After calls of different kinds, every later collective call on that team fails too.
+    OutOfStep,
+    /// The arguments describe something that cannot exist, such as a team of no PEs.
+    InvalidInput,
+    /// A fixed limit was reached, such as the number of teams.
+    Limit,
+    /// The other end of a channel was dropped.
+    Closed,
+}
+
+/// Why a call failed. Its message names the PE, the routine and the cause.
+#[derive(Clone)]
+pub struct Error(Box<(ErrorKind, String)>);
+
+impl Error {
+    #[cold]
+    pub(crate) fn new(kind: ErrorKind, routine: &str, problem: impl fmt::Display) -> Self {
+        Self(Box::new((kind, format!("{}: {routine}: {problem}", process::me()))))
+    }
+
+    #[cold]
+    fn caused_by(routine: &str, cause: Cause) -> Self {
+        let kind = match cause {
+            // A barrier that ends so may have let other PEs through, and nothing is safe after that.
+            Cause::PeerGone(_) => process::fail(routine, &cause),
+            Cause::OutOfMemory { .. } => ErrorKind::OutOfMemory,
+            Cause::UnequalRequests { .. } | Cause::OutOfStep { .. } | Cause::TeamBroken(_) => {
+                ErrorKind::OutOfStep
+            }
+            Cause::TooManyTeams | Cause::TooManyPes(_) => ErrorKind::Limit,
+            Cause::BadVariable { .. }
+            | Cause::Launcher(_)
+            | Cause::System { .. }
+            | Cause::NoAddressSpace { .. }
+            | Cause::Forked => ErrorKind::Setup,
+            _ => ErrorKind::InvalidInput,
+        };
+        Self::new(kind, routine, cause)
+    }
+
+    /// What sort of thing went wrong.
+    pub fn kind(&self) -> ErrorKind {
+        self.0.0
+    }
+}
+
+impl fmt::Display for Error {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.0.1)
+    }
+}
+
+/// It reads well, because this is what `main` prints.
+impl fmt::Debug for Error {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{self} ({:?})", self.kind())
+    }
+}
+
+impl std::error::Error for Error {}
+
+/// The result of an engine call, made on behalf of a public routine.
+pub(crate) trait InRoutine<T> {
+    /// Hands an error to the caller.
+    fn in_routine(self, routine: &str) -> Result<T>;
+    /// Ends the job on an error.
+    fn or_end_job(self, routine: &str) -> T;
+}
+
+impl<T> InRoutine<T> for Result<T, Cause> {
+    #[inline(always)]
+    fn in_routine(self, routine: &str) -> Result<T> {
+        self.map_err(|cause| Error::caused_by(routine, cause))
+    }
+
+    #[inline(always)]
+    fn or_end_job(self, routine: &str) -> T {
+        self.unwrap_or_else(|cause| process::fail(routine, &cause))
+    }
+}

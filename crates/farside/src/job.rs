@@ -1,0 +1,203 @@
+//! The job: who this PE is, and what all PEs do together.
+
+use crate::array::{Array, Cell};
+use crate::channel::{self, Receiver, Sender};
+use crate::context::Context;
+use crate::error::Result;
+use crate::lock::Lock;
+use crate::signal::Signal;
+use crate::slice::Slice;
+use crate::team::Team;
+use bytemuck::Pod;
+use farside_core::engine::Engine;
+use farside_core::process;
+use farside_core::team::rounds::Member;
+use std::fmt;
+
+/// This PE's hold on the job, which [`run`](crate::run) lends.
+///
+/// It stays on one thread, which keeps its collective calls in order. Arrays, cells, signals, locks
+/// and the default context can be shared with other threads.
+///
+/// Every method that allocates is collective, is a barrier, and fails with
+/// [`OutOfMemory`](crate::ErrorKind::OutOfMemory) or [`OutOfStep`](crate::ErrorKind::OutOfStep).
+pub struct Job {
+    engine: &'static Engine,
+    world: Team<'static>,
+    node: Team<'static>,
+    context: Context<'static>,
+}
+
+impl Job {
+    pub(crate) fn new(engine: &'static Engine) -> Self {
+        let [world, node] = [&engine.world, &engine.shared].map(Team::predefined);
+        Self { engine, world, node, context: Context::new(engine.world.shape()) }
+    }
+
+    /// This PE's number.
+    #[inline]
+    pub fn pe(&self) -> usize {
+        self.engine.me().0
+    }
+
+    /// The number of PEs.
+    #[inline]
+    pub fn pes(&self) -> usize {
+        self.engine.world.shape().size()
+    }
+
+    /// The team of all PEs, in which a rank is a PE's number.
+    #[inline]
+    pub fn world(&self) -> &Team<'_> {
+        &self.world
+    }
+
+    /// The team of the PEs that share memory with this one.
+    pub fn node(&self) -> &Team<'_> {
+        &self.node
+    }
+
+    /// The default context, which [`Array::on`] and its like use.
+    #[inline]
+    pub fn context(&self) -> &Context<'_> {
+        &self.context
+    }
+
+    /// The default context's [`fence`](Context::fence).
+    #[inline]
+    pub fn fence(&self) {
+        self.context.fence();
+    }
+
+    /// The default context's [`quiet`](Context::quiet).
+    #[inline]
+    pub fn quiet(&self) {
+        self.context.quiet();
+    }
+
+    /// The world's [`barrier`](Team::barrier).
+    ///
+    /// # Errors
+    /// If a PE is in another collective call.
+    #[inline]
+    pub fn barrier(&self) -> Result<()> {
+        self.world.barrier()
+    }
+
+    /// Allocates an array of `len` elements, all zeros.
+    pub fn array<T: Pod>(&self, len: usize) -> Result<Array<'_, T>> {
+        Array::new("Job::array", self.engine, len)
+    }
+
+    /// Allocates a cell. Each PE gives the `value` of its own copy.
+    pub fn cell<T: Pod>(&self, value: T) -> Result<Cell<'_, T>> {
+        Cell::new(self.engine, value)
+    }
+
+    /// Allocates a signal.
+    pub fn signal(&self) -> Result<Signal<'_>> {
+        Ok(Signal::many("Job::signal", self.engine, 1)?.remove(0))
+    }
+
+    /// Allocates `count` signals.
+    pub fn signals(&self, count: usize) -> Result<Vec<Signal<'_>>> {
+        Signal::many("Job::signals", self.engine, count)
+    }
+
+    /// Allocates a lock.
+    pub fn lock(&self) -> Result<Lock<'_>> {
+        Lock::new(self.engine)
+    }
+
+    /// Allocates a channel from this PE `to` another, or to none.
+    ///
+    /// It returns a sender if `to` names a PE, and a receiver if some PE named this one. Messages
+    /// hold up to `len` elements and arrive in order. At most `capacity` wait to be received.
+    ///
+    /// A message is copied once, or written in place, and is read where it arrives.
+    ///
+    /// ```
+    /// # farside::run(|job| {
+    /// let (sender, receiver) = job.channel::<f64>(3, 2, Some((job.pe() + 1) % job.pes()))?;
+    /// let (mut sender, mut receiver) = sender.zip(receiver).expect("a ring has no ends");
+    /// sender.send(&[1.0, 2.0, 3.0])?;
+    /// assert_eq!(receiver.recv()?.iter().sum::<f64>(), 6.0);
+    /// # farside::Result::<()>::Ok(()) }).unwrap();
+    /// ```
+    ///
+    /// # Errors
+    /// Also if several PEs name the same one.
+    ///
+    /// # Panics
+    /// If `capacity` is 0, or there is no such PE.
+    #[track_caller]
+    #[expect(clippy::type_complexity, reason = "an alias would be one more public name")]
+    pub fn channel<T: Pod>(
+        &self,
+        len: usize,
+        capacity: usize,
+        to: Option<usize>,
+    ) -> Result<(Option<Sender<'_, T>>, Option<Receiver<'_, T>>)> {
+        channel::open(self.engine, len, capacity, to)
+    }
+
+    /// Frees an array now. Collective.
+    ///
+    /// # Errors
+    /// If the PEs do not all free the same one. This PE's is then dropped.
+    pub fn free<T: Pod>(&self, array: Array<'_, T>) -> Result<()> {
+        array.free()
+    }
+
+    /// Runs a local phase, in which each PE has its own copy of `array` as a real slice. Collective.
+    ///
+    /// The phase starts and ends with a barrier. Other arrays stay usable in it, and phases nest.
+    ///
+    /// ```
+    /// # farside::run(|job| {
+    /// let mut keys = job.array::<u32>(4)?;
+    /// keys.on((job.pe() + 1) % job.pes()).put(0, &[3, 1, 4, 1]);
+    /// job.local(&mut keys, |keys| keys.sort())?;
+    /// assert_eq!(keys.on(0).to_vec(), [1, 1, 3, 4]);
+    /// # farside::Result::<()>::Ok(()) }).unwrap();
+    /// ```
+    ///
+    /// # Errors
+    /// If the PEs do not all start a phase of the same array. If they do not all end it together, a
+    /// peer may still hold its slice, so the job ends.
+    pub fn local<T: Pod, R>(
+        &self,
+        array: &mut Array<'_, T>,
+        work: impl FnOnce(&mut [T]) -> R,
+    ) -> Result<R> {
+        array.lend(work)
+    }
+
+    /// Views symmetric memory that C code in this process owns.
+    ///
+    /// # Errors
+    /// If the `len` elements at `start` are misaligned, or not writable symmetric memory.
+    ///
+    /// # Safety
+    /// While the slice exists, that memory stays allocated, and no PE has a Rust reference to it.
+    pub unsafe fn slice_from_raw_parts<T: Pod>(
+        &self,
+        start: *mut T,
+        len: usize,
+    ) -> Result<Slice<'_, T>> {
+        // SAFETY: the caller's promise.
+        unsafe { Slice::at(self.engine, start.addr(), len) }
+    }
+
+    /// Ends every PE now, and has the job exit with `status`.
+    pub fn exit(&self, status: i32) -> ! {
+        process::end_others(status);
+        std::process::exit(status)
+    }
+}
+
+impl fmt::Debug for Job {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Job").field("pe", &self.pe()).field("pes", &self.pes()).finish()
+    }
+}

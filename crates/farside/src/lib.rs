@@ -1,0 +1,92 @@
+//! Safe one-sided communication between the processes (PEs) of a parallel program.
+//!
+//! Every PE runs the same program. Together they allocate *symmetric* objects, of which each PE has
+//! its own copy, and any PE can then read or write any copy without its owner's help.
+//!
+//! ```
+//! use farside::{SignalOp, op};
+//!
+//! fn main() -> farside::Result<()> {
+//!     farside::run(|job| {
+//!         let (inbox, arrived) = (job.array::<usize>(1)?, job.signal()?);
+//!         let next = (job.pe() + 1) % job.pes();
+//!         inbox.on(next).put_with_signal(0, &[job.pe()], &arrived, SignalOp::Add(1));
+//!         arrived.wait_for(1);
+//!
+//!         let total = job.world().reduce_value(inbox.own().at(0).get(), op::sum)?;
+//!         assert_eq!(total, (0..job.pes()).sum());
+//!         Ok(())
+//!     })
+//! }
+//! ```
+//!
+//! Started alone, a program is one PE. `oshrun -n 4 PROGRAM` makes it four.
+//!
+//! | To | Use |
+//! |---|---|
+//! | Start, and allocate | [`run`], [`Job`] |
+//! | Read and write a peer's memory | [`Array`], [`Cell`], [`Remote`], [`RemoteCell`], [`nonblocking`] |
+//! | Compute on a real slice | [`Job::local`], [`Job::channel`] |
+//! | Tell a peer that data is there | [`Signal`] |
+//! | Work together | [`Team`], [`Lock`], [`Context`] |
+//! | Test on several PEs | [`test()`] |
+//!
+//! # Collective calls
+//!
+//! A call that is *collective* must be made by every PE of the job or the team, in the same order and
+//! with the same lengths. A PE that meets a peer in a different call gets [`ErrorKind::OutOfStep`].
+//!
+//! # Races
+//!
+//! Symmetric memory holds plain data ([`Pod`]), and is lent as a slice only while no peer can touch
+//! it. So a program with a missing signal or barrier reads stale or mixed values, and nothing worse.
+//!
+//! # Failures
+//!
+//! A PE number or an index that is out of range panics, as it does for a slice. In a job of several
+//! PEs, a panic on any thread ends the whole job with its message and status 101. So does, with
+//! status 1, a wait for a PE that has exited.
+
+mod array;
+mod block;
+mod channel;
+mod collective;
+mod context;
+mod element;
+mod error;
+mod job;
+mod lock;
+mod number;
+pub mod op;
+mod panic;
+mod remote;
+mod run;
+mod scope;
+mod signal;
+mod slice;
+mod strides;
+mod team;
+mod testing;
+
+pub use array::{Array, Cell};
+pub use bytemuck::{Pod, Zeroable};
+pub use channel::{Message, Receiver, Sender};
+pub use context::{Context, Private, Shared};
+pub use element::RemoteCell;
+pub use error::{Error, ErrorKind, Result};
+pub use job::Job;
+pub use lock::{Lock, LockGuard};
+pub use number::{Atomic, AtomicInteger, Number};
+pub use remote::Remote;
+pub use run::run;
+pub use scope::{Scope, nonblocking};
+pub use signal::{Signal, SignalOp};
+pub use slice::Slice;
+pub use strides::Strides;
+pub use team::Team;
+pub use testing::test;
+
+/// Runs the manual's examples.
+#[cfg(doctest)]
+#[doc = include_str!("../../../docs/rust.md")]
+struct Manual;

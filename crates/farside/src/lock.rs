@@ -1,0 +1,69 @@
+//! Locks.
+
+use crate::block::Block;
+use crate::error::{InRoutine, Result};
+use farside_core::engine::Engine;
+use farside_core::heap::Purpose;
+use farside_core::lock;
+use farside_core::pe::Pe;
+use std::fmt;
+use std::marker::PhantomData;
+
+/// A lock that one thread of one PE holds at a time, in order of arrival. It comes from
+/// [`Job::lock`](crate::Job::lock).
+///
+/// ```
+/// # farside::run(|job| {
+/// let (lock, total) = (job.lock()?, job.cell(0.0)?);
+/// let guard = lock.acquire();
+/// total.on(0).put(total.on(0).get() + 0.5);
+/// drop(guard);
+/// job.barrier()?;
+/// assert_eq!(total.on(0).get(), 0.5 * job.pes() as f64);
+/// # farside::Result::<()>::Ok(()) }).unwrap();
+/// ```
+pub struct Lock<'j>(Block<'j>);
+
+impl<'j> Lock<'j> {
+    /// Collective.
+    pub(crate) fn new(engine: &'j Engine) -> Result<Self> {
+        Block::new("Job::lock", engine, Purpose::Lock, 8, 8).map(Self)
+    }
+
+    #[inline(always)]
+    fn tickets(&self) -> lock::Lock<'_> {
+        lock::Lock::in_word(self.0.span.on(Pe(0)), self.0.address())
+    }
+
+    /// Waits for this thread's turn. A thread that holds the lock already waits for good.
+    #[inline]
+    pub fn acquire(&self) -> LockGuard<'_> {
+        self.tickets().acquire(self.0.engine.waiter()).or_end_job("Lock::acquire");
+        LockGuard(self, PhantomData)
+    }
+
+    /// Takes the lock if nobody holds or awaits it.
+    #[inline]
+    pub fn try_acquire(&self) -> Option<LockGuard<'_>> {
+        self.tickets().try_acquire().then(|| LockGuard(self, PhantomData))
+    }
+}
+
+impl fmt::Debug for Lock<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Lock").finish_non_exhaustive()
+    }
+}
+
+/// Holds a [`Lock`]. Dropping it completes this thread's puts on the default context, and passes
+/// the lock on.
+#[derive(Debug)]
+#[must_use = "dropping the guard releases the lock"]
+pub struct LockGuard<'a>(&'a Lock<'a>, PhantomData<*const ()>);
+
+impl Drop for LockGuard<'_> {
+    #[inline]
+    fn drop(&mut self) {
+        self.0.tickets().release(self.0.0.engine.waiter()).or_end_job("LockGuard::drop");
+    }
+}

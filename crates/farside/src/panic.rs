@@ -1,0 +1,86 @@
+//! Panics: those that a bad argument causes, and how any panic ends a job of several PEs.
+
+use farside_core::pe::{Pe, Shape};
+use farside_core::process;
+use std::sync::Once;
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+
+/// What a Rust program exits with after a panic.
+const STATUS: i32 = 101;
+
+/// Whether peers would wait for good if this PE unwound.
+static HAS_PEERS: AtomicBool = AtomicBool::new(false);
+
+/// Runs `program` as a PE of a job of `pes`.
+pub fn watch<R>(pes: usize, program: impl FnOnce() -> R) -> R {
+    static HOOK: Once = Once::new();
+    if pes > 1 {
+        // A thread that panics may never be joined, so the job ends here and not after unwinding.
+        HOOK.call_once(|| {
+            let earlier = std::panic::take_hook();
+            std::panic::set_hook(Box::new(move |panic| {
+                earlier(panic);
+                if HAS_PEERS.load(SeqCst) {
+                    // A test harness may have captured what the earlier hook printed.
+                    let message = panic.payload_as_str().unwrap_or("no message");
+                    let place = panic.location().map_or(String::new(), |at| format!(" at {at}"));
+                    process::fail_with(STATUS, &format!("panic{place}"), &message);
+                }
+            }));
+        });
+    }
+    HAS_PEERS.store(pes > 1, SeqCst);
+    let outcome = guard(program);
+    HAS_PEERS.store(false, SeqCst);
+    outcome
+}
+
+/// Lets `work` unwind only if this PE is alone. The program can replace the hook, or unwind without it.
+pub fn guard<R>(work: impl FnOnce() -> R) -> R {
+    struct Unwinding;
+    impl Drop for Unwinding {
+        fn drop(&mut self) {
+            if HAS_PEERS.load(SeqCst) {
+                process::fail_with(STATUS, "panic", &"the other PEs cannot go on without this one");
+            }
+        }
+    }
+    let unwinding = Unwinding;
+    let outcome = work();
+    std::mem::forget(unwinding);
+    outcome
+}
+
+/// The member of `rank`, which the program gave.
+#[inline(always)]
+#[track_caller]
+pub fn member(shape: Shape, rank: usize) -> Pe {
+    #[cold]
+    #[inline(never)]
+    #[track_caller]
+    fn no_such_pe(rank: usize, size: usize) -> ! {
+        panic!("PE {rank} is out of range; the PEs here are numbered 0 to {}", size - 1)
+    }
+    match shape.get(rank) {
+        Some(pe) => pe,
+        None => no_such_pe(rank, shape.size()),
+    }
+}
+
+/// Checks that `count` elements from `offset` on are among `len`.
+#[inline(always)]
+#[track_caller]
+pub fn check_range(offset: usize, count: usize, len: usize) {
+    #[cold]
+    #[inline(never)]
+    #[track_caller]
+    fn out_of_range(offset: usize, count: usize, len: usize) -> ! {
+        match count {
+            1 => panic!("index {offset} is out of range for {len} elements"),
+            _ => panic!("{count} elements from index {offset} are out of range for {len}"),
+        }
+    }
+    if count > len || offset > len - count {
+        out_of_range(offset, count, len);
+    }
+}

@@ -1,0 +1,138 @@
+//! One PE's copy of a symmetric array: puts and gets.
+
+use crate::element::RemoteCell;
+use crate::panic::check_range;
+use crate::signal::{Signal, SignalOp};
+use crate::strides::Strides;
+use bytemuck::Pod;
+use farside_core::engine::Engine;
+use farside_core::memory::region::Span;
+use farside_core::pe::Pe;
+use farside_core::sys::bytes::{Access, Bytes, Read, Write};
+use farside_core::transport::shm::{self, Get, Operation, Put, Strided};
+use std::fmt;
+
+/// The elements of an array on one PE, which may be this one.
+///
+/// It comes from [`Array::on`](crate::Array::on) or [`Context::on`](crate::Context::on), and stays
+/// on the thread that made it. A get returns with its data. A put returns when its source may be
+/// reused, and arrives by the next [quiet](crate::Context::quiet) or barrier.
+///
+/// Every method panics if the elements that it names are out of range.
+#[derive(Clone, Copy)]
+pub struct Remote<'a, T> {
+    engine: &'a Engine,
+    pe: Pe,
+    start: *mut T,
+    len: usize,
+}
+
+impl<'a, T: Pod> Remote<'a, T> {
+    /// # Safety
+    /// `span` holds aligned `T`s, which nobody lends out during `'a`.
+    #[inline(always)]
+    pub(crate) unsafe fn new(engine: &'a Engine, span: Span<'a, Write>, pe: Pe) -> Self {
+        Self { engine, pe, start: span.on(pe).start().cast(), len: span.len() / size_of::<T>() }
+    }
+
+    #[inline(always)]
+    #[track_caller]
+    pub(crate) fn bytes<A: Access>(&self, offset: usize, count: usize) -> Bytes<'a, A> {
+        check_range(offset, count, self.len);
+        // SAFETY: the elements are among those that `new`'s caller vouched for.
+        unsafe { Bytes::new(self.start.add(offset).cast(), count * size_of::<T>()) }
+    }
+
+    #[inline(always)]
+    #[track_caller]
+    fn perform<O: Operation>(&self, offset: usize, operation: O) -> O::Output {
+        let target = self.bytes(offset, operation.extent() / size_of::<T>());
+        operation.apply(target)
+    }
+
+    /// The number of elements.
+    #[inline]
+    pub fn len(&self) -> usize {
+        self.len
+    }
+
+    /// Whether there are none.
+    #[inline]
+    pub fn is_empty(&self) -> bool {
+        self.len == 0
+    }
+
+    /// The element at `index`.
+    #[inline(always)]
+    #[track_caller]
+    pub fn at(&self, index: usize) -> RemoteCell<'a, T> {
+        let place = self.bytes::<Write>(index, 1).start().cast();
+        // SAFETY: it is one of the elements that `new`'s caller vouched for.
+        unsafe { RemoteCell::new(self.engine, self.pe, place) }
+    }
+
+    /// Writes `source` from `offset` on.
+    #[inline]
+    #[track_caller]
+    pub fn put(&self, offset: usize, source: &[T]) {
+        self.perform(offset, Put(Bytes::of(source)));
+    }
+
+    /// Fills `dest` with the elements from `offset` on.
+    #[inline]
+    #[track_caller]
+    pub fn get(&self, offset: usize, dest: &mut [T]) {
+        self.perform(offset, Get(Bytes::of_mut(dest)));
+    }
+
+    /// Reads all the elements.
+    pub fn to_vec(&self) -> Vec<T> {
+        let mut elements = vec![T::zeroed(); self.len];
+        self.get(0, &mut elements);
+        elements
+    }
+
+    /// Writes `source` from `offset` on, then changes `signal` on the same PE.
+    ///
+    /// A PE that sees the change sees this call's data. It is not ordered after earlier puts.
+    #[inline]
+    #[track_caller]
+    pub fn put_with_signal(&self, offset: usize, source: &[T], signal: &Signal, change: SignalOp) {
+        let (dest, word) = (self.bytes(offset, source.len()), signal.word().on(self.pe));
+        shm::put_signal(dest, Bytes::of(source), word, change.in_engine());
+    }
+
+    /// Writes blocks of `source`, the first at `offset`.
+    #[inline]
+    #[track_caller]
+    pub fn put_strided(&self, offset: usize, source: &[T], strides: Strides) {
+        let [here, there] = strides.blocks::<T>(source.len());
+        let local = Bytes::of(source).part(0, here.extent());
+        self.perform(offset, Strided { local, here, there });
+    }
+
+    /// Reads blocks into `dest`, the first from `offset`.
+    #[inline]
+    #[track_caller]
+    pub fn get_strided(&self, offset: usize, dest: &mut [T], strides: Strides) {
+        let [here, there] = strides.blocks::<T>(dest.len());
+        let local = Bytes::of_mut(dest).part(0, here.extent());
+        self.perform(offset, Strided { local, here, there });
+    }
+
+    /// Copies all the elements of `source` to `offset`, with no private buffer in between.
+    ///
+    /// With [`Array::own`](crate::Array::own) as the source it is a put, and as `self` a get.
+    #[inline]
+    #[track_caller]
+    pub fn copy_from(&self, offset: usize, source: Remote<'_, T>) {
+        let source = source.bytes::<Read>(0, source.len);
+        Get(self.bytes(offset, source.len() / size_of::<T>())).apply(source);
+    }
+}
+
+impl<T> fmt::Debug for Remote<'_, T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Remote").field("pe", &self.pe.0).field("len", &self.len).finish()
+    }
+}

@@ -1,0 +1,124 @@
+//! Signals.
+
+use crate::block::{Block, LINE};
+use crate::error::{InRoutine, Result};
+use crate::panic::member;
+use farside_core::context::watch;
+use farside_core::engine::Engine;
+use farside_core::heap::Purpose;
+use farside_core::memory::region::Span;
+use farside_core::pe::Pe;
+use farside_core::sys::bytes::Write;
+use farside_core::transport::shm::{self, Operation};
+use std::fmt;
+use std::sync::Arc;
+
+/// How a signal changes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum SignalOp {
+    /// It takes this value.
+    Set(u64),
+    /// It grows by this value, atomically.
+    Add(u64),
+}
+
+impl SignalOp {
+    #[inline(always)]
+    pub(crate) fn in_engine(self) -> shm::Signal {
+        match self {
+            Self::Set(value) => shm::Signal::Set(value),
+            Self::Add(value) => shm::Signal::Add(value),
+        }
+    }
+}
+
+/// A 64-bit counter on each PE, which peers change and its owner waits for. It starts at 0.
+///
+/// | The sender calls | A PE that sees the change knows |
+/// |---|---|
+/// | [`put_with_signal`](crate::Remote::put_with_signal) | That call's data has arrived. Earlier puts may not have |
+/// | [`send`](Self::send), the bare signal | Nothing about any put |
+/// | [`fence`](crate::Context::fence), then either | The sender's earlier puts to this PE, on that context, have arrived too |
+/// | [`quiet`](crate::Context::quiet), then either | So have its earlier puts to every other PE |
+///
+/// ```
+/// # use farside::SignalOp;
+/// # farside::run(|job| {
+/// let (data, ready) = (job.array::<u32>(2)?, job.signal()?);
+/// let next = (job.pe() + 1) % job.pes();
+/// data.on(next).at(0).put(3);
+/// data.on(next).at(1).put(4);
+/// job.fence();
+/// ready.send(next, SignalOp::Add(1));
+///
+/// ready.wait_for(1);
+/// assert_eq!(data.own().to_vec(), [3, 4]);
+/// # farside::Result::<()>::Ok(()) }).unwrap();
+/// ```
+pub struct Signal<'j> {
+    engine: &'j Engine,
+    word: Span<'j, Write>,
+    _block: Arc<Block<'j>>,
+}
+
+impl<'j> Signal<'j> {
+    /// Collective.
+    pub(crate) fn many(routine: &str, engine: &'j Engine, count: usize) -> Result<Vec<Self>> {
+        let bytes = count.saturating_mul(LINE);
+        let block = Arc::new(Block::new(routine, engine, Purpose::Signals, bytes, LINE)?);
+        let word = |index| block.span.part(index * LINE, 8);
+        Ok((0..count).map(|i| Self { engine, word: word(i), _block: block.clone() }).collect())
+    }
+
+    #[inline(always)]
+    pub(crate) fn word(&self) -> Span<'_, Write> {
+        self.word
+    }
+
+    #[inline(always)]
+    pub(crate) fn send_to(&self, pe: Pe, change: SignalOp) {
+        change.in_engine().apply(self.word.on(pe));
+    }
+
+    /// Changes the signal on `pe`, on the default context. It is not ordered after any put.
+    ///
+    /// # Panics
+    /// If there is no such PE.
+    #[inline]
+    #[track_caller]
+    pub fn send(&self, pe: usize, change: SignalOp) {
+        self.send_to(member(self.word.world(), pe), change);
+    }
+
+    /// The signal on this PE.
+    #[inline]
+    pub fn value(&self) -> u64 {
+        self.word.local().load()
+    }
+
+    /// Waits until the signal on this PE is at least `threshold`, and returns it.
+    #[inline]
+    pub fn wait_for(&self, threshold: u64) -> u64 {
+        self.wait_until(|value| value >= threshold)
+    }
+
+    /// Waits until the signal on this PE satisfies `condition`, and returns the value that did.
+    #[inline]
+    pub fn wait_until(&self, condition: impl Fn(u64) -> bool) -> u64 {
+        let word = self.word.local();
+        watch::wait_until(self.engine.waiter(), || word.load(), condition)
+            .or_end_job("Signal::wait")
+    }
+
+    /// The signal's symmetric address, for C code in this process.
+    pub fn as_ptr(&self) -> *mut u64 {
+        self.word.local().start().cast()
+    }
+}
+
+impl fmt::Debug for Signal<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Signal").field(&self.value()).finish()
+    }
+}

@@ -1,0 +1,120 @@
+//! A borrowed range of symmetric elements.
+
+use crate::block::element_size;
+use crate::error::{InRoutine, Result};
+use crate::panic::{check_range, member};
+use crate::remote::Remote;
+use bytemuck::Pod;
+use farside_core::context::aligned;
+use farside_core::engine::Engine;
+use farside_core::memory::region::Span;
+use farside_core::pe::Pe;
+use farside_core::sys::bytes::Write;
+use std::fmt;
+use std::marker::PhantomData;
+use std::ops::{Bound, RangeBounds};
+
+/// The same range of an [`Array`](crate::Array) on every PE.
+///
+/// Whatever takes an `impl Into<Slice>` also takes a reference to an array or a cell.
+#[derive(Clone, Copy)]
+pub struct Slice<'a, T> {
+    engine: &'a Engine,
+    span: Span<'a, Write>,
+    element: PhantomData<fn(T) -> T>,
+}
+
+impl<'a, T: Pod> Slice<'a, T> {
+    /// # Safety
+    /// `span` holds aligned `T`s, which no PE lends out during `'a`.
+    #[inline(always)]
+    pub(crate) unsafe fn new(engine: &'a Engine, span: Span<'a, Write>) -> Self {
+        Self { engine, span, element: PhantomData }
+    }
+
+    /// # Safety
+    /// As for [`Job::slice_from_raw_parts`](crate::Job::slice_from_raw_parts).
+    pub(crate) unsafe fn at(engine: &'a Engine, address: usize, len: usize) -> Result<Self> {
+        let span = aligned("start", address, align_of::<T>()).and_then(|()| {
+            engine.memory.span("start", address, len.saturating_mul(element_size::<T>()))
+        });
+        // SAFETY: the caller's promise, and the checks above.
+        Ok(unsafe { Self::new(engine, span.in_routine("Job::slice_from_raw_parts")?) })
+    }
+
+    #[inline(always)]
+    pub(crate) fn span(&self) -> Span<'a, Write> {
+        self.span
+    }
+
+    #[inline(always)]
+    pub(crate) fn on_pe(&self, pe: Pe) -> Remote<'a, T> {
+        // SAFETY: the promise of `new`'s caller.
+        unsafe { Remote::new(self.engine, self.span, pe) }
+    }
+
+    /// The number of elements on each PE.
+    #[inline]
+    pub fn len(&self) -> usize {
+        self.span.len() / size_of::<T>()
+    }
+
+    /// Whether there are none.
+    #[inline]
+    pub fn is_empty(&self) -> bool {
+        self.span.is_empty()
+    }
+
+    /// The elements on `pe`, through the default context.
+    ///
+    /// # Panics
+    /// If there is no such PE.
+    #[inline(always)]
+    #[track_caller]
+    pub fn on(&self, pe: usize) -> Remote<'a, T> {
+        self.on_pe(member(self.span.world(), pe))
+    }
+
+    /// The elements on this PE, through the default context.
+    #[inline(always)]
+    pub fn own(&self) -> Remote<'a, T> {
+        self.on_pe(self.span.owner())
+    }
+
+    /// The elements at these indices.
+    ///
+    /// # Panics
+    /// If they are out of range.
+    #[inline]
+    #[track_caller]
+    #[must_use]
+    pub fn slice(&self, indices: impl RangeBounds<usize>) -> Self {
+        let start = match indices.start_bound() {
+            Bound::Included(&start) => start,
+            Bound::Excluded(&before) => before.saturating_add(1),
+            Bound::Unbounded => 0,
+        };
+        let end = match indices.end_bound() {
+            Bound::Included(&last) => last.saturating_add(1),
+            Bound::Excluded(&end) => end,
+            Bound::Unbounded => self.len().max(start),
+        };
+        assert!(start <= end, "the range starts at {start}, but ends at {end}");
+        check_range(start, end - start, self.len());
+        Self {
+            span: self.span.part(start * size_of::<T>(), (end - start) * size_of::<T>()),
+            ..*self
+        }
+    }
+
+    /// The symmetric address of the first element, for C code in this process.
+    pub fn as_ptr(&self) -> *mut T {
+        self.span.local().start().cast()
+    }
+}
+
+impl<T: Pod> fmt::Debug for Slice<'_, T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Slice").field("start", &self.as_ptr()).field("len", &self.len()).finish()
+    }
+}

@@ -1,0 +1,142 @@
+//! Teams: membership and splits. Their collectives are in `collective`.
+
+use crate::context::Context;
+use crate::error::{InRoutine, Result};
+use farside_core::team;
+use farside_core::team::rounds::Member;
+use farside_core::team::tag::Kind;
+use std::fmt;
+use std::marker::PhantomData;
+use std::mem::ManuallyDrop;
+
+enum Core<'j> {
+    Predefined(&'j team::Team),
+    Split(ManuallyDrop<Box<team::Team>>),
+}
+
+/// A group of PEs that this PE belongs to, numbered by rank from 0.
+///
+/// One thread at a time makes a team's collective calls, so a team can be sent to another thread,
+/// but not shared. Threads that need collectives at once each take a team from a split.
+///
+/// Dropping a team waits for nobody. A member that goes on using it gets an error.
+///
+/// ```
+/// # farside::run(|job| {
+/// if let Some(even) = job.world().split_strided(0, 2, job.pes().div_ceil(2))? {
+///     assert_eq!(even.rank(), job.pe() / 2);
+///     even.barrier()?;
+/// }
+/// # farside::Result::<()>::Ok(()) }).unwrap();
+/// ```
+pub struct Team<'j>(Core<'j>, PhantomData<std::cell::Cell<()>>);
+
+impl<'j> Team<'j> {
+    pub(crate) fn predefined(team: &'j team::Team) -> Self {
+        Self(Core::Predefined(team), PhantomData)
+    }
+
+    fn split(team: team::Team) -> Self {
+        Self(Core::Split(ManuallyDrop::new(Box::new(team))), PhantomData)
+    }
+
+    #[inline(always)]
+    pub(crate) fn core(&self) -> &team::Team {
+        match &self.0 {
+            Core::Predefined(team) => team,
+            Core::Split(team) => team,
+        }
+    }
+
+    /// This PE's rank.
+    #[inline]
+    pub fn rank(&self) -> usize {
+        self.core().rank()
+    }
+
+    /// The number of members.
+    #[inline]
+    pub fn size(&self) -> usize {
+        self.core().shape().size()
+    }
+
+    /// The PE that has this rank, if one has.
+    pub fn pe_of(&self, rank: usize) -> Option<usize> {
+        Some(self.core().shape().get(rank)?.0)
+    }
+
+    /// The rank of `pe`, if it is a member.
+    pub fn rank_of(&self, pe: usize) -> Option<usize> {
+        self.core().shape().rank_of(farside_core::pe::Pe(pe.min(isize::MAX as usize)))
+    }
+
+    /// Makes a context that numbers PEs by this team's ranks.
+    ///
+    /// # Errors
+    /// If the transport has no room for another. Shared memory always has.
+    pub fn context(&self) -> Result<Context<'j>> {
+        Ok(Context::new(self.core().shape()))
+    }
+
+    /// Makes a team of the `size` members of ranks `start + i * stride`. The others get `None`.
+    /// Collective.
+    ///
+    /// # Errors
+    /// If that names a rank twice or one that does not exist, or a PE would be in too many teams.
+    pub fn split_strided(&self, start: usize, stride: isize, size: usize) -> Result<Option<Self>> {
+        let team = self.core().split_strided(signed(start), stride, signed(size));
+        Ok(team.in_routine("Team::split_strided")?.map(Self::split))
+    }
+
+    /// Lays the ranks out in rows of `width`, and returns this member's row and its column.
+    /// Collective.
+    ///
+    /// # Errors
+    /// If `width` is 0, or a PE would be in too many teams.
+    pub fn split_2d(&self, width: usize) -> Result<(Self, Self)> {
+        Ok(self
+            .core()
+            .split_2d(signed(width))
+            .in_routine("Team::split_2d")?
+            .map(Self::split)
+            .into())
+    }
+
+    /// Completes this PE's puts on the default context, and waits for every member. Collective.
+    ///
+    /// # Errors
+    /// If a member is in another collective call.
+    #[inline]
+    pub fn barrier(&self) -> Result<()> {
+        // A barrier's post is a release followed by a full fence, which on a node is a quiet too.
+        self.core().sync(Kind::Barrier).in_routine("Team::barrier")
+    }
+
+    /// Waits for every member, and need not complete any put. Collective.
+    ///
+    /// # Errors
+    /// If a member is in another collective call.
+    #[inline]
+    pub fn sync(&self) -> Result<()> {
+        self.core().sync(Kind::Barrier).in_routine("Team::sync")
+    }
+}
+
+fn signed(number: usize) -> isize {
+    number.try_into().unwrap_or(isize::MAX)
+}
+
+impl Drop for Team<'_> {
+    fn drop(&mut self) {
+        if let Core::Split(team) = &mut self.0 {
+            // SAFETY: the team is not used again.
+            unsafe { ManuallyDrop::take(team) }.retire();
+        }
+    }
+}
+
+impl fmt::Debug for Team<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Team").field("rank", &self.rank()).field("size", &self.size()).finish()
+    }
+}

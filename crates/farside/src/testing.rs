@@ -1,0 +1,125 @@
+//! Tests on several PEs. The test's executable starts itself again, once for each PE, and each copy
+//! runs the test up to the same call.
+
+use crate::error::Result;
+use crate::job::Job;
+use farside_core::boot;
+use farside_core::limits::MAX_PES;
+use farside_core::pe::Pe;
+use farside_core::process;
+use farside_core::sys::file::SharedFile;
+use std::cell::Cell;
+use std::io::{self, Read};
+use std::process::{Child, Command, Stdio};
+use std::time::Duration;
+
+/// In a PE, which of its test's calls it was started for.
+const CALL: &str = "FARSIDE_TEST_CALL";
+
+/// A PE's status when it has passed. A harness that never reached the call would exit with 0.
+const PASSED: i32 = 97;
+
+/// Runs `program` as a job of `pes` processes, from an ordinary `#[test]`. It needs no launcher.
+///
+/// Each PE is a new process that runs the test from its start, so the code before the call must be
+/// safe to repeat. A test may make several calls. The PEs' output becomes the test's.
+///
+/// ```
+/// # /*
+/// #[test]
+/// # */
+/// fn ranks_add_up() {
+///     farside::test(4, |job| {
+///         assert_eq!(job.world().reduce_value(job.pe(), farside::op::sum)?, 6);
+///         Ok(())
+///     });
+/// }
+/// # ranks_add_up();
+/// ```
+///
+/// # Panics
+/// If a PE panics, dies or returns an error. The message holds the job's output. It also panics on a
+/// thread that the test has spawned.
+#[track_caller]
+pub fn test(pes: usize, program: impl FnOnce(&Job) -> Result<()>) {
+    thread_local!(static CALLS: Cell<usize> = const { Cell::new(0) });
+    let call = CALLS.replace(CALLS.get() + 1).to_string();
+    match std::env::var(CALL) {
+        Ok(wanted) if wanted == call => be_a_pe(program),
+        Ok(_) => {}
+        Err(_) => {
+            assert!((1..=MAX_PES).contains(&pes), "a job has 1 to {MAX_PES} PEs, not {pes}");
+            match supervise(pes, &call) {
+                Ok((None, output)) => print!("{output}"),
+                Ok((Some(failure), output)) => panic!("{failure}, in a job of {pes}:\n{output}"),
+                Err(error) => panic!("cannot run a job of {pes} PEs: {error}"),
+            }
+        }
+    }
+}
+
+fn be_a_pe(program: impl FnOnce(&Job) -> Result<()>) -> ! {
+    // Until now it went nowhere, which hid the harness's own lines.
+    let _ = io::Write::flush(&mut io::stdout());
+    let _ = nix::unistd::dup2_stdout(io::stderr());
+    if let Err(error) = crate::run::run(program) {
+        process::fail("farside::test", &format_args!("the test returned {error:?}"));
+    }
+    std::process::exit(PASSED)
+}
+
+/// The running PEs. Dropping them kills them.
+struct Pes(Vec<(Pe, Child)>);
+
+impl Drop for Pes {
+    fn drop(&mut self) {
+        self.0.iter_mut().for_each(|(_, child)| _ = child.kill());
+        self.0.iter_mut().for_each(|(_, child)| _ = child.wait());
+    }
+}
+
+impl Pes {
+    /// Returns the first failure, if there is one.
+    fn watch(mut self) -> io::Result<Option<String>> {
+        /// Other PEs may be about to say what is wrong.
+        const LAST_WORDS: Duration = Duration::from_millis(100);
+        while !self.0.is_empty() {
+            std::thread::sleep(Duration::from_millis(2));
+            for index in (0..self.0.len()).rev() {
+                let Some(status) = self.0[index].1.try_wait()? else { continue };
+                let pe = self.0.swap_remove(index).0;
+                if status.code() != Some(PASSED) {
+                    std::thread::sleep(LAST_WORDS);
+                    return Ok(Some(format!("{pe} ended before its test had passed ({status})")));
+                }
+            }
+        }
+        Ok(None)
+    }
+}
+
+/// Runs the job, and returns its first failure and its output.
+fn supervise(size: usize, call: &str) -> io::Result<(Option<String>, String)> {
+    // The standard harness names each test's thread after it. A program of its own runs on `main`.
+    let arguments: Vec<_> = match std::thread::current().name() {
+        Some("main") => std::env::args_os().skip(1).collect(),
+        Some(test) => [test, "--exact", "--include-ignored", "--nocapture"].map(Into::into).into(),
+        None => return Err(io::Error::other("call farside::test on the test's own thread")),
+    };
+    let (file, (mut output, sink)) = (SharedFile::create()?, io::pipe()?);
+    let mut pes = Pes(Vec::new());
+    for pe in (0..size).map(Pe) {
+        let mut command = Command::new(std::env::current_exe()?);
+        command.args(&arguments).env(CALL, call);
+        command.stdin(Stdio::null()).stdout(Stdio::null()).stderr(sink.try_clone()?);
+        boot::bequeath(&mut command, &file, pe, size)?;
+        pes.0.push((pe, command.spawn()?));
+    }
+    drop(sink);
+    let reader = std::thread::spawn(move || {
+        let mut bytes = Vec::new();
+        output.read_to_end(&mut bytes).map(|_| String::from_utf8_lossy(&bytes).into_owned())
+    });
+    let failure = pes.watch()?;
+    Ok((failure, reader.join().expect("reading does not panic")?))
+}
