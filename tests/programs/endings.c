@@ -1,5 +1,6 @@
 /* Usage: endings WHAT_THE_LAST_PE_DOES WHAT_THE_OTHERS_DO */
 #include "check.h"
+#include <shmemx.h>
 #include <signal.h>
 #include <unistd.h>
 
@@ -22,6 +23,13 @@ static void act(const char *action) {
     if (IS("wait")) shmem_long_wait_until(&flag, SHMEM_CMP_EQ, 1);
     if (IS("test")) while (!shmem_long_test(&flag, SHMEM_CMP_EQ, 1)) continue;
     if (IS("lock")) shmem_set_lock(&lock);
+    if (IS("request") || IS("plan")) {
+        shmem_req_h request;
+        shmemx_plan_t plan;
+        shmemx_plan_create(SHMEM_TEAM_WORLD, &plan), shmemx_plan_wait(plan, (uint64_t *)&flag, 1, 0);
+        IS("plan") ? shmemx_plan_start(plan, 1, &request) : shmemx_sync_all_nb(&request);
+        exit(shmem_req_wait(&request) == SHMEMX_ERR_FAILED);
+    }
     if (IS("finalize")) shmem_finalize();
     if (IS("stubborn")) signal(SIGTERM, SIG_IGN);
     if (IS("compute") || IS("stubborn")) for (;;) pause();

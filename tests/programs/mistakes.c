@@ -1,5 +1,6 @@
 /* The last PE makes the mistake that the argument names. The others wait in a barrier. */
 #include "check.h"
+#include <shmemx.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
@@ -32,6 +33,22 @@ int main(int argc, char **argv) {
     if (IS("unequal_free")) shmem_free(is_last ? block : shmem_malloc(8));
     if (IS("unequal_reduce")) shmem_long_sum_reduce(SHMEM_TEAM_WORLD, words, words, is_last ? 2 : 1);
     if (IS("unequal_root")) shmem_long_broadcast(SHMEM_TEAM_WORLD, words, words, 1, next);
+    shmem_req_h request = SHMEM_REQ_INVALID;
+    shmemx_plan_t plan;
+    shmemx_plan_create(SHMEM_TEAM_WORLD, &plan);
+    if (IS("unequal_nb")) shmemx_long_sum_reduce_nb(SHMEM_TEAM_WORLD, words, words, is_last ? 2 : 1, &request);
+    if (IS("unequal_root_nb")) shmem_long_broadcast_nb(SHMEM_TEAM_WORLD, words, words, 1, next, &request);
+    if (IS("short_collect_nb")) {
+        long *large = shmem_malloc(1 << 20);
+        shmemx_long_collect_nb(SHMEM_TEAM_WORLD, words, large, 1 << 17, &request);
+    }
+    if (request != SHMEM_REQ_INVALID && shmem_req_wait(&request) == SHMEMX_ERR_FAILED) return 1;
+    if (IS("unequal_plan")) is_last ? shmemx_plan_sync(plan) : shmemx_plan_long_fcollect(plan, words, words, 1);
+    if (IS("lone_start")) {
+        shmem_team_split_strided(SHMEM_TEAM_WORLD, 0, 1, pes, NULL, 0, &gone);
+        if (is_last) shmem_team_sync_nb(gone, NULL);
+        shmem_team_destroy(gone);
+    }
     if (IS("after_finalize")) shmem_finalize(), shmem_long_g(block, 0);
     if (is_last) {
         if (IS("pe_too_high")) shmem_long_p(block, 1, pes);
@@ -69,6 +86,16 @@ int main(int argc, char **argv) {
         if (IS("unheld_lock")) shmem_clear_lock(words);
         if (IS("active_set")) shmem_barrier(0, 1, pes, psync);
         if (IS("not_in_set")) shmem_barrier(0, 0, 1, psync);
+        if (IS("root_nb")) shmem_long_broadcast_nb(team, words, words, 1, 1, &request);
+        if (IS("stack_nb")) shmem_long_alltoall_nb(team, on_stack, words, 1, &request);
+        if (IS("stale_request")) {
+            shmemx_plan_start(plan, 1, &request);
+            shmem_req_h copy = request;
+            shmem_req_wait(&request), shmem_req_test(&copy);
+        }
+        if (IS("stale_plan")) shmemx_plan_destroy(plan), shmemx_plan_start(plan, 1, NULL);
+        while (IS("leaked_requests")) shmemx_plan_start(plan, 1, &request);
+        if (IS("unmatched_at_finalize")) shmemx_sync_all_nb(NULL);
         if (IS("forked")) {
             int status;
             if (fork() == 0) shmem_long_p(words, 1, 0), _exit(0);

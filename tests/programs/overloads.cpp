@@ -34,5 +34,14 @@ int main() {
     shmem_sum_inscan(SHMEM_TEAM_WORLD, &w, &w, 1);
     shmem_complexd_prod_reduce(SHMEM_TEAM_WORLD, &c, &c, 1);
     CHECK(z == std::complex<double>(pes, 2 * pes) && w.imag() == me + 1 && c == double(1 << pes));
+
+    shmem_req_h requests[3];
+    shmemx_plan_t plan;
+    shmemx_plan_create(SHMEM_TEAM_WORLD, &plan);
+    shmemx_plan_sum_reduce_local(plan, &z, &z, 1);
+    shmemx_plan_start(plan, 1, &requests[0]);
+    shmemx_sum_reduce_nb(SHMEM_TEAM_WORLD, &word, &word, 1, &requests[1]);
+    shmem_sync_nb(SHMEM_TEAM_WORLD, &requests[2]);
+    CHECK(shmemx_req_wait_all(requests, 3) == 0 && z.real() == 2 * pes && word == 2 * pes);
     return finish();
 }

@@ -21,7 +21,7 @@ macro_rules! programs {
 
 // The larger programs compile for minutes when optimised.
 programs!(
-    atomics["-O0"], collectives["-O0"], heap[], litmus["-O2"], locks[], reductions["-O0"],
+    atomics["-O0"], collectives["-O0"], heap[], litmus["-O2"], locks[], nonblocking[], plans[], reductions["-O0"],
     rma["-O0"], setup[], statics[], teams[], threads[], waits["-O0"]
 );
 
@@ -75,6 +75,17 @@ fn the_halo_example_gets_the_right_answer() {
         assert!(program.run(pes, &["50", "300"]).succeeds().out.ends_with(", correct\n"));
     }
     program.run(3, &["2"]).ends_with(2, &["usage"]);
+}
+
+#[test]
+fn the_nonblocking_examples_get_the_right_answers() {
+    for (name, arguments) in [("transpose", ["20", "30"]), ("cg", ["300", "2"])] {
+        let program = Program::build(&format!("../examples/{name}.c"), &[]);
+        for pes in [1, 2, 9] {
+            assert!(program.run(pes, &arguments).succeeds().out.ends_with(", correct\n"));
+        }
+        program.run(2, &["0"]).ends_with(2, &["usage"]);
+    }
 }
 
 #[test]

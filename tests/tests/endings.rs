@@ -46,7 +46,9 @@ fn a_pe_that_fails_ends_the_job_whatever_the_others_do() {
 fn a_pe_that_leaves_quietly_ends_the_job_if_it_is_needed() {
     let program = endings();
     for (exit, pes) in [("exit_0", 2), ("vanish", 3)] {
-        for others in ["barrier", "active_set", "wait", "test", "lock", "finalize"] {
+        for others in
+            ["barrier", "active_set", "wait", "test", "lock", "request", "plan", "finalize"]
+        {
             let cause = format!("PE {} exited without finalizing", pes - 1);
             program.run(pes, &[exit, others]).ends_with(1, &["PE ", ": shmem_", &cause]);
         }

@@ -50,11 +50,24 @@ const MESSAGES: &[(&str, &[&str])] = &[
     ("unheld_lock", &["PE 2: shmem_clear_lock: the lock at 0x", "not held"]),
     ("active_set", &["PE 2: shmem_barrier: PE_start 0, logPE_stride 1 and PE_size 3"]),
     ("not_in_set", &["PE 2: shmem_barrier", "not in the active set"]),
+    ("unequal_nb", &["PE ", "shmem_req_wait: this PE is in a reduction of", "a reduction of"]),
+    ("unequal_root_nb", &["PE ", "shmem_req_wait", "from root", "from root"]),
+    ("short_collect_nb", &["PE ", "shmem_req_wait: dest has room for", "3145728"]),
+    ("unequal_plan", &["PE ", "shmemx_plan_", "the planning of", "the planning of"]),
+    ("lone_start", &["PE ", "shmem_team_destroy", "from 0 to 1 nonblocking"]),
+    ("root_nb", &["PE 2: shmem_long_broadcast_nb: PE_root 1 is out of range"]),
+    ("stack_nb", &["PE 2: shmem_long_alltoall_nb: dest 0x", "on the stack"]),
+    ("stale_request", &["PE 2: shmem_req_test: request 0x", "has been completed"]),
+    ("stale_plan", &["PE 2: shmemx_plan_start: plan 0x", "destroyed"]),
+    ("leaked_requests", &["PE 2: shmemx_plan_start: a PE can hold 262144 requests"]),
 ];
 
 fn every_mistake_is_named(flags: &[&str]) {
     let program = Program::build("programs/mistakes.c", flags);
     program.run(3, &["none"]).succeeds();
+    program
+        .run(3, &["unmatched_at_finalize"])
+        .ends_with(0, &["PE 2: finalize: cancelled 1 nonblocking"]);
     for (mistake, words) in MESSAGES {
         program.run(3, &[mistake]).ends_with(1, words);
     }

@@ -96,5 +96,9 @@ fn every_row_of_the_benchmark_runs_and_moves_the_right_data() {
     let outcome = run(&mut cargo("xtask bench --rounds 1")).succeeds();
     assert!(outcome.out.starts_with("| Row | C | C inline | Rust | floor |"), "{}", outcome.out);
     assert_eq!(outcome.out.lines().filter(|line| line.contains("|  |")).count(), 2);
+    let outcome = run(&mut cargo("xtask bench --rounds 1 --suite nonblocking")).succeeds();
+    assert!(outcome.out.contains("| `reduce_1m_nb` | ") && !outcome.out.contains("|  |"));
+    // Warnings are errors in these builds.
     Program::build("../benches/yardstick.c", &[]);
+    Program::build("../benches/nonblocking.c", &[]);
 }

@@ -8,9 +8,20 @@ use std::path::Path;
 use std::process::{Command, Stdio};
 use std::time::Instant;
 
+#[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
+enum Suite {
+    /// One-sided operations and blocking collectives; peers are OpenSHMEM libraries
+    Yardstick,
+    /// Nonblocking collectives; peers are MPI libraries, compiled with -DMPI
+    Nonblocking,
+}
+
 /// What to measure.
 #[derive(clap::Args)]
 pub struct Options {
+    /// The benchmark
+    #[arg(long, default_value = "yardstick", ignore_case = true)]
+    suite: Suite,
     /// The number of PEs
     #[arg(short = 'n', value_name = "N", default_value_t = 2)]
     pes: usize,
@@ -84,8 +95,12 @@ impl Column {
 
 /// Measures, and prints a table in Markdown.
 pub fn bench(options: &Options) -> Result<()> {
-    let source = root().join("benches/yardstick.c");
-    let rows = chosen_rows(&source, &options.rows)?;
+    let (file, more_rows) = match options.suite {
+        Suite::Yardstick => ("yardstick.c", Some("launch")),
+        Suite::Nonblocking => ("nonblocking.c", None),
+    };
+    let source = root().join("benches").join(file);
+    let rows = chosen_rows(&source, more_rows, &options.rows)?;
     let scratch = tempfile::tempdir()?;
     let mut columns = build(options, &source, scratch.path())?;
     for _ in 0..options.rounds {
@@ -96,11 +111,11 @@ pub fn bench(options: &Options) -> Result<()> {
 }
 
 /// The rows that the user named, or else all that the source has.
-fn chosen_rows(source: &Path, named: &[String]) -> Result<Vec<String>> {
+fn chosen_rows(source: &Path, more: Option<&str>, named: &[String]) -> Result<Vec<String>> {
     let text = std::fs::read_to_string(source)?;
     let listed =
         text.lines().filter_map(|line| Some(line.strip_prefix("    {\"")?.split_once('"')?.0));
-    let all: Vec<String> = listed.chain(["launch"]).map(String::from).collect();
+    let all: Vec<String> = listed.chain(more).map(String::from).collect();
     if let Some(unknown) = named.iter().find(|row| !all.contains(row)) {
         anyhow::bail!("there is no row {unknown:?}; the rows are {}", all.join(" "));
     }
@@ -128,16 +143,15 @@ fn build(options: &Options, source: &Path, scratch: &Path) -> Result<Vec<Column>
     let (oshcc, pes) = (vec![bin.join("oshcc").into()], words(&format!("-n {}", options.pes))?);
     let oshrun = [vec![bin.join("oshrun").into()], pes.clone()].concat();
 
-    let mut floor = words("cc -O3 -march=native -I")?;
-    floor.push(root().join("benches/floor").into());
-    let mut columns = vec![
-        compile("C", &[oshcc.clone(), words("-O2")?].concat(), &oshrun)?,
-        compile("C inline", &[oshcc, words("-O2 --inline")?].concat(), &oshrun)?,
-        Column::new("Rust", &oshrun, &run::build(&source.with_extension("rs"))?),
-        compile("floor", &floor, &[])?,
-    ];
-    columns[2].lacks = &["p_static"];
-    columns[3].lacks = &["p_static", "launch", "bcast_8"][..if options.pes > 2 { 3 } else { 2 }];
+    let mut columns = vec![compile("C", &[oshcc.clone(), words("-O2")?].concat(), &oshrun)?];
+    if options.suite == Suite::Yardstick {
+        columns.push(compile("C inline", &[oshcc, words("-O2 --inline")?].concat(), &oshrun)?);
+        let rust = Column::new("Rust", &oshrun, &run::build(&source.with_extension("rs"))?);
+        columns.push(Column { lacks: &["p_static"], ..rust });
+        let floor = [words("cc -O3 -march=native -I")?, vec![root().join("benches/floor").into()]];
+        let lacks = &["p_static", "launch", "bcast_8"][..if options.pes > 2 { 3 } else { 2 }];
+        columns.push(Column { lacks, ..compile("floor", &floor.concat(), &[])? });
+    }
     for [name, compiler, launcher] in options.peer.as_chunks().0 {
         let launcher = [words(launcher)?, pes.clone()].concat();
         columns.push(compile(name, &[words(compiler)?, words("-O2")?].concat(), &launcher)?);

@@ -1,5 +1,6 @@
 //! One PE's engine: its memory, its heap and its predefined teams.
 
+use crate::agent::Agent;
 use crate::boot::Seat;
 use crate::config::Config;
 use crate::error::{Error, Result};
@@ -11,7 +12,8 @@ use crate::pe::Pe;
 use crate::sys::capacity::{address_space_left, total_memory};
 use crate::sys::executable;
 use crate::sys::file::SharedFile;
-use crate::sys::waiter::Waiter;
+use crate::sys::mapping::HUGE_PAGE;
+use crate::sys::waiter::{Chores, Waiter};
 use crate::team::Team;
 use crate::team::node::{self, Node};
 use crate::team::rounds::Member;
@@ -30,7 +32,8 @@ pub struct Engine {
     pub world: Team,
     /// The team of the PEs on this node.
     pub shared: Team,
-    node: Arc<Node>,
+    /// What runs its plans and nonblocking collectives.
+    pub agent: Arc<Agent>,
     ledger: Mutex<Ledger>,
     /// The blocks that this PE has finished with, and that its peers may not have.
     pub released: Released,
@@ -43,11 +46,12 @@ impl Engine {
         let node = Arc::new(Node::join(&file, me, size)?);
         let world = Team::predefined(&node, node::WORLD);
         let statics = map_statics(&file, &world)?;
-        node.waiter.count_cpus();
+        let agent = node.agent.clone();
+        agent.waiter.count_cpus();
         let (heap, layout) = map_heap(&file, &world, config.heap_size)?;
         let (memory, shared) = (Memory::new(heap, statics), Team::predefined(&node, node::SHARED));
         let (ledger, released) = (Ledger::new(layout).into(), Released::default());
-        Ok(Self { config, memory, layout, world, shared, node, ledger, released })
+        Ok(Self { config, memory, layout, world, shared, agent, ledger, released })
     }
 
     /// This PE.
@@ -59,7 +63,7 @@ impl Engine {
     /// This PE's waiter.
     #[inline]
     pub fn waiter(&self) -> &Waiter {
-        &self.node.waiter
+        &self.agent.waiter
     }
 
     /// The heap, for one collective call on the world team.
@@ -68,9 +72,32 @@ impl Engine {
         Heap { ledger, released: &self.released, memory: &self.memory, world: &self.world }
     }
 
-    /// Frees every block of the heap. No PE may be using any.
-    pub fn clear_heap(&self) {
+    /// Brings the engine back to its start: no thread, nothing pending, and an empty heap. All PEs call
+    /// it together. Returns how many of this PE's collective calls could never have finished.
+    pub fn wind_down(&self) -> Result<u64> {
+        // Until every PE is here, one may be counting on this PE's plans.
+        let [_, is_busy] = self.world.extremes(Kind::Finalize, self.agent.is_busy().into())?;
+        self.agent.stop();
+        let unfinished = if is_busy == 1 { self.settle()? } else { 0 };
+        [&self.world, &self.shared].into_iter().for_each(Team::reset_lane);
         self.heap().clear();
+        Ok(unfinished)
+    }
+
+    /// Cancels the plans, runs collective calls until no PE can take a step, and cancels those too.
+    fn settle(&self) -> Result<u64> {
+        self.agent.cancel(false);
+        let mut before = None;
+        loop {
+            self.agent.attempt();
+            let moves = Some(self.agent.moves());
+            let has_moved = std::mem::replace(&mut before, moves) != moves;
+            if self.world.extremes(Kind::Finalize, has_moved.into())? == [0, 0] {
+                let unfinished = self.agent.cancel(true);
+                self.agent.stop();
+                return self.world.sync(Kind::Finalize).map(|()| unfinished);
+            }
+        }
     }
 }
 
@@ -99,9 +126,11 @@ fn map_heap(
     // Half of a limited address space is left for the program, and a quarter of an unlimited one
     // is enough for any job.
     let room = address_space_left().map_or(1 << 45, |left| left / 2).min(file.room());
+    // Rounding the stride and aligning the section take up to three huge pages.
+    let share = (room / pes).saturating_sub(3 * HUGE_PAGE);
     let mut size = match asked {
         Some(size) => size,
-        None => world.extremes(Kind::Init, total_memory().min(room / pes).max(SMALLEST))?[0],
+        None => world.extremes(Kind::Init, total_memory().min(share).max(SMALLEST))?[0],
     };
     loop {
         let (layout, end) = (Layout::new(size), file.end());

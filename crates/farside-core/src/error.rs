@@ -39,6 +39,12 @@ pub enum Error {
     #[error("{count} blocks at a stride of {stride} span more than the address space")]
     StrideOverflow { count: usize, stride: isize },
 
+    #[error("{argument} {address:#x} cannot hold {bytes} bytes")]
+    NoBuffer { argument: &'static str, address: usize, bytes: usize },
+    #[error("sig_op {0} is neither SHMEM_SIGNAL_SET nor SHMEM_SIGNAL_ADD")]
+    BadSignalOperator(i32),
+    #[error("strides must be at least 1, not dst {dst} and sst {sst}")]
+    BadStrides { dst: isize, sst: isize },
     #[error("dest has room for {room} bytes, but the PEs bring {bytes}")]
     DestTooShort { room: usize, bytes: usize },
 
@@ -56,14 +62,24 @@ pub enum Error {
          a team's PEs must make the same collective calls in the same order"
     )]
     OutOfStep { mine: String, peer: Pe, theirs: String },
-    #[error("the team's PEs made different collective calls, as {0} has found")]
+    #[error("the team's PEs made different collective calls, or {0} gave one up half way")]
     TeamBroken(Pe),
+    #[error("this PE is in {mine}, but {peer} has dropped the team or the plan")]
+    PeerLeft { mine: String, peer: Pe },
     #[error("start {start}, stride {stride} and size {size} do not pick distinct PEs out of {of}")]
     BadSubset { start: isize, stride: isize, size: isize, of: usize },
     #[error("this PE is not in the active set")]
     NotAMember,
     #[error("a PE would belong to more than {MAX_TEAMS} teams; destroy one first")]
     TooManyTeams,
+    #[error("the team's PEs have started from {least} to {most} nonblocking collective calls")]
+    UnequalStarts { least: usize, most: usize },
+    #[error("it was cancelled")]
+    Cancelled,
+    #[error("the plan is running; wait for it or cancel it first")]
+    Running,
+    #[error("an operator panicked")]
+    OperatorPanicked,
     #[error("the lock at {0:#x} is not held")]
     LockNotHeld(usize),
     #[error("{0} exited without finalizing, and this PE still needs it")]

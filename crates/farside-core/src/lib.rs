@@ -26,9 +26,15 @@ pub mod context;
 
 pub mod lock;
 
+pub mod agent;
+
+pub mod schedule;
+
 pub mod team;
 
 pub mod collective;
+
+pub mod plan;
 
 pub mod heap;
 

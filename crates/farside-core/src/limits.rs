@@ -8,3 +8,9 @@ pub const MAX_TEAMS: usize = 1024;
 
 /// Contexts that one PE holds at once, the default one included.
 pub const MAX_CONTEXTS: usize = 16384;
+
+/// Plans that one PE holds at once in C.
+pub const MAX_PLANS: usize = 1 << 16;
+
+/// Requests that one PE holds at once in C.
+pub const MAX_REQUESTS: usize = 1 << 18;

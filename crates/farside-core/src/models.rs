@@ -11,8 +11,9 @@ use crate::pe::Shape;
 use crate::sys::atomic::{AtomicU32, AtomicU64, Ordering::*};
 use crate::sys::bell::Bell;
 use crate::sys::waiter::{Awaited, Wait};
+use crate::team::board::Board;
 use crate::team::counters::{self, COUNTERS};
-use crate::team::rounds::{self, Board, Member, Progress};
+use crate::team::rounds::{self, Member, Progress};
 use crate::team::tag::{Kind, Tag};
 use crate::transport::shm::{self, Signal};
 use loom::cell::Cell as Plain;
@@ -158,8 +159,10 @@ fn an_exchange_of_two_levels_reaches_pes_that_are_not_read_directly() {
         pe.trade(1, || {
             let (mut total, mut below) = ([1 << pe.rank], 0);
             let add = |left: &mut [u64; 1], right: &[u64; 1]| left[0] += right[0];
-            rounds::exchange(pe, Kind::Scan.into(), &mut total, 1, add, |part| below += part[0])
-                .unwrap();
+            rounds::exchange(pe, Kind::InclusiveScan.into(), &mut total, 1, add, |part| {
+                below += part[0]
+            })
+            .unwrap();
             assert_eq!((total, below), ([7], (1 << pe.rank) - 1));
         });
     };

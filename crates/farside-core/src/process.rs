@@ -12,7 +12,7 @@ use crate::memory::statics::Snapshot;
 use crate::pe::Pe;
 use crate::sys::mapping::Sharing;
 use crate::sys::stdio::{self, say};
-use crate::team::tag::Kind;
+use crate::team::tag::{Kind, Tag};
 use std::cell::Cell;
 use std::fmt::Display;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::SeqCst};
@@ -72,13 +72,16 @@ fn announce(engine: &Engine) {
     }
 }
 
-/// Leaves the job after a barrier. The last face to leave empties the heap.
+/// Leaves the job after a barrier. The last face to leave winds the engine down.
 pub fn leave(engine: &Engine) -> Result<()> {
-    engine.world.sync(Kind::Finalize)?;
-    if USERS.fetch_sub(1, SeqCst) == 1 {
-        engine.clear_heap();
-        tell_launcher_if_done();
+    if USERS.load(SeqCst) > 1 {
+        engine.world.sync(Tag::new(Kind::Finalize, 1))?;
+    } else if let count @ 1.. = engine.wind_down()? {
+        let problem = "nonblocking collective calls, which some member never started";
+        report("finalize", &format_args!("cancelled {count} {problem}"));
     }
+    USERS.fetch_sub(1, SeqCst);
+    tell_launcher_if_done();
     Ok(())
 }
 

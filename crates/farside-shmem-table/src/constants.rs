@@ -42,6 +42,16 @@ pub const CONSTANTS: &[(&str, &str, i64, bool)] = &[
     ("TEAM_INVALID", "shmem_team_t", 0, false),
     ("TEAM_WORLD", "shmem_team_t", 1, false),
     ("TEAM_SHARED", "shmem_team_t", 2, false),
+    ("REQ_INVALID", "shmem_req_h", 0, false),
+];
+
+/// The same, after `SHMEMX_`.
+pub const EXTENSIONS: &[(&str, &str, i64, bool)] = &[
+    ("PLAN_INVALID", "shmemx_plan_t", 0, false),
+    ("PENDING", "int", 1, false),
+    ("ERR_NO_REQUEST", "int", -1, false),
+    ("ERR_CANCELLED", "int", -2, false),
+    ("ERR_FAILED", "int", -3, false),
 ];
 
 pub const VENDOR: &str = concat!("Farside ", env!("CARGO_PKG_VERSION"));

@@ -1,15 +1,16 @@
 //! The Rust side: one exported function for each routine, and one for its profiling twin.
 
-use crate::constants::{CONSTANTS, VENDOR};
+use crate::constants::{CONSTANTS, EXTENSIONS, VENDOR};
 use crate::routine::Routine;
 use crate::table::routines;
 
 /// Rust source for the constants, and for the exports.
 pub fn exports() -> [(&'static str, String); 2] {
     let mut constants = format!("pub const VENDOR_STRING: &std::ffi::CStr = c{VENDOR:?};\n");
-    for (name, c, value, _) in CONSTANTS {
+    for (name, c, value, _) in CONSTANTS.iter().chain(EXTENSIONS) {
         let ty = rust_type(c, "");
-        let value = if c.ends_with("_t") { format!("{ty}({value})") } else { value.to_string() };
+        let value =
+            if c.starts_with("shmem") { format!("{ty}({value})") } else { value.to_string() };
         constants += &format!("pub const {name}: {ty} = {value};\n");
     }
     let twins = |routine: &Routine| export(routine, "") + &export(routine, "p");
@@ -56,6 +57,8 @@ fn rust_type(c: &str, element: &str) -> String {
         "ptrdiff_t" => "isize",
         "shmem_ctx_t" => "ContextHandle",
         "shmem_team_t" => "TeamHandle",
+        "shmem_req_h" => "RequestHandle",
+        "shmemx_plan_t" => "PlanHandle",
         "shmem_team_config_t" => "team::Config",
         "shmem_ctx_session_config_t" => "u8",
         other => panic!("the table uses the C type {other}, which has no Rust type here"),

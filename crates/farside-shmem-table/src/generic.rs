@@ -29,7 +29,7 @@ pub fn macros(routines: &[&Routine]) -> String {
             family.iter().filter(|r| r.takes_context == takes_context).map(choice).collect()
         };
         let (plain, with_context) = (choices(false), choices(true));
-        let selection = if family[0].parameters[0].name == "team" {
+        let selection = if ["team", "plan"].contains(&&*family[0].parameters[0].name) {
             format!("FARSIDE_SECOND(__VA_ARGS__, 0){plain}")
         } else if with_context.is_empty() {
             format!("FARSIDE_FIRST(__VA_ARGS__, 0){plain}")

@@ -1,6 +1,6 @@
 //! The C headers: hand-written templates with the generated parts filled in.
 
-use crate::constants::{CONSTANTS, VENDOR};
+use crate::constants::{CONSTANTS, EXTENSIONS, VENDOR};
 use crate::routine::Routine;
 use crate::table::routines;
 use crate::{generic, inline};
@@ -17,12 +17,15 @@ pub fn headers() -> Vec<(String, String)> {
             .replace("@OVERLOADS@\n", &generic::overloads(routines))
     };
     let shmem = with_routines(include_str!("../templates/shmem.h"), &standard)
-        .replace("@CONSTANTS@\n", &constants());
+        .replace("@VENDOR@", &format!("{VENDOR:?}"))
+        .replace("@CONSTANTS@\n", &constants("SHMEM", CONSTANTS));
+    let shmemx = with_routines(include_str!("../templates/shmemx.h"), &extensions)
+        .replace("@CONSTANTS@\n", &constants("SHMEMX", EXTENSIONS));
     let twins = prototypes(&all.iter().collect::<Vec<_>>(), "p");
     let mut headers = Vec::new();
     for (name, text) in [
         ("shmem.h", shmem),
-        ("shmemx.h", with_routines(include_str!("../templates/shmemx.h"), &extensions)),
+        ("shmemx.h", shmemx),
         ("pshmem.h", include_str!("../templates/pshmem.h").replace("@PROTOTYPES@\n", &twins)),
     ] {
         headers.push((name.into(), text));
@@ -42,17 +45,18 @@ fn prototypes(routines: &[&Routine], prefix: &str) -> String {
     routines.iter().map(line).collect()
 }
 
-fn constants() -> String {
-    let mut text = format!("#define SHMEM_VENDOR_STRING {VENDOR:?}\n");
-    text += "#define _SHMEM_VENDOR_STRING SHMEM_VENDOR_STRING\n";
-    for &(name, ty, value, has_old_name) in CONSTANTS {
-        text += &match ty {
-            "int" => format!("#define SHMEM_{name} {value}\n"),
-            "long" => format!("#define SHMEM_{name} {value}L\n"),
-            handle => format!("#define SHMEM_{name} FARSIDE_HANDLE({handle}, {value})\n"),
+fn constants(prefix: &str, table: &[(&str, &str, i64, bool)]) -> String {
+    let mut text = String::new();
+    for &(name, ty, value, has_old_name) in table {
+        let value = match ty {
+            "int" if value < 0 => format!("({value})"),
+            "int" => format!("{value}"),
+            "long" => format!("{value}L"),
+            handle => format!("FARSIDE_HANDLE({handle}, {value})"),
         };
+        text += &format!("#define {prefix}_{name} {value}\n");
         if has_old_name {
-            text += &format!("#define _SHMEM_{name} SHMEM_{name}\n");
+            text += &format!("#define _{prefix}_{name} {prefix}_{name}\n");
         }
     }
     text

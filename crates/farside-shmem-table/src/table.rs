@@ -14,10 +14,11 @@ impl Table {
 
 pub fn routines() -> Vec<Routine> {
     let mut table = Table::default();
-    for (prototype, body) in UNTYPED {
+    for (prototype, body) in UNTYPED.iter().chain(DEFERRED) {
         table.row(prototype, "", body);
     }
     rma(&mut table);
+    planned_rma(&mut table);
     atomics(&mut table);
     waits(&mut table);
     collectives(&mut table);
@@ -113,6 +114,38 @@ const UNTYPED: &[(&str, &str)] = &[
     ("double shmemx_wtime(void)", "query::wtime"),
 ];
 
+/// Nonblocking collectives, requests and plans.
+#[rustfmt::skip]
+const DEFERRED: &[(&str, &str)] = &[
+    ("int shmem_team_sync_nb(shmem_team_t team, shmem_req_h *request)", "nonblocking::sync"),
+    ("int shmemx_barrier_nb(shmem_team_t team, shmem_req_h *request)", "nonblocking::barrier"),
+    ("int shmemx_sync_all_nb(shmem_req_h *request)", "nonblocking::sync_all"),
+    ("int shmemx_barrier_all_nb(shmem_req_h *request)", "nonblocking::barrier_all"),
+    ("int shmemx_team_complete(shmem_team_t team)", "nonblocking::complete"),
+
+    ("int shmem_req_test(shmem_req_h *request)", "request::test"),
+    ("int shmem_req_wait(shmem_req_h *request)", "request::wait"),
+    ("int shmemx_req_test_all(shmem_req_h *requests, size_t nreqs)", "request::test_all"),
+    ("int shmemx_req_wait_all(shmem_req_h *requests, size_t nreqs)", "request::wait_all"),
+    ("int shmemx_req_test_any(shmem_req_h *requests, size_t nreqs, size_t *which)", "request::any::<false>"),
+    ("int shmemx_req_wait_any(shmem_req_h *requests, size_t nreqs, size_t *which)", "request::any::<true>"),
+    ("int shmemx_req_test_some(shmem_req_h *requests, size_t nreqs, size_t *indices, size_t *ndone)", "request::some::<false>"),
+    ("int shmemx_req_wait_some(shmem_req_h *requests, size_t nreqs, size_t *indices, size_t *ndone)", "request::some::<true>"),
+
+    ("int shmemx_plan_create(shmem_team_t team, shmemx_plan_t *plan)", "plan::create"),
+    ("int shmemx_plan_start(shmemx_plan_t plan, size_t runs, shmem_req_h *request)", "plan::start"),
+    ("int shmemx_plan_cancel(shmemx_plan_t plan)", "plan::cancel"),
+    ("void shmemx_plan_destroy(shmemx_plan_t plan)", "plan::destroy"),
+    ("int shmemx_plan_wait(shmemx_plan_t plan, const uint64_t *sig_addr, uint64_t threshold, uint64_t stride)", "plan::steps::wait"),
+    ("int shmemx_plan_signal(shmemx_plan_t plan, uint64_t *sig_addr, uint64_t signal, int sig_op, int pe)", "plan::steps::signal"),
+    ("int shmemx_plan_fence(shmemx_plan_t plan)", "plan::steps::fence"),
+    ("int shmemx_plan_quiet(shmemx_plan_t plan)", "plan::steps::quiet"),
+    ("int shmemx_plan_sync(shmemx_plan_t plan)", "plan::collective::sync"),
+    ("int shmemx_plan_barrier(shmemx_plan_t plan)", "plan::collective::barrier"),
+];
+
+const PLAN: &str = "shmemx_plan_t plan";
+const REQUEST: &str = "shmem_req_h *request";
 const BUFFERS: &str = "TYPE *dest, const TYPE *source";
 const STRIDES: &str = "ptrdiff_t dst, ptrdiff_t sst";
 const ACTIVE_SET: &str = "int PE_start, int logPE_stride, int PE_size";
@@ -151,6 +184,26 @@ fn rma(table: &mut Table) {
     }
 }
 
+fn planned_rma(table: &mut Table) {
+    const SIGNAL: &str = "uint64_t *sig_addr, uint64_t signal, int sig_op";
+    let (strided, blocked) =
+        (format!("{STRIDES}, size_t nelems"), format!("{STRIDES}, size_t bsize, size_t nblocks"));
+    for (verb, suffix, rest, sizes, body) in [
+        ("put", "", "size_t nelems", "mem", "put"),
+        ("get", "", "size_t nelems", "mem", "get"),
+        ("put", "_signal", &format!("size_t nelems, {SIGNAL}"), "mem", "put_signal"),
+        ("iput", "", &strided, SIZES, "strided::<_, true>"),
+        ("iget", "", &strided, SIZES, "strided::<_, false>"),
+        ("ibput", "", &blocked, SIZES, "blocked::<_, true>"),
+        ("ibget", "", &blocked, SIZES, "blocked::<_, false>"),
+    ] {
+        let (list, body) =
+            (format!("({PLAN}, {BUFFERS}, {rest}, int pe)"), format!("plan::steps::{body}"));
+        table.row(&format!("int shmemx_plan_$_{verb}{suffix}{list}"), RMA, &body);
+        table.row(&format!("int shmemx_plan_{verb}${suffix}{list}"), sizes, &body);
+    }
+}
+
 fn atomics(table: &mut Table) {
     const VALUE: &str = "TYPE *dest, TYPE value, int pe";
     let extended = format!("float double {AMO}");
@@ -177,6 +230,9 @@ fn atomics(table: &mut Table) {
             let prototype = format!("void shmem_@$_atomic_{name}_nbi(TYPE *fetch, {list})");
             table.row(&prototype, types, &format!("{body}_nbi"));
         }
+        let fetch = if fetches { "TYPE *fetch, " } else { "" };
+        let prototype = format!("int shmemx_plan_$_atomic_{name}({PLAN}, {fetch}{list})");
+        table.row(&prototype, types, &format!("plan::{body}"));
         if !old_name.is_empty() {
             table.row(&format!("{returns} shmem_$_{old_name}({list})"), types, &body);
         }
@@ -204,6 +260,18 @@ fn waits(table: &mut Table) {
     }
 }
 
+/// A collective's blocking form, its nonblocking form under `prefix`, and its step in a plan.
+fn collective(table: &mut Table, prefix: &str, name: &str, rest: &str, types: &str, body: &str) {
+    let list = format!("{BUFFERS}, {rest}");
+    for (prototype, module) in [
+        (format!("int shmem_{name}(shmem_team_t team, {list})"), "collective"),
+        (format!("int {prefix}_{name}_nb(shmem_team_t team, {list}, {REQUEST})"), "nonblocking"),
+        (format!("int shmemx_plan_{name}({PLAN}, {list})"), "plan::collective"),
+    ] {
+        table.row(&prototype, types, &format!("{module}::{body}"));
+    }
+}
+
 fn collectives(table: &mut Table) {
     for (name, rest) in [
         ("broadcast", "size_t nelems, int PE_root"),
@@ -212,10 +280,12 @@ fn collectives(table: &mut Table) {
         ("alltoall", "size_t nelems"),
         ("alltoalls", &format!("{STRIDES}, size_t nelems")),
     ] {
-        let (list, body) =
-            (format!("(shmem_team_t team, {BUFFERS}, {rest})"), format!("collective::{name}"));
-        table.row(&format!("int shmem_$_{name}{list}"), RMA, &body);
-        table.row(&format!("int shmem_{name}${list}"), "mem", &body);
+        // The proposal for nonblocking collectives has these two.
+        let nonblocking =
+            if ["broadcast", "alltoall"].contains(&name) { "shmem" } else { "shmemx" };
+        for (pattern, types) in [(format!("$_{name}"), RMA), (format!("{name}$"), "mem")] {
+            collective(table, nonblocking, &pattern, rest, types, name);
+        }
         let prototype = format!("void shmem_{name}$({BUFFERS}, {rest}, {ACTIVE_SET}, long *pSync)");
         table.row(&prototype, "32 64", &format!("active_set::{name}"));
     }
@@ -235,19 +305,26 @@ fn reductions(table: &mut Table) {
         ("Prod", &arithmetic),
     ] {
         let (name, operator) = (operator.to_lowercase(), format!("::<_, operator::{operator}>"));
+        collective(
+            table,
+            "shmemx",
+            &format!("$_{name}_reduce"),
+            "size_t nreduce",
+            types,
+            &format!("reduce{operator}"),
+        );
         let prototype =
-            format!("int shmem_$_{name}_reduce(shmem_team_t team, {BUFFERS}, size_t nreduce)");
-        table.row(&prototype, types, &format!("collective::reduce{operator}"));
+            format!("int shmemx_plan_$_{name}_reduce_local({PLAN}, {BUFFERS}, size_t nreduce)");
+        table.row(&prototype, types, &format!("plan::steps::fold{operator}"));
         let prototype = format!(
             "void shmem_$_{name}_to_all({BUFFERS}, int nreduce, {ACTIVE_SET}, TYPE *pWrk, long *pSync)"
         );
         table.row(&prototype, old_types, &format!("active_set::reduce{operator}"));
     }
-    for prefix in ["shmem", "shmemx"] {
-        for scan in ["inscan", "exscan"] {
-            let prototype =
-                format!("int {prefix}_$_sum_{scan}(shmem_team_t team, {BUFFERS}, size_t nelems)");
-            table.row(&prototype, &arithmetic.0, &format!("collective::{scan}"));
-        }
+    for scan in ["inscan", "exscan"] {
+        let (name, body) = (format!("$_sum_{scan}"), format!("{scan}::<_, operator::Sum>"));
+        collective(table, "shmemx", &name, "size_t nelems", &arithmetic.0, &body);
+        let prototype = format!("int shmemx_{name}(shmem_team_t team, {BUFFERS}, size_t nelems)");
+        table.row(&prototype, &arithmetic.0, &format!("collective::{body}"));
     }
 }

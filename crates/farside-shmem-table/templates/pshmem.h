@@ -2,7 +2,7 @@
 #ifndef FARSIDE_PSHMEM_H
 #define FARSIDE_PSHMEM_H
 
-#include "shmem.h"
+#include "shmemx.h"
 
 #ifdef __cplusplus
 extern "C" {

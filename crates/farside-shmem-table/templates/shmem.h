@@ -32,6 +32,7 @@ extern "C" {
 
 typedef struct farside_ctx *shmem_ctx_t;
 typedef struct farside_team *shmem_team_t;
+typedef struct farside_request *shmem_req_h;
 typedef struct {
     int num_contexts;
 } shmem_team_config_t;
@@ -43,6 +44,8 @@ typedef struct {
 FARSIDE_EXTENSION typedef double _Complex farside_complexd_t;
 FARSIDE_EXTENSION typedef float _Complex farside_complexf_t;
 
+#define SHMEM_VENDOR_STRING @VENDOR@
+#define _SHMEM_VENDOR_STRING SHMEM_VENDOR_STRING
 @CONSTANTS@
 
 /* shmem4py defines a routine itself unless it is told that the library has it. */
@@ -80,6 +83,7 @@ extern "C++" {
 #define FARSIDE_IS_COMPLEX(class_, type) \
     static_cast<void>(sizeof(char[sizeof(class_) == sizeof(type) ? 1 : -1]) + sizeof(dest->imag()))
 inline int shmem_sync(shmem_team_t team) { return shmem_team_sync(team); }
+inline int shmem_sync_nb(shmem_team_t team, shmem_req_h *request) { return shmem_team_sync_nb(team, request); }
 inline void shmem_signal_set(shmem_ctx_t ctx, uint64_t *sig_addr, uint64_t signal, int pe) { shmem_ctx_signal_set(ctx, sig_addr, signal, pe); }
 inline void shmem_signal_add(shmem_ctx_t ctx, uint64_t *sig_addr, uint64_t signal, int pe) { shmem_ctx_signal_add(ctx, sig_addr, signal, pe); }
 @OVERLOADS@
@@ -93,6 +97,7 @@ inline void shmem_signal_add(shmem_ctx_t ctx, uint64_t *sig_addr, uint64_t signa
 /* Calling this is an error: the routine has no form for the pointer's type. */
 #define FARSIDE_NO_SUCH_TYPE ((struct farside_no_routine_for_this_type *)0)
 #define shmem_sync(...) FARSIDE_FIFTH(__VA_ARGS__, shmem_sync, shmem_sync, shmem_sync, shmem_team_sync, 0)(__VA_ARGS__)
+#define shmem_sync_nb shmem_team_sync_nb
 #define shmem_signal_set(...) FARSIDE_FIFTH(__VA_ARGS__, shmem_ctx_signal_set, shmem_signal_set, 0)(__VA_ARGS__)
 #define shmem_signal_add(...) FARSIDE_FIFTH(__VA_ARGS__, shmem_ctx_signal_add, shmem_signal_add, 0)(__VA_ARGS__)
 @MACROS@

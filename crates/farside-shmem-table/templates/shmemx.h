@@ -7,6 +7,10 @@
 #define HAVE_SHMEMX_WTIME
 #define SHMEMX_TEAM_NODE SHMEM_TEAM_SHARED
 
+typedef struct farside_plan *shmemx_plan_t;
+
+@CONSTANTS@
+
 #ifdef __cplusplus
 extern "C" {
 #endif

@@ -7,9 +7,9 @@ use farside_core::context::Context;
 use farside_core::engine::Engine;
 use farside_core::error::Result;
 use farside_core::memory::map::Column;
-use farside_core::memory::region::Span;
+
 use farside_core::process;
-use farside_core::sys::bytes::{Access, Bytes};
+use farside_core::sys::bytes::Bytes;
 use farside_core::team::Team;
 use farside_core::team::rounds::Member;
 use farside_core::transport::shm::Operation;
@@ -120,17 +120,6 @@ impl Call {
         state::refresh_maps(self.engine());
         let context = self.context_or_invalid();
         context.unwrap_or_else(|| self.fail("the context is SHMEM_CTX_INVALID"))
-    }
-
-    /// The symmetric array of `count` elements at `address`.
-    #[inline(always)]
-    pub fn span<T, A: Access>(
-        self,
-        argument: &'static str,
-        address: *const T,
-        count: usize,
-    ) -> Span<'static, A> {
-        self.must(self.engine().memory.span(argument, address.addr(), bytes_of::<T>(count)))
     }
 
     /// The fast path: where `operation` on `address` lands on the PE of `rank`, if all is plain.

@@ -1,12 +1,13 @@
-//! Collectives on teams, and the checks of their buffers that active sets share.
+//! Blocking collectives on teams, and the checks of buffers that all collectives share.
 
 use crate::call::Call;
 use crate::handle::TeamHandle;
-use crate::operator::{Operator, Sum};
-use farside_core::collective::{self, Group, Reach};
+use crate::operator::Operator;
+use farside_core::collective::{self, Group};
+use farside_core::error::{Error, Result};
 use farside_core::memory::region::Span;
 use farside_core::sys::bytes::{Access, Read, Write};
-use farside_core::sys::reduce::Fold;
+use farside_core::sys::reduce::{Fold, Reach};
 use farside_core::sys::strided::Blocks;
 use farside_core::team::rounds;
 use farside_core::team::tag::Kind;
@@ -17,7 +18,7 @@ pub struct Buffers {
     call: Call,
     dest: *const u8,
     source: *const u8,
-    element: usize,
+    pub element: usize,
 }
 
 impl Buffers {
@@ -27,10 +28,34 @@ impl Buffers {
     }
 
     #[inline(always)]
-    fn span<A: Access>(&self, count: usize) -> Span<'static, A> {
+    pub fn try_span<A: Access>(&self, count: usize) -> Result<Span<'static, A>> {
         let (argument, address) =
             if A::WRITES { ("dest", self.dest) } else { ("source", self.source) };
-        self.call.span(argument, address, count.saturating_mul(self.element))
+        self.call.engine().memory.span(argument, address.addr(), count.saturating_mul(self.element))
+    }
+
+    #[inline(always)]
+    fn span<A: Access>(&self, count: usize) -> Span<'static, A> {
+        self.call.must(self.try_span(count))
+    }
+
+    /// As much `dest` as there is.
+    pub fn room(&self) -> Result<Span<'static, Write>> {
+        self.call.engine().memory.room("dest", self.dest.addr())
+    }
+
+    /// Both arrays, for `total` elements at these strides.
+    pub fn spaced(
+        &self,
+        total: usize,
+        dst: isize,
+        sst: isize,
+    ) -> Result<(Span<'static, Write>, Span<'static, Read>)> {
+        if dst < 1 || sst < 1 {
+            return Err(Error::BadStrides { dst, sst });
+        }
+        let extent = |stride| Blocks::new(total, 1, stride, 1).map(|blocks| blocks.extent());
+        Ok((self.try_span(extent(dst)?)?, self.try_span(extent(sst)?)?))
     }
 
     /// `fills_root` is whether the root's own `dest` is written.
@@ -60,13 +85,9 @@ impl Buffers {
 
     #[inline(never)]
     pub fn alltoalls(&self, group: Group, dst: isize, sst: isize, count: usize) {
-        if dst < 1 || sst < 1 {
-            self.call.fail(format!("strides must be at least 1, not dst {dst} and sst {sst}"));
-        }
-        let total = count.saturating_mul(group.size());
-        let extent = |stride| self.call.must(Blocks::new(total, 1, stride, 1)).extent();
-        let dest = (self.span::<Write>(extent(dst)), dst as usize);
-        let source = (self.span::<Read>(extent(sst)).local(), sst as usize);
+        let (dest, source) =
+            self.call.must(self.spaced(count.saturating_mul(group.size()), dst, sst));
+        let (dest, source) = ((dest, dst as usize), (source.local(), sst as usize));
         self.call.must(collective::alltoall_strided(group, dest, source, count, self.element));
     }
 
@@ -156,26 +177,18 @@ pub fn alltoalls<T>(
 }
 
 macro_rules! reductions {
-    ($($name:ident<T $(, $generic:ident)?>: $operator:ident, $reach:ident;)*) => {$(
-        pub fn $name<T $(, $generic)?>(
+    ($($name:ident: $reach:ident),*) => {$(
+        pub fn $name<T, O: Operator<T>>(
             call: Call,
             team: TeamHandle,
             dest: *mut T,
             source: *const T,
             count: usize,
-        ) -> i32
-        where
-            $operator: Operator<T>,
-        {
-            let kernel = <$operator as Operator<T>>::kernel();
-            Buffers::new(call, dest, source).reduce(group(call, team), count, &kernel, Reach::$reach);
+        ) -> i32 {
+            Buffers::new(call, dest, source).reduce(group(call, team), count, &O::kernel(), Reach::$reach);
             0
         }
     )*};
 }
 
-reductions! {
-    reduce<T, O>: O, All;
-    inscan<T>: Sum, Inclusive;
-    exscan<T>: Sum, Exclusive;
-}
+reductions!(reduce: All, inscan: Inclusive, exscan: Exclusive);

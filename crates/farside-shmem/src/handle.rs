@@ -1,4 +1,5 @@
-//! Handles of teams and contexts. C sees pointers, but they are numbers that name a slot and one use
+//! Handles of teams, contexts, plans and requests.
+//! C sees pointers, but they are numbers that name a slot and one use
 //! of it, so a stale or wild handle is an error and never a crash.
 
 use std::sync::atomic::{AtomicPtr, AtomicUsize, Ordering::*};
@@ -14,19 +15,32 @@ pub struct TeamHandle(pub usize);
 #[repr(transparent)]
 pub struct ContextHandle(pub usize);
 
+/// A `shmem_req_h`.
+#[derive(Clone, Copy, PartialEq, Eq)]
+#[repr(transparent)]
+pub struct RequestHandle(pub usize);
+
+/// A `shmemx_plan_t`.
+#[derive(Clone, Copy, PartialEq, Eq)]
+#[repr(transparent)]
+pub struct PlanHandle(pub usize);
+
 struct Slot<T> {
     handle: AtomicUsize,
+    /// While it is empty, what `Spare::recycled` was before.
+    next: AtomicUsize,
     value: AtomicPtr<T>,
 }
 
 struct Spare {
-    /// For each slot that has been emptied, the handle of its next use.
-    recycled: Vec<usize>,
+    /// The handle of the next use of the slot that was emptied last, or 0.
+    recycled: usize,
     /// The slots from this one on have never been used.
     fresh: usize,
 }
 
 /// Up to `N` values. A handle is at least `N`, which leaves small numbers for predefined ones.
+/// A new table is all zeros, so it takes no room in the library's file.
 pub struct Handles<T, const N: usize> {
     slots: [Slot<T>; N],
     spare: Mutex<Spare>,
@@ -36,9 +50,13 @@ impl<T, const N: usize> Handles<T, N> {
     pub const fn new() -> Self {
         Self {
             slots: [const {
-                Slot { handle: AtomicUsize::new(0), value: AtomicPtr::new(std::ptr::null_mut()) }
+                Slot {
+                    handle: AtomicUsize::new(0),
+                    next: AtomicUsize::new(0),
+                    value: AtomicPtr::new(std::ptr::null_mut()),
+                }
             }; N],
-            spare: Mutex::new(Spare { recycled: Vec::new(), fresh: 0 }),
+            spare: Mutex::new(Spare { recycled: 0, fresh: 0 }),
         }
     }
 
@@ -49,11 +67,17 @@ impl<T, const N: usize> Handles<T, N> {
     /// Stores `value`, unless `limit` values, at most `N`, are stored already.
     pub fn insert(&self, value: T, limit: usize) -> Option<usize> {
         let mut spare = self.spare();
-        let handle = spare.recycled.pop().or_else(|| {
-            let index = Some(spare.fresh).filter(|&index| index < limit)?;
-            spare.fresh += 1;
-            Some(N + index)
-        })?;
+        let handle = match spare.recycled {
+            0 if spare.fresh == limit => return None,
+            0 => {
+                spare.fresh += 1;
+                N + spare.fresh - 1
+            }
+            handle => {
+                spare.recycled = self.slots[handle % N].next.load(Relaxed);
+                handle
+            }
+        };
         self.slots[handle % N].value.store(Box::into_raw(Box::new(value)), Relaxed);
         self.slots[handle % N].handle.store(handle, Release); // Pairs with the load in `get`.
         Some(handle)
@@ -90,7 +114,7 @@ impl<T, const N: usize> Handles<T, N> {
         self.get(handle)?;
         let slot = &self.slots[handle % N];
         slot.handle.store(0, Relaxed);
-        spare.recycled.push(handle + N);
+        slot.next.store(std::mem::replace(&mut spare.recycled, handle + N), Relaxed);
         // SAFETY: `insert` boxed it, the lock lets one thread take it, and nothing refers to it.
         Some(*unsafe { Box::from_raw(slot.value.swap(std::ptr::null_mut(), Relaxed)) })
     }

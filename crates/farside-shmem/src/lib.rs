@@ -19,9 +19,13 @@ mod handle;
 mod heap;
 mod lock;
 mod long_double;
+mod nonblocking;
 mod operator;
 mod order;
+mod orders;
+mod plan;
 mod query;
+mod request;
 mod rma;
 mod setup;
 mod signal;
@@ -31,7 +35,7 @@ mod watch;
 
 #[expect(dead_code, reason = "some constants matter only to the header")]
 mod constants {
-    use crate::handle::{ContextHandle, TeamHandle};
+    use crate::handle::{ContextHandle, PlanHandle, RequestHandle, TeamHandle};
     include!(concat!(env!("OUT_DIR"), "/constants.rs"));
 }
 
@@ -40,7 +44,7 @@ mod constants {
 mod exports {
     use crate::call::Call;
     use crate::constants::CTX_DEFAULT;
-    use crate::handle::{ContextHandle, TeamHandle};
+    use crate::handle::{ContextHandle, PlanHandle, RequestHandle, TeamHandle};
     use crate::long_double::{LongDouble, export_from_c, jump};
     use crate::operator::Complex;
     use crate::*;

@@ -29,7 +29,7 @@ impl Fold for Kernel {
 macro_rules! kernels {
     ($($operator:ident: $function:ident),*) => {$(
         impl Operator<LongDouble> for $operator {
-            fn kernel() -> impl Fold {
+            fn kernel() -> impl Fold + Send + Sync + 'static {
                 unsafe extern "C" {
                     fn $function(out: *mut u8, left: *const u8, right: *const u8, count: usize);
                 }

@@ -6,7 +6,12 @@ use std::ops::{Add, BitAnd, BitOr, BitXor, Mul, Sub};
 
 /// An operator on elements of type `T`.
 pub trait Operator<T> {
-    fn kernel() -> impl Fold;
+    fn kernel() -> impl Fold + Send + Sync + 'static;
+
+    /// A kernel has no size, so this allocates nothing.
+    fn boxed() -> Box<dyn Fold + Send + Sync> {
+        Box::new(Self::kernel())
+    }
 }
 
 macro_rules! operators {
@@ -14,7 +19,7 @@ macro_rules! operators {
         pub struct $name;
 
         impl<T: $($bounds)*> Operator<T> for $name {
-            fn kernel() -> impl Fold {
+            fn kernel() -> impl Fold + Send + Sync + 'static {
                 // SAFETY: any bytes make a valid number.
                 unsafe { Elementwise::<T, _>::new($function) }
             }

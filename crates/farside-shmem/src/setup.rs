@@ -2,7 +2,7 @@
 
 use crate::call::Call;
 use crate::constants::*;
-use crate::state::{self, CONTEXTS, IS_CONCURRENT, TEAMS, THREAD_LEVEL};
+use crate::state::{self, CONTEXTS, IS_CONCURRENT, PLANS, REQUESTS, TEAMS, THREAD_LEVEL};
 use farside_core::engine::Engine;
 use farside_core::error::{Error, Result};
 use farside_core::process;
@@ -113,6 +113,8 @@ pub unsafe fn finalize(call: Call) {
     state::close();
     // SAFETY: the C contract. Every PE has finalized, so none is using a team.
     unsafe {
+        REQUESTS.remove_all(|_| true);
+        PLANS.remove_all(|_| true);
         CONTEXTS.remove_all(|_| true);
         TEAMS.remove_all(|_| true).into_iter().for_each(|split| split.team.abandon());
     }

@@ -3,6 +3,7 @@
 use crate::call::{Call, bytes_of};
 use crate::constants::{SIGNAL_ADD, SIGNAL_SET};
 use crate::watch;
+use farside_core::error::Error;
 use farside_core::memory::map::Column;
 use farside_core::sys::bytes::{Bytes, Read};
 use farside_core::transport::shm::{self, Put, Signal};
@@ -43,7 +44,7 @@ fn put_bytes(
     call: Call,
 ) {
     let Some(signal) = signal(operator, value) else {
-        call.fail(format!("sig_op {operator} is neither SHMEM_SIGNAL_SET nor SHMEM_SIGNAL_ADD"))
+        call.fail(Error::BadSignalOperator(operator))
     };
     match (call.find(&Put(source), dest, pe), call.find(&signal, word, pe)) {
         (Some(dest), Some(word)) => shm::put_signal(dest, source, word, signal),
@@ -52,7 +53,7 @@ fn put_bytes(
 }
 
 #[inline(always)]
-fn signal(operator: i32, value: u64) -> Option<Signal> {
+pub fn signal(operator: i32, value: u64) -> Option<Signal> {
     match operator {
         SIGNAL_SET => Some(Signal::Set(value)),
         SIGNAL_ADD => Some(Signal::Add(value)),

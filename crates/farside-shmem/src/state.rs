@@ -2,12 +2,15 @@
 
 use crate::constants::THREAD_SINGLE;
 use crate::handle::{Handles, TeamHandle};
+use farside_core::agent::Request;
 use farside_core::engine::Engine;
-use farside_core::limits::{MAX_CONTEXTS, MAX_TEAMS};
+use farside_core::limits::{MAX_CONTEXTS, MAX_PLANS, MAX_REQUESTS, MAX_TEAMS};
 use farside_core::memory::map::AddressMap;
 use farside_core::pe::Shape;
+use farside_core::plan::Plan;
 use farside_core::team::Team;
 use std::sync::atomic::{AtomicBool, AtomicI32, AtomicPtr, Ordering::*};
+use std::sync::{Mutex, MutexGuard, PoisonError};
 
 /// The fast path's map. It is private so that reaching it needs no indirection.
 pub static MAP: AddressMap = AddressMap::empty();
@@ -39,6 +42,22 @@ pub struct CreatedContext {
 }
 
 pub static CONTEXTS: Handles<CreatedContext, MAX_CONTEXTS> = Handles::new();
+
+pub struct CreatedPlan {
+    pub plan: Mutex<Plan>,
+    pub shape: Shape,
+    pub team: TeamHandle,
+}
+
+impl CreatedPlan {
+    pub fn plan(&self) -> MutexGuard<'_, Plan> {
+        self.plan.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+pub static PLANS: Handles<CreatedPlan, MAX_PLANS> = Handles::new();
+
+pub static REQUESTS: Handles<Request, MAX_REQUESTS> = Handles::new();
 
 #[inline(always)]
 pub fn engine() -> Option<&'static Engine> {

@@ -6,10 +6,10 @@ use crate::panic::member;
 use crate::slice::Slice;
 use crate::team::Team;
 use bytemuck::Pod;
-use farside_core::collective::{self, Group, Reach};
+use farside_core::collective::{self, Group};
 use farside_core::error::Error as Cause;
 use farside_core::sys::bytes::Bytes;
-use farside_core::sys::reduce::Elementwise;
+use farside_core::sys::reduce::{Elementwise, Reach};
 use farside_core::team::rounds::{self, Member};
 
 /// The words in the largest value that a collective takes by value.

@@ -24,6 +24,10 @@ pub enum ErrorKind {
     Limit,
     /// The other end of a channel was dropped.
     Closed,
+    /// A plan was cancelled.
+    Cancelled,
+    /// A nonblocking operation needs a PE that has exited.
+    PeerGone,
 }
 
 /// Why a call failed. Its message names the PE, the routine and the cause.
@@ -37,14 +41,24 @@ impl Error {
     }
 
     #[cold]
-    fn caused_by(routine: &str, cause: Cause) -> Self {
+    fn of_call(routine: &str, cause: Cause) -> Self {
+        // A barrier that ends so may have let other PEs through, and nothing is safe after that.
+        if let Cause::PeerGone(_) = cause {
+            process::fail(routine, &cause);
+        }
+        Self::of_request(routine, &cause)
+    }
+
+    #[cold]
+    pub(crate) fn of_request(routine: &str, cause: &Cause) -> Self {
         let kind = match cause {
-            // A barrier that ends so may have let other PEs through, and nothing is safe after that.
-            Cause::PeerGone(_) => process::fail(routine, &cause),
+            Cause::PeerGone(_) => ErrorKind::PeerGone,
+            Cause::Cancelled => ErrorKind::Cancelled,
             Cause::OutOfMemory { .. } => ErrorKind::OutOfMemory,
-            Cause::UnequalRequests { .. } | Cause::OutOfStep { .. } | Cause::TeamBroken(_) => {
-                ErrorKind::OutOfStep
-            }
+            Cause::UnequalRequests { .. }
+            | Cause::OutOfStep { .. }
+            | Cause::TeamBroken(_)
+            | Cause::PeerLeft { .. } => ErrorKind::OutOfStep,
             Cause::TooManyTeams | Cause::TooManyPes(_) => ErrorKind::Limit,
             Cause::BadVariable { .. }
             | Cause::Launcher(_)
@@ -88,7 +102,7 @@ pub(crate) trait InRoutine<T> {
 impl<T> InRoutine<T> for Result<T, Cause> {
     #[inline(always)]
     fn in_routine(self, routine: &str) -> Result<T> {
-        self.map_err(|cause| Error::caused_by(routine, cause))
+        self.map_err(|cause| Error::of_call(routine, cause))
     }
 
     #[inline(always)]

@@ -29,6 +29,7 @@
 //! | Compute on a real slice | [`Job::local`], [`Job::channel`] |
 //! | Tell a peer that data is there | [`Signal`] |
 //! | Work together | [`Team`], [`Lock`], [`Context`] |
+//! | Communicate in the background | [`Scope`], [`Request`], [`Plan`] |
 //! | Test on several PEs | [`test()`] |
 //!
 //! # Collective calls
@@ -48,6 +49,7 @@
 //! status 1, a wait for a PE that has exited.
 
 mod array;
+mod atomic_op;
 mod block;
 mod channel;
 mod collective;
@@ -58,8 +60,11 @@ mod job;
 mod lock;
 mod number;
 pub mod op;
+mod order;
 mod panic;
+mod plan;
 mod remote;
+mod request;
 mod run;
 mod scope;
 mod signal;
@@ -69,6 +74,7 @@ mod team;
 mod testing;
 
 pub use array::{Array, Cell};
+pub use atomic_op::AtomicOp;
 pub use bytemuck::{Pod, Zeroable};
 pub use channel::{Message, Receiver, Sender};
 pub use context::{Context, Private, Shared};
@@ -77,7 +83,9 @@ pub use error::{Error, ErrorKind, Result};
 pub use job::Job;
 pub use lock::{Lock, LockGuard};
 pub use number::{Atomic, AtomicInteger, Number};
+pub use plan::Plan;
 pub use remote::Remote;
+pub use request::Request;
 pub use run::run;
 pub use scope::{Scope, nonblocking};
 pub use signal::{Signal, SignalOp};

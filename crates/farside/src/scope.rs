@@ -1,14 +1,27 @@
 //! Nonblocking operations, and the scope that completes them.
 
 use crate::element::RemoteCell;
-use crate::error::Result;
+use crate::error::{Error, ErrorKind, Result};
 use crate::number::AtomicInteger;
+use crate::order::{self, Borrowing};
+use crate::panic;
+use crate::plan::Plan;
 use crate::remote::Remote;
+use crate::request::Request;
 use crate::signal::{Signal, SignalOp};
+use crate::slice::Slice;
+use crate::team::Team;
 use bytemuck::Pod;
+use farside_core::agent;
+use farside_core::sys::reduce::Reach;
+use farside_core::team::order::{Order, Value};
 use farside_core::transport::shm;
+use std::cell::RefCell;
+use std::collections::BTreeMap;
+use std::convert::identity;
 use std::fmt;
 use std::marker::PhantomData;
+use std::sync::Arc;
 
 /// Runs `work`, and returns once every operation that it started in the scope is complete.
 ///
@@ -30,14 +43,39 @@ use std::marker::PhantomData;
 /// ```
 ///
 /// # Errors
-/// That of `work`.
+/// That of `work`, or else that of a collective or a plan which failed other than by a cancel. If
+/// `work` fails, the plans that it has started are cancelled.
 pub fn nonblocking<'env, R>(
     work: impl for<'scope> FnOnce(&'scope Scope<'scope, 'env>) -> Result<R>,
 ) -> Result<R> {
-    let scope = Scope { lifetimes: PhantomData };
-    let outcome = work(&scope);
-    shm::complete_writes();
-    outcome
+    let scope = Scope { latest: RefCell::default(), lifetimes: PhantomData };
+    // On a PE that is alone, a panic unwinds through here.
+    let closer = Closer(&scope.latest);
+    let output = panic::guard(|| work(&scope))?;
+    closer.wait().map(|()| output)
+}
+
+/// For each queue, the latest request that a scope has started. The earlier ones end before it.
+type Latest = RefCell<BTreeMap<usize, agent::Request>>;
+
+/// However a scope ends, nothing that it started outlasts it.
+struct Closer<'a>(&'a Latest);
+
+impl Closer<'_> {
+    fn wait(&self) -> Result<()> {
+        let outcomes: Vec<_> = self.0.take().into_values().map(|request| request.wait()).collect();
+        let causes = outcomes.into_iter().filter_map(Result::err);
+        let mut errors = causes.map(|cause| Error::of_request("farside::nonblocking", &cause));
+        errors.find(|error| error.kind() != ErrorKind::Cancelled).map_or(Ok(()), Err)
+    }
+}
+
+impl Drop for Closer<'_> {
+    fn drop(&mut self) {
+        self.0.borrow().values().for_each(agent::Request::cancel);
+        let _ = self.wait();
+        shm::complete_writes();
+    }
 }
 
 /// Starts operations that are complete by the end of [`nonblocking`].
@@ -45,6 +83,7 @@ pub fn nonblocking<'env, R>(
 /// They panic as their blocking forms do. Between PEs that share memory, a put, a get or an atomic
 /// is fastest when done at once, so there it is.
 pub struct Scope<'scope, 'env: 'scope> {
+    latest: Latest,
     /// Both are invariant, and the scope stays on its thread.
     lifetimes: PhantomData<(*mut &'scope (), *mut &'env ())>,
 }
@@ -88,6 +127,181 @@ impl<'scope> Scope<'scope, '_> {
     ) {
         *old = cell.fetch_add(value);
     }
+}
+
+impl<'scope> Scope<'scope, '_> {
+    #[inline]
+    fn keep(&self, request: &agent::Request) {
+        self.latest.borrow_mut().insert(request.queue(), request.clone());
+    }
+
+    /// Starts `runs` runs of `plan`, after any that are pending. They are complete, and their puts
+    /// have arrived, when the request is.
+    ///
+    /// The scope waits for them. If they may never be triggered, [cancel](Plan::cancel) the plan first.
+    pub fn start(&self, plan: &'scope Plan<'_>, runs: usize) -> Request<'scope> {
+        let request = plan.start(runs);
+        self.keep(&request);
+        Request::new(Some(request), None, identity)
+    }
+}
+
+/// # Collectives
+///
+/// Each starts the [`Team`] method of its name, and never waits for a peer. All members start the same
+/// ones in the same order, in which they then run, apart from the team's blocking calls.
+///
+/// No member needs to be ready beforehand: a PE's `dest` and `source` are untouched until it has
+/// started the call. Once all have, each completes even if the others never call the library again.
+///
+/// ```
+/// # farside::run(|job| {
+/// let pes = farside::nonblocking(|scope| {
+///     let count = scope.reduce_value(job.world(), 1, farside::op::sum);
+///     // Other work goes here.
+///     count.wait()
+/// })?;
+/// assert_eq!(job.pes(), pes);
+/// # farside::Result::<()>::Ok(()) }).unwrap();
+/// ```
+impl<'scope> Scope<'scope, '_> {
+    #[inline]
+    fn submit<T: Pod>(
+        &self,
+        team: &Team,
+        order: Borrowing<'scope, Order>,
+        value: Option<Arc<Value>>,
+        convert: fn(T) -> T,
+    ) -> Request<'scope, T> {
+        // SAFETY: an order is dropped before its request ends, and the scope waits for that.
+        let request = team.core().start(unsafe { order.unbind() });
+        request.iter().for_each(|request| self.keep(request));
+        Request::new(request, value, convert)
+    }
+
+    #[inline]
+    fn plain(&self, team: &Team, order: Borrowing<'scope, Order>) -> Request<'scope> {
+        self.submit(team, order, None, identity)
+    }
+
+    /// [`Team::barrier`]. It completes the puts that this PE has made so far.
+    pub fn barrier(&self, team: &'scope Team<'_>) -> Request<'scope> {
+        self.plain(team, order::sync(true))
+    }
+
+    /// [`Team::sync`].
+    pub fn sync(&self, team: &'scope Team<'_>) -> Request<'scope> {
+        self.plain(team, order::sync(false))
+    }
+
+    /// [`Team::broadcast`].
+    #[track_caller]
+    pub fn broadcast<T: Pod>(
+        &self,
+        team: &'scope Team<'_>,
+        dest: impl Into<Slice<'scope, T>>,
+        source: impl Into<Slice<'scope, T>>,
+        root: usize,
+    ) -> Request<'scope> {
+        self.plain(team, order::broadcast(team, dest.into(), source.into(), root))
+    }
+
+    /// [`Team::broadcast_value`].
+    #[track_caller]
+    pub fn broadcast_value<T: Pod>(
+        &self,
+        team: &'scope Team<'_>,
+        value: T,
+        root: usize,
+    ) -> Request<'scope, T> {
+        let (order, value) = order::broadcast_value(team, value, root);
+        self.submit(team, order, Some(value), identity)
+    }
+
+    /// [`Team::fcollect`].
+    #[track_caller]
+    pub fn fcollect<T: Pod>(
+        &self,
+        team: &'scope Team<'_>,
+        dest: impl Into<Slice<'scope, T>>,
+        source: impl Into<Slice<'scope, T>>,
+    ) -> Request<'scope> {
+        self.plain(team, order::fcollect(team, dest.into(), source.into()))
+    }
+
+    /// [`Team::collect`]. If `dest` is too short, the team's later nonblocking calls fail too.
+    pub fn collect<T: Pod>(
+        &self,
+        team: &'scope Team<'_>,
+        dest: impl Into<Slice<'scope, T>>,
+        source: impl Into<Slice<'scope, T>>,
+    ) -> Request<'scope, usize> {
+        let (order, bytes) = order::collect(dest.into(), source.into());
+        self.submit(team, order, Some(bytes), |bytes| bytes / size_of::<T>())
+    }
+
+    /// [`Team::alltoall`].
+    #[track_caller]
+    pub fn alltoall<T: Pod>(
+        &self,
+        team: &'scope Team<'_>,
+        dest: impl Into<Slice<'scope, T>>,
+        source: impl Into<Slice<'scope, T>>,
+    ) -> Request<'scope> {
+        self.alltoall_strided(team, dest, 1, source, 1)
+    }
+
+    /// [`Team::alltoall_strided`].
+    #[track_caller]
+    pub fn alltoall_strided<T: Pod>(
+        &self,
+        team: &'scope Team<'_>,
+        dest: impl Into<Slice<'scope, T>>,
+        dest_stride: usize,
+        source: impl Into<Slice<'scope, T>>,
+        source_stride: usize,
+    ) -> Request<'scope> {
+        self.plain(
+            team,
+            order::alltoall(team, (dest.into(), dest_stride), (source.into(), source_stride)),
+        )
+    }
+}
+
+macro_rules! reductions {
+    ($($reach:ident: $of_slices:ident, $of_value:ident;)*) => {
+        impl<'scope> Scope<'scope, '_> {$(
+            #[doc = concat!("[`Team::", stringify!($of_slices), "`], as a [nonblocking collective](#collectives).")]
+            #[track_caller]
+            pub fn $of_slices<T: Pod>(
+                &self,
+                team: &'scope Team<'_>,
+                dest: impl Into<Slice<'scope, T>>,
+                source: impl Into<Slice<'scope, T>>,
+                operator: impl Fn(T, T) -> T + Send + Sync + 'scope,
+            ) -> Request<'scope> {
+                let operator = order::operator(operator);
+                self.plain(team, order::reduce(dest.into(), source.into(), operator, Reach::$reach))
+            }
+
+            #[doc = concat!("[`Team::", stringify!($of_value), "`], as a [nonblocking collective](#collectives).")]
+            pub fn $of_value<T: Pod>(
+                &self,
+                team: &'scope Team<'_>,
+                value: T,
+                operator: impl Fn(T, T) -> T + Send + Sync + 'scope,
+            ) -> Request<'scope, T> {
+                let (order, value) = order::reduce_value(value, order::operator(operator), Reach::$reach);
+                self.submit(team, order, Some(value), identity)
+            }
+        )*}
+    };
+}
+
+reductions! {
+    All: reduce, reduce_value;
+    Inclusive: inclusive_scan, inclusive_scan_value;
+    Exclusive: exclusive_scan, exclusive_scan_value;
 }
 
 impl fmt::Debug for Scope<'_, '_> {

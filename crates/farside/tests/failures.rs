@@ -68,7 +68,7 @@ fn a_member_that_uses_a_team_which_another_has_dropped_gets_an_error() {
     test(2, |job| {
         let team = job.world().split_strided(0, 1, 2)?.unwrap();
         if job.pe() == 1 {
-            is_out_of_step(team.barrier(), "PE 0 is in a team's destruction");
+            is_out_of_step(team.barrier(), "PE 0 has dropped the team");
         }
         Ok(())
     });

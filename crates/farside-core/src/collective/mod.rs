@@ -1,4 +1,4 @@
-//! The collectives, for teams and for active sets.
+//! The blocking collectives, for teams and for active sets.
 //!
 //! Little data travels in a team's posts. More is copied once, straight between the PEs' buffers.
 //! The standard lets a PE write a peer's `dest` at once, but read its `source` only after it has
@@ -10,4 +10,4 @@ mod reduction;
 
 pub use group::{ActiveSet, Group, SYNC_WORDS};
 pub use movement::{alltoall, alltoall_strided, broadcast, broadcast_private, collect, fcollect};
-pub use reduction::{Reach, reduce, reduce_private};
+pub use reduction::{reduce, reduce_private};

@@ -6,7 +6,8 @@ use crate::memory::region::Span;
 use crate::sys::bytes::{Bytes, Read, Write};
 use crate::sys::strided::{self, Blocks};
 use crate::team::Team;
-use crate::team::rounds::{self, Member, WORDS};
+use crate::team::board::WORDS;
+use crate::team::rounds::{self, Member};
 use crate::team::tag::{Kind, Tag};
 use std::ops::Range;
 

@@ -6,24 +6,15 @@
 use super::Group;
 use crate::error::Result;
 use crate::memory::region::Span;
+use crate::schedule::share;
 use crate::sys::bytes::{Bytes, Read, Write};
-use crate::sys::reduce::Fold;
+use crate::sys::combine::combine;
+use crate::sys::reduce::{Fold, Reach};
 use crate::team::Team;
+use crate::team::board::WORDS;
 use crate::team::butterfly::levels;
-use crate::team::rounds::{self, WORDS};
-use crate::team::tag::{Kind, Tag};
-use std::mem::MaybeUninit;
-
-/// Which members' elements go into a member's result.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Reach {
-    /// All.
-    All,
-    /// Those up to and including its own rank.
-    Inclusive,
-    /// Those of lower ranks. Rank 0 gets zeros.
-    Exclusive,
-}
+use crate::team::rounds;
+use crate::team::tag::Tag;
 
 /// Combines the members' `source` arrays into `dest`, which is as long.
 #[inline(always)]
@@ -34,7 +25,7 @@ pub fn reduce(
     fold: &dyn Fold,
     reach: Reach,
 ) -> Result<()> {
-    let tag = tag(reach, source.len());
+    let tag = Tag::of_reduction(reach, source.len());
     match group {
         Group::Team(team) if source.len() == 8 => {
             by_post::<1>(team, tag, dest.local(), source.local(), fold, reach)
@@ -51,12 +42,7 @@ pub fn reduce_private<const N: usize>(
     fold: &dyn Fold,
     reach: Reach,
 ) -> Result<()> {
-    by_post::<N>(team, tag(reach, value.len()), value, value.readable(), fold, reach)
-}
-
-#[inline(always)]
-fn tag(reach: Reach, len: usize) -> Tag {
-    Tag::new(if reach == Reach::All { Kind::Reduce } else { Kind::Scan }, len)
+    by_post::<N>(team, Tag::of_reduction(reach, value.len()), value, value.readable(), fold, reach)
 }
 
 #[inline(never)]
@@ -117,12 +103,6 @@ fn by_post<const N: usize>(
     Ok(())
 }
 
-/// Small enough that a tile and its operands stay in the first-level cache.
-const TILE: usize = 4096;
-
-#[repr(align(64))]
-struct Tiles([MaybeUninit<u8>; 2 * TILE]);
-
 /// Each member takes one slice of the array: it reads that slice of every `source`, and writes it in
 /// every `dest`. Nobody else touches the slice, which makes working in place safe.
 fn by_slices(
@@ -133,52 +113,10 @@ fn by_slices(
     fold: &dyn Fold,
     reach: Reach,
 ) -> Result<()> {
-    let (len, element) = (source.len(), fold.element_size());
-    // Slices of whole cache lines keep members from writing the same one.
-    let slice = len.div_ceil(group.size()).next_multiple_of(element * (64 / element).max(1));
-    let mine = len.min(group.rank() * slice)..len.min((group.rank() + 1) * slice);
-    let tile = (TILE / element).max(1) * element;
-    let (mut on_stack, mut on_heap) = (Tiles([MaybeUninit::uninit(); _]), Box::default());
-    if tile > TILE {
-        on_heap = Box::new_uninit_slice(2 * tile);
-    }
-    let scratch = Bytes::of_uninit(if tile > TILE { &mut on_heap } else { &mut on_stack.0 });
-
+    let mine = share(source.len(), fold.element_size(), group.size(), group.rank());
+    let (dest, source) = (dest.part(mine.start, mine.len()), source.part(mine.start, mine.len()));
     group.sync(tag)?;
-    for offset in mine.clone().step_by(tile) {
-        let len = tile.min(mine.end - offset);
-        let (total, saved) = (scratch.part(0, len), scratch.part(tile, len));
-        let from = |rank| source.on(group.pe(rank)).part(offset, len);
-        let to = |rank| dest.on(group.pe(rank)).part(offset, len);
-        match reach {
-            Reach::All => {
-                // This PE's `dest` can hold the running total, unless it is an operand still to come.
-                let own = to(group.rank());
-                let is_free = group.rank() < 2 || own.start() != from(group.rank()).start();
-                let out = if is_free { own } else { total };
-                let result = (1..group.size()).fold(from(0), |left, rank| {
-                    fold.fold(out, left, from(rank));
-                    out.readable()
-                });
-                let others =
-                    group.ranks_in_turn().map(to).filter(|to| to.start() != result.start());
-                others.for_each(|to| to.copy_from(result));
-            }
-            Reach::Inclusive => {
-                to(0).copy_from(from(0));
-                (1..group.size())
-                    .for_each(|rank| fold.fold(to(rank), to(rank - 1).readable(), from(rank)));
-            }
-            Reach::Exclusive => {
-                total.copy_from(from(0));
-                to(0).zero();
-                for rank in 1..group.size() {
-                    saved.copy_from(from(rank));
-                    to(rank).copy_from(total);
-                    fold.fold(total, total.readable(), saved.readable());
-                }
-            }
-        }
-    }
+    let (to, from) = (|rank| dest.on(group.pe(rank)), |rank| source.on(group.pe(rank)));
+    combine(group.size(), group.rank(), to, from, fold, reach);
     group.sync(tag)
 }

@@ -7,7 +7,7 @@ pub mod region;
 pub mod statics;
 
 use crate::error::{Error, Result};
-use crate::sys::bytes::{Access, Bytes, Read};
+use crate::sys::bytes::{Access, Bytes, Read, Write};
 use crate::sys::executable::is_on_stack;
 use map::{AddressMap, Column};
 use region::{Region, Span};
@@ -112,6 +112,15 @@ impl Memory {
             place = "is on the stack";
         }
         Err(Error::NotSymmetric { argument, address, place })
+    }
+
+    /// The writable symmetric memory from `address` to the end of its region.
+    pub fn room(&self, argument: &'static str, address: usize) -> Result<Span<'_, Write>> {
+        let mut regions =
+            self.statics.iter().flat_map(Statics::shared).chain([self.heap_addresses()]);
+        let end = regions.find(|region| region.contains(&address)).map(|region| region.end);
+        // Any address will do for no bytes, and null is the usual one.
+        self.span(argument, address, end.map_or(usize::from(address != 0), |end| end - address))
     }
 
     /// Memory to wait on: a symmetric object, or a peer's twin of one, reached by its own address.

@@ -156,6 +156,31 @@ pub struct Span<'a, A> {
 }
 
 impl<'a, A: Access> Span<'a, A> {
+    /// Bytes of this process, which stand for the object whatever PE is named.
+    #[inline]
+    pub fn private(bytes: Bytes<'a, A>) -> Self {
+        let (local, len) = (bytes.start().expose_provenance(), bytes.len());
+        Self {
+            local,
+            first: local,
+            stride: 0,
+            len,
+            me: Pe(0),
+            pes: usize::MAX,
+            region: PhantomData,
+        }
+    }
+
+    /// The same object, for any time.
+    ///
+    /// # Safety
+    /// The result is not used after `'a`.
+    #[inline]
+    pub unsafe fn unbound(self) -> Span<'static, A> {
+        let Self { local, first, stride, len, me, pes, .. } = self;
+        Span { local, first, stride, len, me, pes, region: PhantomData }
+    }
+
     /// The bytes on each PE.
     #[inline]
     pub fn len(&self) -> usize {

@@ -37,6 +37,21 @@ pub enum Update<T> {
     CompareSwap(T, T),
 }
 
+impl<T> Update<T> {
+    /// The same update, of another type.
+    pub fn map<U>(self, convert: impl Fn(T) -> U) -> Update<U> {
+        match self {
+            Self::Add(value) => Update::Add(convert(value)),
+            Self::And(value) => Update::And(convert(value)),
+            Self::Or(value) => Update::Or(convert(value)),
+            Self::Xor(value) => Update::Xor(convert(value)),
+            Self::CompareSwap(expected, value) => {
+                Update::CompareSwap(convert(expected), convert(value))
+            }
+        }
+    }
+}
+
 /// A scalar with atomic arithmetic.
 pub trait Integer: Scalar + Ord {
     /// What an increment adds.

@@ -39,6 +39,11 @@ pub struct Bytes<'a, A> {
     access: PhantomData<(&'a (), A)>,
 }
 
+// SAFETY: it is an address and a length, and every access through it allows for races.
+unsafe impl<A> Send for Bytes<'_, A> {}
+// SAFETY: as above.
+unsafe impl<A> Sync for Bytes<'_, A> {}
+
 impl<'a, A: Access> Bytes<'a, A> {
     /// The `len` bytes at `start`.
     ///

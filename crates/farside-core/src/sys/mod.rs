@@ -5,6 +5,7 @@ pub mod bell;
 pub mod bytes;
 pub mod capacity;
 pub mod clock;
+pub mod combine;
 mod copy;
 pub mod cpus;
 pub mod executable;

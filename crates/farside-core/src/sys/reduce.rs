@@ -4,6 +4,17 @@ use super::bytes::{Bytes, Read, Write};
 use std::marker::PhantomData;
 use std::sync::atomic::{Ordering, compiler_fence};
 
+/// Which members' elements go into a member's result.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Reach {
+    /// All.
+    All,
+    /// Those up to and including its own rank.
+    Inclusive,
+    /// Those of lower ranks. Rank 0 gets zeros.
+    Exclusive,
+}
+
 /// Combines arrays element by element.
 pub trait Fold {
     /// The bytes in one element.

@@ -1,4 +1,4 @@
-//! Who is on the node: each PE's bell, its CPUs, and whether it is alive or stalled.
+//! Who is on the node: each PE's bells, its CPUs, and whether it is alive or stalled.
 
 use super::atomic::{AtomicU32, AtomicU64, Ordering::Relaxed};
 use super::bell::Bell;
@@ -17,6 +17,10 @@ const CPU_WORDS: usize = libc::CPU_SETSIZE as usize / 64;
 #[repr(C, align(128))]
 struct Entry {
     bell: Bell,
+    /// Its agent sleeps on this.
+    agent_bell: Bell,
+    /// 1 if it has started work and not come back to wait for it.
+    neglected: AtomicU32,
     /// 0 until the PE has joined.
     process: AtomicU32,
     /// The PE counts as stalled until this time, in milliseconds of the node's monotonic clock.
@@ -72,6 +76,30 @@ impl Roster {
     #[inline]
     pub fn bell(&self, pe: Pe) -> &Bell {
         &self.entries[pe.0].bell
+    }
+
+    /// Has this PE's agent sleep until it is woken, for `limit` at most, unless it is `ready`.
+    pub fn agent_sleeps_unless(&self, ready: impl FnOnce() -> bool, limit: Duration) {
+        self.entries[self.me.0].agent_bell.sleep_unless(ready, limit);
+    }
+
+    /// Wakes this PE's agent.
+    pub fn ring_agent(&self) {
+        self.entries[self.me.0].agent_bell.ring();
+    }
+
+    /// Says whether a peer that waits for this PE should wake its agent. It is only a hint.
+    #[inline]
+    pub fn set_neglected(&self, is_neglected: bool) {
+        self.entries[self.me.0].neglected.store(is_neglected.into(), Relaxed);
+    }
+
+    /// Wakes the agent of `pe`, once, if that PE has left work to it.
+    pub fn nudge(&self, pe: Pe) {
+        let Entry { agent_bell, neglected, .. } = &self.entries[pe.0];
+        if neglected.load(Relaxed) == 1 && neglected.swap(0, Relaxed) == 1 {
+            agent_bell.ring();
+        }
     }
 
     /// The processes of the other PEs that are alive.

@@ -1,11 +1,12 @@
-//! The one way to wait: spin, then yield, then sleep, and notice when the wait can never end.
+//! The one way to wait: spin, do the agent's work, yield, then sleep, and notice when the wait can never end.
 
 use super::bell::Bell;
 use super::roster::Roster;
 use crate::error::{Error, Result};
 use crate::pe::Pe;
 use std::cell::Cell;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicU32, Ordering::Relaxed};
+use std::sync::{OnceLock, Weak};
 use std::time::{Duration, Instant};
 
 /// Whose write ends a wait.
@@ -37,8 +38,16 @@ pub trait Wait {
     }
 }
 
+/// Work that a waiting thread can do.
+pub trait Chores: Send + Sync {
+    /// Does what is ready, and returns whether anything was.
+    fn attempt(&self) -> bool;
+}
+
 /// Some microseconds: enough to cover a peer that is running.
 const SPINS: u32 = 512;
+/// Enough to cover a peer that is in step, and so to keep chores out of the usual wait.
+const SPINS_BEFORE_CHORES: u32 = 24;
 /// How long a PE with a core of its own keeps that core.
 const YIELD_ALONE: Duration = Duration::from_millis(50);
 /// How long a PE that shares a core stays in its run queue.
@@ -48,12 +57,17 @@ const YIELD_CROWDED: Duration = Duration::from_millis(2);
 pub struct Waiter {
     roster: Roster,
     crowded: AtomicBool,
+    /// How long a wait spins before it does anything else.
+    spins: AtomicU32,
+    has_chores: AtomicBool,
+    chores: OnceLock<Weak<dyn Chores>>,
 }
 
 impl Waiter {
     /// A waiter that assumes the node is crowded until [`Self::count_cpus`].
     pub fn new(roster: Roster) -> Self {
-        Self { roster, crowded: AtomicBool::new(true) }
+        let (spins, has_chores, chores) = Default::default();
+        Self { roster, crowded: AtomicBool::new(true), spins, has_chores, chores }
     }
 
     /// The node's PEs.
@@ -65,6 +79,31 @@ impl Waiter {
     /// Decides whether the node is crowded. Call it once every PE has joined.
     pub fn count_cpus(&self) {
         self.crowded.store(self.roster.size() > self.roster.cpus(), Relaxed);
+        self.set_has_chores(false);
+    }
+
+    /// Gives waiting threads their chores, for good.
+    pub fn assign(&self, chores: Weak<dyn Chores>) {
+        self.chores.get_or_init(|| chores);
+    }
+
+    /// Says whether attempting the chores may be of use.
+    pub fn set_has_chores(&self, has_chores: bool) {
+        let spins = if has_chores { SPINS_BEFORE_CHORES } else { SPINS };
+        let spins = if self.is_crowded() { 0 } else { spins };
+        // A needless store would take the line from every thread that waits.
+        if (self.spins.load(Relaxed), self.has_chores.load(Relaxed)) != (spins, has_chores) {
+            self.spins.store(spins, Relaxed);
+            self.has_chores.store(has_chores, Relaxed);
+        }
+    }
+
+    /// Returns whether there was one to do.
+    #[inline]
+    fn do_chores(&self) -> bool {
+        let attempt =
+            || self.chores.get().and_then(Weak::upgrade).is_some_and(|chores| chores.attempt());
+        self.has_chores.load(Relaxed) && attempt()
     }
 
     /// Whether the node has more PEs than CPUs.
@@ -85,7 +124,7 @@ impl Waiter {
         if passed {
             return Ok(());
         }
-        if self.is_crowded() {
+        if !self.do_chores() && self.is_crowded() {
             std::thread::yield_now();
         }
         if failures.is_multiple_of(BATCH) { self.kept_failing(failures) } else { Ok(()) }
@@ -154,7 +193,7 @@ impl Wait for Waiter {
             return true;
         }
         // Looking without a pause is slower: it takes the line back while the writer is getting it.
-        for _ in 0..if self.is_crowded() { 0 } else { SPINS } {
+        for _ in 0..self.spins.load(Relaxed) {
             std::hint::spin_loop();
             if ready() {
                 return true;
@@ -167,16 +206,27 @@ impl Wait for Waiter {
     fn eventually(&self, awaited: Awaited, ready: &mut dyn FnMut() -> bool) -> Result<()> {
         let mut start = None;
         let limit = if self.is_crowded() { YIELD_CROWDED } else { YIELD_ALONE };
-        loop {
-            std::thread::yield_now();
-            if ready() {
-                return Ok(());
-            }
-            let start = *start.get_or_insert_with(Instant::now);
-            if start.elapsed() > limit {
-                return self.sleep(awaited, ready, start);
+        // The spins that were cut short for the chores' sake come now, with chores in between.
+        let spins = if self.has_chores.load(Relaxed) && !self.is_crowded() { SPINS / 2 } else { 0 };
+        let mut spins_left = spins;
+        while !ready() {
+            if self.do_chores() {
+                (start, spins_left) = (None, spins);
+            } else if spins_left > 0 {
+                spins_left -= 1;
+                std::hint::spin_loop();
+            } else {
+                std::thread::yield_now();
+                if ready() {
+                    break;
+                }
+                let start = *start.get_or_insert_with(Instant::now);
+                if start.elapsed() > limit {
+                    return self.sleep(awaited, ready, start);
+                }
             }
         }
+        Ok(())
     }
 
     #[inline(always)]

@@ -1,18 +1,27 @@
 //! Teams: who belongs, how they are split and destroyed, and how their members keep in step.
 
+pub mod board;
 pub mod butterfly;
 pub mod counters;
+pub mod lane;
 pub mod node;
+pub mod order;
 pub mod rounds;
 pub mod tag;
 
+use crate::agent::{Agent, Outcome, Queue, Request};
 use crate::error::{Error, Result};
 use crate::pe::Shape;
 use crate::sys::waiter::Wait;
+use crate::transport::shm;
+use board::Board;
+use lane::Lane;
 use node::{Boards, Node, Slot};
-use rounds::{Board, Member, Progress};
+use order::Order;
+use rounds::{Member, Progress};
 use std::hash::BuildHasher;
-use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::{Arc, OnceLock};
 use tag::{Kind, Tag};
 
 /// A team that this PE belongs to. One thread at a time makes collective calls on it.
@@ -23,19 +32,25 @@ pub struct Team {
     slot: Slot,
     boards: Boards,
     progress: Progress,
+    /// Its nonblocking calls.
+    lane: OnceLock<Arc<Queue<Lane>>>,
+    /// One more than the number of the last call that was left to the team.
+    entrusted: AtomicU64,
 }
 
 impl Team {
     /// A team of all PEs, on a slot that is set aside for it.
     pub fn predefined(node: &Arc<Node>, slot: Slot) -> Self {
-        let (size, rank) = (node.waiter.roster().size(), node.waiter.roster().me().0);
+        let roster = node.agent.waiter.roster();
+        let (size, rank) = (roster.size(), roster.me().0);
         Self::new(node, Shape::world(size), rank, |_| slot)
     }
 
     fn new(node: &Arc<Node>, shape: Shape, rank: usize, slot_of: impl Fn(usize) -> Slot) -> Self {
         let boards =
             Boards::new(node, (0..shape.size()).map(|rank| (shape.pe(rank), slot_of(rank))));
-        Self { shape, rank, slot: slot_of(rank), boards, progress: Progress::default() }
+        let (progress, lane, entrusted) = Default::default();
+        Self { shape, rank, slot: slot_of(rank), boards, progress, lane, entrusted }
     }
 
     /// Returns once every member has entered. Their earlier writes are then visible.
@@ -51,7 +66,7 @@ impl Team {
         value: [u64; N],
         fold: impl Fn([u64; N], [u64; N]) -> [u64; N],
     ) -> Result<[u64; N]> {
-        const { assert!(cfg!(loom) || N <= rounds::WORDS) };
+        const { assert!(cfg!(loom) || N <= board::WORDS) };
         let mut total = value;
         rounds::exchange(
             self,
@@ -68,6 +83,59 @@ impl Team {
     pub fn extremes(&self, tag: impl Into<Tag>, figure: usize) -> Result<[usize; 2]> {
         let fold = |a: [u64; 2], b: [u64; 2]| [a[0].min(b[0]), a[1].max(b[1])];
         Ok(self.combine(tag, [figure as u64; 2], fold)?.map(|figure| figure as usize))
+    }
+
+    /// This PE's agent.
+    pub fn agent(&self) -> &Arc<Agent> {
+        &self.boards.node().agent
+    }
+
+    /// A lane on this team's second boards, which can serve only one.
+    pub(crate) fn new_lane(&self) -> Lane {
+        Lane::new(self.shape, self.rank, self.boards.clone())
+    }
+
+    #[inline]
+    fn lane(&self) -> &Arc<Queue<Lane>> {
+        self.lane.get_or_init(|| Queue::new(self.agent(), self.new_lane()))
+    }
+
+    #[inline(always)]
+    fn enqueue(&self, order: Order) -> u64 {
+        if order.is_quiet() {
+            shm::complete_writes();
+        }
+        self.lane().start(order)
+    }
+
+    /// Starts a nonblocking call, and returns its request unless it has succeeded already. Such calls
+    /// run in the order of their starts, apart from blocking ones.
+    #[inline(always)]
+    pub fn start(&self, order: Order) -> Option<Request> {
+        let (number, lane) = (self.enqueue(order), self.lane());
+        (!lane.has_succeeded(number)).then(|| lane.request(number))
+    }
+
+    /// Starts a nonblocking call that [`Self::complete`] will wait for.
+    pub fn entrust(&self, order: Order) {
+        self.entrusted.store(self.enqueue(order) + 1, Relaxed);
+    }
+
+    /// Waits for the calls that were left to the team. A call that fails makes all later ones fail.
+    pub fn complete(&self) -> Outcome {
+        let last = self.entrusted.swap(0, Relaxed).checked_sub(1);
+        last.map_or(Ok(()), |number| self.lane().request(number).wait())
+    }
+
+    /// Readies a predefined team for a new start. No member has a pending call.
+    pub(crate) fn reset_lane(&self) {
+        self.entrusted.store(0, Relaxed);
+        self.lane.get().into_iter().for_each(|lane| _ = lane.edit(Lane::reset));
+    }
+
+    /// Makes another team of the same members.
+    pub fn duplicate(&self) -> Result<Team> {
+        Ok(self.split([-2, 0, 0], self.shape)?.expect("this PE is a member"))
     }
 
     /// Makes a team of the ranks `start + i * stride`. Other members get `None`.
@@ -127,8 +195,15 @@ impl Team {
         Ok(rank.map(|rank| Self::new(self.boards.node(), shape, rank, slot_of)))
     }
 
-    /// Destroys a team that came from a split. All members call it.
+    /// Destroys a team that came from a split, after its nonblocking calls. All members call it.
     pub fn destroy(self) -> Result<()> {
+        let started = self.lane.get().map_or(0, |lane| lane.started());
+        match self.extremes(Kind::Destroy, started as usize)? {
+            [_, 0] => {}
+            // How they ended shows in their requests.
+            [least, most] if least == most => _ = self.lane().request(started - 1).wait(),
+            [least, most] => return Err(Error::UnequalStarts { least, most }),
+        }
         rounds::leave(&self)?;
         self.abandon();
         Ok(())
@@ -136,13 +211,20 @@ impl Team {
 
     /// Gives up a team that came from a split, without waiting. It is destroyed once all members have.
     pub fn retire(self) {
+        self.stop_lane();
+        self.boards.of_lane(self.rank).retire();
         rounds::retire(&self);
         self.boards.node().retire_slot(self.slot, self.shape.size());
     }
 
     /// Destroys a team that came from a split, and that no member is using or will use.
     pub fn abandon(self) {
+        self.stop_lane();
         self.boards.node().free_slot(self.slot);
+    }
+
+    fn stop_lane(&self) {
+        self.lane.get().into_iter().for_each(|lane| lane.cancel());
     }
 }
 
@@ -169,6 +251,6 @@ impl Member for Team {
 
     #[inline(always)]
     fn waiter(&self) -> &impl Wait {
-        &self.boards.node().waiter
+        self.boards.waiter()
     }
 }

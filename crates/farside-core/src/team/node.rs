@@ -1,6 +1,7 @@
-//! What all teams of a PE share: its waiter, and the boards of every PE on the node.
+//! What all teams of a PE share: its agent, and the boards of every PE on the node.
 
-use super::rounds::Board;
+use super::board::Board;
+use crate::agent::Agent;
 use crate::error::{Error, Result};
 use crate::limits::MAX_TEAMS;
 use crate::pe::Pe;
@@ -10,8 +11,11 @@ use crate::sys::roster::Roster;
 use crate::sys::waiter::Waiter;
 use std::sync::{Arc, Mutex, PoisonError};
 
+/// A member's boards for one team: that of its blocking calls, and that of its lane.
+type Pair = [Board; 2];
+
 // SAFETY: a board is made of `AtomicU64`s.
-unsafe impl Atomics for Board {}
+unsafe impl Atomics for Pair {}
 
 /// Which of a PE's boards a team uses. Each PE picks its own, so only its own teams limit it.
 pub type Slot = u16;
@@ -23,10 +27,10 @@ pub const SHARED: Slot = 1;
 
 /// One PE's view of the node.
 pub struct Node {
-    /// This PE's waiter.
-    pub waiter: Waiter,
+    /// This PE's agent, which has its waiter.
+    pub agent: Arc<Agent>,
     /// Slot by slot, so that the boards of one team tend to share page tables.
-    boards: SharedArray<Board>,
+    boards: SharedArray<Pair>,
     free: Mutex<Vec<Slot>>,
     /// Slots that peers may still be reading, each with its team's size.
     retired: Mutex<Vec<(Slot, usize)>>,
@@ -35,23 +39,26 @@ pub struct Node {
 impl Node {
     /// Joins as `me` of `size`. It does not wait for the others.
     pub fn join(file: &Arc<SharedFile>, me: Pe, size: usize) -> Result<Self> {
-        let waiter = Waiter::new(Roster::join(file.clone(), me, size)?);
-        let bytes = MAX_TEAMS * size_of::<Board>();
+        let agent = Agent::new(Waiter::new(Roster::join(file.clone(), me, size)?));
+        let bytes = MAX_TEAMS * size_of::<Pair>();
         let no_room = |_| Error::NoAddressSpace { what: "the teams", bytes, pes: size };
         let boards = file.map_section(bytes * size, Alignment::ANY).map_err(no_room)?.0.into();
         let free = Mutex::new((SHARED + 1..MAX_TEAMS as Slot).rev().collect());
-        Ok(Self { waiter, boards, free, retired: Mutex::default() })
+        Ok(Self { agent, boards, free, retired: Mutex::default() })
     }
 
-    fn board(&self, pe: Pe, slot: Slot) -> &Board {
-        &self.boards[usize::from(slot) * self.waiter.roster().size() + pe.0]
+    fn pair(&self, pe: Pe, slot: Slot) -> &Pair {
+        &self.boards[usize::from(slot) * self.agent.waiter.roster().size() + pe.0]
+    }
+
+    fn own_pair(&self, slot: Slot) -> &Pair {
+        self.pair(self.agent.waiter.roster().me(), slot)
     }
 
     pub(super) fn take_slot(&self) -> Option<Slot> {
-        let me = self.waiter.roster().me();
         let mut retired = self.retired.lock().unwrap_or_else(PoisonError::into_inner);
         let deserted =
-            retired.extract_if(.., |(slot, size)| self.board(me, *slot).is_deserted(*size));
+            retired.extract_if(.., |(slot, size)| self.own_pair(*slot)[0].is_deserted(*size));
         deserted.for_each(|(slot, _)| self.free_slot(slot));
         self.free.lock().unwrap_or_else(PoisonError::into_inner).pop()
     }
@@ -63,24 +70,25 @@ impl Node {
 
     /// Frees a slot whose board no peer is reading.
     pub(super) fn free_slot(&self, slot: Slot) {
-        self.board(self.waiter.roster().me(), slot).wipe();
+        self.own_pair(slot).iter().for_each(Board::wipe);
         self.free.lock().unwrap_or_else(PoisonError::into_inner).push(slot);
     }
 }
 
 /// The boards of one team's members, looked up once.
+#[derive(Clone)]
 pub(super) struct Boards {
     node: Arc<Node>,
+    agent: Arc<Agent>,
     /// They live as long as `node`, and are never lent for longer.
-    boards: Box<[&'static Board]>,
+    boards: Box<[&'static Pair]>,
 }
 
 impl Boards {
     pub fn new(node: &Arc<Node>, members: impl Iterator<Item = (Pe, Slot)>) -> Self {
-        // SAFETY: the node's mapping never moves, and `self.node` keeps it for as long as `get` lends.
-        let boards =
-            members.map(|(pe, slot)| unsafe { &*std::ptr::from_ref(node.board(pe, slot)) });
-        Self { node: node.clone(), boards: boards.collect() }
+        // SAFETY: the node's mapping never moves, and `self.node` keeps it for as long as they are lent.
+        let boards = members.map(|(pe, slot)| unsafe { &*std::ptr::from_ref(node.pair(pe, slot)) });
+        Self { node: node.clone(), agent: node.agent.clone(), boards: boards.collect() }
     }
 
     #[inline(always)]
@@ -90,6 +98,16 @@ impl Boards {
 
     #[inline(always)]
     pub fn get(&self, rank: usize) -> &Board {
-        self.boards[rank]
+        &self.boards[rank][0]
+    }
+
+    #[inline(always)]
+    pub fn of_lane(&self, rank: usize) -> &Board {
+        &self.boards[rank][1]
+    }
+
+    #[inline(always)]
+    pub fn waiter(&self) -> &Waiter {
+        &self.agent.waiter
     }
 }

@@ -12,67 +12,20 @@
 //! An exchange settles its first round. A broadcast waits for the root alone and settles nothing, so
 //! it runs a barrier first when it would leave no room for one.
 
+use super::board::{Board, RING};
 use super::butterfly::{levels, sources};
-use super::counters::{self, COUNTERS};
+use super::counters;
 use super::tag::{Kind, Tag};
 use crate::error::{Error, Result};
 use crate::limits::MAX_PES;
 use crate::pe::Shape;
-use crate::sys::atomic::{AtomicU64, Ordering::*};
-use crate::sys::bytes::prefetch;
+use crate::sys::atomic::Ordering::Relaxed;
+
 use crate::sys::waiter::{Awaited, Wait};
 
-/// The words that one post carries.
-pub const WORDS: usize = if cfg!(loom) { 1 } else { 14 };
-const RING: u64 = if cfg!(loom) { 5 } else { 32 };
 /// The rounds of the largest team's barrier.
 const LEVELS: u64 = levels(if cfg!(loom) { 4 } else { MAX_PES }) as u64;
-const _: () = assert!(RING > 2 * LEVELS);
-
-/// Up to six words share a cache line with the round, and arrive with it.
-#[derive(Default)]
-#[repr(C, align(128))]
-struct Cell {
-    round: AtomicU64,
-    tag: AtomicU64,
-    words: [AtomicU64; WORDS],
-}
-
-/// One member's shared state for one team. All zeros is a new one.
-#[derive(Default)]
-#[repr(C)]
-pub struct Board {
-    ring: [Cell; RING as usize],
-    /// `BROKEN` or `RETIRED` once the owner will post no more.
-    closed: AtomicU64,
-    /// The members that have retired.
-    retired: AtomicU64,
-    farewell: [AtomicU64; COUNTERS],
-}
-
-/// The owner has found the team out of step.
-const BROKEN: u64 = 1;
-/// The owner has given the team up.
-const RETIRED: u64 = 2;
-
-impl Board {
-    #[inline(always)]
-    fn cell(&self, round: u64) -> &Cell {
-        &self.ring[(round % RING) as usize]
-    }
-
-    /// Readies it for another team. No peer may be reading it.
-    pub fn wipe(&self) {
-        self.ring.iter().for_each(|cell| cell.round.store(0, Relaxed));
-        self.closed.store(0, Relaxed);
-        self.retired.store(0, Relaxed);
-    }
-
-    /// Whether all `size` members have retired, so that none will touch it again.
-    pub fn is_deserted(&self, size: usize) -> bool {
-        self.retired.load(Acquire) == size as u64 // Pairs with the addition in `retire`.
-    }
-}
+const _: () = assert!(RING > 2 * LEVELS && LEVELS <= 4, "a tag has two bits for the level");
 
 /// One member's private state for one team. Its threads take turns, so relaxed accesses do.
 #[derive(Default)]
@@ -99,7 +52,7 @@ pub trait Member {
 /// post behind the time that taking the line back from a waiting peer needs anyway.
 #[inline(always)]
 pub fn prepare(member: &impl Member) {
-    prefetch(member.board(member.rank()).cell(member.progress().posted.load(Relaxed) + 1));
+    member.board(member.rank()).cell(member.progress().posted.load(Relaxed) + 1).prepare();
 }
 
 /// Returns once every member has entered.
@@ -144,7 +97,9 @@ pub fn exchange<const N: usize>(
 
 /// The first word that a member brought to the latest exchange, which returned `round`.
 pub fn posted(member: &impl Member, rank: usize, round: u64) -> u64 {
-    member.board(rank).cell(round).words[0].load(Relaxed)
+    let mut word = [0];
+    member.board(rank).cell(round).read(&mut word);
+    word[0]
 }
 
 /// Gives every member the root's `words`. Only the root is waited for.
@@ -172,23 +127,19 @@ pub fn leave(member: &impl Member) -> Result<()> {
 
 /// Gives the team up without waiting. Members that go on with it get an error.
 pub fn retire(member: &impl Member) {
-    member.board(member.rank()).closed.store(RETIRED, Release); // Pairs with `await_post`.
+    member.board(member.rank()).retire();
     member.waiter().ring_own();
-    (0..member.shape().size())
-        .for_each(|rank| _ = member.board(rank).retired.fetch_add(1, Release));
+    (0..member.shape().size()).for_each(|rank| member.board(rank).desert());
 }
 
 #[inline(always)]
 fn post(member: &impl Member, tag: Tag, words: &[u64]) -> Result<u64> {
     let board = member.board(member.rank());
-    if board.closed.load(Relaxed) != 0 {
+    if board.is_closed() {
         return Err(Error::TeamBroken(member.shape().pe(member.rank())));
     }
     let round = member.progress().posted.load(Relaxed) + 1;
-    let cell = board.cell(round);
-    cell.words.iter().zip(words).for_each(|(to, &word)| to.store(word, Relaxed));
-    cell.tag.store(tag.0, Relaxed);
-    cell.round.store(round, Release); // Pairs with the load in `read`.
+    board.post(round, tag, words);
     member.progress().posted.store(round, Relaxed);
     Ok(round)
 }
@@ -202,13 +153,10 @@ fn read(
     words: &mut [u64],
 ) -> Result<()> {
     let cell = member.board(source).cell(round);
-    // The load pairs with the store in `post`.
-    if !member.waiter().soon(|| cell.round.load(Acquire) == round)
-        || cell.tag.load(Relaxed) != tag.0
-    {
+    if !member.waiter().soon(|| cell.holds(round)) || cell.tag() != tag {
         await_post(member, source, round, tag)?;
     }
-    words.iter_mut().zip(&cell.words).for_each(|(word, from)| *word = from.load(Relaxed));
+    cell.read(words);
     Ok(())
 }
 
@@ -216,22 +164,14 @@ fn read(
 fn await_post(member: &impl Member, source: usize, round: u64, tag: Tag) -> Result<()> {
     let (board, peer) = (member.board(source), member.shape().pe(source));
     let cell = board.cell(round);
-    let has_posted = || cell.round.load(Acquire) == round;
     member.waiter().ring_own();
-    // The load of `closed` pairs with the store below.
-    let is_over = &mut || has_posted() || board.closed.load(Acquire) != 0;
-    member.waiter().eventually(Awaited::Peer(peer), is_over)?;
-    let theirs = has_posted().then(|| Tag(cell.tag.load(Relaxed)));
-    if theirs == Some(tag) {
+    member
+        .waiter()
+        .eventually(Awaited::Peer(peer), &mut || cell.holds(round) || board.is_closed())?;
+    if cell.holds(round) && cell.tag() == tag {
         return Ok(());
     }
-    // Members that wait for this one then get an error instead of a hang.
-    member.board(member.rank()).closed.store(BROKEN, Release);
+    member.board(member.rank()).break_off();
     member.waiter().ring_own();
-    let theirs = match theirs {
-        Some(theirs) => theirs.to_string(),
-        None if board.closed.load(Relaxed) == RETIRED => Tag::from(Kind::Destroy).to_string(),
-        None => return Err(Error::TeamBroken(peer)),
-    };
-    Err(Error::OutOfStep { mine: tag.to_string(), peer, theirs })
+    Err(board.disagreement(peer, round, tag))
 }

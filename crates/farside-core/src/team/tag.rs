@@ -1,5 +1,6 @@
 //! What a PE believes a collective call to be. Peers compare tags, to find programs out of step.
 
+use crate::sys::reduce::Reach;
 use std::fmt;
 
 /// A kind of collective call.
@@ -17,7 +18,8 @@ pub enum Kind {
     Fcollect,
     Alltoall,
     Reduce,
-    Scan,
+    InclusiveScan,
+    ExclusiveScan,
     Local,
     LocalEnd,
 }
@@ -35,21 +37,40 @@ const DESCRIPTIONS: [(&str, bool); Kind::LocalEnd as usize + 1] = [
     ("an fcollect", true),
     ("an alltoall", true),
     ("a reduction", true),
-    ("a scan", true),
+    ("an inclusive scan", true),
+    ("an exclusive scan", true),
     ("the start of a local phase", false),
     ("the end of a local phase", false),
 ];
 
-/// What all members of a team must agree on. From the lowest bit: a kind in 5 bits, a level in 3,
-/// a root in 16, and a figure in 40.
+/// What all members of a team must agree on. From the lowest bit: a kind in 5 bits, a level in 2,
+/// `IN_PLAN`, a root in 16 bits, and a figure in 40.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Tag(pub(super) u64);
+
+const IN_PLAN: u64 = 1 << 7;
 
 impl Tag {
     /// A call of this kind, with a figure such as its length in bytes.
     #[inline]
     pub fn new(kind: Kind, figure: usize) -> Self {
         Self((figure as u64) << 24 | kind as u64)
+    }
+
+    /// A reduction or a scan of `len` bytes.
+    #[inline]
+    pub fn of_reduction(reach: Reach, len: usize) -> Self {
+        let kind = match reach {
+            Reach::All => Kind::Reduce,
+            Reach::Inclusive => Kind::InclusiveScan,
+            Reach::Exclusive => Kind::ExclusiveScan,
+        };
+        Self::new(kind, len)
+    }
+
+    /// The adding of this call to a plan.
+    pub fn in_plan(self) -> Self {
+        Self(self.0 | IN_PLAN)
     }
 
     /// The same call, from a root of this rank.
@@ -76,7 +97,7 @@ impl From<Kind> for Tag {
 impl fmt::Display for Tag {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let (name, in_bytes) = DESCRIPTIONS.get(self.0 as usize & 31).unwrap_or(&("a call", false));
-        write!(f, "{name}")?;
+        write!(f, "{}{name}", if self.0 & IN_PLAN != 0 { "the planning of " } else { "" })?;
         match self.0 >> 24 {
             bytes if *in_bytes => write!(f, " of {bytes} bytes")?,
             0 => {}

@@ -1,6 +1,6 @@
 //! Borrows that would let safe code race. A comment gives the error that its line must get.
 
-use farside::{Job, Result, nonblocking};
+use farside::{Job, Plan, Result, nonblocking};
 
 fn keeping_a_slice_across_a_remote_phase(job: &Job) -> Result<()> {
     let mut array = job.array::<u8>(1)?;
@@ -53,6 +53,33 @@ fn freeing_a_buffer_in_flight(job: &Job) -> Result<()> {
     })
 }
 
+fn lending_an_array_that_a_collective_is_filling(job: &Job) -> Result<()> {
+    let mut array = job.array::<u8>(1)?;
+    nonblocking(|scope| {
+        std::mem::forget(scope.broadcast(job.world(), &array, &array, 0));
+        #[cfg(feature = "mistakes")]
+        job.local(&mut array, |_| ())?; // E0502
+        Ok(())
+    })?;
+    job.local(&mut array, |_| ())
+}
+
+fn freeing_what_a_plan_uses(job: &Job) -> Result<()> {
+    let (array, table) = (job.array::<u8>(1)?, Box::new([1]));
+    let mut plan = Plan::new(job.world());
+    plan.reduce_local(&array, &array, |left, _| left + table[0]);
+    #[cfg(feature = "mistakes")]
+    drop(table); // E0505
+    #[cfg(feature = "mistakes")]
+    job.free(array)?; // E0505
+    nonblocking(|scope| {
+        scope.start(&plan, 1);
+        #[cfg(feature = "mistakes")]
+        plan.fence(); // E0502
+        Ok(())
+    })
+}
+
 fn keeping_a_message_past_its_credit(job: &Job) -> Result<()> {
     let mut receiver = job.channel::<u8>(1, 1, Some(job.pe()))?.1.unwrap();
     let message = receiver.recv()?;
@@ -81,6 +108,8 @@ fn main() {
         touching_buffers_in_flight,
         freeing_a_buffer_in_flight,
         keeping_a_message_past_its_credit,
+        lending_an_array_that_a_collective_is_filling,
+        freeing_what_a_plan_uses,
         outliving_the_job,
     ];
 }

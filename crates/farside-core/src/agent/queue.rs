@@ -1,0 +1,253 @@
+//! A queue of orders for one machine, which carries them out one at a time, in order.
+
+use super::request::{Attended, Request};
+use super::task::{Attempt, Effort, Tally, Task, lock};
+use super::thread::Agent;
+use crate::error::{Error, Result};
+use crate::pe::Pe;
+use std::collections::VecDeque;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::atomic::{AtomicU32, Ordering::*};
+use std::sync::{Arc, Mutex, MutexGuard, TryLockError};
+use std::time::{Duration, Instant};
+
+/// Why a machine has stopped.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Stop {
+    /// The order is finished.
+    Done,
+    /// It needs a message from this PE.
+    For(Pe),
+    /// It needs a signal, or more effort, or has had its turn.
+    Paused,
+}
+
+/// Something that carries out orders, a step at a time.
+pub trait Machine: Send + 'static {
+    /// What it is asked to do.
+    type Order: Send;
+    /// Whether its orders are collective calls.
+    const IS_COLLECTIVE: bool;
+    /// Begins `order`, or goes on with it.
+    fn advance(&mut self, order: &mut Self::Order, effort: Effort) -> Result<Stop>;
+    /// A count that changes with every step.
+    fn steps_taken(&self) -> u64;
+    /// Gives up the order that it is in, and any that were to follow.
+    fn abandon(&mut self);
+}
+
+struct Runner<M: Machine> {
+    machine: M,
+    order: Option<M::Order>,
+    stall: Option<Stall>,
+}
+
+/// A wait for one message.
+struct Stall {
+    since: Instant,
+    next_look: Duration,
+    is_peer_gone: bool,
+}
+
+/// A machine and its orders. Any thread may use it.
+pub struct Queue<M: Machine> {
+    tally: Tally,
+    runner: Mutex<Runner<M>>,
+    /// Apart from the runner, so that starting an order never waits for a step.
+    inbox: Mutex<VecDeque<M::Order>>,
+    /// The threads that must have the runner. Others then leave it alone.
+    claimants: AtomicU32,
+    agent: Arc<Agent>,
+}
+
+impl<M: Machine> Queue<M> {
+    /// An empty queue.
+    pub fn new(agent: &Arc<Agent>, machine: M) -> Arc<Self> {
+        let runner = Mutex::new(Runner { machine, order: None, stall: None });
+        let (tally, inbox, claimants) = Default::default();
+        Arc::new(Self { tally, runner, inbox, claimants, agent: agent.clone() })
+    }
+
+    /// Starts `order`, and returns its number. It waits for nothing.
+    #[inline(always)]
+    pub fn start(self: &Arc<Self>, order: M::Order) -> u64 {
+        let mut runner = self.try_claim();
+        let (Tally { started, .. }, idle) = (&self.tally, self.tally.finished.load(Relaxed));
+        // Both changes of `started` pair with `Agent::unlist`.
+        let number = match &mut runner {
+            Some(runner) if started.compare_exchange(idle, idle + 1, SeqCst, Relaxed).is_ok() => {
+                runner.order = Some(order);
+                idle
+            }
+            _ => {
+                let mut inbox = lock(&self.inbox);
+                inbox.push_back(order);
+                started.fetch_add(1, SeqCst)
+            }
+        };
+        let stop = runner.map(|mut runner| self.run(&mut runner, Effort::Light, 0));
+        if stop != Some(Stop::Done) {
+            self.hand_over(stop);
+        }
+        number
+    }
+
+    fn hand_over(self: &Arc<Self>, stop: Option<Stop>) {
+        self.agent.waiter.roster().set_neglected(true);
+        if stop == Some(Stop::Paused) {
+            self.agent.summon();
+        }
+        if !self.tally.is_listed.load(SeqCst)
+            && let Err(error) = self.agent.enlist(self.clone())
+        {
+            self.abort(error);
+        }
+    }
+
+    /// The request of an order.
+    pub fn request(self: &Arc<Self>, order: u64) -> Request {
+        Request { task: self.clone(), order }
+    }
+
+    /// Whether an order is known to have ended well.
+    #[inline]
+    pub fn has_succeeded(&self, order: u64) -> bool {
+        self.tally.has_finished(order) && self.tally.failure(order).is_none()
+    }
+
+    /// The orders that have been started.
+    pub fn started(&self) -> u64 {
+        self.tally.started.load(Relaxed)
+    }
+
+    /// Changes the machine, unless an order is pending.
+    pub fn edit<R>(&self, change: impl FnOnce(&mut M) -> R) -> Result<R> {
+        let mut runner = self.claim();
+        if self.tally.is_pending() { Err(Error::Running) } else { Ok(change(&mut runner.machine)) }
+    }
+
+    /// Cancels every pending order. No step runs after it returns.
+    pub fn cancel(&self) {
+        self.abort(Error::Cancelled);
+        self.agent.strike_off(self);
+    }
+
+    fn claim(&self) -> MutexGuard<'_, Runner<M>> {
+        self.claimants.fetch_add(1, Relaxed);
+        let runner = lock(&self.runner);
+        self.claimants.fetch_sub(1, Relaxed);
+        runner
+    }
+
+    #[inline]
+    fn try_claim(&self) -> Option<MutexGuard<'_, Runner<M>>> {
+        match (self.claimants.load(Relaxed) == 0).then(|| self.runner.try_lock())? {
+            Ok(runner) => Some(runner),
+            Err(TryLockError::Poisoned(poisoned)) => Some(poisoned.into_inner()),
+            Err(TryLockError::WouldBlock) => None,
+        }
+    }
+
+    /// Runs orders until one stops, or none is left.
+    fn run(&self, runner: &mut Runner<M>, effort: Effort, last: u64) -> Stop {
+        /// The orders that a thread runs for others before it goes back to its own business.
+        const FAVOURS: u64 = 64;
+        let first = self.tally.finished.load(Relaxed);
+        for number in first..first + FAVOURS {
+            if runner.order.is_none() && number < self.tally.started.load(Relaxed) {
+                runner.order = lock(&self.inbox).pop_front();
+            }
+            let Some(order) = &mut runner.order else { return Stop::Done };
+            let effort = if number <= last { effort } else { Effort::Light };
+            // An operator may be the program's.
+            match catch_unwind(AssertUnwindSafe(|| runner.machine.advance(order, effort))) {
+                Ok(Ok(Stop::Done)) => runner.order = None,
+                Ok(Ok(stop)) => return stop,
+                Ok(Err(error)) => _ = self.fail(runner, error),
+                Err(_) => _ = self.fail(runner, Error::OperatorPanicked),
+            }
+            if self.tally.has_finished(number) {
+                break;
+            }
+            self.tally.finished.store(number + 1, Release); // Pairs with `Tally::has_finished`.
+        }
+        Stop::Paused
+    }
+
+    /// Fails every pending order, and returns how many there were.
+    #[cold]
+    fn fail(&self, runner: &mut Runner<M>, error: Error) -> u64 {
+        let (end, orders) = {
+            let mut inbox = lock(&self.inbox);
+            (self.started(), std::mem::take(&mut *inbox))
+        };
+        let count = end - self.tally.finished.load(Relaxed);
+        if count > 0 {
+            runner.machine.abandon();
+            // An order may borrow from whoever waits for it, so it goes first.
+            drop((orders, runner.order.take(), runner.stall.take()));
+            self.tally.fail(end, error);
+        }
+        count
+    }
+
+    /// Looks after a wait for `peer`: it may need a nudge, or be gone.
+    fn attend(&self, runner: &mut Runner<M>, peer: Pe) {
+        /// Until then, the peer may be about to do its part by itself.
+        const NUDGE: Duration = Duration::from_micros(10);
+        /// The launcher knows why a PE has ended, so it speaks first.
+        const FIRST_LOOK: Duration = Duration::from_millis(400);
+        const NEXT_LOOK: Duration = Duration::from_millis(100);
+        let fresh = || Stall { since: Instant::now(), next_look: FIRST_LOOK, is_peer_gone: false };
+        let (stall, roster) = (runner.stall.get_or_insert_with(fresh), self.agent.waiter.roster());
+        let waited = stall.since.elapsed();
+        // The step has been tried once more since, so the peer did not send it before it went.
+        if stall.is_peer_gone {
+            self.fail(runner, Error::PeerGone(peer));
+        } else if waited > stall.next_look {
+            (stall.next_look, stall.is_peer_gone) = (waited + NEXT_LOOK, roster.is_gone(peer));
+        } else if waited > NUDGE {
+            roster.nudge(peer);
+        }
+    }
+}
+
+impl<M: Machine> Task for Queue<M> {
+    #[inline]
+    fn tally(&self) -> &Tally {
+        &self.tally
+    }
+
+    fn advance(&self, effort: Effort, last: u64) -> Attempt {
+        let Some(runner) = &mut self.try_claim() else { return Attempt::Taken };
+        if effort == Effort::Patient {
+            self.agent.waiter.roster().set_neglected(false);
+        }
+        let place =
+            |runner: &Runner<M>| (runner.machine.steps_taken(), self.tally.finished.load(Relaxed));
+        let before = place(runner);
+        let stop = self.run(runner, effort, last);
+        if let (Stop::For(peer), true) = (stop, place(runner) == before) {
+            self.attend(runner, peer);
+        }
+        if place(runner) == before {
+            return Attempt::Stuck;
+        }
+        runner.stall = None;
+        Attempt::Moved
+    }
+
+    fn abort(&self, error: Error) -> u64 {
+        self.fail(&mut self.claim(), error)
+    }
+
+    fn is_collective(&self) -> bool {
+        M::IS_COLLECTIVE
+    }
+}
+
+impl<M: Machine> Attended for Queue<M> {
+    fn agent(&self) -> &Agent {
+        &self.agent
+    }
+}

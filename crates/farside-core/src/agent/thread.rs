@@ -1,0 +1,229 @@
+//! The agent: the list of a PE's busy queues, and the thread that runs them.
+//!
+//! Invariant: a queue with a pending order is on the list, and the thread sleeps without a time limit
+//! only while the list is empty.
+//!
+//! Waking a thread costs more than a small collective. So a queue stays listed for a while after its
+//! last order, and a start then wakes nobody: the thread looks in by itself, or a stuck peer nudges it.
+
+use super::task::{Attempt, Effort, Task, lock};
+use crate::error::{Error, Result, cannot};
+use crate::sys::cpus;
+use crate::sys::waiter::{Chores, Waiter};
+use nix::sys::signal::{SigSet, SigmaskHow};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::*};
+use std::sync::{Arc, Mutex};
+use std::thread::JoinHandle;
+use std::time::{Duration, Instant};
+
+/// How long an idle queue stays listed.
+const LINGER: Duration = Duration::from_millis(20);
+/// The time between two looks while nothing needs the thread.
+const LOOK: Duration = Duration::from_millis(1);
+/// After a step, how long it spins for the next on a core that it shares with the program.
+const SPIN_SHARED: Duration = Duration::from_micros(20);
+/// On a core of its own, how long it spins after the last sign of use, and how often it then looks at
+/// queues that have not called for it. Each look costs their owners a cache miss.
+const SPIN_ALONE: Duration = Duration::from_millis(10);
+const GLANCE: Duration = Duration::from_micros(20);
+
+struct Listed {
+    task: Arc<dyn Task>,
+    /// Its count of orders, and when the thread first saw that count.
+    started: u64,
+    since: Instant,
+}
+
+/// A cache line to itself, since the thread spins on it.
+#[derive(Default)]
+#[repr(align(128))]
+struct Summons(AtomicBool);
+
+/// One PE's agent. Its thread starts with the first order that does not finish at once.
+pub struct Agent {
+    /// This PE's waiter.
+    pub waiter: Waiter,
+    list: Mutex<Vec<Listed>>,
+    thread: Mutex<Option<JoinHandle<()>>>,
+    is_stopping: AtomicBool,
+    /// The passes over the list that have taken a step.
+    moves: AtomicU64,
+    summons: Summons,
+}
+
+impl Agent {
+    /// An agent with nothing to do. Threads that wait on `waiter` will do its work.
+    pub fn new(waiter: Waiter) -> Arc<Self> {
+        let (list, thread, is_stopping, moves, summons) = Default::default();
+        let agent = Arc::new(Self { waiter, list, thread, is_stopping, moves, summons });
+        agent.waiter.assign(Arc::<Self>::downgrade(&agent));
+        agent
+    }
+
+    /// Takes on a queue that has a pending order and is not listed.
+    #[cold]
+    pub(super) fn enlist(self: &Arc<Self>, task: Arc<dyn Task>) -> Result<()> {
+        let mut thread = lock(&self.thread);
+        if thread.is_none() {
+            *thread = Some(self.spawn().map_err(cannot("start the agent's thread"))?);
+        }
+        let mut list = lock(&self.list);
+        if !task.tally().is_listed.swap(true, SeqCst) {
+            list.push(Listed { task, started: 0, since: Instant::now() });
+            self.waiter.set_has_chores(true);
+        }
+        drop(list);
+        self.waiter.roster().ring_agent();
+        Ok(())
+    }
+
+    /// Tells a thread that is spinning on a core of its own that there is work for it.
+    #[inline]
+    pub(super) fn summon(&self) {
+        self.summons.0.store(true, Relaxed);
+    }
+
+    /// Forgets a queue that has no pending order.
+    pub(super) fn strike_off(&self, task: &dyn Task) {
+        if task.tally().is_listed.load(Relaxed) {
+            self.unlist(|listed| std::ptr::eq(listed.task.tally(), task.tally()));
+        }
+    }
+
+    /// Takes the `chosen` queues off the list unless they are pending, and returns whether any is left.
+    fn unlist(&self, mut chosen: impl FnMut(&mut Listed) -> bool) -> bool {
+        let mut list = lock(&self.list);
+        list.retain_mut(|listed| {
+            !chosen(listed) || {
+                // Either a start sees this store, or we see its order.
+                listed.task.tally().is_listed.store(false, SeqCst);
+                let stays = listed.task.tally().is_pending();
+                listed.task.tally().is_listed.store(stays, SeqCst);
+                stays
+            }
+        });
+        self.waiter.set_has_chores(!list.is_empty());
+        !list.is_empty()
+    }
+
+    /// The pending queues. The list is not locked while one runs, so starting never waits for a copy.
+    fn pending(&self) -> impl Iterator<Item = Arc<dyn Task>> {
+        let mut next = 0;
+        std::iter::from_fn(move || {
+            let list = lock(&self.list);
+            next +=
+                list.get(next..)?.iter().position(|listed| listed.task.tally().is_pending())? + 1;
+            Some(list[next - 1].task.clone())
+        })
+    }
+
+    /// Advances every pending queue. It is `Taken` if none needs the caller.
+    fn pass(&self) -> Attempt {
+        let (mut has_moved, mut is_needed) = (false, false);
+        for attempt in self.pending().map(|task| task.advance(Effort::Full, u64::MAX)) {
+            has_moved |= attempt == Attempt::Moved;
+            is_needed |= attempt == Attempt::Stuck;
+        }
+        if has_moved {
+            self.moves.fetch_add(1, Relaxed);
+            return Attempt::Moved;
+        }
+        if is_needed { Attempt::Stuck } else { Attempt::Taken }
+    }
+
+    fn spawn(self: &Arc<Self>) -> std::io::Result<JoinHandle<()>> {
+        // It inherits the mask, so the program's signals go to the program's threads.
+        let mask = SigSet::all().thread_swap_mask(SigmaskHow::SIG_BLOCK)?;
+        let agent = self.clone();
+        let thread =
+            std::thread::Builder::new().name("farside-agent".into()).spawn(move || agent.run());
+        mask.thread_set_mask()?;
+        thread
+    }
+
+    fn run(&self) {
+        let roster = self.waiter.roster();
+        let has_core = roster.cpus() >= 2 * roster.size() && cpus::allowed().len() > 1;
+        let spin = match (has_core, self.waiter.is_crowded()) {
+            (true, _) => SPIN_ALONE,
+            (_, false) => SPIN_SHARED,
+            (_, true) => Duration::ZERO,
+        };
+        let mut used = Instant::now();
+        while !self.is_stopping.load(Relaxed) {
+            let (attempt, now) = (self.pass(), Instant::now());
+            if attempt == Attempt::Moved {
+                used = now;
+                continue;
+            }
+            if attempt == Attempt::Stuck && now - used < spin {
+                std::hint::spin_loop();
+                continue;
+            }
+            let is_busy = self.unlist(|listed| {
+                let started = listed.task.tally().started.load(Relaxed);
+                if std::mem::replace(&mut listed.started, started) != started {
+                    (listed.since, used) = (now, now);
+                }
+                now - listed.since > LINGER && !listed.task.tally().is_pending()
+            });
+            if has_core && now - used < spin {
+                self.await_summons(now + GLANCE);
+                continue;
+            }
+            let limit = match attempt {
+                Attempt::Stuck => nap(now - used),
+                _ if is_busy => LOOK,
+                _ => Duration::from_secs(86_400),
+            };
+            let has_work = || !is_busy && !lock(&self.list).is_empty();
+            roster.agent_sleeps_unless(|| has_work() || self.is_stopping.load(Relaxed), limit);
+        }
+    }
+
+    fn await_summons(&self, until: Instant) {
+        while !self.summons.0.load(Relaxed) && Instant::now() < until {
+            std::hint::spin_loop();
+        }
+        self.summons.0.store(false, Relaxed);
+    }
+
+    /// Whether any order is pending.
+    pub fn is_busy(&self) -> bool {
+        self.pending().next().is_some()
+    }
+
+    /// A count that changes when a waiting thread, or the agent's, takes a step.
+    pub fn moves(&self) -> u64 {
+        self.moves.load(Relaxed)
+    }
+
+    /// Cancels the pending orders of collective queues, or of the others, and returns their number.
+    pub fn cancel(&self, collective: bool) -> u64 {
+        let chosen = self.pending().filter(|task| task.is_collective() == collective);
+        chosen.map(|task| task.abort(Error::Cancelled)).sum()
+    }
+
+    /// Ends the thread, and forgets the queues that are idle. No order may be starting.
+    pub fn stop(&self) {
+        if let Some(thread) = lock(&self.thread).take() {
+            self.is_stopping.store(true, Relaxed);
+            self.waiter.roster().ring_agent();
+            let _ = thread.join();
+            self.is_stopping.store(false, Relaxed);
+        }
+        self.unlist(|_| true);
+    }
+}
+
+impl Chores for Agent {
+    fn attempt(&self) -> bool {
+        self.pass() == Attempt::Moved
+    }
+}
+
+/// How long to sleep on a step that is not ready. A put rings no bell, so this is how late a signal
+/// may be seen: a share of the time waited so far, up to where looking costs next to nothing.
+fn nap(waited: Duration) -> Duration {
+    (waited / 8).min(Duration::from_millis(2) + waited / 1024).min(Duration::from_millis(10))
+}

@@ -1,0 +1,267 @@
+//! Plans: lists of steps that are prepared once, and run any number of times without their owner.
+//!
+//! A plan's collective steps have a lane of their own. When a plan runs depends on its signals, so
+//! members could not agree on its order among the team's other calls.
+
+use crate::agent::{Agent, Effort, Machine, Queue, Request, Stop};
+use crate::error::Result;
+use crate::memory::region::Span;
+use crate::pe::Pe;
+use crate::sys::atomic::{Integer, Update};
+use crate::sys::bytes::{Access, Bytes, Read, Write};
+use crate::sys::reduce::Fold;
+use crate::sys::strided::{self, Blocks};
+use crate::sys::waiter::Wait;
+use crate::team::Team;
+use crate::team::lane::Lane;
+use crate::team::order::{Operator, Order};
+use crate::transport::shm::{self, Get, Load, Operation, Signal, Store, Swap};
+use bytemuck::Pod;
+use std::marker::PhantomData;
+use std::sync::Arc;
+
+/// Bytes on one PE.
+#[derive(Clone, Copy)]
+pub struct Target<A>(pub Span<'static, A>, pub Pe);
+
+impl<A: Access> Target<A> {
+    /// Bytes of this process, symmetric or not.
+    pub fn local(bytes: Bytes<'static, A>) -> Self {
+        Self(Span::private(bytes), Pe(0))
+    }
+
+    #[inline]
+    fn bytes(&self) -> Bytes<'static, A> {
+        self.0.on(self.1)
+    }
+}
+
+/// An atomic operation that writes, on the bits of a word of 4 or 8 bytes.
+#[derive(Clone, Copy, Debug)]
+pub enum Atomic {
+    /// Writes the word.
+    Store(u64),
+    /// Writes the word, and gives what it held.
+    Swap(u64),
+    /// Changes the word, and gives what it held.
+    Update(Update<u64>),
+}
+
+/// One thing that a plan does.
+#[expect(missing_docs, reason = "each variant's comment names its fields")]
+pub enum Step {
+    /// Run `k` goes on once the `signal` is at least `threshold + k * stride`.
+    Wait { signal: Bytes<'static, Read>, threshold: u64, stride: u64 },
+    /// A put or a get.
+    Copy { to: Target<Write>, from: Target<Read> },
+    /// The same, of blocks.
+    Strided { to: Target<Write>, to_blocks: Blocks, from: Target<Read>, blocks: Blocks },
+    /// A put-with-signal.
+    PutSignal { to: Target<Write>, from: Target<Read>, word: Target<Write>, signal: Signal },
+    /// A bare signal.
+    Signal { word: Target<Write>, signal: Signal },
+    /// An atomic read of an aligned word into `old`.
+    Fetch { word: Target<Read>, old: Bytes<'static, Write> },
+    /// An atomic on an aligned word. What it gives goes to `old`.
+    Atomic { word: Target<Write>, atomic: Atomic, old: Option<Bytes<'static, Write>> },
+    /// `dest = dest op source`, on this PE.
+    Fold { dest: Bytes<'static, Write>, source: Bytes<'static, Read>, operator: Operator },
+    /// A fence.
+    Fence,
+    /// A quiet.
+    Quiet,
+    /// A collective call. [`Plan::add_collective`] makes these.
+    Collective(Order),
+}
+
+impl Step {
+    /// The bytes that it moves, unless it is a collective.
+    fn bytes(&self) -> usize {
+        match self {
+            Self::Copy { from, .. } | Self::Strided { from, .. } | Self::PutSignal { from, .. } => {
+                from.0.len()
+            }
+            Self::Fold { source, .. } => source.len(),
+            _ => 0,
+        }
+    }
+}
+
+/// The bits of a number of 4 or 8 bytes, as an [`Atomic`] takes them.
+pub fn bits<T: Pod>(value: T) -> u64 {
+    if size_of::<T>() == 4 { bytemuck::cast::<T, u32>(value).into() } else { bytemuck::cast(value) }
+}
+
+fn apply<T: Integer>(
+    word: Bytes<Write>,
+    atomic: Atomic,
+    old: Option<Bytes<Write>>,
+    narrow: fn(u64) -> T,
+) {
+    let held = match atomic {
+        Atomic::Store(bits) => return Store(narrow(bits)).apply(word),
+        Atomic::Swap(bits) => Swap(narrow(bits)).apply(word),
+        Atomic::Update(update) => update.map(narrow).apply(word),
+    };
+    old.into_iter().for_each(|old| old.copy_from(Bytes::of(&[held])));
+}
+
+/// The steps, and where the plan is in them. An order is the number of runs that are left of a start.
+struct Runner {
+    agent: Arc<Agent>,
+    steps: Vec<Step>,
+    lane: Option<Lane>,
+    run: u64,
+    next: usize,
+    steps_taken: u64,
+}
+
+impl Runner {
+    fn take_step(&mut self, effort: Effort) -> Result<Stop> {
+        match &self.steps[self.next] {
+            step if !effort.covers(step.bytes()) => return Ok(Stop::Paused),
+            Step::Wait { signal, threshold, stride } => {
+                // A threshold past the largest signal is never reached.
+                let threshold = u128::from(*threshold) + u128::from(self.run) * u128::from(*stride);
+                let is_reached = || u128::from(signal.load::<u64>()) >= threshold;
+                let spins = effort == Effort::Patient;
+                if !(is_reached() || spins && self.agent.waiter.soon(is_reached)) {
+                    return Ok(Stop::Paused);
+                }
+            }
+            Step::Copy { to, from } => Get(to.bytes()).apply(from.bytes()),
+            Step::Strided { to, to_blocks, from, blocks } => {
+                strided::copy(to.bytes(), *to_blocks, from.bytes(), *blocks);
+            }
+            Step::PutSignal { to, from, word, signal } => {
+                shm::put_signal(to.bytes(), from.bytes(), word.bytes(), *signal);
+            }
+            Step::Signal { word, signal } => signal.apply(word.bytes()),
+            Step::Fetch { word, old } => match old.len() {
+                4 => old.copy_from(Bytes::of(&[Load::<u32>(PhantomData).apply(word.bytes())])),
+                _ => old.copy_from(Bytes::of(&[Load::<u64>(PhantomData).apply(word.bytes())])),
+            },
+            Step::Atomic { word, atomic, old } => match word.0.len() {
+                4 => apply(word.bytes(), *atomic, *old, |bits| bits as u32),
+                _ => apply(word.bytes(), *atomic, *old, |bits| bits),
+            },
+            Step::Fold { dest, source, operator } => {
+                Fold::fold(&**operator, *dest, dest.readable(), *source);
+            }
+            Step::Fence => shm::order_writes(),
+            Step::Quiet => shm::complete_writes(),
+            Step::Collective(order) => {
+                return self.lane.as_mut().expect("it came with a lane").run(order, effort);
+            }
+        }
+        Ok(Stop::Done)
+    }
+}
+
+impl Machine for Runner {
+    type Order = usize;
+    const IS_COLLECTIVE: bool = false;
+
+    fn advance(&mut self, runs: &mut usize, effort: Effort) -> Result<Stop> {
+        /// A turn's worth of steps, and of bytes. Other queues and a cancel then get theirs.
+        const TURN: (usize, usize) = (256, 1 << 20);
+        if self.steps.is_empty() {
+            self.run = self.run.wrapping_add(std::mem::take(runs) as u64);
+        }
+        let mut spent = (0, 0);
+        while *runs > 0 {
+            if spent.0 >= TURN.0 || spent.1 >= TURN.1 || !effort.covers(spent.1) {
+                return Ok(Stop::Paused);
+            }
+            match self.take_step(effort)? {
+                Stop::Done => spent = (spent.0 + 1, spent.1 + self.steps[self.next].bytes()),
+                stop => return Ok(stop),
+            }
+            (self.next, self.steps_taken) = (self.next + 1, self.steps_taken + 1);
+            if self.next == self.steps.len() {
+                (self.next, self.run, *runs) = (0, self.run + 1, *runs - 1);
+            }
+        }
+        shm::complete_writes();
+        Ok(Stop::Done)
+    }
+
+    fn steps_taken(&self) -> u64 {
+        self.steps_taken + self.lane.as_ref().map_or(0, Lane::steps_taken)
+    }
+
+    /// A run counts once it is past its first step. Peers cannot go on with a collective that this
+    /// member has left half way, or that such a run will now never reach.
+    fn abandon(&mut self) {
+        let is_begun = self.next > 0 || self.lane.as_ref().is_some_and(Lane::is_in_call);
+        if is_begun {
+            if self.steps[self.next..].iter().any(|step| matches!(step, Step::Collective(_))) {
+                self.lane.iter_mut().for_each(Lane::abandon);
+            }
+            (self.next, self.run) = (0, self.run + 1);
+        }
+    }
+}
+
+/// A plan. Dropping it cancels it, and waits for nobody.
+pub struct Plan {
+    queue: Arc<Queue<Runner>>,
+    /// The copy of the team whose lane it has.
+    own_team: Option<Team>,
+}
+
+impl Plan {
+    /// A plan of no steps.
+    pub fn new(agent: &Arc<Agent>) -> Self {
+        let runner = Runner {
+            agent: agent.clone(),
+            steps: Vec::new(),
+            lane: None,
+            run: 0,
+            next: 0,
+            steps_taken: 0,
+        };
+        Self { queue: Queue::new(agent, runner), own_team: None }
+    }
+
+    /// Appends a step that is no collective, unless the plan is running.
+    pub fn add(&mut self, step: Step) -> Result<()> {
+        assert!(!matches!(step, Step::Collective(_)));
+        self.queue.edit(|runner| runner.steps.push(step))
+    }
+
+    /// Appends a collective call, unless the plan is running. All members of `team`, which is the same
+    /// each time, call it together.
+    pub fn add_collective(&mut self, team: &Team, order: Order) -> Result<()> {
+        self.queue.edit(|_| ())?;
+        team.sync(order.tag().in_plan())?;
+        let mut lane = None;
+        if self.own_team.is_none() {
+            lane = Some(self.own_team.insert(team.duplicate()?).new_lane());
+        }
+        self.queue.edit(|runner| {
+            runner.lane = runner.lane.take().or(lane);
+            runner.steps.extend(order.is_quiet().then_some(Step::Quiet));
+            runner.steps.push(Step::Collective(order));
+        })
+    }
+
+    /// Starts `runs` runs, after those that are pending.
+    pub fn start(&self, runs: usize) -> Request {
+        self.queue.request(self.queue.start(runs))
+    }
+
+    /// Ends every pending start. No step runs after it returns.
+    pub fn cancel(&self) {
+        self.queue.cancel();
+    }
+}
+
+impl Drop for Plan {
+    fn drop(&mut self) {
+        self.cancel();
+        // A request may keep the queue, but the steps' buffers and operators are good only until now.
+        let _ = self.queue.edit(|runner| (runner.steps, runner.lane) = (Vec::new(), None));
+        self.own_team.take().into_iter().for_each(Team::retire);
+    }
+}

@@ -1,0 +1,300 @@
+//! Runs every member's steps in a random order, on memory that objects to being touched out of turn.
+
+use super::*;
+use crate::sys::reduce::Reach;
+use std::collections::HashMap;
+
+/// Composes maps `x -> ax + b` of bytes, which is associative and not commutative.
+fn compose(left: &[u8], right: &[u8]) -> Vec<u8> {
+    let pairs = left.as_chunks().0.iter().zip(right.as_chunks().0);
+    let one = |(&[a, b], &[c, d]): (&[u8; 2], &[u8; 2])| {
+        [a.wrapping_mul(c), b.wrapping_mul(c).wrapping_add(d)]
+    };
+    pairs.flat_map(one).collect()
+}
+
+fn add_words(left: &[u8], right: &[u8]) -> Vec<u8> {
+    let pairs = left.as_chunks().0.iter().zip(right.as_chunks().0);
+    pairs
+        .flat_map(|(&a, &b)| (u64::from_ne_bytes(a) + u64::from_ne_bytes(b)).to_ne_bytes())
+        .collect()
+}
+
+fn folded(operands: &[Vec<u8>], reach: Reach) -> Vec<Vec<u8>> {
+    let mut totals = vec![operands[0].clone()];
+    operands[1..].iter().for_each(|next| totals.push(compose(&totals[totals.len() - 1], next)));
+    match reach {
+        Reach::All => vec![totals[totals.len() - 1].clone(); totals.len()],
+        Reach::Inclusive => totals,
+        Reach::Exclusive => {
+            [vec![vec![0; operands[0].len()]], totals[..totals.len() - 1].into()].concat()
+        }
+    }
+}
+
+struct Member {
+    schedule: Schedule,
+    /// `None` before it begins.
+    next: Option<usize>,
+    source: Vec<u8>,
+    dest: Vec<u8>,
+    registers: [[u8; PAYLOAD]; REGISTERS],
+    shift: usize,
+}
+
+/// What a call cost, at its worst.
+#[derive(Debug, Default)]
+struct Cost {
+    rounds: usize,
+    steps: usize,
+    /// The bytes of peers' buffers that one member read or wrote.
+    moved: usize,
+    /// The bytes of buffers that entered or left one node.
+    crossed: usize,
+}
+
+struct Team<'a> {
+    placement: &'a Placement,
+    members: Vec<Member>,
+    is_in_place: bool,
+    fold: fn(&[u8], &[u8]) -> Vec<u8>,
+    /// By sender and round: the message, and who has yet to receive it.
+    messages: HashMap<(usize, usize), (Vec<u8>, Vec<usize>)>,
+    moved: Vec<usize>,
+    crossed: Vec<usize>,
+}
+
+impl Team<'_> {
+    fn bytes(&mut self, me: usize, place: Place, len: usize) -> &mut [u8] {
+        let (rank, offset) = match place {
+            Place::Scratch(register, at) => {
+                return &mut self.members[me].registers[register as usize][at..at + len];
+            }
+            Place::Source(rank, offset) => (rank, offset),
+            Place::Dest(rank, offset) => (rank, offset + self.members[me].shift),
+        };
+        self.moved[me] += if rank == me { 0 } else { len };
+        let nodes = [me, rank].map(|rank| self.placement.node_of(rank));
+        nodes.iter().filter(|_| nodes[0] != nodes[1]).for_each(|&node| self.crossed[node] += len);
+        let owner = &mut self.members[rank];
+        let is_inside = owner.next.is_some_and(|next| next < owner.schedule.steps.len());
+        assert!(is_inside, "rank {me} touches {place:?} while its owner is not in the call");
+        let is_dest = self.is_in_place || matches!(place, Place::Dest(..));
+        &mut (if is_dest { &mut owner.dest } else { &mut owner.source })[offset..offset + len]
+    }
+
+    /// Takes a step, or returns whom it waits for.
+    fn take(&mut self, me: usize, step: Step) -> Result<(), usize> {
+        let register = |register| Place::Scratch(register, 0);
+        match step {
+            Step::Send { round, to, data, len } => {
+                let data = self.bytes(me, register(data), len).to_vec();
+                let message = self.messages.entry((me, round)).or_insert((data.clone(), vec![]));
+                assert_eq!(message.0, data);
+                message.1.push(to);
+            }
+            Step::Receive { round, from, data, len } => {
+                let (message, readers) = self.messages.get_mut(&(from, round)).ok_or(from)?;
+                readers.swap_remove(readers.iter().position(|&to| to == me).ok_or(from)?);
+                self.members[me].registers[data as usize][..len].copy_from_slice(message);
+            }
+            Step::Copy { to, from, len } => {
+                let data = self.bytes(me, from, len).to_vec();
+                self.bytes(me, to, len).copy_from_slice(&data);
+            }
+            Step::Set { register, word } => {
+                let register = &mut self.members[me].registers[register as usize];
+                register.fill(0);
+                register[..8].copy_from_slice(&word.to_ne_bytes());
+            }
+            Step::Fold { out, left, right, len } => {
+                let [left, right] =
+                    [left, right].map(|r| self.bytes(me, register(r), len).to_vec());
+                let result = (self.fold)(&left, &right);
+                self.bytes(me, register(out), len).copy_from_slice(&result);
+            }
+            Step::Combine { among, of_dest, offset, len, reach } => {
+                let ranks = (0..self.placement.count(among)).map(|i| self.placement.rank(among, i));
+                let ranks: Vec<_> = ranks.collect();
+                let from = if of_dest { Place::Dest } else { Place::Source };
+                let operands: Vec<_> =
+                    ranks.iter().map(|&r| self.bytes(me, from(r, offset), len).to_vec()).collect();
+                for (rank, result) in ranks.into_iter().zip(folded(&operands, reach)) {
+                    self.bytes(me, Place::Dest(rank, offset), len).copy_from_slice(&result);
+                }
+            }
+            Step::Locate => {
+                let member = &mut self.members[me];
+                let word = |r: Register| {
+                    usize::from_ne_bytes(member.registers[r as usize].as_chunks().0[0])
+                };
+                assert_eq!(word(Register::Total), member.dest.len());
+                member.shift = word(Register::Saved);
+            }
+        }
+        Ok(())
+    }
+
+    /// Members run in bursts, so that some finish before others begin wherever that is possible.
+    fn run(&mut self, random: &mut fastrand::Rng) {
+        let size = self.members.len();
+        let (mut ready, mut waiting) = ((0..size).collect::<Vec<_>>(), vec![Vec::new(); size]);
+        let mut begun = 0;
+        while !ready.is_empty() {
+            let pick =
+                if random.u8(..4) == 0 { random.usize(..ready.len()) } else { ready.len() - 1 };
+            let me = ready.swap_remove(pick);
+            begun += usize::from(self.members[me].next.is_none());
+            let next = *self.members[me].next.get_or_insert(0);
+            let Some(&step) = self.members[me].schedule.steps.get(next) else {
+                assert!(begun == size || !self.members[me].schedule.is_barrier);
+                continue;
+            };
+            match self.take(me, step) {
+                Ok(()) => {
+                    self.members[me].next = Some(next + 1);
+                    ready.append(&mut waiting[me]);
+                    ready.push(me);
+                }
+                Err(peer) => waiting[peer].push(me),
+            }
+        }
+        assert!(waiting.iter().all(Vec::is_empty), "deadlock");
+        assert!(self.messages.values().all(|message| message.1.is_empty()), "a message is unread");
+    }
+}
+
+/// Runs a call, and checks its result. In a collect, members bring 0 to 2 times its length.
+fn simulate(call: Call, placement: &Placement, random: &mut fastrand::Rng) -> Cost {
+    let size = placement.size();
+    let call_of = |rank| match call {
+        Call::Collect { len } => Call::Collect { len: len * (rank % 3) },
+        call => call,
+    };
+    let brings = |rank| match call_of(rank) {
+        Call::Sync => 0,
+        Call::Alltoall { len } => len * size,
+        Call::Broadcast { len, .. } | Call::Reduce { len, .. } => len,
+        Call::Fcollect { len } | Call::Collect { len } => len,
+    };
+    // An even factor would soon hide the operands before it.
+    let operand = |rank| (0..brings(rank)).map(|i| random.u8(..) | (!i & 1) as u8).collect();
+    let sources: Vec<Vec<u8>> = (0..size).map(operand).collect();
+    let expected = match call {
+        Call::Sync => sources.clone(),
+        Call::Broadcast { root, .. } => vec![sources[root].clone(); size],
+        Call::Reduce { reach, .. } => folded(&sources, reach),
+        Call::Fcollect { .. } | Call::Collect { .. } => vec![sources.concat(); size],
+        Call::Alltoall { len } => (0..size)
+            .map(|r| sources.iter().flat_map(|s| &s[r * len..][..len]).copied().collect())
+            .collect(),
+    };
+    let is_in_place = matches!(call, Call::Reduce { .. } | Call::Broadcast { .. }) && random.bool();
+    let member = |(rank, source): (usize, Vec<u8>)| {
+        let mut schedule = Schedule::default();
+        schedule.make(call_of(rank), placement, rank);
+        let messages = schedule.steps.iter().filter_map(|step| match *step {
+            Step::Send { round, .. } => Some((round, false)),
+            Step::Receive { round, .. } => Some((round, true)),
+            _ => None,
+        });
+        assert!(messages.is_sorted());
+        let dest = if is_in_place { source.clone() } else { vec![0xee; expected[rank].len()] };
+        Member { schedule, next: None, source, dest, registers: [[0xdd; _]; _], shift: 0 }
+    };
+    let mut team = Team {
+        placement,
+        members: sources.into_iter().enumerate().map(member).collect(),
+        is_in_place,
+        fold: if let Call::Reduce { .. } = call { compose } else { add_words },
+        messages: HashMap::new(),
+        moved: vec![0; size],
+        crossed: vec![0; placement.nodes()],
+    };
+    team.run(random);
+
+    let Schedule { rounds, is_barrier, .. } = team.members[0].schedule;
+    for (member, expected) in team.members.iter().zip(expected) {
+        assert!(member.dest == expected, "{call:?} on {placement:?}");
+        assert_eq!((member.schedule.rounds, member.schedule.is_barrier), (rounds, is_barrier));
+    }
+    let steps = team.members.iter().map(|member| member.schedule.steps.len()).max().unwrap();
+    let [moved, crossed] = [team.moved, team.crossed].map(|bytes| bytes.into_iter().max().unwrap());
+    Cost { rounds, steps, moved, crossed }
+}
+
+fn reductions(len: usize) -> [Call; 3] {
+    [Reach::All, Reach::Inclusive, Reach::Exclusive].map(|reach| Call::Reduce {
+        len,
+        element: 2,
+        reach,
+    })
+}
+
+#[test]
+fn every_call_is_right_on_every_team_up_to_70() {
+    let mut random = fastrand::Rng::with_seed(5);
+    for size in 1..=70 {
+        let mut uneven = Vec::new();
+        while let left @ 1.. = size - uneven.iter().sum::<usize>() {
+            uneven.push(random.usize(1..=left.min(12)));
+        }
+        for placement in [vec![size], vec![1; size], uneven].map(Placement::new) {
+            simulate(Call::Sync, &placement, &mut random);
+            for len in [0, 2, PAYLOAD, PAYLOAD + 2, 1000] {
+                let broadcast = Call::Broadcast { len, root: random.usize(..size) };
+                for call in reductions(len).into_iter().chain([broadcast]) {
+                    simulate(call, &placement, &mut random);
+                }
+            }
+            for len in [0, 1, PAYLOAD / size, PAYLOAD / size + 1] {
+                for call in [Call::Fcollect { len }, Call::Collect { len }, Call::Alltoall { len }]
+                {
+                    simulate(call, &placement, &mut random);
+                }
+            }
+        }
+    }
+}
+
+#[test]
+fn small_calls_take_logarithmic_rounds_and_steps_up_to_65536_pes() {
+    let mut random = fastrand::Rng::with_seed(6);
+    for size in [64, 4096, 65_536_usize] {
+        let levels = size.ilog2().div_ceil(3) as usize;
+        for placement in [vec![size], vec![32; size / 32]].map(Placement::new) {
+            let others = [Call::Sync, Call::Broadcast { len: 8, root: size / 3 }];
+            for call in reductions(8).into_iter().chain(others) {
+                let cost = simulate(call, &placement, &mut random);
+                assert!(
+                    cost.rounds <= 2 * levels + 2 && cost.steps <= 32 * levels + 16,
+                    "{call:?} {cost:?}"
+                );
+            }
+        }
+    }
+}
+
+#[test]
+fn large_calls_move_no_more_as_the_team_grows() {
+    const LEN: usize = 64 << 10;
+    let mut random = fastrand::Rng::with_seed(7);
+    for nodes in [1, 2, 16] {
+        let (placement, size) = (Placement::new(vec![4; nodes]), 4 * nodes);
+        // For each, what a member may move and what may cross a node's link both ways, in lengths.
+        for (call, moved, crossed) in [
+            (Call::Broadcast { len: LEN, root: 1 }, 1, 2),
+            (reductions(LEN)[0], 3, 4),
+            (reductions(LEN)[1], 2, 16),
+            (Call::Fcollect { len: LEN / size }, 2, 2),
+            (Call::Alltoall { len: LEN / size }, 1, 8),
+        ] {
+            let cost = simulate(call, &placement, &mut random);
+            assert!(
+                cost.moved <= moved * LEN && cost.crossed <= crossed * LEN,
+                "{call:?} {cost:?}"
+            );
+            assert!(cost.rounds <= 13, "{call:?} {cost:?}");
+        }
+    }
+}

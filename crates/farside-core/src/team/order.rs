@@ -1,0 +1,122 @@
+//! A collective call with its buffers, ready to be run later.
+
+use super::tag::{Kind, Tag};
+use crate::memory::region::Span;
+use crate::schedule::{Call, PAYLOAD};
+use crate::sys::bytes::{Bytes, Read, Write};
+use crate::sys::reduce::{Fold, Reach};
+use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
+
+/// An operator that any thread may run.
+pub type Operator = Box<dyn Fold + Send + Sync>;
+
+/// Private memory that an order shares with whoever reads its result.
+#[derive(Default)]
+pub struct Value([AtomicU64; PAYLOAD / 8]);
+
+impl Value {
+    /// Its first `len` bytes.
+    pub fn bytes(&self, len: usize) -> Bytes<'_, Write> {
+        // SAFETY: atomics may be written through a shared borrow.
+        unsafe { Bytes::new(self.0.as_ptr().cast(), PAYLOAD) }.part(0, len)
+    }
+}
+
+/// The distances between elements, counted in elements.
+#[derive(Clone, Copy)]
+pub struct Spacing {
+    /// In `dest`.
+    pub dest: usize,
+    /// In `source`.
+    pub source: usize,
+    /// The bytes in an element.
+    pub element: usize,
+}
+
+/// One member's side of a call. Its buffers are as long as the call needs, except that a collect's
+/// `dest` is whatever room there is.
+pub struct Order {
+    pub(super) call: Call,
+    pub(super) dest: Span<'static, Write>,
+    pub(super) source: Span<'static, Read>,
+    pub(super) spacing: Option<Spacing>,
+    pub(super) operator: Option<Operator>,
+    /// The buffer of a call by value, or where a collect leaves its total.
+    pub(super) value: Option<Arc<Value>>,
+    is_quiet: bool,
+}
+
+impl Order {
+    /// A call on these buffers.
+    #[inline]
+    pub fn new(call: Call, dest: Span<'static, Write>, source: Span<'static, Read>) -> Self {
+        Self { call, dest, source, spacing: None, operator: None, value: None, is_quiet: false }
+    }
+
+    /// A sync.
+    pub fn sync() -> Self {
+        let nothing = Span::private(Bytes::of_mut::<u8>(&mut []));
+        Self::new(Call::Sync, nothing, nothing.readable())
+    }
+
+    /// A sync that comes after a quiet.
+    pub fn barrier() -> Self {
+        Self { is_quiet: true, ..Self::sync() }
+    }
+
+    /// Whether whoever starts it must first complete its puts.
+    #[inline]
+    pub fn is_quiet(&self) -> bool {
+        self.is_quiet
+    }
+
+    /// A reduction or a scan.
+    #[inline]
+    pub fn reduce(
+        dest: Span<'static, Write>,
+        source: Span<'static, Read>,
+        operator: Operator,
+        reach: Reach,
+    ) -> Self {
+        let call = Call::Reduce { len: source.len(), element: operator.element_size(), reach };
+        Self { operator: Some(operator), ..Self::new(call, dest, source) }
+    }
+
+    /// The order that `make` gives for the first `len` bytes of `value`, as both of its buffers.
+    ///
+    /// # Safety
+    /// `make` does nothing else with the buffers.
+    pub unsafe fn by_value(
+        value: &Arc<Value>,
+        len: usize,
+        make: impl FnOnce(Span<'static, Write>, Span<'static, Read>) -> Self,
+    ) -> Self {
+        // SAFETY: the order keeps `value` for as long as it has the buffers.
+        let buffer = unsafe { Span::private(value.bytes(len)).unbound() };
+        make(buffer, buffer.readable()).reporting_to(value)
+    }
+
+    /// The same collect, which leaves its total bytes in the first word of `value`.
+    pub fn reporting_to(self, value: &Arc<Value>) -> Self {
+        Self { value: Some(value.clone()), ..self }
+    }
+
+    /// The same alltoall, on spaced elements.
+    pub fn spaced(self, spacing: Spacing) -> Self {
+        Self { spacing: Some(spacing), ..self }
+    }
+
+    /// What members must agree on.
+    #[inline]
+    pub fn tag(&self) -> Tag {
+        match self.call {
+            Call::Sync => Kind::Barrier.into(),
+            Call::Broadcast { len, root } => Tag::new(Kind::Broadcast, len).from_root(root),
+            Call::Reduce { len, reach, .. } => Tag::of_reduction(reach, len),
+            Call::Fcollect { len } => Tag::new(Kind::Fcollect, len),
+            Call::Collect { .. } => Kind::Collect.into(),
+            Call::Alltoall { len } => Tag::new(Kind::Alltoall, len),
+        }
+    }
+}

@@ -1,0 +1,59 @@
+//! Nonblocking collectives.
+
+use crate::call::Call;
+use crate::constants::{ERR_FAILED, REQ_INVALID, TEAM_WORLD};
+use crate::handle::{RequestHandle, TeamHandle};
+use crate::orders::collectives;
+use crate::request;
+use farside_core::error::Result;
+use farside_core::team::order::Order;
+use farside_core::team::rounds::Member;
+
+/// A bad argument ends the job, as in the blocking call: the other members would wait for good.
+#[inline(never)]
+unsafe fn start(
+    call: Call,
+    team: TeamHandle,
+    out: *mut RequestHandle,
+    make: &dyn Fn(usize) -> Result<Order>,
+) -> i32 {
+    // SAFETY: the C contract.
+    let out = unsafe { out.as_mut() };
+    let Some(team) = call.team_or_invalid(team) else {
+        call.explain("the team is SHMEM_TEAM_INVALID");
+        out.into_iter().for_each(|out| *out = REQ_INVALID);
+        return ERR_FAILED;
+    };
+    match (make(team.shape().size()), out) {
+        (Ok(order), Some(out)) => *out = request::issue(call, team.start(order)),
+        (Ok(order), None) => team.entrust(order),
+        (Err(error), _) => call.fail(error),
+    }
+    0
+}
+
+collectives!(team: TeamHandle, out: *mut RequestHandle, => start);
+
+pub unsafe fn sync(call: Call, team: TeamHandle, out: *mut RequestHandle) -> i32 {
+    // SAFETY: the C contract.
+    unsafe { start(call, team, out, &|_| Ok(Order::sync())) }
+}
+
+pub unsafe fn barrier(call: Call, team: TeamHandle, out: *mut RequestHandle) -> i32 {
+    // SAFETY: the C contract.
+    unsafe { start(call, team, out, &|_| Ok(Order::barrier())) }
+}
+
+pub unsafe fn sync_all(call: Call, out: *mut RequestHandle) -> i32 {
+    // SAFETY: the C contract.
+    unsafe { sync(call, TEAM_WORLD, out) }
+}
+
+pub unsafe fn barrier_all(call: Call, out: *mut RequestHandle) -> i32 {
+    // SAFETY: the C contract.
+    unsafe { barrier(call, TEAM_WORLD, out) }
+}
+
+pub fn complete(call: Call, team: TeamHandle) -> i32 {
+    call.team_or_invalid(team).map_or(ERR_FAILED, |team| request::status(call, team.complete()))
+}

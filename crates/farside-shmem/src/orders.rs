@@ -1,0 +1,95 @@
+//! Collective calls as orders, for nonblocking routines and plans alike.
+
+use crate::collective::Buffers;
+use farside_core::error::{Error, Result};
+use farside_core::schedule::Call;
+use farside_core::sys::reduce::Reach;
+use farside_core::team::order::{Operator, Order, Spacing};
+
+#[inline(never)]
+pub fn broadcast(buffers: Buffers, size: usize, count: usize, root: i32) -> Result<Order> {
+    if root as usize >= size {
+        return Err(Error::NoSuchPe { argument: "PE_root", rank: root as isize, size });
+    }
+    let (dest, source) = (buffers.try_span(count)?, buffers.try_span(count)?);
+    Ok(Order::new(Call::Broadcast { len: dest.len(), root: root as usize }, dest, source))
+}
+
+#[inline(never)]
+pub fn collect(buffers: Buffers, _: usize, count: usize) -> Result<Order> {
+    let source = buffers.try_span(count)?;
+    Ok(Order::new(Call::Collect { len: source.len() }, buffers.room()?, source))
+}
+
+#[inline(never)]
+pub fn fcollect(buffers: Buffers, size: usize, count: usize) -> Result<Order> {
+    let (dest, source) = (buffers.try_span(count.saturating_mul(size))?, buffers.try_span(count)?);
+    Ok(Order::new(Call::Fcollect { len: source.len() }, dest, source))
+}
+
+#[inline(never)]
+pub fn alltoall(buffers: Buffers, size: usize, count: usize) -> Result<Order> {
+    let total = count.saturating_mul(size);
+    let (dest, source) = (buffers.try_span(total)?, buffers.try_span(total)?);
+    Ok(Order::new(Call::Alltoall { len: count * buffers.element }, dest, source))
+}
+
+#[inline(never)]
+pub fn alltoalls(
+    buffers: Buffers,
+    size: usize,
+    dst: isize,
+    sst: isize,
+    count: usize,
+) -> Result<Order> {
+    let (dest, source) = buffers.spaced(count.saturating_mul(size), dst, sst)?;
+    let spacing = Spacing { dest: dst as usize, source: sst as usize, element: buffers.element };
+    Ok(Order::new(Call::Alltoall { len: count * buffers.element }, dest, source).spaced(spacing))
+}
+
+#[inline(never)]
+pub fn reduce(buffers: Buffers, count: usize, operator: Operator, reach: Reach) -> Result<Order> {
+    Ok(Order::reduce(buffers.try_span(count)?, buffers.try_span(count)?, operator, reach))
+}
+
+/// Defines each collective's routine, given what comes before the buffers, what comes after the
+/// counts, and a function that takes those with a way to make the order for a team's size.
+macro_rules! collectives {
+    ($first:ident: $first_type:ty, $($last:ident: $last_type:ty,)? => $submit:ident) => {
+        collectives!(@each ($first: $first_type) ($($last: $last_type)?) $submit:
+            broadcast(count: usize, root: i32);
+            collect(count: usize);
+            fcollect(count: usize);
+            alltoall(count: usize);
+            alltoalls(dst: isize, sst: isize, count: usize);
+            reduce = All;
+            inscan = Inclusive;
+            exscan = Exclusive;
+        );
+    };
+    (@each $first:tt $last:tt $submit:ident: $($name:ident $(($($list:tt)*))? $(= $reach:ident)?;)*) => {
+        $(collectives!(@one $first $last $submit $name $(($($list)*))? $($reach)?);)*
+    };
+    (@one ($first:ident: $first_type:ty) ($($last:ident: $last_type:ty)?) $submit:ident $name:ident ($($argument:ident: $type:ty),*)) => {
+        pub unsafe fn $name<T>(
+            call: Call, $first: $first_type, dest: *mut T, source: *const T, $($argument: $type,)* $($last: $last_type)?
+        ) -> i32 {
+            let buffers = $crate::collective::Buffers::new(call, dest, source);
+            // SAFETY: the C contract.
+            unsafe { $submit(call, $first, $($last,)? &|size| $crate::orders::$name(buffers, size, $($argument),*)) }
+        }
+    };
+    (@one ($first:ident: $first_type:ty) ($($last:ident: $last_type:ty)?) $submit:ident $name:ident $reach:ident) => {
+        pub unsafe fn $name<T, O: $crate::operator::Operator<T>>(
+            call: Call, $first: $first_type, dest: *mut T, source: *const T, count: usize, $($last: $last_type)?
+        ) -> i32 {
+            let buffers = $crate::collective::Buffers::new(call, dest, source);
+            let reach = farside_core::sys::reduce::Reach::$reach;
+            let make = |_| $crate::orders::reduce(buffers, count, O::boxed(), reach);
+            // SAFETY: the C contract.
+            unsafe { $submit(call, $first, $($last,)? &make) }
+        }
+    };
+}
+
+pub(crate) use collectives;

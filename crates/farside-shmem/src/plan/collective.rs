@@ -1,0 +1,33 @@
+//! Collective steps. Adding one is itself a collective call on the plan's team.
+
+use super::edit::{self, find};
+use crate::call::Call;
+use crate::constants::ERR_FAILED;
+use crate::handle::PlanHandle;
+use crate::orders::collectives;
+use farside_core::error::{Error, Result};
+use farside_core::team::order::Order;
+
+/// A mistake ends the job, since the other members would wait for good. Running out of teams does
+/// not: all get that failure.
+#[inline(never)]
+unsafe fn add(call: Call, plan: PlanHandle, make: &dyn Fn(usize) -> Result<Order>) -> i32 {
+    let Some(created) = find(call, plan) else { return ERR_FAILED };
+    let order = call.must(make(created.shape.size()));
+    match created.plan().add_collective(call.team(created.team), order) {
+        outcome @ Err(Error::TooManyTeams) => edit::status(call, outcome),
+        outcome => call.must(outcome.map(|()| 0)),
+    }
+}
+
+collectives!(plan: PlanHandle, => add);
+
+pub unsafe fn sync(call: Call, plan: PlanHandle) -> i32 {
+    // SAFETY: the C contract.
+    unsafe { add(call, plan, &|_| Ok(Order::sync())) }
+}
+
+pub unsafe fn barrier(call: Call, plan: PlanHandle) -> i32 {
+    // SAFETY: the C contract.
+    unsafe { add(call, plan, &|_| Ok(Order::barrier())) }
+}

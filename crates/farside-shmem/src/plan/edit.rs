@@ -1,0 +1,83 @@
+//! Finding a plan, and adding a step to it.
+
+use crate::call::Call;
+use crate::constants::{ERR_FAILED, PLAN_INVALID};
+use crate::handle::PlanHandle;
+use crate::state::{CreatedPlan, PLANS};
+use farside_core::context::Context;
+use farside_core::error::Result;
+use farside_core::memory::region::Span;
+use farside_core::plan::{Step, Target};
+use farside_core::sys::bytes::{Access, Bytes};
+
+/// The plan of a handle, or `None` for `SHMEMX_PLAN_INVALID`.
+pub fn find(call: Call, plan: PlanHandle) -> Option<&'static CreatedPlan> {
+    call.engine();
+    if plan == PLAN_INVALID {
+        call.explain("the plan is SHMEMX_PLAN_INVALID");
+        return None;
+    }
+    let stale = || call.fail(format_args!("plan {:#x} was destroyed, or never created", plan.0));
+    Some(PLANS.get(plan.0).unwrap_or_else(stale))
+}
+
+/// What C gets for an attempt to change a plan.
+pub fn status(call: Call, outcome: Result<()>) -> i32 {
+    outcome.map_err(|error| call.explain(error)).map_or(ERR_FAILED, |()| 0)
+}
+
+/// Checks a step's arguments.
+pub struct Checker(Call, Context<'static>);
+
+impl Checker {
+    /// The symmetric bytes at `address` on the PE of `rank`.
+    pub fn remote<A: Access>(
+        &self,
+        argument: &'static str,
+        address: usize,
+        len: usize,
+        rank: i32,
+    ) -> Result<Target<A>> {
+        let span: Span<A> = self.0.engine().memory.span(argument, address, len)?;
+        Ok(Target(span, self.1.pe(rank as isize)?))
+    }
+
+    /// The same, for an aligned word.
+    pub fn word<A: Access>(
+        &self,
+        argument: &'static str,
+        address: usize,
+        len: usize,
+        rank: i32,
+    ) -> Result<Target<A>> {
+        farside_core::context::aligned(argument, address, len)?;
+        self.remote(argument, address, len, rank)
+    }
+}
+
+/// The program's own bytes. Null would crash the agent's thread, far from the mistake.
+///
+/// # Safety
+/// The C contract, for as long as the plan can run.
+pub unsafe fn local<A: Access>(
+    argument: &'static str,
+    start: *const u8,
+    len: usize,
+) -> Result<Bytes<'static, A>> {
+    if len > 0 && start.is_null() || len > isize::MAX as usize {
+        return Err(farside_core::error::Error::NoBuffer {
+            argument,
+            address: start.addr(),
+            bytes: len,
+        });
+    }
+    // SAFETY: the caller's promise.
+    Ok(unsafe { Bytes::new(start, len) })
+}
+
+#[inline(never)]
+pub fn add(call: Call, plan: PlanHandle, make: &dyn Fn(&Checker) -> Result<Step>) -> i32 {
+    let Some(created) = find(call, plan) else { return ERR_FAILED };
+    let checker = Checker(call, Context::new(&call.engine().memory, created.shape));
+    status(call, make(&checker).and_then(|step| created.plan().add(step)))
+}

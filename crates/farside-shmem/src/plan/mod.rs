@@ -1,0 +1,50 @@
+//! Plans. A routine that cannot do what it is asked says why, returns a failure, and changes nothing.
+
+pub mod atomic;
+pub mod collective;
+mod edit;
+pub mod steps;
+
+use crate::call::Call;
+use crate::constants::{ERR_FAILED, PLAN_INVALID, REQ_INVALID};
+use crate::handle::{PlanHandle, RequestHandle, TeamHandle};
+use crate::request;
+use crate::state::{CreatedPlan, PLANS};
+use farside_core::limits::MAX_PLANS;
+use farside_core::plan::Plan;
+use farside_core::team::rounds::Member;
+
+pub unsafe fn create(call: Call, team: TeamHandle, out: *mut PlanHandle) -> i32 {
+    let handle = call.team_or_invalid(team).and_then(|members| {
+        let plan = Plan::new(&call.engine().agent).into();
+        let handle = PLANS.insert(CreatedPlan { plan, shape: members.shape(), team }, MAX_PLANS);
+        if handle.is_none() {
+            call.explain(format_args!("a PE can hold {MAX_PLANS} plans; destroy one first"));
+        }
+        handle
+    });
+    // SAFETY: the C contract.
+    unsafe { out.write(handle.map_or(PLAN_INVALID, PlanHandle)) };
+    if handle.is_some() { 0 } else { ERR_FAILED }
+}
+
+pub unsafe fn start(call: Call, plan: PlanHandle, runs: usize, out: *mut RequestHandle) -> i32 {
+    let request = edit::find(call, plan).map(|created| created.plan().start(runs));
+    let status = if request.is_some() { 0 } else { ERR_FAILED };
+    // SAFETY: the C contract.
+    if let Some(out) = unsafe { out.as_mut() } {
+        *out = request.map_or(REQ_INVALID, |request| request::issue(call, Some(request)));
+    }
+    status
+}
+
+pub fn cancel(call: Call, plan: PlanHandle) -> i32 {
+    edit::find(call, plan).map(|created| created.plan().cancel()).map_or(ERR_FAILED, |()| 0)
+}
+
+pub unsafe fn destroy(call: Call, plan: PlanHandle) {
+    if plan != PLAN_INVALID && edit::find(call, plan).is_some() {
+        // SAFETY: the C contract.
+        drop(unsafe { PLANS.remove(plan.0) });
+    }
+}

@@ -1,0 +1,49 @@
+//! The atomic operations, as values for a plan's steps.
+
+use crate::number::{Atomic, AtomicInteger};
+use farside_core::plan::{self, bits};
+use farside_core::sys::atomic::Update;
+use std::marker::PhantomData;
+
+/// What an atomic step of a [`Plan`](crate::Plan) does. Each is the [`RemoteCell`](crate::RemoteCell) method of its
+/// name.
+#[derive(Clone, Copy, Debug)]
+pub struct AtomicOp<T>(pub(crate) plan::Atomic, PhantomData<T>);
+
+impl<T: Atomic> AtomicOp<T> {
+    /// Writes `value`. In [`Plan::fetch_atomic`](crate::Plan::fetch_atomic) it is a swap.
+    pub fn store(value: T) -> Self {
+        Self(plan::Atomic::Store(bits(value)), PhantomData)
+    }
+}
+
+impl<T: AtomicInteger> AtomicOp<T> {
+    fn update(update: Update<T>) -> Self {
+        Self(plan::Atomic::Update(update.map(bits)), PhantomData)
+    }
+
+    /// Writes `new` if the element holds `current`.
+    pub fn compare_exchange(current: T, new: T) -> Self {
+        Self::update(Update::CompareSwap(current, new))
+    }
+
+    /// Adds `value`.
+    pub fn add(value: T) -> Self {
+        Self::update(Update::Add(value))
+    }
+
+    /// Keeps only the bits of `value`.
+    pub fn and(value: T) -> Self {
+        Self::update(Update::And(value))
+    }
+
+    /// Sets the bits of `value`.
+    pub fn or(value: T) -> Self {
+        Self::update(Update::Or(value))
+    }
+
+    /// Flips the bits of `value`.
+    pub fn xor(value: T) -> Self {
+        Self::update(Update::Xor(value))
+    }
+}

@@ -1,0 +1,150 @@
+//! Work for the engine to do later, on buffers and operators that are only borrowed.
+
+use crate::collective::{is_one_word, kernel, pair, parts};
+use crate::panic::member;
+use crate::slice::Slice;
+use crate::team::Team;
+use bytemuck::Pod;
+use farside_core::memory::region::Span;
+use farside_core::schedule::Call;
+use farside_core::sys::bytes::{Bytes, Read, Write};
+use farside_core::sys::reduce::{Fold, Reach};
+use farside_core::team::order::{Operator, Order, Spacing, Value};
+use farside_core::team::rounds::Member;
+use std::marker::PhantomData;
+use std::sync::Arc;
+
+/// Something whose type says `'static`, and that holds borrows for `'a`.
+pub struct Borrowing<'a, T>(T, PhantomData<&'a ()>);
+
+impl<'a, T> Borrowing<'a, T> {
+    /// # Safety
+    /// The result is not used after `'a`, nor dropped after it if it has an operator.
+    #[inline]
+    pub unsafe fn unbind(self) -> T {
+        self.0
+    }
+}
+
+/// The operator as a kernel.
+pub fn operator<'a, T: Pod>(
+    operator: impl Fn(T, T) -> T + Send + Sync + 'a,
+) -> Borrowing<'a, Operator> {
+    let kernel: Box<dyn Fold + Send + Sync + 'a> = Box::new(kernel(operator));
+    // SAFETY: only the lifetime changes, and the result keeps it.
+    Borrowing(
+        unsafe { std::mem::transmute::<Box<dyn Fold + Send + Sync + 'a>, Operator>(kernel) },
+        PhantomData,
+    )
+}
+
+#[inline]
+fn on<'a, T: Pod>(
+    (dest, source): (Slice<'a, T>, Slice<'a, T>),
+    make: impl FnOnce(Span<'static, Write>, Span<'static, Read>) -> Order,
+) -> Borrowing<'a, Order> {
+    // SAFETY: this module's callers put the buffers in the order alone, and the result keeps `'a`.
+    Borrowing(
+        unsafe { make(dest.span().unbound(), source.span().readable().unbound()) },
+        PhantomData,
+    )
+}
+
+fn on_value<'a, T: Pod>(
+    value: T,
+    make: impl FnOnce(Span<'static, Write>, Span<'static, Read>) -> Order,
+) -> (Borrowing<'a, Order>, Arc<Value>) {
+    is_one_word::<T>();
+    let place = Arc::<Value>::default();
+    place.bytes(size_of::<T>()).copy_from(Bytes::of(&[value]));
+    // SAFETY: this module's callers put the buffers in the order alone.
+    (Borrowing(unsafe { Order::by_value(&place, size_of::<T>(), make) }, PhantomData), place)
+}
+
+pub fn sync<'a>(is_quiet: bool) -> Borrowing<'a, Order> {
+    Borrowing(if is_quiet { Order::barrier() } else { Order::sync() }, PhantomData)
+}
+
+#[inline]
+#[track_caller]
+pub fn broadcast<'a, T: Pod>(
+    team: &Team,
+    dest: Slice<'a, T>,
+    source: Slice<'a, T>,
+    root: usize,
+) -> Borrowing<'a, Order> {
+    member(team.core().shape(), root);
+    on(pair(dest, source, 1), |dest, source| {
+        Order::new(Call::Broadcast { len: dest.len(), root }, dest, source)
+    })
+}
+
+#[track_caller]
+pub fn broadcast_value<'a, T: Pod>(
+    team: &Team,
+    value: T,
+    root: usize,
+) -> (Borrowing<'a, Order>, Arc<Value>) {
+    member(team.core().shape(), root);
+    on_value(value, |dest, source| {
+        Order::new(Call::Broadcast { len: dest.len(), root }, dest, source)
+    })
+}
+
+#[track_caller]
+pub fn fcollect<'a, T: Pod>(
+    team: &Team,
+    dest: Slice<'a, T>,
+    source: Slice<'a, T>,
+) -> Borrowing<'a, Order> {
+    on(pair(dest, source, team.size()), |dest, source| {
+        Order::new(Call::Fcollect { len: source.len() }, dest, source)
+    })
+}
+
+/// The value gets the total bytes.
+pub fn collect<'a, T: Pod>(
+    dest: Slice<'a, T>,
+    source: Slice<'a, T>,
+) -> (Borrowing<'a, Order>, Arc<Value>) {
+    let total = Arc::default();
+    let order = on((dest, source), |dest, source| {
+        Order::new(Call::Collect { len: source.len() }, dest, source).reporting_to(&total)
+    });
+    (order, total)
+}
+
+#[inline]
+#[track_caller]
+pub fn alltoall<'a, T: Pod>(
+    team: &Team,
+    dest: (Slice<'a, T>, usize),
+    source: (Slice<'a, T>, usize),
+) -> Borrowing<'a, Order> {
+    let len =
+        parts(team.size(), (dest.0.len(), dest.1), (source.0.len(), source.1)) * size_of::<T>();
+    let spacing = Spacing { dest: dest.1, source: source.1, element: size_of::<T>() };
+    on((dest.0, source.0), |dest, source| match Order::new(Call::Alltoall { len }, dest, source) {
+        order if (spacing.dest, spacing.source) == (1, 1) => order,
+        order => order.spaced(spacing),
+    })
+}
+
+#[inline]
+#[track_caller]
+pub fn reduce<'a, T: Pod>(
+    dest: Slice<'a, T>,
+    source: Slice<'a, T>,
+    operator: Borrowing<'a, Operator>,
+    reach: Reach,
+) -> Borrowing<'a, Order> {
+    on(pair(dest, source, 1), |dest, source| Order::reduce(dest, source, operator.0, reach))
+}
+
+pub fn reduce_value<'a, T: Pod>(
+    value: T,
+    operator: Borrowing<'a, Operator>,
+    reach: Reach,
+) -> (Borrowing<'a, Order>, Arc<Value>) {
+    on_value(value, |dest, source| Order::reduce(dest, source, operator.0, reach))
+}
