@@ -280,7 +280,7 @@ fn main() -> Result<()> {
                 sums: job.array(2 * MIB / 8)?,
                 flag: job.cell(0)?,
                 counter: job.cell(0)?,
-                lock: job.lock()?,
+                lock: job.new_lock()?,
                 signal: job.signal()?,
                 tick: 0,
             };

@@ -39,6 +39,18 @@ static inline unsigned long draw(unsigned long below) {
     return (state >> 33) % below;
 }
 
+/* Private and shared memory, without the pages of code that come in as it is first run. */
+static inline long resident_kib(void) {
+    long total = 0, kib;
+    char line[200];
+    FILE *status = fopen("/proc/self/status", "r");
+    while (fgets(line, sizeof line, status))
+        if (sscanf(line, "RssAnon: %ld", &kib) == 1 || sscanf(line, "RssShmem: %ld", &kib) == 1) total += kib;
+    fclose(status);
+    CHECK(total > 0);
+    return total;
+}
+
 /* The standard's tables of types: X(name, type). */
 #define BITWISE_AMO_TYPES(X) \
     X(uint, unsigned int) X(ulong, unsigned long) X(ulonglong, unsigned long long) \

@@ -195,18 +195,6 @@ static void ten_thousand_in_flight(void) {
     for (long i = 0; i < MANY; i++) check_one(i);
 }
 
-/* Private and shared memory, without the pages of code that come in as it is first run. */
-static long resident_kib(void) {
-    long total = 0, kib;
-    char line[200];
-    FILE *status = fopen("/proc/self/status", "r");
-    while (fgets(line, sizeof line, status))
-        if (sscanf(line, "RssAnon: %ld", &kib) == 1 || sscanf(line, "RssShmem: %ld", &kib) == 1) total += kib;
-    fclose(status);
-    CHECK(total > 0);
-    return total;
-}
-
 static void memory_stays_flat(long operations) {
     long before = 0;
     for (long batch = 0; batch < operations / 100; batch++) {

@@ -184,6 +184,19 @@ static void cancelling_and_destroying(void) {
     shmem_signal_set(&go, 2, me);
     CHECK(shmem_req_wait(&requests[0]) == SHMEMX_ERR_CANCELLED && runs == 1);
 
+    /* Cancels between successes leave nothing behind. */
+    plan = new_plan(SHMEM_TEAM_WORLD);
+    OK(shmemx_plan_wait(plan, &go, 1, 0));
+    const long before = resident_kib();
+    for (int i = 0; i < 40000; i++) {
+        shmem_signal_set(&go, i % 2, me);
+        shmem_quiet();
+        OK(shmemx_plan_start(plan, 1, &requests[0]) || (i % 2 == 0 && shmemx_plan_cancel(plan)));
+        CHECK(shmem_req_wait(&requests[0]) == (i % 2 ? 0 : SHMEMX_ERR_CANCELLED));
+    }
+    CHECK(resident_kib() < before + 512);
+    shmemx_plan_destroy(plan);
+
     /* One that never waits can be stopped too, and is then still. */
     plan = new_plan(SHMEM_TEAM_WORLD);
     OK(shmemx_plan_signal(plan, &spins, 1, SHMEM_SIGNAL_ADD, me) || shmemx_plan_start(plan, SIZE_MAX, NULL));

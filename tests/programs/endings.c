@@ -1,10 +1,21 @@
 /* Usage: endings WHAT_THE_LAST_PE_DOES WHAT_THE_OTHERS_DO */
 #include "check.h"
+#include <pthread.h>
 #include <shmemx.h>
 #include <signal.h>
 #include <unistd.h>
 
 static long flag, lock, psync[SHMEM_SYNC_SIZE];
+
+static void *block;
+
+static void clean_up(void) { shmem_barrier_all(), shmem_free(block), puts("cleaned up"); }
+
+static void *set_flag_later(void *nothing) {
+    sleep(1);
+    __atomic_store_n(&flag, 1, __ATOMIC_RELEASE);
+    return nothing;
+}
 
 static void act(const char *action) {
 #define IS(name) (!strcmp(action, name))
@@ -16,6 +27,14 @@ static void act(const char *action) {
     if (IS("vanish")) _exit(0);
     if (IS("global_exit_7")) shmem_global_exit(7);
     if (IS("global_exit_0")) shmem_global_exit(0);
+    if (IS("finalize_and_vanish")) shmem_finalize(), _exit(1);
+    if (IS("clean_up_after_global_exit")) atexit(clean_up), shmem_global_exit(0);
+    if (IS("terminal")) raise(SIGTTIN);
+    if (IS("wait_for_a_thread")) {
+        pthread_t thread;
+        pthread_create(&thread, NULL, set_flag_later, NULL);
+        shmem_long_wait_until(&flag, SHMEM_CMP_EQ, 1);
+    }
     if (IS("finalize_1")) shmem_finalize(), exit(1);
 
     if (IS("barrier")) shmem_barrier_all();
@@ -44,7 +63,10 @@ static void act(const char *action) {
 
 int main(int argc, char **argv) {
     if (argc < 3) return 2;
+    if (!strcmp(argv[1], "crash_after_puts")) puts("before init");
     start_with(SHMEM_THREAD_MULTIPLE);
+    block = shmem_malloc(8);
+    if (!strcmp(argv[1], "crash_after_puts")) puts("after init"), raise(SIGKILL);
     atexit(!strcmp(argv[1], "global_exit_7") ? shmem_finalize : shmem_udcflush);
     char name[32];
     snprintf(name, sizeof name, "log.%d", me);

@@ -38,10 +38,8 @@ int main(int argc, char **argv) {
     shmemx_plan_create(SHMEM_TEAM_WORLD, &plan);
     if (IS("unequal_nb")) shmemx_long_sum_reduce_nb(SHMEM_TEAM_WORLD, words, words, is_last ? 2 : 1, &request);
     if (IS("unequal_root_nb")) shmem_long_broadcast_nb(SHMEM_TEAM_WORLD, words, words, 1, next, &request);
-    if (IS("short_collect_nb")) {
-        long *large = shmem_malloc(1 << 20);
-        shmemx_long_collect_nb(SHMEM_TEAM_WORLD, words, large, 1 << 17, &request);
-    }
+    long *large = IS("short_collect_nb") || IS("unwatched_failure") ? shmem_malloc(1 << 20) : NULL;
+    if (IS("short_collect_nb")) shmemx_long_collect_nb(SHMEM_TEAM_WORLD, words, large, 1 << 17, &request);
     if (request != SHMEM_REQ_INVALID && shmem_req_wait(&request) == SHMEMX_ERR_FAILED) return 1;
     if (IS("unequal_plan")) is_last ? shmemx_plan_sync(plan) : shmemx_plan_long_fcollect(plan, words, words, 1);
     if (IS("lone_start")) {
@@ -96,6 +94,7 @@ int main(int argc, char **argv) {
         if (IS("stale_plan")) shmemx_plan_destroy(plan), shmemx_plan_start(plan, 1, NULL);
         while (IS("leaked_requests")) shmemx_plan_start(plan, 1, &request);
         if (IS("unmatched_at_finalize")) shmemx_sync_all_nb(NULL);
+        if (IS("unwatched_failure")) shmemx_long_collect_nb(team, words, large, 1 << 17, NULL);
         if (IS("forked")) {
             int status;
             if (fork() == 0) shmem_long_p(words, 1, 0), _exit(0);

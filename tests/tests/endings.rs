@@ -62,6 +62,37 @@ fn a_pe_that_leaves_quietly_and_is_not_needed_ends_nothing() {
 }
 
 #[test]
+fn a_wait_that_another_thread_will_end_needs_no_peer() {
+    endings().run(2, &["exit_0", "wait_for_a_thread"]).succeeds();
+}
+
+#[test]
+fn the_user_hears_of_a_wait_for_a_pe_that_is_finalizing() {
+    let program = endings();
+    let script = r#"exec oshrun -n 2 "$0" finalize wait 2>&1"#;
+    let mut job =
+        Running::start(shell(script).arg(&program.path).current_dir(program.directory.path()));
+    job.until("PE 0: still waiting, but PE 1 is finalizing", 1);
+}
+
+#[test]
+fn output_survives_a_crash_even_if_the_program_printed_before_init() {
+    let outcome = endings().run(1, &["crash_after_puts", ""]).ends_with(137, &[]);
+    assert_eq!(outcome.out, "before init\nafter init\n");
+}
+
+#[test]
+fn exit_handlers_may_free_and_synchronise_after_a_global_exit() {
+    let outcome = endings().run(2, &["clean_up_after_global_exit", "compute"]).succeeds();
+    assert!(outcome.out.contains("cleaned up") && outcome.err.is_empty(), "{outcome:?}");
+}
+
+#[test]
+fn a_pe_that_the_terminal_stops_ends_the_job() {
+    endings().run(2, &["terminal", "barrier"]).ends_with(149, &["PE 1 used the terminal"]);
+}
+
+#[test]
 fn a_pe_that_never_initializes_ends_the_job() {
     let program = endings();
     let script = r#"[ "$PMI_RANK" = 1 ] || exec "$0" barrier barrier"#;
@@ -71,11 +102,13 @@ fn a_pe_that_never_initializes_ends_the_job() {
 
 #[test]
 fn a_failure_after_finalize_lets_the_others_finish() {
-    let outcome = endings().run(3, &["finalize_1", "finalize_and_linger"]);
-    assert_eq!(
-        outcome.ends_with(1, &["PE 2 exited with status 1"]).out.matches("lingered").count(),
-        2
-    );
+    for failure in ["finalize_1", "finalize_and_vanish"] {
+        let outcome = endings().run(3, &[failure, "finalize_and_linger"]);
+        assert_eq!(
+            outcome.ends_with(1, &["PE 2 exited with status 1"]).out.matches("lingered").count(),
+            2
+        );
+    }
 }
 
 #[test]

@@ -89,6 +89,16 @@ fn an_idle_pe_is_small_has_one_thread_listens_nowhere_and_keeps_its_memory_priva
         };
         assert!(figure("smaps_rollup", "Pss:") + figure("status", "VmPTE:") < 4096);
         assert_eq!(figure("status", "Threads:"), 1);
+        // A tool that reads all that it can, as Valgrind does, would allocate it all.
+        let size = |row: &str| {
+            let [start, end] = [0, 1]
+                .map(|i| usize::from_str_radix(row.split(['-', ' ']).nth(i).unwrap(), 16).unwrap());
+            end - start
+        };
+        assert!(
+            read("maps").lines().filter(|row| row.contains(" rw-s ")).map(size).sum::<usize>()
+                < 256 << 20
+        );
         let mut shared_files = 0;
         for fd in
             std::fs::read_dir(format!("/proc/{pid}/fd")).unwrap().map(|entry| entry.unwrap().path())

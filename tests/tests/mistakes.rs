@@ -68,6 +68,9 @@ fn every_mistake_is_named(flags: &[&str]) {
     program
         .run(3, &["unmatched_at_finalize"])
         .ends_with(0, &["PE 2: finalize: cancelled 1 nonblocking"]);
+    program
+        .run(3, &["unwatched_failure"])
+        .ends_with(0, &["PE 2: an operation that has no request failed: dest"]);
     for (mistake, words) in MESSAGES {
         program.run(3, &[mistake]).ends_with(1, words);
     }

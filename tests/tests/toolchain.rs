@@ -80,10 +80,21 @@ fn the_library_exports_what_the_headers_declare_and_no_more() {
     let exported = names("nm -D --defined-only -j lib/libshmem.so");
     let mut declared =
         names(r"sed -n 's/^FARSIDE_API [^(]*[ *]\([a-z_0-9]*\)(.*/\1/p' include/*.h");
-    // OpenSHMEM 1.6, the two of `local_complete`, and Sandia OpenSHMEM's; each with its twin.
-    assert_eq!(declared.len(), 2 * (1788 + 2 + 115 + 172 + 1));
+    // OpenSHMEM 1.6, `local_complete`, Sandia OpenSHMEM's, and the nonblocking collectives; each
+    // with its twin.
+    let unextended = declared.iter().filter(|name| !name.contains("shmemx_"));
+    assert_eq!(unextended.count(), 2 * (1788 + 2 + 115 + 53));
     declared.insert("farside_address_map_v1".into());
     assert_eq!(exported.symmetric_difference(&declared).collect::<Vec<_>>(), [""; 0]);
+}
+
+#[test]
+fn headers_precompile_libraries_alone_link_and_the_program_is_found_here() {
+    let directory = tempfile::tempdir().unwrap();
+    let script = r#"set -e; echo '#include <shmem.h>' > all.h; oshcc -x c-header all.h -o all.h.gch
+        oshcc -c "$0" -o main.o; ar rc libmain.a main.o; oshcc -L. -lmain; oshrun -n 2 a.out"#;
+    let outcome = run(shell(script).arg(source("conformance/locks.c")).current_dir(&directory));
+    assert_eq!(outcome.succeeds().out, "passed\n");
 }
 
 #[test]

@@ -62,8 +62,14 @@ pub fn main(language: Language) -> Result<u8> {
     line.extend(["-I".into(), prefix.join("include").into(), "-pthread".into()]);
     line.extend(has(&["--inline"]).then(|| "-DSHMEMX_INLINE".into()));
     // With no input, as in `oshcc -v`, a library would make the compiler try to link.
-    let has_input = given.iter().any(|word| word == "-" || !word.as_bytes().starts_with(b"-"));
-    let links = !has(&NO_LINK) && (has_input || has(&SHOW));
+    let is_input = |word: &[u8]| word == b"-" || word.starts_with(b"-l") || !word.starts_with(b"-");
+    let has_input = given.iter().any(|word| is_input(word.as_bytes()));
+    let is_header = |word: &[u8]| {
+        [&b".h"[..], b".hpp", b".gch", b"-header"].iter().any(|end| word.ends_with(end))
+    };
+    let makes_header = has_input
+        && given.iter().map(|word| word.as_bytes()).filter(|word| is_input(word)).all(is_header);
+    let links = !has(&NO_LINK) && !makes_header && (has_input || has(&SHOW));
     if links {
         line.extend(["-L".into(), prefix.join("lib").into()]);
     }

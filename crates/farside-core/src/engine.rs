@@ -17,7 +17,7 @@ use crate::sys::waiter::{Chores, Waiter};
 use crate::team::Team;
 use crate::team::node::{self, Node};
 use crate::team::rounds::Member;
-use crate::team::tag::Kind;
+use crate::team::tag::{Kind, Tag};
 use std::sync::{Arc, Mutex, PoisonError};
 
 /// Everything that one PE has. It is a value: a process can hold several.
@@ -72,11 +72,29 @@ impl Engine {
         Heap { ledger, released: &self.released, memory: &self.memory, world: &self.world }
     }
 
+    /// A barrier, after which nonblocking calls that have failed no longer make later ones fail.
+    pub fn renew(&self) -> Result<()> {
+        let tag = Tag::new(Kind::Init, 1);
+        if self.world.extremes(tag, self.agent.is_busy().into())? == [0, 0] {
+            [&self.world, &self.shared].into_iter().for_each(Team::reset_lane);
+        }
+        self.world.sync(tag)
+    }
+
+    /// Runs a barrier that this PE enters when it has nothing more to give its peers.
+    pub fn finishing<T>(&self, barrier: impl FnOnce() -> T) -> T {
+        self.waiter().roster().set_finishing(true);
+        let outcome = barrier();
+        self.waiter().roster().set_finishing(false);
+        outcome
+    }
+
     /// Brings the engine back to its start: no thread, nothing pending, and an empty heap. All PEs call
     /// it together. Returns how many of this PE's collective calls could never have finished.
     pub fn wind_down(&self) -> Result<u64> {
         // Until every PE is here, one may be counting on this PE's plans.
-        let [_, is_busy] = self.world.extremes(Kind::Finalize, self.agent.is_busy().into())?;
+        let [_, is_busy] =
+            self.finishing(|| self.world.extremes(Kind::Finalize, self.agent.is_busy().into()))?;
         self.agent.stop();
         let unfinished = if is_busy == 1 { self.settle()? } else { 0 };
         [&self.world, &self.shared].into_iter().for_each(Team::reset_lane);

@@ -76,6 +76,8 @@ pub enum Error {
     UnequalStarts { least: usize, most: usize },
     #[error("it was cancelled")]
     Cancelled,
+    #[error("the plan was cancelled, because a scope that had started it failed")]
+    GivenUp,
     #[error("the plan is running; wait for it or cancel it first")]
     Running,
     #[error("an operator panicked")]

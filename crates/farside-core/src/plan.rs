@@ -75,13 +75,14 @@ pub enum Step {
 }
 
 impl Step {
-    /// The bytes that it moves, unless it is a collective.
+    /// The bytes that it moves.
     fn bytes(&self) -> usize {
         match self {
             Self::Copy { from, .. } | Self::Strided { from, .. } | Self::PutSignal { from, .. } => {
                 from.0.len()
             }
             Self::Fold { source, .. } => source.len(),
+            Self::Collective(order) => order.bytes(),
             _ => 0,
         }
     }
@@ -119,6 +120,9 @@ struct Runner {
 impl Runner {
     fn take_step(&mut self, effort: Effort) -> Result<Stop> {
         match &self.steps[self.next] {
+            Step::Collective(order) => {
+                return self.lane.as_mut().expect("it came with a lane").run(order, effort);
+            }
             step if !effort.covers(step.bytes()) => return Ok(Stop::Paused),
             Step::Wait { signal, threshold, stride } => {
                 // A threshold past the largest signal is never reached.
@@ -126,7 +130,10 @@ impl Runner {
                 let is_reached = || u128::from(signal.load::<u64>()) >= threshold;
                 let spins = effort == Effort::Patient;
                 if !(is_reached() || spins && self.agent.waiter.soon(is_reached)) {
-                    return Ok(Stop::Paused);
+                    return Ok(Stop::Until(
+                        signal.as_atomic(),
+                        threshold.try_into().unwrap_or(u64::MAX),
+                    ));
                 }
             }
             Step::Copy { to, from } => Get(to.bytes()).apply(from.bytes()),
@@ -150,9 +157,6 @@ impl Runner {
             }
             Step::Fence => shm::order_writes(),
             Step::Quiet => shm::complete_writes(),
-            Step::Collective(order) => {
-                return self.lane.as_mut().expect("it came with a lane").run(order, effort);
-            }
         }
         Ok(Stop::Done)
     }
@@ -248,7 +252,14 @@ impl Plan {
 
     /// Starts `runs` runs, after those that are pending.
     pub fn start(&self, runs: usize) -> Request {
+        self.queue.forget_failures();
         self.queue.request(self.queue.start(runs))
+    }
+
+    /// The same, for runs that nobody will wait for.
+    pub fn release(&self, runs: usize) {
+        self.queue.expect_orphan();
+        self.start(runs);
     }
 
     /// Ends every pending start. No step runs after it returns.

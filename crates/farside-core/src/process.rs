@@ -2,7 +2,7 @@
 //! and exit.
 //!
 //! The engine starts once and lasts as long as the process. Init after finalize finds it waiting,
-//! with an empty heap, and needs nothing from the launcher.
+//! with an empty heap.
 
 use crate::boot::{self, Launcher};
 use crate::config::{self, Config};
@@ -35,6 +35,7 @@ pub fn join() -> Result<&'static Engine> {
     }
     let _starting = STARTING.lock().unwrap_or_else(PoisonError::into_inner);
     let engine = ENGINE.get().map_or_else(start, Ok)?;
+    LAUNCHER.get().map_or(Ok(()), Launcher::resume)?;
     USERS.fetch_add(1, SeqCst);
     Ok(engine)
 }
@@ -106,11 +107,10 @@ extern "C" fn at_exit() {
     tell_launcher_if_done();
 }
 
-/// The launcher hears of finalize only at exit, since the program may init again until then.
-/// A program may also finalize from an exit handler that runs after ours.
+/// A program may finalize from an exit handler that runs after ours, so both call this.
 fn tell_launcher_if_done() {
-    if EXITING.load(SeqCst) && USERS.load(SeqCst) == 0 && !is_forked() && !is_ending_job() {
-        LAUNCHER.get().into_iter().for_each(Launcher::finalize);
+    if USERS.load(SeqCst) == 0 && !is_forked() && !is_ending_job() {
+        LAUNCHER.get().into_iter().for_each(|launcher| launcher.finalize(EXITING.load(SeqCst)));
     }
 }
 

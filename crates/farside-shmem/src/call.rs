@@ -49,6 +49,16 @@ impl Call {
         result.unwrap_or_else(|error| self.fail(error))
     }
 
+    /// The same for a call that exit handlers make. After a global exit there is nobody to wait for.
+    #[inline(always)]
+    pub fn must_unless_ending(self, result: Result<()>) {
+        result.unwrap_or_else(|error| {
+            if !process::is_ending_job() {
+                self.fail(error)
+            }
+        });
+    }
+
     /// Says why the routine returns a failure: once for each routine, unless debugging is on.
     #[cold]
     pub fn explain(self, problem: impl Display) {

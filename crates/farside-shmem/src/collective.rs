@@ -61,13 +61,13 @@ impl Buffers {
     /// `fills_root` is whether the root's own `dest` is written.
     #[inline(never)]
     pub fn broadcast(&self, group: Group, count: usize, root: i32, fills_root: bool) {
-        let dest = (fills_root || root as usize != group.rank()).then(|| self.span(count).local());
+        let dest = (fills_root || root as usize != group.rank()).then(|| self.span(count));
         self.call.must(collective::broadcast(group, dest, self.span(count), root as isize));
     }
 
     #[inline(never)]
     pub fn collect(&self, group: Group, count: usize) {
-        let dest = |len| Ok(self.span(len / self.element));
+        let dest = self.call.must(self.room());
         self.call.must(collective::collect(group, dest, self.span(count).local()));
     }
 
@@ -100,14 +100,14 @@ impl Buffers {
 /// A barrier's post is a release followed by a full fence, which on a node is a quiet too.
 #[inline(never)]
 pub fn barrier_all(call: Call) {
-    call.must(call.engine().world.sync(Kind::Barrier));
+    call.must_unless_ending(call.engine().world.sync(Kind::Barrier));
 }
 
 pub use barrier_all as sync_all;
 
 #[inline(never)]
 pub fn sync(call: Call, team: TeamHandle) -> i32 {
-    call.must(call.team(team).sync(Kind::Barrier));
+    call.must_unless_ending(call.team(team).sync(Kind::Barrier));
     0
 }
 

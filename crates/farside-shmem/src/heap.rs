@@ -59,5 +59,8 @@ pub fn realloc(call: Call, address: *mut u8, size: usize) -> *mut u8 {
 }
 
 pub fn free(call: Call, address: *mut u8) {
-    realloc(call, address, 0);
+    // An exit handler may call it after a global exit, when there is nobody to agree with.
+    if !farside_core::process::is_ending_job() {
+        realloc(call, address, 0);
+    }
 }

@@ -145,5 +145,5 @@ pub unsafe fn destroy(call: Call, team: TeamHandle) {
     shm::complete_writes();
     // SAFETY: the C contract, which covers the team's contexts.
     unsafe { CONTEXTS.remove_all(|context| context.team == team) };
-    call.must(split.team.destroy());
+    call.must_unless_ending(split.team.destroy());
 }

@@ -40,9 +40,13 @@ pub struct Array<'j, T> {
 
 impl<'j, T: Pod> Array<'j, T> {
     /// Collective.
-    pub(crate) fn new(routine: &str, engine: &'j Engine, len: usize) -> Result<Self> {
-        let (purpose, bytes) =
-            (Purpose::Array(size_of::<T>()), len.saturating_mul(element_size::<T>()));
+    pub(crate) fn new(
+        routine: &str,
+        engine: &'j Engine,
+        purpose: Purpose,
+        len: usize,
+    ) -> Result<Self> {
+        let bytes = len.saturating_mul(element_size::<T>());
         let block = Block::new(routine, engine, purpose, bytes, align_of::<T>())?;
         Ok(Self { block, element: PhantomData })
     }
@@ -137,7 +141,7 @@ pub struct Cell<'j, T>(Array<'j, T>);
 impl<'j, T: Pod> Cell<'j, T> {
     /// Collective.
     pub(crate) fn new(engine: &'j Engine, value: T) -> Result<Self> {
-        let cell = Self(Array::new("Job::cell", engine, 1)?);
+        let cell = Self(Array::new("Job::cell", engine, Purpose::Cell, 1)?);
         cell.own().put(value);
         engine.world.sync(Tag::new(Kind::Heap, 2)).in_routine("Job::cell")?;
         Ok(cell)

@@ -173,18 +173,6 @@ impl<T: Pod> Sender<'_, T> {
         Signal::Set(((len * size_of::<T>()) as u64) << 1 | u64::from(self.0.is_even_lap))
     }
 
-    #[inline(always)]
-    #[track_caller]
-    fn put(&mut self, routine: &str, message: &[T], waits: bool) -> Result<bool> {
-        let has_room = self.acquire(routine, message.len(), waits)?;
-        if has_room {
-            let ([word, room], source) = (self.0.next_slot(self.0.peer), Bytes::of(message));
-            shm::put_signal(room.part(0, source.len()), source, word, self.signal(message.len()));
-            self.0.advance();
-        }
-        Ok(has_room)
-    }
-
     /// Sends `message`, after waiting for room.
     ///
     /// # Errors
@@ -195,14 +183,18 @@ impl<T: Pod> Sender<'_, T> {
     #[inline]
     #[track_caller]
     pub fn send(&mut self, message: &[T]) -> Result<()> {
-        self.put("Sender::send", message, true).map(drop)
+        self.acquire("Sender::send", message.len(), true)?;
+        let ([word, room], source) = (self.0.next_slot(self.0.peer), Bytes::of(message));
+        shm::put_signal(room.part(0, source.len()), source, word, self.signal(message.len()));
+        self.0.advance();
+        Ok(())
     }
 
-    /// Like [`send`](Self::send), but returns `false` instead of waiting.
+    /// Whether the next send would return without waiting.
     #[inline]
-    #[track_caller]
-    pub fn try_send(&mut self, message: &[T]) -> Result<bool> {
-        self.put("Sender::try_send", message, false)
+    #[must_use]
+    pub fn is_ready(&self) -> bool {
+        self.acquire("Sender::is_ready", 0, false).unwrap_or(true)
     }
 
     /// Like [`send`](Self::send), for a message of `len` elements that `fill` writes in place.

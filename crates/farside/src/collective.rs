@@ -7,7 +7,7 @@ use crate::slice::Slice;
 use crate::team::Team;
 use bytemuck::Pod;
 use farside_core::collective::{self, Group};
-use farside_core::error::Error as Cause;
+
 use farside_core::sys::bytes::Bytes;
 use farside_core::sys::reduce::{Elementwise, Reach};
 use farside_core::team::rounds::{self, Member};
@@ -58,9 +58,13 @@ pub(crate) fn parts(size: usize, dest: (usize, usize), source: (usize, usize)) -
 /// All are collective, and fail only if a member is in another call, unless they say otherwise.
 /// They panic if a length or a root is wrong.
 ///
+/// `dest` is the same slice on every member, and so is the `source` of a broadcast, a reduction or a
+/// scan. Members that differ in that are out of step.
+///
 /// A member may write a peer's `dest` as soon as it enters the call. So every member must be done
-/// with the old contents first, as it is after a barrier, a local phase or an earlier collective
-/// into another `dest`. On return this PE's `dest` is filled, and its `source` may change.
+/// with the old contents first, as it is after this team's barrier, `reduce_value` or `alltoall`, or
+/// after a local phase. A broadcast will not do, since its root may wait for nobody. On return this
+/// PE's `dest` is filled, and its `source` may change.
 ///
 /// An operator must be associative, and need not be commutative: operands come in rank order. A
 /// reduction gives the same bits on every PE and in every run, and its `dest` may be its `source`.
@@ -85,7 +89,7 @@ impl Team<'_> {
     #[inline(always)]
     fn group(&self) -> Group<'_> {
         rounds::prepare(self.core());
-        Group::Team(self.core())
+        Group::Strict(self.core())
     }
 
     /// Copies the `source` of the member of rank `root` to every member's `dest`, its own too.
@@ -99,7 +103,7 @@ impl Team<'_> {
     ) -> Result<()> {
         let (group, (dest, source)) = (self.group(), pair(dest, source, 1));
         member(self.core().shape(), root);
-        let (dest, source) = (Some(dest.span().local()), source.span().readable());
+        let (dest, source) = (Some(dest.span()), source.span().readable());
         collective::broadcast(group, dest, source, root as isize).in_routine("Team::broadcast")
     }
 
@@ -140,11 +144,8 @@ impl Team<'_> {
         source: impl Into<Slice<'a, T>>,
     ) -> Result<usize> {
         let (dest, source) = (dest.into().span(), source.into().span().local().readable());
-        let room = |bytes| match bytes <= dest.len() {
-            true => Ok(dest),
-            false => Err(Cause::DestTooShort { room: dest.len(), bytes }),
-        };
-        let bytes = collective::collect(self.group(), room, source).in_routine("Team::collect")?;
+
+        let bytes = collective::collect(self.group(), dest, source).in_routine("Team::collect")?;
         Ok(bytes / size_of::<T>())
     }
 

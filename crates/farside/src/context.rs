@@ -74,7 +74,7 @@ impl<'j, S> Context<'j, S> {
     /// If the team has no such rank.
     #[inline]
     #[track_caller]
-    pub fn signal(&self, signal: &Signal, rank: usize, change: SignalOp) {
+    pub fn send_signal(&self, signal: &Signal, change: SignalOp, rank: usize) {
         signal.send_to(member(self.shape, rank), change);
     }
 

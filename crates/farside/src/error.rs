@@ -53,7 +53,7 @@ impl Error {
     pub(crate) fn of_request(routine: &str, cause: &Cause) -> Self {
         let kind = match cause {
             Cause::PeerGone(_) => ErrorKind::PeerGone,
-            Cause::Cancelled => ErrorKind::Cancelled,
+            Cause::Cancelled | Cause::GivenUp => ErrorKind::Cancelled,
             Cause::OutOfMemory { .. } => ErrorKind::OutOfMemory,
             Cause::UnequalRequests { .. }
             | Cause::OutOfStep { .. }

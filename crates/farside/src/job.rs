@@ -10,6 +10,7 @@ use crate::slice::Slice;
 use crate::team::Team;
 use bytemuck::Pod;
 use farside_core::engine::Engine;
+use farside_core::heap::Purpose;
 use farside_core::process;
 use farside_core::team::rounds::Member;
 use std::fmt;
@@ -86,7 +87,7 @@ impl Job {
 
     /// Allocates an array of `len` elements, all zeros.
     pub fn array<T: Pod>(&self, len: usize) -> Result<Array<'_, T>> {
-        Array::new("Job::array", self.engine, len)
+        Array::new("Job::array", self.engine, Purpose::Array(size_of::<T>()), len)
     }
 
     /// Allocates a cell. Each PE gives the `value` of its own copy.
@@ -105,7 +106,7 @@ impl Job {
     }
 
     /// Allocates a lock.
-    pub fn lock(&self) -> Result<Lock<'_>> {
+    pub fn new_lock(&self) -> Result<Lock<'_>> {
         Lock::new(self.engine)
     }
 

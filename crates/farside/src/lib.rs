@@ -36,6 +36,7 @@
 //!
 //! A call that is *collective* must be made by every PE of the job or the team, in the same order and
 //! with the same lengths. A PE that meets a peer in a different call gets [`ErrorKind::OutOfStep`].
+//! The root of a small broadcast meets nobody, and a blocking call never meets a nonblocking one.
 //!
 //! # Races
 //!

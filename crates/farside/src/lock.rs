@@ -10,11 +10,11 @@ use std::fmt;
 use std::marker::PhantomData;
 
 /// A lock that one thread of one PE holds at a time, in order of arrival. It comes from
-/// [`Job::lock`](crate::Job::lock).
+/// [`Job::new_lock`](crate::Job::new_lock).
 ///
 /// ```
 /// # farside::run(|job| {
-/// let (lock, total) = (job.lock()?, job.cell(0.0)?);
+/// let (lock, total) = (job.new_lock()?, job.cell(0.0)?);
 /// let guard = lock.acquire();
 /// total.on(0).put(total.on(0).get() + 0.5);
 /// drop(guard);
@@ -27,7 +27,7 @@ pub struct Lock<'j>(Block<'j>);
 impl<'j> Lock<'j> {
     /// Collective.
     pub(crate) fn new(engine: &'j Engine) -> Result<Self> {
-        Block::new("Job::lock", engine, Purpose::Lock, 8, 8).map(Self)
+        Block::new("Job::new_lock", engine, Purpose::Lock, 8, 8).map(Self)
     }
 
     #[inline(always)]

@@ -45,7 +45,7 @@ fn on<'a, T: Pod>(
 ) -> Borrowing<'a, Order> {
     // SAFETY: this module's callers put the buffers in the order alone, and the result keeps `'a`.
     Borrowing(
-        unsafe { make(dest.span().unbound(), source.span().readable().unbound()) },
+        unsafe { make(dest.span().unbound(), source.span().readable().unbound()) }.strict(),
         PhantomData,
     )
 }

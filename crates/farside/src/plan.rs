@@ -46,7 +46,7 @@ use std::fmt;
 ///     for round in 1..=3 {
 ///         outbox.own().put(round);
 ///         job.fence();
-///         go.send(job.pe(), SignalOp::Add(1));
+///         go.send(SignalOp::Add(1), job.pe());
 ///         arrived.wait_for(round);
 ///         assert_eq!(inbox.own().get(), round);
 ///         job.barrier()?;
@@ -74,7 +74,7 @@ impl<'a> Plan<'a> {
     /// after it returns.
     ///
     /// A run counts if it has passed its first step, and the plan can be started again. If such a run
-    /// has a collective step left, that step fails from then on, on every member.
+    /// has a collective step left, that step fails from then on, on every member: build the plan again.
     pub fn cancel(&self) {
         self.core.cancel();
     }
@@ -152,7 +152,12 @@ impl<'a> Plan<'a> {
 
     /// Changes `signal` on the PE of `rank`. It is not ordered after any put.
     #[track_caller]
-    pub fn signal(&mut self, signal: &'a Signal<'_>, rank: usize, change: SignalOp) -> &mut Self {
+    pub fn send_signal(
+        &mut self,
+        signal: &'a Signal<'_>,
+        change: SignalOp,
+        rank: usize,
+    ) -> &mut Self {
         self.push(Step::Signal { word: self.on(signal.word(), rank), signal: change.in_engine() })
     }
 

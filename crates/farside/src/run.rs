@@ -5,7 +5,7 @@ use crate::job::Job;
 use crate::panic;
 use farside_core::engine::Engine;
 use farside_core::process;
-use farside_core::team::tag::{Kind, Tag};
+use farside_core::team::tag::Kind;
 use std::cell::Cell;
 use std::sync::{Mutex, PoisonError};
 
@@ -53,11 +53,11 @@ fn enter(joined: &mut Option<&'static Engine>) -> farside_core::error::Result<&'
         _ => *joined.insert(process::join()?),
     };
     // A peer that is still in the last run must not mistake this one's calls for that one's.
-    engine.world.sync(Tag::new(Kind::Init, 1)).map(|()| engine)
+    engine.renew().map(|()| engine)
 }
 
 fn leave(engine: &Engine) -> farside_core::error::Result<()> {
-    engine.world.sync(Kind::Finalize)?;
+    engine.finishing(|| engine.world.sync(Kind::Finalize))?;
     // C code may go on with the heap.
     engine.heap().free_released()?;
     process::leave(engine)

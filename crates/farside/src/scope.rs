@@ -1,7 +1,7 @@
 //! Nonblocking operations, and the scope that completes them.
 
 use crate::element::RemoteCell;
-use crate::error::{Error, ErrorKind, Result};
+use crate::error::{Error, Result};
 use crate::number::AtomicInteger;
 use crate::order::{self, Borrowing};
 use crate::panic;
@@ -13,6 +13,7 @@ use crate::slice::Slice;
 use crate::team::Team;
 use bytemuck::Pod;
 use farside_core::agent;
+use farside_core::error::Error as Cause;
 use farside_core::sys::reduce::Reach;
 use farside_core::team::order::{Order, Value};
 use farside_core::transport::shm;
@@ -44,7 +45,8 @@ use std::sync::Arc;
 ///
 /// # Errors
 /// That of `work`, or else that of a collective or a plan which failed other than by a cancel. If
-/// `work` fails, the plans that it has started are cancelled.
+/// `work` fails, the plans that it has started are cancelled. To pass on an error of your own, return
+/// it inside `Ok`.
 pub fn nonblocking<'env, R>(
     work: impl for<'scope> FnOnce(&'scope Scope<'scope, 'env>) -> Result<R>,
 ) -> Result<R> {
@@ -63,16 +65,18 @@ struct Closer<'a>(&'a Latest);
 
 impl Closer<'_> {
     fn wait(&self) -> Result<()> {
-        let outcomes: Vec<_> = self.0.take().into_values().map(|request| request.wait()).collect();
-        let causes = outcomes.into_iter().filter_map(Result::err);
-        let mut errors = causes.map(|cause| Error::of_request("farside::nonblocking", &cause));
-        errors.find(|error| error.kind() != ErrorKind::Cancelled).map_or(Ok(()), Err)
+        // They stay listed until all have ended, in case this unwinds.
+        let outcomes: Vec<_> = self.0.borrow().values().map(agent::Request::wait).collect();
+        self.0.borrow_mut().clear();
+        let mut causes = outcomes.into_iter().filter_map(Result::err);
+        let cause = causes.find(|cause| !matches!(**cause, Cause::Cancelled));
+        cause.map_or(Ok(()), |cause| Err(Error::of_request("farside::nonblocking", &cause)))
     }
 }
 
 impl Drop for Closer<'_> {
     fn drop(&mut self) {
-        self.0.borrow().values().for_each(agent::Request::cancel);
+        self.0.borrow().values().for_each(agent::Request::give_up);
         let _ = self.wait();
         shm::complete_writes();
     }

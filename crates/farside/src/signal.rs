@@ -50,7 +50,7 @@ impl SignalOp {
 /// data.on(next).at(0).put(3);
 /// data.on(next).at(1).put(4);
 /// job.fence();
-/// ready.send(next, SignalOp::Add(1));
+/// ready.send(SignalOp::Add(1), next);
 ///
 /// ready.wait_for(1);
 /// assert_eq!(data.own().to_vec(), [3, 4]);
@@ -87,7 +87,7 @@ impl<'j> Signal<'j> {
     /// If there is no such PE.
     #[inline]
     #[track_caller]
-    pub fn send(&self, pe: usize, change: SignalOp) {
+    pub fn send(&self, change: SignalOp, pe: usize) {
         self.send_to(member(self.word.world(), pe), change);
     }
 

@@ -137,13 +137,13 @@ fn every_step_of_a_plan_runs_while_its_owner_sleeps() {
             .fetch_atomic(olds.slice(1..2), &word, AtomicOp::store(7), next)
             .load(olds.slice(2..), &word, next)
             .fence()
-            .signal(&done, next, SignalOp::Add(1))
-            .signal(&done, job.pe(), SignalOp::Add(1));
+            .send_signal(&done, SignalOp::Add(1), next)
+            .send_signal(&done, SignalOp::Add(1), job.pe());
         nonblocking(|scope| {
             let request = scope.start(&plan, 1);
             assert!(!request.test());
             job.barrier()?;
-            go.send(next, SignalOp::Set(1));
+            go.send(SignalOp::Set(1), next);
             while done.value() < 2 {
                 std::thread::sleep(Duration::from_millis(1));
             }
@@ -187,6 +187,45 @@ fn an_operator_that_panics_on_a_lone_pe_fails_its_request() {
         plan.reduce_local(&cell, &cell, |_, _| panic!("boom"));
         let error = nonblocking(|scope| scope.start(&plan, 1).wait()).unwrap_err();
         assert!(error.to_string().ends_with("an operator panicked"));
+        Ok(())
+    });
+}
+
+#[test]
+fn an_operator_whose_drop_panics_cannot_end_a_scope_early() {
+    struct Bomb;
+    impl Drop for Bomb {
+        fn drop(&mut self) {
+            panic!("boom");
+        }
+    }
+    test(1, |job| {
+        let (array, bomb) = (job.array::<u64>(1 << 20)?, Bomb);
+        let operator = move |left, _| (&bomb, left).1;
+        let outcome = nonblocking(|scope| {
+            scope.reduce(job.world(), &array, &array, operator);
+            Ok(())
+        });
+        assert!(outcome.unwrap_err().to_string().ends_with("an operator panicked"));
+        Ok(())
+    });
+}
+
+#[test]
+fn a_scope_learns_that_an_inner_one_has_cancelled_its_plan() {
+    test(1, |job| {
+        let (never, world) = (job.signal()?, job.world());
+        let mut plan = Plan::new(world);
+        plan.wait(&never, 1, 0);
+        let outer = nonblocking(|scope| {
+            scope.start(&plan, 1);
+            assert!(
+                nonblocking(|inner| (inner.start(&plan, 1), world.split_2d(0)).1.map(drop))
+                    .is_err()
+            );
+            Ok(())
+        });
+        assert_eq!(outer.unwrap_err().kind(), ErrorKind::Cancelled);
         Ok(())
     });
 }

@@ -20,7 +20,10 @@ fn messages_of_random_lengths_arrive_whole_and_in_order() {
                     for message in outgoing {
                         match message.len() % 3 {
                             0 => sender.send(&message).unwrap(),
-                            1 => while !sender.try_send(&message).unwrap() {},
+                            1 => {
+                                while !sender.is_ready() {}
+                                sender.send(&message).unwrap();
+                            }
                             _ => sender
                                 .send_with(message.len(), |m| m.copy_from_slice(&message))
                                 .unwrap(),
@@ -49,7 +52,10 @@ fn credits_bound_the_messages_in_flight() {
             job.barrier()?;
             if let Some(sender) = &mut sender {
                 for &has_room in expected {
-                    assert_eq!(sender.try_send(&[expected.len() as u8])?, has_room);
+                    assert_eq!(sender.is_ready(), has_room);
+                    if has_room {
+                        sender.send(&[expected.len() as u8])?;
+                    }
                 }
             }
             job.barrier()

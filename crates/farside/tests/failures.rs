@@ -1,6 +1,6 @@
 //! PEs that disagree, bad arguments, and what `farside::test` makes of a failure.
 
-use farside::{Error, ErrorKind, Job, Result, SignalOp, Strides, op, test};
+use farside::{Error, ErrorKind, Job, Result, SignalOp, Strides, nonblocking, op, test};
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
 #[track_caller]
@@ -17,11 +17,13 @@ fn allocations_and_frees_that_differ_are_errors_and_harm_nothing() {
         let array = |len| job.array::<u64>(len).map(drop);
         is_out_of_step(if odd { job.array::<u32>(16).map(drop) } else { array(8) }, "16 elements");
         is_out_of_step(if odd { job.signal().map(drop) } else { array(8) }, "signals");
-        is_out_of_step(if odd { job.lock().map(drop) } else { array(1) }, "a lock");
+        is_out_of_step(if odd { job.new_lock().map(drop) } else { array(1) }, "a lock");
         is_out_of_step(
             if odd { job.channel::<u8>(1, 1, None).map(drop) } else { array(24) },
             "a channel",
         );
+
+        is_out_of_step(if odd { job.cell(0u64).map(drop) } else { array(1) }, "a cell");
 
         let (mut first, mut second) = (job.array::<u8>(1)?, job.array::<u8>(1)?);
         if odd {
@@ -43,7 +45,7 @@ fn local_phases_of_different_arrays_lend_nothing() {
         is_out_of_step(job.local(&mut arrays[job.pe() / 10], |_| panic!("it was lent")), "");
         is_out_of_step(job.array::<u8>(1), "");
         // The world is broken, so the run fails at its end. No PE gets there unless all got here.
-        (0..11).for_each(|pe| passed.send(pe, SignalOp::Add(1)));
+        (0..11).for_each(|pe| passed.send(SignalOp::Add(1), pe));
         passed.wait_for(11);
         Ok(())
     });
@@ -61,6 +63,34 @@ fn a_pe_cannot_leave_a_local_phase_that_a_peer_is_still_in() {
             }
         })
     });
+}
+
+#[test]
+fn slices_that_differ_between_members_are_out_of_step_at_every_length() {
+    test(2, |job| {
+        let (dest, source) = (job.array::<u64>(2000)?, job.array::<u64>(2000)?);
+        for len in [1, 4, 1000] {
+            let (team, own) =
+                (job.world().split_2d(2)?.0, source.slice(job.pe() * len..).slice(..len));
+            // Only its owner reads the source of an fcollect, so that one may differ.
+            team.fcollect(dest.slice(..2 * len), own)?;
+            let reduce =
+                nonblocking(|scope| scope.reduce(&team, dest.slice(..len), own, op::sum).wait());
+            is_out_of_step(reduce, "slices");
+            is_out_of_step(team.reduce(dest.slice(..len), own, op::sum), "slices");
+        }
+        Ok(())
+    });
+}
+
+#[test]
+fn a_failed_nonblocking_call_does_not_outlast_its_run() {
+    let too_short = |job: &Job| {
+        let array = job.array::<u8>(2)?;
+        nonblocking(|scope| scope.collect(job.world(), array.slice(..1), &array).wait())
+    };
+    assert_eq!(farside::run(too_short).unwrap_err().kind(), ErrorKind::InvalidInput);
+    farside::run(|job| nonblocking(|scope| scope.barrier(job.world()).wait())).unwrap();
 }
 
 #[test]
@@ -105,7 +135,7 @@ fn bad_arguments(job: &Job) -> Result<()> {
     let (array, signal, world) = (job.array::<u64>(4)?, job.signal()?, job.world());
     let (own, mut buffer) = (array.own(), [1; 4]);
     panics("PE 1 is out of range", || array.on(1));
-    panics("PE 1 is out of range", || signal.send(1, SignalOp::Add(1)));
+    panics("PE 1 is out of range", || signal.send(SignalOp::Add(1), 1));
     panics("PE 1 is out of range", || job.context().on(&array, 1));
     panics("PE 1 is out of range", || world.broadcast_value(0, 1));
     panics("PE 1 is out of range", || job.channel::<u8>(1, 1, Some(1)));

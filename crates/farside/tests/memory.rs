@@ -119,7 +119,7 @@ fn a_signal_brings_its_payload_at_every_size() {
             );
             assert_eq!(signals[0].wait_for(round), round);
             assert_eq!(inbox.slice(..len).own().to_vec(), vec![round; len]);
-            signals[1].send(previous(job), SignalOp::Add(2));
+            signals[1].send(SignalOp::Add(2), previous(job));
             signals[1].wait_until(|credits| credits >= 2 * round);
         }
         assert_eq!(signals[1].value(), 240);
@@ -137,7 +137,7 @@ fn a_context_numbers_pes_by_its_team() {
         let context = backwards.context()?;
         context.on(&cell, job.pe()).at(0).put(job.pe());
         context.fence();
-        context.signal(&signal, job.pe(), SignalOp::Set(1));
+        context.send_signal(&signal, SignalOp::Set(1), job.pe());
         signal.wait_for(1);
         assert_eq!(cell.own().get(), backwards.rank());
         Ok(())
@@ -147,7 +147,7 @@ fn a_context_numbers_pes_by_its_team() {
 #[test]
 fn a_lock_excludes() {
     test(4, |job| {
-        let (lock, count) = (job.lock()?, job.cell(0u32)?);
+        let (lock, count) = (job.new_lock()?, job.cell(0u32)?);
         for _ in 0..1000 {
             let _guard = lock.try_acquire().unwrap_or_else(|| lock.acquire());
             assert!(lock.try_acquire().is_none());

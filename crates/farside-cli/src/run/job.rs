@@ -124,9 +124,17 @@ impl Job {
 
     fn reap(&mut self) {
         let mut status = 0;
+        let flags = libc::WNOHANG | libc::WUNTRACED;
         // SAFETY: the call only fills in `status`. The wrapper in `nix` loses real-time signals.
-        while let id @ 1.. = unsafe { libc::waitpid(-1, &mut status, libc::WNOHANG) } {
-            if let Some(pe) = self.running.remove(&id) {
+        while let id @ 1.. = unsafe { libc::waitpid(-1, &mut status, flags) } {
+            if let Some(number) = ExitStatus::from_raw(status).stopped_signal() {
+                let is_terminal = [SIGTTIN, SIGTTOU].map(|signal| signal as i32).contains(&number);
+                if let Some(pe) = self.running.get(&id).filter(|_| is_terminal) {
+                    let cause =
+                        "used the terminal itself; only PE 0 can read, and only standard input";
+                    self.fail(128 + number as u8, Some(format!("PE {pe} {cause}")));
+                }
+            } else if let Some(pe) = self.running.remove(&id) {
                 // What it said before it went comes first.
                 self.serve(pe);
                 self.on_exit(pe, ExitStatus::from_raw(status));

@@ -3,6 +3,7 @@
 use clap::{CommandFactory, Parser, ValueEnum};
 use farside_core::limits::MAX_PES;
 use std::ffi::OsString;
+use std::path::Path;
 
 #[derive(Clone, Copy, ValueEnum)]
 pub enum Binding {
@@ -48,7 +49,17 @@ fn pe_count(text: &str) -> Result<u16, String> {
 
 impl Options {
     pub fn from_command_line() -> Self {
-        Self::parse_from(respell(std::env::args_os().collect()))
+        let mut options = Self::parse_from(respell(std::env::args_os().collect()));
+        // Other launchers find a program in the current directory too, after those on the path.
+        let (program, path) = (&options.command[0], std::env::var_os("PATH").unwrap_or_default());
+        let here = Path::new(".").join(program);
+        if !program.as_encoded_bytes().contains(&b'/')
+            && here.is_file()
+            && !std::env::split_paths(&path).any(|directory| directory.join(program).is_file())
+        {
+            options.command[0] = here.into();
+        }
+        options
     }
 }
 

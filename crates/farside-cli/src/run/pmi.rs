@@ -1,6 +1,6 @@
 //! The launcher's end of PMI-1.
 
-use farside_core::boot::wire::{MAX_LINE, Message};
+use farside_core::boot::wire::{MAX_LINE, Message, STORE_PREFIX};
 use std::collections::HashMap;
 use std::io::{self, Read, Write};
 use std::os::fd::{AsFd, BorrowedFd};
@@ -22,6 +22,8 @@ struct Client {
     socket: Option<UnixStream>,
     unread: Vec<u8>,
     stage: Stage,
+    /// Those that have initialized and not finalized: Farside, and perhaps MPI.
+    libraries: usize,
     in_barrier: bool,
 }
 
@@ -39,6 +41,7 @@ impl Server {
                 socket: Some(socket),
                 unread: Vec::new(),
                 stage: Stage::Silent,
+                libraries: 0,
                 in_barrier: false,
             })
         };
@@ -85,13 +88,13 @@ impl Server {
         let key = request.get("key").unwrap_or_default();
         Some(match request.get("cmd").unwrap_or_default() {
             "init" => {
-                client.stage = Stage::Initialized;
+                (client.stage, client.libraries) = (Stage::Initialized, client.libraries + 1);
                 "response_to_init pmi_version=1 pmi_subversion=1 rc=0".into()
             }
             "get_maxes" => "maxes kvsname_max=256 keylen_max=64 vallen_max=1024".into(),
             "get_appnum" => "appnum appnum=0".into(),
             "get_universe_size" => format!("universe_size size={size}"),
-            "get_my_kvsname" => format!("my_kvsname kvsname=job_{}", std::process::id()),
+            "get_my_kvsname" => format!("my_kvsname kvsname={STORE_PREFIX}{}", std::process::id()),
             "put" => {
                 self.store.insert(key.into(), request.get("value").unwrap_or_default().into());
                 "put_result rc=0".into()
@@ -112,7 +115,10 @@ impl Server {
                 return None;
             }
             "finalize" => {
-                client.stage = Stage::Finalized;
+                client.libraries = client.libraries.saturating_sub(1);
+                if client.libraries == 0 {
+                    client.stage = Stage::Finalized;
+                }
                 "finalize_ack".into()
             }
             "abort" => {

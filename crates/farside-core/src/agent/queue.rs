@@ -5,20 +5,23 @@ use super::task::{Attempt, Effort, Tally, Task, lock};
 use super::thread::Agent;
 use crate::error::{Error, Result};
 use crate::pe::Pe;
+use crate::sys::stdio::say;
 use std::collections::VecDeque;
 use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::sync::atomic::{AtomicU32, Ordering::*};
+use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64, Ordering::*};
 use std::sync::{Arc, Mutex, MutexGuard, TryLockError};
 use std::time::{Duration, Instant};
 
 /// Why a machine has stopped.
-#[derive(Clone, Copy, PartialEq, Eq)]
+#[derive(Clone, Copy)]
 pub enum Stop {
     /// The order is finished.
     Done,
     /// It needs a message from this PE.
     For(Pe),
-    /// It needs a signal, or more effort, or has had its turn.
+    /// It needs this signal to reach this value.
+    Until(&'static AtomicU64, u64),
+    /// It needs more effort, or has had its turn.
     Paused,
 }
 
@@ -57,6 +60,8 @@ pub struct Queue<M: Machine> {
     inbox: Mutex<VecDeque<M::Order>>,
     /// The threads that must have the runner. Others then leave it alone.
     claimants: AtomicU32,
+    /// Whether it has had an order that nobody can wait for.
+    has_orphans: AtomicBool,
     agent: Arc<Agent>,
 }
 
@@ -64,8 +69,8 @@ impl<M: Machine> Queue<M> {
     /// An empty queue.
     pub fn new(agent: &Arc<Agent>, machine: M) -> Arc<Self> {
         let runner = Mutex::new(Runner { machine, order: None, stall: None });
-        let (tally, inbox, claimants) = Default::default();
-        Arc::new(Self { tally, runner, inbox, claimants, agent: agent.clone() })
+        let (tally, inbox, claimants, has_orphans) = Default::default();
+        Arc::new(Self { tally, runner, inbox, claimants, has_orphans, agent: agent.clone() })
     }
 
     /// Starts `order`, and returns its number. It waits for nothing.
@@ -86,7 +91,7 @@ impl<M: Machine> Queue<M> {
             }
         };
         let stop = runner.map(|mut runner| self.run(&mut runner, Effort::Light, 0));
-        if stop != Some(Stop::Done) {
+        if !matches!(stop, Some(Stop::Done)) {
             self.hand_over(stop);
         }
         number
@@ -94,13 +99,27 @@ impl<M: Machine> Queue<M> {
 
     fn hand_over(self: &Arc<Self>, stop: Option<Stop>) {
         self.agent.waiter.roster().set_neglected(true);
-        if stop == Some(Stop::Paused) {
+        if !matches!(stop, Some(Stop::For(_))) {
             self.agent.summon();
         }
         if !self.tally.is_listed.load(SeqCst)
             && let Err(error) = self.agent.enlist(self.clone())
         {
             self.abort(error);
+        }
+    }
+
+    /// Says that an order is coming that will have no request, so that a failure must be printed.
+    pub fn expect_orphan(&self) {
+        self.has_orphans.store(true, Relaxed);
+    }
+
+    /// Forgets the failures, unless a request could still ask.
+    pub fn forget_failures(self: &Arc<Self>) {
+        // The other holders are its owner and the agent's list. The agent may hold it a third time for
+        // a moment, and then the next call will do.
+        if self.agent.holds_alone(self.tally(), || Arc::strong_count(self) - 1) {
+            self.tally.forget_failures();
         }
     }
 
@@ -129,7 +148,6 @@ impl<M: Machine> Queue<M> {
     /// Cancels every pending order. No step runs after it returns.
     pub fn cancel(&self) {
         self.abort(Error::Cancelled);
-        self.agent.strike_off(self);
     }
 
     fn claim(&self) -> MutexGuard<'_, Runner<M>> {
@@ -153,18 +171,36 @@ impl<M: Machine> Queue<M> {
         /// The orders that a thread runs for others before it goes back to its own business.
         const FAVOURS: u64 = 64;
         let first = self.tally.finished.load(Relaxed);
+        self.tally.park(None);
         for number in first..first + FAVOURS {
             if runner.order.is_none() && number < self.tally.started.load(Relaxed) {
-                runner.order = lock(&self.inbox).pop_front();
+                let mut inbox = lock(&self.inbox);
+                runner.order = inbox.pop_front();
+                if inbox.is_empty() {
+                    inbox.shrink_to(256);
+                }
             }
-            let Some(order) = &mut runner.order else { return Stop::Done };
+            if runner.order.is_none() {
+                return Stop::Done;
+            }
             let effort = if number <= last { effort } else { Effort::Light };
-            // An operator may be the program's.
-            match catch_unwind(AssertUnwindSafe(|| runner.machine.advance(order, effort))) {
-                Ok(Ok(Stop::Done)) => runner.order = None,
-                Ok(Ok(stop)) => return stop,
+            let advance = || -> Result<Stop> {
+                let stop =
+                    runner.machine.advance(runner.order.as_mut().expect("it has one"), effort)?;
+                drop(runner.order.take_if(|_| matches!(stop, Stop::Done)));
+                Ok(stop)
+            };
+            // An operator may be the program's, and so may what its drop does.
+            match catch_unwind(AssertUnwindSafe(advance)).map_err(std::mem::forget) {
+                Ok(Ok(Stop::Done)) => {}
+                Ok(Ok(stop)) => {
+                    if let Stop::Until(signal, threshold) = stop {
+                        self.tally.park(Some((signal, threshold)));
+                    }
+                    return stop;
+                }
                 Ok(Err(error)) => _ = self.fail(runner, error),
-                Err(_) => _ = self.fail(runner, Error::OperatorPanicked),
+                Err(()) => _ = self.fail(runner, Error::OperatorPanicked),
             }
             if self.tally.has_finished(number) {
                 break;
@@ -185,7 +221,15 @@ impl<M: Machine> Queue<M> {
         if count > 0 {
             runner.machine.abandon();
             // An order may borrow from whoever waits for it, so it goes first.
-            drop((orders, runner.order.take(), runner.stall.take()));
+            for order in runner.order.take().into_iter().chain(orders) {
+                let _ = catch_unwind(AssertUnwindSafe(|| drop(order))).map_err(std::mem::forget);
+            }
+            runner.stall = None;
+            self.tally.park(None);
+            if !matches!(error, Error::Cancelled) && self.has_orphans.swap(false, Relaxed) {
+                let me = self.agent.waiter.roster().me();
+                say(format_args!("{me}: an operation that has no request failed: {error}"));
+            }
             self.tally.fail(end, error);
         }
         count
@@ -234,6 +278,7 @@ impl<M: Machine> Task for Queue<M> {
             return Attempt::Stuck;
         }
         runner.stall = None;
+        self.tally.moves.store(self.tally.moves.load(Relaxed) + 1, Relaxed);
         Attempt::Moved
     }
 

@@ -86,10 +86,10 @@ impl Request {
         std::ptr::from_ref(self.task.tally()).addr()
     }
 
-    /// Cancels what is pending in its queue, unless that is collective calls.
-    pub fn cancel(&self) {
+    /// Gives up what is pending in its queue, unless that is collective calls.
+    pub fn give_up(&self) {
         if !self.task.is_collective() && !self.has_finished() {
-            self.task.abort(Error::Cancelled);
+            self.task.abort(Error::GivenUp);
         }
     }
 }

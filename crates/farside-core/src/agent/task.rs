@@ -2,7 +2,7 @@
 
 use crate::error::Error;
 use std::ops::Range;
-use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::*};
+use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU64, Ordering::*};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 /// How much a thread is willing to do for a queue.
@@ -40,6 +40,12 @@ pub enum Attempt {
 pub struct Tally {
     pub started: AtomicU64,
     pub finished: AtomicU64,
+    /// The attempts that have taken a step.
+    pub moves: AtomicU64,
+    /// The signal that it is waiting for, if any, and the value. With this, looking at thousands of
+    /// untriggered plans takes no lock.
+    signal: AtomicPtr<AtomicU64>,
+    threshold: AtomicU64,
     /// Whether the agent knows the queue. It changes only under the lock of the agent's list.
     pub is_listed: AtomicBool,
     has_failures: AtomicBool,
@@ -56,6 +62,30 @@ impl Tally {
     #[inline]
     pub fn has_finished(&self, order: u64) -> bool {
         self.finished.load(Acquire) > order // Pairs with the stores in `fail` and `Queue`.
+    }
+
+    /// Says which signal it is waiting for.
+    #[inline]
+    pub fn park(&self, wait: Option<(&'static AtomicU64, u64)>) {
+        self.threshold.store(wait.map_or(0, |wait| wait.1), Relaxed);
+        self.signal.store(
+            wait.map_or(std::ptr::null(), |wait| std::ptr::from_ref(wait.0)).cast_mut(),
+            Relaxed,
+        );
+    }
+
+    /// Whether it is waiting for a signal that has not come. While it runs, the answer may be stale.
+    #[inline]
+    pub fn is_parked(&self) -> bool {
+        // SAFETY: it is null or came from a `&'static`.
+        let signal = unsafe { self.signal.load(Relaxed).as_ref() };
+        signal.is_some_and(|signal| signal.load(Relaxed) < self.threshold.load(Relaxed))
+    }
+
+    pub fn forget_failures(&self) {
+        if self.has_failures.load(Relaxed) {
+            lock(&self.failures).clear();
+        }
     }
 
     /// Finishes the orders below `end` with `error`. A run of like failures takes one entry.

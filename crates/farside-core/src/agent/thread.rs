@@ -6,7 +6,7 @@
 //! Waking a thread costs more than a small collective. So a queue stays listed for a while after its
 //! last order, and a start then wakes nobody: the thread looks in by itself, or a stuck peer nudges it.
 
-use super::task::{Attempt, Effort, Task, lock};
+use super::task::{Attempt, Effort, Tally, Task, lock};
 use crate::error::{Error, Result, cannot};
 use crate::sys::cpus;
 use crate::sys::waiter::{Chores, Waiter};
@@ -29,8 +29,8 @@ const GLANCE: Duration = Duration::from_micros(20);
 
 struct Listed {
     task: Arc<dyn Task>,
-    /// Its count of orders, and when the thread first saw that count.
-    started: u64,
+    /// Its count of orders and steps, and when the thread first saw that count.
+    events: u64,
     since: Instant,
 }
 
@@ -69,7 +69,7 @@ impl Agent {
         }
         let mut list = lock(&self.list);
         if !task.tally().is_listed.swap(true, SeqCst) {
-            list.push(Listed { task, started: 0, since: Instant::now() });
+            list.push(Listed { task, events: 0, since: Instant::now() });
             self.waiter.set_has_chores(true);
         }
         drop(list);
@@ -83,11 +83,10 @@ impl Agent {
         self.summons.0.store(true, Relaxed);
     }
 
-    /// Forgets a queue that has no pending order.
-    pub(super) fn strike_off(&self, task: &dyn Task) {
-        if task.tally().is_listed.load(Relaxed) {
-            self.unlist(|listed| std::ptr::eq(listed.task.tally(), task.tally()));
-        }
+    /// Whether a queue's `holders` are none but the list.
+    pub(super) fn holds_alone(&self, tally: &Tally, holders: impl FnOnce() -> usize) -> bool {
+        let _list = lock(&self.list);
+        holders() == usize::from(tally.is_listed.load(Relaxed))
     }
 
     /// Takes the `chosen` queues off the list unless they are pending, and returns whether any is left.
@@ -106,29 +105,39 @@ impl Agent {
         !list.is_empty()
     }
 
-    /// The pending queues. The list is not locked while one runs, so starting never waits for a copy.
-    fn pending(&self) -> impl Iterator<Item = Arc<dyn Task>> {
+    /// The pending queues that are `wanted`. The list is not locked while one runs, so starting never
+    /// waits for a copy.
+    fn pending(
+        &self,
+        mut wanted: impl FnMut(&Tally) -> bool,
+    ) -> impl Iterator<Item = Arc<dyn Task>> {
         let mut next = 0;
         std::iter::from_fn(move || {
             let list = lock(&self.list);
-            next +=
-                list.get(next..)?.iter().position(|listed| listed.task.tally().is_pending())? + 1;
+            let is_it =
+                |listed: &Listed| listed.task.tally().is_pending() && wanted(listed.task.tally());
+            next += list.get(next..)?.iter().position(is_it)? + 1;
             Some(list[next - 1].task.clone())
         })
     }
 
     /// Advances every pending queue. It is `Taken` if none needs the caller.
     fn pass(&self) -> Attempt {
-        let (mut has_moved, mut is_needed) = (false, false);
-        for attempt in self.pending().map(|task| task.advance(Effort::Full, u64::MAX)) {
+        let (mut has_moved, mut is_stuck, mut has_parked) = (false, false, false);
+        let is_ready = |tally: &Tally| {
+            let is_parked = tally.is_parked();
+            has_parked |= is_parked;
+            !is_parked
+        };
+        for attempt in self.pending(is_ready).map(|task| task.advance(Effort::Full, u64::MAX)) {
             has_moved |= attempt == Attempt::Moved;
-            is_needed |= attempt == Attempt::Stuck;
+            is_stuck |= attempt == Attempt::Stuck;
         }
         if has_moved {
             self.moves.fetch_add(1, Relaxed);
             return Attempt::Moved;
         }
-        if is_needed { Attempt::Stuck } else { Attempt::Taken }
+        if is_stuck || has_parked { Attempt::Stuck } else { Attempt::Taken }
     }
 
     fn spawn(self: &Arc<Self>) -> std::io::Result<JoinHandle<()>> {
@@ -149,30 +158,37 @@ impl Agent {
             (_, false) => SPIN_SHARED,
             (_, true) => Duration::ZERO,
         };
-        let mut used = Instant::now();
+        let (mut used, mut tidied) = (Instant::now(), Instant::now());
         while !self.is_stopping.load(Relaxed) {
-            let (attempt, now) = (self.pass(), Instant::now());
+            let (start, attempt, now) = (Instant::now(), self.pass(), Instant::now());
             if attempt == Attempt::Moved {
                 used = now;
+            }
+            let goes_on =
+                attempt == Attempt::Moved || attempt == Attempt::Stuck && now - used < spin;
+            if goes_on && now - tidied < LINGER {
                 continue;
             }
-            if attempt == Attempt::Stuck && now - used < spin {
-                std::hint::spin_loop();
-                continue;
-            }
+            tidied = now;
             let is_busy = self.unlist(|listed| {
-                let started = listed.task.tally().started.load(Relaxed);
-                if std::mem::replace(&mut listed.started, started) != started {
+                let tally = listed.task.tally();
+                let events = tally.started.load(Relaxed) + tally.moves.load(Relaxed);
+                if std::mem::replace(&mut listed.events, events) != events {
                     (listed.since, used) = (now, now);
                 }
-                now - listed.since > LINGER && !listed.task.tally().is_pending()
+                now - listed.since > LINGER && !tally.is_pending()
             });
-            if has_core && now - used < spin {
+            if goes_on {
+                continue;
+            } else if has_core && now - used < spin {
                 self.await_summons(now + GLANCE);
                 continue;
             }
             let limit = match attempt {
-                Attempt::Stuck => nap(now - used),
+                // Where looking is dear, as with thousands of plans, it stays a small share of the time.
+                Attempt::Stuck => {
+                    nap(now - used).max((start.elapsed() * 100).min((now - used) / 8))
+                }
                 _ if is_busy => LOOK,
                 _ => Duration::from_secs(86_400),
             };
@@ -190,17 +206,12 @@ impl Agent {
 
     /// Whether any order is pending.
     pub fn is_busy(&self) -> bool {
-        self.pending().next().is_some()
-    }
-
-    /// A count that changes when a waiting thread, or the agent's, takes a step.
-    pub fn moves(&self) -> u64 {
-        self.moves.load(Relaxed)
+        self.pending(|_| true).next().is_some()
     }
 
     /// Cancels the pending orders of collective queues, or of the others, and returns their number.
     pub fn cancel(&self, collective: bool) -> u64 {
-        let chosen = self.pending().filter(|task| task.is_collective() == collective);
+        let chosen = self.pending(|_| true).filter(|task| task.is_collective() == collective);
         chosen.map(|task| task.abort(Error::Cancelled)).sum()
     }
 
@@ -219,6 +230,10 @@ impl Agent {
 impl Chores for Agent {
     fn attempt(&self) -> bool {
         self.pass() == Attempt::Moved
+    }
+
+    fn moves(&self) -> u64 {
+        self.moves.load(Relaxed)
     }
 }
 

@@ -12,6 +12,7 @@ use crate::limits::MAX_PES;
 use crate::pe::Pe;
 use crate::sys::file::SharedFile;
 use pmi::Pmi;
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 
 /// A PE's place in its job: all that an engine needs to start.
 pub struct Seat {
@@ -23,14 +24,14 @@ pub struct Seat {
     pub file: SharedFile,
 }
 
-/// Whoever started this process.
-pub struct Launcher(Option<Pmi>);
+/// Whoever started this process, and whether it has been told of finalize.
+pub struct Launcher(Option<Pmi>, AtomicBool);
 
 impl Launcher {
     /// Connects to the launcher that the environment names, if it names one.
     pub fn connect() -> Result<Self> {
         if let Some(fd) = number("PMI_FD")? {
-            return Ok(Self(Some(Pmi::connect(fd)?)));
+            return Ok(Self(Some(Pmi::connect(fd)?), false.into()));
         }
         // Under these, running alone would silently give several jobs of one PE each.
         for name in ["OMPI_COMM_WORLD_SIZE", "PMI_SIZE"] {
@@ -41,7 +42,7 @@ impl Launcher {
                 )));
             }
         }
-        Ok(Self(None))
+        Ok(Self(None, false.into()))
     }
 
     /// Whether there is a launcher.
@@ -77,9 +78,22 @@ impl Launcher {
         Ok(Seat { me, size, file })
     }
 
-    /// Says that this process has finished with the job, and may exit with any status.
-    pub fn finalize(&self) {
-        self.0.iter().for_each(Pmi::finalize);
+    /// Says that this process has finished with the job, and may exit with any status. Most launchers
+    /// take that as final, so they hear it only when the process `is_exiting`.
+    pub fn finalize(&self, is_exiting: bool) {
+        if let Some(pmi) = self.0.as_ref().filter(|pmi| is_exiting || pmi.is_ours())
+            && !self.1.swap(true, SeqCst)
+        {
+            pmi.finalize();
+        }
+    }
+
+    /// Takes back a finalize.
+    pub fn resume(&self) -> Result<()> {
+        self.0
+            .iter()
+            .filter(|pmi| pmi.is_ours() && self.1.swap(false, SeqCst))
+            .try_for_each(Pmi::init)
     }
 
     /// Asks for the job to be ended with `status`.

@@ -1,6 +1,6 @@
 //! The client's end of PMI-1.
 
-use super::wire::{MAX_LINE, Message};
+use super::wire::{MAX_LINE, Message, STORE_PREFIX};
 use crate::error::{Error, Result, cannot};
 use std::io::{BufRead, BufReader, Read, Write};
 use std::mem::ManuallyDrop;
@@ -27,9 +27,18 @@ impl Pmi {
         // SAFETY: the descriptor is open, the launcher gave it for this use, and we never close it.
         let socket = ManuallyDrop::new(unsafe { UnixStream::from_raw_fd(raw) });
         let mut pmi = Self { socket, store: String::new() };
-        pmi.ask("cmd=init pmi_version=1 pmi_subversion=1", "cmd")?;
+        pmi.init()?;
         pmi.store = pmi.ask("cmd=get_my_kvsname", "kvsname")?;
         Ok(pmi)
+    }
+
+    pub fn init(&self) -> Result<()> {
+        self.ask("cmd=init pmi_version=1 pmi_subversion=1", "cmd").map(drop)
+    }
+
+    /// Whether the launcher is Farside's, which allows init after finalize.
+    pub fn is_ours(&self) -> bool {
+        self.store.starts_with(STORE_PREFIX)
     }
 
     pub fn put(&self, key: &str, value: &str) -> Result<()> {

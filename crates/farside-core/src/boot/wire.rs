@@ -1,5 +1,8 @@
 //! The text of PMI-1, for both ends: one line of `key=value` words for each message.
 
+/// How the name of a job's store starts under Farside's own launcher.
+pub const STORE_PREFIX: &str = "farside_";
+
 /// The longest line that either end accepts.
 pub const MAX_LINE: usize = 4096;
 

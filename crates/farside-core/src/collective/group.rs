@@ -2,8 +2,8 @@
 
 use crate::context::aligned;
 use crate::error::{Error, Result};
-use crate::memory::Memory;
 use crate::memory::region::Span;
+use crate::memory::{Memory, Offset};
 use crate::pe::{Pe, Shape};
 use crate::sys::atomic::{AtomicU64, Ordering::Relaxed};
 use crate::sys::bytes::Write;
@@ -46,15 +46,32 @@ impl<'a> ActiveSet<'a> {
 pub enum Group<'a> {
     /// A team.
     Team(&'a Team),
+    /// A team whose members also compare where their arrays are. C programs get that wrong harmlessly.
+    Strict(&'a Team),
     /// An active set.
     Set(&'a ActiveSet<'a>),
 }
 
-impl Group<'_> {
+impl<'a> Group<'a> {
+    /// The team, unless it is an active set.
+    #[inline(always)]
+    pub(super) fn team(self) -> Option<&'a Team> {
+        match self {
+            Self::Team(team) | Self::Strict(team) => Some(team),
+            Self::Set(_) => None,
+        }
+    }
+
+    /// The tag of a call in which members reach each other's arrays at these offsets.
+    #[inline(always)]
+    pub(super) fn tag(self, tag: Tag, dest: Offset, source: Offset) -> Tag {
+        if let Self::Strict(_) = self { tag.on(dest, source) } else { tag }
+    }
+
     #[inline]
     fn shape(self) -> Shape {
         match self {
-            Self::Team(team) => team.shape(),
+            Self::Team(team) | Self::Strict(team) => team.shape(),
             Self::Set(set) => set.shape,
         }
     }
@@ -69,7 +86,7 @@ impl Group<'_> {
     #[inline]
     pub fn rank(self) -> usize {
         match self {
-            Self::Team(team) => team.rank(),
+            Self::Team(team) | Self::Strict(team) => team.rank(),
             Self::Set(set) => set.rank,
         }
     }
@@ -87,7 +104,7 @@ impl Group<'_> {
     /// Returns once every member has entered. Their earlier writes are then visible.
     pub fn sync(self, tag: impl Into<Tag>) -> Result<()> {
         match self {
-            Self::Team(team) => team.sync(tag),
+            Self::Team(team) | Self::Strict(team) => team.sync(tag),
             Self::Set(set) => set.barrier(),
         }
     }
@@ -100,7 +117,7 @@ impl Group<'_> {
         work: impl FnOnce(&dyn Fn(usize) -> u64) -> Result<T>,
     ) -> Result<T> {
         match self {
-            Self::Team(team) => {
+            Self::Team(team) | Self::Strict(team) => {
                 let round = rounds::exchange(team, tag, &mut [word], 1, |_, _| {}, |_| {})?;
                 let outcome = work(&|rank| rounds::posted(team, rank, round));
                 team.sync(tag).and(outcome)

@@ -2,6 +2,7 @@
 
 use super::Group;
 use crate::error::{Error, Result};
+use crate::memory::Offset;
 use crate::memory::region::Span;
 use crate::sys::bytes::{Bytes, Read, Write};
 use crate::sys::strided::{self, Blocks};
@@ -14,11 +15,14 @@ use std::ops::Range;
 /// A broadcast of up to this many posts goes by post, and the root waits for nobody.
 const BROADCAST_POSTS: usize = 4;
 
+/// Stands for an array that only its owner touches.
+const LOCAL: Offset = Offset(0);
+
 /// Copies the root's `source` to `dest`, which is as long. A PE that gives no `dest` gets nothing.
 #[inline(always)]
 pub fn broadcast(
     group: Group,
-    dest: Option<Bytes<Write>>,
+    dest: Option<Span<Write>>,
     source: Span<Read>,
     root: isize,
 ) -> Result<()> {
@@ -28,8 +32,10 @@ pub fn broadcast(
     }
     let root = root as usize;
     let tag = Tag::new(Kind::Broadcast, len).from_root(root);
-    match group {
-        Group::Team(team) if len == 8 => by_post::<1>(team, tag, root, dest, source.local(), 0..8),
+    let tag = group.tag(tag, dest.map_or(LOCAL, |dest| dest.offset()), source.offset());
+    let dest = dest.map(|dest| dest.local());
+    match group.team() {
+        Some(team) if len == 8 => by_post::<1>(team, tag, root, dest, source.local(), 0..8),
         _ => broadcast_bytes(group, tag, root, dest, source),
     }
 }
@@ -76,8 +82,8 @@ fn broadcast_bytes(
 ) -> Result<()> {
     const POST: usize = WORDS * 8;
     let len = source.len();
-    match group {
-        Group::Team(team) if len <= BROADCAST_POSTS * POST => {
+    match group.team() {
+        Some(team) if len <= BROADCAST_POSTS * POST => {
             return (0..len).step_by(POST).try_for_each(|offset| {
                 by_post::<WORDS>(
                     team,
@@ -89,8 +95,8 @@ fn broadcast_bytes(
                 )
             });
         }
-        Group::Team(team) => rounds::broadcast(team, tag, root, &mut [])?,
-        Group::Set(_) => group.sync(tag)?,
+        Some(team) => rounds::broadcast(team, tag, root, &mut [])?,
+        None => group.sync(tag)?,
     }
     let source = source.on(group.pe(root));
     if let Some(dest) = dest.filter(|dest| dest.start() != source.start()) {
@@ -102,20 +108,20 @@ fn broadcast_bytes(
 /// Puts every member's `source`, all of one length, into `dest` in rank order.
 pub fn fcollect(group: Group, dest: Span<Write>, source: Bytes<Read>) -> Result<()> {
     spread(group, dest, group.rank() * source.len(), source);
-    group.sync(Tag::new(Kind::Fcollect, source.len()))
+    group.sync(group.tag(Tag::new(Kind::Fcollect, source.len()), dest.offset(), LOCAL))
 }
 
-/// Like [`fcollect`], for any lengths. Returns the total, and asks for a `dest` that long.
-pub fn collect<'a>(
-    group: Group,
-    dest: impl FnOnce(usize) -> Result<Span<'a, Write>>,
-    source: Bytes<Read>,
-) -> Result<usize> {
-    group.with_words(Kind::Collect.into(), source.len() as u64, |len_of| {
+/// Like [`fcollect`], for any lengths. Returns the total, which `dest` must have room for.
+pub fn collect(group: Group, dest: Span<Write>, source: Bytes<Read>) -> Result<usize> {
+    let tag = group.tag(Kind::Collect.into(), dest.offset(), LOCAL);
+    group.with_words(tag, source.len() as u64, |len_of| {
         let before = |rank| (0..rank).map(len_of).sum::<u64>() as usize;
-        let total = before(group.size());
-        spread(group, dest(total)?, before(group.rank()), source);
-        Ok(total)
+        let bytes = before(group.size());
+        if bytes > dest.len() {
+            return Err(Error::DestTooShort { room: dest.len(), bytes });
+        }
+        spread(group, dest, before(group.rank()), source);
+        Ok(bytes)
     })
 }
 
@@ -133,7 +139,7 @@ pub fn alltoall(group: Group, dest: Span<Write>, source: Bytes<Read>) -> Result<
         let to = dest.on(group.pe(rank)).part(group.rank() * len, len);
         to.copy_from(source.part(rank * len, len));
     }
-    group.sync(Tag::new(Kind::Alltoall, len))
+    group.sync(group.tag(Tag::new(Kind::Alltoall, len), dest.offset(), LOCAL))
 }
 
 /// Like [`alltoall`], for parts of `count` elements of `element` bytes, at strides of at least 1.
@@ -152,5 +158,5 @@ pub fn alltoall_strided(
         let from = source.part(rank * count * source_stride * element, blocks.extent());
         strided::copy(to, to_blocks, from, blocks);
     }
-    group.sync(Tag::new(Kind::Alltoall, count * element))
+    group.sync(group.tag(Tag::new(Kind::Alltoall, count * element), dest.offset(), LOCAL))
 }

@@ -25,9 +25,9 @@ pub fn reduce(
     fold: &dyn Fold,
     reach: Reach,
 ) -> Result<()> {
-    let tag = Tag::of_reduction(reach, source.len());
-    match group {
-        Group::Team(team) if source.len() == 8 => {
+    let tag = group.tag(Tag::of_reduction(reach, source.len()), dest.offset(), source.offset());
+    match group.team() {
+        Some(team) if source.len() == 8 => {
             by_post::<1>(team, tag, dest.local(), source.local(), fold, reach)
         }
         _ => reduce_bytes(group, tag, dest, source, fold, reach),
@@ -57,8 +57,8 @@ fn reduce_bytes(
     let (len, size) = (source.len(), group.size());
     let step = WORDS * 8 / fold.element_size() * fold.element_size();
     // Posts take log n steps for each few words; slices take two barriers and n steps in all.
-    match group {
-        Group::Team(team) if (1..=step * (size / (4 * levels(size))).max(2)).contains(&len) => {
+    match group.team() {
+        Some(team) if (1..=step * (size / (4 * levels(size))).max(2)).contains(&len) => {
             (0..len).step_by(step).try_for_each(|offset| {
                 let len = step.min(len - offset);
                 let (dest, source) =

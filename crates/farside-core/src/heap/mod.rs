@@ -212,7 +212,7 @@ impl Heap<'_> {
             self.ledger.backing.zero(region, block.clone());
         }
         // A peer may use the block as soon as it returns, so this comes before the last barrier.
-        self.memory.extend_heap(block.end.next_multiple_of(CHUNK));
+        self.memory.extend_heap(block.end.next_multiple_of(CHUNK))?;
         if zeroed || missing > 0 {
             let failed = self.ledger.backing.reserve(region, block.clone()).is_err();
             let [failures] = self.world.combine(Kind::Heap, [failed.into()], |[a], [b]| [a + b])?;

@@ -17,6 +17,8 @@ pub enum Purpose {
     Zeroed,
     /// An array, with elements of this many bytes.
     Array(usize),
+    /// A cell.
+    Cell,
     /// Signals.
     Signals,
     /// A lock.
@@ -42,6 +44,7 @@ const LOCK: u8 = 4;
 const CHANNEL: u8 = 5;
 const RESIZE: u8 = 6;
 const FREE: u8 = 7;
+const CELL: u8 = 8;
 
 impl Request {
     pub fn allocate(purpose: Purpose, size: usize, align: usize) -> Self {
@@ -49,6 +52,7 @@ impl Request {
             Purpose::Bytes => (BYTES, 0),
             Purpose::Zeroed => (ZEROED, 0),
             Purpose::Array(element) => (ARRAY, element),
+            Purpose::Cell => (CELL, 0),
             Purpose::Signals => (SIGNALS, 0),
             Purpose::Lock => (LOCK, 0),
             Purpose::Channel { message, header } => {
@@ -75,6 +79,7 @@ impl Request {
             ZEROED => format!("{size} zeroed bytes"),
             ARRAY => format!("{} elements of {figure} bytes", size / figure.max(1)),
             SIGNALS => format!("{size} bytes of signals"),
+            CELL => format!("a cell of {size} bytes"),
             LOCK => "a lock".into(),
             CHANNEL => format!("a channel of {size} bytes, with messages of {}", figure >> 8),
             _ => format!("{size} bytes"),

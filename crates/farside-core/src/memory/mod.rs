@@ -6,7 +6,9 @@ pub mod map;
 pub mod region;
 pub mod statics;
 
-use crate::error::{Error, Result};
+pub use region::Offset;
+
+use crate::error::{Error, Result, cannot};
 use crate::sys::bytes::{Access, Bytes, Read, Write};
 use crate::sys::executable::is_on_stack;
 use map::{AddressMap, Column};
@@ -28,6 +30,8 @@ pub struct Memory {
 impl Memory {
     /// Takes over the regions.
     pub fn new(heap: Region, statics: Option<Statics>) -> Self {
+        // Reading a page allocates it, and tools such as Valgrind read all that they can.
+        let _ = heap.open(0);
         Self { heap, heap_extent: AtomicUsize::new(0), statics }
     }
 
@@ -41,8 +45,16 @@ impl Memory {
         self.statics.as_ref()
     }
 
-    pub(crate) fn extend_heap(&self, extent: usize) {
+    /// One thread at a time calls it.
+    pub(crate) fn extend_heap(&self, extent: usize) -> Result<()> {
+        // Opening takes a system call for each PE, so it goes in doubling steps.
+        let opened =
+            |extent: usize| if extent == 0 { 0 } else { extent.next_power_of_two().max(16 << 20) };
+        if opened(extent) > opened(self.heap_extent.load(Relaxed)) {
+            self.heap.open(opened(extent)).map_err(cannot("open the symmetric heap"))?;
+        }
         self.heap_extent.fetch_max(extent, Relaxed);
+        Ok(())
     }
 
     fn heap_addresses(&self) -> Range<usize> {

@@ -10,6 +10,15 @@ use std::ops::Range;
 use std::os::fd::AsFd;
 use std::sync::Arc;
 
+/// Where a symmetric byte is, in a form that is the same on every PE: its region, and its place there.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Offset(pub u64);
+
+impl Offset {
+    /// The start of the static data. The heap starts at 0.
+    pub const STATICS: Self = Self(1 << 55);
+}
+
 /// Memory that every PE has, and that every PE can reach.
 pub struct Region {
     file: Arc<SharedFile>,
@@ -19,6 +28,7 @@ pub struct Region {
     stride: usize,
     /// The address at which the program knows this PE's part.
     start: usize,
+    first_offset: Offset,
     me: Pe,
     pes: usize,
 }
@@ -39,12 +49,21 @@ impl Region {
             Alignment { offset: me.0 * stride, align },
         )?;
         let start = view.start() + me.0 * stride;
-        Ok(Self { file: file.clone(), offset, view, stride, start, me, pes })
+        Ok(Self {
+            file: file.clone(),
+            offset,
+            view,
+            stride,
+            start,
+            first_offset: Offset(0),
+            me,
+            pes,
+        })
     }
 
-    /// The same region, whose own part the program knows at `start`.
+    /// The same region as static data, whose own part the program knows at `start`.
     pub(super) fn known_at(self, start: usize) -> Self {
-        Self { start, ..self }
+        Self { start, first_offset: Offset::STATICS, ..self }
     }
 
     /// The address of this PE's part.
@@ -86,6 +105,16 @@ impl Region {
         self.view.bytes().part(self.file_offset(address) - self.offset, len).readable()
     }
 
+    /// Makes the first `len` bytes of every PE's part accessible, and no more.
+    pub(super) fn open(&self, len: usize) -> io::Result<()> {
+        let len = len.min(self.stride);
+        if len == 0 {
+            return self.view.protect(0..self.pes * self.stride, false);
+        }
+        (0..self.pes)
+            .try_for_each(|pe| self.view.protect(pe * self.stride..pe * self.stride + len, true))
+    }
+
     /// Has core dumps include these addresses of this PE's part.
     pub(super) fn dump(&self, addresses: Range<usize>) {
         let offset = self.file_offset(addresses.start) - self.offset;
@@ -120,6 +149,7 @@ impl Region {
         Span {
             local: address,
             first: self.first(address),
+            offset: Offset(self.first_offset.0 + (address - self.start) as u64),
             stride,
             len,
             me,
@@ -139,7 +169,16 @@ impl Region {
     pub(super) fn span_of_constant<A: Access>(&self, address: usize, len: usize) -> Span<'_, A> {
         assert!(!A::WRITES);
         let Self { me, pes, .. } = *self;
-        Span { local: address, first: address, stride: 0, len, me, pes, region: PhantomData }
+        Span {
+            local: address,
+            first: address,
+            offset: Offset(0),
+            stride: 0,
+            len,
+            me,
+            pes,
+            region: PhantomData,
+        }
     }
 }
 
@@ -148,6 +187,7 @@ impl Region {
 pub struct Span<'a, A> {
     local: usize,
     first: usize,
+    offset: Offset,
     stride: usize,
     len: usize,
     me: Pe,
@@ -163,6 +203,7 @@ impl<'a, A: Access> Span<'a, A> {
         Self {
             local,
             first: local,
+            offset: Offset(0),
             stride: 0,
             len,
             me: Pe(0),
@@ -177,8 +218,8 @@ impl<'a, A: Access> Span<'a, A> {
     /// The result is not used after `'a`.
     #[inline]
     pub unsafe fn unbound(self) -> Span<'static, A> {
-        let Self { local, first, stride, len, me, pes, .. } = self;
-        Span { local, first, stride, len, me, pes, region: PhantomData }
+        let Self { local, first, offset, stride, len, me, pes, .. } = self;
+        Span { local, first, offset, stride, len, me, pes, region: PhantomData }
     }
 
     /// The bytes on each PE.
@@ -191,6 +232,12 @@ impl<'a, A: Access> Span<'a, A> {
     #[inline]
     pub fn is_empty(&self) -> bool {
         self.len == 0
+    }
+
+    /// Where it starts.
+    #[inline]
+    pub fn offset(&self) -> Offset {
+        self.offset
     }
 
     /// The PEs that have it.
@@ -209,14 +256,15 @@ impl<'a, A: Access> Span<'a, A> {
     #[inline]
     pub fn part(&self, offset: usize, len: usize) -> Self {
         assert!(offset <= self.len && len <= self.len - offset);
-        Self { local: self.local + offset, first: self.first + offset, len, ..*self }
+        let (local, first) = (self.local + offset, self.first + offset);
+        Self { local, first, offset: Offset(self.offset.0 + offset as u64), len, ..*self }
     }
 
     /// The same object, for reading.
     #[inline]
     pub fn readable(&self) -> Span<'a, Read> {
-        let Self { local, first, stride, len, me, pes, .. } = *self;
-        Span { local, first, stride, len, me, pes, region: PhantomData }
+        let Self { local, first, offset, stride, len, me, pes, .. } = *self;
+        Span { local, first, offset, stride, len, me, pes, region: PhantomData }
     }
 
     /// The object on this PE, at the address that the program knows.

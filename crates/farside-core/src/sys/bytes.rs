@@ -101,6 +101,13 @@ impl<'a, A: Access> Bytes<'a, A> {
 }
 
 impl<'a> Bytes<'a, Read> {
+    /// The range, which is one aligned word, for loads.
+    pub fn as_atomic(self) -> &'a std::sync::atomic::AtomicU64 {
+        assert!(self.len == 8 && self.start.addr().is_multiple_of(8));
+        // SAFETY: the range is mapped for `'a`, and has an atomic's size and alignment.
+        unsafe { &*self.start.cast() }
+    }
+
     /// The memory of a private slice.
     #[inline(always)]
     pub fn of<T>(slice: &'a [T]) -> Self {

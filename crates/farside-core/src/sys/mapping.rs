@@ -82,6 +82,16 @@ impl Mapping {
         unsafe { Bytes::new(pointer(self.start).cast(), self.len) }
     }
 
+    /// Allows or forbids access to the pages at these offsets.
+    pub fn protect(&self, offsets: Range<usize>, allows: bool) -> io::Result<()> {
+        let protection = if allows { READ_WRITE } else { libc::PROT_NONE };
+        // SAFETY: it changes no contents, and a forbidden access is a crash and nothing worse.
+        let status = unsafe {
+            libc::mprotect(pointer(self.start + offsets.start), offsets.len(), protection)
+        };
+        Ok(nix::errno::Errno::result(status).map(drop)?)
+    }
+
     /// Has core dumps include the pages at these offsets.
     pub fn dump(&self, offsets: Range<usize>) {
         self.advise(offsets, libc::MADV_DODUMP);

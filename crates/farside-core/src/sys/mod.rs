@@ -12,6 +12,7 @@ pub mod executable;
 pub mod file;
 mod futex;
 pub mod mapping;
+mod patrol;
 pub mod reduce;
 pub mod roster;
 pub mod stdio;

@@ -21,6 +21,8 @@ struct Entry {
     agent_bell: Bell,
     /// 1 if it has started work and not come back to wait for it.
     neglected: AtomicU32,
+    /// 1 while it is in the first barrier of finalize.
+    finishing: AtomicU32,
     /// 0 until the PE has joined.
     process: AtomicU32,
     /// The PE counts as stalled until this time, in milliseconds of the node's monotonic clock.
@@ -117,6 +119,19 @@ impl Roster {
     /// Tells the others that this PE is getting nowhere. That holds for `period`.
     pub fn set_stalled(&self, period: Duration) {
         self.entries[self.me.0].stalled_until.store((now() + period).as_millis() as u64, Relaxed);
+    }
+
+    /// Says whether this PE is waiting for the others to finish.
+    pub fn set_finishing(&self, is_finishing: bool) {
+        self.entries[self.me.0].finishing.store(is_finishing.into(), Relaxed);
+    }
+
+    /// A PE that is waiting for the others to finish, if all are stalled.
+    pub fn finishing_while_all_stall(&self) -> Option<Pe> {
+        let now = now().as_millis() as u64;
+        let entries = &self.entries[..self.size];
+        let all_stall = entries.iter().all(|entry| entry.stalled_until.load(Relaxed) > now);
+        entries.iter().position(|entry| all_stall && entry.finishing.load(Relaxed) == 1).map(Pe)
     }
 
     /// A PE that is gone, if every PE that is not gone is stalled.

@@ -18,11 +18,13 @@ pub fn say(message: std::fmt::Arguments) {
 pub fn buffer_by_line() {
     let is_pipe = |stat: libc::stat| stat.st_mode & libc::S_IFMT == libc::S_IFIFO;
     if nix::sys::stat::fstat(std::io::stdout()).is_ok_and(is_pipe) {
-        // SAFETY: `stdout` is a valid stream, and the C library keeps its own buffer.
+        // SAFETY: `stdout` is a valid stream, and the buffer is never freed. Without a new one, a stream that has been
+        // used would not flush after `puts`.
         unsafe {
             if __fbufsize(stdout) != 1 {
                 libc::fflush(stdout);
-                libc::setvbuf(stdout, std::ptr::null_mut(), libc::_IOLBF, 0);
+                let buffer = vec![0; libc::BUFSIZ as usize].leak();
+                libc::setvbuf(stdout, buffer.as_mut_ptr(), libc::_IOLBF, buffer.len());
             }
         }
     }

@@ -1,8 +1,9 @@
 //! The one way to wait: spin, do the agent's work, yield, then sleep, and notice when the wait can never end.
 
 use super::bell::Bell;
+use super::patrol::Patrol;
 use super::roster::Roster;
-use crate::error::{Error, Result};
+use crate::error::Result;
 use crate::pe::Pe;
 use std::cell::Cell;
 use std::sync::atomic::{AtomicBool, AtomicU32, Ordering::Relaxed};
@@ -42,6 +43,8 @@ pub trait Wait {
 pub trait Chores: Send + Sync {
     /// Does what is ready, and returns whether anything was.
     fn attempt(&self) -> bool;
+    /// A count that changes when anyone does one.
+    fn moves(&self) -> u64;
 }
 
 /// Some microseconds: enough to cover a peer that is running.
@@ -142,10 +145,16 @@ impl Waiter {
         } else if failures - since < TIGHT {
             fresh()
         } else {
-            patrol.look(&self.roster, Awaited::Anyone)?;
+            self.look(&mut patrol, Awaited::Anyone)?;
             (patrol, failures)
         }));
         Ok(())
+    }
+
+    fn look(&self, patrol: &mut Patrol, awaited: Awaited) -> Result<()> {
+        let peer = if let Awaited::Peer(pe) = awaited { Some(pe) } else { None };
+        let moves = self.chores.get().and_then(Weak::upgrade).map_or(0, |chores| chores.moves());
+        patrol.look(&self.roster, peer, moves)
     }
 
     /// Waiters hold consecutive tickets, so each gets a bell to itself.
@@ -180,7 +189,7 @@ impl Waiter {
                 return Ok(());
             }
             if patrol.is_due() {
-                patrol.look(&self.roster, awaited)?;
+                self.look(&mut patrol, awaited)?;
             }
         }
     }
@@ -244,40 +253,4 @@ impl Wait for Waiter {
 /// grows slowly past a millisecond, so that the delays along a chain of waiters do not compound.
 fn nap(waited: Duration) -> Duration {
     (waited / 32).min(Duration::from_millis(1) + waited / 4096).min(Duration::from_millis(10))
-}
-
-/// Looks, during a long wait, for a PE whose end means that the wait has none.
-#[derive(Clone, Copy)]
-struct Patrol {
-    last: Instant,
-    alarms: u32,
-}
-
-impl Patrol {
-    const PERIOD: Duration = Duration::from_millis(100);
-    /// Alarms in a row that end the wait. The wait's condition is checked between them, so a write
-    /// made just before a PE's end is seen; and the launcher, which knows why it ended, speaks first.
-    const ALARMS: u32 = 4;
-
-    fn new() -> Self {
-        Self { last: Instant::now(), alarms: 0 }
-    }
-
-    fn is_due(&self) -> bool {
-        self.last.elapsed() >= Self::PERIOD
-    }
-
-    fn look(&mut self, roster: &Roster, awaited: Awaited) -> Result<()> {
-        self.last = Instant::now();
-        roster.set_stalled(Self::PERIOD * 5 / 2);
-        let gone = match awaited {
-            Awaited::Peer(pe) => roster.is_gone(pe).then_some(pe),
-            Awaited::Turn(_) | Awaited::Anyone => roster.gone_while_all_stall(),
-        };
-        self.alarms = gone.map_or(0, |_| self.alarms + 1);
-        match gone {
-            Some(pe) if self.alarms >= Self::ALARMS => Err(Error::PeerGone(pe)),
-            _ => Ok(()),
-        }
-    }
 }

@@ -118,6 +118,7 @@ impl Team {
 
     /// Starts a nonblocking call that [`Self::complete`] will wait for.
     pub fn entrust(&self, order: Order) {
+        self.lane().expect_orphan();
         self.entrusted.store(self.enqueue(order) + 1, Relaxed);
     }
 

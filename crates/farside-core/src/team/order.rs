@@ -1,6 +1,7 @@
 //! A collective call with its buffers, ready to be run later.
 
 use super::tag::{Kind, Tag};
+use crate::memory::Offset;
 use crate::memory::region::Span;
 use crate::schedule::{Call, PAYLOAD};
 use crate::sys::bytes::{Bytes, Read, Write};
@@ -45,13 +46,23 @@ pub struct Order {
     /// The buffer of a call by value, or where a collect leaves its total.
     pub(super) value: Option<Arc<Value>>,
     is_quiet: bool,
+    is_strict: bool,
 }
 
 impl Order {
     /// A call on these buffers.
     #[inline]
     pub fn new(call: Call, dest: Span<'static, Write>, source: Span<'static, Read>) -> Self {
-        Self { call, dest, source, spacing: None, operator: None, value: None, is_quiet: false }
+        Self {
+            call,
+            dest,
+            source,
+            spacing: None,
+            operator: None,
+            value: None,
+            is_quiet: false,
+            is_strict: false,
+        }
     }
 
     /// A sync.
@@ -107,16 +118,34 @@ impl Order {
         Self { spacing: Some(spacing), ..self }
     }
 
+    /// The same call, whose members also compare where their arrays are.
+    #[inline]
+    pub fn strict(self) -> Self {
+        Self { is_strict: true, ..self }
+    }
+
+    /// The bytes that this member brings.
+    pub fn bytes(&self) -> usize {
+        self.source.len()
+    }
+
     /// What members must agree on.
     #[inline]
     pub fn tag(&self) -> Tag {
-        match self.call {
+        let tag = match self.call {
             Call::Sync => Kind::Barrier.into(),
             Call::Broadcast { len, root } => Tag::new(Kind::Broadcast, len).from_root(root),
             Call::Reduce { len, reach, .. } => Tag::of_reduction(reach, len),
             Call::Fcollect { len } => Tag::new(Kind::Fcollect, len),
             Call::Collect { .. } => Kind::Collect.into(),
             Call::Alltoall { len } => Tag::new(Kind::Alltoall, len),
+        };
+        match self.call {
+            _ if !self.is_strict => tag,
+            Call::Broadcast { .. } | Call::Reduce { .. } => {
+                tag.on(self.dest.offset(), self.source.offset())
+            }
+            _ => tag.on(self.dest.offset(), Offset(0)),
         }
     }
 }

@@ -25,7 +25,7 @@ use crate::sys::waiter::{Awaited, Wait};
 
 /// The rounds of the largest team's barrier.
 const LEVELS: u64 = levels(if cfg!(loom) { 4 } else { MAX_PES }) as u64;
-const _: () = assert!(RING > 2 * LEVELS && LEVELS <= 4, "a tag has two bits for the level");
+const _: () = assert!(RING > 2 * LEVELS);
 
 /// One member's private state for one team. Its threads take turns, so relaxed accesses do.
 #[derive(Default)]
@@ -77,7 +77,7 @@ pub fn exchange<const N: usize>(
     let (size, rank) = (member.shape().size(), member.rank());
     let first = member.progress().posted.load(Relaxed) + 1;
     for level in 0..levels(size) {
-        let tag = tag.at_level(level);
+        let tag = tag.at_step(level);
         let round = post(member, tag, &value[..words])?;
         let own = *value;
         for (index, source) in sources(size, rank, level).enumerate() {

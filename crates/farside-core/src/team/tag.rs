@@ -1,5 +1,6 @@
 //! What a PE believes a collective call to be. Peers compare tags, to find programs out of step.
 
+use crate::memory::Offset;
 use crate::sys::reduce::Reach;
 use std::fmt;
 
@@ -43,18 +44,24 @@ const DESCRIPTIONS: [(&str, bool); Kind::LocalEnd as usize + 1] = [
     ("the end of a local phase", false),
 ];
 
-/// What all members of a team must agree on. From the lowest bit: a kind in 5 bits, a level in 2,
-/// `IN_PLAN`, a root in 16 bits, and a figure in 40.
+/// What all members of a team must agree on. From the lowest bit: a kind in 4 bits, a step in 5, two
+/// flags, a detail in 16, and a figure in 37.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Tag(pub(super) u64);
 
-const IN_PLAN: u64 = 1 << 7;
+const STEP: u32 = 4;
+const IN_PLAN: u64 = 1 << 9;
+/// The detail is not just a root: it has a digest of the arrays mixed in.
+const HAS_ARRAYS: u64 = 1 << 10;
+const DETAIL: u32 = 11;
+const FIGURE: u32 = 27;
+const _: () = assert!(DESCRIPTIONS.len() <= 1 << STEP);
 
 impl Tag {
     /// A call of this kind, with a figure such as its length in bytes.
     #[inline]
     pub fn new(kind: Kind, figure: usize) -> Self {
-        Self((figure as u64) << 24 | kind as u64)
+        Self((figure as u64) << FIGURE | kind as u64)
     }
 
     /// A reduction or a scan of `len` bytes.
@@ -76,14 +83,21 @@ impl Tag {
     /// The same call, from a root of this rank.
     #[inline]
     pub fn from_root(self, root: usize) -> Self {
-        Self(self.0 | u64::from((root as u16).wrapping_add(1)) << 8)
+        Self(self.0 ^ u64::from((root as u16).wrapping_add(1)) << DETAIL)
     }
 
-    /// The same call, at one level of an exchange. Without it, a member that is a level behind in
-    /// a like call would pass for one that has heard from its whole block.
+    /// The same call, on the arrays that start at these offsets.
     #[inline]
-    pub(super) fn at_level(self, level: usize) -> Self {
-        Self(self.0 | (level as u64) << 5)
+    pub fn on(self, Offset(dest): Offset, Offset(source): Offset) -> Self {
+        let digest = (dest ^ source.rotate_left(29)).wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 48;
+        Self((self.0 | HAS_ARRAYS) ^ digest << DETAIL)
+    }
+
+    /// The same call, in one of its rounds. Without it, a member that is a round behind in a like
+    /// call would pass for one that has heard from others.
+    #[inline]
+    pub(super) fn at_step(self, step: usize) -> Self {
+        Self(self.0 | (step as u64 % 32) << STEP)
     }
 }
 
@@ -96,16 +110,18 @@ impl From<Kind> for Tag {
 
 impl fmt::Display for Tag {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let (name, in_bytes) = DESCRIPTIONS.get(self.0 as usize & 31).unwrap_or(&("a call", false));
+        let (name, in_bytes) =
+            DESCRIPTIONS.get(self.0 as usize % (1 << STEP)).unwrap_or(&("a call", false));
         write!(f, "{}{name}", if self.0 & IN_PLAN != 0 { "the planning of " } else { "" })?;
-        match self.0 >> 24 {
+        match self.0 >> FIGURE {
             bytes if *in_bytes => write!(f, " of {bytes} bytes")?,
             0 => {}
             figure => write!(f, " (arguments {figure:#x})")?,
         }
-        match ((self.0 >> 8) as u16).checked_sub(1) {
-            Some(root) => write!(f, " from root {root}"),
-            None => Ok(()),
+        match (self.0 >> DETAIL) as u16 {
+            digest if self.0 & HAS_ARRAYS != 0 => write!(f, " (slices and root {digest:#x})"),
+            0 => Ok(()),
+            detail => write!(f, " from root {}", detail - 1),
         }
     }
 }

@@ -29,13 +29,16 @@ pub unsafe fn create(call: Call, team: TeamHandle, out: *mut PlanHandle) -> i32 
 }
 
 pub unsafe fn start(call: Call, plan: PlanHandle, runs: usize, out: *mut RequestHandle) -> i32 {
-    let request = edit::find(call, plan).map(|created| created.plan().start(runs));
-    let status = if request.is_some() { 0 } else { ERR_FAILED };
     // SAFETY: the C contract.
-    if let Some(out) = unsafe { out.as_mut() } {
-        *out = request.map_or(REQ_INVALID, |request| request::issue(call, Some(request)));
+    match (edit::find(call, plan), unsafe { out.as_mut() }) {
+        (Some(created), Some(out)) => *out = request::issue(call, Some(created.plan().start(runs))),
+        (Some(created), None) => created.plan().release(runs),
+        (None, out) => {
+            out.into_iter().for_each(|out| *out = REQ_INVALID);
+            return ERR_FAILED;
+        }
     }
-    status
+    0
 }
 
 pub fn cancel(call: Call, plan: PlanHandle) -> i32 {

@@ -6,7 +6,8 @@ fn send(_: impl Send) {}
 
 fn main() -> Result<()> {
     farside::run(|job| {
-        let (array, lock, team) = (job.array::<u8>(1)?, job.lock()?, job.world().split_2d(1)?.0);
+        let (array, lock, team) =
+            (job.array::<u8>(1)?, job.new_lock()?, job.world().split_2d(1)?.0);
         let (shared, _private) = (team.context()?, job.context().private()?);
         #[cfg(feature = "mistakes")]
         {

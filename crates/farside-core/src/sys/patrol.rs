@@ -1,0 +1,68 @@
+//! Looking, during a long wait, for a reason why it can have no end.
+
+use super::roster::Roster;
+use super::stdio::say;
+use crate::error::{Error, Result};
+use crate::pe::Pe;
+use std::time::{Duration, Instant};
+
+/// The state of one wait's patrol.
+#[derive(Clone, Copy)]
+pub struct Patrol {
+    last: Instant,
+    moves: u64,
+    alarms: u32,
+    doubts: u32,
+}
+
+impl Patrol {
+    /// The time between two looks.
+    pub const PERIOD: Duration = Duration::from_millis(100);
+    /// Alarms in a row that end the wait. The wait's condition is checked between them, so a write
+    /// made just before a PE's end is seen; and the launcher, which knows why it ended, speaks first.
+    const ALARMS: u32 = 4;
+    /// Looks in a row after which the user hears of a wait that only a signal handler could end.
+    const DOUBTS: u32 = 20;
+
+    pub fn new() -> Self {
+        Self { last: Instant::now(), moves: 0, alarms: 0, doubts: 0 }
+    }
+
+    pub fn is_due(&self) -> bool {
+        self.last.elapsed() >= Self::PERIOD
+    }
+
+    /// `peer` is the one PE that can end the wait, if there is one. `moves` counts background work.
+    pub fn look(&mut self, roster: &Roster, peer: Option<Pe>, moves: u64) -> Result<()> {
+        self.last = Instant::now();
+        let is_stalled = std::mem::replace(&mut self.moves, moves) == moves && !has_other_threads();
+        roster.set_stalled(if is_stalled { Self::PERIOD * 5 / 2 } else { Duration::ZERO });
+        let gone = match peer {
+            Some(pe) => roster.is_gone(pe).then_some(pe),
+            None => roster.gone_while_all_stall().filter(|_| is_stalled),
+        };
+        self.alarms = gone.map_or(0, |_| self.alarms + 1);
+        let finishing = roster.finishing_while_all_stall().filter(|_| peer.is_none());
+        self.doubts = finishing.map_or(0, |_| self.doubts.saturating_add(1));
+        if let Some(pe) = finishing.filter(|&pe| self.doubts == Self::DOUBTS && pe != roster.me()) {
+            say(format_args!(
+                "{}: still waiting, but {pe} is finalizing and every PE is waiting",
+                roster.me()
+            ));
+        }
+        match gone {
+            Some(pe) if self.alarms >= Self::ALARMS => Err(Error::PeerGone(pe)),
+            _ => Ok(()),
+        }
+    }
+}
+
+/// Whether the program has a second thread, which might yet write what this one waits for.
+fn has_other_threads() -> bool {
+    let is_the_programs = |task: &std::fs::DirEntry| {
+        let name = std::fs::read_to_string(task.path().join("comm")).unwrap_or_default();
+        !name.starts_with("farside-")
+    };
+    std::fs::read_dir("/proc/self/task")
+        .is_ok_and(|tasks| tasks.flatten().filter(is_the_programs).nth(1).is_some())
+}
