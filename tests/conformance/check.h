@@ -24,6 +24,9 @@ static inline void start_with(int level) {
     next = (me + 1) % pes, previous = (me + pes - 1) % pes;
 }
 
+/* Whether a PE is on this one's node. */
+static inline int is_near(int pe) { return shmem_team_translate_pe(SHMEM_TEAM_WORLD, pe, SHMEM_TEAM_SHARED) >= 0; }
+
 static inline void start(void) { start_with(SHMEM_THREAD_SINGLE); }
 
 static inline int finish(void) {

@@ -32,7 +32,11 @@ static void random_calls(void) {
         CHECK((blocks[slot] == NULL) == (len == 0));
         lens[slot] = len;
         shmem_sync_all();
-        if (len) memset(shmem_ptr(blocks[slot], next), fill, len);
+        if (len) {
+            void *bytes = is_near(next) ? shmem_ptr(blocks[slot], next) : malloc(len);
+            memset(bytes, fill, len);
+            if (!is_near(next)) shmem_putmem(blocks[slot], bytes, len, next), free(bytes);
+        }
         shmem_barrier_all();
     }
     for (int slot = 0; slot < SLOTS; slot++) shmem_free(blocks[slot]);

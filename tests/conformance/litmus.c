@@ -86,6 +86,10 @@ static void fence_orders_writes(void) {
 }
 
 static void fence_orders_stores(void) {
+    static int are_near;
+    are_near = is_near(1);
+    shmem_barrier_all();
+    if (!shmem_int_g(&are_near, 0)) return;
     MESSAGES(memcpy(shmem_ptr(data, 1), own, sizeof own); shmem_fence(); shmem_signal_set(flag, tick, 1))
 }
 
@@ -147,7 +151,8 @@ static void sync_publishes_stores(void) {
         fill();
         memcpy(data, own, sizeof own);
         shmem_team_sync(SHMEM_TEAM_WORLD);
-        check_fresh(shmem_ptr(data, next));
+        shmem_getmem(own, data, sizeof own, next);
+        check_fresh(own);
         shmem_sync_all();
     }
 }
@@ -190,9 +195,10 @@ static void wait_through_a_pointer(void) {
     static long in_statics;
     long *on_heap = shmem_calloc(1, sizeof *on_heap);
     shmem_long_atomic_set(on_heap, me + 1, me), shmem_long_atomic_set(&in_statics, me + 1, me);
-    shmem_long_wait_until(shmem_ptr(on_heap, next), SHMEM_CMP_EQ, next + 1);
-    shmem_long_wait_until(shmem_ptr(&in_statics, next), SHMEM_CMP_EQ, next + 1);
-    CHECK(shmem_long_test(shmem_ptr(on_heap, next), SHMEM_CMP_EQ, next + 1));
+    const int pe = is_near(next) ? next : me;
+    shmem_long_wait_until(shmem_ptr(on_heap, pe), SHMEM_CMP_EQ, pe + 1);
+    shmem_long_wait_until(shmem_ptr(&in_statics, pe), SHMEM_CMP_EQ, pe + 1);
+    CHECK(shmem_long_test(shmem_ptr(on_heap, pe), SHMEM_CMP_EQ, pe + 1));
     shmem_free(on_heap);
 }
 

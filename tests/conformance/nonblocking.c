@@ -134,7 +134,7 @@ static void a_barrier_completes_puts(void) {
     shmem_req_h r;
     for (int round = 1; round <= 50; round++) {
         shmem_int_p(&box, round, next);
-        CHECK(!(round % 2 ? shmemx_barrier_all_nb(&r) : shmemx_barrier_nb(SHMEM_TEAM_SHARED, &r)));
+        CHECK(!(round % 2 ? shmemx_barrier_all_nb(&r) : shmemx_barrier_nb(SHMEM_TEAM_WORLD, &r)));
         finish_ok(&r);
         CHECK(box == round && !shmemx_sync_all_nb(&r));
         finish_ok(&r);
@@ -229,7 +229,8 @@ int main(void) {
     source = shmem_malloc((MOST + 10000) * sizeof *source), dest = shmem_malloc((MOST + 10000) * sizeof *dest);
     shmem_team_t row, column;
     CHECK(!shmem_team_split_2d(SHMEM_TEAM_WORLD, 2, NULL, 0, &row, NULL, 0, &column));
-    CHECK(threads() == 1);
+    const int at_first = threads(), is_one_node = shmem_team_n_pes(SHMEM_TEAM_SHARED) == pes;
+    CHECK(at_first == 1 || !is_one_node);
 
     every_call(SHMEM_TEAM_WORLD);
     every_call(column);
@@ -238,7 +239,7 @@ int main(void) {
     it_runs_in_the_background();
     a_barrier_completes_puts();
     ten_thousand_in_flight();
-    memory_stays_flat(pes == 2 ? 1000000 : 5000);
+    memory_stays_flat(pes == 2 && is_one_node ? 1000000 : 5000);
     calls_of_other_kinds_come_in_between(column);
     CHECK(shmem_team_sync_nb(SHMEM_TEAM_INVALID, &requests[0]) != 0 && requests[0] == SHMEM_REQ_INVALID);
 
@@ -248,7 +249,7 @@ int main(void) {
         for (int i = 0; i < 300; i++) totals[i] = 1;
         for (int i = 0; i < 3; i++) shmemx_long_sum_reduce_nb(SHMEM_TEAM_WORLD, totals, totals, 300, NULL);
         shmem_finalize();
-        while (threads() > 1) usleep(100);
+        while (threads() > at_first) usleep(100);
         CHECK(totals[299] == pes * pes * pes);
         start();
     }

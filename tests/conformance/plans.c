@@ -43,12 +43,12 @@ static void plans_form_a_graph_that_runs_without_its_owners(void) {
 static void steps_wait_and_read_their_buffers_late(void) {
     static uint64_t go, done;
     static int box, twin;
-    int sent = 0, fetched = 0;
+    int sent = 0, fetched = 0, watched = shmem_team_n_pes(SHMEM_TEAM_SHARED) == pes ? next : me;
     twin = me;
     shmem_team_t backwards;
     OK(shmem_team_split_strided(SHMEM_TEAM_WORLD, pes - 1, -1, pes, NULL, 0, &backwards));
     shmemx_plan_t plan = new_plan(backwards);
-    OK(shmemx_plan_wait(plan, shmem_ptr(&go, next), 10, 5));
+    OK(shmemx_plan_wait(plan, shmem_ptr(&go, watched), 10, 5));
     OK(shmemx_plan_getmem(plan, &fetched, &twin, sizeof twin, pes - 1 - previous));
     OK(shmemx_plan_put(plan, &box, &sent, 1, pes - 1 - next));
     OK(shmemx_plan_fence(plan));
@@ -58,11 +58,11 @@ static void steps_wait_and_read_their_buffers_late(void) {
     for (int run = 0; run < 30; run++) {
         shmem_req_h request;
         OK(shmemx_plan_start(plan, 1, &request));
-        shmem_signal_set(&go, 9 + 5 * run, next);
+        shmem_signal_set(&go, 9 + 5 * run, watched);
         CHECK(shmem_req_test(&request) == SHMEMX_PENDING && done == (uint64_t)run);
         shmem_barrier_all();
         sent = 100 * run + me;
-        shmem_signal_add(&go, 1, next);
+        shmem_signal_add(&go, 1, watched);
         shmem_signal_wait_until(&done, SHMEM_CMP_EQ, run + 1);
         CHECK(box == 100 * run + previous && shmem_req_wait(&request) == 0 && fetched == previous);
     }

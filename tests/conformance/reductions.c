@@ -83,7 +83,8 @@ static void every_pe_gets_the_same_bits(void) {
     shmem_team_sync(team);
     shmem_double_sum_reduce(team, dest, source, count);
     shmem_team_sync(team);
-    CHECK(!memcmp(dest, shmem_team_ptr(team, dest, 0), count * sizeof *dest));
+    shmem_double_get(source, dest, count, shmem_team_translate_pe(team, 0, SHMEM_TEAM_WORLD));
+    CHECK(!memcmp(dest, source, count * sizeof *dest));
     shmem_team_sync(team);
 }
 

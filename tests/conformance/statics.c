@@ -55,11 +55,12 @@ int main(void) {
 
     long on_stack = 0, *private = malloc(8);
     *private = 0;
-    CHECK(shmem_ptr(in_data, me) == in_data && *(long *)shmem_ptr(in_data + 1, next) == me);
+    CHECK(shmem_ptr(in_data, me) == in_data && (!is_near(next) || *(long *)shmem_ptr(in_data + 1, next) == me));
     CHECK(shmem_addr_accessible(huge, next) && !shmem_addr_accessible(huge, pes));
     CHECK(!shmem_addr_accessible(&on_stack, next) && !shmem_ptr(private, next) && !shmem_ptr(NULL, next));
     free(private);
     forks();
-    CHECK(resident_bytes() - before < 4 << 20);
+    /* UCX takes some too. */
+    CHECK(resident_bytes() - before < (shmem_team_n_pes(SHMEM_TEAM_SHARED) == pes ? 4 : 64) << 20);
     return finish();
 }

@@ -27,7 +27,7 @@ static void split_randomly(shmem_team_t parent, const int *members, int size, in
         static int anchor;
         for (int i = 0; i < count; i++) {
             CHECK(shmem_team_translate_pe(team, i, SHMEM_TEAM_WORLD) == list[i]);
-            CHECK(shmem_team_translate_pe(SHMEM_TEAM_SHARED, list[i], team) == i);
+            CHECK(shmem_team_translate_pe(SHMEM_TEAM_WORLD, list[i], team) == i);
             CHECK(shmem_team_ptr(team, &anchor, i) == shmem_ptr(&anchor, list[i]));
         }
         CHECK(shmem_team_translate_pe(team, count, SHMEM_TEAM_WORLD) == -1 && sum_of(team, me) == total);
@@ -112,7 +112,14 @@ int main(void) {
     start();
     int world[pes];
     for (int pe = 0; pe < pes; pe++) world[pe] = pe;
-    CHECK(shmem_team_n_pes(SHMEMX_TEAM_NODE) == pes && sum_of(SHMEM_TEAM_SHARED, 1) == pes);
+    const char *nodes = getenv("FARSIDE_VIRTUAL_NODES");
+    int near = 0;
+    for (int pe = 0; pe < pes; pe++) {
+        CHECK(is_near(pe) == (!nodes || pe * atoi(nodes) / pes == me * atoi(nodes) / pes));
+        CHECK(is_near(pe) == (shmem_ptr(&me, pe) != NULL) && shmem_addr_accessible(&me, pe));
+        near += is_near(pe);
+    }
+    CHECK(shmem_team_n_pes(SHMEMX_TEAM_NODE) == near && sum_of(SHMEM_TEAM_SHARED, 1) == near);
     for (int round = 0; round < 200; round++) split_randomly(SHMEM_TEAM_WORLD, world, pes, 2);
     grids();
     refusals();

@@ -1,11 +1,21 @@
 //! The programs in `conformance/`, which check the library's results.
 
-use farside_tests::{Program, run, source};
+use farside_tests::{Program, oshrun, run, source};
 
-fn passes(file: &str, flags: &[&str], sizes: &[usize]) {
+fn passes(file: &str, flags: &[&str], sizes: &[usize]) -> Program {
     let program = Program::build(file, flags);
     for &pes in sizes {
         assert_eq!(program.run(pes, &[]).succeeds().out, "passed\n");
+    }
+    program
+}
+
+/// With every PE a node, and with two nodes of two.
+fn passes_across_nodes(program: &Program) {
+    for (pes, nodes) in [(3, "3"), (4, "2")] {
+        let mut command = oshrun(pes);
+        command.args(["--virtual-nodes", nodes]).arg(&program.path);
+        assert_eq!(run(&mut command).succeeds().out, "passed\n");
     }
 }
 
@@ -14,7 +24,8 @@ macro_rules! programs {
     ($($name:ident $flags:expr),*) => {$(
         #[test]
         fn $name() {
-            passes(concat!("conformance/", stringify!($name), ".c"), &$flags, &[1, 2, 3, 4, 11]);
+            let file = concat!("conformance/", stringify!($name), ".c");
+            passes_across_nodes(&passes(file, &$flags, &[1, 2, 3, 4, 11]));
         }
     )*};
 }
@@ -28,7 +39,11 @@ programs!(
 #[test]
 fn the_inline_forms_give_the_same_results() {
     for (name, level) in [("rma", "-Og"), ("atomics", "-Og"), ("litmus", "-O3"), ("setup", "-O2")] {
-        passes(&format!("conformance/{name}.c"), &["--inline", level], &[2, 3]);
+        passes_across_nodes(&passes(
+            &format!("conformance/{name}.c"),
+            &["--inline", level],
+            &[2, 3],
+        ));
     }
 }
 
@@ -44,7 +59,7 @@ fn static_data_is_symmetric_however_the_program_is_linked() {
         vec!["--inline", "-no-pie"],
     ];
     ways.extend(cfg!(target_arch = "x86_64").then(|| vec!["-mcmodel=medium"]));
-    ways.iter().for_each(|flags| passes("conformance/statics.c", flags, &[3]));
+    ways.iter().for_each(|flags| _ = passes("conformance/statics.c", flags, &[3]));
 }
 
 #[test]

@@ -94,7 +94,11 @@ fn each_misuse_is_rejected_by_the_compiler() {
 #[test]
 fn every_row_of_the_benchmark_runs_and_moves_the_right_data() {
     let outcome = run(&mut cargo("xtask bench --rounds 1")).succeeds();
-    assert!(outcome.out.starts_with("| Row | C | C inline | Rust | floor |"), "{}", outcome.out);
+    assert!(
+        outcome.out.starts_with("| Row | C, ns | C inline / floor | Rust / C | C / floor |"),
+        "{}",
+        outcome.out
+    );
     assert_eq!(outcome.out.lines().filter(|line| line.contains("|  |")).count(), 2);
     let outcome = run(&mut cargo("xtask bench --rounds 1 --suite nonblocking")).succeeds();
     assert!(outcome.out.contains("| `reduce_1m_nb` | ") && !outcome.out.contains("|  |"));

@@ -25,6 +25,9 @@ pub struct Options {
     /// The number of PEs
     #[arg(short = 'n', value_name = "N", default_value_t = 2)]
     pes: usize,
+    /// Split them into this many virtual nodes, and leave the floor out
+    #[arg(long, value_name = "K")]
+    virtual_nodes: Option<usize>,
     /// How often to run each library; a figure is the median
     #[arg(long, value_name = "N", default_value_t = 7)]
     rounds: usize,
@@ -68,29 +71,32 @@ impl Column {
         Ok(String::from_utf8_lossy(&output.stdout).into())
     }
 
-    fn measure(&mut self, pes: usize, rows: &[String]) -> Result<()> {
-        let rows = rows.iter().map(String::as_str).filter(|row| !self.lacks.contains(row));
-        let (launch, timed): (Vec<_>, Vec<_>) = rows.partition(|&row| row == "launch");
-        if !timed.is_empty() {
-            let parse = |line: &str| {
-                let (row, time) = line.split_once(' ')?;
-                Some((row.into(), time.parse().ok()?))
-            };
-            self.times.extend(self.run(pes, &timed)?.lines().filter_map(parse));
+    fn measure(&mut self, pes: usize, row: &str) -> Result<()> {
+        if self.lacks.contains(&row) {
+            return Ok(());
         }
-        if !launch.is_empty() {
-            let start = Instant::now();
-            self.run(pes, &[])?;
-            self.times.push(("launch".into(), start.elapsed().as_nanos() as f64));
-        }
+        let start = Instant::now();
+        let time = if row == "launch" {
+            self.run(pes, &[]).map(|_| start.elapsed().as_nanos() as f64)?
+        } else {
+            let output = self.run(pes, &[row])?;
+            let time = output.lines().find_map(|line| line.strip_prefix(row)?.trim().parse().ok());
+            time.with_context(|| format!("{} gave no time for {row}", self.name))?
+        };
+        self.times.push((row.into(), time));
         Ok(())
     }
 
-    fn median(&self, row: &str) -> Option<f64> {
-        let mut times: Vec<f64> = self.times.iter().filter(|t| t.0 == row).map(|t| t.1).collect();
-        times.sort_by(f64::total_cmp);
-        times.get(times.len() / 2).copied()
+    /// A row's time in each round.
+    fn times(&self, row: &str) -> impl Iterator<Item = f64> {
+        self.times.iter().filter(move |(name, _)| name == row).map(|&(_, time)| time)
     }
+}
+
+fn median(figures: impl Iterator<Item = f64>) -> Option<f64> {
+    let mut figures: Vec<_> = figures.collect();
+    figures.sort_by(f64::total_cmp);
+    figures.get(figures.len() / 2).copied()
 }
 
 /// Measures, and prints a table in Markdown.
@@ -104,7 +110,10 @@ pub fn bench(options: &Options) -> Result<()> {
     let scratch = tempfile::tempdir()?;
     let mut columns = build(options, &source, scratch.path())?;
     for _ in 0..options.rounds {
-        columns.iter_mut().try_for_each(|column| column.measure(options.pes, &rows))?;
+        // Row by row, so that the times of one ratio are taken close together.
+        for row in &rows {
+            columns.iter_mut().try_for_each(|column| column.measure(options.pes, row))?;
+        }
     }
     print(&columns, &rows);
     Ok(())
@@ -141,13 +150,16 @@ fn build(options: &Options, source: &Path, scratch: &Path) -> Result<Vec<Column>
         Ok(Column::new(name, launcher, &program))
     };
     let (oshcc, pes) = (vec![bin.join("oshcc").into()], words(&format!("-n {}", options.pes))?);
-    let oshrun = [vec![bin.join("oshrun").into()], pes.clone()].concat();
+    let nodes = words(&format!("--virtual-nodes {}", options.virtual_nodes.unwrap_or(1)))?;
+    let oshrun = [vec![bin.join("oshrun").into()], pes.clone(), nodes].concat();
 
     let mut columns = vec![compile("C", &[oshcc.clone(), words("-O2")?].concat(), &oshrun)?];
     if options.suite == Suite::Yardstick {
         columns.push(compile("C inline", &[oshcc, words("-O2 --inline")?].concat(), &oshrun)?);
         let rust = Column::new("Rust", &oshrun, &run::build(&source.with_extension("rs"))?);
         columns.push(Column { lacks: &["p_static"], ..rust });
+    }
+    if options.suite == Suite::Yardstick && options.virtual_nodes.is_none() {
         let floor = [words("cc -O3 -march=native -I")?, vec![root().join("benches/floor").into()]];
         let lacks = &["p_static", "launch", "bcast_8"][..if options.pes > 2 { 3 } else { 2 }];
         columns.push(Column { lacks, ..compile("floor", &floor.concat(), &[])? });
@@ -159,18 +171,28 @@ fn build(options: &Options, source: &Path, scratch: &Path) -> Result<Vec<Column>
     Ok(columns)
 }
 
-/// Each time is in nanoseconds, followed by its ratio to the floor.
+/// Prints the C library's time in nanoseconds, and then ratios, each the median of the rounds' ratios.
 fn print(columns: &[Column], rows: &[String]) {
-    let names: Vec<_> = columns.iter().map(|column| column.name.as_str()).collect();
-    println!("| Row | {} |\n|---|{}", names.join(" | "), "--:|".repeat(columns.len()));
+    let (c, floor) = (&columns[0], columns.iter().find(|column| column.name == "floor"));
+    let ratios = columns[1..].iter().map(|column| match column.name.as_str() {
+        "C inline" => (column, floor.unwrap_or(c)),
+        "Rust" => (column, c),
+        _ => (c, column),
+    });
+    let names = ratios.clone().map(|(top, bottom)| format!(" {} / {} |", top.name, bottom.name));
+    println!("| Row | C, ns |{}\n|---|{}", names.collect::<String>(), "--:|".repeat(columns.len()));
     for row in rows {
-        let base = columns.iter().find(|column| column.name == "floor").and_then(|c| c.median(row));
-        let cell = |column: &Column| {
-            let Some(time) = column.median(row) else { return String::new() };
-            let digits = if time < 10.0 { 2 } else { usize::from(time < 100.0) };
-            let ratio = base.filter(|_| column.name != "floor").map(|base| time / base);
-            format!("{time:.digits$}{}", ratio.map_or(String::new(), |r| format!(" ({r:.2})")))
+        let text = |figure: Option<f64>| {
+            figure.map_or(String::new(), |figure| {
+                let digits = [0.1, 10.0, 100.0].iter().filter(|&&limit| figure < limit).count();
+                format!("{figure:.digits$}")
+            })
         };
-        println!("| `{row}` | {} |", columns.iter().map(cell).collect::<Vec<_>>().join(" | "));
+        let ratio = |(top, bottom): (&Column, &Column)| {
+            median(top.times(row).zip(bottom.times(row)).map(|(a, b)| a / b))
+        };
+        let cells: Vec<_> =
+            [median(c.times(row))].into_iter().chain(ratios.clone().map(ratio)).map(text).collect();
+        println!("| `{row}` | {} |", cells.join(" | "));
     }
 }

@@ -3,17 +3,25 @@
 use crate::command::{cargo, succeed};
 use crate::{install, target};
 use anyhow::{Context, Result};
-use std::process::{Command, Stdio};
+use std::process::Command;
 
-/// The programs that the tests run, and the Debian package of each.
-const TOOLS: [(&str, &str); 7] = [
-    ("cc", "gcc"),
-    ("c++", "g++"),
-    ("clang", "clang"),
-    ("objcopy", "binutils"),
-    ("make", "make"),
-    ("cmake", "cmake"),
-    ("pkg-config", "pkg-config"),
+/// A command that succeeds if something that the tests need is there, and its Debian package.
+const NEEDS: [(&str, &str); 15] = [
+    ("cc --version", "gcc"),
+    ("c++ --version", "g++"),
+    ("clang --version", "clang"),
+    ("objcopy --version", "binutils"),
+    ("make --version", "make"),
+    ("cmake --version", "cmake"),
+    ("pkg-config --version", "pkg-config"),
+    ("pkg-config ucx", "libucx-dev"),
+    ("pkg-config pmix", "libpmix-dev"),
+    ("pkg-config mpich", "libmpich-dev"),
+    ("pkg-config ompi", "libopenmpi-dev"),
+    ("mpiexec.hydra --version", "mpich"),
+    ("orterun --version", "openmpi-bin"),
+    ("ip -V", "iproute2"),
+    ("pgrep -V", "procps"),
 ];
 
 /// Installs what is missing, then lints and tests.
@@ -24,6 +32,8 @@ pub fn test() -> Result<()> {
     succeed(cargo("doc --locked --workspace --lib --no-deps").env("RUSTDOCFLAGS", "-D warnings"))?;
     install::stage()?;
     succeed(&mut cargo("test --locked --workspace"))?;
+    // The Rust API's tests again, with the network between their PEs.
+    succeed(cargo("test --locked --workspace --test background --test channels --test collectives --test failures --test memory").env("FARSIDE_VIRTUAL_NODES", "2"))?;
     for words in [
         "clippy --locked -p farside-core --all-targets -- -D warnings",
         "test --locked --release -p farside-core --lib models",
@@ -39,9 +49,9 @@ pub fn test() -> Result<()> {
 
 fn install_tools() -> Result<()> {
     let is_missing =
-        |tool| Command::new(tool).arg("--version").stdout(Stdio::null()).status().is_err();
+        |probe| !Command::new("sh").args(["-c", probe]).output().is_ok_and(|o| o.status.success());
     let packages: Vec<_> =
-        TOOLS.iter().filter(|tool| is_missing(tool.0)).map(|tool| tool.1).collect();
+        NEEDS.iter().filter(|need| is_missing(need.0)).map(|need| need.1).collect();
     if packages.is_empty() {
         return Ok(());
     }

@@ -7,6 +7,7 @@ use farside_core::limits::{MAX_CONTEXTS, MAX_PES, MAX_TEAMS};
 use farside_core::sys::capacity::{address_space_left, available_memory, total_memory};
 use farside_core::sys::file::SharedFile;
 use farside_core::sys::reduce::Vectors;
+use farside_core::sys::ucx;
 use std::io::Write;
 
 /// Prints the report. The status is 1 if a job could not start.
@@ -26,8 +27,12 @@ pub fn main() -> Result<u8> {
         ("C++ compiler", compile::CXX.compiler()?.join(" ")),
         (
             "Transport",
-            shared
-                .map_or_else(|e| format!("none: {e}"), |_| "shared memory, on one machine".into()),
+            shared.map_or_else(|e| format!("none: {e}"), |_| "shared memory, within a node".into()),
+        ),
+        (
+            "Between nodes",
+            ucx::version()
+                .map_or_else(|e| format!("none: {e}"), |version| format!("UCX {version}")),
         ),
         ("CPUs", format!("{cpus}, on {} cores; oshrun binds up to {cpus} PEs", cores.len())),
         ("Reductions", format!("{} instructions", Vectors::detect().name())),
@@ -44,7 +49,12 @@ pub fn main() -> Result<u8> {
                 Err(error) => error.to_string(),
             },
         ),
-        ("Limits", format!("{MAX_PES} PEs; {MAX_TEAMS} teams and {MAX_CONTEXTS} contexts on each")),
+        (
+            "Limits",
+            format!(
+                "{MAX_PES} PEs on a node; {MAX_TEAMS} teams and {MAX_CONTEXTS} contexts on each"
+            ),
+        ),
     ];
     let mut out = std::io::stdout().lock();
     for (name, value) in rows {

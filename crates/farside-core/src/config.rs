@@ -2,6 +2,7 @@
 
 use crate::error::{Error, Result};
 use std::fmt::Write;
+use std::time::Duration;
 
 /// An environment variable that the library reads.
 pub struct Variable {
@@ -34,8 +35,22 @@ const DEBUG: Variable = Variable {
     meaning: "if set, print each PE's memory layout, and why a routine returned a failure",
 };
 
+/// What `oshrun --virtual-nodes` sets.
+pub const VIRTUAL_NODES: Variable = Variable {
+    name: "FARSIDE_VIRTUAL_NODES",
+    alias: "FARSIDE_VIRTUAL_NODES",
+    meaning: "split one machine's PEs into this many nodes, which talk through UCX on loopback",
+};
+/// What `oshrun --network-timeout` sets.
+pub const NETWORK_TIMEOUT: Variable = Variable {
+    name: "FARSIDE_NETWORK_TIMEOUT",
+    alias: "FARSIDE_NETWORK_TIMEOUT",
+    meaning: "seconds that a PE on another node may be silent before the job ends; 30, or 0 for ever",
+};
+
 /// Every variable.
-pub const VARIABLES: [Variable; 4] = [SYMMETRIC_SIZE, VERSION, INFO, DEBUG];
+pub const VARIABLES: [Variable; 6] =
+    [SYMMETRIC_SIZE, VERSION, INFO, DEBUG, VIRTUAL_NODES, NETWORK_TIMEOUT];
 
 impl Variable {
     /// The name under which it is set, and its value.
@@ -47,7 +62,7 @@ impl Variable {
 }
 
 /// The settings of one engine.
-#[derive(Clone, Copy, Debug, Default)]
+#[derive(Clone, Copy, Debug)]
 pub struct Config {
     /// The heap's size, if the user fixed one.
     pub heap_size: Option<usize>,
@@ -57,6 +72,10 @@ pub struct Config {
     pub info: bool,
     /// Print debugging messages.
     pub debug: bool,
+    /// How many nodes to make of one machine.
+    pub virtual_nodes: Option<usize>,
+    /// How long a PE on another node may be silent, unless that is for ever.
+    pub timeout: Option<Duration>,
 }
 
 impl Config {
@@ -66,7 +85,17 @@ impl Config {
             let expected = "a size; give a number of bytes, or one like 512M or 1.5G";
             parse_size(&value).ok_or(Error::BadVariable { name, value, expected })
         });
+        let timeout = NETWORK_TIMEOUT.read().map(|(name, value)| {
+            parse_seconds(&value).ok_or(Error::BadVariable {
+                name,
+                value,
+                expected: "a number of seconds",
+            })
+        });
         Ok(Self {
+            virtual_nodes: number(VIRTUAL_NODES.name)?,
+            timeout: Some(timeout.transpose()?.unwrap_or(Duration::from_secs(30)))
+                .filter(|time| !time.is_zero()),
             heap_size: heap_size.transpose()?,
             version: VERSION.read().is_some(),
             info: INFO.read().is_some(),
@@ -82,6 +111,19 @@ pub fn describe() -> String {
         let _ = writeln!(text, "  {} ({value})\n      {}", variable.name, variable.meaning);
         text
     })
+}
+
+/// The value of a variable that holds a count, if it is set.
+pub(crate) fn number(name: &'static str) -> Result<Option<usize>> {
+    let Ok(value) = std::env::var(name) else { return Ok(None) };
+    let number = value.trim().parse();
+    number.map(Some).map_err(|_| Error::BadVariable { name, value, expected: "a number" })
+}
+
+/// A number of seconds, which may end in `s`.
+pub fn parse_seconds(text: &str) -> Option<Duration> {
+    let seconds: f64 = text.trim().trim_end_matches(['s', 'S']).trim().parse().ok()?;
+    Duration::try_from_secs_f64(seconds).ok().filter(|_| seconds < 1e9)
 }
 
 /// A number, then perhaps k, m, g or t. The standard ignores what follows that letter.

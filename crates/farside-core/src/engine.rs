@@ -8,24 +8,30 @@ use crate::heap::{Heap, Layout, Ledger, Released};
 use crate::memory::Memory;
 use crate::memory::region::Region;
 use crate::memory::statics::{Statics, hull};
-use crate::pe::Pe;
+use crate::pe::{Home, Pe};
 use crate::sys::capacity::{address_space_left, total_memory};
 use crate::sys::executable;
 use crate::sys::file::SharedFile;
 use crate::sys::mapping::HUGE_PAGE;
+use crate::sys::roster::Roster;
 use crate::sys::waiter::{Chores, Waiter};
 use crate::team::Team;
-use crate::team::node::{self, Node};
+use crate::team::node::{self, Node, Uplink};
 use crate::team::rounds::Member;
 use crate::team::tag::{Kind, Tag};
+use crate::transport::net::{Fatal, Network, Stage};
 use std::sync::{Arc, Mutex, PoisonError};
+use std::time::Duration;
+
+/// How long a PE waits for its last messages to arrive.
+const DELIVERY: Duration = Duration::from_secs(30);
 
 /// Everything that one PE has. It is a value: a process can hold several.
 pub struct Engine {
     /// The settings that it started with.
     pub config: Config,
     /// The symmetric regions.
-    pub memory: Memory,
+    pub memory: Arc<Memory>,
     /// The heap's layout.
     pub layout: Layout,
     /// The team of all PEs.
@@ -34,24 +40,38 @@ pub struct Engine {
     pub shared: Team,
     /// What runs its plans and nonblocking collectives.
     pub agent: Arc<Agent>,
+    /// Its connections, if the job has several nodes.
+    pub network: Option<Arc<Network>>,
+    waiter: Arc<Waiter>,
     ledger: Mutex<Ledger>,
     /// The blocks that this PE has finished with, and that its peers may not have.
     pub released: Released,
 }
 
 impl Engine {
-    /// Starts the engine. All PEs call it together.
-    pub fn start(Seat { me, size, file }: Seat, config: Config) -> Result<Self> {
+    /// Starts the engine. All PEs call it together. A failure of the network is `fatal`.
+    pub fn start(
+        Seat { home, machine_pes, file, network }: Seat,
+        config: Config,
+        fatal: Fatal,
+    ) -> Result<Self> {
         let file = Arc::new(file);
-        let node = Arc::new(Node::join(&file, me, size)?);
-        let world = Team::predefined(&node, node::WORLD);
-        let statics = map_statics(&file, &world)?;
-        let agent = node.agent.clone();
-        agent.waiter.count_cpus();
-        let (heap, layout) = map_heap(&file, &world, config.heap_size)?;
-        let (memory, shared) = (Memory::new(heap, statics), Team::predefined(&node, node::SHARED));
-        let (ledger, released) = (Ledger::new(layout).into(), Released::default());
-        Ok(Self { config, memory, layout, world, shared, agent, ledger, released })
+        let waiter = Arc::new(Waiter::new(Roster::join(file.clone(), home)?));
+        let start = |(worker, cluster)| {
+            Network::start(worker, (home, cluster), &waiter, config.timeout, fatal)
+        };
+        let network = network.map(start).transpose()?;
+        let node = Arc::new(Node::join(&file, waiter.clone(), network.clone().map(Uplink::new))?);
+        let world = Team::predefined(&node, home.world(), node::WORLD);
+        let shared = Team::predefined(&node, home.node(), node::SHARED);
+        let statics = map_statics(&file, &world, home)?;
+        waiter.count_cpus(machine_pes);
+        let (heap, layout) = map_heap(&file, &world, home, config.heap_size)?;
+        let memory = Arc::new(Memory::new(heap, statics));
+        network.iter().for_each(|network| network.offer(&memory));
+        let ledger = Ledger::new(layout, machine_pes, network.is_some()).into();
+        let (agent, released) = (node.agent.clone(), Released::default());
+        Ok(Self { config, memory, layout, world, shared, agent, network, waiter, ledger, released })
     }
 
     /// This PE.
@@ -63,7 +83,7 @@ impl Engine {
     /// This PE's waiter.
     #[inline]
     pub fn waiter(&self) -> &Waiter {
-        &self.agent.waiter
+        &self.waiter
     }
 
     /// The heap, for one collective call on the world team.
@@ -75,6 +95,7 @@ impl Engine {
     /// A barrier, after which nonblocking calls that have failed no longer make later ones fail.
     pub fn renew(&self) -> Result<()> {
         let tag = Tag::new(Kind::Init, 1);
+        self.world.quiet_all();
         if self.world.extremes(tag, self.agent.is_busy().into())? == [0, 0] {
             [&self.world, &self.shared].into_iter().for_each(Team::reset_lane);
         }
@@ -92,6 +113,7 @@ impl Engine {
     /// Brings the engine back to its start: no thread, nothing pending, and an empty heap. All PEs call
     /// it together. Returns how many of this PE's collective calls could never have finished.
     pub fn wind_down(&self) -> Result<u64> {
+        self.world.quiet_all();
         // Until every PE is here, one may be counting on this PE's plans.
         let [_, is_busy] =
             self.finishing(|| self.world.extremes(Kind::Finalize, self.agent.is_busy().into()))?;
@@ -99,6 +121,13 @@ impl Engine {
         let unfinished = if is_busy == 1 { self.settle()? } else { 0 };
         [&self.world, &self.shared].into_iter().for_each(Team::reset_lane);
         self.heap().clear();
+        if let Some(network) = &self.network {
+            // A PE may exit once it is past this barrier, so all must expect that before they enter.
+            network.enter(Stage::Leaving);
+            self.world.sync(Kind::Finalize)?;
+            network.deliver(DELIVERY);
+            network.enter(Stage::Resting);
+        }
         Ok(unfinished)
     }
 
@@ -108,6 +137,7 @@ impl Engine {
         let mut before = None;
         loop {
             self.agent.attempt();
+            self.network.iter().for_each(|network| network.deliver(DELIVERY));
             let moves = Some(self.agent.moves());
             let has_moved = std::mem::replace(&mut before, moves) != moves;
             if self.world.extremes(Kind::Finalize, has_moved.into())? == [0, 0] {
@@ -120,14 +150,17 @@ impl Engine {
 }
 
 /// Different programs have no symmetric variables, so they get no region for them.
-fn map_statics(file: &Arc<SharedFile>, world: &Team) -> Result<Option<Statics>> {
+fn map_statics(file: &Arc<SharedFile>, world: &Team, home: Home) -> Result<Option<Statics>> {
     let segments = executable::segments();
-    let (bytes, pes) = (hull(&segments).len(), world.shape().size());
+    let (bytes, pes) = (hull(&segments).len(), home.node().size());
     if world.extremes(Kind::Init, bytes)? != [bytes; 2] {
         return Ok(None);
     }
-    let region = Region::map(file, Pe(world.rank()), pes, bytes, 1)
-        .map_err(|_| Error::NoAddressSpace { what: "the static data", bytes, pes })?;
+    let region = Region::map(file, home, bytes, 1).map_err(|_| Error::NoAddressSpace {
+        what: "the static data",
+        bytes,
+        pes,
+    })?;
     Ok(Some(Statics::new(region, segments)))
 }
 
@@ -136,10 +169,11 @@ fn map_statics(file: &Arc<SharedFile>, world: &Team) -> Result<Option<Statics>> 
 fn map_heap(
     file: &Arc<SharedFile>,
     world: &Team,
+    home: Home,
     asked: Option<usize>,
 ) -> Result<(Region, Layout)> {
     const SMALLEST: usize = 2 << 20;
-    let pes = world.shape().size();
+    let pes = home.node().size();
     let asked = world.extremes(Kind::Init, asked.map_or(0, |size| size + 1))?[1].checked_sub(1);
     // Half of a limited address space is left for the program, and a quarter of an unlimited one
     // is enough for any job.
@@ -152,7 +186,7 @@ fn map_heap(
     };
     loop {
         let (layout, end) = (Layout::new(size), file.end());
-        let region = Region::map(file, Pe(world.rank()), pes, layout.stride(), layout.align);
+        let region = Region::map(file, home, layout.stride(), layout.align);
         let [all_mapped, _] = world.extremes(Kind::Init, region.is_ok().into())?;
         match region {
             Ok(region) if all_mapped == 1 => return Ok((region, layout)),

@@ -16,7 +16,7 @@ pub enum Error {
     BadVariable { name: &'static str, value: String, expected: &'static str },
     #[error("{0}")]
     Launcher(String),
-    #[error("a job of {0} PEs is past the limit of {MAX_PES} on one machine")]
+    #[error("{0} PEs are past the limit of {MAX_PES} on one node")]
     TooManyPes(usize),
     #[error("cannot {action}: {source}")]
     System { action: &'static str, source: io::Error },
@@ -25,6 +25,20 @@ pub enum Error {
          raise `ulimit -v` and `ulimit -f`, or ask for less"
     )]
     NoAddressSpace { what: &'static str, bytes: usize, pes: usize },
+    #[error("{need}; install {packages} ({cause})")]
+    MissingLibrary { need: &'static str, packages: &'static str, cause: String },
+    #[error("UCX cannot {action}: {cause}")]
+    Ucx { action: &'static str, cause: String },
+    #[error("lost {peer}, which has not finalized: {cause}")]
+    PeerLost { peer: Pe, cause: String },
+    #[error(
+        "{peer} has not answered for {timeout:?} (FARSIDE_NETWORK_TIMEOUT); its node or a link is down"
+    )]
+    PeerSilent { peer: Pe, timeout: std::time::Duration },
+    #[error(
+        "{0} sent a message that is malformed or out of bounds; do all PEs run the same program?"
+    )]
+    Malformed(Pe),
     #[error("this process was forked from a PE, and is not a PE itself")]
     Forked,
 

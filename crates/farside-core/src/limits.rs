@@ -3,6 +3,9 @@
 /// PEs on one node.
 pub const MAX_PES: usize = 4096;
 
+/// PEs in a job.
+pub const MAX_JOB: usize = 1 << 16;
+
 /// Teams that one PE belongs to at once, the two predefined ones included.
 pub const MAX_TEAMS: usize = 1024;
 

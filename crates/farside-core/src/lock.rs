@@ -3,15 +3,18 @@
 //! Invariant: `next - serving` threads hold or await the lock, and the one whose ticket equals
 //! `serving` holds it. Tickets are drawn in order of arrival, so the lock is fair. Zero is unlocked.
 
-use crate::context::aligned;
 use crate::error::{Error, Result};
-use crate::memory::Memory;
+use crate::memory::region::Span;
 use crate::pe::Pe;
-use crate::sys::atomic::{AtomicU32, Ordering::*};
+use crate::sys::atomic::{AtomicU32, Ordering::*, Update};
 use crate::sys::bytes::{Bytes, Write};
 use crate::sys::waiter::{Awaited, Wait};
+use crate::transport::route::{Blind, Route};
+use crate::transport::shm::Load;
+use std::marker::PhantomData;
+use std::time::Duration;
 
-/// One lock.
+/// One lock, in a job on one node.
 pub struct Lock<'a> {
     pub(crate) address: usize,
     pub(crate) next: &'a AtomicU32,
@@ -19,14 +22,6 @@ pub struct Lock<'a> {
 }
 
 impl<'a> Lock<'a> {
-    /// The lock in the symmetric word at `address`.
-    #[inline]
-    pub fn at(memory: &'a Memory, address: usize) -> Result<Self> {
-        let word = memory.span::<Write>("lock", address, 8)?.on(Pe(0));
-        aligned("lock", address, 8)?;
-        Ok(Self::in_word(word, address))
-    }
-
     /// The lock in `word`, which is PE 0's twin of `address`.
     #[inline(always)]
     pub fn in_word(word: Bytes<'a, Write>, address: usize) -> Self {
@@ -58,6 +53,56 @@ impl<'a> Lock<'a> {
         }
         self.serving.store(ticket.wrapping_add(1), Release); // Pairs with the loads above.
         waiter.ring_turn(ticket.wrapping_add(1));
+        Ok(())
+    }
+}
+
+/// The same lock in a job of any shape. No bell reaches another node, so waiters poll.
+pub struct RoutedLock<'a> {
+    /// The default context's.
+    pub route: Route<'a>,
+    /// The lock's aligned word.
+    pub word: Span<'a, Write>,
+}
+
+impl RoutedLock<'_> {
+    fn load(&self, offset: usize) -> u32 {
+        self.route.perform(Load(PhantomData), self.word.part(offset, 4).readable(), Pe(0))
+    }
+
+    /// Waits for this thread's turn.
+    pub fn acquire(&self, waiter: &impl Wait) -> Result<()> {
+        /// The least that each holder ahead will take. Asking sooner would only hold them up.
+        const TURN: Duration = Duration::from_micros(10);
+        let ticket = self.route.perform(Update::Add(1u32), self.word.part(0, 4), Pe(0));
+        waiter.eventually(Awaited::Anyone, &mut || {
+            let ahead = ticket.wrapping_sub(self.load(4));
+            if ahead > 4 && self.word.near(Pe(0)).is_none() {
+                std::thread::sleep(TURN * ahead);
+            }
+            ahead == 0
+        })
+    }
+
+    /// Takes the lock if nobody holds or awaits it.
+    pub fn try_acquire(&self) -> bool {
+        let ticket = self.load(4);
+        self.route.perform(
+            Update::CompareSwap(ticket, ticket.wrapping_add(1)),
+            self.word.part(0, 4),
+            Pe(0),
+        ) == ticket
+    }
+
+    /// Passes the lock on, once the context's puts are complete.
+    pub fn release(&self) -> Result<()> {
+        self.route.quiet();
+        let both = self.route.perform(Load::<u64>(PhantomData), self.word.readable(), Pe(0));
+        if both as u32 == (both >> 32) as u32 {
+            return Err(Error::LockNotHeld(self.word.local().start().addr()));
+        }
+        self.route.perform(Blind(Update::Add(1u32)), self.word.part(4, 4), Pe(0));
+        self.route.0.into_iter().for_each(|stream| stream.flush());
         Ok(())
     }
 }

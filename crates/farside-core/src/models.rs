@@ -265,7 +265,7 @@ fn through_a_third_pe(pe: &Pe, order: fn()) {
         assert_eq!(pe.node.data[2].get(), 7);
     } else {
         order();
-        Signal::Set(1).send(&pe.node.words[pe.rank]);
+        Signal::Set(1).send_bare(&pe.node.words[pe.rank]);
     }
 }
 

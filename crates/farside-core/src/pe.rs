@@ -3,7 +3,7 @@
 use std::fmt;
 
 /// A PE's number in the world team. Its number in any other team is a *rank*.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Pe(pub usize);
 
 impl fmt::Display for Pe {
@@ -13,7 +13,7 @@ impl fmt::Display for Pe {
 }
 
 /// The PEs `start + rank * stride`, for each rank below `size`. All are distinct and in the job.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Shape {
     start: usize,
     stride: isize,
@@ -61,6 +61,86 @@ impl Shape {
         self.get(start.checked_add(stride.checked_mul(size - 1)?)? as usize)?;
         let start = self.get(start as usize)?.0;
         Some(Self { start, stride: stride * self.stride, size: size as usize })
+    }
+}
+
+/// One PE, the run of PEs that share its node, and the size of its job.
+#[derive(Clone, Copy, Debug)]
+pub struct Home {
+    me: u32,
+    first: u32,
+    len: u32,
+    size: u32,
+}
+
+impl Home {
+    /// Every number counts as a PE of the node.
+    pub const EVERYWHERE: Self = Self { me: 0, first: 0, len: u32::MAX, size: u32::MAX };
+
+    /// `me` is in `node`, which is among the first `size` PEs.
+    pub fn new(me: Pe, node: std::ops::Range<usize>, size: usize) -> Self {
+        Self {
+            me: me.0 as u32,
+            first: node.start as u32,
+            len: node.len() as u32,
+            size: size as u32,
+        }
+    }
+
+    /// The only PE of a job.
+    pub fn alone() -> Self {
+        Self::new(Pe(0), 0..1, 1)
+    }
+
+    /// This PE.
+    #[inline(always)]
+    pub fn me(self) -> Pe {
+        Pe(self.me as usize)
+    }
+
+    /// All PEs.
+    #[inline(always)]
+    pub fn world(self) -> Shape {
+        Shape::world(self.size as usize)
+    }
+
+    /// The PEs of the node.
+    #[inline(always)]
+    pub fn node(self) -> Shape {
+        Shape { start: self.first as usize, stride: 1, size: self.len as usize }
+    }
+
+    /// This PE's place among those.
+    #[inline(always)]
+    pub fn index(self) -> usize {
+        (self.me - self.first) as usize
+    }
+
+    /// The place of `pe` among those, if it is one.
+    #[inline(always)]
+    pub fn index_of(self, pe: Pe) -> Option<usize> {
+        Some(pe.0.wrapping_sub(self.first as usize)).filter(|&index| index < self.len as usize)
+    }
+
+    /// Whether `pe` is on the node.
+    #[inline(always)]
+    pub fn has(self, pe: Pe) -> bool {
+        self.index_of(pe).is_some()
+    }
+
+    /// Whether all these PEs are.
+    pub fn has_all(self, shape: Shape) -> bool {
+        self.has(shape.pe(0)) && self.has(shape.pe(shape.size() - 1))
+    }
+
+    /// Whether the job has no other node.
+    pub fn is_whole(self) -> bool {
+        self.len == self.size
+    }
+
+    /// The same PE, with the whole job as its node.
+    pub fn widened(self) -> Self {
+        Self { first: 0, len: self.size, ..self }
     }
 }
 

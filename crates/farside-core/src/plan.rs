@@ -7,17 +7,18 @@ use crate::agent::{Agent, Effort, Machine, Queue, Request, Stop};
 use crate::error::Result;
 use crate::memory::region::Span;
 use crate::pe::Pe;
-use crate::sys::atomic::{Integer, Update};
+
 use crate::sys::bytes::{Access, Bytes, Read, Write};
 use crate::sys::reduce::Fold;
-use crate::sys::strided::{self, Blocks};
+use crate::sys::strided::Blocks;
 use crate::sys::waiter::Wait;
 use crate::team::Team;
 use crate::team::lane::Lane;
 use crate::team::order::{Operator, Order};
-use crate::transport::shm::{self, Get, Load, Operation, Signal, Store, Swap};
-use bytemuck::Pod;
-use std::marker::PhantomData;
+use crate::transport::net::Stream;
+use crate::transport::route::{Change, Route};
+use crate::transport::shm::{Atomic, Get, Signal};
+
 use std::sync::Arc;
 
 /// Bytes on one PE.
@@ -29,22 +30,6 @@ impl<A: Access> Target<A> {
     pub fn local(bytes: Bytes<'static, A>) -> Self {
         Self(Span::private(bytes), Pe(0))
     }
-
-    #[inline]
-    fn bytes(&self) -> Bytes<'static, A> {
-        self.0.on(self.1)
-    }
-}
-
-/// An atomic operation that writes, on the bits of a word of 4 or 8 bytes.
-#[derive(Clone, Copy, Debug)]
-pub enum Atomic {
-    /// Writes the word.
-    Store(u64),
-    /// Writes the word, and gives what it held.
-    Swap(u64),
-    /// Changes the word, and gives what it held.
-    Update(Update<u64>),
 }
 
 /// One thing that a plan does.
@@ -88,28 +73,10 @@ impl Step {
     }
 }
 
-/// The bits of a number of 4 or 8 bytes, as an [`Atomic`] takes them.
-pub fn bits<T: Pod>(value: T) -> u64 {
-    if size_of::<T>() == 4 { bytemuck::cast::<T, u32>(value).into() } else { bytemuck::cast(value) }
-}
-
-fn apply<T: Integer>(
-    word: Bytes<Write>,
-    atomic: Atomic,
-    old: Option<Bytes<Write>>,
-    narrow: fn(u64) -> T,
-) {
-    let held = match atomic {
-        Atomic::Store(bits) => return Store(narrow(bits)).apply(word),
-        Atomic::Swap(bits) => Swap(narrow(bits)).apply(word),
-        Atomic::Update(update) => update.map(narrow).apply(word),
-    };
-    old.into_iter().for_each(|old| old.copy_from(Bytes::of(&[held])));
-}
-
 /// The steps, and where the plan is in them. An order is the number of runs that are left of a start.
 struct Runner {
     agent: Arc<Agent>,
+    stream: Option<Stream>,
     steps: Vec<Step>,
     lane: Option<Lane>,
     run: u64,
@@ -118,55 +85,7 @@ struct Runner {
 }
 
 impl Runner {
-    fn take_step(&mut self, effort: Effort) -> Result<Stop> {
-        match &self.steps[self.next] {
-            Step::Collective(order) => {
-                return self.lane.as_mut().expect("it came with a lane").run(order, effort);
-            }
-            step if !effort.covers(step.bytes()) => return Ok(Stop::Paused),
-            Step::Wait { signal, threshold, stride } => {
-                // A threshold past the largest signal is never reached.
-                let threshold = u128::from(*threshold) + u128::from(self.run) * u128::from(*stride);
-                let is_reached = || u128::from(signal.load::<u64>()) >= threshold;
-                let spins = effort == Effort::Patient;
-                if !(is_reached() || spins && self.agent.waiter.soon(is_reached)) {
-                    return Ok(Stop::Until(
-                        signal.as_atomic(),
-                        threshold.try_into().unwrap_or(u64::MAX),
-                    ));
-                }
-            }
-            Step::Copy { to, from } => Get(to.bytes()).apply(from.bytes()),
-            Step::Strided { to, to_blocks, from, blocks } => {
-                strided::copy(to.bytes(), *to_blocks, from.bytes(), *blocks);
-            }
-            Step::PutSignal { to, from, word, signal } => {
-                shm::put_signal(to.bytes(), from.bytes(), word.bytes(), *signal);
-            }
-            Step::Signal { word, signal } => signal.apply(word.bytes()),
-            Step::Fetch { word, old } => match old.len() {
-                4 => old.copy_from(Bytes::of(&[Load::<u32>(PhantomData).apply(word.bytes())])),
-                _ => old.copy_from(Bytes::of(&[Load::<u64>(PhantomData).apply(word.bytes())])),
-            },
-            Step::Atomic { word, atomic, old } => match word.0.len() {
-                4 => apply(word.bytes(), *atomic, *old, |bits| bits as u32),
-                _ => apply(word.bytes(), *atomic, *old, |bits| bits),
-            },
-            Step::Fold { dest, source, operator } => {
-                Fold::fold(&**operator, *dest, dest.readable(), *source);
-            }
-            Step::Fence => shm::order_writes(),
-            Step::Quiet => shm::complete_writes(),
-        }
-        Ok(Stop::Done)
-    }
-}
-
-impl Machine for Runner {
-    type Order = usize;
-    const IS_COLLECTIVE: bool = false;
-
-    fn advance(&mut self, runs: &mut usize, effort: Effort) -> Result<Stop> {
+    fn take_turn(&mut self, runs: &mut usize, effort: Effort) -> Result<Stop> {
         /// A turn's worth of steps, and of bytes. Other queues and a cancel then get theirs.
         const TURN: (usize, usize) = (256, 1 << 20);
         if self.steps.is_empty() {
@@ -186,8 +105,74 @@ impl Machine for Runner {
                 (self.next, self.run, *runs) = (0, self.run + 1, *runs - 1);
             }
         }
-        shm::complete_writes();
+        if effort == Effort::Light && self.stream.is_some() && self.steps_taken > 0 {
+            return Ok(Stop::Paused);
+        }
+        Route(self.stream.as_ref()).quiet();
         Ok(Stop::Done)
+    }
+
+    fn take_step(&mut self, effort: Effort) -> Result<Stop> {
+        let route = Route(self.stream.as_ref());
+        match &self.steps[self.next] {
+            Step::Collective(order) => {
+                return self
+                    .lane
+                    .as_mut()
+                    .expect("it came with a lane")
+                    .run(&order.operands(), effort);
+            }
+            step if !effort.covers(step.bytes()) => return Ok(Stop::Paused),
+            Step::Wait { signal, threshold, stride } => {
+                // A threshold past the largest signal is never reached.
+                let threshold = u128::from(*threshold) + u128::from(self.run) * u128::from(*stride);
+                let is_reached = || u128::from(signal.load::<u64>()) >= threshold;
+                let spins = effort == Effort::Patient;
+                if !(is_reached() || spins && self.agent.waiter.soon(is_reached)) {
+                    return Ok(Stop::Until(
+                        signal.as_atomic(),
+                        threshold.try_into().unwrap_or(u64::MAX),
+                    ));
+                }
+            }
+            // Any of the rest may wait for another node.
+            _ if effort == Effort::Light && route.0.is_some() => return Ok(Stop::Paused),
+            Step::Copy { to, from } => route.copy((to.0, to.1), (from.0, from.1)),
+            Step::Strided { to, to_blocks, from, blocks } => {
+                route.copy_blocks((to.0, to.1, *to_blocks), (from.0, from.1, *blocks))
+            }
+            Step::PutSignal { to, from, word, signal } => {
+                route.put_signal(to.0, from.0.on(from.1), word.0, *signal, to.1)
+            }
+            Step::Signal { word, signal } => route.perform(*signal, word.0, word.1),
+            // A copy of one word is one access.
+            Step::Fetch { word, old } => route.perform(Get(*old), word.0, word.1),
+            Step::Atomic { word, atomic, old } => {
+                route.perform(
+                    Change { atomic: *atomic, len: word.0.len(), old: *old },
+                    word.0,
+                    word.1,
+                );
+            }
+            Step::Fold { dest, source, operator } => {
+                Fold::fold(&**operator, *dest, dest.readable(), *source);
+            }
+            Step::Fence => route.fence(),
+            Step::Quiet => route.quiet(),
+        }
+        Ok(Stop::Done)
+    }
+}
+
+impl Machine for Runner {
+    type Order = usize;
+    const IS_COLLECTIVE: bool = false;
+
+    fn advance(&mut self, runs: &mut usize, effort: Effort) -> Result<Stop> {
+        let before = self.steps_taken;
+        let stop = self.take_turn(runs, effort);
+        self.stream.iter().filter(|_| self.steps_taken != before).for_each(Stream::flush);
+        stop
     }
 
     fn steps_taken(&self) -> u64 {
@@ -215,10 +200,12 @@ pub struct Plan {
 }
 
 impl Plan {
-    /// A plan of no steps.
-    pub fn new(agent: &Arc<Agent>) -> Self {
+    /// A plan of no steps, on the PE that is a member of `team`.
+    pub fn new(team: &Team) -> Self {
+        let agent = team.agent();
         let runner = Runner {
             agent: agent.clone(),
+            stream: team.new_stream(),
             steps: Vec::new(),
             lane: None,
             run: 0,

@@ -12,7 +12,9 @@ use crate::memory::statics::Snapshot;
 use crate::pe::Pe;
 use crate::sys::mapping::Sharing;
 use crate::sys::stdio::{self, say};
+use crate::team::rounds::Member;
 use crate::team::tag::{Kind, Tag};
+use crate::transport::net::Stage;
 use std::cell::Cell;
 use std::fmt::Display;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::SeqCst};
@@ -36,6 +38,7 @@ pub fn join() -> Result<&'static Engine> {
     let _starting = STARTING.lock().unwrap_or_else(PoisonError::into_inner);
     let engine = ENGINE.get().map_or_else(start, Ok)?;
     LAUNCHER.get().map_or(Ok(()), Launcher::resume)?;
+    engine.network.iter().for_each(|network| network.enter(Stage::Running));
     USERS.fetch_add(1, SeqCst);
     Ok(engine)
 }
@@ -50,13 +53,30 @@ fn start() -> Result<&'static Engine> {
         stdio::buffer_by_line();
         stdio::flush_when_ended();
     }
-    let engine = Engine::start(launcher.seat()?, config)?;
+    let engine = Engine::start(launcher.seat(config.virtual_nodes)?, config, on_network_end)?;
     let engine = ENGINE.get_or_init(|| engine);
     watch_forks();
     // SAFETY: the handler is a function of this library, which is never unloaded.
     unsafe { libc::atexit(at_exit) };
     announce(engine);
     Ok(engine)
+}
+
+fn on_network_end(failure: Option<&Error>) -> ! {
+    if let Some(failure) = failure {
+        fail("network", failure);
+    }
+    // A PE of another node has ended the job, and leaves this node's PEs to this one.
+    if !is_ending_job() {
+        engine()
+            .into_iter()
+            .flat_map(|engine| engine.waiter().roster().other_processes())
+            .for_each(stdio::end);
+        stdio::flush_and_exit(0);
+    }
+    loop {
+        std::thread::park();
+    }
 }
 
 fn announce(engine: &Engine) {
@@ -104,6 +124,15 @@ pub fn is_ending_job() -> bool {
 
 extern "C" fn at_exit() {
     EXITING.store(true, SeqCst);
+    if let Some(network) =
+        engine().and_then(|engine| engine.network.as_ref()).filter(|_| !is_forked())
+    {
+        // Old programs never finalize, and peers still need the messages of their last barrier.
+        if USERS.load(SeqCst) > 0 && !is_ending_job() {
+            network.deliver(Duration::from_millis(500));
+        }
+        network.dismiss();
+    }
     tell_launcher_if_done();
 }
 
@@ -123,9 +152,10 @@ pub fn end_others(status: i32) {
         return;
     }
     LAUNCHER.get().into_iter().for_each(|launcher| launcher.abort(status));
-    if let Some(roster) = engine().map(|engine| engine.waiter().roster()).filter(|r| r.size() > 1) {
+    if let Some(engine) = engine().filter(|engine| engine.world.shape().size() > 1) {
         std::thread::sleep(LAST_WORDS);
-        roster.other_processes().for_each(stdio::end);
+        engine.waiter().roster().other_processes().for_each(stdio::end);
+        engine.network.iter().for_each(|network| network.end_others(LAST_WORDS));
     }
 }
 

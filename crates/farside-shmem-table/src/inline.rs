@@ -42,15 +42,21 @@ pub fn forms(routines: &[&Routine]) -> String {
 
 fn form(routine: &Routine) -> Option<String> {
     let element = routine.element.filter(|_| !routine.is_written_in_c())?;
-    let statement = statement(&routine.body)?;
-    let is_read = ["rma::g", "rma::get", "atomic::fetch"].contains(&&*routine.body);
+    // On a node, a nonblocking put or get is the blocking one.
+    let body = if routine.body.starts_with("rma::") {
+        routine.body.trim_end_matches("_nbi")
+    } else {
+        &routine.body
+    };
+    let statement = statement(body)?;
+    let is_read = ["rma::g", "rma::get", "atomic::fetch"].contains(&body);
     let (address, pointer) = if is_read { ("source", "const TYPE *") } else { ("dest", "TYPE *") };
     let size = match element.name.parse::<usize>() {
         Ok(bits) => (bits / 8).to_string(),
         Err(_) if element.c == "void" => "1".into(),
         Err(_) => "sizeof(TYPE)".into(),
     };
-    let (bytes, mut condition) = match &*routine.body {
+    let (bytes, mut condition) = match body {
         "rma::put" | "rma::get" => {
             (format!("nelems * {size}"), format!("FARSIDE_IS_SHORT(nelems, {size}) && "))
         }

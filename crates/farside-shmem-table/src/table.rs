@@ -161,10 +161,17 @@ fn rma(table: &mut Table) {
         };
     let sizes_and_mem = format!("{SIZES} mem");
     for nbi in ["", "_nbi"] {
-        forms("shmem", "put", nbi, "size_t nelems", &sizes_and_mem, "rma::put");
-        forms("shmem", "get", nbi, "size_t nelems", &sizes_and_mem, "rma::get");
+        forms("shmem", "put", nbi, "size_t nelems", &sizes_and_mem, &format!("rma::put{nbi}"));
+        forms("shmem", "get", nbi, "size_t nelems", &sizes_and_mem, &format!("rma::get{nbi}"));
         let rest = "size_t nelems, uint64_t *sig_addr, uint64_t signal, int sig_op";
-        forms("shmem", "put", &format!("_signal{nbi}"), rest, &sizes_and_mem, "signal::put");
+        forms(
+            "shmem",
+            "put",
+            &format!("_signal{nbi}"),
+            rest,
+            &sizes_and_mem,
+            &format!("signal::put::<_, {}>", nbi.is_empty()),
+        );
     }
     for verb in ["iput", "iget"] {
         forms(

@@ -25,7 +25,7 @@ fn on_set(call: Call, [start, log_stride, size]: [i32; 3], sync: *mut i64, work:
             world.size()
         ))
     };
-    let set = call.must(ActiveSet::new(&engine.memory, engine.waiter(), shape, sync.addr()));
+    let set = call.must(ActiveSet::new(&engine.memory, &engine.world, shape, sync.addr()));
     // The world team is faster. It will not do if threads may run collectives on two `pSync`s at once.
     let is_world = shape == world && !IS_CONCURRENT.load(Relaxed);
     work(if is_world { Group::Team(&engine.world) } else { Group::Set(&set) });
@@ -37,7 +37,7 @@ pub fn sync(call: Call, start: i32, log_stride: i32, size: i32, sync: *mut i64) 
 
 pub fn barrier(call: Call, start: i32, log_stride: i32, size: i32, words: *mut i64) {
     // A set of one has nobody to signal, and so no fence of its own.
-    farside_core::transport::shm::complete_writes();
+    call.engine().world.route().quiet();
     sync(call, start, log_stride, size, words);
 }
 

@@ -2,20 +2,22 @@
 
 use crate::call::Call;
 use farside_core::sys::atomic::{Integer, Scalar, Update};
+use farside_core::sys::bytes::Bytes;
+use farside_core::transport::route::{Blind, Fetch, Later};
 use farside_core::transport::shm::{Load, Store, Swap};
 use std::marker::PhantomData;
 
 /// A routine that returns the old value, its nonblocking form, and the form that returns nothing.
 macro_rules! fetching {
-    ($name:ident $nbi:ident $blind:ident, $bound:ident, $pointer:ty, ($($value:ident),*) => $operation:expr) => {
-        fetching!($name $nbi, $bound, $pointer, ($($value),*) => $operation);
+    ($name:ident $nbi:ident $blind:ident, $bound:ident $kind:ident, $pointer:ty, ($($value:ident),*) => $operation:expr) => {
+        fetching!($name $nbi, $bound $kind, $pointer, ($($value),*) => $operation);
 
         #[inline(always)]
         pub fn $blind<T: $bound>(call: Call, address: $pointer, $($value: T,)* pe: i32) {
-            $name(call, address, $($value,)* pe);
+            call.perform(Blind($operation), address, pe);
         }
     };
-    ($name:ident $nbi:ident, $bound:ident, $pointer:ty, ($($value:ident),*) => $operation:expr) => {
+    ($name:ident $nbi:ident, $bound:ident $kind:ident, $pointer:ty, ($($value:ident),*) => $operation:expr) => {
         #[inline(always)]
         pub fn $name<T: $bound>(call: Call, address: $pointer, $($value: T,)* pe: i32) -> T {
             call.perform($operation, address, pe)
@@ -24,19 +26,20 @@ macro_rules! fetching {
         #[inline(always)]
         pub unsafe fn $nbi<T: $bound>(call: Call, old: *mut T, address: $pointer, $($value: T,)* pe: i32) {
             // SAFETY: the C contract.
-            unsafe { old.write_unaligned($name(call, address, $($value,)* pe)) }
+            let fetch = unsafe { Later::new(Fetch::<$kind<T>>($operation, Bytes::new(old.cast(), size_of::<T>()))) };
+            call.perform(fetch, address, pe);
         }
     };
 }
 
-fetching!(fetch fetch_nbi, Scalar, *const T, () => Load(PhantomData));
-fetching!(swap swap_nbi, Scalar, *mut T, (value) => Swap(value));
-fetching!(compare_swap compare_swap_nbi, Integer, *mut T, (cond, value) => Update::CompareSwap(cond, value));
-fetching!(fetch_inc fetch_inc_nbi inc, Integer, *mut T, () => Update::Add(T::ONE));
-fetching!(fetch_add fetch_add_nbi add, Integer, *mut T, (value) => Update::Add(value));
-fetching!(fetch_and fetch_and_nbi and, Integer, *mut T, (value) => Update::And(value));
-fetching!(fetch_or fetch_or_nbi or, Integer, *mut T, (value) => Update::Or(value));
-fetching!(fetch_xor fetch_xor_nbi xor, Integer, *mut T, (value) => Update::Xor(value));
+fetching!(fetch fetch_nbi, Scalar Load, *const T, () => Load(PhantomData));
+fetching!(swap swap_nbi, Scalar Swap, *mut T, (value) => Swap(value));
+fetching!(compare_swap compare_swap_nbi, Integer Update, *mut T, (cond, value) => Update::CompareSwap(cond, value));
+fetching!(fetch_inc fetch_inc_nbi inc, Integer Update, *mut T, () => Update::Add(T::ONE));
+fetching!(fetch_add fetch_add_nbi add, Integer Update, *mut T, (value) => Update::Add(value));
+fetching!(fetch_and fetch_and_nbi and, Integer Update, *mut T, (value) => Update::And(value));
+fetching!(fetch_or fetch_or_nbi or, Integer Update, *mut T, (value) => Update::Or(value));
+fetching!(fetch_xor fetch_xor_nbi xor, Integer Update, *mut T, (value) => Update::Xor(value));
 
 #[inline(always)]
 pub fn set<T: Scalar>(call: Call, address: *mut T, value: T, pe: i32) {

@@ -12,6 +12,7 @@ use farside_core::process;
 use farside_core::sys::bytes::Bytes;
 use farside_core::team::Team;
 use farside_core::team::rounds::Member;
+use farside_core::transport::route::{Route, Routed};
 use farside_core::transport::shm::Operation;
 use std::ffi::{CStr, c_char};
 use std::fmt::Display;
@@ -111,23 +112,21 @@ impl Call {
     /// This call's context, or `None` for `SHMEM_CTX_INVALID`.
     pub fn context_or_invalid(self) -> Option<Context<'static>> {
         let engine = self.engine();
-        let shape = match self.context {
-            CTX_DEFAULT => engine.world.shape(),
+        let (shape, route) = match self.context {
+            CTX_DEFAULT => (engine.world.shape(), engine.world.route()),
             CTX_INVALID => return None,
             ContextHandle(handle) => match CONTEXTS.get(handle) {
-                Some(context) => context.shape,
+                Some(context) => (context.shape, Route(context.stream.as_ref())),
                 None => {
                     self.fail(format_args!("context {handle:#x} was destroyed, or never created"))
                 }
             },
         };
-        Some(Context::new(&engine.memory, shape))
+        Some(Context::new(&engine.memory, shape, route))
     }
 
     /// This call's context, for an operation that the fast path has passed up.
     pub fn checked_context(self) -> Context<'static> {
-        // Rust code in this process may have grown the heap.
-        state::refresh_maps(self.engine());
         let context = self.context_or_invalid();
         context.unwrap_or_else(|| self.fail("the context is SHMEM_CTX_INVALID"))
     }
@@ -163,7 +162,7 @@ impl Call {
     }
 
     #[inline(always)]
-    pub fn perform<O: Operation, T>(self, operation: O, address: *const T, rank: i32) -> O::Output {
+    pub fn perform<O: Routed, T>(self, operation: O, address: *const T, rank: i32) -> O::Output {
         self.perform_or(operation, address, rank, |operation| {
             perform_checked(address.addr(), operation, rank, self)
         })
@@ -195,8 +194,13 @@ impl Call {
 /// Its arguments are in the order of most routines', which keeps moves out of the fast path.
 #[cold]
 #[inline(never)]
-fn perform_checked<O: Operation>(address: usize, operation: O, rank: i32, call: Call) -> O::Output {
-    call.must(call.checked_context().perform(operation, address, rank as isize))
+fn perform_checked<O: Routed>(address: usize, operation: O, rank: i32, call: Call) -> O::Output {
+    let (engine, context) = (call.engine(), call.checked_context());
+    // Rust code in this process may have grown the heap.
+    if context.pe(rank as isize).is_ok_and(|pe| engine.waiter().roster().home().has(pe)) {
+        state::refresh_maps(engine);
+    }
+    call.must(context.perform(operation, address, rank as isize))
 }
 
 /// The bytes in `count` elements. A count that overflows gives a length that no range check passes.

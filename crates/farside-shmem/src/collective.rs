@@ -97,13 +97,15 @@ impl Buffers {
     }
 }
 
-/// A barrier's post is a release followed by a full fence, which on a node is a quiet too.
 #[inline(never)]
 pub fn barrier_all(call: Call) {
-    call.must_unless_ending(call.engine().world.sync(Kind::Barrier));
+    call.must_unless_ending(call.engine().world.barrier());
 }
 
-pub use barrier_all as sync_all;
+#[inline(never)]
+pub fn sync_all(call: Call) {
+    call.must_unless_ending(call.engine().world.sync(Kind::Barrier));
+}
 
 #[inline(never)]
 pub fn sync(call: Call, team: TeamHandle) -> i32 {

@@ -6,7 +6,6 @@ use crate::handle::{ContextHandle, TeamHandle};
 use crate::state::{CONTEXTS, CreatedContext};
 use farside_core::limits::MAX_CONTEXTS;
 use farside_core::team::rounds::Member;
-use farside_core::transport::shm;
 
 fn is_valid(mut call: Call, context: ContextHandle) -> bool {
     call.context = context;
@@ -18,7 +17,7 @@ pub unsafe fn create(call: Call, options: i64, out: *mut ContextHandle) -> i32 {
     unsafe { create_on(call, TEAM_WORLD, options, out) }
 }
 
-/// The options allow shortcuts, and on a node there is nothing to cut short.
+/// The options allow shortcuts, of which Farside takes none.
 pub unsafe fn create_on(
     call: Call,
     team: TeamHandle,
@@ -26,8 +25,10 @@ pub unsafe fn create_on(
     out: *mut ContextHandle,
 ) -> i32 {
     let handle = call.team_or_invalid(team).and_then(|members| {
-        let handle =
-            CONTEXTS.insert(CreatedContext { shape: members.shape(), team }, MAX_CONTEXTS - 1);
+        let handle = CONTEXTS.insert(
+            CreatedContext { shape: members.shape(), team, stream: members.new_stream() },
+            MAX_CONTEXTS - 1,
+        );
         if handle.is_none() {
             call.explain(format_args!("a PE can hold {MAX_CONTEXTS} contexts; destroy one first"));
         }
@@ -38,9 +39,10 @@ pub unsafe fn create_on(
     if handle.is_some() { 0 } else { -1 }
 }
 
-pub unsafe fn destroy(call: Call, context: ContextHandle) {
-    if is_valid(call, context) {
-        shm::complete_writes();
+pub unsafe fn destroy(mut call: Call, context: ContextHandle) {
+    call.context = context;
+    if let Some(checked) = call.context_or_invalid() {
+        checked.route.quiet();
         // SAFETY: the C contract.
         if unsafe { CONTEXTS.remove(context.0) }.is_none() {
             call.fail("SHMEM_CTX_DEFAULT cannot be destroyed");
@@ -56,7 +58,8 @@ pub unsafe fn get_team(call: Call, context: ContextHandle, out: *mut TeamHandle)
     if team.is_some() { 0 } else { -1 }
 }
 
-/// A session is a hint to batch operations. On a node each is one instruction, so there is no batch.
+/// A session is a hint to batch operations. On a node each is one instruction, and the network
+/// batches them unasked.
 pub fn session_start(
     call: Call,
     context: ContextHandle,

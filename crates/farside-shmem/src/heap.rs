@@ -5,13 +5,13 @@ use crate::state;
 use farside_core::error::{Error, Result};
 use farside_core::heap::{Heap, Purpose};
 use farside_core::pe::Pe;
-use farside_core::transport::shm;
+
 use std::ptr::null_mut;
 
-/// Makes one collective call, with the quiet that the standard's barrier implies.
+/// Makes one collective call.
 fn block(call: Call, request: impl FnOnce(&mut Heap) -> Result<usize>) -> *mut u8 {
     let engine = call.engine();
-    shm::complete_writes();
+
     let address = request(&mut engine.heap());
     state::refresh_maps(engine);
     match address {

@@ -1,23 +1,38 @@
 //! Distributed locks.
 
 use crate::call::Call;
-use farside_core::lock::Lock;
+use crate::state::MAP;
+use farside_core::context::aligned;
+use farside_core::lock::{Lock, RoutedLock};
+use farside_core::pe::Pe;
 use farside_core::transport::shm::Store;
 
+/// The lock at `address`, or else its form for a job of several nodes.
 #[inline(always)]
-fn lock(call: Call, address: *mut i64) -> Lock<'static> {
-    match call.find(&Store(0i64), address.addr(), 0) {
-        Some(word) => Lock::in_word(word, address.addr()),
-        None => call.must(Lock::at(&call.engine().memory, address.addr())),
+fn lock(call: Call, address: *mut i64) -> Result<Lock<'static>, RoutedLock<'static>> {
+    if let Some(word) = call.find(&Store(0i64), address.addr(), 0).filter(|_| MAP.is_active()) {
+        return Ok(Lock::in_word(word, address.addr()));
+    }
+    std::hint::cold_path();
+    let (engine, address) = (call.engine(), address.addr());
+    let word = call.must(engine.memory.span("lock", address, 8));
+    call.must(aligned("lock", address, 8));
+    match engine.network {
+        None => Ok(Lock::in_word(word.on(Pe(0)), address)),
+        Some(_) => Err(RoutedLock { route: engine.world.route(), word }),
     }
 }
 
 pub fn set(call: Call, address: *mut i64) {
-    call.must(lock(call, address).acquire(call.engine().waiter()));
+    let waiter = call.engine().waiter();
+    call.must(
+        lock(call, address).map_or_else(|lock| lock.acquire(waiter), |lock| lock.acquire(waiter)),
+    );
 }
 
 pub fn test(call: Call, address: *mut i64) -> i32 {
-    let acquired = lock(call, address).try_acquire();
+    let acquired =
+        lock(call, address).map_or_else(|lock| lock.try_acquire(), |lock| lock.try_acquire());
     call.must(call.engine().waiter().tested(acquired));
     (!acquired).into()
 }
@@ -25,5 +40,8 @@ pub fn test(call: Call, address: *mut i64) -> i32 {
 /// Releasing orders this thread's writes before the next holder, and ends with a full fence. On a
 /// node that is all that the standard's quiet does.
 pub fn clear(call: Call, address: *mut i64) {
-    call.must(lock(call, address).release(call.engine().waiter()));
+    call.must(
+        lock(call, address)
+            .map_or_else(|lock| lock.release(), |lock| lock.release(call.engine().waiter())),
+    );
 }

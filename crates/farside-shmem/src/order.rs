@@ -3,49 +3,58 @@
 use crate::call::Call;
 use crate::constants::CTX_DEFAULT;
 use crate::state::{CONTEXTS, MAP};
+use farside_core::transport::net::Stream;
+use farside_core::transport::route::Route;
 use farside_core::transport::shm;
+use std::collections::BTreeSet;
 
-/// Runs `action`, unless the context is `SHMEM_CTX_INVALID`.
+/// Runs `on_node` in a job of one node, and `routed` in any other, unless the context is
+/// `SHMEM_CTX_INVALID`.
 #[inline(always)]
-fn on_context(call: Call, action: fn()) {
+fn on_context(call: Call, on_node: fn(), routed: fn(Route)) {
     #[cold]
     #[inline(never)]
-    fn checked(call: Call, action: fn()) {
-        if call.context_or_invalid().is_some() {
-            action();
-        }
+    fn checked(call: Call, routed: fn(Route)) {
+        call.context_or_invalid().into_iter().for_each(|context| routed(context.route));
     }
     if MAP.is_active() && (call.context == CTX_DEFAULT || CONTEXTS.get(call.context.0).is_some()) {
-        action();
+        on_node();
     } else {
-        checked(call, action);
+        checked(call, routed);
     }
 }
 
 #[inline(always)]
 pub fn fence(call: Call) {
-    on_context(call, shm::order_writes);
+    on_context(call, shm::order_writes, |route| route.fence());
 }
 
 #[inline(always)]
 pub fn quiet(call: Call) {
-    on_context(call, shm::complete_writes);
+    on_context(call, shm::complete_writes, |route| route.quiet());
 }
 
-/// A CPU cannot complete its writes to some PEs alone, so this completes them all.
+/// A CPU cannot complete its writes to some PEs alone, so on the node this completes them all.
 pub unsafe fn pe_quiet(call: Call, ranks: *const i32, count: usize) {
     if let Some(context) = call.context_or_invalid().filter(|_| count > 0) {
         // SAFETY: the C contract.
-        for &rank in unsafe { std::slice::from_raw_parts(ranks, count) } {
-            call.must(context.pe(rank as isize));
-        }
+        let pes = unsafe { std::slice::from_raw_parts(ranks, count) }
+            .iter()
+            .map(|&rank| call.must(context.pe(rank as isize)));
         shm::complete_writes();
+        match context.route.0 {
+            Some(stream) => {
+                let pes: BTreeSet<_> = pes.collect();
+                stream.quiet_on(|pe| pes.contains(&pe));
+            }
+            None => pes.for_each(drop),
+        }
     }
 }
 
 /// On a node, a nonblocking put has read its source by the time it returns.
 pub fn local_complete(call: Call) {
-    on_context(call, || {});
+    on_context(call, || {}, |route| route.0.into_iter().for_each(Stream::free_sources));
 }
 
 /// The cache routines of early Crays. Caches are coherent, so they have nothing to do.

@@ -31,7 +31,8 @@ pub fn pe_accessible(call: Call, pe: i32) -> i32 {
 }
 
 pub fn addr_accessible(call: Call, address: *const u8, pe: i32) -> i32 {
-    (!ptr(call, address, pe).is_null()).into()
+    let is_symmetric = call.engine().memory.span::<Read>("addr", address.addr(), 1).is_ok();
+    (is_symmetric && pe_accessible(call, pe) == 1).into()
 }
 
 pub fn ptr(call: Call, address: *const u8, pe: i32) -> *mut u8 {
@@ -41,7 +42,10 @@ pub fn ptr(call: Call, address: *const u8, pe: i32) -> *mut u8 {
 pub fn team_ptr(call: Call, team: TeamHandle, address: *const u8, rank: i32) -> *mut u8 {
     let twin = |shape: Shape| {
         let span = call.engine().memory.span::<Read>("dest", address.addr(), 1).ok()?;
-        Some(span.on(shape.get(rank as usize)?).start())
+        let pe = shape
+            .get(rank as usize)
+            .filter(|&pe| call.engine().waiter().roster().home().has(pe))?;
+        Some(span.on(pe).start())
     };
     call.team_or_invalid(team).and_then(|team| twin(team.shape())).unwrap_or_default()
 }

@@ -5,7 +5,8 @@ use crate::constants::CTX_DEFAULT;
 use farside_core::sys::atomic::Scalar;
 use farside_core::sys::bytes::{Access, Bytes, Read, Write};
 use farside_core::sys::strided::Blocks;
-use farside_core::transport::shm::{Get, Load, Operation, Put, Store, Strided};
+use farside_core::transport::route::{Later, Routed};
+use farside_core::transport::shm::{Get, Load, Put, Store, Strided};
 use std::marker::PhantomData;
 
 #[inline(always)]
@@ -33,9 +34,9 @@ pub fn g<T: Scalar + Default>(call: Call, source: *const T, pe: i32) -> T {
 
 /// One copy of the fast path serves every type, and another needs no context looked up.
 #[inline(always)]
-fn transfer<O: Operation<Output = ()>>(call: Call, operation: O, address: *const u8, pe: i32) {
+fn transfer<O: Routed<Output = ()>>(call: Call, operation: O, address: *const u8, pe: i32) {
     #[inline(never)]
-    fn on<O: Operation<Output = ()>, const DEFAULT: bool>(
+    fn on<O: Routed<Output = ()>, const DEFAULT: bool>(
         address: *const u8,
         operation: O,
         pe: i32,
@@ -74,6 +75,20 @@ pub unsafe fn get<T>(call: Call, dest: *mut T, source: *const T, count: usize, p
     );
 }
 
+#[inline(always)]
+pub unsafe fn put_nbi<T>(call: Call, dest: *mut T, source: *const T, count: usize, pe: i32) {
+    // SAFETY: the C contract.
+    let put = unsafe { Later::new(Put(Bytes::new(source.cast(), bytes_of::<T>(count)))) };
+    transfer(call, put, dest.cast(), pe);
+}
+
+#[inline(always)]
+pub unsafe fn get_nbi<T>(call: Call, dest: *mut T, source: *const T, count: usize, pe: i32) {
+    // SAFETY: the C contract.
+    let get = unsafe { Later::new(Get(Bytes::new(dest.cast(), bytes_of::<T>(count)))) };
+    transfer(call, get, source.cast(), pe);
+}
+
 /// The standard asks for strides of at least a block. Any stride works here, as in older libraries.
 #[inline(never)]
 unsafe fn strided<A: Access>(
@@ -83,7 +98,7 @@ unsafe fn strided<A: Access>(
     [count, block, element]: [usize; 3],
     pe: i32,
 ) where
-    for<'a> Strided<'a, A>: Operation,
+    for<'a> Strided<'a, A>: Routed,
 {
     let here = call.must(Blocks::new(count, block, local_stride, element));
     let there = call.must(Blocks::new(count, block, remote_stride, element));

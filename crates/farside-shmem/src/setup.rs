@@ -7,7 +7,7 @@ use farside_core::engine::Engine;
 use farside_core::error::{Error, Result};
 use farside_core::process;
 use farside_core::team::tag::Kind;
-use farside_core::transport::shm;
+
 use std::ffi::c_void;
 use std::sync::Once;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
@@ -105,7 +105,7 @@ pub unsafe fn finalize(call: Call) {
         return;
     }
     let engine = call.engine();
-    shm::complete_writes();
+    engine.world.quiet_all();
     if DEPTH.fetch_sub(1, Relaxed) > 1 {
         return call.must(engine.world.sync(Kind::Barrier));
     }

@@ -6,10 +6,11 @@ use crate::watch;
 use farside_core::error::Error;
 use farside_core::memory::map::Column;
 use farside_core::sys::bytes::{Bytes, Read};
+use farside_core::transport::net::Returns;
 use farside_core::transport::shm::{self, Put, Signal};
 
 #[inline(always)]
-pub unsafe fn put<T>(
+pub unsafe fn put<T, const IS_BLOCKING: bool>(
     call: Call,
     dest: *mut T,
     source: *const T,
@@ -30,11 +31,12 @@ pub unsafe fn put<T>(
         return shm::put_signal(dest, source, word, signal);
     }
     std::hint::cold_path();
-    put_bytes(dest.addr(), source, word.addr(), value, operator, pe, call);
+    // SAFETY: the C contract.
+    unsafe { put_bytes::<IS_BLOCKING>(dest.addr(), source, word.addr(), value, operator, pe, call) }
 }
 
 #[inline(never)]
-fn put_bytes(
+unsafe fn put_bytes<const IS_BLOCKING: bool>(
     dest: usize,
     source: Bytes<Read>,
     word: usize,
@@ -48,7 +50,16 @@ fn put_bytes(
     };
     match (call.find(&Put(source), dest, pe), call.find(&signal, word, pe)) {
         (Some(dest), Some(word)) => shm::put_signal(dest, source, word, signal),
-        _ => call.must(call.checked_context().put_signal(dest, source, word, signal, pe as isize)),
+        _ => {
+            let (context, returns) = (
+                call.checked_context(),
+                if IS_BLOCKING { Returns::Done } else { Returns::Started },
+            );
+            // SAFETY: the C contract.
+            call.must(unsafe {
+                context.put_signal((dest, source), (word, signal), pe as isize, returns)
+            });
+        }
     }
 }
 

@@ -9,6 +9,7 @@ use farside_core::memory::map::AddressMap;
 use farside_core::pe::Shape;
 use farside_core::plan::Plan;
 use farside_core::team::Team;
+use farside_core::transport::net::Stream;
 use std::sync::atomic::{AtomicBool, AtomicI32, AtomicPtr, Ordering::*};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
@@ -35,8 +36,9 @@ pub struct SplitTeam {
 
 pub static TEAMS: Handles<SplitTeam, MAX_TEAMS> = Handles::new();
 
-/// On a node every operation completes at once, so a context is only a numbering of PEs.
+/// A numbering of PEs. On a node every operation completes at once, and needs no stream.
 pub struct CreatedContext {
+    pub stream: Option<Stream>,
     pub shape: Shape,
     pub team: TeamHandle,
 }

@@ -8,7 +8,6 @@ use farside_core::error::{Error, Result};
 use farside_core::limits::MAX_TEAMS;
 use farside_core::team::Team;
 use farside_core::team::rounds::Member;
-use farside_core::transport::shm;
 
 /// A `shmem_team_config_t`.
 #[repr(C)]
@@ -142,7 +141,7 @@ pub unsafe fn destroy(call: Call, team: TeamHandle) {
     let Some(split) = (unsafe { TEAMS.remove(team.0) }) else {
         call.fail("SHMEM_TEAM_WORLD and SHMEM_TEAM_SHARED cannot be destroyed")
     };
-    shm::complete_writes();
+    split.team.quiet_all();
     // SAFETY: the C contract, which covers the team's contexts.
     unsafe { CONTEXTS.remove_all(|context| context.team == team) };
     call.must_unless_ending(split.team.destroy());

@@ -1,7 +1,7 @@
 //! Arrays and cells, and the local phase in which an array is a real slice.
 //!
 //! Invariant: while a PE has lent an array's elements, every PE holds its own `Array` exclusively.
-//! The phase lies between two barriers that name the array, and every way to reach a twin borrows it.
+//! The phase lies between two syncs that name the array, and every way to reach a twin borrows it.
 
 use crate::block::{Block, LINE, element_size};
 use crate::element::RemoteCell;
@@ -60,6 +60,7 @@ impl<'j, T: Pod> Array<'j, T> {
     pub(crate) fn lend<R>(&mut self, work: impl FnOnce(&mut [T]) -> R) -> Result<R> {
         let engine = self.block.engine;
         let name = (self.block.address() - engine.memory.heap().start()) / LINE;
+        engine.world.quiet_all();
         engine.world.sync(Tag::new(Kind::Local, name)).in_routine("Job::local")?;
         // SAFETY: the elements are aligned plain data. Every PE has passed the barrier with its
         // `Array` borrowed exclusively, and gives that up only after the next one, or dies.

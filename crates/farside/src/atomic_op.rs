@@ -1,25 +1,25 @@
 //! The atomic operations, as values for a plan's steps.
 
 use crate::number::{Atomic, AtomicInteger};
-use farside_core::plan::{self, bits};
 use farside_core::sys::atomic::Update;
+use farside_core::transport::shm::{self, bits};
 use std::marker::PhantomData;
 
 /// What an atomic step of a [`Plan`](crate::Plan) does. Each is the [`RemoteCell`](crate::RemoteCell) method of its
 /// name.
 #[derive(Clone, Copy, Debug)]
-pub struct AtomicOp<T>(pub(crate) plan::Atomic, PhantomData<T>);
+pub struct AtomicOp<T>(pub(crate) shm::Atomic, PhantomData<T>);
 
 impl<T: Atomic> AtomicOp<T> {
     /// Writes `value`. In [`Plan::fetch_atomic`](crate::Plan::fetch_atomic) it is a swap.
     pub fn store(value: T) -> Self {
-        Self(plan::Atomic::Store(bits(value)), PhantomData)
+        Self(shm::Atomic::Store(bits(value)), PhantomData)
     }
 }
 
 impl<T: AtomicInteger> AtomicOp<T> {
     fn update(update: Update<T>) -> Self {
-        Self(plan::Atomic::Update(update.map(bits)), PhantomData)
+        Self(shm::Atomic::Update(update.map(bits)), PhantomData)
     }
 
     /// Writes `new` if the element holds `current`.

@@ -13,12 +13,14 @@ use bytemuck::Pod;
 use farside_core::context::watch;
 use farside_core::engine::Engine;
 use farside_core::heap::Purpose;
+use farside_core::memory::region::Span;
 use farside_core::pe::Pe;
 use farside_core::sys::atomic::Update;
 use farside_core::sys::bytes::{Bytes, Write};
 use farside_core::team::rounds::Member;
 use farside_core::team::tag::{Kind, Tag};
-use farside_core::transport::shm::{self, Operation, Signal};
+use farside_core::transport::route::Route;
+use farside_core::transport::shm::{self, Signal};
 use std::fmt;
 use std::marker::PhantomData;
 use std::ops::{Deref, DerefMut};
@@ -54,8 +56,15 @@ impl<T: Pod> End<'_, T> {
     const FIRST_SLOT: usize = SLOTS.next_multiple_of(Self::ALIGN);
 
     #[inline(always)]
-    fn word(&self, pe: Pe, offset: usize) -> Bytes<'_, Write> {
-        self.block.span.on(pe).part(offset, 8)
+    fn route(&self) -> Route<'_> {
+        self.block.engine.world.route()
+    }
+
+    /// Sets a word of the peer, after all that this end has read and written.
+    #[inline(always)]
+    fn tell(&self, offset: usize, value: u64) {
+        shm::order_writes();
+        self.route().perform(Signal::Set(value), self.block.span.part(offset, 8), self.peer);
     }
 
     #[inline(always)]
@@ -63,13 +72,13 @@ impl<T: Pod> End<'_, T> {
         self.block.span.local().part(offset, 8).load()
     }
 
-    /// The signal and the room for the next message, in the inbox of `pe`.
+    /// The signal and the room for the next message.
     #[inline(always)]
-    fn next_slot(&self, pe: Pe) -> [Bytes<'_, Write>; 2] {
+    fn next_slot(&self) -> [Span<'_, Write>; 2] {
         let room = self.len * size_of::<T>();
         let start =
             Self::FIRST_SLOT + self.slot * (Self::HEADER + room).next_multiple_of(Self::ALIGN);
-        [self.word(pe, start), self.block.span.on(pe).part(start + Self::HEADER, room)]
+        [self.block.span.part(start, 8), self.block.span.part(start + Self::HEADER, room)]
     }
 
     #[inline(always)]
@@ -132,7 +141,8 @@ pub fn open<T: Pod>(
     let block = Arc::new(Block::new(ROUTINE, engine, purpose, bytes, align)?);
 
     let claim = Update::CompareSwap(0, engine.me().0 as u64 + 1);
-    let contested = to.filter(|&to| claim.apply(block.span.on(to).part(CLAIM, 8)) != 0);
+    let contested =
+        to.filter(|&to| engine.world.route().perform(claim, block.span.part(CLAIM, 8), to) != 0);
     let figure = contested.map_or(0, |pe| pe.0 + 1);
     let [_, worst] = engine.world.extremes(Tag::new(Kind::Heap, 3), figure).in_routine(ROUTINE)?;
     if let Some(pe) = worst.checked_sub(1) {
@@ -184,8 +194,14 @@ impl<T: Pod> Sender<'_, T> {
     #[track_caller]
     pub fn send(&mut self, message: &[T]) -> Result<()> {
         self.acquire("Sender::send", message.len(), true)?;
-        let ([word, room], source) = (self.0.next_slot(self.0.peer), Bytes::of(message));
-        shm::put_signal(room.part(0, source.len()), source, word, self.signal(message.len()));
+        let ([word, room], source) = (self.0.next_slot(), Bytes::of(message));
+        self.0.route().put_signal(
+            room.part(0, source.len()),
+            source,
+            word,
+            self.signal(message.len()),
+            self.0.peer,
+        );
         self.0.advance();
         Ok(())
     }
@@ -197,13 +213,18 @@ impl<T: Pod> Sender<'_, T> {
         self.acquire("Sender::is_ready", 0, false).unwrap_or(true)
     }
 
-    /// Like [`send`](Self::send), for a message of `len` elements that `fill` writes in place.
+    /// Like [`send`](Self::send), for a message of `len` elements that `fill` writes: in place,
+    /// if the receiver is on this node.
     /// They start with unspecified values.
     #[inline]
     #[track_caller]
     pub fn send_with(&mut self, len: usize, fill: impl FnOnce(&mut [T])) -> Result<()> {
         self.acquire("Sender::send_with", len, true)?;
-        let [word, room] = self.0.next_slot(self.0.peer);
+        let [Some(word), Some(room)] = self.0.next_slot().map(|span| span.near(self.0.peer)) else {
+            let mut message = vec![T::zeroed(); len];
+            fill(&mut message);
+            return self.send(&message);
+        };
         // SAFETY: this end owns the slot, which holds at least `len` aligned elements of plain data.
         fill(unsafe { std::slice::from_raw_parts_mut(room.start().cast(), len) });
         self.signal(len).send_after_payload(word.atomic::<u64>());
@@ -219,8 +240,8 @@ impl<T: Pod> Sender<'_, T> {
 
 impl<T: Pod> Drop for Sender<'_, T> {
     fn drop(&mut self) {
-        shm::order_writes();
-        Signal::Set(1).apply(self.0.word(self.0.peer, SENDER_GONE));
+        self.0.route().fence();
+        self.0.tell(SENDER_GONE, 1);
     }
 }
 
@@ -238,7 +259,7 @@ impl<'j, T: Pod> Receiver<'j, T> {
     #[inline(always)]
     fn acquire(&self, routine: &str, waits: bool) -> Result<Option<usize>> {
         let end = &self.0;
-        let [word, _] = end.next_slot(end.block.span.owner());
+        let word = end.next_slot()[0].local();
         let arrived = || {
             // In this order, so that a message sent before the end is not missed.
             let (is_closed, signal) = (end.own(SENDER_GONE) != 0, word.load::<usize>());
@@ -276,7 +297,7 @@ impl<'j, T: Pod> Receiver<'j, T> {
 
 impl<T: Pod> Drop for Receiver<'_, T> {
     fn drop(&mut self) {
-        Signal::Set(1).apply(self.0.word(self.0.peer, RECEIVER_GONE));
+        self.0.tell(RECEIVER_GONE, 1);
     }
 }
 
@@ -296,7 +317,7 @@ pub struct Message<'a, 'j, T: Pod> {
 impl<T: Pod> Message<'_, '_, T> {
     #[inline(always)]
     fn elements(&self) -> *mut [T] {
-        let [_, room] = self.end.next_slot(self.end.block.span.owner());
+        let room = self.end.next_slot()[1].local();
         let start = room.part(0, self.bytes).start().cast();
         std::ptr::slice_from_raw_parts_mut(start, self.bytes / size_of::<T>())
     }
@@ -324,8 +345,7 @@ impl<T: Pod> Drop for Message<'_, '_, T> {
     #[inline]
     fn drop(&mut self) {
         self.end.advance();
-        let credits = self.end.word(self.end.peer, CREDITS).atomic::<u64>();
-        Signal::Set(self.end.done).send_after_payload(credits);
+        self.end.tell(CREDITS, self.end.done);
     }
 }
 

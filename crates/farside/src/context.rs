@@ -5,8 +5,10 @@ use crate::remote::Remote;
 use crate::signal::{Signal, SignalOp};
 use crate::slice::Slice;
 use bytemuck::Pod;
+use farside_core::engine::Engine;
 use farside_core::pe::Shape;
-use farside_core::transport::shm;
+use farside_core::transport::net::Stream;
+use farside_core::transport::route::Route;
 use std::fmt;
 use std::marker::PhantomData;
 
@@ -14,7 +16,7 @@ use std::marker::PhantomData;
 #[derive(Debug)]
 pub struct Shared(());
 
-/// Marks a [`Context`] that stays on the thread that made it, and so needs no locking on a network.
+/// Marks a [`Context`] that stays on the thread that made it.
 #[derive(Debug)]
 pub struct Private(PhantomData<*const ()>);
 
@@ -41,21 +43,28 @@ pub struct Private(PhantomData<*const ()>);
 /// # farside::Result::<()>::Ok(()) }).unwrap();
 /// ```
 pub struct Context<'j, S = Shared> {
+    engine: &'j Engine,
     shape: Shape,
-    marks: PhantomData<(&'j (), S)>,
+    stream: Option<Stream>,
+    sharing: PhantomData<S>,
 }
 
 impl<'j, S> Context<'j, S> {
-    pub(crate) fn new(shape: Shape) -> Self {
-        Self { shape, marks: PhantomData }
+    pub(crate) fn new(engine: &'j Engine, shape: Shape, stream: Option<Stream>) -> Self {
+        Self { engine, shape, stream, sharing: PhantomData }
+    }
+
+    #[inline(always)]
+    fn route(&self) -> Route<'_> {
+        Route(self.stream.as_ref())
     }
 
     /// Makes a context on the same team, for the calling thread alone.
     ///
     /// # Errors
-    /// If the transport has no room for another. Shared memory always has.
+    /// If the transport has no room for another. Today's always have.
     pub fn private(&self) -> crate::error::Result<Context<'j, Private>> {
-        Ok(Context::new(self.shape))
+        Ok(Context::new(self.engine, self.shape, self.engine.world.new_stream()))
     }
 
     /// The elements of `object` on the PE of `rank`, through this context.
@@ -65,7 +74,7 @@ impl<'j, S> Context<'j, S> {
     #[inline(always)]
     #[track_caller]
     pub fn on<'a, T: Pod>(&'a self, object: impl Into<Slice<'a, T>>, rank: usize) -> Remote<'a, T> {
-        object.into().on_pe(member(self.shape, rank))
+        object.into().on_pe(member(self.shape, rank), || self.route())
     }
 
     /// Changes `signal` on the PE of `rank`. It is not ordered after any put.
@@ -75,20 +84,20 @@ impl<'j, S> Context<'j, S> {
     #[inline]
     #[track_caller]
     pub fn send_signal(&self, signal: &Signal, change: SignalOp, rank: usize) {
-        signal.send_to(member(self.shape, rank), change);
+        signal.send_to(member(self.shape, rank), change, self.route());
     }
 
     /// Makes each PE get this context's earlier puts, atomics and signals before its later ones.
     /// It does not wait for any to arrive.
     #[inline]
     pub fn fence(&self) {
-        shm::order_writes();
+        self.route().fence();
     }
 
     /// Waits until this context's earlier puts, atomics and signals have arrived.
     #[inline]
     pub fn quiet(&self) {
-        shm::complete_writes();
+        self.route().quiet();
     }
 }
 

@@ -2,13 +2,14 @@
 
 use crate::error::InRoutine;
 use crate::number::{Atomic, AtomicInteger};
+use crate::place::{self, Place};
 use bytemuck::{Pod, cast};
 use farside_core::context::watch;
 use farside_core::engine::Engine;
-use farside_core::pe::Pe;
 use farside_core::sys::atomic::{Scalar, Update};
 use farside_core::sys::bytes::Bytes;
-use farside_core::transport::shm::{Get, Load, Operation, Put, Store, Swap};
+use farside_core::transport::route::{Blind, Routed};
+use farside_core::transport::shm::{Get, Load, Put, Store, Swap};
 use std::fmt;
 use std::marker::PhantomData;
 
@@ -30,25 +31,27 @@ use std::marker::PhantomData;
 #[derive(Clone, Copy)]
 pub struct RemoteCell<'a, T> {
     engine: &'a Engine,
-    pe: Pe,
-    place: *mut T,
+    place: Place<'a>,
+    element: PhantomData<T>,
 }
 
 impl<'a, T: Pod> RemoteCell<'a, T> {
     /// # Safety
-    /// `place` is an aligned `T` in the symmetric memory of `pe`, which nobody lends out during `'a`.
+    /// `place` is an aligned `T` in symmetric memory, which nobody lends out during `'a`.
     #[inline(always)]
-    pub(crate) unsafe fn new(engine: &'a Engine, pe: Pe, place: *mut T) -> Self {
-        Self { engine, pe, place }
+    pub(crate) unsafe fn new(engine: &'a Engine, place: Place<'a>) -> Self {
+        Self { engine, place, element: PhantomData }
     }
 
     #[inline(always)]
-    fn perform<O: Operation>(&self, operation: O) -> O::Output {
+    pub(crate) fn perform<O: Routed>(&self, operation: O) -> O::Output {
         // SAFETY: the promise of `new`'s caller.
-        operation.apply(unsafe {
-            std::hint::assert_unchecked(self.place.is_aligned());
-            Bytes::new(self.place.cast(), size_of::<T>())
-        })
+        place::perform(operation, unsafe { self.place.bytes(size_of::<T>(), align_of::<T>()) })
+    }
+
+    #[inline(always)]
+    pub(crate) fn place(&self) -> Place<'a> {
+        self.place
     }
 
     /// Whether a `T` is one `W`, which the CPU moves in one access.
@@ -121,7 +124,7 @@ macro_rules! updates {
         #[doc = concat!($what, ", without waiting for the old value.")]
         #[inline(always)]
         pub fn $blind(&self, value: T) {
-            self.$fetching(value);
+            self.perform(Blind(Update::<T::AsInteger>::$update(cast(value))));
         }
     )*};
 }
@@ -148,6 +151,6 @@ impl<T: AtomicInteger> RemoteCell<'_, T> {
 
 impl<T> fmt::Debug for RemoteCell<'_, T> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("RemoteCell").field("pe", &self.pe.0).finish_non_exhaustive()
+        f.debug_struct("RemoteCell").field("pe", &self.place.pe.0).finish_non_exhaustive()
     }
 }

@@ -31,8 +31,14 @@ pub struct Job {
 
 impl Job {
     pub(crate) fn new(engine: &'static Engine) -> Self {
-        let [world, node] = [&engine.world, &engine.shared].map(Team::predefined);
-        Self { engine, world, node, context: Context::new(engine.world.shape()) }
+        let [world, node] =
+            [&engine.world, &engine.shared].map(|team| Team::predefined(engine, team));
+        Self {
+            engine,
+            world,
+            node,
+            context: Context::new(engine, engine.world.shape(), engine.world.route().0.cloned()),
+        }
     }
 
     /// This PE's number.
@@ -152,7 +158,8 @@ impl Job {
 
     /// Runs a local phase, in which each PE has its own copy of `array` as a real slice. Collective.
     ///
-    /// The phase starts and ends with a barrier. Other arrays stay usable in it, and phases nest.
+    /// The phase starts with a quiet of every context and a barrier, and ends with a sync.
+    /// Other arrays stay usable in it, and phases nest.
     ///
     /// ```
     /// # farside::run(|job| {

@@ -63,6 +63,7 @@ mod number;
 pub mod op;
 mod order;
 mod panic;
+mod place;
 mod plan;
 mod remote;
 mod request;

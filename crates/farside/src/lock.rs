@@ -4,7 +4,7 @@ use crate::block::Block;
 use crate::error::{InRoutine, Result};
 use farside_core::engine::Engine;
 use farside_core::heap::Purpose;
-use farside_core::lock;
+use farside_core::lock::{self, RoutedLock};
 use farside_core::pe::Pe;
 use std::fmt;
 use std::marker::PhantomData;
@@ -30,22 +30,32 @@ impl<'j> Lock<'j> {
         Block::new("Job::new_lock", engine, Purpose::Lock, 8, 8).map(Self)
     }
 
+    /// The lock, or else its form for a job of several nodes.
     #[inline(always)]
-    fn tickets(&self) -> lock::Lock<'_> {
-        lock::Lock::in_word(self.0.span.on(Pe(0)), self.0.address())
+    fn tickets(&self) -> Result<lock::Lock<'_>, RoutedLock<'_>> {
+        match self.0.engine.network {
+            None => Ok(lock::Lock::in_word(self.0.span.on(Pe(0)), self.0.address())),
+            Some(_) => Err(RoutedLock { route: self.0.engine.world.route(), word: self.0.span }),
+        }
     }
 
     /// Waits for this thread's turn. A thread that holds the lock already waits for good.
     #[inline]
     pub fn acquire(&self) -> LockGuard<'_> {
-        self.tickets().acquire(self.0.engine.waiter()).or_end_job("Lock::acquire");
+        let waiter = self.0.engine.waiter();
+        self.tickets()
+            .map_or_else(|lock| lock.acquire(waiter), |lock| lock.acquire(waiter))
+            .or_end_job("Lock::acquire");
         LockGuard(self, PhantomData)
     }
 
     /// Takes the lock if nobody holds or awaits it.
     #[inline]
     pub fn try_acquire(&self) -> Option<LockGuard<'_>> {
-        self.tickets().try_acquire().then(|| LockGuard(self, PhantomData))
+        let is_held =
+            self.tickets().map_or_else(|lock| lock.try_acquire(), |lock| lock.try_acquire());
+        self.0.engine.waiter().tested(is_held).or_end_job("Lock::try_acquire");
+        is_held.then(|| LockGuard(self, PhantomData))
     }
 }
 
@@ -64,6 +74,10 @@ pub struct LockGuard<'a>(&'a Lock<'a>, PhantomData<*const ()>);
 impl Drop for LockGuard<'_> {
     #[inline]
     fn drop(&mut self) {
-        self.0.tickets().release(self.0.0.engine.waiter()).or_end_job("LockGuard::drop");
+        let waiter = self.0.0.engine.waiter();
+        self.0
+            .tickets()
+            .map_or_else(|lock| lock.release(), |lock| lock.release(waiter))
+            .or_end_job("LockGuard::drop");
     }
 }

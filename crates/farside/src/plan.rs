@@ -20,6 +20,7 @@ use farside_core::sys::bytes::{Access, Read, Write};
 use farside_core::sys::reduce::Reach;
 use farside_core::team::order::Order;
 use farside_core::team::rounds::Member;
+use farside_core::transport::shm;
 use std::fmt;
 
 /// A list of steps that is prepared once, and then runs any number of times without its owner.
@@ -63,7 +64,7 @@ pub struct Plan<'a> {
 impl<'a> Plan<'a> {
     /// A plan of no steps. It is local: other members need not have one.
     pub fn new(team: &'a Team<'_>) -> Self {
-        Self { core: plan::Plan::new(team.core().agent()), team }
+        Self { core: plan::Plan::new(team.core()), team }
     }
 
     pub(crate) fn start(&self, runs: usize) -> agent::Request {
@@ -218,7 +219,7 @@ impl<'a> Plan<'a> {
     ) -> &mut Self {
         let (word, old) = (self.on(one(cell.into()), rank), self.here(one(old.into())).0.local());
         let atomic = match atomic.0 {
-            plan::Atomic::Store(bits) => plan::Atomic::Swap(bits),
+            shm::Atomic::Store(bits) => shm::Atomic::Swap(bits),
             atomic => atomic,
         };
         self.push(Step::Atomic { word, atomic, old: Some(old) })

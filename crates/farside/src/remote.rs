@@ -2,15 +2,16 @@
 
 use crate::element::RemoteCell;
 use crate::panic::check_range;
+use crate::place::{self, Place};
 use crate::signal::{Signal, SignalOp};
 use crate::strides::Strides;
 use bytemuck::Pod;
 use farside_core::engine::Engine;
-use farside_core::memory::region::Span;
-use farside_core::pe::Pe;
 use farside_core::sys::bytes::{Access, Bytes, Read, Write};
-use farside_core::transport::shm::{self, Get, Operation, Put, Strided};
+use farside_core::transport::route::{Far, Routed};
+use farside_core::transport::shm::{self, Get, Put, Strided};
 use std::fmt;
+use std::marker::PhantomData;
 
 /// The elements of an array on one PE, which may be this one.
 ///
@@ -22,32 +23,41 @@ use std::fmt;
 #[derive(Clone, Copy)]
 pub struct Remote<'a, T> {
     engine: &'a Engine,
-    pe: Pe,
-    start: *mut T,
+    place: Place<'a>,
     len: usize,
+    element: PhantomData<T>,
 }
 
 impl<'a, T: Pod> Remote<'a, T> {
     /// # Safety
-    /// `span` holds aligned `T`s, which nobody lends out during `'a`.
+    /// `place` holds `len` aligned `T`s, which nobody lends out during `'a`.
     #[inline(always)]
-    pub(crate) unsafe fn new(engine: &'a Engine, span: Span<'a, Write>, pe: Pe) -> Self {
-        Self { engine, pe, start: span.on(pe).start().cast(), len: span.len() / size_of::<T>() }
+    pub(crate) unsafe fn new(engine: &'a Engine, place: Place<'a>, len: usize) -> Self {
+        Self { engine, place, len, element: PhantomData }
+    }
+
+    #[inline(always)]
+    pub(crate) fn place(&self) -> Place<'a> {
+        self.place
     }
 
     #[inline(always)]
     #[track_caller]
-    pub(crate) fn bytes<A: Access>(&self, offset: usize, count: usize) -> Bytes<'a, A> {
+    pub(crate) fn bytes<A: Access>(
+        &self,
+        offset: usize,
+        count: usize,
+    ) -> Result<Bytes<'a, A>, Far<'a>> {
         check_range(offset, count, self.len);
         // SAFETY: the elements are among those that `new`'s caller vouched for.
-        unsafe { Bytes::new(self.start.add(offset).cast(), count * size_of::<T>()) }
+        unsafe { self.place.plus(offset * size_of::<T>()).bytes(count * size_of::<T>(), 1) }
     }
 
     #[inline(always)]
     #[track_caller]
-    fn perform<O: Operation>(&self, offset: usize, operation: O) -> O::Output {
+    pub(crate) fn perform<O: Routed>(&self, offset: usize, operation: O) -> O::Output {
         let target = self.bytes(offset, operation.extent() / size_of::<T>());
-        operation.apply(target)
+        place::perform(operation, target)
     }
 
     /// The number of elements.
@@ -66,9 +76,9 @@ impl<'a, T: Pod> Remote<'a, T> {
     #[inline(always)]
     #[track_caller]
     pub fn at(&self, index: usize) -> RemoteCell<'a, T> {
-        let place = self.bytes::<Write>(index, 1).start().cast();
+        check_range(index, 1, self.len);
         // SAFETY: it is one of the elements that `new`'s caller vouched for.
-        unsafe { RemoteCell::new(self.engine, self.pe, place) }
+        unsafe { RemoteCell::new(self.engine, self.place.plus(index * size_of::<T>())) }
     }
 
     /// Writes `source` from `offset` on.
@@ -98,8 +108,11 @@ impl<'a, T: Pod> Remote<'a, T> {
     #[inline]
     #[track_caller]
     pub fn put_with_signal(&self, offset: usize, source: &[T], signal: &Signal, change: SignalOp) {
-        let (dest, word) = (self.bytes(offset, source.len()), signal.word().on(self.pe));
-        shm::put_signal(dest, Bytes::of(source), word, change.in_engine());
+        let (word, change) = (signal.word(), change.in_engine());
+        match self.bytes(offset, source.len()) {
+            Ok(dest) => shm::put_signal(dest, Bytes::of(source), word.on(self.place.pe), change),
+            Err(far) => far.put_signal(Bytes::of(source), word.offset(), change),
+        }
     }
 
     /// Writes blocks of `source`, the first at `offset`.
@@ -120,19 +133,23 @@ impl<'a, T: Pod> Remote<'a, T> {
         self.perform(offset, Strided { local, here, there });
     }
 
-    /// Copies all the elements of `source` to `offset`, with no private buffer in between.
+    /// Copies all the elements of `source` to `offset`. It needs no buffer in between,
+    /// unless both are on other nodes.
     ///
     /// With [`Array::own`](crate::Array::own) as the source it is a put, and as `self` a get.
     #[inline]
     #[track_caller]
     pub fn copy_from(&self, offset: usize, source: Remote<'_, T>) {
-        let source = source.bytes::<Read>(0, source.len);
-        Get(self.bytes(offset, source.len() / size_of::<T>())).apply(source);
+        match (self.bytes::<Write>(offset, source.len), source.bytes::<Read>(0, source.len)) {
+            (Ok(dest), _) => source.perform(0, Get(dest)),
+            (_, Ok(bytes)) => self.perform(offset, Put(bytes)),
+            _ => self.put(offset, &source.to_vec()),
+        }
     }
 }
 
 impl<T> fmt::Debug for Remote<'_, T> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Remote").field("pe", &self.pe.0).field("len", &self.len).finish()
+        f.debug_struct("Remote").field("pe", &self.place.pe.0).field("len", &self.len).finish()
     }
 }

@@ -5,6 +5,7 @@ use crate::error::{Error, Result};
 use crate::number::AtomicInteger;
 use crate::order::{self, Borrowing};
 use crate::panic;
+use crate::place::Place;
 use crate::plan::Plan;
 use crate::remote::Remote;
 use crate::request::Request;
@@ -14,9 +15,13 @@ use crate::team::Team;
 use bytemuck::Pod;
 use farside_core::agent;
 use farside_core::error::Error as Cause;
+use farside_core::sys::atomic::Update;
+use farside_core::sys::bytes::{Bytes, Write};
 use farside_core::sys::reduce::Reach;
 use farside_core::team::order::{Order, Value};
-use farside_core::transport::shm;
+use farside_core::transport::net::{Returns, Stream};
+use farside_core::transport::route::{Fetch, Later};
+use farside_core::transport::shm::{self, Get, Put};
 use std::cell::RefCell;
 use std::collections::BTreeMap;
 use std::convert::identity;
@@ -50,9 +55,10 @@ use std::sync::Arc;
 pub fn nonblocking<'env, R>(
     work: impl for<'scope> FnOnce(&'scope Scope<'scope, 'env>) -> Result<R>,
 ) -> Result<R> {
-    let scope = Scope { latest: RefCell::default(), lifetimes: PhantomData };
+    let scope =
+        Scope { latest: RefCell::default(), streams: RefCell::default(), lifetimes: PhantomData };
     // On a PE that is alone, a panic unwinds through here.
-    let closer = Closer(&scope.latest);
+    let closer = Closer(&scope.latest, &scope.streams);
     let output = panic::guard(|| work(&scope))?;
     closer.wait().map(|()| output)
 }
@@ -61,7 +67,7 @@ pub fn nonblocking<'env, R>(
 type Latest = RefCell<BTreeMap<usize, agent::Request>>;
 
 /// However a scope ends, nothing that it started outlasts it.
-struct Closer<'a>(&'a Latest);
+struct Closer<'a>(&'a Latest, &'a RefCell<Vec<Stream>>);
 
 impl Closer<'_> {
     fn wait(&self) -> Result<()> {
@@ -77,6 +83,7 @@ impl Closer<'_> {
 impl Drop for Closer<'_> {
     fn drop(&mut self) {
         self.0.borrow().values().for_each(agent::Request::give_up);
+        self.1.borrow().iter().for_each(Stream::quiet);
         let _ = self.wait();
         shm::complete_writes();
     }
@@ -88,23 +95,40 @@ impl Drop for Closer<'_> {
 /// is fastest when done at once, so there it is.
 pub struct Scope<'scope, 'env: 'scope> {
     latest: Latest,
+    /// Those that its operations are on.
+    streams: RefCell<Vec<Stream>>,
     /// Both are invariant, and the scope stays on its thread.
     lifetimes: PhantomData<(*mut &'scope (), *mut &'env ())>,
 }
 
 impl<'scope> Scope<'scope, '_> {
+    /// Has the scope's end complete what is on its way to `place`.
+    #[inline(always)]
+    fn cover(&self, place: Place) {
+        if let Some(stream) = place.stream() {
+            let mut streams = self.streams.borrow_mut();
+            if !streams.iter().any(|known| known.is(stream)) {
+                streams.push(stream.clone());
+            }
+        }
+    }
+
     /// Starts [`Remote::put`].
     #[inline]
     #[track_caller]
     pub fn put<T: Pod>(&self, dest: Remote<'scope, T>, offset: usize, source: &'scope [T]) {
-        dest.put(offset, source);
+        self.cover(dest.place());
+        // SAFETY: the buffer is borrowed until the scope's end, which is a quiet of the stream.
+        dest.perform(offset, unsafe { Later::new(Put(Bytes::of(source))) });
     }
 
     /// Starts [`Remote::get`].
     #[inline]
     #[track_caller]
     pub fn get<T: Pod>(&self, source: Remote<'scope, T>, offset: usize, dest: &'scope mut [T]) {
-        source.get(offset, dest);
+        self.cover(source.place());
+        // SAFETY: as in `put`.
+        source.perform(offset, unsafe { Later::new(Get(Bytes::of_mut(dest))) });
     }
 
     /// Starts [`Remote::put_with_signal`].
@@ -118,7 +142,13 @@ impl<'scope> Scope<'scope, '_> {
         signal: &'scope Signal<'scope>,
         change: SignalOp,
     ) {
-        dest.put_with_signal(offset, source, signal, change);
+        self.cover(dest.place());
+        let Err(far) = dest.bytes::<Write>(offset, source.len()) else {
+            return dest.put_with_signal(offset, source, signal, change);
+        };
+        let signal = Some((signal.word().offset(), change.in_engine()));
+        // SAFETY: as in `put`.
+        unsafe { far.stream.put(far.pe, far.offset, Bytes::of(source), signal, Returns::Started) }
     }
 
     /// Starts [`RemoteCell::fetch_add`], whose result goes to `old`.
@@ -129,7 +159,11 @@ impl<'scope> Scope<'scope, '_> {
         value: T,
         old: &'scope mut T,
     ) {
-        *old = cell.fetch_add(value);
+        self.cover(cell.place());
+        let (add, old) =
+            (Update::<T::AsInteger>::Add(bytemuck::cast(value)), std::slice::from_mut(old));
+        // SAFETY: as in `put`.
+        cell.perform(unsafe { Later::new(Fetch(add, Bytes::of_mut(old))) });
     }
 }
 

@@ -9,7 +9,8 @@ use farside_core::heap::Purpose;
 use farside_core::memory::region::Span;
 use farside_core::pe::Pe;
 use farside_core::sys::bytes::Write;
-use farside_core::transport::shm::{self, Operation};
+use farside_core::transport::route::Route;
+use farside_core::transport::shm;
 use std::fmt;
 use std::sync::Arc;
 
@@ -77,8 +78,8 @@ impl<'j> Signal<'j> {
     }
 
     #[inline(always)]
-    pub(crate) fn send_to(&self, pe: Pe, change: SignalOp) {
-        change.in_engine().apply(self.word.on(pe));
+    pub(crate) fn send_to(&self, pe: Pe, change: SignalOp, route: Route) {
+        route.perform(change.in_engine(), self.word, pe);
     }
 
     /// Changes the signal on `pe`, on the default context. It is not ordered after any put.
@@ -88,7 +89,7 @@ impl<'j> Signal<'j> {
     #[inline]
     #[track_caller]
     pub fn send(&self, change: SignalOp, pe: usize) {
-        self.send_to(member(self.word.world(), pe), change);
+        self.send_to(member(self.word.world(), pe), change, self.engine.world.route());
     }
 
     /// The signal on this PE.

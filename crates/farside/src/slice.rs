@@ -3,6 +3,7 @@
 use crate::block::element_size;
 use crate::error::{InRoutine, Result};
 use crate::panic::{check_range, member};
+use crate::place::Place;
 use crate::remote::Remote;
 use bytemuck::Pod;
 use farside_core::context::aligned;
@@ -10,6 +11,7 @@ use farside_core::engine::Engine;
 use farside_core::memory::region::Span;
 use farside_core::pe::Pe;
 use farside_core::sys::bytes::Write;
+use farside_core::transport::route::Route;
 use std::fmt;
 use std::marker::PhantomData;
 use std::ops::{Bound, RangeBounds};
@@ -48,9 +50,9 @@ impl<'a, T: Pod> Slice<'a, T> {
     }
 
     #[inline(always)]
-    pub(crate) fn on_pe(&self, pe: Pe) -> Remote<'a, T> {
+    pub(crate) fn on_pe(&self, pe: Pe, route: impl FnOnce() -> Route<'a>) -> Remote<'a, T> {
         // SAFETY: the promise of `new`'s caller.
-        unsafe { Remote::new(self.engine, self.span, pe) }
+        unsafe { Remote::new(self.engine, Place::new(self.span, pe, route), self.len()) }
     }
 
     /// The number of elements on each PE.
@@ -72,13 +74,13 @@ impl<'a, T: Pod> Slice<'a, T> {
     #[inline(always)]
     #[track_caller]
     pub fn on(&self, pe: usize) -> Remote<'a, T> {
-        self.on_pe(member(self.span.world(), pe))
+        self.on_pe(member(self.span.world(), pe), || self.engine.world.route())
     }
 
     /// The elements on this PE, through the default context.
     #[inline(always)]
     pub fn own(&self) -> Remote<'a, T> {
-        self.on_pe(self.span.owner())
+        self.on_pe(self.span.owner(), || Route(None))
     }
 
     /// The elements at these indices.

@@ -2,6 +2,7 @@
 
 use crate::context::Context;
 use crate::error::{InRoutine, Result};
+use farside_core::engine::Engine;
 use farside_core::team;
 use farside_core::team::rounds::Member;
 use farside_core::team::tag::Kind;
@@ -29,15 +30,15 @@ enum Core<'j> {
 /// }
 /// # farside::Result::<()>::Ok(()) }).unwrap();
 /// ```
-pub struct Team<'j>(Core<'j>, PhantomData<std::cell::Cell<()>>);
+pub struct Team<'j>(Core<'j>, &'j Engine, PhantomData<std::cell::Cell<()>>);
 
 impl<'j> Team<'j> {
-    pub(crate) fn predefined(team: &'j team::Team) -> Self {
-        Self(Core::Predefined(team), PhantomData)
+    pub(crate) fn predefined(engine: &'j Engine, team: &'j team::Team) -> Self {
+        Self(Core::Predefined(team), engine, PhantomData)
     }
 
-    fn split(team: team::Team) -> Self {
-        Self(Core::Split(ManuallyDrop::new(Box::new(team))), PhantomData)
+    fn split(&self, team: team::Team) -> Self {
+        Self(Core::Split(ManuallyDrop::new(Box::new(team))), self.1, PhantomData)
     }
 
     #[inline(always)]
@@ -73,9 +74,9 @@ impl<'j> Team<'j> {
     /// Makes a context that numbers PEs by this team's ranks.
     ///
     /// # Errors
-    /// If the transport has no room for another. Shared memory always has.
+    /// If the transport has no room for another. Today's always have.
     pub fn context(&self) -> Result<Context<'j>> {
-        Ok(Context::new(self.core().shape()))
+        Ok(Context::new(self.1, self.core().shape(), self.core().new_stream()))
     }
 
     /// Makes a team of the `size` members of ranks `start + i * stride`. The others get `None`.
@@ -85,7 +86,7 @@ impl<'j> Team<'j> {
     /// If that names a rank twice or one that does not exist, or a PE would be in too many teams.
     pub fn split_strided(&self, start: usize, stride: isize, size: usize) -> Result<Option<Self>> {
         let team = self.core().split_strided(signed(start), stride, signed(size));
-        Ok(team.in_routine("Team::split_strided")?.map(Self::split))
+        Ok(team.in_routine("Team::split_strided")?.map(|team| self.split(team)))
     }
 
     /// Lays the ranks out in rows of `width`, and returns this member's row and its column.
@@ -98,7 +99,7 @@ impl<'j> Team<'j> {
             .core()
             .split_2d(signed(width))
             .in_routine("Team::split_2d")?
-            .map(Self::split)
+            .map(|team| self.split(team))
             .into())
     }
 
@@ -108,8 +109,7 @@ impl<'j> Team<'j> {
     /// If a member is in another collective call.
     #[inline]
     pub fn barrier(&self) -> Result<()> {
-        // A barrier's post is a release followed by a full fence, which on a node is a quiet too.
-        self.core().sync(Kind::Barrier).in_routine("Team::barrier")
+        self.core().barrier().in_routine("Team::barrier")
     }
 
     /// Waits for every member, and need not complete any put. Collective.

@@ -1,5 +1,6 @@
 //! `oshrun`: starts the PEs, carries their input and output, and ends the job as one.
 
+mod hosts;
 mod input;
 mod job;
 mod options;
@@ -18,7 +19,10 @@ use std::io::ErrorKind;
 /// Runs the job that the command line describes, and returns its status.
 pub fn main() -> Result<u8> {
     let options = Options::from_command_line();
-    let size = usize::from(options.pes);
+    if let Some(hosts) = hosts::named(&options)? {
+        return hosts::hand_over(&options, &hosts);
+    }
+    let size = options.pes as usize;
     let cpus = match options.bind_to {
         Binding::Core if size > 1 => topology::share_out(&topology::cores(), size),
         _ => None,

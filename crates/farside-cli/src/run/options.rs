@@ -1,9 +1,11 @@
 //! The command line.
 
 use clap::{CommandFactory, Parser, ValueEnum};
-use farside_core::limits::MAX_PES;
-use std::ffi::OsString;
-use std::path::Path;
+use farside_core::config;
+use farside_core::limits::{MAX_JOB, MAX_PES};
+use std::ffi::{OsStr, OsString};
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
 
 #[derive(Clone, Copy, ValueEnum)]
 pub enum Binding {
@@ -13,7 +15,7 @@ pub enum Binding {
     None,
 }
 
-/// Run an OpenSHMEM program on this machine
+/// Run an OpenSHMEM program
 #[derive(Parser)]
 #[command(name = "oshrun", version, args_override_self = true)]
 #[command(
@@ -22,11 +24,33 @@ pub enum Binding {
 pub struct Options {
     /// The number of PEs (also -np)
     #[arg(short = 'n', long = "np", value_name = "N", default_value_t = 1, value_parser = pe_count)]
-    pub pes: u16,
+    pub pes: u32,
 
     /// Where PEs may run
     #[arg(long, value_name = "WHAT", default_value = "core", ignore_case = true)]
     pub bind_to: Binding,
+
+    /// Run on these machines, through Hydra, Open MPI's launcher or srun
+    #[arg(
+        long,
+        short = 'H',
+        alias = "hosts",
+        value_name = "HOST[:PES],...",
+        conflicts_with = "hostfile"
+    )]
+    pub host: Option<String>,
+
+    /// The same, from a file with a host on each line
+    #[arg(long, alias = "machinefile", value_name = "FILE")]
+    pub hostfile: Option<PathBuf>,
+
+    /// Split the PEs into K nodes that talk only through UCX, on loopback
+    #[arg(long, value_name = "K", value_parser = pe_count, conflicts_with_all = ["host", "hostfile"])]
+    virtual_nodes: Option<u32>,
+
+    /// How long a PE on another node may be silent before the job ends; 0 is for ever [default: 30]
+    #[arg(long, value_name = "SECONDS", value_parser = seconds)]
+    network_timeout: Option<f64>,
 
     /// Set a variable for the PEs, which also inherit all others
     #[arg(short = 'x', value_name = "NAME=VALUE")]
@@ -41,13 +65,28 @@ pub struct Options {
     pub command: Vec<OsString>,
 }
 
-fn pe_count(text: &str) -> Result<u16, String> {
-    let count =
-        text.trim().parse().ok().filter(|&count| (1..=MAX_PES).contains(&usize::from(count)));
-    count.ok_or_else(|| format!("a job has 1 to {MAX_PES} PEs"))
+fn pe_count(text: &str) -> Result<u32, String> {
+    let count = text.trim().parse().ok().filter(|&count| (1..=MAX_JOB).contains(&(count as usize)));
+    count.ok_or_else(|| {
+        format!("a job has 1 to {MAX_PES} PEs on one machine, and {MAX_JOB} on several")
+    })
+}
+
+fn seconds(text: &str) -> Result<f64, &'static str> {
+    config::parse_seconds(text)
+        .map(|time| time.as_secs_f64())
+        .ok_or("it is not a number of seconds")
 }
 
 impl Options {
+    /// The variables to set for the PEs.
+    pub fn assignments(&self) -> impl Iterator<Item = (&OsStr, &OsStr)> {
+        self.variables.iter().map(|variable| variable.as_bytes()).filter_map(|variable| {
+            let at = variable.iter().position(|&byte| byte == b'=')?;
+            Some((OsStr::from_bytes(&variable[..at]), OsStr::from_bytes(&variable[at + 1..])))
+        })
+    }
+
     pub fn from_command_line() -> Self {
         let mut options = Self::parse_from(respell(std::env::args_os().collect()));
         // Other launchers find a program in the current directory too, after those on the path.
@@ -58,6 +97,19 @@ impl Options {
             && !std::env::split_paths(&path).any(|directory| directory.join(program).is_file())
         {
             options.command[0] = here.into();
+        }
+        let settings = [
+            (config::VIRTUAL_NODES, options.virtual_nodes.map(f64::from)),
+            (config::NETWORK_TIMEOUT, options.network_timeout),
+        ];
+        let set = |(variable, value): (config::Variable, Option<f64>)| {
+            Some(format!("{}={}", variable.name, value?).into())
+        };
+        options.variables.extend(settings.into_iter().filter_map(set));
+        if options.pes as usize > MAX_PES && options.host.is_none() && options.hostfile.is_none() {
+            let problem =
+                format!("-n {}: a job has 1 to {MAX_PES} PEs on one machine", options.pes);
+            Self::command().error(clap::error::ErrorKind::ValueValidation, problem).exit();
         }
         options
     }

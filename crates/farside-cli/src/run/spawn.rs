@@ -12,10 +12,10 @@ use nix::sched::{CpuSet, sched_setaffinity};
 use nix::sys::resource::{Resource::RLIMIT_NOFILE, getrlimit, setrlimit};
 use nix::sys::signal::{SigSet, Signal};
 use nix::unistd::Pid;
-use std::ffi::OsStr;
+
 use std::io::{self, IsTerminal, PipeReader, PipeWriter};
 use std::os::fd::{AsRawFd, OwnedFd};
-use std::os::unix::ffi::OsStrExt;
+
 use std::os::unix::net::UnixStream;
 use std::os::unix::process::CommandExt;
 use std::process::{ChildStdin, Command, Stdio};
@@ -69,14 +69,7 @@ impl<'a> Spawner<'a> {
             0 => Stdio::inherit(),
             _ => Stdio::null(),
         });
-        for variable in self.options.variables.iter().map(|variable| variable.as_bytes()) {
-            if let Some(at) = variable.iter().position(|&byte| byte == b'=') {
-                command.env(
-                    OsStr::from_bytes(&variable[..at]),
-                    OsStr::from_bytes(&variable[at + 1..]),
-                );
-            }
-        }
+        command.envs(self.options.assignments());
         command.env("PMI_FD", their_socket.as_raw_fd().to_string());
         command.env("PMI_RANK", pe.to_string()).env("PMI_SIZE", self.options.pes.to_string());
 

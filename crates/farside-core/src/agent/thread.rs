@@ -9,8 +9,8 @@
 use super::task::{Attempt, Effort, Tally, Task, lock};
 use crate::error::{Error, Result, cannot};
 use crate::sys::cpus;
+use crate::sys::library::with_signals_blocked;
 use crate::sys::waiter::{Chores, Waiter};
-use nix::sys::signal::{SigSet, SigmaskHow};
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::*};
 use std::sync::{Arc, Mutex};
 use std::thread::JoinHandle;
@@ -42,7 +42,7 @@ struct Summons(AtomicBool);
 /// One PE's agent. Its thread starts with the first order that does not finish at once.
 pub struct Agent {
     /// This PE's waiter.
-    pub waiter: Waiter,
+    pub waiter: Arc<Waiter>,
     list: Mutex<Vec<Listed>>,
     thread: Mutex<Option<JoinHandle<()>>>,
     is_stopping: AtomicBool,
@@ -53,7 +53,7 @@ pub struct Agent {
 
 impl Agent {
     /// An agent with nothing to do. Threads that wait on `waiter` will do its work.
-    pub fn new(waiter: Waiter) -> Arc<Self> {
+    pub fn new(waiter: Arc<Waiter>) -> Arc<Self> {
         let (list, thread, is_stopping, moves, summons) = Default::default();
         let agent = Arc::new(Self { waiter, list, thread, is_stopping, moves, summons });
         agent.waiter.assign(Arc::<Self>::downgrade(&agent));
@@ -141,18 +141,16 @@ impl Agent {
     }
 
     fn spawn(self: &Arc<Self>) -> std::io::Result<JoinHandle<()>> {
-        // It inherits the mask, so the program's signals go to the program's threads.
-        let mask = SigSet::all().thread_swap_mask(SigmaskHow::SIG_BLOCK)?;
-        let agent = self.clone();
-        let thread =
-            std::thread::Builder::new().name("farside-agent".into()).spawn(move || agent.run());
-        mask.thread_set_mask()?;
-        thread
+        let (agent, thread) =
+            (self.clone(), std::thread::Builder::new().name("farside-agent".into()));
+        with_signals_blocked(|| thread.spawn(move || agent.run()))
     }
 
     fn run(&self) {
         let roster = self.waiter.roster();
-        let has_core = roster.cpus() >= 2 * roster.size() && cpus::allowed().len() > 1;
+        let has_core = !self.waiter.is_crowded()
+            && roster.cpus() >= 2 * roster.size()
+            && cpus::allowed().len() > 1;
         let spin = match (has_core, self.waiter.is_crowded()) {
             (true, _) => SPIN_ALONE,
             (_, false) => SPIN_SHARED,

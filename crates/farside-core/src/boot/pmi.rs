@@ -1,15 +1,18 @@
-//! The client's end of PMI-1.
+//! The client's end of PMI-1, which `oshrun`, Hydra and `srun --mpi=pmi2` speak.
 
-use super::wire::{MAX_LINE, Message, STORE_PREFIX};
+use super::exchange::Exchange;
+use super::wire::{self, MAX_LINE, Message, STORE_PREFIX};
+use crate::config::number;
 use crate::error::{Error, Result, cannot};
-use std::io::{BufRead, BufReader, Read, Write};
-use std::mem::ManuallyDrop;
-use std::os::fd::{FromRawFd, RawFd};
+use crate::pe::Pe;
+use nix::sys::socket::{MsgFlags, send};
+use std::io::{BufRead, BufReader, Read};
+use std::os::fd::{AsRawFd, BorrowedFd, RawFd};
 use std::os::unix::net::UnixStream;
 
 pub struct Pmi {
-    /// Never closed: an MPI library in this process may use it too.
-    socket: ManuallyDrop<UnixStream>,
+    /// A duplicate, since an MPI library in this process closes the original when it finalizes.
+    socket: UnixStream,
     store: String,
 }
 
@@ -24,47 +27,19 @@ impl Pmi {
                  starts must unset PMI_FD and PMI_SIZE to run alone"
             )));
         }
-        // SAFETY: the descriptor is open, the launcher gave it for this use, and we never close it.
-        let socket = ManuallyDrop::new(unsafe { UnixStream::from_raw_fd(raw) });
-        let mut pmi = Self { socket, store: String::new() };
-        pmi.init()?;
+        // SAFETY: the descriptor is open, and the launcher gave it for this use.
+        let socket = unsafe { BorrowedFd::borrow_raw(raw) }.try_clone_to_owned();
+        let mut pmi =
+            Self { socket: socket.map_err(cannot("use PMI_FD"))?.into(), store: String::new() };
+        pmi.resume()?;
         pmi.store = pmi.ask("cmd=get_my_kvsname", "kvsname")?;
         Ok(pmi)
     }
 
-    pub fn init(&self) -> Result<()> {
-        self.ask("cmd=init pmi_version=1 pmi_subversion=1", "cmd").map(drop)
-    }
-
-    /// Whether the launcher is Farside's, which allows init after finalize.
-    pub fn is_ours(&self) -> bool {
-        self.store.starts_with(STORE_PREFIX)
-    }
-
-    pub fn put(&self, key: &str, value: &str) -> Result<()> {
-        self.ask(&format!("cmd=put kvsname={} key={key} value={value}", self.store), "cmd")
-            .map(drop)
-    }
-
-    pub fn get(&self, key: &str) -> Result<String> {
-        self.ask(&format!("cmd=get kvsname={} key={key}", self.store), "value")
-    }
-
-    pub fn barrier(&self) -> Result<()> {
-        self.ask("cmd=barrier_in", "cmd").map(drop)
-    }
-
-    /// The process is leaving, so a launcher that does not answer is no longer its concern.
-    pub fn finalize(&self) {
-        let _ = self.ask("cmd=finalize", "cmd");
-    }
-
-    pub fn abort(&self, status: i32) {
-        let _ = self.send(&format!("cmd=abort exitcode={status}"));
-    }
-
     fn send(&self, request: &str) -> std::io::Result<()> {
-        (&*self.socket).write_all(format!("{request}\n").as_bytes())
+        // A line is far shorter than a socket's buffer, so it goes whole.
+        Ok(send(self.socket.as_raw_fd(), format!("{request}\n").as_bytes(), MsgFlags::MSG_NOSIGNAL)
+            .map(drop)?)
     }
 
     /// Sends a request and returns one field of the answer.
@@ -72,7 +47,7 @@ impl Pmi {
         let mut line = String::new();
         self.send(request)
             .and_then(|()| {
-                BufReader::new((&*self.socket).take(MAX_LINE as u64)).read_line(&mut line)
+                BufReader::new((&self.socket).take(MAX_LINE as u64)).read_line(&mut line)
             })
             .map_err(cannot("talk to the launcher on PMI_FD"))?;
         let answer = Message(&line);
@@ -80,5 +55,52 @@ impl Pmi {
         value.map(String::from).ok_or_else(|| {
             Error::Launcher(format!("the launcher answered {request:?} with {:?}", line.trim_end()))
         })
+    }
+
+    fn read(&self, key: &str) -> Result<String> {
+        self.ask(&format!("cmd=get kvsname={} key={key}", self.store), "value")
+    }
+}
+
+impl Exchange for Pmi {
+    fn place(&self) -> Result<(Pe, usize)> {
+        let missing = || Error::Launcher("PMI_FD is set, but PMI_RANK or PMI_SIZE is not".into());
+        number("PMI_RANK")?.map(Pe).zip(number("PMI_SIZE")?).ok_or_else(missing)
+    }
+
+    fn machines(&self, size: usize) -> Result<Vec<u32>> {
+        let text = self.read("PMI_process_mapping")?;
+        wire::machines(&text, size)
+            .ok_or_else(|| Error::Launcher(format!("cannot read the launcher's mapping {text:?}")))
+    }
+
+    fn put(&self, key: &str, value: &str) -> Result<()> {
+        let (store, me) = (&self.store, self.place()?.0.0);
+        self.ask(&format!("cmd=put kvsname={store} key=farside-{me}-{key} value={value}"), "cmd")
+            .map(drop)
+    }
+
+    fn fence(&self) -> Result<()> {
+        self.ask("cmd=barrier_in", "cmd").map(drop)
+    }
+
+    fn get(&self, pe: Pe, key: &str) -> Result<String> {
+        self.read(&format!("farside-{}-{key}", pe.0))
+    }
+
+    fn finalize(&self) {
+        let _ = self.ask("cmd=finalize", "cmd");
+    }
+
+    fn can_resume(&self) -> bool {
+        self.store.starts_with(STORE_PREFIX)
+    }
+
+    fn resume(&self) -> Result<()> {
+        self.ask("cmd=init pmi_version=1 pmi_subversion=1", "cmd").map(drop)
+    }
+
+    fn abort(&self, status: i32) {
+        let _ = self.send(&format!("cmd=abort exitcode={status}"));
     }
 }

@@ -5,13 +5,17 @@ use crate::error::{Error, Result};
 use crate::memory::region::Span;
 use crate::memory::{Memory, Offset};
 use crate::pe::{Pe, Shape};
+use crate::schedule::Call;
 use crate::sys::atomic::{AtomicU64, Ordering::Relaxed};
 use crate::sys::bytes::Write;
 use crate::sys::waiter::Waiter;
 use crate::team::Team;
 use crate::team::counters::{self, COUNTERS};
+use crate::team::lane::Lane;
+use crate::team::order::Operands;
 use crate::team::rounds::{self, Member};
 use crate::team::tag::Tag;
+use std::cell::RefCell;
 
 /// The words of `pSync` that an active set uses: the counters, and one to publish a count.
 pub const SYNC_WORDS: usize = COUNTERS + 1;
@@ -22,14 +26,19 @@ pub struct ActiveSet<'a> {
     rank: usize,
     sync: Span<'a, Write>,
     waiter: &'a Waiter,
+    /// What runs its call, if it spans nodes. `pSync` is then only a name.
+    lane: Option<Box<RefCell<Lane>>>,
 }
 
 impl<'a> ActiveSet<'a> {
     /// The PEs of `shape`, with the zeroed symmetric array at `sync`.
-    pub fn new(memory: &'a Memory, waiter: &'a Waiter, shape: Shape, sync: usize) -> Result<Self> {
+    pub fn new(memory: &'a Memory, world: &'a Team, shape: Shape, sync: usize) -> Result<Self> {
+        let waiter = &*world.agent().waiter;
         let rank = shape.rank_of(waiter.roster().me()).ok_or(Error::NotAMember)?;
         aligned("pSync", sync, 8)?;
-        Ok(Self { shape, rank, sync: memory.span("pSync", sync, SYNC_WORDS * 8)?, waiter })
+        let sync = memory.span("pSync", sync, SYNC_WORDS * 8)?;
+        let lane = world.passing_lane(shape, rank, sync.offset()).map(|lane| Box::new(lane.into()));
+        Ok(Self { shape, rank, sync, waiter, lane })
     }
 
     fn word(&self, rank: usize, index: usize) -> &'a AtomicU64 {
@@ -59,6 +68,29 @@ impl<'a> Group<'a> {
         match self {
             Self::Team(team) | Self::Strict(team) => Some(team),
             Self::Set(_) => None,
+        }
+    }
+
+    /// Whether it has members on other nodes.
+    #[inline(always)]
+    pub(super) fn spans_nodes(self) -> bool {
+        match self {
+            Self::Team(team) | Self::Strict(team) => team.spans_nodes(),
+            Self::Set(set) => set.lane.is_some(),
+        }
+    }
+
+    /// Makes a call on a group that spans nodes.
+    #[inline(never)]
+    pub(super) fn run(self, operands: &Operands) -> Result<()> {
+        match self {
+            Self::Team(team) | Self::Strict(team) => team.run(operands),
+            Self::Set(set) => set
+                .lane
+                .as_ref()
+                .expect("it spans nodes")
+                .borrow_mut()
+                .complete(operands, set.waiter),
         }
     }
 
@@ -105,6 +137,9 @@ impl<'a> Group<'a> {
     pub fn sync(self, tag: impl Into<Tag>) -> Result<()> {
         match self {
             Self::Team(team) | Self::Strict(team) => team.sync(tag),
+            Self::Set(set) if set.lane.is_some() => {
+                self.run(&Operands::new(Call::Sync, tag.into(), None, &set.sync.readable()))
+            }
             Self::Set(set) => set.barrier(),
         }
     }

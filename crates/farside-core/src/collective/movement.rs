@@ -4,10 +4,12 @@ use super::Group;
 use crate::error::{Error, Result};
 use crate::memory::Offset;
 use crate::memory::region::Span;
+use crate::schedule::Call;
 use crate::sys::bytes::{Bytes, Read, Write};
 use crate::sys::strided::{self, Blocks};
 use crate::team::Team;
 use crate::team::board::WORDS;
+use crate::team::order::{Operands, Spacing};
 use crate::team::rounds::{self, Member};
 use crate::team::tag::{Kind, Tag};
 use std::ops::Range;
@@ -33,6 +35,14 @@ pub fn broadcast(
     let root = root as usize;
     let tag = Tag::new(Kind::Broadcast, len).from_root(root);
     let tag = group.tag(tag, dest.map_or(LOCAL, |dest| dest.offset()), source.offset());
+    if group.spans_nodes() {
+        return group.run(&Operands::new(
+            Call::Broadcast { len, root },
+            tag,
+            dest.as_ref(),
+            &source,
+        ));
+    }
     let dest = dest.map(|dest| dest.local());
     match group.team() {
         Some(team) if len == 8 => by_post::<1>(team, tag, root, dest, source.local(), 0..8),
@@ -48,6 +58,10 @@ pub fn broadcast_private<const N: usize>(
     root: usize,
 ) -> Result<()> {
     let tag = Tag::new(Kind::Broadcast, value.len()).from_root(root);
+    if team.spans_nodes() {
+        let (call, value) = (Call::Broadcast { len: value.len(), root }, Span::private(value));
+        return team.run(&Operands::new(call, tag, Some(&value), &value.readable()));
+    }
     by_post::<N>(team, tag, root, Some(value), value.readable(), 0..value.len())
 }
 
@@ -107,13 +121,32 @@ fn broadcast_bytes(
 
 /// Puts every member's `source`, all of one length, into `dest` in rank order.
 pub fn fcollect(group: Group, dest: Span<Write>, source: Bytes<Read>) -> Result<()> {
-    spread(group, dest, group.rank() * source.len(), source);
-    group.sync(group.tag(Tag::new(Kind::Fcollect, source.len()), dest.offset(), LOCAL))
+    let (len, tag) =
+        (source.len(), group.tag(Tag::new(Kind::Fcollect, source.len()), dest.offset(), LOCAL));
+    if group.spans_nodes() {
+        return group.run(&Operands::new(
+            Call::Fcollect { len },
+            tag,
+            Some(&dest),
+            &Span::private(source),
+        ));
+    }
+    spread(group, dest, group.rank() * len, source);
+    group.sync(tag)
 }
 
 /// Like [`fcollect`], for any lengths. Returns the total, which `dest` must have room for.
 pub fn collect(group: Group, dest: Span<Write>, source: Bytes<Read>) -> Result<usize> {
     let tag = group.tag(Kind::Collect.into(), dest.offset(), LOCAL);
+    if group.spans_nodes() {
+        let (call, source, mut total) =
+            (Call::Collect { len: source.len() }, Span::private(source), [0]);
+        group.run(&Operands {
+            total: Some(Bytes::of_mut(&mut total)),
+            ..Operands::new(call, tag, Some(&dest), &source)
+        })?;
+        return Ok(total[0]);
+    }
     group.with_words(tag, source.len() as u64, |len_of| {
         let before = |rank| (0..rank).map(len_of).sum::<u64>() as usize;
         let bytes = before(group.size());
@@ -135,11 +168,20 @@ fn spread(group: Group, dest: Span<Write>, offset: usize, source: Bytes<Read>) {
 /// Sends part `j` of member `i`'s `source` to part `i` of member `j`'s `dest`, which is as long.
 pub fn alltoall(group: Group, dest: Span<Write>, source: Bytes<Read>) -> Result<()> {
     let len = source.len() / group.size();
+    let tag = group.tag(Tag::new(Kind::Alltoall, len), dest.offset(), LOCAL);
+    if group.spans_nodes() {
+        return group.run(&Operands::new(
+            Call::Alltoall { len },
+            tag,
+            Some(&dest),
+            &Span::private(source),
+        ));
+    }
     for rank in group.ranks_in_turn() {
         let to = dest.on(group.pe(rank)).part(group.rank() * len, len);
         to.copy_from(source.part(rank * len, len));
     }
-    group.sync(group.tag(Tag::new(Kind::Alltoall, len), dest.offset(), LOCAL))
+    group.sync(tag)
 }
 
 /// Like [`alltoall`], for parts of `count` elements of `element` bytes, at strides of at least 1.
@@ -150,6 +192,12 @@ pub fn alltoall_strided(
     count: usize,
     element: usize,
 ) -> Result<()> {
+    let tag = group.tag(Tag::new(Kind::Alltoall, count * element), dest.offset(), LOCAL);
+    if group.spans_nodes() {
+        let (call, source) = (Call::Alltoall { len: count * element }, Span::private(source));
+        let spacing = Some(Spacing { dest: dest_stride, source: source_stride, element });
+        return group.run(&Operands { spacing, ..Operands::new(call, tag, Some(&dest), &source) });
+    }
     let to_blocks = Blocks::new(count, 1, dest_stride as isize, element)?;
     let blocks = Blocks::new(count, 1, source_stride as isize, element)?;
     for rank in group.ranks_in_turn() {
@@ -158,5 +206,5 @@ pub fn alltoall_strided(
         let from = source.part(rank * count * source_stride * element, blocks.extent());
         strided::copy(to, to_blocks, from, blocks);
     }
-    group.sync(group.tag(Tag::new(Kind::Alltoall, count * element), dest.offset(), LOCAL))
+    group.sync(tag)
 }

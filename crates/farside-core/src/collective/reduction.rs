@@ -6,13 +6,14 @@
 use super::Group;
 use crate::error::Result;
 use crate::memory::region::Span;
-use crate::schedule::share;
+use crate::schedule::{Call, share};
 use crate::sys::bytes::{Bytes, Read, Write};
 use crate::sys::combine::combine;
 use crate::sys::reduce::{Fold, Reach};
 use crate::team::Team;
 use crate::team::board::WORDS;
 use crate::team::butterfly::levels;
+use crate::team::order::Operands;
 use crate::team::rounds;
 use crate::team::tag::Tag;
 
@@ -26,6 +27,9 @@ pub fn reduce(
     reach: Reach,
 ) -> Result<()> {
     let tag = group.tag(Tag::of_reduction(reach, source.len()), dest.offset(), source.offset());
+    if group.spans_nodes() {
+        return by_schedule(group, tag, dest, source, fold, reach);
+    }
     match group.team() {
         Some(team) if source.len() == 8 => {
             by_post::<1>(team, tag, dest.local(), source.local(), fold, reach)
@@ -42,7 +46,31 @@ pub fn reduce_private<const N: usize>(
     fold: &dyn Fold,
     reach: Reach,
 ) -> Result<()> {
-    by_post::<N>(team, Tag::of_reduction(reach, value.len()), value, value.readable(), fold, reach)
+    let tag = Tag::of_reduction(reach, value.len());
+    if team.spans_nodes() {
+        return by_schedule(
+            Group::Team(team),
+            tag,
+            Span::private(value),
+            Span::private(value.readable()),
+            fold,
+            reach,
+        );
+    }
+    by_post::<N>(team, tag, value, value.readable(), fold, reach)
+}
+
+#[inline(never)]
+fn by_schedule(
+    group: Group,
+    tag: Tag,
+    dest: Span<Write>,
+    source: Span<Read>,
+    fold: &dyn Fold,
+    reach: Reach,
+) -> Result<()> {
+    let call = Call::Reduce { len: source.len(), element: fold.element_size(), reach };
+    group.run(&Operands { operator: Some(fold), ..Operands::new(call, tag, Some(&dest), &source) })
 }
 
 #[inline(never)]

@@ -7,64 +7,75 @@ pub mod watch;
 
 use crate::error::{Error, Result};
 use crate::memory::Memory;
+use crate::memory::region::Span;
 use crate::pe::{Pe, Shape};
 use crate::sys::bytes::{Bytes, Read};
-use crate::transport::shm::{self, Operation, Put, Signal};
+use crate::transport::net::Returns;
+use crate::transport::route::{Route, Routed};
+use crate::transport::shm::{Operation, Put, Signal};
 
 /// A stream of operations on the PEs of one team.
 #[derive(Clone, Copy)]
 pub struct Context<'a> {
     memory: &'a Memory,
     shape: Shape,
+    /// The way that its operations take.
+    pub route: Route<'a>,
 }
 
 impl<'a> Context<'a> {
     /// A context whose ranks are those of `shape`.
-    pub fn new(memory: &'a Memory, shape: Shape) -> Self {
-        Self { memory, shape }
+    pub fn new(memory: &'a Memory, shape: Shape, route: Route<'a>) -> Self {
+        Self { memory, shape, route }
     }
 
     /// The PE of a rank that the program gave.
     pub fn pe(&self, rank: isize) -> Result<Pe> {
         let size = self.shape.size();
-        self.shape.get(rank as usize).ok_or(Error::NoSuchPe { argument: "pe", rank, size })
+        match self.shape.get(rank as usize) {
+            Some(pe) => Ok(pe),
+            None => Err(Error::NoSuchPe { argument: "pe", rank, size }),
+        }
     }
 
     /// Applies `operation` to the twin of `address` on the PE of `rank`.
-    pub fn perform<O: Operation>(
+    pub fn perform<O: Routed>(
         &self,
         operation: O,
         address: usize,
         rank: isize,
     ) -> Result<O::Output> {
-        let target = self.target(&operation, address, rank)?;
-        Ok(operation.apply(target))
+        let (pe, target) = (self.pe(rank)?, self.target(&operation, address)?);
+        Ok(self.route.perform(operation, target, pe))
     }
 
     /// Puts `source` at `dest`, then changes the signal at `word`. On error it does neither.
-    pub fn put_signal(
+    ///
+    /// # Safety
+    /// If it `returns` once started, `source` lasts until the next quiet or local completion.
+    pub unsafe fn put_signal(
         &self,
-        dest: usize,
-        source: Bytes<'_, Read>,
-        word: usize,
-        signal: Signal,
+        (dest, source): (usize, Bytes<'_, Read>),
+        (word, signal): (usize, Signal),
         rank: isize,
+        returns: Returns,
     ) -> Result<()> {
-        let dest = self.target(&Put(source), dest, rank)?;
-        shm::put_signal(dest, source, self.target(&signal, word, rank)?, signal);
+        let (pe, dest, word) =
+            (self.pe(rank)?, self.target(&Put(source), dest)?, self.target(&signal, word)?);
+        match self.route.0.filter(|_| word.near(pe).is_none()) {
+            // SAFETY: the caller's promise.
+            Some(stream) => unsafe {
+                stream.put(pe, dest.offset(), source, Some((word.offset(), signal)), returns)
+            },
+            None => self.route.put_signal(dest, source, word, signal, pe),
+        }
         Ok(())
     }
 
-    fn target<O: Operation>(
-        &self,
-        operation: &O,
-        address: usize,
-        rank: isize,
-    ) -> Result<Bytes<'a, O::Access>> {
-        let pe = self.pe(rank)?;
+    #[inline]
+    fn target<O: Operation>(&self, operation: &O, address: usize) -> Result<Span<'a, O::Access>> {
         let span = self.memory.span(O::ARGUMENT, address, operation.extent())?;
-        aligned(O::ARGUMENT, address, O::ALIGN)?;
-        Ok(span.on(pe))
+        aligned(O::ARGUMENT, address, O::ALIGN).map(|()| span)
     }
 }
 

@@ -17,7 +17,7 @@ use crate::sys::bytes::{Read, Write};
 use crate::sys::capacity::available_memory;
 use crate::sys::mapping::HUGE_PAGE;
 use crate::team::Team;
-use crate::team::rounds::Member;
+
 use crate::team::tag::{Kind, Tag};
 use request::Request;
 use std::collections::BTreeSet;
@@ -58,14 +58,21 @@ impl Layout {
 /// One PE's private record of the heap.
 pub struct Ledger {
     layout: Layout,
+    /// The PEs that share this machine's memory.
+    machine_pes: usize,
     allocator: Allocator,
     backing: Backing,
 }
 
 impl Ledger {
     /// An empty heap.
-    pub fn new(layout: Layout) -> Self {
-        Self { layout, allocator: Allocator::new(layout.capacity), backing: Backing::default() }
+    pub fn new(layout: Layout, machine_pes: usize, keeps_pages: bool) -> Self {
+        Self {
+            layout,
+            machine_pes,
+            allocator: Allocator::new(layout.capacity),
+            backing: Backing::new(keeps_pages),
+        }
     }
 }
 
@@ -84,7 +91,7 @@ impl Released {
     }
 }
 
-/// The heap, held for one collective call. Each call is a barrier of the world team.
+/// The heap, held for one collective call. Each call is a quiet of every context, and a barrier.
 pub struct Heap<'a> {
     pub(crate) ledger: MutexGuard<'a, Ledger>,
     pub(crate) released: &'a Released,
@@ -130,6 +137,7 @@ impl Heap<'_> {
     /// Frees the block at `address`.
     pub fn free(&mut self, address: usize) -> Result<()> {
         let block = self.block(address)?;
+        self.world.quiet_all();
         Request::free(block.start).agree(self.world, u64::MAX)?;
         self.ledger.allocator.give_back(block.clone());
         self.trim(block);
@@ -157,7 +165,7 @@ impl Heap<'_> {
     /// Frees every block and all their memory. No PE may be using any.
     pub(crate) fn clear(&mut self) {
         self.ledger.backing.trim(self.memory.heap(), 0..usize::MAX);
-        *self.ledger = Ledger::new(self.ledger.layout);
+        self.ledger.allocator = Allocator::new(self.ledger.layout.capacity);
         self.released.addresses().clear();
     }
 
@@ -193,10 +201,11 @@ impl Heap<'_> {
         block: Option<Range<usize>>,
         zeroed: bool,
     ) -> Result<Range<usize>> {
-        let (region, pes) = (self.memory.heap(), self.world.shape().size());
+        let (region, pes) = (self.memory.heap(), self.ledger.machine_pes);
+        self.world.quiet_all();
         let missing = block.clone().map_or(0, |block| self.ledger.backing.missing(block));
         // Committing more than there is would not fail: it would wake the out-of-memory killer.
-        let available = if missing > 0 { available_memory() as u64 } else { u64::MAX };
+        let available = if missing > 0 { (available_memory() / pes) as u64 } else { u64::MAX };
         let available = request.agree(self.world, available)? as usize;
         let refusal = |reason| Err(Error::OutOfMemory { bytes, reason });
         let Some(block) = block else {
@@ -205,8 +214,10 @@ impl Heap<'_> {
                 "the heap holds {capacity} bytes, and aligns to {align} at most"
             ));
         };
-        if missing * pes > available {
-            return refusal(format!("{pes} PEs share {available} bytes of available memory"));
+        if missing > available {
+            return refusal(format!(
+                "{pes} PEs share a machine, which leaves {available} bytes of available memory for each"
+            ));
         }
         if zeroed {
             self.ledger.backing.zero(region, block.clone());

@@ -12,11 +12,16 @@ use std::ops::Range;
 /// The unit of commitment. It keeps system calls out of most small allocations.
 pub const CHUNK: usize = 256 << 10;
 
-/// For each chunk, whether it is committed.
-#[derive(Default)]
-pub struct Backing(Vec<bool>);
+/// For each chunk, whether it is committed; and whether pages are kept for good. A network card may
+/// have pinned them, and would go on using a page that had been given back.
+pub struct Backing(Vec<bool>, bool);
 
 impl Backing {
+    /// Nothing is committed.
+    pub fn new(keeps_pages: bool) -> Self {
+        Self(Vec::new(), keeps_pages)
+    }
+
     /// The runs of whole chunks under these offsets that are committed, or that are not.
     fn runs(&self, offsets: Range<usize>, committed: bool) -> Vec<Range<usize>> {
         let mut runs: Vec<Range<usize>> = Vec::new();
@@ -69,7 +74,7 @@ impl Backing {
                 self.0.resize(self.0.len().max(run.end / CHUNK), false);
                 self.0[run.start / CHUNK..run.end / CHUNK].fill(true);
                 heap.dump(heap.start() + run.start..heap.start() + run.end);
-            } else {
+            } else if !self.1 {
                 release(heap, run);
             }
         }
@@ -78,7 +83,7 @@ impl Backing {
     /// Gives the system back the chunks that lie wholly within these offsets.
     pub fn trim(&mut self, heap: &Region, offsets: Range<usize>) {
         let chunks = offsets.start.div_ceil(CHUNK)..self.0.len().min(offsets.end / CHUNK);
-        if !chunks.is_empty() {
+        if !chunks.is_empty() && !self.1 {
             release(heap, chunks.start * CHUNK..chunks.end * CHUNK);
             self.0[chunks].fill(false);
         }

@@ -1,11 +1,12 @@
 //! The table behind the fast path: one range check turns a symmetric address into a peer's.
 //!
-//! Each PE has its own limit in the table, which is 0 if the PE does not exist or the library is not
+//! Each PE has its own limit in the table, which is 0 if the PE is not on this node or the library is not
 //! initialized. So the same check catches those, and sends the call to the slow path. The lookup is
 //! three loads; in a loop of stores, each further one was measured to cost a third of the store.
 
 use super::region::Region;
 use crate::limits::MAX_PES;
+use crate::pe::Home;
 use crate::sys::bytes::{Access, Bytes};
 use std::ops::Range;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
@@ -29,8 +30,10 @@ pub struct AddressMap {
     twins: [[Twin; 2]; ROWS],
     /// Where each region starts on this PE.
     starts: [AtomicUsize; 2],
-    /// The rows in use. 0 means that the library must see every call.
+    /// 0 means that the library must see every call that does not find its twin here, fences too.
     pes: AtomicUsize,
+    /// The rows that may have been set. Programs do not read it.
+    rows: AtomicUsize,
 }
 
 /// One PE's part of a region: how much of it may be reached, and where it is mapped.
@@ -47,12 +50,15 @@ impl AddressMap {
             AtomicUsize::new(0)
         }
         let twins = [const { [const { Twin { len: zero(), start: zero() } }; 2] }; ROWS];
-        Self { starts: [zero(), zero()], pes: zero(), twins }
+        Self { starts: [zero(), zero()], pes: zero(), rows: zero(), twins }
     }
 
     /// Enters these addresses of a region. While calls are running, they may only grow at the end.
     pub(super) fn set(&self, column: Column, region: &Region, addresses: Range<usize>) {
-        let twins = self.twins[..region.pes()].iter().map(|row| &row[column as usize]);
+        let (first, count) = (region.home().node().pe(0).0, region.home().node().size());
+        let twins = self.twins[first.min(ROWS)..(first + count).min(ROWS)]
+            .iter()
+            .map(|row| &row[column as usize]);
         if twins.clone().next_back().is_some_and(|last| last.len.load(Relaxed) == addresses.len()) {
             return;
         }
@@ -63,17 +69,19 @@ impl AddressMap {
         }
     }
 
-    pub(super) fn activate(&self, pes: usize) {
-        self.pes.store(pes, Relaxed);
+    pub(super) fn activate(&self, home: Home) {
+        self.rows.store(home.world().size().min(ROWS), Relaxed);
+        self.pes.store(if home.is_whole() { home.world().size() } else { 0 }, Relaxed);
     }
 
     /// Makes the map find nothing.
     pub fn clear(&self) {
-        let rows = &self.twins[..self.pes.swap(0, Relaxed)];
+        self.pes.store(0, Relaxed);
+        let rows = &self.twins[..self.rows.swap(0, Relaxed)];
         rows.as_flattened().iter().for_each(|twin| twin.len.store(0, Relaxed));
     }
 
-    /// Whether the map finds anything.
+    /// Whether the library is initialized, and all PEs are on this node.
     #[inline(always)]
     pub fn is_active(&self) -> bool {
         self.pes.load(Relaxed) != 0

@@ -69,7 +69,7 @@ impl Memory {
         {
             map.set(Column::Statics, statics.region(), addresses);
         }
-        map.activate(self.heap.pes());
+        map.activate(self.heap.home());
     }
 
     /// The symmetric object of `len` bytes at `address`, which an error calls `argument`.
@@ -124,6 +124,27 @@ impl Memory {
             place = "is on the stack";
         }
         Err(Error::NotSymmetric { argument, address, place })
+    }
+
+    /// The run of writable symmetric bytes that holds `offset`, if one does, and where it starts.
+    pub fn run_around(&self, offset: Offset) -> Option<(Offset, Bytes<'_, Write>)> {
+        let statics = self
+            .statics
+            .iter()
+            .flat_map(|s| s.shared().map(|pages| s.region().span(pages.start, pages.len())));
+        let heap = self
+            .heap
+            .span(self.heap.start(), self.heap_addresses().len().min(self.heap.own().len()));
+        let holds = |run: &Span<Write>| offset.0.wrapping_sub(run.offset().0) < run.len() as u64;
+        [heap].into_iter().chain(statics).find(holds).map(|run| (run.offset(), run.local()))
+    }
+
+    /// This PE's `len` bytes at `offset`, if they are all writable and symmetric.
+    #[inline]
+    pub fn at(&self, offset: Offset, len: usize) -> Option<Bytes<'_, Write>> {
+        let (start, run) = self.run_around(offset)?;
+        let skip = (offset.0 - start.0) as usize;
+        (len <= run.len() - skip).then(|| run.part(skip, len))
     }
 
     /// The writable symmetric memory from `address` to the end of its region.

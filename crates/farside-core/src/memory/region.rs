@@ -1,6 +1,6 @@
 //! A region: equal parts of the node's file, one for each PE, all mapped at a fixed stride.
 
-use crate::pe::{Pe, Shape};
+use crate::pe::{Home, Pe, Shape};
 use crate::sys::bytes::{Access, Bytes, Read};
 use crate::sys::file::SharedFile;
 use crate::sys::mapping::{Alignment, Mapping, Sharing, map_over};
@@ -29,36 +29,26 @@ pub struct Region {
     /// The address at which the program knows this PE's part.
     start: usize,
     first_offset: Offset,
-    me: Pe,
-    pes: usize,
+    home: Home,
 }
 
 impl Region {
-    /// Maps the file's next section as `pes` parts of `stride` bytes. This PE's starts at a
+    /// Maps the file's next section as one part of `stride` bytes for each PE of the node.
+    /// This PE's starts at a
     /// multiple of `align`.
     pub fn map(
         file: &Arc<SharedFile>,
-        me: Pe,
-        pes: usize,
+        home: Home,
         stride: usize,
         align: usize,
     ) -> io::Result<Self> {
-        let len = stride.checked_mul(pes).filter(|&len| len < 1 << 62);
+        let len = stride.checked_mul(home.node().size()).filter(|&len| len < 1 << 62);
         let (view, offset) = file.map_section(
             len.ok_or(io::ErrorKind::OutOfMemory)?,
-            Alignment { offset: me.0 * stride, align },
+            Alignment { offset: home.index() * stride, align },
         )?;
-        let start = view.start() + me.0 * stride;
-        Ok(Self {
-            file: file.clone(),
-            offset,
-            view,
-            stride,
-            start,
-            first_offset: Offset(0),
-            me,
-            pes,
-        })
+        let start = view.start() + home.index() * stride;
+        Ok(Self { file: file.clone(), offset, view, stride, start, first_offset: Offset(0), home })
     }
 
     /// The same region as static data, whose own part the program knows at `start`.
@@ -77,8 +67,8 @@ impl Region {
         self.start..self.start + self.stride
     }
 
-    pub(super) fn pes(&self) -> usize {
-        self.pes
+    pub(super) fn home(&self) -> Home {
+        self.home
     }
 
     pub(super) fn stride(&self) -> usize {
@@ -91,10 +81,10 @@ impl Region {
 
     /// Where the byte at `address` of this PE's part lies in the file.
     pub(super) fn file_offset(&self, address: usize) -> usize {
-        self.offset + self.me.0 * self.stride + (address - self.start)
+        self.offset + self.home.index() * self.stride + (address - self.start)
     }
 
-    /// PE 0's twin of `address`.
+    /// The twin of `address` on the node's first PE.
     #[inline]
     pub(super) fn first(&self, address: usize) -> usize {
         self.view.start() + (address - self.start)
@@ -109,9 +99,9 @@ impl Region {
     pub(super) fn open(&self, len: usize) -> io::Result<()> {
         let len = len.min(self.stride);
         if len == 0 {
-            return self.view.protect(0..self.pes * self.stride, false);
+            return self.view.protect(0..self.home.node().size() * self.stride, false);
         }
-        (0..self.pes)
+        (0..self.home.node().size())
             .try_for_each(|pe| self.view.protect(pe * self.stride..pe * self.stride + len, true))
     }
 
@@ -144,7 +134,7 @@ impl Region {
     /// The object at these addresses of this PE's part.
     #[inline(always)]
     pub(crate) fn span<A>(&self, address: usize, len: usize) -> Span<'_, A> {
-        let Self { stride, me, pes, .. } = *self;
+        let Self { stride, home, .. } = *self;
         assert!(address - self.start + len <= stride);
         Span {
             local: address,
@@ -152,8 +142,7 @@ impl Region {
             offset: Offset(self.first_offset.0 + (address - self.start) as u64),
             stride,
             len,
-            me,
-            pes,
+            home,
             region: PhantomData,
         }
     }
@@ -168,15 +157,14 @@ impl Region {
     /// An object that is the same on every PE, so that this PE's copy serves for all.
     pub(super) fn span_of_constant<A: Access>(&self, address: usize, len: usize) -> Span<'_, A> {
         assert!(!A::WRITES);
-        let Self { me, pes, .. } = *self;
+        let home = self.home.widened();
         Span {
             local: address,
             first: address,
             offset: Offset(0),
             stride: 0,
             len,
-            me,
-            pes,
+            home,
             region: PhantomData,
         }
     }
@@ -190,8 +178,7 @@ pub struct Span<'a, A> {
     offset: Offset,
     stride: usize,
     len: usize,
-    me: Pe,
-    pes: usize,
+    home: Home,
     region: PhantomData<(&'a Region, A)>,
 }
 
@@ -206,8 +193,7 @@ impl<'a, A: Access> Span<'a, A> {
             offset: Offset(0),
             stride: 0,
             len,
-            me: Pe(0),
-            pes: usize::MAX,
+            home: Home::EVERYWHERE,
             region: PhantomData,
         }
     }
@@ -218,8 +204,8 @@ impl<'a, A: Access> Span<'a, A> {
     /// The result is not used after `'a`.
     #[inline]
     pub unsafe fn unbound(self) -> Span<'static, A> {
-        let Self { local, first, offset, stride, len, me, pes, .. } = self;
-        Span { local, first, offset, stride, len, me, pes, region: PhantomData }
+        let Self { local, first, offset, stride, len, home, .. } = self;
+        Span { local, first, offset, stride, len, home, region: PhantomData }
     }
 
     /// The bytes on each PE.
@@ -243,13 +229,13 @@ impl<'a, A: Access> Span<'a, A> {
     /// The PEs that have it.
     #[inline]
     pub fn world(&self) -> Shape {
-        Shape::world(self.pes)
+        self.home.world()
     }
 
     /// This PE.
     #[inline]
     pub fn owner(&self) -> Pe {
-        self.me
+        self.home.me()
     }
 
     /// The `len` bytes from `offset` on. Panics if they are not all inside.
@@ -263,8 +249,8 @@ impl<'a, A: Access> Span<'a, A> {
     /// The same object, for reading.
     #[inline]
     pub fn readable(&self) -> Span<'a, Read> {
-        let Self { local, first, offset, stride, len, me, pes, .. } = *self;
-        Span { local, first, offset, stride, len, me, pes, region: PhantomData }
+        let Self { local, first, offset, stride, len, home, .. } = *self;
+        Span { local, first, offset, stride, len, home, region: PhantomData }
     }
 
     /// The object on this PE, at the address that the program knows.
@@ -273,11 +259,21 @@ impl<'a, A: Access> Span<'a, A> {
         self.at(self.local)
     }
 
-    /// The object on `pe`.
-    #[inline]
+    /// The object on `pe`, if that is on this node.
+    #[inline(always)]
+    pub fn near(&self, pe: Pe) -> Option<Bytes<'a, A>> {
+        let index = self.home.index_of(pe)?;
+        Some(self.at(if pe == self.home.me() {
+            self.local
+        } else {
+            self.first + index * self.stride
+        }))
+    }
+
+    /// The object on a PE that is known to be on this node.
+    #[inline(always)]
     pub fn on(&self, pe: Pe) -> Bytes<'a, A> {
-        assert!(pe.0 < self.pes);
-        self.at(if pe == self.me { self.local } else { self.first + pe.0 * self.stride })
+        self.near(pe).expect("the PE is on this node")
     }
 
     #[inline]

@@ -31,7 +31,13 @@ impl Builder<'_> {
     fn copy_on_node(&mut self, among: Among, len: usize) {
         let leader = self.placement.rank(among, self.placement.node_of(self.rank));
         if leader != self.rank {
-            self.copy(Dest(self.rank, 0), Dest(leader, 0), len);
+            // A broadcast's root may have no `dest`.
+            let from = if matches!(among, Among::LeadersWith(root) if root == leader) {
+                Source
+            } else {
+                Dest
+            };
+            self.copy(Dest(self.rank, 0), from(leader, 0), len);
         }
     }
 
@@ -59,7 +65,8 @@ impl Builder<'_> {
         self.disseminate(leaders);
         for node in self.in_turn(leaders).skip(1).filter(|_| own.is_some() && me != root) {
             let (holder, part) = (placement.rank(leaders, node), part(node));
-            self.copy(Dest(me, part.start), Dest(holder, part.start), part.len());
+            let from = if holder == root { Source } else { Dest };
+            self.copy(Dest(me, part.start), from(holder, part.start), part.len());
         }
         self.spread_on_node(leaders, Total, 0);
         self.copy_on_node(leaders, len);

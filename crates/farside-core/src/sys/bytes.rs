@@ -79,6 +79,15 @@ impl<'a, A: Access> Bytes<'a, A> {
         Self { start: self.start.wrapping_add(offset), len, ..self }
     }
 
+    /// The same range, for any time.
+    ///
+    /// # Safety
+    /// The result is not used after `'a`.
+    #[inline(always)]
+    pub unsafe fn unbound(self) -> Bytes<'static, A> {
+        Bytes { start: self.start, len: self.len, access: PhantomData }
+    }
+
     /// The same range, for reading.
     #[inline(always)]
     pub fn readable(self) -> Bytes<'a, Read> {

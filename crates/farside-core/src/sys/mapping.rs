@@ -115,8 +115,10 @@ impl Mapping {
     pub unsafe fn move_to(self, address: usize) -> io::Result<()> {
         let flags = libc::MREMAP_MAYMOVE | libc::MREMAP_FIXED;
         let (from, to) = (pointer(self.start), pointer(address));
+        // UCX 1.13 hooks the C library's `mremap`, and loses the last argument.
         // SAFETY: `self` owns the source, and the caller vouches for the destination.
-        checked(unsafe { libc::mremap(from, self.len, self.len, flags, to) })?;
+        checked(unsafe { libc::syscall(libc::SYS_mremap, from, self.len, self.len, flags, to) }
+            as *mut c_void)?;
         std::mem::forget(self);
         Ok(())
     }

@@ -1,4 +1,4 @@
-//! The machine: memory mappings, atomics, sleeping, and the copy and reduce kernels.
+//! The machine: memory mappings, atomics, sleeping, the copy and reduce kernels, and UCX.
 
 pub mod atomic;
 pub mod bell;
@@ -11,10 +11,12 @@ pub mod cpus;
 pub mod executable;
 pub mod file;
 mod futex;
+pub mod library;
 pub mod mapping;
 mod patrol;
 pub mod reduce;
 pub mod roster;
 pub mod stdio;
 pub mod strided;
+pub mod ucx;
 pub mod waiter;

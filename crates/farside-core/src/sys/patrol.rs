@@ -35,7 +35,9 @@ impl Patrol {
     /// `peer` is the one PE that can end the wait, if there is one. `moves` counts background work.
     pub fn look(&mut self, roster: &Roster, peer: Option<Pe>, moves: u64) -> Result<()> {
         self.last = Instant::now();
-        let is_stalled = std::mem::replace(&mut self.moves, moves) == moves && !has_other_threads();
+        let is_stalled = std::mem::replace(&mut self.moves, moves) == moves
+            && roster.home().is_whole()
+            && !has_other_threads();
         roster.set_stalled(if is_stalled { Self::PERIOD * 5 / 2 } else { Duration::ZERO });
         let gone = match peer {
             Some(pe) => roster.is_gone(pe).then_some(pe),

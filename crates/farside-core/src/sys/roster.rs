@@ -6,7 +6,7 @@ use super::clock::now;
 use super::file::SharedFile;
 use super::mapping::{Alignment, Atomics, SharedArray};
 use crate::error::{Result, cannot};
-use crate::pe::Pe;
+use crate::pe::{Home, Pe};
 use nix::unistd::Pid;
 use std::sync::Arc;
 use std::time::Duration;
@@ -35,38 +35,53 @@ unsafe impl Atomics for Entry {}
 
 /// This PE's view of the node's PEs.
 pub struct Roster {
-    me: Pe,
-    size: usize,
+    home: Home,
     file: Arc<SharedFile>,
     entries: SharedArray<Entry>,
 }
 
 impl Roster {
-    /// Enters this PE as `me` of `size`.
-    pub fn join(file: Arc<SharedFile>, me: Pe, size: usize) -> Result<Self> {
+    /// Enters this PE.
+    pub fn join(file: Arc<SharedFile>, home: Home) -> Result<Self> {
+        let size = home.node().size();
         let (mapping, _) = file
             .map_section(size * size_of::<Entry>(), Alignment::ANY)
             .map_err(cannot("map the node's shared memory"))?;
-        file.claim(me.0).map_err(cannot("lock the node's shared memory"))?;
+        file.claim(home.index()).map_err(cannot("lock the node's shared memory"))?;
         let entries = SharedArray::<Entry>::from(mapping);
         // The first entry gathers the CPUs of all.
         for cpu in super::cpus::allowed() {
             entries[0].cpus[cpu / 64].fetch_or(1 << (cpu % 64), Relaxed);
         }
-        entries[me.0].process.store(std::process::id(), Relaxed);
-        Ok(Self { me, size, file, entries })
+        entries[home.index()].process.store(std::process::id(), Relaxed);
+        Ok(Self { home, file, entries })
     }
 
     /// This PE.
     #[inline]
     pub fn me(&self) -> Pe {
-        self.me
+        self.home.me()
     }
 
-    /// The number of PEs.
+    /// This PE and its node.
+    #[inline]
+    pub fn home(&self) -> Home {
+        self.home
+    }
+
+    #[inline(always)]
+    fn own(&self) -> &Entry {
+        &self.entries[self.home.index()]
+    }
+
+    fn entry(&self, pe: Pe) -> Option<&Entry> {
+        self.entries.get(self.home.index_of(pe)?)
+    }
+
+    /// The number of PEs on the node.
     #[inline]
     pub fn size(&self) -> usize {
-        self.size
+        self.home.node().size()
     }
 
     /// How many CPUs the PEs that have joined can run on, together.
@@ -77,28 +92,34 @@ impl Roster {
     /// The bell that `pe` rings after it writes for a collective.
     #[inline]
     pub fn bell(&self, pe: Pe) -> &Bell {
-        &self.entries[pe.0].bell
+        &self.entry(pe).expect("it is on this node").bell
+    }
+
+    /// This PE's.
+    #[inline(always)]
+    pub fn own_bell(&self) -> &Bell {
+        &self.own().bell
     }
 
     /// Has this PE's agent sleep until it is woken, for `limit` at most, unless it is `ready`.
     pub fn agent_sleeps_unless(&self, ready: impl FnOnce() -> bool, limit: Duration) {
-        self.entries[self.me.0].agent_bell.sleep_unless(ready, limit);
+        self.own().agent_bell.sleep_unless(ready, limit);
     }
 
     /// Wakes this PE's agent.
     pub fn ring_agent(&self) {
-        self.entries[self.me.0].agent_bell.ring();
+        self.own().agent_bell.ring();
     }
 
     /// Says whether a peer that waits for this PE should wake its agent. It is only a hint.
     #[inline]
     pub fn set_neglected(&self, is_neglected: bool) {
-        self.entries[self.me.0].neglected.store(is_neglected.into(), Relaxed);
+        self.own().neglected.store(is_neglected.into(), Relaxed);
     }
 
     /// Wakes the agent of `pe`, once, if that PE has left work to it.
     pub fn nudge(&self, pe: Pe) {
-        let Entry { agent_bell, neglected, .. } = &self.entries[pe.0];
+        let Some(Entry { agent_bell, neglected, .. }) = self.entry(pe) else { return };
         if neglected.load(Relaxed) == 1 && neglected.swap(0, Relaxed) == 1 {
             agent_bell.ring();
         }
@@ -106,39 +127,47 @@ impl Roster {
 
     /// The processes of the other PEs that are alive.
     pub fn other_processes(&self) -> impl Iterator<Item = Pid> {
-        (0..self.size).filter_map(|pe| self.file.claimant(pe).ok().flatten())
+        (0..self.size()).filter_map(|pe| self.file.claimant(pe).ok().flatten())
     }
 
-    /// Whether `pe` joined and its process has ended since.
+    /// Whether `pe` joined this node and its process has ended since.
     pub fn is_gone(&self, pe: Pe) -> bool {
         // A process cannot see its own claims, and tests run several PEs in one.
-        let process = self.entries[pe.0].process.load(Relaxed);
-        ![0, std::process::id()].contains(&process) && matches!(self.file.claimant(pe.0), Ok(None))
+        let Some(index) = self.home.index_of(pe) else { return false };
+        let process = self.entries[index].process.load(Relaxed);
+        ![0, std::process::id()].contains(&process) && matches!(self.file.claimant(index), Ok(None))
     }
 
     /// Tells the others that this PE is getting nowhere. That holds for `period`.
     pub fn set_stalled(&self, period: Duration) {
-        self.entries[self.me.0].stalled_until.store((now() + period).as_millis() as u64, Relaxed);
+        self.own().stalled_until.store((now() + period).as_millis() as u64, Relaxed);
     }
 
     /// Says whether this PE is waiting for the others to finish.
     pub fn set_finishing(&self, is_finishing: bool) {
-        self.entries[self.me.0].finishing.store(is_finishing.into(), Relaxed);
+        self.own().finishing.store(is_finishing.into(), Relaxed);
     }
 
     /// A PE that is waiting for the others to finish, if all are stalled.
     pub fn finishing_while_all_stall(&self) -> Option<Pe> {
         let now = now().as_millis() as u64;
-        let entries = &self.entries[..self.size];
+        let entries = &self.entries[..self.size()];
         let all_stall = entries.iter().all(|entry| entry.stalled_until.load(Relaxed) > now);
-        entries.iter().position(|entry| all_stall && entry.finishing.load(Relaxed) == 1).map(Pe)
+        entries
+            .iter()
+            .position(|entry| all_stall && entry.finishing.load(Relaxed) == 1)
+            .map(|index| self.home.node().pe(index))
     }
 
     /// A PE that is gone, if every PE that is not gone is stalled.
     pub fn gone_while_all_stall(&self) -> Option<Pe> {
         let now = now().as_millis() as u64;
-        let stalls = |pe: &Pe| self.entries[pe.0].stalled_until.load(Relaxed) > now;
-        let mut others = (0..self.size).map(Pe).filter(|pe| !stalls(pe)).peekable();
+        let stalls =
+            |pe: &Pe| self.entry(*pe).is_some_and(|entry| entry.stalled_until.load(Relaxed) > now);
+        let mut others = (0..self.size())
+            .map(|index| self.home.node().pe(index))
+            .filter(|pe| !stalls(pe))
+            .peekable();
         let first = *others.peek()?;
         others.all(|pe| self.is_gone(pe)).then_some(first)
     }

@@ -38,6 +38,17 @@ impl Blocks {
         self.extent
     }
 
+    /// For each block, its offset in this extent and in that of `other`, and its length. Blocks that
+    /// have no gaps on either side count as one.
+    pub fn paired_with(self, other: Self) -> impl Iterator<Item = (usize, usize, usize)> {
+        let is_packed = [self.stride, other.stride] == [self.block as isize; 2];
+        let (count, len) =
+            if is_packed { (self.count.min(1), self.extent) } else { (self.count, self.block) };
+        let offset =
+            |blocks: Self, i: usize| blocks.lead().wrapping_add_signed(i as isize * blocks.stride);
+        (0..count).map(move |i| (offset(self, i), offset(other, i), len))
+    }
+
     /// How far the first block lies above the lowest byte.
     #[inline]
     pub fn lead(&self) -> usize {

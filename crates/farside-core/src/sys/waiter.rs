@@ -7,7 +7,7 @@ use crate::error::Result;
 use crate::pe::Pe;
 use std::cell::Cell;
 use std::sync::atomic::{AtomicBool, AtomicU32, Ordering::Relaxed};
-use std::sync::{OnceLock, Weak};
+use std::sync::{Arc, OnceLock, Weak};
 use std::time::{Duration, Instant};
 
 /// Whose write ends a wait.
@@ -43,8 +43,14 @@ pub trait Wait {
 pub trait Chores: Send + Sync {
     /// Does what is ready, and returns whether anything was.
     fn attempt(&self) -> bool;
+    /// Whether no thread of their own does them, so that a waiter must not sleep.
+    fn are_neglected(&self) -> bool {
+        false
+    }
     /// A count that changes when anyone does one.
-    fn moves(&self) -> u64;
+    fn moves(&self) -> u64 {
+        0
+    }
 }
 
 /// Some microseconds: enough to cover a peer that is running.
@@ -63,14 +69,16 @@ pub struct Waiter {
     /// How long a wait spins before it does anything else.
     spins: AtomicU32,
     has_chores: AtomicBool,
+    /// The agent's, which `has_chores` is about, and the network's.
     chores: OnceLock<Weak<dyn Chores>>,
+    network: OnceLock<Arc<dyn Chores>>,
 }
 
 impl Waiter {
     /// A waiter that assumes the node is crowded until [`Self::count_cpus`].
     pub fn new(roster: Roster) -> Self {
-        let (spins, has_chores, chores) = Default::default();
-        Self { roster, crowded: AtomicBool::new(true), spins, has_chores, chores }
+        let (spins, has_chores, chores, network) = Default::default();
+        Self { roster, crowded: AtomicBool::new(true), spins, has_chores, chores, network }
     }
 
     /// The node's PEs.
@@ -79,9 +87,13 @@ impl Waiter {
         &self.roster
     }
 
-    /// Decides whether the node is crowded. Call it once every PE has joined.
-    pub fn count_cpus(&self) {
-        self.crowded.store(self.roster.size() > self.roster.cpus(), Relaxed);
+    /// Decides whether the machine, which has this many PEs, is crowded. Call it once all have joined.
+    pub fn count_cpus(&self, machine_pes: usize) {
+        // Of other nodes on the machine, we do not know which CPUs they are on.
+        let has_neighbours = machine_pes > self.roster.size();
+        let is_crowded = self.roster.size() > self.roster.cpus()
+            || has_neighbours && machine_pes > super::cpus::online();
+        self.crowded.store(is_crowded, Relaxed);
         self.set_has_chores(false);
     }
 
@@ -90,9 +102,27 @@ impl Waiter {
         self.chores.get_or_init(|| chores);
     }
 
+    /// Has waiting threads poll the network, for good.
+    pub fn connect(&self, network: Arc<dyn Chores>) {
+        self.network.get_or_init(|| network);
+    }
+
+    /// Wakes the agent if it has work, because something has come over the network.
+    pub fn wake_agent(&self) {
+        if self.has_chores.load(Relaxed) {
+            self.roster.ring_agent();
+        }
+    }
+
+    #[inline]
+    fn may_have_chores(&self) -> bool {
+        self.has_chores.load(Relaxed) || self.network.get().is_some()
+    }
+
     /// Says whether attempting the chores may be of use.
     pub fn set_has_chores(&self, has_chores: bool) {
-        let spins = if has_chores { SPINS_BEFORE_CHORES } else { SPINS };
+        let spins =
+            if has_chores || self.network.get().is_some() { SPINS_BEFORE_CHORES } else { SPINS };
         let spins = if self.is_crowded() { 0 } else { spins };
         // A needless store would take the line from every thread that waits.
         if (self.spins.load(Relaxed), self.has_chores.load(Relaxed)) != (spins, has_chores) {
@@ -104,9 +134,19 @@ impl Waiter {
     /// Returns whether there was one to do.
     #[inline]
     fn do_chores(&self) -> bool {
-        let attempt =
-            || self.chores.get().and_then(Weak::upgrade).is_some_and(|chores| chores.attempt());
-        self.has_chores.load(Relaxed) && attempt()
+        self.may_have_chores() && self.attempt_chores()
+    }
+
+    fn attempt_chores(&self) -> bool {
+        // A chore may wait for the network, and chores must not nest without end.
+        thread_local!(static IS_IN_ONE: Cell<bool> = const { Cell::new(false) });
+        let mut has_moved = self.network.get().is_some_and(|network| network.attempt());
+        if self.has_chores.load(Relaxed) && !IS_IN_ONE.replace(true) {
+            has_moved |=
+                self.chores.get().and_then(Weak::upgrade).is_some_and(|chores| chores.attempt());
+            IS_IN_ONE.set(false);
+        }
+        has_moved
     }
 
     /// Whether the node has more PEs than CPUs.
@@ -160,7 +200,8 @@ impl Waiter {
     /// Waiters hold consecutive tickets, so each gets a bell to itself.
     #[inline]
     fn bell_of_turn(&self, ticket: u32) -> &Bell {
-        self.roster.bell(Pe((ticket % self.roster.size() as u32) as usize))
+        self.roster
+            .bell(self.roster.home().node().pe((ticket % self.roster.size() as u32) as usize))
     }
 
     #[cold]
@@ -216,7 +257,7 @@ impl Wait for Waiter {
         let mut start = None;
         let limit = if self.is_crowded() { YIELD_CROWDED } else { YIELD_ALONE };
         // The spins that were cut short for the chores' sake come now, with chores in between.
-        let spins = if self.has_chores.load(Relaxed) && !self.is_crowded() { SPINS / 2 } else { 0 };
+        let spins = if self.may_have_chores() && !self.is_crowded() { SPINS / 2 } else { 0 };
         let mut spins_left = spins;
         while !ready() {
             if self.do_chores() {
@@ -230,7 +271,9 @@ impl Wait for Waiter {
                     break;
                 }
                 let start = *start.get_or_insert_with(Instant::now);
-                if start.elapsed() > limit {
+                if start.elapsed() > limit
+                    && !self.network.get().is_some_and(|network| network.are_neglected())
+                {
                     return self.sleep(awaited, ready, start);
                 }
             }
@@ -240,7 +283,7 @@ impl Wait for Waiter {
 
     #[inline(always)]
     fn ring_own(&self) {
-        self.roster.bell(self.roster.me()).ring();
+        self.roster.own_bell().ring();
     }
 
     #[inline(always)]

@@ -10,7 +10,7 @@ use crate::sys::bytes::prefetch;
 /// The words that one post carries.
 pub const WORDS: usize = if cfg!(loom) { 1 } else { 14 };
 /// Round `r` takes the cell of round `r - RING`.
-pub const RING: u64 = if cfg!(loom) { 5 } else { 32 };
+pub const RING: u64 = if cfg!(loom) { 5 } else { 64 };
 
 /// The owner has found the team out of step, or has given up a call half way.
 const BROKEN: u64 = 1;
@@ -18,7 +18,7 @@ const BROKEN: u64 = 1;
 const RETIRED: u64 = 2;
 
 /// Up to six words share a cache line with the round, and arrive with it.
-#[derive(Default)]
+#[cfg_attr(loom, derive(Default))]
 #[repr(C, align(128))]
 pub struct Cell {
     round: AtomicU64,
@@ -53,7 +53,7 @@ impl Cell {
 }
 
 /// One member's shared state for one sequence of calls. All zeros is a new one.
-#[derive(Default)]
+#[cfg_attr(loom, derive(Default))]
 #[repr(C)]
 pub struct Board {
     ring: [Cell; RING as usize],
@@ -61,6 +61,8 @@ pub struct Board {
     closed: AtomicU64,
     /// The members that have retired.
     retired: AtomicU64,
+    /// The slot that the owner brings to a split, for two splits in turn.
+    pub(super) slots: [AtomicU64; 2],
     pub(super) farewell: [AtomicU64; COUNTERS],
 }
 

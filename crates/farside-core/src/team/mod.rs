@@ -3,7 +3,9 @@
 pub mod board;
 pub mod butterfly;
 pub mod counters;
+mod courier;
 pub mod lane;
+mod mover;
 pub mod node;
 pub mod order;
 pub mod rounds;
@@ -11,18 +13,34 @@ pub mod tag;
 
 use crate::agent::{Agent, Outcome, Queue, Request};
 use crate::error::{Error, Result};
+use crate::memory::region::Span;
 use crate::pe::Shape;
+use crate::schedule::{Call, Placement};
+use crate::sys::bytes::Bytes;
+use crate::sys::reduce::{Elementwise, Reach};
 use crate::sys::waiter::Wait;
+use crate::transport::net::Stream;
+use crate::transport::route::Route;
 use crate::transport::shm;
 use board::Board;
+use courier::Courier;
 use lane::Lane;
 use node::{Boards, Node, Slot};
-use order::Order;
+use order::{Operands, Order};
 use rounds::{Member, Progress};
-use std::hash::BuildHasher;
+use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher, Hash};
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
-use std::sync::{Arc, OnceLock};
+use std::sync::{Arc, Mutex, OnceLock, PoisonError};
 use tag::{Kind, Tag};
+
+/// The boards of a pair.
+const BLOCKING: usize = 0;
+const NONBLOCKING: usize = 1;
+
+/// The same on every PE.
+fn digest(value: impl Hash) -> u64 {
+    BuildHasherDefault::<DefaultHasher>::default().hash_one(value)
+}
 
 /// A team that this PE belongs to. One thread at a time makes collective calls on it.
 pub struct Team {
@@ -32,31 +50,110 @@ pub struct Team {
     slot: Slot,
     boards: Boards,
     progress: Progress,
+    /// Its blocking calls, if it spans nodes. Otherwise they go by rounds.
+    spanning: Option<Box<Mutex<Lane>>>,
     /// Its nonblocking calls.
     lane: OnceLock<Arc<Queue<Lane>>>,
     /// One more than the number of the last call that was left to the team.
     entrusted: AtomicU64,
+    /// What all members call it, how often it has been split, and how often its lane has been reset.
+    name: u64,
+    splits: AtomicU64,
+    resets: AtomicU64,
 }
 
 impl Team {
-    /// A team of all PEs, on a slot that is set aside for it.
-    pub fn predefined(node: &Arc<Node>, slot: Slot) -> Self {
-        let roster = node.agent.waiter.roster();
-        let (size, rank) = (roster.size(), roster.me().0);
-        Self::new(node, Shape::world(size), rank, |_| slot)
+    /// A team of these PEs, on a slot that is set aside for it.
+    pub fn predefined(node: &Arc<Node>, shape: Shape, slot: Slot) -> Self {
+        let rank = shape.rank_of(node.home().me()).expect("this PE is a member");
+        Self::new(node, shape, rank, slot.into(), |_| slot)
     }
 
-    fn new(node: &Arc<Node>, shape: Shape, rank: usize, slot_of: impl Fn(usize) -> Slot) -> Self {
-        let boards =
-            Boards::new(node, (0..shape.size()).map(|rank| (shape.pe(rank), slot_of(rank))));
-        let (progress, lane, entrusted) = Default::default();
-        Self { shape, rank, slot: slot_of(rank), boards, progress, lane, entrusted }
+    /// `slot_of` is asked about the members on this node.
+    fn new(
+        node: &Arc<Node>,
+        shape: Shape,
+        rank: usize,
+        name: u64,
+        slot_of: impl Fn(usize) -> Slot,
+    ) -> Self {
+        let near = |other| if node.home().has(shape.pe(other)) { other } else { rank };
+        let boards = Boards::new(
+            node,
+            (0..shape.size()).map(near).map(|rank| (shape.pe(rank), slot_of(rank))),
+        );
+        let (progress, spanning, lane, entrusted, splits, resets) = Default::default();
+        let mut team = Self {
+            shape,
+            rank,
+            slot: slot_of(rank),
+            boards,
+            progress,
+            spanning,
+            lane,
+            entrusted,
+            name,
+            splits,
+            resets,
+        };
+        team.spanning =
+            (!node.home().has_all(shape)).then(|| Box::new(team.lane_on(BLOCKING).into()));
+        team
     }
 
-    /// Returns once every member has entered. Their earlier writes are then visible.
+    /// Whether it has members on other nodes.
+    #[inline(always)]
+    pub fn spans_nodes(&self) -> bool {
+        self.spanning.is_some()
+    }
+
+    /// Makes a blocking call on a team that spans nodes.
+    #[inline(never)]
+    pub fn run(&self, operands: &Operands) -> Result<()> {
+        let lane = self.spanning.as_ref().expect("it spans nodes");
+        lane.lock().unwrap_or_else(PoisonError::into_inner).complete(operands, self.boards.waiter())
+    }
+
+    /// The default context's route.
+    #[inline(always)]
+    pub fn route(&self) -> Route<'_> {
+        Route(self.boards.node().uplink.as_ref().map(|uplink| &uplink.default))
+    }
+
+    /// A stream for a context or a plan, if the job has several nodes.
+    pub fn new_stream(&self) -> Option<Stream> {
+        self.boards.node().uplink.as_ref().map(|uplink| uplink.streams.take())
+    }
+
+    /// Completes the operations of all of this PE's contexts.
+    pub fn quiet_all(&self) {
+        shm::complete_writes();
+        self.boards.node().uplink.iter().for_each(|uplink| uplink.streams.quiet());
+    }
+
+    /// Returns once every member has entered. Their earlier stores are then visible.
     #[inline]
     pub fn sync(&self, tag: impl Into<Tag>) -> Result<()> {
-        rounds::barrier(self, tag.into())
+        let tag = tag.into();
+        if self.spans_nodes() {
+            return self.run(&Operands::new(
+                Call::Sync,
+                tag,
+                None,
+                &Span::private(Bytes::of::<u8>(&[])),
+            ));
+        }
+        rounds::barrier(self, tag)
+    }
+
+    /// A sync that first completes the default context's puts. On a node, a post is a release followed
+    /// by a full fence, which does that.
+    #[inline]
+    pub fn barrier(&self) -> Result<()> {
+        if let Route(Some(_)) = self.route() {
+            self.route().quiet();
+        }
+        self.sync(Kind::Barrier)
     }
 
     /// Combines every member's `value` with `fold`, in rank order. It is a barrier too.
@@ -67,15 +164,28 @@ impl Team {
         fold: impl Fn([u64; N], [u64; N]) -> [u64; N],
     ) -> Result<[u64; N]> {
         const { assert!(cfg!(loom) || N <= board::WORDS) };
-        let mut total = value;
-        rounds::exchange(
-            self,
-            tag.into(),
-            &mut total,
-            N,
-            |left, right| *left = fold(*left, *right),
-            |_| {},
-        )?;
+        let (tag, mut total) = (tag.into(), value);
+        if self.spans_nodes() {
+            let (call, buffer) = (
+                Call::Reduce { len: 8 * N, element: 8 * N, reach: Reach::All },
+                Span::private(Bytes::of_mut(&mut total)),
+            );
+            // SAFETY: any bytes make words.
+            let operator = &unsafe { Elementwise::new(fold) };
+            self.run(&Operands {
+                operator: Some(operator),
+                ..Operands::new(call, tag, Some(&buffer), &buffer.readable())
+            })?;
+        } else {
+            rounds::exchange(
+                self,
+                tag,
+                &mut total,
+                N,
+                |left, right| *left = fold(*left, *right),
+                |_| {},
+            )?;
+        }
         Ok(total)
     }
 
@@ -90,9 +200,41 @@ impl Team {
         &self.boards.node().agent
     }
 
+    fn name_of_lane(&self, which: usize) -> u64 {
+        digest((self.name, which, if which == BLOCKING { 0 } else { self.resets.load(Relaxed) }))
+    }
+
+    fn lane_on(&self, which: usize) -> Lane {
+        let node = self.boards.node();
+        let uplink = node.uplink.as_ref().filter(|_| !node.home().has_all(self.shape));
+        let nodes: Vec<_> = (0..self.shape.size())
+            .map(|rank| uplink.map_or(0, |up| up.network.node_of(self.shape.pe(rank))))
+            .collect();
+        let mail = uplink.map(|uplink| (uplink.network.clone(), self.name_of_lane(which)));
+        let courier = Courier::new(self.shape, self.rank, Some((self.boards.clone(), which)), mail);
+        Lane::new(
+            courier,
+            Placement::new(nodes.chunk_by(|a, b| a == b).map(<[_]>::len)),
+            uplink.map(|up| up.collective.clone()),
+        )
+    }
+
     /// A lane on this team's second boards, which can serve only one.
     pub(crate) fn new_lane(&self) -> Lane {
-        Lane::new(self.shape, self.rank, self.boards.clone())
+        self.lane_on(NONBLOCKING)
+    }
+
+    /// A lane for one call among PEs that have no team, if they span nodes. All give the same `name`.
+    pub(crate) fn passing_lane(&self, shape: Shape, rank: usize, name: impl Hash) -> Option<Lane> {
+        let uplink = self
+            .boards
+            .node()
+            .uplink
+            .as_ref()
+            .filter(|_| !self.boards.node().home().has_all(shape))?;
+        let courier =
+            Courier::new(shape, rank, None, Some((uplink.network.clone(), digest((shape, name)))));
+        Some(Lane::new(courier, Placement::new([shape.size()]), Some(uplink.collective.clone())))
     }
 
     #[inline]
@@ -103,7 +245,7 @@ impl Team {
     #[inline(always)]
     fn enqueue(&self, order: Order) -> u64 {
         if order.is_quiet() {
-            shm::complete_writes();
+            self.route().quiet();
         }
         self.lane().start(order)
     }
@@ -131,7 +273,11 @@ impl Team {
     /// Readies a predefined team for a new start. No member has a pending call.
     pub(crate) fn reset_lane(&self) {
         self.entrusted.store(0, Relaxed);
-        self.lane.get().into_iter().for_each(|lane| _ = lane.edit(Lane::reset));
+        self.resets.fetch_add(1, Relaxed);
+        self.lane
+            .get()
+            .into_iter()
+            .for_each(|lane| _ = lane.edit(|lane| lane.reset(self.name_of_lane(NONBLOCKING))));
     }
 
     /// Makes another team of the same members.
@@ -177,23 +323,25 @@ impl Team {
     }
 
     fn try_split(&self, arguments: [isize; 3], shape: Shape) -> Result<Option<Team>> {
-        const EXHAUSTED: u64 = u64::MAX;
         let rank = shape.rank_of(self.shape.pe(self.rank));
         let slot = rank.and_then(|_| self.boards.node().take_slot());
-        let mut highest = [if rank.is_some() { slot.map_or(EXHAUSTED, u64::from) } else { 0 }];
-        let hasher = std::hash::BuildHasherDefault::<std::hash::DefaultHasher>::default();
-        let tag = Tag::new(Kind::Split, hasher.hash_one(arguments) as usize);
-        let higher = |left: &mut [u64; 1], right: &[u64; 1]| *left = *right.max(left);
-        let round = rounds::exchange(self, tag, &mut highest, 1, higher, |_| {})?;
-        if highest == [EXHAUSTED] {
+        // No member starts the split after the next before all have finished this one.
+        let number = self.splits.fetch_add(1, Relaxed);
+        let published = |rank| &self.board(rank).slots[number as usize % 2];
+        published(self.rank).store(slot.map_or(0, u64::from), Relaxed);
+        let (tag, is_exhausted) =
+            (Tag::new(Kind::Split, digest(arguments) as usize), rank.is_some() && slot.is_none());
+        if self.extremes(tag, is_exhausted.into())? != [0, 0] {
             slot.into_iter().for_each(|slot| self.boards.node().free_slot(slot));
             return Err(Error::TooManyTeams);
         }
         let slot_of = |rank| {
-            let in_parent = self.shape.rank_of(shape.pe(rank)).expect("it is a subset");
-            rounds::posted(self, in_parent, round) as Slot
+            published(self.shape.rank_of(shape.pe(rank)).expect("it is a subset")).load(Relaxed)
+                as Slot
         };
-        Ok(rank.map(|rank| Self::new(self.boards.node(), shape, rank, slot_of)))
+        Ok(rank.map(|rank| {
+            Self::new(self.boards.node(), shape, rank, digest((self.name, number)), slot_of)
+        }))
     }
 
     /// Destroys a team that came from a split, after its nonblocking calls. All members call it.
@@ -205,6 +353,9 @@ impl Team {
             [least, most] if least == most => _ = self.lane().request(started - 1).wait(),
             [least, most] => return Err(Error::UnequalStarts { least, most }),
         }
+        if self.spans_nodes() {
+            return self.sync(Kind::Destroy).map(|()| self.retire());
+        }
         rounds::leave(&self)?;
         self.abandon();
         Ok(())
@@ -213,7 +364,7 @@ impl Team {
     /// Gives up a team that came from a split, without waiting. It is destroyed once all members have.
     pub fn retire(self) {
         self.stop_lane();
-        self.boards.of_lane(self.rank).retire();
+        self.boards.pair(self.rank)[NONBLOCKING].retire();
         rounds::retire(&self);
         self.boards.node().retire_slot(self.slot, self.shape.size());
     }
@@ -226,6 +377,11 @@ impl Team {
 
     fn stop_lane(&self) {
         self.lane.get().into_iter().for_each(|lane| lane.cancel());
+        for uplink in self.boards.node().uplink.iter().filter(|_| self.spans_nodes()) {
+            [BLOCKING, NONBLOCKING]
+                .into_iter()
+                .for_each(|which| uplink.network.close(self.name_of_lane(which), true));
+        }
     }
 }
 

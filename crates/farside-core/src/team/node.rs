@@ -1,18 +1,19 @@
-//! What all teams of a PE share: its agent, and the boards of every PE on the node.
+//! What all teams of a PE share: its agent, its network, and the boards of every PE on the node.
 
 use super::board::Board;
 use crate::agent::Agent;
 use crate::error::{Error, Result};
 use crate::limits::MAX_TEAMS;
-use crate::pe::Pe;
+use crate::pe::{Home, Pe};
 use crate::sys::file::SharedFile;
 use crate::sys::mapping::{Alignment, Atomics, SharedArray};
-use crate::sys::roster::Roster;
+use crate::transport::net::{Network, Stream, Streams};
+
 use crate::sys::waiter::Waiter;
 use std::sync::{Arc, Mutex, PoisonError};
 
 /// A member's boards for one team: that of its blocking calls, and that of its lane.
-type Pair = [Board; 2];
+pub(super) type Pair = [Board; 2];
 
 // SAFETY: a board is made of `AtomicU64`s.
 unsafe impl Atomics for Pair {}
@@ -25,10 +26,32 @@ pub const WORLD: Slot = 0;
 /// See [`WORLD`].
 pub const SHARED: Slot = 1;
 
+/// The way to the other nodes.
+pub struct Uplink {
+    /// The connections.
+    pub network: Arc<Network>,
+    /// The streams for contexts and plans.
+    pub streams: Streams,
+    /// The default context's.
+    pub default: Stream,
+    /// The one for the data of collectives.
+    pub collective: Stream,
+}
+
+impl Uplink {
+    /// Takes the first streams of a network.
+    pub fn new(network: Arc<Network>) -> Self {
+        let streams = Streams::new(network.clone());
+        Self { network, default: streams.take(), collective: streams.take(), streams }
+    }
+}
+
 /// One PE's view of the node.
 pub struct Node {
     /// This PE's agent, which has its waiter.
     pub agent: Arc<Agent>,
+    /// `None` if the job has one node.
+    pub uplink: Option<Uplink>,
     /// Slot by slot, so that the boards of one team tend to share page tables.
     boards: SharedArray<Pair>,
     free: Mutex<Vec<Slot>>,
@@ -37,18 +60,24 @@ pub struct Node {
 }
 
 impl Node {
-    /// Joins as `me` of `size`. It does not wait for the others.
-    pub fn join(file: &Arc<SharedFile>, me: Pe, size: usize) -> Result<Self> {
-        let agent = Agent::new(Waiter::new(Roster::join(file.clone(), me, size)?));
+    /// Joins the node. It does not wait for the others.
+    pub fn join(file: &SharedFile, waiter: Arc<Waiter>, uplink: Option<Uplink>) -> Result<Self> {
+        let (size, agent) = (waiter.roster().size(), Agent::new(waiter));
         let bytes = MAX_TEAMS * size_of::<Pair>();
         let no_room = |_| Error::NoAddressSpace { what: "the teams", bytes, pes: size };
         let boards = file.map_section(bytes * size, Alignment::ANY).map_err(no_room)?.0.into();
         let free = Mutex::new((SHARED + 1..MAX_TEAMS as Slot).rev().collect());
-        Ok(Self { agent, boards, free, retired: Mutex::default() })
+        Ok(Self { agent, uplink, boards, free, retired: Mutex::default() })
+    }
+
+    /// This PE and its node.
+    pub fn home(&self) -> Home {
+        self.agent.waiter.roster().home()
     }
 
     fn pair(&self, pe: Pe, slot: Slot) -> &Pair {
-        &self.boards[usize::from(slot) * self.agent.waiter.roster().size() + pe.0]
+        let index = self.home().index_of(pe).expect("it is on this node");
+        &self.boards[usize::from(slot) * self.home().node().size() + index]
     }
 
     fn own_pair(&self, slot: Slot) -> &Pair {
@@ -75,11 +104,12 @@ impl Node {
     }
 }
 
-/// The boards of one team's members, looked up once.
+/// The boards of one team's members, looked up once. This member's own stand in for those on other
+/// nodes.
 #[derive(Clone)]
 pub(super) struct Boards {
     node: Arc<Node>,
-    agent: Arc<Agent>,
+    waiter: Arc<Waiter>,
     /// They live as long as `node`, and are never lent for longer.
     boards: Box<[&'static Pair]>,
 }
@@ -88,7 +118,7 @@ impl Boards {
     pub fn new(node: &Arc<Node>, members: impl Iterator<Item = (Pe, Slot)>) -> Self {
         // SAFETY: the node's mapping never moves, and `self.node` keeps it for as long as they are lent.
         let boards = members.map(|(pe, slot)| unsafe { &*std::ptr::from_ref(node.pair(pe, slot)) });
-        Self { node: node.clone(), agent: node.agent.clone(), boards: boards.collect() }
+        Self { node: node.clone(), waiter: node.agent.waiter.clone(), boards: boards.collect() }
     }
 
     #[inline(always)]
@@ -102,12 +132,17 @@ impl Boards {
     }
 
     #[inline(always)]
-    pub fn of_lane(&self, rank: usize) -> &Board {
-        &self.boards[rank][1]
+    pub fn pair(&self, rank: usize) -> &Pair {
+        self.boards[rank]
+    }
+
+    #[inline(always)]
+    pub fn is_near(&self, pe: Pe) -> bool {
+        self.waiter.roster().home().has(pe)
     }
 
     #[inline(always)]
     pub fn waiter(&self) -> &Waiter {
-        &self.agent.waiter
+        &self.waiter
     }
 }

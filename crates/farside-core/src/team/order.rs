@@ -35,16 +35,48 @@ pub struct Spacing {
     pub element: usize,
 }
 
+/// A call and what it works on, as a lane sees them.
+#[derive(Clone, Copy)]
+pub struct Operands<'a> {
+    /// The call.
+    pub call: Call,
+    /// What members must agree on.
+    pub tag: Tag,
+    /// Only a broadcast's root may have none.
+    pub dest: Option<&'a Span<'a, Write>>,
+    /// What this member brings.
+    pub source: &'a Span<'a, Read>,
+    /// For an alltoall on spaced elements.
+    pub spacing: Option<Spacing>,
+    /// For a reduction or a scan.
+    pub operator: Option<&'a dyn Fold>,
+    /// Where a collect leaves its total bytes.
+    pub total: Option<Bytes<'a, Write>>,
+}
+
+impl<'a> Operands<'a> {
+    /// A call that needs only its buffers.
+    #[inline(always)]
+    pub fn new(
+        call: Call,
+        tag: Tag,
+        dest: Option<&'a Span<'a, Write>>,
+        source: &'a Span<'a, Read>,
+    ) -> Self {
+        Self { call, tag, dest, source, spacing: None, operator: None, total: None }
+    }
+}
+
 /// One member's side of a call. Its buffers are as long as the call needs, except that a collect's
 /// `dest` is whatever room there is.
 pub struct Order {
-    pub(super) call: Call,
-    pub(super) dest: Span<'static, Write>,
-    pub(super) source: Span<'static, Read>,
-    pub(super) spacing: Option<Spacing>,
-    pub(super) operator: Option<Operator>,
+    call: Call,
+    dest: Span<'static, Write>,
+    source: Span<'static, Read>,
+    spacing: Option<Spacing>,
+    operator: Option<Operator>,
     /// The buffer of a call by value, or where a collect leaves its total.
-    pub(super) value: Option<Arc<Value>>,
+    value: Option<Arc<Value>>,
     is_quiet: bool,
     is_strict: bool,
 }
@@ -122,6 +154,17 @@ impl Order {
     #[inline]
     pub fn strict(self) -> Self {
         Self { is_strict: true, ..self }
+    }
+
+    /// What a lane needs of it.
+    #[inline(always)]
+    pub fn operands(&self) -> Operands<'_> {
+        Operands {
+            spacing: self.spacing,
+            operator: self.operator.as_deref().map(|operator| operator as &dyn Fold),
+            total: self.value.as_ref().map(|value| value.bytes(8)),
+            ..Operands::new(self.call, self.tag(), Some(&self.dest), &self.source)
+        }
     }
 
     /// The bytes that this member brings.

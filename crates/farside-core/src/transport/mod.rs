@@ -1,3 +1,6 @@
-//! How an operation reaches its target. On a node it is a load, a store or a copy.
+//! How an operation reaches its target. On a node it is a load, a store or a copy; between nodes it
+//! goes over the network.
 
+pub mod net;
+pub mod route;
 pub mod shm;

@@ -154,6 +154,57 @@ impl<T: Integer> Operation for Update<T> {
     }
 }
 
+/// An atomic operation that writes, on the bits of a word of 4 or 8 bytes.
+#[derive(Clone, Copy, Debug)]
+pub enum Atomic {
+    /// Writes the word.
+    Store(u64),
+    /// Writes the word, and gives what it held.
+    Swap(u64),
+    /// Changes the word, and gives what it held.
+    Update(Update<u64>),
+}
+
+/// The bits of a number of 4 or 8 bytes, as an [`Atomic`] takes them.
+pub fn bits<T: bytemuck::Pod>(value: T) -> u64 {
+    if size_of::<T>() == 4 { bytemuck::cast::<T, u32>(value).into() } else { bytemuck::cast(value) }
+}
+
+impl Atomic {
+    /// Does it. What it gives goes to `old`.
+    pub fn apply(self, word: Bytes<Write>, old: Option<Bytes<Write>>) {
+        if word.len() == 4 {
+            self.apply_as(word, old, |bits| bits as u32)
+        } else {
+            self.apply_as(word, old, |bits| bits)
+        }
+    }
+
+    #[inline(always)]
+    fn apply_as<T: Integer>(
+        self,
+        word: Bytes<Write>,
+        old: Option<Bytes<Write>>,
+        narrow: impl Fn(u64) -> T,
+    ) {
+        let held = match self {
+            Self::Store(bits) => return Store(narrow(bits)).apply(word),
+            Self::Swap(bits) => Swap(narrow(bits)).apply(word),
+            Self::Update(update) => update.map(narrow).apply(word),
+        };
+        old.into_iter().for_each(|old| old.copy_from(Bytes::of(&[held])));
+    }
+}
+
+impl From<Signal> for Atomic {
+    fn from(signal: Signal) -> Self {
+        match signal {
+            Signal::Set(value) => Self::Store(value),
+            Signal::Add(value) => Self::Update(Update::Add(value)),
+        }
+    }
+}
+
 /// How a signal changes.
 #[derive(Clone, Copy, Debug)]
 pub enum Signal {
@@ -166,12 +217,12 @@ pub enum Signal {
 impl Signal {
     /// Changes the word, and orders nothing.
     #[inline(always)]
-    pub fn send(self, word: &AtomicU64) {
+    pub fn send_bare(self, word: &AtomicU64) {
         self.change(word, Ordering::Relaxed);
     }
 
     /// Changes the word after the payload that this thread has just copied. It does not wait for
-    /// anything to become visible: on x86 it is the same instruction as [`Self::send`].
+    /// anything to become visible: on x86 it is the same instruction as [`Self::send_bare`].
     #[inline(always)]
     pub fn send_after_payload(self, word: &AtomicU64) {
         self.change(word, Ordering::Release); // Pairs with the acquiring load of a wait.
@@ -193,7 +244,7 @@ impl Operation for Signal {
     const ALIGN: usize = size_of::<u64>();
     #[inline(always)]
     fn apply(self, target: Bytes<'_, Write>) {
-        self.send(target.atomic::<u64>());
+        self.send_bare(target.atomic::<u64>());
     }
 }
 

@@ -9,6 +9,7 @@ use farside_core::error::Result;
 use farside_core::memory::region::Span;
 use farside_core::plan::{Step, Target};
 use farside_core::sys::bytes::{Access, Bytes};
+use farside_core::transport::route::Route;
 
 /// The plan of a handle, or `None` for `SHMEMX_PLAN_INVALID`.
 pub fn find(call: Call, plan: PlanHandle) -> Option<&'static CreatedPlan> {
@@ -78,6 +79,6 @@ pub unsafe fn local<A: Access>(
 #[inline(never)]
 pub fn add(call: Call, plan: PlanHandle, make: &dyn Fn(&Checker) -> Result<Step>) -> i32 {
     let Some(created) = find(call, plan) else { return ERR_FAILED };
-    let checker = Checker(call, Context::new(&call.engine().memory, created.shape));
+    let checker = Checker(call, Context::new(&call.engine().memory, created.shape, Route(None)));
     status(call, make(&checker).and_then(|step| created.plan().add(step)))
 }

@@ -1,0 +1,106 @@
+//! Libraries that are loaded at run time, so that one build runs with them and without.
+
+use libloading::os::unix::{Library, RTLD_GLOBAL, RTLD_NOW};
+use nix::sys::signal::{SigSet, SigmaskHow};
+
+/// Declares a struct of a library's functions, and `find` to fill it in.
+macro_rules! functions {
+    ($api:ident: $(fn $name:ident($($parameter:ty),*) -> $result:ty;)*) => {
+        pub struct $api {
+            $(pub $name: unsafe extern "C" fn($($parameter),*) -> $result,)*
+        }
+
+        impl $api {
+            /// Each function's name, and its number of parameters.
+            #[cfg(test)]
+            const CALLS: &[(&str, usize)] =
+                &[$((stringify!($name), <[&str]>::len(&[$(stringify!($parameter)),*]))),*];
+
+            unsafe fn find(library: &libloading::os::unix::Library) -> std::result::Result<Self, libloading::Error> {
+                // SAFETY: the caller vouches for the signatures.
+                unsafe { Ok(Self { $($name: *library.get(stringify!($name).as_bytes())?),* }) }
+            }
+        }
+    };
+}
+
+pub(crate) use functions;
+
+/// Loads a library for good, and leaves the program's signal handlers as they were.
+///
+/// # Safety
+/// `find` gives the library's functions their true signatures.
+pub unsafe fn load<T>(
+    name: &str,
+    find: unsafe fn(&Library) -> Result<T, libloading::Error>,
+) -> Result<T, String> {
+    // UCX takes these over as it is loaded.
+    let signals = [libc::SIGILL, libc::SIGSEGV, libc::SIGBUS, libc::SIGFPE, libc::SIGHUP];
+    // SAFETY: zeros are a valid `sigaction`, and each is put back as it was. The library's own plug-ins
+    // need its symbols to be global. The rest is the caller's promise.
+    unsafe {
+        let before = signals.map(|signal| {
+            let mut action: libc::sigaction = std::mem::zeroed();
+            libc::sigaction(signal, std::ptr::null(), &mut action);
+            (signal, action)
+        });
+        let library = Library::open(Some(name), RTLD_NOW | RTLD_GLOBAL);
+        before.iter().for_each(|(signal, action)| {
+            _ = libc::sigaction(*signal, action, std::ptr::null_mut())
+        });
+        library
+            .and_then(|library| find(&std::mem::ManuallyDrop::new(library)))
+            .map_err(|error| error.to_string())
+    }
+}
+
+/// Runs `start`, whose new threads then take none of the program's signals.
+pub fn with_signals_blocked<R>(start: impl FnOnce() -> R) -> R {
+    let mask = SigSet::all().thread_swap_mask(SigmaskHow::SIG_BLOCK);
+    let started = start();
+    let _ = mask.and_then(|mask| mask.thread_set_mask());
+    started
+}
+
+#[cfg(test)]
+pub(crate) mod tests {
+    use std::io::Write;
+    use std::process::{Command, Stdio};
+
+    /// For each field of each struct, a C condition on its offset and its size.
+    macro_rules! offsets {
+        ($($c:literal $rust:ident: $($field:ident $(as $name:literal)?),*;)*) => {{
+            fn size<T, F>(_: fn(&T) -> &F) -> usize {
+                size_of::<F>()
+            }
+            vec![$($(format!(
+                "offsetof({c}, {field}) == {} && sizeof((({c} *)0)->{field}) == {}",
+                std::mem::offset_of!($rust, $field),
+                size(|value: &$rust| &value.$field),
+                c = $c,
+                field = [$($name,)? stringify!($field)][0],
+            )),*),*]
+        }};
+    }
+
+    pub(crate) use offsets;
+
+    /// Checks `facts`, and the functions' numbers of parameters, against the real header.
+    pub fn compiles(header: &str, flags: &[&str], facts: &[String], calls: &[(&str, usize)]) {
+        let mut text = format!("#include <stddef.h>\n#include <{header}>\n");
+        text.extend(facts.iter().map(|fact| format!("_Static_assert({fact}, \"\");\n")));
+        for (name, count) in calls {
+            text += &format!(
+                "void call_{name}(void) {{ {name}({}); }}\n",
+                vec!["0"; *count].join(", ")
+            );
+        }
+        let mut compiler = Command::new("cc");
+        compiler
+            .args(["-fsyntax-only", "-Werror=implicit-function-declaration", "-xc", "-"])
+            .args(flags);
+        let mut compiler = compiler.stdin(Stdio::piped()).spawn().unwrap();
+        compiler.stdin.take().unwrap().write_all(text.as_bytes()).unwrap();
+        assert!(compiler.wait().unwrap().success());
+    }
+}

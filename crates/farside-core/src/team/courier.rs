@@ -1,0 +1,201 @@
+//! Carrying a lane's messages: as posts on the sender's board within a node, and by mail between nodes.
+//!
+//! Every member posts on its board in a call's first round, so a peer can see whether it is in the
+//! same call. Mail says which call it is of, and a member that has waited long sends a probe that does.
+
+use super::board::Board;
+use super::node::Boards;
+use super::tag::Tag;
+use crate::agent::{Effort, Stop};
+use crate::error::{Error, Result};
+use crate::pe::Shape;
+use crate::sys::bytes::Bytes;
+use crate::sys::waiter::Wait;
+use crate::transport::net::{Envelope, Network, Trouble};
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+/// One member's side of a lane's messages.
+pub struct Courier {
+    pub shape: Shape,
+    pub rank: usize,
+    /// The team's boards, and which of each pair is this lane's. Without them, all goes by mail, and
+    /// calls are not numbered.
+    boards: Option<(Boards, usize)>,
+    /// The network and the lane's name on it, if members are on other nodes.
+    mail: Option<(Arc<Network>, u64)>,
+    /// The rounds of the calls that have finished.
+    pub base: u64,
+    /// The last round that this member has posted.
+    posted: u64,
+    /// The round that it is waiting for, and when it will next probe.
+    probe: Option<(u64, Instant)>,
+}
+
+impl Courier {
+    pub fn new(
+        shape: Shape,
+        rank: usize,
+        boards: Option<(Boards, usize)>,
+        mail: Option<(Arc<Network>, u64)>,
+    ) -> Self {
+        Self { shape, rank, boards, mail, base: 0, posted: 0, probe: None }
+    }
+
+    /// The board of a member on this node.
+    #[inline(always)]
+    fn board(&self, rank: usize) -> Option<&Board> {
+        let (boards, which) = self.boards.as_ref()?;
+        (self.mail.is_none() || boards.is_near(self.shape.pe(rank)))
+            .then(|| &boards.pair(rank)[*which])
+    }
+
+    /// Whether it has given up.
+    #[inline(always)]
+    pub fn is_closed(&self) -> bool {
+        self.board(self.rank).is_some_and(Board::is_closed)
+    }
+
+    /// Gives up, so that members that wait for this one get an error instead of a hang.
+    pub fn break_off(&self) {
+        self.board(self.rank).into_iter().for_each(Board::break_off);
+        self.mail.iter().for_each(|(network, lane)| network.close(*lane, false));
+    }
+
+    /// Starts afresh, under another name. No member may be in a call.
+    pub fn reset(&mut self, name: u64) {
+        self.board(self.rank).into_iter().for_each(Board::wipe);
+        self.mail
+            .iter_mut()
+            .for_each(|(network, lane)| network.close(std::mem::replace(lane, name), true));
+        (self.base, self.posted) = (0, 0);
+    }
+
+    /// Ends a call of this many rounds.
+    #[inline(always)]
+    pub fn finish(&mut self, rounds: usize) {
+        self.base += rounds as u64;
+        self.board(self.rank).into_iter().for_each(|board| board.cell(self.base + 1).prepare());
+    }
+
+    #[inline(always)]
+    fn post(&mut self, round: usize, tag: Tag, words: &[u64]) {
+        let number = self.base + 1 + round as u64;
+        if self.posted < number {
+            self.posted = number;
+            self.board(self.rank)
+                .into_iter()
+                .for_each(|board| board.post(number, tag.at_step(round), words));
+        }
+    }
+
+    fn envelope(&self, tag: Tag) -> (&Network, Envelope) {
+        let (network, lane) = self.mail.as_ref().expect("a member without a board gets mail");
+        (network, Envelope { lane: *lane, base: self.base, tag: tag.0 })
+    }
+
+    #[inline(always)]
+    pub fn send(&mut self, round: usize, to: usize, tag: Tag, words: &[u64]) {
+        if round > 0 {
+            self.post(0, tag, &[]);
+        }
+        if self.board(to).is_some() {
+            return self.post(round, tag, words);
+        }
+        let (network, envelope) = self.envelope(tag);
+        network.post(self.shape.pe(to), envelope, round as u8, Bytes::of(words));
+    }
+
+    #[inline(always)]
+    pub fn receive(
+        &mut self,
+        (round, from): (usize, usize),
+        tag: Tag,
+        words: &mut [u64],
+        effort: Effort,
+    ) -> Result<Stop> {
+        self.post(0, tag, &[]);
+        let number = self.base + 1 + round as u64;
+        let (Some(board), Some((boards, _))) = (self.board(from), &self.boards) else {
+            return self.collect((round, from), tag, words);
+        };
+        let cell = board.cell(number);
+        let has_come = match effort {
+            Effort::Patient => boards.waiter().soon(|| cell.holds(number)),
+            _ => cell.holds(number),
+        };
+        if has_come && cell.tag() == tag.at_step(round) {
+            cell.read(words);
+            return Ok(Stop::Done);
+        } else if !has_come && effort == Effort::Light {
+            return Ok(Stop::For(self.shape.pe(from)));
+        }
+        self.missed((round, from), tag)
+    }
+
+    /// Finds out why a post was not there.
+    #[inline(never)]
+    fn missed(&mut self, (round, from): (usize, usize), tag: Tag) -> Result<Stop> {
+        let (board, peer) = (self.board(from).expect("it is on this node"), self.shape.pe(from));
+        let (is_closed, number) = (board.is_closed(), |round: usize| self.base + 1 + round as u64);
+        let cell = |round| Some(board.cell(number(round))).filter(|cell| cell.holds(number(round)));
+        let differs =
+            |&round: &usize| cell(round).is_some_and(|cell| cell.tag() != tag.at_step(round));
+        match [0, round].into_iter().find(differs) {
+            None if !is_closed || cell(round).is_some() => {}
+            found => {
+                let round = found.unwrap_or(round);
+                return Err(board.disagreement(peer, number(round), tag.at_step(round)));
+            }
+        }
+        // No post will come by mail in this round, but a probe that differs may have.
+        if self.mail.is_some() {
+            self.collect((round, from), tag, &mut [])
+        } else {
+            Ok(Stop::For(peer))
+        }
+    }
+
+    #[inline(never)]
+    fn collect(
+        &mut self,
+        (round, from): (usize, usize),
+        tag: Tag,
+        words: &mut [u64],
+    ) -> Result<Stop> {
+        const FIRST_PROBE: Duration = Duration::from_millis(100);
+        const NEXT_PROBE: Duration = Duration::from_secs(1);
+        let ((network, envelope), peer, is_numbered) =
+            (self.envelope(tag), self.shape.pe(from), self.boards.is_some());
+        match network.collect(peer, envelope, round as u8, is_numbered) {
+            Ok(Some(data)) if data.len() == size_of_val(words) => {
+                Bytes::of_mut(words).copy_from(Bytes::of(&data));
+                return Ok(Stop::Done);
+            }
+            Ok(Some(_)) => return Err(Error::Malformed(peer)),
+            Ok(None) => {}
+            Err(Trouble::Differs(peer, theirs)) => {
+                return Err(Error::OutOfStep {
+                    mine: tag.to_string(),
+                    peer,
+                    theirs: Tag(theirs).to_string(),
+                });
+            }
+            Err(Trouble::Closed { is_retired: true }) => {
+                return Err(Error::PeerLeft { mine: tag.to_string(), peer });
+            }
+            Err(Trouble::Closed { .. }) => return Err(Error::TeamBroken(peer)),
+        }
+        if is_numbered && self.board(from).is_none() {
+            let (number, now) = (self.base + round as u64, Instant::now());
+            self.probe = Some(match self.probe.filter(|probe| probe.0 == number) {
+                Some((_, due)) if due <= now => {
+                    network.probe(peer, envelope);
+                    (number, now + NEXT_PROBE)
+                }
+                probe => probe.unwrap_or((number, now + FIRST_PROBE)),
+            });
+        }
+        Ok(Stop::For(peer))
+    }
+}

@@ -1,0 +1,16 @@
+//! Reaching the PEs of other nodes. `docs/architecture.md` tells how the parts fit.
+
+mod inbound;
+mod link;
+mod mailbox;
+mod network;
+mod peers;
+mod state;
+mod stream;
+mod wire;
+
+pub use mailbox::Trouble;
+pub use network::{Fatal, Network};
+pub use peers::Stage;
+pub use stream::{Returns, Stream, Streams};
+pub use wire::Envelope;

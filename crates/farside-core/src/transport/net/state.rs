@@ -1,0 +1,270 @@
+//! All of a PE's links, and moving them on. One thread at a time has it.
+
+use super::inbound::{self, Effect, Sequencer};
+use super::link::Link;
+use super::mailbox::Mailbox;
+use super::peers::Peers;
+use super::wire::{Header, Reader, Record};
+use crate::boot::{Cluster, Directory};
+use crate::error::{Error, Result};
+use crate::memory::{Memory, Offset};
+use crate::pe::{Home, Pe};
+use crate::sys::bytes::Bytes;
+use crate::sys::ucx::{Event, Worker};
+use std::collections::HashMap;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+/// The stream of answers and of collectives' messages.
+pub const CONTROL: u16 = 0;
+/// A batch is sent at this length.
+pub const BATCH: usize = 30 << 10;
+/// Memory is registered in segments of this size, when a peer first needs one.
+pub const SEGMENT: u64 = 64 << 20;
+
+/// The origin's side of one stream.
+#[derive(Default)]
+pub struct Outbound {
+    /// For each PE, one more than the index of its link, or 0.
+    links: Vec<u32>,
+    /// The links that may not be quiet.
+    pub dirty: Vec<usize>,
+    pub fences: u64,
+    /// The batches in the current burst, when the last was sent, and the network's `waits` then.
+    pub burst: (u32, Option<Instant>, u64),
+}
+
+pub struct State {
+    pub worker: Worker,
+    home: Home,
+    job: u64,
+    directory: Directory,
+    pub memory: Option<Arc<Memory>>,
+    pub streams: Vec<Outbound>,
+    pub links: Vec<Link>,
+    /// The links that hold records, or that UCX is working on.
+    active: Vec<usize>,
+    sequencer: Sequencer,
+    events: Vec<Event>,
+    /// For each segment that has been registered, its length then and the answer that says so.
+    exposed: HashMap<Offset, (usize, Vec<u8>)>,
+    pub mailbox: Mailbox,
+    pub peers: Peers,
+    /// How often the program has waited.
+    pub waits: u64,
+    /// Whether the network's thread sleeps until a message comes.
+    pub is_thread_asleep: bool,
+    pub has_ended: bool,
+}
+
+impl State {
+    pub fn new(worker: Worker, home: Home, cluster: Cluster, timeout: Option<Duration>) -> Self {
+        Self {
+            worker,
+            home,
+            job: cluster.job,
+            directory: cluster.directory,
+            memory: None,
+            streams: Vec::new(),
+            links: Vec::new(),
+            active: Vec::new(),
+            sequencer: Sequencer::default(),
+            events: Vec::new(),
+            exposed: HashMap::new(),
+            mailbox: Mailbox::default(),
+            peers: Peers::new(timeout),
+            waits: 0,
+            is_thread_asleep: false,
+            has_ended: false,
+        }
+    }
+
+    /// The index of a stream's link to `pe`, which is opened on first use.
+    #[inline]
+    pub fn link(&mut self, stream: u16, pe: Pe) -> Result<usize> {
+        match self.streams[usize::from(stream)].links.get(pe.0) {
+            Some(&number @ 1..) => Ok(number as usize - 1),
+            _ => self.open(stream, pe),
+        }
+    }
+
+    #[cold]
+    fn open(&mut self, stream: u16, pe: Pe) -> Result<usize> {
+        // The default context shares the control stream's connection. A question and its answer then
+        // take one socket, and TCP's acknowledgements ride on them.
+        let twin = self.streams.get(usize::from(stream ^ 1)).filter(|_| stream <= 1);
+        let endpoint = match twin.and_then(|twin| twin.links.get(pe.0)?.checked_sub(1)) {
+            Some(index) => Ok(self.links[index as usize].endpoint),
+            // SAFETY: each PE published its own worker's address.
+            None => unsafe { self.worker.connect(&self.directory.address(pe)) },
+        };
+        let endpoint =
+            endpoint.map_err(|error| Error::PeerLost { peer: pe, cause: error.to_string() })?;
+        let header = Header { job: self.job, origin: self.home.me().0 as u32, stream, number: 0 };
+        self.links.push(Link::new(pe, endpoint, header));
+        self.peers.watch(pe);
+        let links = &mut self.streams[usize::from(stream)].links;
+        links.resize(self.home.world().size(), 0);
+        links[pe.0] = self.links.len() as u32;
+        Ok(self.links.len() - 1)
+    }
+
+    /// The indices of a stream's links.
+    pub fn links_of(&self, stream: u16) -> impl Iterator<Item = usize> {
+        self.streams[usize::from(stream)]
+            .links
+            .iter()
+            .filter_map(|&number| (number as usize).checked_sub(1))
+    }
+
+    /// The start of the segment that holds a symmetric byte. It is the same on every PE.
+    pub fn segment_of(&self, at: Offset) -> Offset {
+        let (start, _) =
+            self.memory.as_ref().and_then(|memory| memory.run_around(at)).expect("it was checked");
+        Offset(start.0.max(at.0 - at.0 % SEGMENT))
+    }
+
+    /// Has a link looked after until it holds nothing and UCX is done with it.
+    #[inline]
+    pub fn activate(&mut self, index: usize) {
+        if !std::mem::replace(&mut self.links[index].is_active, true) {
+            self.active.push(index);
+        }
+    }
+
+    /// Whether any link needs looking after.
+    #[inline]
+    pub fn is_active(&self) -> bool {
+        !self.active.is_empty()
+    }
+
+    /// Sends what a link holds.
+    pub fn transmit(&mut self, index: usize) {
+        let link = &mut self.links[index];
+        if let Err(error) = link.transmit(&mut self.worker) {
+            self.peers.lose(link.pe, error.to_string());
+        } else if link.is_busy() {
+            self.activate(index);
+        }
+    }
+
+    /// Adds a record to the control stream, to go with the next that are sent.
+    pub fn tell(&mut self, pe: Pe, record: Record) -> Result<usize> {
+        let index = self.link(CONTROL, pe)?;
+        self.links[index].tell(record);
+        self.activate(index);
+        if self.links[index].held() >= BATCH {
+            self.transmit(index);
+        }
+        Ok(index)
+    }
+
+    /// Sends what the links hold, of every stream or of one, and notes what UCX has finished.
+    pub fn push(&mut self, only: Option<u16>) {
+        let Self { active, links, worker, peers, streams, .. } = self;
+        active.retain(|&index| {
+            let link = &mut links[index];
+            let sends = only.is_none_or(|s| {
+                streams[usize::from(s)].links.get(link.pe.0) == Some(&(index as u32 + 1))
+            });
+            let sent = if sends { link.transmit(worker) } else { Ok(()) };
+            let outcome = sent.and_then(|()| link.reap(worker));
+            link.is_active = outcome.is_ok() && (link.is_busy() || link.held() > 0);
+            outcome.unwrap_or_else(|error| peers.lose(link.pe, error.to_string()));
+            link.is_active
+        });
+    }
+
+    /// Does what has come in, and answers it. Returns whether anything has happened.
+    pub fn poll(&mut self) -> Result<bool> {
+        let mut events = std::mem::take(&mut self.events);
+        let has_moved = self.worker.progress(&mut events);
+        for event in events.drain(..) {
+            match event {
+                Event::Message(batch) => self.receive(batch)?,
+                Event::Lost(endpoint, cause) => {
+                    let link = self.links.iter().find(|link| link.endpoint == endpoint);
+                    link.into_iter().for_each(|link| self.peers.lose(link.pe, cause.clone()));
+                }
+            }
+        }
+        self.events = events;
+        self.push(Some(CONTROL));
+        Ok(has_moved)
+    }
+
+    fn receive(&mut self, batch: Vec<u8>) -> Result<()> {
+        // It may be a stray from another job that had this address.
+        let is_ours = |header: &Header| {
+            header.job == self.job && (header.origin as usize) < self.home.world().size()
+        };
+        let Some(header) = Reader(&batch).header().filter(is_ours) else { return Ok(()) };
+        let origin = Pe(header.origin as usize);
+        self.peers.hear(origin);
+        for batch in self.sequencer.arrive(header, batch) {
+            let (memory, mut mailbox, mut failure) =
+                (self.memory.clone(), std::mem::take(&mut self.mailbox), None);
+            let effect = |effect: Effect| {
+                self.take_effect(header, effect).map_err(|error| failure = Some(error)).ok()
+            };
+            let outcome =
+                inbound::perform((header, &batch), memory.as_deref(), &mut mailbox, effect);
+            self.mailbox = mailbox;
+            outcome.ok_or_else(|| failure.unwrap_or(Error::Malformed(origin)))?;
+        }
+        Ok(())
+    }
+
+    fn take_effect(&mut self, header: Header, effect: Effect) -> Result<()> {
+        let origin = Pe(header.origin as usize);
+        match effect {
+            Effect::Reply(record) => _ = self.tell(origin, record)?,
+            Effect::Expose(segment) => {
+                let answer = self.expose(segment)?.ok_or(Error::Malformed(origin))?;
+                self.tell(
+                    origin,
+                    Record::Answer { stream: header.stream, data: Bytes::of(&answer) },
+                )?;
+            }
+            Effect::Answered(stream, data) => {
+                let number =
+                    self.streams.get(usize::from(stream)).and_then(|s| s.links.get(origin.0));
+                let index = number
+                    .and_then(|number| number.checked_sub(1))
+                    .ok_or(Error::Malformed(origin))?;
+                self.links[index as usize].answer(&mut self.worker, data)?;
+            }
+            Effect::End => self.has_ended = true,
+        }
+        Ok(())
+    }
+
+    /// Registers as much of a segment as is allocated, unless it has been, and describes it.
+    fn expose(&mut self, segment: Offset) -> Result<Option<Vec<u8>>> {
+        let Some((start, run)) = self.memory.as_ref().and_then(|memory| memory.run_around(segment))
+        else {
+            return Ok(None);
+        };
+        let skip = (segment.0 - start.0) as usize;
+        let bytes =
+            run.part(skip, (run.len() - skip).min((SEGMENT - segment.0 % SEGMENT) as usize));
+        if self.exposed.get(&segment).is_none_or(|&(len, _)| len < bytes.len()) {
+            // SAFETY: the network keeps the regions, and in a job that has one no page is given back.
+            let key = unsafe { self.worker.expose(bytes) }?;
+            let [address, len] =
+                [bytes.start().addr(), bytes.len()].map(|word| (word as u64).to_le_bytes());
+            self.exposed.insert(segment, (bytes.len(), [&address[..], &len, &key].concat()));
+        }
+        Ok(Some(self.exposed[&segment].1.clone()))
+    }
+
+    /// Pings the peers that have been silent, and fails if one is lost.
+    pub fn patrol(&mut self) -> Result<()> {
+        for pe in self.peers.round(Instant::now())? {
+            let index = self.link(CONTROL, pe)?;
+            self.links[index].ping();
+            self.transmit(index);
+        }
+        Ok(())
+    }
+}

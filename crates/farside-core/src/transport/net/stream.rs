@@ -1,0 +1,386 @@
+//! A stream: the operations of one context, on PEs of other nodes.
+//!
+//! Small operations become records, which the target does in order, so a fence costs them nothing.
+//! Large puts go as RMA, in no order. After a fence, an operation waits for the earlier ones of the
+//! other kind to the same PE, and a large put for those of both.
+//!
+//! A record is sent at once, unless the program is in a burst of them. It is then held until the batch
+//! is full, the program waits for anything, or the network's thread ticks.
+
+use super::link::{Link, Question, Segment};
+use super::network::Network;
+use super::state::{BATCH, SEGMENT, State};
+use super::wire::Record;
+use crate::memory::Offset;
+use crate::pe::Pe;
+use crate::sys::bytes::{Bytes, Read, Write};
+use crate::transport::shm::{Atomic, Signal};
+use std::sync::{Arc, MutexGuard};
+use std::time::{Duration, Instant};
+
+/// Longer transfers go as RMA.
+const SMALL: usize = 16 << 10;
+/// A pause this long ends a burst.
+const PAUSE: Duration = Duration::from_micros(50);
+/// The batches of a burst that go at once. Someone is waiting for a signal, so more of those do.
+const PROMPT: u32 = 2;
+const PROMPT_SIGNALS: u32 = 8;
+/// Each stream has connections of its own, so past this many, contexts share them.
+const STREAMS: usize = 64;
+
+/// When a call returns.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Returns {
+    /// When its local buffer is done with.
+    Done,
+    /// At once. Its local buffer is in use until the next quiet.
+    Started,
+}
+
+/// The operations of one context, or of several.
+#[derive(Clone)]
+pub struct Stream {
+    network: Arc<Network>,
+    id: u16,
+    /// Counts the handles of this stream.
+    _share: Arc<()>,
+}
+
+/// Hands out a network's streams.
+pub struct Streams {
+    network: Arc<Network>,
+    shares: std::sync::Mutex<Vec<Arc<()>>>,
+}
+
+impl Streams {
+    /// None has been handed out.
+    pub fn new(network: Arc<Network>) -> Self {
+        Self { network, shares: Default::default() }
+    }
+
+    /// The stream with the fewest users, which is a new one if all are in use and there may be more.
+    pub fn take(&self) -> Stream {
+        let mut shares = self.shares.lock().unwrap_or_else(std::sync::PoisonError::into_inner);
+        if shares.len() < STREAMS && shares.iter().all(|share| Arc::strong_count(share) > 1) {
+            shares.push(Arc::default());
+            self.network.lock().streams.push(Default::default());
+        }
+        let least =
+            shares.iter().enumerate().rev().min_by_key(|(_, share)| Arc::strong_count(share));
+        let (index, share) = least.expect("there is one");
+        Stream { network: self.network.clone(), id: index as u16 + 1, _share: share.clone() }
+    }
+
+    /// Waits until what every stream has issued is complete.
+    pub fn quiet(&self) {
+        let count = self.network.lock().streams.len();
+        (1..count as u16).for_each(|id| {
+            Stream { network: self.network.clone(), id, _share: Arc::default() }.quiet()
+        });
+    }
+}
+
+/// A link that is locked, and ready for an operation.
+struct Turn<'a> {
+    stream: &'a Stream,
+    state: MutexGuard<'a, State>,
+    index: usize,
+}
+
+impl Turn<'_> {
+    #[inline]
+    fn link(&mut self) -> &mut Link {
+        &mut self.state.links[self.index]
+    }
+
+    fn wait(self, mut ready: impl FnMut(&mut Link) -> bool) -> Self {
+        let Self { stream, mut state, index } = self;
+        state.activate(index);
+        Self {
+            stream,
+            state: stream.network.wait(state, |state| ready(&mut state.links[index])),
+            index,
+        }
+    }
+
+    /// Sends the batch, or holds it if a burst has had its `prompt` ones.
+    #[inline(always)]
+    fn send(mut self, prompt: u32) {
+        let is_held = self.link().is_active && self.link().held() < BATCH;
+        if !is_held || self.state.streams[usize::from(self.stream.id)].burst.0 < prompt {
+            self.decide(prompt);
+        }
+        self.end();
+    }
+
+    #[inline(never)]
+    fn decide(&mut self, prompt: u32) {
+        let (id, waits, is_full) =
+            (usize::from(self.stream.id), self.state.waits, self.link().held() >= BATCH);
+        let (count, sent, waits_then) = self.state.streams[id].burst;
+        let is_burst =
+            waits == waits_then && (is_full || sent.is_some_and(|sent| sent.elapsed() < PAUSE));
+        let count = if is_burst { count } else { 0 };
+        if count >= prompt && !is_full {
+            self.state.streams[id].burst.1 = Some(Instant::now());
+            return self.state.activate(self.index);
+        }
+        self.state.transmit(self.index);
+        if is_full {
+            self.stream.network.attend(&mut self.state);
+        }
+        self.state.streams[id].burst = (count.saturating_add(1), Some(Instant::now()), waits);
+    }
+
+    /// Waits for this many answers, or else lets them come later.
+    fn answer(self, answers: u64, returns: Returns) {
+        match returns {
+            Returns::Done => self.wait(|link| link.answers >= answers).end(),
+            Returns::Started => self.send(PROMPT),
+        }
+    }
+
+    /// Waits for this many RMA operations, or else lets them end later.
+    fn land(mut self, flights: u64, returns: Returns) {
+        self.state.activate(self.index);
+        self.wait(|link| returns == Returns::Started || link.landed >= flights).end();
+    }
+
+    #[inline(always)]
+    fn end(mut self) {
+        if !std::mem::replace(&mut self.link().is_dirty, true) {
+            self.state.streams[usize::from(self.stream.id)].dirty.push(self.index);
+        }
+        self.stream.network.release(self.state);
+    }
+
+    /// Calls `transfer` for each part of `len` bytes at `start`, with its offset in them, its length,
+    /// its address and its segment.
+    fn each_segment(
+        mut self,
+        start: Offset,
+        len: usize,
+        mut transfer: impl FnMut(&mut State, usize, usize, u64, Segment),
+    ) -> Self {
+        let mut done = 0;
+        while done < len {
+            let at = start.0 + done as u64;
+            let segment = self.state.segment_of(Offset(at));
+            let skip = (at - segment.0) as usize;
+            let part = (len - done).min((SEGMENT - at % SEGMENT) as usize);
+            // The peer's heap may have grown since it last gave the key.
+            if self.link().segments.get(&segment).is_none_or(|known| known.len < skip + part) {
+                let answers = self.link().ask(Record::Expose { segment }, Question::Key(segment));
+                self = self.wait(|link| link.answers >= answers);
+            }
+            let known = self.link().segments[&segment];
+            assert!(skip + part <= known.len, "the PEs' regions are equally long");
+            transfer(&mut self.state, done, part, known.address + skip as u64, known);
+            done += part;
+        }
+        self
+    }
+}
+
+impl Stream {
+    /// Whether it is the same stream as `other`.
+    pub fn is(&self, other: &Self) -> bool {
+        self.id == other.id
+    }
+
+    #[inline(always)]
+    fn turn(&self, pe: Pe) -> Turn<'_> {
+        let mut state = self.network.lock();
+        let (index, fences) = (
+            self.network.must(state.link(self.id, pe)),
+            state.streams[usize::from(self.id)].fences,
+        );
+        let mut turn = Turn { stream: self, state, index };
+        if !turn.link().admits(fences) {
+            let id = usize::from(self.id);
+            turn.state = self
+                .network
+                .wait(turn.state, |state| state.links[index].admits(state.streams[id].fences));
+        }
+        turn
+    }
+
+    /// Puts `source` at `to`, and then changes a signal, if one is given.
+    ///
+    /// # Safety
+    /// If it `returns` once started, `source` lasts until the next quiet or local completion.
+    pub unsafe fn put(
+        &self,
+        pe: Pe,
+        to: Offset,
+        source: Bytes<Read>,
+        signal: Option<(Offset, Signal)>,
+        returns: Returns,
+    ) {
+        let signal = signal.map(|(word, signal)| Record::Atomic {
+            word,
+            is_wide: true,
+            atomic: signal.into(),
+            fetches: false,
+        });
+        if source.len() > SMALL {
+            // SAFETY: the caller's promise.
+            return unsafe { self.put_large(pe, to, source, signal, returns) };
+        }
+        let mut turn = self.turn(pe);
+        if !source.is_empty() {
+            turn.link().write(Record::Put { to, data: source });
+        }
+        signal.into_iter().for_each(|signal| turn.link().write(signal));
+        turn.send(if signal.is_some() { PROMPT_SIGNALS } else { PROMPT });
+    }
+
+    #[inline(never)]
+    unsafe fn put_large(
+        &self,
+        pe: Pe,
+        to: Offset,
+        source: Bytes<Read>,
+        signal: Option<Record<'static>>,
+        returns: Returns,
+    ) {
+        let mut turn = self.turn(pe);
+        let (index, fenced) = (turn.index, turn.link().fenced_writes);
+        turn.link().confirm(fenced);
+        let mut turn = turn.wait(|link| link.writes_done >= fenced).each_segment(
+            to,
+            source.len(),
+            |state, done, len, address, segment| {
+                let link = &mut state.links[index];
+                // SAFETY: the key covers the part, and `source` lasts until it has landed, by `land` or by
+                // the caller's promise.
+                link.launch(
+                    unsafe {
+                        state.worker.put(
+                            link.endpoint,
+                            address,
+                            segment.key,
+                            source.part(done, len),
+                        )
+                    },
+                    None,
+                );
+            },
+        );
+        let (puts, endpoint) = (turn.link().launched(), turn.link().endpoint);
+        let flush = turn.state.worker.flush(endpoint);
+        turn.link().launch(flush, signal);
+        turn.land(puts, returns);
+    }
+
+    /// Fills `dest` from `from`.
+    ///
+    /// # Safety
+    /// If it `returns` once started, `dest` lasts until the next quiet.
+    pub unsafe fn get(&self, pe: Pe, from: Offset, dest: Bytes<Write>, returns: Returns) {
+        let mut turn = self.turn(pe);
+        if dest.len() <= SMALL {
+            // SAFETY: it lasts until the answer, by `answer` or by the caller's promise.
+            let question = Question::Data(unsafe { dest.unbound() });
+            let answers = turn.link().ask(Record::Get { from, len: dest.len() as u16 }, question);
+            return turn.answer(answers, returns);
+        }
+        let index = turn.index;
+        let mut turn = turn.each_segment(from, dest.len(), |state, done, len, address, segment| {
+            let link = &mut state.links[index];
+            // SAFETY: as in `put_large`.
+            link.launch(
+                unsafe {
+                    state.worker.get(link.endpoint, address, segment.key, dest.part(done, len))
+                },
+                None,
+            );
+        });
+        let gets = turn.link().launched();
+        turn.land(gets, returns);
+    }
+
+    /// Applies `atomic` to a word of `len` bytes, and gives what it held to `old`, if that is given.
+    ///
+    /// # Safety
+    /// If it `returns` once started, `old` lasts until the next quiet.
+    pub unsafe fn atomic(
+        &self,
+        pe: Pe,
+        (word, len): (Offset, usize),
+        atomic: Atomic,
+        old: Option<Bytes<Write>>,
+        returns: Returns,
+    ) {
+        let (record, mut turn) = (
+            Record::Atomic { word, is_wide: len == 8, atomic, fetches: old.is_some() },
+            self.turn(pe),
+        );
+        let Some(old) = old else {
+            turn.link().write(record);
+            return turn.send(PROMPT);
+        };
+        turn.link().writes += 1;
+        // SAFETY: as in `get`.
+        let answers = turn.link().ask(record, Question::Data(unsafe { old.unbound() }));
+        turn.answer(answers, returns);
+    }
+
+    /// Orders the earlier operations on each PE before the later ones.
+    pub fn fence(&self) {
+        self.network.lock().streams[usize::from(self.id)].fences += 1;
+    }
+
+    /// Sends what it holds.
+    pub fn flush(&self) {
+        let mut state = self.network.lock();
+        state.push(Some(self.id));
+        self.network.release(state);
+    }
+
+    /// Waits for the RMA operations on the chosen PEs, and returns those PEs' links.
+    fn land(&self, chosen: impl Fn(Pe) -> bool) -> (MutexGuard<'_, State>, Vec<(usize, u64)>) {
+        let state = self.network.lock();
+        let dirty = state.streams[usize::from(self.id)]
+            .dirty
+            .iter()
+            .filter(|&&i| chosen(state.links[i].pe));
+        let goals: Vec<_> = dirty.map(|&index| (index, state.links[index].launched())).collect();
+        (
+            self.network
+                .wait(state, |state| goals.iter().all(|&(i, goal)| state.links[i].landed >= goal)),
+            goals,
+        )
+    }
+
+    /// Waits until the sources of the earlier puts are free.
+    pub fn free_sources(&self) {
+        self.network.release(self.land(|_| true).0);
+    }
+
+    /// Waits until the earlier operations on the chosen PEs are complete.
+    pub fn quiet_on(&self, chosen: impl Fn(Pe) -> bool) {
+        // Landing may add a signal, so the question comes after.
+        let (mut state, mut goals) = self.land(chosen);
+        for (index, goal) in &mut goals {
+            let link = &mut state.links[*index];
+            link.confirm(link.writes);
+            *goal = link.asked();
+            state.activate(*index);
+        }
+        let mut state = self
+            .network
+            .wait(state, |state| goals.iter().all(|&(i, goal)| state.links[i].answers >= goal));
+        let State { streams, links, .. } = &mut *state;
+        streams[usize::from(self.id)].dirty.retain(|&index| {
+            links[index].is_dirty = !links[index].is_quiet();
+            links[index].is_dirty
+        });
+        self.network.release(state);
+    }
+
+    /// Waits until all the earlier operations are complete.
+    pub fn quiet(&self) {
+        self.quiet_on(|_| true);
+    }
+}

@@ -1,0 +1,359 @@
+//! Sending each operation the right way: as a load or a store on this node, or on a stream to another.
+
+use super::net::{Returns, Stream};
+use super::shm::{self, Atomic, Get, Load, Operation, Put, Signal, Store, Strided, Swap, bits};
+use crate::memory::Offset;
+use crate::memory::region::Span;
+use crate::pe::Pe;
+use crate::sys::atomic::{Integer, Scalar, Update};
+use crate::sys::bytes::{Bytes, Read, Write};
+use crate::sys::strided::{self, Blocks};
+
+/// A symmetric object on another node.
+#[derive(Clone, Copy)]
+pub struct Far<'a> {
+    /// What reaches it.
+    pub stream: &'a Stream,
+    /// Its PE.
+    pub pe: Pe,
+    /// Its start.
+    pub offset: Offset,
+}
+
+impl Far<'_> {
+    fn plus(self, bytes: usize) -> Self {
+        Self { offset: Offset(self.offset.0 + bytes as u64), ..self }
+    }
+
+    /// Puts `source`, then changes the signal at `word`.
+    #[inline(never)]
+    pub fn put_signal(self, source: Bytes<Read>, word: Offset, signal: Signal) {
+        // SAFETY: it returns when done.
+        unsafe {
+            self.stream.put(self.pe, self.offset, source, Some((word, signal)), Returns::Done)
+        }
+    }
+
+    fn fetch<T: Scalar>(self, atomic: Atomic) -> T {
+        let mut old = [T::zeroed()];
+        // SAFETY: it returns when done.
+        unsafe {
+            self.stream.atomic(
+                self.pe,
+                (self.offset, size_of::<T>()),
+                atomic,
+                Some(Bytes::of_mut(&mut old)),
+                Returns::Done,
+            );
+        }
+        old[0]
+    }
+}
+
+/// An operation that can also go to another node.
+pub trait Routed: Operation {
+    /// Does it there.
+    fn send(self, far: Far) -> Self::Output;
+}
+
+impl Routed for Put<'_> {
+    #[inline]
+    fn send(self, far: Far) {
+        // SAFETY: it returns when done.
+        unsafe { far.stream.put(far.pe, far.offset, self.0, None, Returns::Done) }
+    }
+}
+
+impl Routed for Get<'_> {
+    #[inline]
+    fn send(self, far: Far) {
+        // SAFETY: it returns when done.
+        unsafe { far.stream.get(far.pe, far.offset, self.0, Returns::Done) }
+    }
+}
+
+impl Routed for Strided<'_, Read> {
+    fn send(self, far: Far) {
+        for (here, there, len) in self.here.paired_with(self.there) {
+            Put(self.local.part(here, len)).send(far.plus(there));
+        }
+    }
+}
+
+impl Routed for Strided<'_, Write> {
+    fn send(self, far: Far) {
+        let mut blocks = self.here.paired_with(self.there).peekable();
+        while let Some((here, there, len)) = blocks.next() {
+            let returns = if blocks.peek().is_some() { Returns::Started } else { Returns::Done };
+            // SAFETY: gets of one length end in order, and the last returns when done.
+            unsafe {
+                far.stream.get(far.pe, far.plus(there).offset, self.local.part(here, len), returns)
+            }
+        }
+    }
+}
+
+/// The target copies a word in one access.
+impl<T: Scalar> Routed for Load<T> {
+    fn send(self, far: Far) -> T {
+        let mut value = [T::zeroed()];
+        Get(Bytes::of_mut(&mut value)).send(far);
+        value[0]
+    }
+}
+
+impl<T: Scalar> Routed for Store<T> {
+    #[inline]
+    fn send(self, far: Far) {
+        Put(Bytes::of(&[self.0])).send(far);
+    }
+}
+
+impl<T: Scalar> Routed for Swap<T> {
+    fn send(self, far: Far) -> T {
+        far.fetch(Atomic::Swap(bits(self.0)))
+    }
+}
+
+impl<T: Integer> Routed for Update<T> {
+    fn send(self, far: Far) -> T {
+        far.fetch(Atomic::Update(self.map(bits)))
+    }
+}
+
+impl Routed for Signal {
+    fn send(self, far: Far) {
+        far.put_signal(Bytes::of::<u8>(&[]), far.offset, self);
+    }
+}
+
+/// An atomic on a word of `len` bytes, whose old value goes to `old`, if that is given.
+pub struct Change<'a> {
+    /// What it does.
+    pub atomic: Atomic,
+    /// 4 or 8.
+    pub len: usize,
+    /// As long as the word.
+    pub old: Option<Bytes<'a, Write>>,
+}
+
+impl Operation for Change<'_> {
+    type Output = ();
+    type Access = Write;
+    #[inline(always)]
+    fn extent(&self) -> usize {
+        self.len
+    }
+    #[inline(always)]
+    fn apply(self, target: Bytes<'_, Write>) {
+        self.atomic.apply(target, self.old);
+    }
+}
+
+impl Routed for Change<'_> {
+    fn send(self, far: Far) {
+        // SAFETY: it returns when done.
+        unsafe {
+            far.stream.atomic(far.pe, (far.offset, self.len), self.atomic, self.old, Returns::Done)
+        }
+    }
+}
+
+/// An update whose old value is not wanted, so that nothing waits for it.
+pub struct Blind<T>(pub Update<T>);
+
+impl<T: Integer> Operation for Blind<T> {
+    type Output = ();
+    type Access = Write;
+    const ALIGN: usize = size_of::<T>();
+    #[inline(always)]
+    fn apply(self, target: Bytes<'_, Write>) {
+        self.0.apply(target);
+    }
+}
+
+impl<T: Integer> Routed for Blind<T> {
+    fn send(self, far: Far) {
+        Change { atomic: Atomic::Update(self.0.map(bits)), len: size_of::<T>(), old: None }
+            .send(far);
+    }
+}
+
+/// A put or a get that may go on until the next quiet.
+pub struct Later<O>(O);
+
+impl<O> Later<O> {
+    /// # Safety
+    /// The operation's local buffer lasts, untouched, until the next quiet of its context.
+    #[inline(always)]
+    pub unsafe fn new(operation: O) -> Self {
+        Self(operation)
+    }
+}
+
+impl<O: Operation> Operation for Later<O> {
+    type Output = O::Output;
+    type Access = O::Access;
+    const ALIGN: usize = O::ALIGN;
+    #[inline(always)]
+    fn extent(&self) -> usize {
+        self.0.extent()
+    }
+    #[inline(always)]
+    fn apply(self, target: Bytes<'_, O::Access>) -> O::Output {
+        self.0.apply(target)
+    }
+}
+
+impl Routed for Later<Put<'_>> {
+    fn send(self, far: Far) {
+        // SAFETY: the promise of `new`'s caller.
+        unsafe { far.stream.put(far.pe, far.offset, self.0.0, None, Returns::Started) }
+    }
+}
+
+impl Routed for Later<Get<'_>> {
+    fn send(self, far: Far) {
+        // SAFETY: the promise of `new`'s caller.
+        unsafe { far.stream.get(far.pe, far.offset, self.0.0, Returns::Started) }
+    }
+}
+
+/// An atomic that gives a word.
+pub trait Fetching: Operation<Output: Scalar> {
+    /// What it does, unless it only reads.
+    fn atomic(self) -> Option<Atomic>;
+}
+
+impl<T: Scalar> Fetching for Load<T> {
+    fn atomic(self) -> Option<Atomic> {
+        None
+    }
+}
+
+impl<T: Scalar> Fetching for Swap<T> {
+    fn atomic(self) -> Option<Atomic> {
+        Some(Atomic::Swap(bits(self.0)))
+    }
+}
+
+impl<T: Integer> Fetching for Update<T> {
+    fn atomic(self) -> Option<Atomic> {
+        Some(Atomic::Update(self.map(bits)))
+    }
+}
+
+/// An atomic, and the local bytes that its word goes to.
+pub struct Fetch<'a, O>(pub O, pub Bytes<'a, Write>);
+
+impl<O: Fetching> Operation for Fetch<'_, O> {
+    type Output = ();
+    type Access = O::Access;
+    const ALIGN: usize = O::ALIGN;
+    #[inline(always)]
+    fn apply(self, target: Bytes<'_, O::Access>) {
+        self.1.copy_from(Bytes::of(&[self.0.apply(target)]));
+    }
+}
+
+impl<O: Fetching> Routed for Later<Fetch<'_, O>> {
+    fn send(self, far: Far) {
+        let Fetch(operation, old) = self.0;
+        // SAFETY: the promise of `new`'s caller.
+        unsafe {
+            match operation.atomic() {
+                Some(atomic) => far.stream.atomic(
+                    far.pe,
+                    (far.offset, O::ALIGN),
+                    atomic,
+                    Some(old),
+                    Returns::Started,
+                ),
+                None => far.stream.get(far.pe, far.offset, old, Returns::Started),
+            }
+        }
+    }
+}
+
+/// The way that one context's operations take. It has a stream if the job has several nodes.
+#[derive(Clone, Copy)]
+pub struct Route<'a>(pub Option<&'a Stream>);
+
+impl<'a> Route<'a> {
+    /// An object on a PE of another node.
+    #[inline]
+    pub fn far(self, offset: Offset, pe: Pe) -> Far<'a> {
+        Far { stream: self.0.expect("a job of several nodes has streams"), pe, offset }
+    }
+
+    /// Applies `operation` to `target` on `pe`.
+    #[inline(always)]
+    pub fn perform<O: Routed>(self, operation: O, target: Span<O::Access>, pe: Pe) -> O::Output {
+        match target.near(pe) {
+            Some(bytes) => operation.apply(bytes),
+            None => operation.send(self.far(target.offset(), pe)),
+        }
+    }
+
+    /// Put-with-signal.
+    #[inline(always)]
+    pub fn put_signal(
+        self,
+        dest: Span<Write>,
+        source: Bytes<Read>,
+        word: Span<Write>,
+        signal: Signal,
+        pe: Pe,
+    ) {
+        match word.near(pe) {
+            Some(word) => shm::put_signal(dest.on(pe), source, word, signal),
+            None => self.far(dest.offset(), pe).put_signal(source, word.offset(), signal),
+        }
+    }
+
+    /// Copies between two PEs, of which one at least is on this node.
+    #[inline(always)]
+    pub fn copy(self, (to, to_pe): (Span<Write>, Pe), (from, from_pe): (Span<Read>, Pe)) {
+        match to.near(to_pe) {
+            Some(to) => self.perform(Get(to), from, from_pe),
+            None => self.perform(Put(from.on(from_pe)), to, to_pe),
+        }
+    }
+
+    /// The same, for blocks. Each object is the extent of its blocks.
+    pub fn copy_blocks(
+        self,
+        (to, to_pe, to_blocks): (Span<Write>, Pe, Blocks),
+        (from, from_pe, blocks): (Span<Read>, Pe, Blocks),
+    ) {
+        match (to.near(to_pe), from.near(from_pe)) {
+            (Some(to), Some(from)) => strided::copy(to, to_blocks, from, blocks),
+            (Some(local), None) => {
+                self.perform(Strided { local, here: to_blocks, there: blocks }, from, from_pe)
+            }
+            (None, _) => self.perform(
+                Strided { local: from.on(from_pe), here: blocks, there: to_blocks },
+                to,
+                to_pe,
+            ),
+        }
+    }
+
+    /// Orders the earlier writes to each PE before the later ones.
+    #[inline(always)]
+    pub fn fence(self) {
+        shm::order_writes();
+        if let Some(stream) = self.0 {
+            stream.fence();
+        }
+    }
+
+    /// Waits until the earlier operations are complete.
+    #[inline(always)]
+    pub fn quiet(self) {
+        shm::complete_writes();
+        if let Some(stream) = self.0 {
+            stream.quiet();
+        }
+    }
+}

@@ -1,0 +1,82 @@
+//! Where a view's elements are: in this node's memory, or on another node.
+
+use farside_core::memory::Offset;
+use farside_core::memory::region::Span;
+use farside_core::pe::Pe;
+use farside_core::sys::bytes::{Access, Bytes, Write};
+use farside_core::transport::net::Stream;
+use farside_core::transport::route::{Far, Route, Routed};
+
+/// The start of symmetric memory on one PE, through one context. It stays on its thread.
+#[derive(Clone, Copy)]
+pub struct Place<'a> {
+    pub pe: Pe,
+    /// An address, or with a stream, an [`Offset`].
+    start: *mut u8,
+    stream: Option<&'a Stream>,
+}
+
+impl<'a> Place<'a> {
+    #[inline(always)]
+    pub fn new(span: Span<'a, Write>, pe: Pe, route: impl FnOnce() -> Route<'a>) -> Self {
+        match span.near(pe) {
+            Some(bytes) => Self { pe, start: bytes.start(), stream: None },
+            None => {
+                std::hint::cold_path();
+                let Far { stream, offset, .. } = route().far(span.offset(), pe);
+                Self {
+                    pe,
+                    start: std::ptr::without_provenance_mut(offset.0 as usize),
+                    stream: Some(stream),
+                }
+            }
+        }
+    }
+
+    #[inline(always)]
+    pub fn plus(self, bytes: usize) -> Self {
+        Self { start: self.start.wrapping_add(bytes), ..self }
+    }
+
+    /// The stream that reaches it, if it is on another node.
+    #[inline(always)]
+    pub fn stream(self) -> Option<&'a Stream> {
+        self.stream
+    }
+
+    /// Its `len` bytes, or else where they are.
+    ///
+    /// # Safety
+    /// They are inside the object, nobody lends them out during `'a`, and they start at a multiple of `align`.
+    #[inline(always)]
+    pub unsafe fn bytes<A: Access>(
+        self,
+        len: usize,
+        align: usize,
+    ) -> Result<Bytes<'a, A>, Far<'a>> {
+        match self.stream {
+            // SAFETY: the caller's promise.
+            None => Ok(unsafe {
+                std::hint::assert_unchecked(self.start.addr().is_multiple_of(align));
+                Bytes::new(self.start, len)
+            }),
+            Some(stream) => {
+                Err(Far { stream, pe: self.pe, offset: Offset(self.start.addr() as u64) })
+            }
+        }
+    }
+}
+
+/// Applies `operation` to what [`Place::bytes`] has found.
+#[inline(always)]
+pub fn perform<O: Routed>(operation: O, target: Result<Bytes<O::Access>, Far>) -> O::Output {
+    #[cold]
+    #[inline(never)]
+    fn send<O: Routed>(operation: O, far: Far) -> O::Output {
+        operation.send(far)
+    }
+    match target {
+        Ok(bytes) => operation.apply(bytes),
+        Err(far) => send(operation, far),
+    }
+}

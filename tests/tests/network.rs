@@ -1,0 +1,138 @@
+//! Jobs on several nodes: launchers, faults and limits. `conformance.rs` checks their results.
+
+use farside_tests::{Program, Running, run, shell, source, tool};
+use nix::sys::signal::{Signal, kill};
+use nix::unistd::Pid;
+use std::process::Command;
+
+/// Runs a script, whose `$0` is `program`, beside three hosts in namespaces of their own.
+fn on_cluster(script: &str, program: &Program) -> Command {
+    let mut command =
+        shell(r#"exec unshare -rnmpf --mount-proc --kill-child "$0" sh -c "$1" "$2""#);
+    command.arg(source("programs/cluster.sh")).arg(script).arg(&program.path);
+    command.envs([("OMPI_ALLOW_RUN_AS_ROOT", "1"), ("OMPI_ALLOW_RUN_AS_ROOT_CONFIRM", "1")]);
+    command.current_dir(program.directory.path());
+    command
+}
+
+fn on_nodes(program: &Program, pes: usize, nodes: &str, arguments: &[&str]) -> Command {
+    let mut command = program.on(pes, arguments);
+    command.env("FARSIDE_VIRTUAL_NODES", nodes);
+    command
+}
+
+#[test]
+fn the_rules_of_the_network_hold() {
+    let program = Program::build("conformance/network.c", &[]);
+    for (pes, nodes) in [(3, "3"), (4, "2")] {
+        assert_eq!(run(&mut on_nodes(&program, pes, nodes, &[])).succeeds().out, "passed\n");
+    }
+}
+
+#[test]
+fn the_halo_example_runs_on_three_hosts_and_a_cut_link_ends_it() {
+    let program = Program::build("../examples/halo.c", &[]);
+    std::fs::write(program.directory.path().join("hosts"), "a slots=2\r\n\r\nb\r\nc # last\r\n")
+        .unwrap();
+    let outcome = run(&mut on_cluster(r#"oshrun --hostfile hosts -n 5 "$0" 100 300"#, &program));
+    assert!(outcome.succeeds().out.ends_with(", correct\n"));
+
+    // The PEs have met once each has a connection on its data link.
+    let script = r#"oshrun --host a,b,c -n 3 --network-timeout 2 "$0" 100 2000000000 & job=$!
+        until ip netns exec b ss -Htn state established src 10.0.2.3 | grep -q .; do sleep 0.1; done
+        ip link set b-data down; wait $job; status=$?
+        while pgrep -x program > /dev/null; do sleep 0.1; done; exit $status"#;
+    let outcome = run(&mut on_cluster(script, &program));
+    assert!(outcome.status.is_some_and(|status| status != 0), "{outcome:?}");
+    assert!(outcome.err.contains(": network: ") && outcome.err.contains("PE 1"), "{outcome:?}");
+}
+
+#[test]
+fn mpi_shares_a_program_in_any_order_under_each_launcher() {
+    for (compiler, launchers) in [
+        ("mpicc.mpich", ["oshrun", "oshrun --host a,b"]),
+        (
+            "mpicc.openmpi",
+            ["orterun --oversubscribe", "env FARSIDE_VIRTUAL_NODES=2 orterun --oversubscribe"],
+        ),
+    ] {
+        let program = Program::build_with(compiler, "programs/hybrid.c", &[]);
+        for (launcher, order) in launchers.iter().flat_map(|l| ["MSms", "SMsm"].map(|o| (l, o))) {
+            let settings =
+                if launcher.contains("--host") { "" } else { "unset UCX_TLS UCX_NET_DEVICES;" };
+            let script = format!(r#"{settings} {launcher} -n 3 "$0" {order}"#);
+            assert_eq!(run(&mut on_cluster(&script, &program)).succeeds().out, "passed\n");
+        }
+    }
+}
+
+#[test]
+fn a_pe_that_is_gone_or_silent_ends_the_job_and_is_named() {
+    let program = Program::build("programs/endings.c", &[]);
+    for others in ["barrier", "wait", "compute"] {
+        run(&mut on_nodes(&program, 3, "3", &["vanish", others]))
+            .ends_with(1, &[": network: lost PE 2"]);
+    }
+    run(&mut on_nodes(&program, 4, "2", &["vanish", "compute"]))
+        .ends_with(1, &[": network: lost PE 3"]);
+
+    let mut job = Running::start(
+        on_nodes(&program, 2, "2", &["compute", "compute"])
+            .env("FARSIDE_NETWORK_TIMEOUT", " 1.5 s"),
+    );
+    let pid = job.until("\n", 2).lines().next().unwrap()["pid ".len()..].parse().unwrap();
+    kill(Pid::from_raw(pid), Signal::SIGSTOP).unwrap();
+    job.finish().ends_with(1, &[": network: PE ", " has not answered for 1.5s"]);
+}
+
+#[test]
+fn a_job_may_end_without_finalize_or_by_a_global_exit() {
+    let program = Program::build("programs/endings.c", &[]);
+    run(&mut on_nodes(&program, 4, "4", &["barrier", "barrier"])).succeeds();
+    run(&mut on_nodes(&program, 4, "2", &["global_exit_7", "compute"])).ends_with(7, &[]);
+    for pe in 0..4 {
+        let log = program.directory.path().join(format!("log.{pe}"));
+        assert_eq!(std::fs::read_to_string(log).unwrap(), "unflushed");
+    }
+}
+
+#[test]
+fn collectives_that_differ_across_nodes_are_named() {
+    let program = Program::build("programs/mistakes.c", &[]);
+    for mistake in
+        ["unequal_reduce", "unequal_root", "lone_malloc", "unequal_nb", "unequal_root_nb"]
+    {
+        for nodes in ["2", "3"] {
+            run(&mut on_nodes(&program, 3, nodes, &[mistake]))
+                .ends_with(1, &["this PE is in", "but PE"]);
+        }
+    }
+}
+
+#[test]
+fn virtual_nodes_listen_on_loopback_alone() {
+    let program = Program::build("programs/endings.c", &[]);
+    let script = r#"unset UCX_TLS UCX_NET_DEVICES; oshrun -n 2 --virtual-nodes 2 "$0" compute compute > pids &
+        until [ "$(wc -l < pids)" = 2 ]; do sleep 0.1; done; ss -Hltn"#;
+    let listeners = run(&mut on_cluster(script, &program)).succeeds().out;
+    assert!(
+        listeners.lines().count() >= 2
+            && listeners.lines().all(|line| line.contains(" 127.0.0.1:")),
+        "{listeners}"
+    );
+}
+
+#[test]
+fn what_is_missing_is_named_with_what_to_install() {
+    let program = Program::build("programs/allocate.c", &[]);
+    std::fs::write(program.directory.path().join("libucp.so.0"), "").unwrap();
+    let without_ucx = |nodes| {
+        run(on_nodes(&program, 2, nodes, &[]).env("LD_LIBRARY_PATH", program.directory.path()))
+    };
+    without_ucx("2").ends_with(1, &["needs UCX", "libucx0"]);
+    without_ucx("1").succeeds();
+    run(tool("oshrun").args(["--host", "a", "true"]).env("PATH", ""))
+        .ends_with(1, &["needs mpiexec.hydra", "install"]);
+    run(tool("oshrun").args(["--hostfile", "/none", "true"])).ends_with(1, &["--hostfile /none"]);
+    run(&mut on_nodes(&program, 2, "two", &[])).ends_with(1, &["FARSIDE_VIRTUAL_NODES=\"two\""]);
+}
