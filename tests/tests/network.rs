@@ -131,6 +131,8 @@ fn what_is_missing_is_named_with_what_to_install() {
     };
     without_ucx("2").ends_with(1, &["needs UCX", "libucx0"]);
     without_ucx("1").succeeds();
+    let linked = Program::build("programs/allocate.c", &["-static", "-Wl,--fatal-warnings"]);
+    run(&mut on_nodes(&linked, 2, "2", &[])).ends_with(1, &["linked statically"]);
     run(tool("oshrun").args(["--host", "a", "true"]).env("PATH", ""))
         .ends_with(1, &["needs mpiexec.hydra", "install"]);
     run(tool("oshrun").args(["--hostfile", "/none", "true"])).ends_with(1, &["--hostfile /none"]);

@@ -59,7 +59,7 @@ impl Pmix {
     /// The library counts its inits, so MPI may use it too.
     pub fn connect() -> Result<Self> {
         // SAFETY: the signatures are the header's, as a test checks.
-        let api = unsafe { library::load("libpmix.so.2", Api::find) }.map_err(|cause| {
+        let api = unsafe { library::load(c"libpmix.so.2", Api::find) }.map_err(|cause| {
             Error::MissingLibrary {
                 need: "this launcher needs PMIx",
                 packages: "Debian's libpmix2, or put the launcher's own on LD_LIBRARY_PATH",
@@ -120,7 +120,12 @@ impl Exchange for Pmix {
     }
 
     fn machines(&self, size: usize) -> Result<Vec<u32>> {
-        (0..size as u32).map(|rank| self.number(rank, "pmix.nodeid")).collect()
+        // Slurm tells a process only of its own machine, so each publishes the first rank there.
+        let peers = self.read(PMIX_RANK_WILDCARD, "pmix.lpeers")?;
+        let first =
+            peers.split(',').filter_map(|rank| rank.parse().ok()).min().unwrap_or(self.me.rank);
+        self.put("machine", &first.to_string()).and_then(|()| self.fence())?;
+        (0..size as u32).map(|rank| self.number(rank, "farside.machine")).collect()
     }
 
     fn put(&self, key: &str, value: &str) -> Result<()> {

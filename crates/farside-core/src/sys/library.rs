@@ -1,7 +1,8 @@
 //! Libraries that are loaded at run time, so that one build runs with them and without.
 
-use libloading::os::unix::{Library, RTLD_GLOBAL, RTLD_NOW};
+use libloading::os::unix::Library;
 use nix::sys::signal::{SigSet, SigmaskHow};
+use std::ffi::{CStr, c_char, c_int, c_void};
 
 /// Declares a struct of a library's functions, and `find` to fill it in.
 macro_rules! functions {
@@ -31,7 +32,7 @@ pub(crate) use functions;
 /// # Safety
 /// `find` gives the library's functions their true signatures.
 pub unsafe fn load<T>(
-    name: &str,
+    name: &CStr,
     find: unsafe fn(&Library) -> Result<T, libloading::Error>,
 ) -> Result<T, String> {
     // UCX takes these over as it is loaded.
@@ -44,12 +45,21 @@ pub unsafe fn load<T>(
             libc::sigaction(signal, std::ptr::null(), &mut action);
             (signal, action)
         });
-        let library = Library::open(Some(name), RTLD_NOW | RTLD_GLOBAL);
-        before.iter().for_each(|(signal, action)| {
-            _ = libc::sigaction(*signal, action, std::ptr::null_mut())
-        });
-        library
-            .and_then(|library| find(&std::mem::ManuallyDrop::new(library)))
+        // Naming `dlopen` would make the linker warn in every static link, where it cannot load these.
+        type Open = unsafe extern "C" fn(*const c_char, c_int) -> *mut c_void;
+        let open = std::mem::transmute::<*mut c_void, Option<Open>>(libc::dlsym(
+            libc::RTLD_DEFAULT,
+            c"dlopen".as_ptr(),
+        ));
+        let open = open.ok_or("the program is linked statically; link it without -static")?;
+        let handle = open(name.as_ptr(), libc::RTLD_NOW | libc::RTLD_GLOBAL);
+        for (signal, action) in &before {
+            libc::sigaction(*signal, action, std::ptr::null_mut());
+        }
+        if handle.is_null() {
+            return Err(CStr::from_ptr(libc::dlerror()).to_string_lossy().into());
+        }
+        find(&std::mem::ManuallyDrop::new(Library::from_raw(handle)))
             .map_err(|error| error.to_string())
     }
 }

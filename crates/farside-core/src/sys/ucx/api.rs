@@ -153,7 +153,7 @@ impl Api {
     pub fn get() -> Result<&'static Self> {
         static API: OnceLock<std::result::Result<Api, String>> = OnceLock::new();
         // SAFETY: the signatures are the header's, as a test checks.
-        let api = API.get_or_init(|| unsafe { library::load("libucp.so.0", Self::find) });
+        let api = API.get_or_init(|| unsafe { library::load(c"libucp.so.0", Self::find) });
         api.as_ref().map_err(|cause| Error::MissingLibrary {
             need: "a job on several nodes needs UCX 1.13 or later",
             packages: "Debian's libucx0 or conda-forge's ucx",

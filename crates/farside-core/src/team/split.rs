@@ -1,0 +1,115 @@
+//! Making teams out of teams, and giving them up.
+
+use super::node::Slot;
+use super::rounds::{self, Member};
+use super::tag::{Kind, Tag};
+use super::{BLOCKING, NONBLOCKING, Team, digest};
+use crate::error::{Error, Result};
+use crate::pe::Shape;
+use std::sync::atomic::Ordering::Relaxed;
+
+impl Team {
+    /// Makes another team of the same members.
+    pub fn duplicate(&self) -> Result<Team> {
+        Ok(self.split([-2, 0, 0], self.shape)?.expect("this PE is a member"))
+    }
+
+    /// Makes a team of the ranks `start + i * stride`. Other members get `None`.
+    pub fn split_strided(&self, start: isize, stride: isize, size: isize) -> Result<Option<Team>> {
+        let bad = Error::BadSubset { start, stride, size, of: self.shape.size() };
+        self.split([start, stride, size], self.shape.subset(start, stride, size).ok_or(bad)?)
+    }
+
+    /// Lays the ranks out in rows of `width`, and makes this member's row and its column.
+    pub fn split_2d(&self, width: isize) -> Result<[Team; 2]> {
+        let (size, rank) = (self.shape.size() as isize, self.rank as isize);
+        if width < 1 {
+            return Err(Error::BadSubset { start: 0, stride: 1, size: width, of: size as usize });
+        }
+        let width = width.min(size);
+        let (x, row_start) = (rank % width, rank / width * width);
+        let line = |axis, start, stride, len| {
+            let shape = self.shape.subset(start, stride, len).expect("a line is inside its grid");
+            Ok(self.split([-1, axis, width], shape)?.expect("a PE is on its own line"))
+        };
+        let row = line(0, row_start, 1, width.min(size - row_start))?;
+        match line(1, x, width, (size - x + width - 1) / width) {
+            Ok(column) => Ok([row, column]),
+            Err(error) => {
+                row.abandon();
+                Err(error)
+            }
+        }
+    }
+
+    /// All members call it with the same `arguments`, and with equal or disjoint shapes.
+    fn split(&self, arguments: [isize; 3], shape: Shape) -> Result<Option<Team>> {
+        match self.try_split(arguments, shape) {
+            // That was a barrier, so the teams that these members have retired are now free.
+            Err(Error::TooManyTeams) => self.try_split(arguments, shape),
+            outcome => outcome,
+        }
+    }
+
+    fn try_split(&self, arguments: [isize; 3], shape: Shape) -> Result<Option<Team>> {
+        let rank = shape.rank_of(self.shape.pe(self.rank));
+        let slot = rank.and_then(|_| self.boards.node().take_slot());
+        // No member starts the split after the next before all have finished this one.
+        let number = self.splits.fetch_add(1, Relaxed);
+        let published = |rank| &self.board(rank).slots[number as usize % 2];
+        published(self.rank).store(slot.map_or(0, u64::from), Relaxed);
+        let (tag, is_exhausted) =
+            (Tag::new(Kind::Split, digest(arguments) as usize), rank.is_some() && slot.is_none());
+        if self.extremes(tag, is_exhausted.into())? != [0, 0] {
+            slot.into_iter().for_each(|slot| self.boards.node().free_slot(slot));
+            return Err(Error::TooManyTeams);
+        }
+        let slot_of = |rank| {
+            published(self.shape.rank_of(shape.pe(rank)).expect("it is a subset")).load(Relaxed)
+                as Slot
+        };
+        Ok(rank.map(|rank| {
+            Self::new(self.boards.node(), shape, rank, digest((self.name, number)), slot_of)
+        }))
+    }
+
+    /// Destroys a team that came from a split, after its nonblocking calls. All members call it.
+    pub fn destroy(self) -> Result<()> {
+        let started = self.lane.get().map_or(0, |lane| lane.started());
+        match self.extremes(Kind::Destroy, started as usize)? {
+            [_, 0] => {}
+            // How they ended shows in their requests.
+            [least, most] if least == most => _ = self.lane().request(started - 1).wait(),
+            [least, most] => return Err(Error::UnequalStarts { least, most }),
+        }
+        if self.spans_nodes() {
+            return self.sync(Kind::Destroy).map(|()| self.retire());
+        }
+        rounds::leave(&self)?;
+        self.abandon();
+        Ok(())
+    }
+
+    /// Gives up a team that came from a split, without waiting. It is destroyed once all members have.
+    pub fn retire(self) {
+        self.stop_lane();
+        self.boards.pair(self.rank)[NONBLOCKING].retire();
+        rounds::retire(&self);
+        self.boards.node().retire_slot(self.slot, self.shape.size());
+    }
+
+    /// Destroys a team that came from a split, and that no member is using or will use.
+    pub fn abandon(self) {
+        self.stop_lane();
+        self.boards.node().free_slot(self.slot);
+    }
+
+    fn stop_lane(&self) {
+        self.lane.get().into_iter().for_each(|lane| lane.cancel());
+        for uplink in self.boards.node().uplink.iter().filter(|_| self.spans_nodes()) {
+            [BLOCKING, NONBLOCKING]
+                .into_iter()
+                .for_each(|which| uplink.network.close(self.name_of_lane(which), true));
+        }
+    }
+}
