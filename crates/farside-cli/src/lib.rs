@@ -5,6 +5,7 @@ pub mod info;
 mod prefix;
 pub mod run;
 mod topology;
+pub mod trace;
 
 use farside_core::sys::stdio::say;
 use std::process::ExitCode;

@@ -48,9 +48,28 @@ pub const NETWORK_TIMEOUT: Variable = Variable {
     meaning: "seconds that a PE on another node may be silent before the job ends; 30, or 0 for ever",
 };
 
+/// What `oshrun --check` sets.
+pub const CHECK: Variable = Variable {
+    name: "FARSIDE_CHECK",
+    alias: "FARSIDE_CHECK",
+    meaning: "if on, end the job at the program's first mistake, and explain it",
+};
+/// What `oshrun --reorder` sets.
+pub const REORDER: Variable = Variable {
+    name: "FARSIDE_REORDER",
+    alias: "FARSIDE_REORDER",
+    meaning: "a seed, or random: act as the weakest network that the standard allows",
+};
+/// What `oshrun --trace` sets.
+pub const TRACE: Variable = Variable {
+    name: "FARSIDE_TRACE",
+    alias: "FARSIDE_TRACE",
+    meaning: "a directory for each PE's log, which `farside trace` turns into a timeline and a report",
+};
+
 /// Every variable.
-pub const VARIABLES: [Variable; 6] =
-    [SYMMETRIC_SIZE, VERSION, INFO, DEBUG, VIRTUAL_NODES, NETWORK_TIMEOUT];
+pub const VARIABLES: [Variable; 9] =
+    [SYMMETRIC_SIZE, VERSION, INFO, DEBUG, VIRTUAL_NODES, NETWORK_TIMEOUT, CHECK, REORDER, TRACE];
 
 impl Variable {
     /// The name under which it is set, and its value.
@@ -59,10 +78,22 @@ impl Variable {
             .into_iter()
             .find_map(|name| Some((name, std::env::var_os(name)?.to_string_lossy().into_owned())))
     }
+
+    /// Its value, if it is set. A value that `parse` refuses is not what is `expected`.
+    fn parse<T>(
+        &self,
+        parse: impl Fn(&str) -> Option<T>,
+        expected: &'static str,
+    ) -> Result<Option<T>> {
+        let parse = |(name, value): (_, String)| {
+            parse(&value).ok_or(Error::BadVariable { name, value, expected })
+        };
+        self.read().map(parse).transpose()
+    }
 }
 
 /// The settings of one engine.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Debug)]
 pub struct Config {
     /// The heap's size, if the user fixed one.
     pub heap_size: Option<usize>,
@@ -76,31 +107,56 @@ pub struct Config {
     pub virtual_nodes: Option<usize>,
     /// How long a PE on another node may be silent, unless that is for ever.
     pub timeout: Option<Duration>,
+    /// Look for the program's mistakes.
+    pub check: bool,
+    /// Reorder operations, from this seed or from a random one.
+    pub reorder: Option<Option<u64>>,
+    /// Where to write a log.
+    pub trace: Option<std::path::PathBuf>,
 }
 
 impl Config {
     /// Reads the environment.
     pub fn from_env() -> Result<Self> {
-        let heap_size = SYMMETRIC_SIZE.read().map(|(name, value)| {
-            let expected = "a size; give a number of bytes, or one like 512M or 1.5G";
-            parse_size(&value).ok_or(Error::BadVariable { name, value, expected })
-        });
-        let timeout = NETWORK_TIMEOUT.read().map(|(name, value)| {
-            parse_seconds(&value).ok_or(Error::BadVariable {
-                name,
-                value,
-                expected: "a number of seconds",
-            })
-        });
+        let expected = "a size; give a number of bytes, or one like 512M or 1.5G";
+        let heap_size = SYMMETRIC_SIZE.parse(parse_size, expected)?;
+        let timeout = NETWORK_TIMEOUT.parse(parse_seconds, "a number of seconds")?;
         Ok(Self {
             virtual_nodes: number(VIRTUAL_NODES.name)?,
-            timeout: Some(timeout.transpose()?.unwrap_or(Duration::from_secs(30)))
+            timeout: Some(timeout.unwrap_or(Duration::from_secs(30)))
                 .filter(|time| !time.is_zero()),
-            heap_size: heap_size.transpose()?,
+            heap_size,
+            check: CHECK.parse(parse_switch, "on or off")?.unwrap_or(false),
+            reorder: REORDER.parse(parse_reorder, "a whole number, random or off")?.flatten(),
+            trace: std::env::var_os(TRACE.name).filter(|path| !path.is_empty()).map(Into::into),
             version: VERSION.read().is_some(),
             info: INFO.read().is_some(),
             debug: DEBUG.read().is_some(),
         })
+    }
+
+    /// A bit for each way in which the job is inspected.
+    pub fn modes(&self) -> usize {
+        usize::from(self.check)
+            | usize::from(self.reorder.is_some()) << 1
+            | usize::from(self.trace.is_some()) << 2
+    }
+}
+
+fn parse_switch(text: &str) -> Option<bool> {
+    match &*text.trim().to_ascii_lowercase() {
+        "1" | "on" | "yes" | "true" => Some(true),
+        "0" | "off" | "no" | "false" | "" => Some(false),
+        _ => None,
+    }
+}
+
+/// Whether to reorder, and if so, the seed unless it is to be random. Every number is a seed.
+pub fn parse_reorder(text: &str) -> Option<Option<Option<u64>>> {
+    match text.trim().parse() {
+        Ok(seed) => Some(Some(Some(seed))),
+        Err(_) if text.trim().eq_ignore_ascii_case("random") => Some(Some(None)),
+        Err(_) => parse_switch(text).map(|is_on| is_on.then_some(None)),
     }
 }
 

@@ -3,9 +3,11 @@
 use crate::agent::Agent;
 use crate::boot::Seat;
 use crate::config::Config;
-use crate::error::{Error, Result};
+use crate::error::{Error, Fatal, Result};
 use crate::heap::{Heap, Layout, Ledger, Released};
+use crate::inspect::Inspector;
 use crate::memory::Memory;
+use crate::memory::objects::Objects;
 use crate::memory::region::Region;
 use crate::memory::statics::{Statics, hull};
 use crate::pe::{Home, Pe};
@@ -14,12 +16,13 @@ use crate::sys::executable;
 use crate::sys::file::SharedFile;
 use crate::sys::mapping::HUGE_PAGE;
 use crate::sys::roster::Roster;
-use crate::sys::waiter::{Chores, Waiter};
+use crate::sys::stdio::say;
+use crate::sys::waiter::{Chores, Onlooker, Waiter};
 use crate::team::Team;
-use crate::team::node::{self, Node, Uplink};
+use crate::team::node::{self, AllBoards, Node, Uplink};
 use crate::team::rounds::Member;
 use crate::team::tag::{Kind, Tag};
-use crate::transport::net::{Fatal, Network, Stage};
+use crate::transport::net::{Network, Stage};
 use std::sync::{Arc, Mutex, PoisonError};
 use std::time::Duration;
 
@@ -49,26 +52,37 @@ pub struct Engine {
 }
 
 impl Engine {
-    /// Starts the engine. All PEs call it together. A failure of the network is `fatal`.
+    /// Starts the engine. All PEs call it together. A failure of the network is `fatal`, and so is a
+    /// mistake that the checker finds.
     pub fn start(
         Seat { home, machine_pes, file, network }: Seat,
         config: Config,
         fatal: Fatal,
     ) -> Result<Self> {
         let file = Arc::new(file);
-        let waiter = Arc::new(Waiter::new(Roster::join(file.clone(), home)?));
+        let roster = Roster::join(file.clone(), home)?;
+        let boards = AllBoards::map(&file, home)?;
+        let inspector = Inspector::new(&config, &file, home, fatal)?;
+        let onlooker = inspector.clone().map(|inspector| inspector as Arc<dyn Onlooker>);
+        let waiter = Arc::new(Waiter::new(roster, onlooker));
         let start = |(worker, cluster)| {
             Network::start(worker, (home, cluster), &waiter, config.timeout, fatal)
         };
         let network = network.map(start).transpose()?;
-        let node = Arc::new(Node::join(&file, waiter.clone(), network.clone().map(Uplink::new))?);
+        let uplink = network.clone().map(|network| Uplink::new(network, inspector.as_deref()));
+        let node = Arc::new(Node::join(boards, waiter.clone(), uplink, inspector.clone()));
         let world = Team::predefined(&node, home.world(), node::WORLD);
         let shared = Team::predefined(&node, home.node(), node::SHARED);
-        let statics = map_statics(&file, &world, home)?;
+        let home = if inspector.is_some() { home.inspected() } else { home };
+        let statics = map_statics(&file, &world, home, config.modes())?;
         waiter.count_cpus(machine_pes);
         let (heap, layout) = map_heap(&file, &world, home, config.heap_size)?;
-        let memory = Arc::new(Memory::new(heap, statics));
+        let memory =
+            Arc::new(Memory::new(heap, statics, config.check.then(|| Objects::new(fatal))));
         network.iter().for_each(|network| network.offer(&memory));
+        if let Some(inspector) = inspector {
+            begin_inspection(&inspector, &config, &world, &memory)?;
+        }
         let ledger = Ledger::new(layout, machine_pes, network.is_some()).into();
         let (agent, released) = (node.agent.clone(), Released::default());
         Ok(Self { config, memory, layout, world, shared, agent, network, waiter, ledger, released })
@@ -149,11 +163,41 @@ impl Engine {
     }
 }
 
+fn begin_inspection(
+    inspector: &Inspector,
+    config: &Config,
+    world: &Team,
+    memory: &Arc<Memory>,
+) -> Result<()> {
+    let mine =
+        [config.reorder.flatten().unwrap_or_else(|| fastrand::u32(..).into()), fastrand::u64(..)];
+    let [seed, job] = world.combine(Kind::Init, mine, |first, _| first)?;
+    if config.reorder.is_some() && world.rank() == 0 {
+        say(format_args!(
+            "farside: reordering with seed {seed}; --reorder={seed} repeats its choices"
+        ));
+    }
+    inspector.offer(memory, seed, job);
+    Ok(())
+}
+
 /// Different programs have no symmetric variables, so they get no region for them.
-fn map_statics(file: &Arc<SharedFile>, world: &Team, home: Home) -> Result<Option<Statics>> {
+fn map_statics(
+    file: &Arc<SharedFile>,
+    world: &Team,
+    home: Home,
+    modes: usize,
+) -> Result<Option<Statics>> {
     let segments = executable::segments();
     let (bytes, pes) = (hull(&segments).len(), home.node().size());
-    if world.extremes(Kind::Init, bytes)? != [bytes; 2] {
+    // The job's first exchange also compares the modes, on which the file's later sections depend.
+    let figures = [modes, modes, bytes, bytes].map(|figure| figure as u64);
+    let all = world.combine(Kind::Init, figures, |a, b| {
+        [a[0].min(b[0]), a[1].max(b[1]), a[2].min(b[2]), a[3].max(b[3])]
+    })?;
+    if all[..2] != figures[..2] {
+        return Err(Error::UnequalModes);
+    } else if all != figures {
         return Ok(None);
     }
     let region = Region::map(file, home, bytes, 1).map_err(|_| Error::NoAddressSpace {

@@ -8,6 +8,10 @@ use std::io;
 /// The result of an engine call.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
+/// Ends this process, where an error cannot be handed to the program. With no error, it ends quietly
+/// because another PE has ended the job.
+pub type Fatal = fn(Option<&Error>) -> !;
+
 /// Why an engine call failed.
 #[derive(Debug, thiserror::Error)]
 #[expect(missing_docs, reason = "each message documents its variant")]
@@ -39,6 +43,14 @@ pub enum Error {
         "{0} sent a message that is malformed or out of bounds; do all PEs run the same program?"
     )]
     Malformed(Pe),
+    #[error("cannot write the trace's log {}: {source}", .path.display())]
+    NoTrace { path: std::path::PathBuf, source: io::Error },
+    #[error(
+        "the PEs differ in FARSIDE_CHECK, FARSIDE_REORDER or FARSIDE_TRACE; set each for all or for none"
+    )]
+    UnequalModes,
+    #[error("{0}")]
+    Mistake(String),
     #[error("this process was forked from a PE, and is not a PE itself")]
     Forked,
 

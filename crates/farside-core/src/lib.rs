@@ -14,6 +14,8 @@ pub mod error;
 
 pub mod config;
 
+pub mod site;
+
 pub mod sys;
 
 pub mod boot;
@@ -21,6 +23,8 @@ pub mod boot;
 pub mod memory;
 
 pub mod transport;
+
+pub mod inspect;
 
 pub mod context;
 

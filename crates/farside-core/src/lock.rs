@@ -4,12 +4,13 @@
 //! `serving` holds it. Tickets are drawn in order of arrival, so the lock is fair. Zero is unlocked.
 
 use crate::error::{Error, Result};
+use crate::inspect::Inspector;
 use crate::memory::region::Span;
 use crate::pe::Pe;
 use crate::sys::atomic::{AtomicU32, Ordering::*, Update};
 use crate::sys::bytes::{Bytes, Write};
 use crate::sys::waiter::{Awaited, Wait};
-use crate::transport::route::{Blind, Route};
+use crate::transport::route::{Blind, Route, Routed};
 use crate::transport::shm::Load;
 use std::marker::PhantomData;
 use std::time::Duration;
@@ -57,51 +58,69 @@ impl<'a> Lock<'a> {
     }
 }
 
-/// The same lock in a job of any shape. No bell reaches another node, so waiters poll.
+/// The same lock in a job of any shape, inspected or not. No bell reaches another node, so waiters poll.
 pub struct RoutedLock<'a> {
     /// The default context's.
     pub route: Route<'a>,
     /// The lock's aligned word.
     pub word: Span<'a, Write>,
+    /// What is told of its holders.
+    pub inspector: Option<&'a Inspector>,
 }
 
 impl RoutedLock<'_> {
-    fn load(&self, offset: usize) -> u32 {
-        self.route.perform(Load(PhantomData), self.word.part(offset, 4).readable(), Pe(0))
+    /// On the node, an inspector is not shown how the lock works.
+    fn perform<O: Routed>(&self, operation: O, target: Span<O::Access>) -> O::Output {
+        match target.near(Pe(0)) {
+            Some(bytes) => operation.apply(bytes),
+            None => self.route.perform(operation, target, Pe(0)),
+        }
+    }
+
+    fn serving(&self) -> u32 {
+        self.perform(Load(PhantomData), self.word.part(4, 4).readable())
     }
 
     /// Waits for this thread's turn.
     pub fn acquire(&self, waiter: &impl Wait) -> Result<()> {
         /// The least that each holder ahead will take. Asking sooner would only hold them up.
         const TURN: Duration = Duration::from_micros(10);
-        let ticket = self.route.perform(Update::Add(1u32), self.word.part(0, 4), Pe(0));
+        self.inspector.iter().for_each(|inspector| inspector.await_lock(self.word.offset()));
+        let ticket = self.perform(Update::Add(1u32), self.word.part(0, 4));
         waiter.eventually(Awaited::Anyone, &mut || {
-            let ahead = ticket.wrapping_sub(self.load(4));
+            let ahead = ticket.wrapping_sub(self.serving());
             if ahead > 4 && self.word.near(Pe(0)).is_none() {
                 std::thread::sleep(TURN * ahead);
             }
             ahead == 0
-        })
+        })?;
+        self.inspector.iter().for_each(|inspector| inspector.locked(self.word.offset()));
+        Ok(())
     }
 
     /// Takes the lock if nobody holds or awaits it.
     pub fn try_acquire(&self) -> bool {
-        let ticket = self.load(4);
-        self.route.perform(
-            Update::CompareSwap(ticket, ticket.wrapping_add(1)),
-            self.word.part(0, 4),
-            Pe(0),
-        ) == ticket
+        let ticket = self.serving();
+        let draw = Update::CompareSwap(ticket, ticket.wrapping_add(1));
+        let is_held = self.perform(draw, self.word.part(0, 4)) == ticket;
+        self.inspector
+            .iter()
+            .filter(|_| is_held)
+            .for_each(|inspector| inspector.locked(self.word.offset()));
+        is_held
     }
 
     /// Passes the lock on, once the context's puts are complete.
     pub fn release(&self) -> Result<()> {
         self.route.quiet();
-        let both = self.route.perform(Load::<u64>(PhantomData), self.word.readable(), Pe(0));
+        self.inspector.iter().for_each(|inspector| inspector.unlocking(self.word.offset()));
+        let both = self.perform(Load::<u64>(PhantomData), self.word.readable());
         if both as u32 == (both >> 32) as u32 {
             return Err(Error::LockNotHeld(self.word.local().start().addr()));
         }
-        self.route.perform(Blind(Update::Add(1u32)), self.word.part(4, 4), Pe(0));
+        self.perform(Blind(Update::Add(1u32)), self.word.part(4, 4));
+        // This PE's next try must not overtake that.
+        self.route.fence();
         self.route.0.into_iter().for_each(|stream| stream.flush());
         Ok(())
     }

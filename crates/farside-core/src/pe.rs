@@ -70,12 +70,15 @@ pub struct Home {
     me: u32,
     first: u32,
     len: u32,
+    /// `len`, or 0 if the program's operations must all take a stream.
+    direct: u32,
     size: u32,
 }
 
 impl Home {
     /// Every number counts as a PE of the node.
-    pub const EVERYWHERE: Self = Self { me: 0, first: 0, len: u32::MAX, size: u32::MAX };
+    pub const EVERYWHERE: Self =
+        Self { me: 0, first: 0, len: u32::MAX, direct: u32::MAX, size: u32::MAX };
 
     /// `me` is in `node`, which is among the first `size` PEs.
     pub fn new(me: Pe, node: std::ops::Range<usize>, size: usize) -> Self {
@@ -83,6 +86,7 @@ impl Home {
             me: me.0 as u32,
             first: node.start as u32,
             len: node.len() as u32,
+            direct: node.len() as u32,
             size: size as u32,
         }
     }
@@ -140,7 +144,24 @@ impl Home {
 
     /// The same PE, with the whole job as its node.
     pub fn widened(self) -> Self {
-        Self { first: 0, len: self.size, ..self }
+        Self { first: 0, len: self.size, direct: self.size, ..self }
+    }
+
+    /// The same PE, whose program reaches no PE directly.
+    pub fn inspected(self) -> Self {
+        Self { direct: 0, ..self }
+    }
+
+    /// Whether the program's operations on `pe` are plain loads and stores.
+    #[inline(always)]
+    pub fn is_direct(self, pe: Pe) -> bool {
+        pe.0.wrapping_sub(self.first as usize) < self.direct as usize
+    }
+
+    /// The place of a PE of the node.
+    #[inline(always)]
+    pub fn place_of(self, pe: Pe) -> usize {
+        pe.0.wrapping_sub(self.first as usize)
     }
 }
 

@@ -5,8 +5,10 @@
 
 use crate::agent::{Agent, Effort, Machine, Queue, Request, Stop};
 use crate::error::Result;
+use crate::inspect::Inspector;
 use crate::memory::region::Span;
 use crate::pe::Pe;
+use crate::site::Site;
 
 use crate::sys::bytes::{Access, Bytes, Read, Write};
 use crate::sys::reduce::Fold;
@@ -15,9 +17,9 @@ use crate::sys::waiter::Wait;
 use crate::team::Team;
 use crate::team::lane::Lane;
 use crate::team::order::{Operator, Order};
-use crate::transport::net::Stream;
-use crate::transport::route::{Change, Route};
-use crate::transport::shm::{Atomic, Get, Signal};
+use crate::transport::route::{Change, LoadInto, Route};
+use crate::transport::shm::{Atomic, Signal};
+use crate::transport::stream::Stream;
 
 use std::sync::Arc;
 
@@ -78,6 +80,8 @@ struct Runner {
     agent: Arc<Agent>,
     stream: Option<Stream>,
     steps: Vec<Step>,
+    /// In an inspected job: the inspector, and where each step was added.
+    inspection: Option<(Arc<Inspector>, Vec<&'static Site>)>,
     lane: Option<Lane>,
     run: u64,
     next: usize,
@@ -96,7 +100,7 @@ impl Runner {
             if spent.0 >= TURN.0 || spent.1 >= TURN.1 || !effort.covers(spent.1) {
                 return Ok(Stop::Paused);
             }
-            match self.take_step(effort)? {
+            match self.take_next(effort)? {
                 Stop::Done => spent = (spent.0 + 1, spent.1 + self.steps[self.next].bytes()),
                 stop => return Ok(stop),
             }
@@ -112,15 +116,32 @@ impl Runner {
         Ok(Stop::Done)
     }
 
+    fn push(&mut self, step: Step) {
+        self.steps.push(step);
+        self.inspection.iter_mut().for_each(|(_, sites)| sites.push(Site::current_or_unknown()));
+    }
+
+    #[inline]
+    fn take_next(&mut self, effort: Effort) -> Result<Stop> {
+        let Some((inspector, sites)) = &self.inspection else { return self.take_step(effort) };
+        let (inspector, site) = (inspector.clone(), sites[self.next]);
+        match self.steps[self.next] {
+            Step::Collective(_) => self.take_step(effort),
+            Step::Wait { signal, .. } => self.take_step(effort).inspect(|stop| {
+                if let Stop::Done = stop {
+                    inspector.on_behalf(site, true, || inspector.watch_at::<u64>(signal));
+                }
+            }),
+            _ if effort == Effort::Light => Ok(Stop::Paused),
+            _ => inspector.on_behalf(site, true, || self.take_step(effort)),
+        }
+    }
+
     fn take_step(&mut self, effort: Effort) -> Result<Stop> {
         let route = Route(self.stream.as_ref());
         match &self.steps[self.next] {
             Step::Collective(order) => {
-                return self
-                    .lane
-                    .as_mut()
-                    .expect("it came with a lane")
-                    .run(&order.operands(), effort);
+                return self.lane.as_mut().expect("it came with a lane").follow(order, effort);
             }
             step if !effort.covers(step.bytes()) => return Ok(Stop::Paused),
             Step::Wait { signal, threshold, stride } => {
@@ -145,8 +166,7 @@ impl Runner {
                 route.put_signal(to.0, from.0.on(from.1), word.0, *signal, to.1)
             }
             Step::Signal { word, signal } => route.perform(*signal, word.0, word.1),
-            // A copy of one word is one access.
-            Step::Fetch { word, old } => route.perform(Get(*old), word.0, word.1),
+            Step::Fetch { word, old } => route.perform(LoadInto(*old), word.0, word.1),
             Step::Atomic { word, atomic, old } => {
                 route.perform(
                     Change { atomic: *atomic, len: word.0.len(), old: *old },
@@ -171,7 +191,7 @@ impl Machine for Runner {
     fn advance(&mut self, runs: &mut usize, effort: Effort) -> Result<Stop> {
         let before = self.steps_taken;
         let stop = self.take_turn(runs, effort);
-        self.stream.iter().filter(|_| self.steps_taken != before).for_each(Stream::flush);
+        self.stream.iter().filter(|_| self.steps_taken != before).for_each(|stream| stream.flush());
         stop
     }
 
@@ -207,6 +227,7 @@ impl Plan {
             agent: agent.clone(),
             stream: team.new_stream(),
             steps: Vec::new(),
+            inspection: team.inspector().map(|inspector| (inspector.clone(), Vec::new())),
             lane: None,
             run: 0,
             next: 0,
@@ -218,12 +239,13 @@ impl Plan {
     /// Appends a step that is no collective, unless the plan is running.
     pub fn add(&mut self, step: Step) -> Result<()> {
         assert!(!matches!(step, Step::Collective(_)));
-        self.queue.edit(|runner| runner.steps.push(step))
+        self.queue.edit(|runner| runner.push(step))
     }
 
     /// Appends a collective call, unless the plan is running. All members of `team`, which is the same
     /// each time, call it together.
-    pub fn add_collective(&mut self, team: &Team, order: Order) -> Result<()> {
+    pub fn add_collective(&mut self, team: &Team, mut order: Order) -> Result<()> {
+        order.note_site();
         self.queue.edit(|_| ())?;
         team.sync(order.tag().in_plan())?;
         let mut lane = None;
@@ -232,8 +254,10 @@ impl Plan {
         }
         self.queue.edit(|runner| {
             runner.lane = runner.lane.take().or(lane);
-            runner.steps.extend(order.is_quiet().then_some(Step::Quiet));
-            runner.steps.push(Step::Collective(order));
+            if order.is_quiet() {
+                runner.push(Step::Quiet);
+            }
+            runner.push(Step::Collective(order));
         })
     }
 

@@ -8,8 +8,10 @@ use crate::boot::{self, Launcher};
 use crate::config::{self, Config};
 use crate::engine::Engine;
 use crate::error::{Error, Result};
+use crate::inspect::{Inspector, Visit};
 use crate::memory::statics::Snapshot;
 use crate::pe::Pe;
+use crate::site::Site;
 use crate::sys::mapping::Sharing;
 use crate::sys::stdio::{self, say};
 use crate::team::rounds::Member;
@@ -17,12 +19,17 @@ use crate::team::tag::{Kind, Tag};
 use crate::transport::net::Stage;
 use std::cell::Cell;
 use std::fmt::Display;
-use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::SeqCst};
+use std::sync::atomic::{
+    AtomicBool, AtomicPtr, AtomicUsize,
+    Ordering::{Acquire, Release, SeqCst},
+};
 use std::sync::{Mutex, Once, OnceLock, PoisonError};
 use std::time::Duration;
 
 static LAUNCHER: OnceLock<Launcher> = OnceLock::new();
 static ENGINE: OnceLock<Engine> = OnceLock::new();
+/// The engine's inspector, or null. It is one load away, because blocking calls ask for it.
+static INSPECTOR: AtomicPtr<Inspector> = AtomicPtr::new(std::ptr::null_mut());
 /// The faces that have joined and not left.
 static USERS: AtomicUsize = AtomicUsize::new(0);
 static FORKED: AtomicBool = AtomicBool::new(false);
@@ -53,8 +60,11 @@ fn start() -> Result<&'static Engine> {
         stdio::buffer_by_line();
         stdio::flush_when_ended();
     }
-    let engine = Engine::start(launcher.seat(config.virtual_nodes)?, config, on_network_end)?;
+    let engine = Engine::start(launcher.seat(config.virtual_nodes)?, config, on_fatal)?;
     let engine = ENGINE.get_or_init(|| engine);
+    if let Some(inspector) = engine.world.inspector() {
+        INSPECTOR.store(std::sync::Arc::as_ptr(inspector).cast_mut(), Release);
+    }
     watch_forks();
     // SAFETY: the handler is a function of this library, which is never unloaded.
     unsafe { libc::atexit(at_exit) };
@@ -62,9 +72,11 @@ fn start() -> Result<&'static Engine> {
     Ok(engine)
 }
 
-fn on_network_end(failure: Option<&Error>) -> ! {
-    if let Some(failure) = failure {
-        fail("network", failure);
+fn on_fatal(failure: Option<&Error>) -> ! {
+    match failure {
+        Some(mistake @ Error::Mistake(_)) => fail(Site::current_or_unknown().routine, mistake),
+        Some(failure) => fail("network", failure),
+        None => {}
     }
     // A PE of another node has ended the job, and leaves this node's PEs to this one.
     if !is_ending_job() {
@@ -112,6 +124,23 @@ pub fn engine() -> Option<&'static Engine> {
     ENGINE.get()
 }
 
+/// The engine's inspector, if the job is inspected.
+#[inline(always)]
+pub fn inspector() -> Option<&'static Inspector> {
+    // SAFETY: it is null or points into the engine, which is never dropped. The load pairs with the
+    // store in `start`.
+    unsafe { INSPECTOR.load(Acquire).as_ref() }
+}
+
+/// Begins a call of the program, if the job is inspected and this thread is in none.
+#[inline(always)]
+pub fn visit(site: impl FnOnce() -> &'static Site) -> Option<Visit<'static>> {
+    inspector().and_then(|inspector| {
+        std::hint::cold_path();
+        inspector.enter(site)
+    })
+}
+
 /// Whether this process is a PE's child.
 pub fn is_forked() -> bool {
     FORKED.load(SeqCst)
@@ -124,6 +153,10 @@ pub fn is_ending_job() -> bool {
 
 extern "C" fn at_exit() {
     EXITING.store(true, SeqCst);
+    inspector()
+        .filter(|_| !is_forked() && !is_ending_job())
+        .into_iter()
+        .for_each(Inspector::deliver);
     if let Some(network) =
         engine().and_then(|engine| engine.network.as_ref()).filter(|_| !is_forked())
     {
@@ -161,7 +194,10 @@ pub fn end_others(status: i32) {
 
 /// Reports what went wrong in `routine` on this PE.
 pub fn report(routine: &str, problem: &dyn Display) {
-    say(format_args!("{}: {routine}: {problem}", me()));
+    match Site::current().filter(|site| site.routine == routine) {
+        Some(site) => say(format_args!("{}: {site}: {problem}", me())),
+        None => say(format_args!("{}: {routine}: {problem}", me())),
+    }
 }
 
 /// The PE that this process is or will be.
@@ -209,6 +245,7 @@ pub fn watch_forks() {
             let _ = memory.heap().map_own(memory.heap().own(), Sharing::Private);
         }
         FORKED.store(true, SeqCst);
+        INSPECTOR.store(std::ptr::null_mut(), Release);
     }
     static ONCE: Once = Once::new();
     ONCE.call_once(|| {

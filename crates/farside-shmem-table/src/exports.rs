@@ -31,10 +31,33 @@ fn export(routine: &Routine, prefix: &str) -> String {
         Some(rest) if routine.takes_context => ("ctx", rest.trim_start_matches(", ")),
         _ => ("CTX_DEFAULT", &*arguments),
     };
+    let entry = signature(routine)
+        .map_or(String::new(), |signature| format!("let _call = call.enter({signature:?});"));
     format!(
         "#[unsafe(no_mangle)] pub unsafe extern \"C\" fn {prefix}{name}({list}) -> {returns} \
-         {{ unsafe {{ {body}(Call::new(c\"{name}\", {context}), {arguments}) }} }}\n"
+         {{ let call = Call::new(c\"{name}\", {context}); {entry} unsafe {{ {body}(call, {arguments}) }} }}\n"
     )
+}
+
+/// What the members of a collective call must agree on, beyond sizes and roots. A routine with none
+/// does not begin by asking whether the job is inspected: it has a fast path, or is safe at any time.
+fn signature(routine: &Routine) -> Option<String> {
+    let (module, function) = routine.body.split_once("::")?;
+    let operator = function.split_once("operator::").map_or("", |(_, operator)| operator);
+    match (module, function) {
+        ("order", "pe_quiet") | ("signal", "fetch" | "wait_until") => Some(String::new()),
+        ("rma" | "atomic" | "signal" | "order" | "query", _)
+        | ("setup", "global_exit" | "pcontrol") => None,
+        ("collective" | "active_set" | "nonblocking" | "plan", _)
+            if function.contains("barrier") =>
+        {
+            Some("barrier".into())
+        }
+        ("collective" | "active_set" | "nonblocking" | "plan", _) => {
+            Some(format!("{}{operator}", routine.element.map_or("", |element| element.rust)))
+        }
+        _ => Some(String::new()),
+    }
 }
 
 fn rust_type(c: &str, element: &str) -> String {

@@ -2,6 +2,7 @@
 
 use crate::constants::*;
 use crate::handle::{ContextHandle, TeamHandle};
+use crate::inspect::{self, Guard};
 use crate::state::{self, CONTEXTS, MAP, TEAMS};
 use farside_core::context::Context;
 use farside_core::engine::Engine;
@@ -37,10 +38,29 @@ impl Call {
         unsafe { CStr::from_ptr(self.routine) }.to_str().unwrap_or_default()
     }
 
+    /// Begins the call, if the job is inspected. A collective call's members must agree on `signature`.
+    #[inline(always)]
+    pub fn enter(self, signature: &'static str) -> Option<Guard> {
+        process::inspector().and_then(|_| self.enter_inspected(signature, false))
+    }
+
+    /// The same, for a routine that has left its fast path.
+    #[inline(always)]
+    pub fn enter_small(self) -> Option<Guard> {
+        process::inspector().and_then(|_| self.enter_inspected("", true))
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn enter_inspected(self, signature: &'static str, is_small: bool) -> Option<Guard> {
+        inspect::enter(process::inspector()?, self.routine(), signature, is_small)
+    }
+
     /// Ends the job with a message.
     #[cold]
     #[inline(never)]
     pub fn fail(self, problem: impl Display) -> ! {
+        let _call = self.enter_small();
         process::fail(self.routine(), &problem)
     }
 
@@ -195,6 +215,7 @@ impl Call {
 #[cold]
 #[inline(never)]
 fn perform_checked<O: Routed>(address: usize, operation: O, rank: i32, call: Call) -> O::Output {
+    let _call = call.enter_small();
     let (engine, context) = (call.engine(), call.checked_context());
     // Rust code in this process may have grown the heap.
     if context.pe(rank as isize).is_ok_and(|pe| engine.waiter().roster().home().has(pe)) {

@@ -93,6 +93,11 @@ impl<T, const N: usize> Handles<T, N> {
         unsafe { slot.value.load(Relaxed).as_ref() }
     }
 
+    /// One of the values, if there are any.
+    pub fn any(&self) -> Option<&T> {
+        self.slots[..self.spare().fresh].iter().find_map(|slot| self.get(slot.handle.load(Relaxed)))
+    }
+
     /// # Safety
     /// Nothing refers to the value.
     pub unsafe fn remove(&self, handle: usize) -> Option<T> {

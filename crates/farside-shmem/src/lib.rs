@@ -13,10 +13,12 @@
 mod active_set;
 mod atomic;
 mod call;
+mod caller;
 mod collective;
 mod context;
 mod handle;
 mod heap;
+mod inspect;
 mod lock;
 mod long_double;
 mod nonblocking;

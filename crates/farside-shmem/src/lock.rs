@@ -5,9 +5,10 @@ use crate::state::MAP;
 use farside_core::context::aligned;
 use farside_core::lock::{Lock, RoutedLock};
 use farside_core::pe::Pe;
+use farside_core::transport::route::Route;
 use farside_core::transport::shm::Store;
 
-/// The lock at `address`, or else its form for a job of several nodes.
+/// The lock at `address`, or else its form for a job that has streams.
 #[inline(always)]
 fn lock(call: Call, address: *mut i64) -> Result<Lock<'static>, RoutedLock<'static>> {
     if let Some(word) = call.find(&Store(0i64), address.addr(), 0).filter(|_| MAP.is_active()) {
@@ -17,9 +18,9 @@ fn lock(call: Call, address: *mut i64) -> Result<Lock<'static>, RoutedLock<'stat
     let (engine, address) = (call.engine(), address.addr());
     let word = call.must(engine.memory.span("lock", address, 8));
     call.must(aligned("lock", address, 8));
-    match engine.network {
-        None => Ok(Lock::in_word(word.on(Pe(0)), address)),
-        Some(_) => Err(RoutedLock { route: engine.world.route(), word }),
+    match engine.world.route() {
+        Route(None) => Ok(Lock::in_word(word.on(Pe(0)), address)),
+        route => Err(RoutedLock { route, word, inspector: farside_core::process::inspector() }),
     }
 }
 

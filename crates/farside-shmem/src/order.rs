@@ -3,7 +3,7 @@
 use crate::call::Call;
 use crate::constants::CTX_DEFAULT;
 use crate::state::{CONTEXTS, MAP};
-use farside_core::transport::net::Stream;
+
 use farside_core::transport::route::Route;
 use farside_core::transport::shm;
 use std::collections::BTreeSet;
@@ -15,6 +15,7 @@ fn on_context(call: Call, on_node: fn(), routed: fn(Route)) {
     #[cold]
     #[inline(never)]
     fn checked(call: Call, routed: fn(Route)) {
+        let _call = call.enter_small();
         call.context_or_invalid().into_iter().for_each(|context| routed(context.route));
     }
     if MAP.is_active() && (call.context == CTX_DEFAULT || CONTEXTS.get(call.context.0).is_some()) {
@@ -45,7 +46,7 @@ pub unsafe fn pe_quiet(call: Call, ranks: *const i32, count: usize) {
         match context.route.0 {
             Some(stream) => {
                 let pes: BTreeSet<_> = pes.collect();
-                stream.quiet_on(|pe| pes.contains(&pe));
+                stream.quiet_on(&|pe| pes.contains(&pe));
             }
             None => pes.for_each(drop),
         }
@@ -54,7 +55,7 @@ pub unsafe fn pe_quiet(call: Call, ranks: *const i32, count: usize) {
 
 /// On a node, a nonblocking put has read its source by the time it returns.
 pub fn local_complete(call: Call) {
-    on_context(call, || {}, |route| route.0.into_iter().for_each(Stream::free_sources));
+    on_context(call, || {}, |route| route.0.into_iter().for_each(|stream| stream.free_sources()));
 }
 
 /// The cache routines of early Crays. Caches are coherent, so they have nothing to do.

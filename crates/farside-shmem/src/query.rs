@@ -6,7 +6,7 @@ use crate::handle::TeamHandle;
 use crate::state::{self, THREAD_LEVEL};
 use farside_core::pe::Shape;
 use farside_core::process;
-use farside_core::sys::bytes::Read;
+
 use farside_core::team::Team;
 use farside_core::team::rounds::Member;
 use std::ffi::c_char;
@@ -31,7 +31,7 @@ pub fn pe_accessible(call: Call, pe: i32) -> i32 {
 }
 
 pub fn addr_accessible(call: Call, address: *const u8, pe: i32) -> i32 {
-    let is_symmetric = call.engine().memory.span::<Read>("addr", address.addr(), 1).is_ok();
+    let is_symmetric = call.engine().memory.byte(address.addr()).is_some();
     (is_symmetric && pe_accessible(call, pe) == 1).into()
 }
 
@@ -41,10 +41,11 @@ pub fn ptr(call: Call, address: *const u8, pe: i32) -> *mut u8 {
 
 pub fn team_ptr(call: Call, team: TeamHandle, address: *const u8, rank: i32) -> *mut u8 {
     let twin = |shape: Shape| {
-        let span = call.engine().memory.span::<Read>("dest", address.addr(), 1).ok()?;
+        let span = call.engine().memory.byte(address.addr())?;
         let pe = shape
             .get(rank as usize)
             .filter(|&pe| call.engine().waiter().roster().home().has(pe))?;
+        process::inspector().into_iter().for_each(|inspector| inspector.expose(pe));
         Some(span.on(pe).start())
     };
     call.team_or_invalid(team).and_then(|team| twin(team.shape())).unwrap_or_default()

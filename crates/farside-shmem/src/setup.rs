@@ -2,6 +2,7 @@
 
 use crate::call::Call;
 use crate::constants::*;
+use crate::request;
 use crate::state::{self, CONTEXTS, IS_CONCURRENT, PLANS, REQUESTS, TEAMS, THREAD_LEVEL};
 use farside_core::engine::Engine;
 use farside_core::error::{Error, Result};
@@ -55,6 +56,7 @@ unsafe fn open() -> Result<&'static Engine> {
             .map_err(|source| Error::System { action: "share the static data", source })?;
     }
     THREAD_LEVEL.store(THREAD_SINGLE, Relaxed);
+    crate::inspect::claim_main_thread();
     state::open(engine);
     Ok(engine)
 }
@@ -104,11 +106,12 @@ pub unsafe fn finalize(call: Call) {
     if process::is_ending_job() || (process::engine().is_some() && state::engine().is_none()) {
         return;
     }
-    let engine = call.engine();
+    let (engine, _call) = (call.engine(), call.enter(""));
     engine.world.quiet_all();
     if DEPTH.fetch_sub(1, Relaxed) > 1 {
         return call.must(engine.world.sync(Kind::Barrier));
     }
+    request::object_to_leaks();
     call.must(process::leave(engine));
     state::close();
     // SAFETY: the C contract. Every PE has finalized, so none is using a team.

@@ -6,8 +6,8 @@ use crate::watch;
 use farside_core::error::Error;
 use farside_core::memory::map::Column;
 use farside_core::sys::bytes::{Bytes, Read};
-use farside_core::transport::net::Returns;
 use farside_core::transport::shm::{self, Put, Signal};
+use farside_core::transport::stream::Returns;
 
 #[inline(always)]
 pub unsafe fn put<T, const IS_BLOCKING: bool>(
@@ -51,6 +51,7 @@ unsafe fn put_bytes<const IS_BLOCKING: bool>(
     match (call.find(&Put(source), dest, pe), call.find(&signal, word, pe)) {
         (Some(dest), Some(word)) => shm::put_signal(dest, source, word, signal),
         _ => {
+            let _call = call.enter_small();
             let (context, returns) = (
                 call.checked_context(),
                 if IS_BLOCKING { Returns::Done } else { Returns::Started },

@@ -9,7 +9,7 @@ use farside_core::memory::map::AddressMap;
 use farside_core::pe::Shape;
 use farside_core::plan::Plan;
 use farside_core::team::Team;
-use farside_core::transport::net::Stream;
+use farside_core::transport::stream::Stream;
 use std::sync::atomic::{AtomicBool, AtomicI32, AtomicPtr, Ordering::*};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 

@@ -6,6 +6,7 @@ use crate::state::MAP;
 use farside_core::context::aligned;
 use farside_core::context::watch::{self, Comparison, Conditions};
 use farside_core::memory::map::Column;
+use farside_core::process;
 use farside_core::sys::atomic::Integer;
 use farside_core::sys::bytes::{Bytes, Read};
 use farside_core::sys::waiter::{Awaited, Wait};
@@ -25,7 +26,7 @@ fn comparison(call: Call, cmp: i32) -> Comparison {
 
 /// The `count` words at `address`, which peers can write.
 #[inline(always)]
-pub fn words<T>(
+pub fn words<T: Integer>(
     call: Call,
     argument: &'static str,
     address: *const T,
@@ -33,9 +34,10 @@ pub fn words<T>(
 ) -> Bytes<'static, Read> {
     #[cold]
     #[inline(never)]
-    fn check(call: Call, argument: &'static str, address: usize, len: usize, align: usize) {
+    fn check<T: Integer>(call: Call, argument: &'static str, address: usize, len: usize) {
         let bytes = call.must(call.engine().memory.watched(argument, address, len));
-        call.must(aligned(argument, bytes.start().addr(), align));
+        call.must(aligned(argument, bytes.start().addr(), size_of::<T>()));
+        process::inspector().into_iter().for_each(|inspector| inspector.watch_at::<T>(bytes));
     }
     let len = bytes_of::<T>(count);
     // SAFETY: the map describes the process's engine, which is never dropped. What has a twin on
@@ -44,7 +46,7 @@ pub fn words<T>(
         let is_in =
             |column| MAP.find::<Read>(column, address.addr(), len, size_of::<T>(), 0).is_some();
         if !is_in(Column::Heap) && !is_in(Column::Statics) {
-            check(call, argument, address.addr(), len, size_of::<T>());
+            check::<T>(call, argument, address.addr(), len);
         }
         Bytes::new(address.cast(), len)
     }
@@ -60,6 +62,9 @@ pub fn wait<T: Integer>(
 ) -> T {
     let word = words(call, argument, address, 1);
     let comparison = comparison(call, cmp);
+    process::inspector()
+        .into_iter()
+        .for_each(|inspector| inspector.compare(comparison.symbol(), Bytes::of(&[value])));
     let passes = move |seen| comparison.holds(seen, value);
     call.must(watch::wait_until(call.engine().waiter(), move || word.load(), passes))
 }

@@ -6,6 +6,7 @@
 use crate::block::{Block, LINE, element_size};
 use crate::element::RemoteCell;
 use crate::error::{InRoutine, Result};
+use crate::inspect;
 use crate::panic;
 use crate::remote::Remote;
 use crate::slice::Slice;
@@ -57,15 +58,19 @@ impl<'j, T: Pod> Array<'j, T> {
     }
 
     /// Collective.
+    #[track_caller]
     pub(crate) fn lend<R>(&mut self, work: impl FnOnce(&mut [T]) -> R) -> Result<R> {
         let engine = self.block.engine;
         let name = (self.block.address() - engine.memory.heap().start()) / LINE;
+        let call = inspect::enter("Job::local");
         engine.world.quiet_all();
         engine.world.sync(Tag::new(Kind::Local, name)).in_routine("Job::local")?;
+        drop(call);
         // SAFETY: the elements are aligned plain data. Every PE has passed the barrier with its
         // `Array` borrowed exclusively, and gives that up only after the next one, or dies.
         let elements = unsafe { std::slice::from_raw_parts_mut(self.as_ptr(), self.len()) };
         let outcome = panic::guard(|| work(elements));
+        let _call = inspect::enter("Job::local");
         // A peer may still hold its slice, so this PE must not return.
         engine.world.sync(Tag::new(Kind::LocalEnd, name)).or_end_job("Job::local");
         Ok(outcome)
@@ -99,7 +104,7 @@ impl<'j, T: Pod> Array<'j, T> {
         self.whole().on(pe)
     }
 
-    /// The copy on this PE, through the default context.
+    /// The copy on this PE. Puts and atomics on it take effect at once, as stores do.
     #[inline(always)]
     pub fn own(&self) -> Remote<'_, T> {
         self.whole().own()
@@ -158,7 +163,7 @@ impl<'j, T: Pod> Cell<'j, T> {
         self.0.on(pe).at(0)
     }
 
-    /// The copy on this PE, through the default context.
+    /// The copy on this PE. Puts and atomics on it take effect at once, as stores do.
     #[inline(always)]
     pub fn own(&self) -> RemoteCell<'_, T> {
         self.0.own().at(0)

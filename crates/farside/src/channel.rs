@@ -8,6 +8,7 @@
 
 use crate::block::{Block, LINE, element_size};
 use crate::error::{Error, ErrorKind, InRoutine, Result};
+use crate::inspect;
 use crate::panic::member;
 use bytemuck::Pod;
 use farside_core::context::watch;
@@ -60,16 +61,24 @@ impl<T: Pod> End<'_, T> {
         self.block.engine.world.route()
     }
 
-    /// Sets a word of the peer, after all that this end has read and written.
+    /// Raises a word of the peer, after all that this end has read and written. Unlike new values, steps
+    /// may arrive in any order.
     #[inline(always)]
-    fn tell(&self, offset: usize, value: u64) {
+    fn raise(&self, routine: &'static str, offset: usize, to: u64) {
+        let word = self.block.span.part(offset, 8);
         shm::order_writes();
-        self.route().perform(Signal::Set(value), self.block.span.part(offset, 8), self.peer);
+        match word.direct(self.peer) {
+            Some(word) => Signal::Set(to).send_bare(word.atomic::<u64>()),
+            None => {
+                let _call = inspect::enter_unplaced(routine);
+                self.route().perform(Signal::Add(1), word, self.peer);
+            }
+        }
     }
 
     #[inline(always)]
-    fn own(&self, offset: usize) -> u64 {
-        self.block.span.local().part(offset, 8).load()
+    fn own(&self, offset: usize) -> Bytes<'_, Write> {
+        self.block.span.local().part(offset, 8)
     }
 
     /// The signal and the room for the next message.
@@ -89,9 +98,17 @@ impl<T: Pod> End<'_, T> {
         }
     }
 
-    /// Waits until `poll` gives something, or else polls once.
+    /// Waits until `poll` gives something, or else polls once. It reads these `words`.
     #[inline(always)]
-    fn poll<R: Copy>(&self, routine: &str, waits: bool, poll: impl Fn() -> Option<R>) -> Option<R> {
+    #[track_caller]
+    fn poll<R: Copy>(
+        &self,
+        routine: &'static str,
+        waits: bool,
+        words: [Bytes<Write>; 2],
+        poll: impl Fn() -> Option<R>,
+    ) -> Option<R> {
+        let _call = inspect::enter_watching::<u64, 2>(routine, || words.map(Bytes::readable));
         let waiter = self.block.engine.waiter();
         if waits {
             return watch::wait_until(waiter, poll, |found| found.is_some()).or_end_job(routine);
@@ -165,14 +182,15 @@ impl<T: Pod> Sender<'_, T> {
     /// Whether this end now owns the next slot, for a message of `len` elements.
     #[inline(always)]
     #[track_caller]
-    fn acquire(&self, routine: &str, len: usize, waits: bool) -> Result<bool> {
+    fn acquire(&self, routine: &'static str, len: usize, waits: bool) -> Result<bool> {
         let end = &self.0;
         assert!(len <= end.len, "a message of {len} elements is past the channel's {}", end.len);
-        let is_open = || match end.own(RECEIVER_GONE) {
-            0 => (end.done - end.own(CREDITS) < end.capacity as u64).then_some(true),
+        let (credits, gone) = (end.own(CREDITS), end.own(RECEIVER_GONE));
+        let is_open = || match gone.load::<u64>() {
+            0 => (end.done - credits.load::<u64>() < end.capacity as u64).then_some(true),
             _ => Some(false),
         };
-        match end.poll(routine, waits, is_open) {
+        match end.poll(routine, waits, [credits, gone], is_open) {
             Some(false) => Err(end.closed(routine)),
             found => Ok(found.is_some()),
         }
@@ -195,13 +213,19 @@ impl<T: Pod> Sender<'_, T> {
     pub fn send(&mut self, message: &[T]) -> Result<()> {
         self.acquire("Sender::send", message.len(), true)?;
         let ([word, room], source) = (self.0.next_slot(), Bytes::of(message));
-        self.0.route().put_signal(
-            room.part(0, source.len()),
-            source,
-            word,
-            self.signal(message.len()),
-            self.0.peer,
-        );
+        let (signal, peer) = (self.signal(message.len()), self.0.peer);
+        match word.direct(peer) {
+            Some(word) => {
+                shm::put_signal(room.part(0, source.len()).on(peer), source, word, signal)
+            }
+            None => crate::place::put_signal(
+                "Sender::send",
+                self.0.route().far(room.offset(), peer),
+                source,
+                word.offset(),
+                signal,
+            ),
+        }
         self.0.advance();
         Ok(())
     }
@@ -209,6 +233,7 @@ impl<T: Pod> Sender<'_, T> {
     /// Whether the next send would return without waiting.
     #[inline]
     #[must_use]
+    #[track_caller]
     pub fn is_ready(&self) -> bool {
         self.acquire("Sender::is_ready", 0, false).unwrap_or(true)
     }
@@ -220,7 +245,8 @@ impl<T: Pod> Sender<'_, T> {
     #[track_caller]
     pub fn send_with(&mut self, len: usize, fill: impl FnOnce(&mut [T])) -> Result<()> {
         self.acquire("Sender::send_with", len, true)?;
-        let [Some(word), Some(room)] = self.0.next_slot().map(|span| span.near(self.0.peer)) else {
+        let [Some(word), Some(room)] = self.0.next_slot().map(|span| span.direct(self.0.peer))
+        else {
             let mut message = vec![T::zeroed(); len];
             fill(&mut message);
             return self.send(&message);
@@ -241,7 +267,7 @@ impl<T: Pod> Sender<'_, T> {
 impl<T: Pod> Drop for Sender<'_, T> {
     fn drop(&mut self) {
         self.0.route().fence();
-        self.0.tell(SENDER_GONE, 1);
+        self.0.raise("Sender::drop", SENDER_GONE, 1);
     }
 }
 
@@ -257,16 +283,17 @@ pub struct Receiver<'j, T: Pod>(End<'j, T>);
 impl<'j, T: Pod> Receiver<'j, T> {
     /// The bytes in the next message, if this end now owns its slot.
     #[inline(always)]
-    fn acquire(&self, routine: &str, waits: bool) -> Result<Option<usize>> {
+    #[track_caller]
+    fn acquire(&self, routine: &'static str, waits: bool) -> Result<Option<usize>> {
         let end = &self.0;
-        let word = end.next_slot()[0].local();
+        let (word, gone) = (end.next_slot()[0].local(), end.own(SENDER_GONE));
         let arrived = || {
             // In this order, so that a message sent before the end is not missed.
-            let (is_closed, signal) = (end.own(SENDER_GONE) != 0, word.load::<usize>());
+            let (is_closed, signal) = (gone.load::<u64>() != 0, word.load::<usize>());
             let bytes = (signal & 1 == usize::from(end.is_even_lap)).then_some(signal >> 1);
             (is_closed || bytes.is_some()).then_some(bytes)
         };
-        match end.poll(routine, waits, arrived) {
+        match end.poll(routine, waits, [word, gone], arrived) {
             Some(None) => Err(end.closed(routine)),
             found => Ok(found.flatten()),
         }
@@ -277,6 +304,7 @@ impl<'j, T: Pod> Receiver<'j, T> {
     /// # Errors
     /// If the sender was dropped, and no message is left.
     #[inline]
+    #[track_caller]
     pub fn recv(&mut self) -> Result<Message<'_, 'j, T>> {
         let bytes = self.acquire("Receiver::recv", true)?.expect("the wait is over");
         Ok(Message { end: &mut self.0, bytes })
@@ -284,6 +312,7 @@ impl<'j, T: Pod> Receiver<'j, T> {
 
     /// Like [`recv`](Self::recv), but returns `None` instead of waiting.
     #[inline]
+    #[track_caller]
     pub fn try_recv(&mut self) -> Result<Option<Message<'_, 'j, T>>> {
         let bytes = self.acquire("Receiver::try_recv", false)?;
         Ok(bytes.map(|bytes| Message { end: &mut self.0, bytes }))
@@ -297,7 +326,7 @@ impl<'j, T: Pod> Receiver<'j, T> {
 
 impl<T: Pod> Drop for Receiver<'_, T> {
     fn drop(&mut self) {
-        self.0.tell(RECEIVER_GONE, 1);
+        self.0.raise("Receiver::drop", RECEIVER_GONE, 1);
     }
 }
 
@@ -345,7 +374,7 @@ impl<T: Pod> Drop for Message<'_, '_, T> {
     #[inline]
     fn drop(&mut self) {
         self.end.advance();
-        self.end.tell(CREDITS, self.end.done);
+        self.end.raise("Message::drop", CREDITS, self.end.done);
     }
 }
 

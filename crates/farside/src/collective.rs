@@ -2,6 +2,7 @@
 
 use crate::block::element_size;
 use crate::error::{InRoutine, Result};
+use crate::inspect;
 use crate::panic::member;
 use crate::slice::Slice;
 use crate::team::Team;
@@ -101,6 +102,7 @@ impl Team<'_> {
         source: impl Into<Slice<'a, T>>,
         root: usize,
     ) -> Result<()> {
+        let _call = inspect::enter_on::<T>("Team::broadcast");
         let (group, (dest, source)) = (self.group(), pair(dest, source, 1));
         member(self.core().shape(), root);
         let (dest, source) = (Some(dest.span()), source.span().readable());
@@ -111,6 +113,7 @@ impl Team<'_> {
     #[inline]
     #[track_caller]
     pub fn broadcast_value<T: Pod>(&self, value: T, root: usize) -> Result<T> {
+        let _call = inspect::enter_on::<T>("Team::broadcast_value");
         rounds::prepare(self.core());
         member(self.core().shape(), root);
         let mut value = [value];
@@ -129,6 +132,7 @@ impl Team<'_> {
         dest: impl Into<Slice<'a, T>>,
         source: impl Into<Slice<'a, T>>,
     ) -> Result<()> {
+        let _call = inspect::enter_on::<T>("Team::fcollect");
         let (dest, source) = pair(dest, source, self.size());
         collective::fcollect(self.group(), dest.span(), source.span().local().readable())
             .in_routine("Team::fcollect")
@@ -138,11 +142,13 @@ impl Team<'_> {
     ///
     /// # Errors
     /// Also if `dest` is shorter than that.
+    #[track_caller]
     pub fn collect<'a, T: Pod>(
         &self,
         dest: impl Into<Slice<'a, T>>,
         source: impl Into<Slice<'a, T>>,
     ) -> Result<usize> {
+        let _call = inspect::enter_on::<T>("Team::collect");
         let (dest, source) = (dest.into().span(), source.into().span().local().readable());
 
         let bytes = collective::collect(self.group(), dest, source).in_routine("Team::collect")?;
@@ -157,6 +163,7 @@ impl Team<'_> {
         dest: impl Into<Slice<'a, T>>,
         source: impl Into<Slice<'a, T>>,
     ) -> Result<()> {
+        let _call = inspect::enter_on::<T>("Team::alltoall");
         let (dest, source) = (dest.into(), source.into());
         parts(self.size(), (dest.len(), 1), (source.len(), 1));
         collective::alltoall(self.group(), dest.span(), source.span().local().readable())
@@ -172,6 +179,7 @@ impl Team<'_> {
         source: impl Into<Slice<'a, T>>,
         source_stride: usize,
     ) -> Result<()> {
+        let _call = inspect::enter_on::<T>("Team::alltoall_strided");
         let (dest, source) = (dest.into(), source.into());
         let count = parts(self.size(), (dest.len(), dest_stride), (source.len(), source_stride));
         let dest = (dest.span(), dest_stride);
@@ -224,13 +232,16 @@ macro_rules! reductions {
                 source: impl Into<Slice<'a, T>>,
                 operator: impl Fn(T, T) -> T + Sync,
             ) -> Result<()> {
+                let _call = inspect::enter_on::<T>(concat!("Team::", stringify!($of_slices)));
                 let routine = concat!("Team::", stringify!($of_slices));
                 self.fold(routine, pair(dest, source, 1), operator, Reach::$reach)
             }
 
             #[doc = concat!("Combines the `value`s of ", $whose, ".", $more)]
             #[inline]
+            #[track_caller]
             pub fn $of_value<T: Pod>(&self, value: T, operator: impl Fn(T, T) -> T + Sync) -> Result<T> {
+                let _call = inspect::enter_on::<T>(concat!("Team::", stringify!($of_value)));
                 self.fold_value(concat!("Team::", stringify!($of_value)), value, operator, Reach::$reach)
             }
         )*}

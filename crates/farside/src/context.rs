@@ -1,5 +1,6 @@
 //! Contexts.
 
+use crate::inspect;
 use crate::panic::member;
 use crate::remote::Remote;
 use crate::signal::{Signal, SignalOp};
@@ -7,8 +8,8 @@ use crate::slice::Slice;
 use bytemuck::Pod;
 use farside_core::engine::Engine;
 use farside_core::pe::Shape;
-use farside_core::transport::net::Stream;
 use farside_core::transport::route::Route;
+use farside_core::transport::stream::Stream;
 use std::fmt;
 use std::marker::PhantomData;
 
@@ -84,19 +85,23 @@ impl<'j, S> Context<'j, S> {
     #[inline]
     #[track_caller]
     pub fn send_signal(&self, signal: &Signal, change: SignalOp, rank: usize) {
-        signal.send_to(member(self.shape, rank), change, self.route());
+        signal.send_to("Context::send_signal", member(self.shape, rank), change, self.route());
     }
 
     /// Makes each PE get this context's earlier puts, atomics and signals before its later ones.
     /// It does not wait for any to arrive.
     #[inline]
+    #[track_caller]
     pub fn fence(&self) {
+        let _call = if self.stream.is_some() { inspect::enter("Context::fence") } else { None };
         self.route().fence();
     }
 
     /// Waits until this context's earlier puts, atomics and signals have arrived.
     #[inline]
+    #[track_caller]
     pub fn quiet(&self) {
+        let _call = if self.stream.is_some() { inspect::enter("Context::quiet") } else { None };
         self.route().quiet();
     }
 }
@@ -104,6 +109,7 @@ impl<'j, S> Context<'j, S> {
 /// Dropping a context is a quiet.
 impl<S> Drop for Context<'_, S> {
     fn drop(&mut self) {
+        let _call = inspect::enter_unplaced("Context::drop");
         self.quiet();
     }
 }

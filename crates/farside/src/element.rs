@@ -1,6 +1,7 @@
 //! One element on one PE: plain access, atomics and waits.
 
 use crate::error::InRoutine;
+use crate::inspect;
 use crate::number::{Atomic, AtomicInteger};
 use crate::place::{self, Place};
 use bytemuck::{Pod, cast};
@@ -44,9 +45,12 @@ impl<'a, T: Pod> RemoteCell<'a, T> {
     }
 
     #[inline(always)]
-    pub(crate) fn perform<O: Routed>(&self, operation: O) -> O::Output {
+    #[track_caller]
+    pub(crate) fn perform<O: Routed>(&self, routine: &'static str, operation: O) -> O::Output {
         // SAFETY: the promise of `new`'s caller.
-        place::perform(operation, unsafe { self.place.bytes(size_of::<T>(), align_of::<T>()) })
+        place::perform(routine, operation, unsafe {
+            self.place.bytes(size_of::<T>(), align_of::<T>())
+        })
     }
 
     #[inline(always)]
@@ -54,34 +58,39 @@ impl<'a, T: Pod> RemoteCell<'a, T> {
         self.place
     }
 
-    /// Whether a `T` is one `W`, which the CPU moves in one access.
-    const fn is_a<W: Scalar>() -> bool {
-        size_of::<T>() == size_of::<W>() && align_of::<T>() == size_of::<W>()
+    /// Whether the element is one `W` that the CPU moves in one access. A stream would take that for an atomic.
+    #[inline(always)]
+    fn is_a<W: Scalar>(&self) -> bool {
+        size_of::<T>() == size_of::<W>()
+            && align_of::<T>() == size_of::<W>()
+            && self.place.stream().is_none()
     }
 
     /// Reads the element.
     #[inline(always)]
+    #[track_caller]
     pub fn get(&self) -> T {
-        if Self::is_a::<u64>() {
-            cast(self.perform(Load::<u64>(PhantomData)))
-        } else if Self::is_a::<u32>() {
-            cast(self.perform(Load::<u32>(PhantomData)))
+        if self.is_a::<u64>() {
+            cast(self.perform("RemoteCell::get", Load::<u64>(PhantomData)))
+        } else if self.is_a::<u32>() {
+            cast(self.perform("RemoteCell::get", Load::<u32>(PhantomData)))
         } else {
             let mut value = [T::zeroed()];
-            self.perform(Get(Bytes::of_mut(&mut value)));
+            self.perform("RemoteCell::get", Get(Bytes::of_mut(&mut value)));
             value[0]
         }
     }
 
     /// Writes the element. It arrives by the next [quiet](crate::Context::quiet) or barrier.
     #[inline(always)]
+    #[track_caller]
     pub fn put(&self, value: T) {
-        if Self::is_a::<u64>() {
-            self.perform(Store::<u64>(cast(value)));
-        } else if Self::is_a::<u32>() {
-            self.perform(Store::<u32>(cast(value)));
+        if self.is_a::<u64>() {
+            self.perform("RemoteCell::put", Store::<u64>(cast(value)));
+        } else if self.is_a::<u32>() {
+            self.perform("RemoteCell::put", Store::<u32>(cast(value)));
         } else {
-            self.perform(Put(Bytes::of(&[value])));
+            self.perform("RemoteCell::put", Put(Bytes::of(&[value])));
         }
     }
 }
@@ -89,27 +98,41 @@ impl<'a, T: Pod> RemoteCell<'a, T> {
 impl<T: Atomic> RemoteCell<'_, T> {
     /// Reads the element atomically.
     #[inline(always)]
+    #[track_caller]
     pub fn load(&self) -> T {
-        cast(self.perform(Load::<T::AsScalar>(PhantomData)))
+        cast(self.perform("RemoteCell::load", Load::<T::AsScalar>(PhantomData)))
     }
 
     /// Writes the element atomically.
     #[inline(always)]
+    #[track_caller]
     pub fn store(&self, value: T) {
-        self.perform(Store::<T::AsScalar>(cast(value)));
+        self.perform("RemoteCell::store", Store::<T::AsScalar>(cast(value)));
     }
 
     /// Writes the element, and returns what it held.
     #[inline(always)]
+    #[track_caller]
     pub fn swap(&self, value: T) -> T {
-        cast(self.perform(Swap::<T::AsScalar>(cast(value))))
+        cast(self.perform("RemoteCell::swap", Swap::<T::AsScalar>(cast(value))))
     }
 
     /// Waits until the element satisfies `condition`, and returns the value that did.
     /// It is cheapest on this PE's own element.
     #[inline(always)]
+    #[track_caller]
     pub fn wait_until(&self, condition: impl Fn(T) -> bool) -> T {
-        watch::wait_until(self.engine.waiter(), || self.load(), condition).or_end_job("wait_until")
+        const ROUTINE: &str = "RemoteCell::wait_until";
+        let (memory, pe) = (&self.engine.memory, self.place.pe);
+        // On the node even an inspected wait reads the word itself, since a wait races with nothing.
+        let near =
+            self.place.offset().and_then(|offset| memory.twin(offset, size_of::<T>()).near(pe));
+        let _call = match near {
+            Some(word) => inspect::enter_watching::<T::AsScalar, 1>(ROUTINE, || [word.readable()]),
+            None => inspect::enter(ROUTINE),
+        };
+        let load = || near.map_or_else(|| self.load(), |word| cast(word.load::<T::AsScalar>()));
+        watch::wait_until(self.engine.waiter(), load, condition).or_end_job(ROUTINE)
     }
 }
 
@@ -117,14 +140,16 @@ macro_rules! updates {
     ($($update:ident: $blind:ident, $fetching:ident, $what:literal;)*) => {$(
         #[doc = concat!($what, ", and returns what the element held.")]
         #[inline(always)]
+        #[track_caller]
         pub fn $fetching(&self, value: T) -> T {
-            cast(self.perform(Update::<T::AsInteger>::$update(cast(value))))
+            cast(self.perform(concat!("RemoteCell::", stringify!($fetching)), Update::<T::AsInteger>::$update(cast(value))))
         }
 
         #[doc = concat!($what, ", without waiting for the old value.")]
         #[inline(always)]
+        #[track_caller]
         pub fn $blind(&self, value: T) {
-            self.perform(Blind(Update::<T::AsInteger>::$update(cast(value))));
+            self.perform(concat!("RemoteCell::", stringify!($blind)), Blind(Update::<T::AsInteger>::$update(cast(value))));
         }
     )*};
 }
@@ -135,9 +160,12 @@ impl<T: AtomicInteger> RemoteCell<'_, T> {
     /// # Errors
     /// The value that it held instead.
     #[inline(always)]
+    #[track_caller]
     pub fn compare_exchange(&self, current: T, new: T) -> Result<T, T> {
-        let found =
-            cast(self.perform(Update::<T::AsInteger>::CompareSwap(cast(current), cast(new))));
+        let found = cast(self.perform(
+            "RemoteCell::compare_exchange",
+            Update::<T::AsInteger>::CompareSwap(cast(current), cast(new)),
+        ));
         if found == current { Ok(found) } else { Err(found) }
     }
 

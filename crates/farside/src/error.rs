@@ -62,6 +62,8 @@ impl Error {
             Cause::TooManyTeams | Cause::TooManyPes(_) => ErrorKind::Limit,
             Cause::BadVariable { .. }
             | Cause::Launcher(_)
+            | Cause::NoTrace { .. }
+            | Cause::UnequalModes
             | Cause::MissingLibrary { .. }
             | Cause::Ucx { .. }
             | Cause::System { .. }

@@ -4,6 +4,7 @@ use crate::array::{Array, Cell};
 use crate::channel::{self, Receiver, Sender};
 use crate::context::Context;
 use crate::error::Result;
+use crate::inspect;
 use crate::lock::Lock;
 use crate::signal::Signal;
 use crate::slice::Slice;
@@ -72,12 +73,14 @@ impl Job {
 
     /// The default context's [`fence`](Context::fence).
     #[inline]
+    #[track_caller]
     pub fn fence(&self) {
         self.context.fence();
     }
 
     /// The default context's [`quiet`](Context::quiet).
     #[inline]
+    #[track_caller]
     pub fn quiet(&self) {
         self.context.quiet();
     }
@@ -87,32 +90,43 @@ impl Job {
     /// # Errors
     /// If a PE is in another collective call.
     #[inline]
+    #[track_caller]
     pub fn barrier(&self) -> Result<()> {
         self.world.barrier()
     }
 
     /// Allocates an array of `len` elements, all zeros.
+    #[track_caller]
     pub fn array<T: Pod>(&self, len: usize) -> Result<Array<'_, T>> {
+        let _call = inspect::enter_on::<T>("Job::array");
         Array::new("Job::array", self.engine, Purpose::Array(size_of::<T>()), len)
     }
 
     /// Allocates a cell. Each PE gives the `value` of its own copy.
+    #[track_caller]
     pub fn cell<T: Pod>(&self, value: T) -> Result<Cell<'_, T>> {
+        let _call = inspect::enter_on::<T>("Job::cell");
         Cell::new(self.engine, value)
     }
 
     /// Allocates a signal.
+    #[track_caller]
     pub fn signal(&self) -> Result<Signal<'_>> {
+        let _call = inspect::enter("Job::signal");
         Ok(Signal::many("Job::signal", self.engine, 1)?.remove(0))
     }
 
     /// Allocates `count` signals.
+    #[track_caller]
     pub fn signals(&self, count: usize) -> Result<Vec<Signal<'_>>> {
+        let _call = inspect::enter("Job::signals");
         Signal::many("Job::signals", self.engine, count)
     }
 
     /// Allocates a lock.
+    #[track_caller]
     pub fn new_lock(&self) -> Result<Lock<'_>> {
+        let _call = inspect::enter("Job::new_lock");
         Lock::new(self.engine)
     }
 
@@ -145,6 +159,7 @@ impl Job {
         capacity: usize,
         to: Option<usize>,
     ) -> Result<(Option<Sender<'_, T>>, Option<Receiver<'_, T>>)> {
+        let _call = inspect::enter_on::<T>("Job::channel");
         channel::open(self.engine, len, capacity, to)
     }
 
@@ -152,7 +167,9 @@ impl Job {
     ///
     /// # Errors
     /// If the PEs do not all free the same one. This PE's is then dropped.
+    #[track_caller]
     pub fn free<T: Pod>(&self, array: Array<'_, T>) -> Result<()> {
+        let _call = inspect::enter_on::<T>("Job::free");
         array.free()
     }
 
@@ -173,6 +190,7 @@ impl Job {
     /// # Errors
     /// If the PEs do not all start a phase of the same array. If they do not all end it together, a
     /// peer may still hold its slice, so the job ends.
+    #[track_caller]
     pub fn local<T: Pod, R>(
         &self,
         array: &mut Array<'_, T>,

@@ -57,6 +57,7 @@ mod collective;
 mod context;
 mod element;
 mod error;
+mod inspect;
 mod job;
 mod lock;
 mod number;

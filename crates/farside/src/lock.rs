@@ -2,10 +2,12 @@
 
 use crate::block::Block;
 use crate::error::{InRoutine, Result};
+use crate::inspect;
 use farside_core::engine::Engine;
 use farside_core::heap::Purpose;
 use farside_core::lock::{self, RoutedLock};
 use farside_core::pe::Pe;
+use farside_core::transport::route::Route;
 use std::fmt;
 use std::marker::PhantomData;
 
@@ -30,18 +32,24 @@ impl<'j> Lock<'j> {
         Block::new("Job::new_lock", engine, Purpose::Lock, 8, 8).map(Self)
     }
 
-    /// The lock, or else its form for a job of several nodes.
+    /// The lock, or else its form for a job that has streams.
     #[inline(always)]
     fn tickets(&self) -> Result<lock::Lock<'_>, RoutedLock<'_>> {
-        match self.0.engine.network {
-            None => Ok(lock::Lock::in_word(self.0.span.on(Pe(0)), self.0.address())),
-            Some(_) => Err(RoutedLock { route: self.0.engine.world.route(), word: self.0.span }),
+        match self.0.engine.world.route() {
+            Route(None) => Ok(lock::Lock::in_word(self.0.span.on(Pe(0)), self.0.address())),
+            route => Err(RoutedLock {
+                route,
+                word: self.0.span,
+                inspector: farside_core::process::inspector(),
+            }),
         }
     }
 
     /// Waits for this thread's turn. A thread that holds the lock already waits for good.
     #[inline]
+    #[track_caller]
     pub fn acquire(&self) -> LockGuard<'_> {
+        let _call = inspect::enter("Lock::acquire");
         let waiter = self.0.engine.waiter();
         self.tickets()
             .map_or_else(|lock| lock.acquire(waiter), |lock| lock.acquire(waiter))
@@ -51,7 +59,9 @@ impl<'j> Lock<'j> {
 
     /// Takes the lock if nobody holds or awaits it.
     #[inline]
+    #[track_caller]
     pub fn try_acquire(&self) -> Option<LockGuard<'_>> {
+        let _call = inspect::enter("Lock::try_acquire");
         let is_held =
             self.tickets().map_or_else(|lock| lock.try_acquire(), |lock| lock.try_acquire());
         self.0.engine.waiter().tested(is_held).or_end_job("Lock::try_acquire");
@@ -74,6 +84,7 @@ pub struct LockGuard<'a>(&'a Lock<'a>, PhantomData<*const ()>);
 impl Drop for LockGuard<'_> {
     #[inline]
     fn drop(&mut self) {
+        let _call = inspect::enter_unplaced("LockGuard::drop");
         let waiter = self.0.0.engine.waiter();
         self.0
             .tickets()

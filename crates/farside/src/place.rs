@@ -1,11 +1,13 @@
-//! Where a view's elements are: in this node's memory, or on another node.
+//! Where a view's elements are: in reach of loads and stores, or only of a stream.
 
+use crate::inspect;
 use farside_core::memory::Offset;
 use farside_core::memory::region::Span;
 use farside_core::pe::Pe;
-use farside_core::sys::bytes::{Access, Bytes, Write};
-use farside_core::transport::net::Stream;
+use farside_core::sys::bytes::{Access, Bytes, Read, Write};
 use farside_core::transport::route::{Far, Route, Routed};
+use farside_core::transport::shm::Signal;
+use farside_core::transport::stream::Stream;
 
 /// The start of symmetric memory on one PE, through one context. It stays on its thread.
 #[derive(Clone, Copy)]
@@ -19,7 +21,7 @@ pub struct Place<'a> {
 impl<'a> Place<'a> {
     #[inline(always)]
     pub fn new(span: Span<'a, Write>, pe: Pe, route: impl FnOnce() -> Route<'a>) -> Self {
-        match span.near(pe) {
+        match span.direct(pe) {
             Some(bytes) => Self { pe, start: bytes.start(), stream: None },
             None => {
                 std::hint::cold_path();
@@ -38,10 +40,16 @@ impl<'a> Place<'a> {
         Self { start: self.start.wrapping_add(bytes), ..self }
     }
 
-    /// The stream that reaches it, if it is on another node.
+    /// The stream that reaches it, unless loads and stores do.
     #[inline(always)]
     pub fn stream(self) -> Option<&'a Stream> {
         self.stream
+    }
+
+    /// Its offset, if a stream reaches it.
+    #[inline(always)]
+    pub fn offset(self) -> Option<Offset> {
+        self.stream.map(|_| Offset(self.start.addr() as u64))
     }
 
     /// Its `len` bytes, or else where they are.
@@ -67,16 +75,38 @@ impl<'a> Place<'a> {
     }
 }
 
+/// A put-with-signal that takes a stream.
+#[cold]
+#[inline(never)]
+#[track_caller]
+pub fn put_signal(
+    routine: &'static str,
+    far: Far,
+    source: Bytes<Read>,
+    word: Offset,
+    signal: Signal,
+) {
+    let _call = inspect::enter(routine);
+    far.put_signal(source, word, signal);
+}
+
 /// Applies `operation` to what [`Place::bytes`] has found.
 #[inline(always)]
-pub fn perform<O: Routed>(operation: O, target: Result<Bytes<O::Access>, Far>) -> O::Output {
+#[track_caller]
+pub fn perform<O: Routed>(
+    routine: &'static str,
+    operation: O,
+    target: Result<Bytes<O::Access>, Far>,
+) -> O::Output {
     #[cold]
     #[inline(never)]
-    fn send<O: Routed>(operation: O, far: Far) -> O::Output {
+    #[track_caller]
+    fn send<O: Routed>(routine: &'static str, operation: O, far: Far) -> O::Output {
+        let _call = inspect::enter(routine);
         operation.send(far)
     }
     match target {
         Ok(bytes) => operation.apply(bytes),
-        Err(far) => send(operation, far),
+        Err(far) => send(routine, operation, far),
     }
 }

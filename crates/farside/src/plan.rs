@@ -5,6 +5,7 @@
 
 use crate::atomic_op::AtomicOp;
 use crate::error::{InRoutine, Result};
+use crate::inspect;
 use crate::number::Atomic;
 use crate::order::{self, Borrowing};
 use crate::panic::{check_range, member};
@@ -107,7 +108,9 @@ impl<'a> Plan<'a> {
 
     /// Run `k`, counted from 0 over the plan's life, goes on once this PE's `signal` is at least
     /// `threshold + k * stride`.
+    #[track_caller]
     pub fn wait(&mut self, signal: &'a Signal<'_>, threshold: u64, stride: u64) -> &mut Self {
+        let _call = inspect::enter("Plan::wait");
         let signal = self.here(signal.word().readable()).0.local();
         self.push(Step::Wait { signal, threshold, stride })
     }
@@ -120,6 +123,7 @@ impl<'a> Plan<'a> {
         source: impl Into<Slice<'a, T>>,
         rank: usize,
     ) -> &mut Self {
+        let _call = inspect::enter("Plan::put");
         let (to, from) = self.ends((dest.into(), rank), (source.into(), self.team.rank()));
         self.push(Step::Copy { to, from })
     }
@@ -132,6 +136,7 @@ impl<'a> Plan<'a> {
         source: impl Into<Slice<'a, T>>,
         rank: usize,
     ) -> &mut Self {
+        let _call = inspect::enter("Plan::get");
         let (to, from) = self.ends((dest.into(), self.team.rank()), (source.into(), rank));
         self.push(Step::Copy { to, from })
     }
@@ -146,6 +151,7 @@ impl<'a> Plan<'a> {
         change: SignalOp,
         rank: usize,
     ) -> &mut Self {
+        let _call = inspect::enter("Plan::put_with_signal");
         let (to, from) = self.ends((dest.into(), rank), (source.into(), self.team.rank()));
         let word = self.on(signal.word(), rank);
         self.push(Step::PutSignal { to, from, word, signal: change.in_engine() })
@@ -159,6 +165,7 @@ impl<'a> Plan<'a> {
         change: SignalOp,
         rank: usize,
     ) -> &mut Self {
+        let _call = inspect::enter("Plan::send_signal");
         self.push(Step::Signal { word: self.on(signal.word(), rank), signal: change.in_engine() })
     }
 
@@ -171,6 +178,7 @@ impl<'a> Plan<'a> {
         strides: Strides,
         rank: usize,
     ) -> &mut Self {
+        let _call = inspect::enter("Plan::put_strided");
         let (dest, source) = (dest.into(), source.into());
         let [blocks, to_blocks] = strides.blocks::<T>(source.len());
         check_range(0, to_blocks.extent() / size_of::<T>(), dest.len());
@@ -188,6 +196,7 @@ impl<'a> Plan<'a> {
         strides: Strides,
         rank: usize,
     ) -> &mut Self {
+        let _call = inspect::enter("Plan::get_strided");
         let (dest, source) = (dest.into(), source.into());
         let [to_blocks, blocks] = strides.blocks::<T>(dest.len());
         check_range(0, blocks.extent() / size_of::<T>(), source.len());
@@ -204,6 +213,7 @@ impl<'a> Plan<'a> {
         atomic: AtomicOp<T>,
         rank: usize,
     ) -> &mut Self {
+        let _call = inspect::enter("Plan::atomic");
         let word = self.on(one(cell.into()), rank);
         self.push(Step::Atomic { word, atomic: atomic.0, old: None })
     }
@@ -217,6 +227,7 @@ impl<'a> Plan<'a> {
         atomic: AtomicOp<T>,
         rank: usize,
     ) -> &mut Self {
+        let _call = inspect::enter("Plan::fetch_atomic");
         let (word, old) = (self.on(one(cell.into()), rank), self.here(one(old.into())).0.local());
         let atomic = match atomic.0 {
             shm::Atomic::Store(bits) => shm::Atomic::Swap(bits),
@@ -233,6 +244,7 @@ impl<'a> Plan<'a> {
         cell: impl Into<Slice<'a, T>>,
         rank: usize,
     ) -> &mut Self {
+        let _call = inspect::enter("Plan::load");
         let word = self.on(one(cell.into()).readable(), rank);
         self.push(Step::Fetch { word, old: self.here(one(dest.into())).0.local() })
     }
@@ -245,6 +257,7 @@ impl<'a> Plan<'a> {
         source: impl Into<Slice<'a, T>>,
         operator: impl Fn(T, T) -> T + Send + Sync + 'a,
     ) -> &mut Self {
+        let _call = inspect::enter("Plan::reduce_local");
         let (to, from) =
             self.ends((dest.into(), self.team.rank()), (source.into(), self.team.rank()));
         // SAFETY: the module's invariant.
@@ -253,12 +266,16 @@ impl<'a> Plan<'a> {
     }
 
     /// A [`fence`](crate::Context::fence) of the plan's own puts.
+    #[track_caller]
     pub fn fence(&mut self) -> &mut Self {
+        let _call = inspect::enter("Plan::fence");
         self.push(Step::Fence)
     }
 
     /// A [`quiet`](crate::Context::quiet) of the plan's own puts.
+    #[track_caller]
     pub fn quiet(&mut self) -> &mut Self {
+        let _call = inspect::enter("Plan::quiet");
         self.push(Step::Quiet)
     }
 }
@@ -277,12 +294,16 @@ impl<'a> Plan<'a> {
     }
 
     /// [`Team::barrier`], which completes the plan's own puts.
+    #[track_caller]
     pub fn barrier(&mut self) -> Result<&mut Self> {
+        let _call = inspect::enter_signed("Plan::barrier", "barrier");
         self.push_collective(order::sync(true))
     }
 
     /// [`Team::sync`].
+    #[track_caller]
     pub fn sync(&mut self) -> Result<&mut Self> {
+        let _call = inspect::enter("Plan::sync");
         self.push_collective(order::sync(false))
     }
 
@@ -294,6 +315,7 @@ impl<'a> Plan<'a> {
         source: impl Into<Slice<'a, T>>,
         root: usize,
     ) -> Result<&mut Self> {
+        let _call = inspect::enter_on::<T>("Plan::broadcast");
         self.push_collective(order::broadcast(self.team, dest.into(), source.into(), root))
     }
 
@@ -304,15 +326,18 @@ impl<'a> Plan<'a> {
         dest: impl Into<Slice<'a, T>>,
         source: impl Into<Slice<'a, T>>,
     ) -> Result<&mut Self> {
+        let _call = inspect::enter_on::<T>("Plan::fcollect");
         self.push_collective(order::fcollect(self.team, dest.into(), source.into()))
     }
 
     /// [`Team::collect`].
+    #[track_caller]
     pub fn collect<T: Pod>(
         &mut self,
         dest: impl Into<Slice<'a, T>>,
         source: impl Into<Slice<'a, T>>,
     ) -> Result<&mut Self> {
+        let _call = inspect::enter_on::<T>("Plan::collect");
         self.push_collective(order::collect(dest.into(), source.into()).0)
     }
 
@@ -323,6 +348,7 @@ impl<'a> Plan<'a> {
         dest: impl Into<Slice<'a, T>>,
         source: impl Into<Slice<'a, T>>,
     ) -> Result<&mut Self> {
+        let _call = inspect::enter_on::<T>("Plan::alltoall");
         self.alltoall_strided(dest, 1, source, 1)
     }
 
@@ -335,6 +361,7 @@ impl<'a> Plan<'a> {
         source: impl Into<Slice<'a, T>>,
         source_stride: usize,
     ) -> Result<&mut Self> {
+        let _call = inspect::enter_on::<T>("Plan::alltoall_strided");
         self.push_collective(order::alltoall(
             self.team,
             (dest.into(), dest_stride),
@@ -354,6 +381,7 @@ macro_rules! reductions {
                 source: impl Into<Slice<'a, T>>,
                 operator: impl Fn(T, T) -> T + Send + Sync + 'a,
             ) -> Result<&mut Self> {
+                let _call = inspect::enter_on::<T>(concat!("Plan::", stringify!($name)));
                 let operator = order::operator(operator);
                 self.push_collective(order::reduce(dest.into(), source.into(), operator, Reach::$reach))
             }

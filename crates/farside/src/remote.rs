@@ -1,6 +1,7 @@
 //! One PE's copy of a symmetric array: puts and gets.
 
 use crate::element::RemoteCell;
+use crate::inspect;
 use crate::panic::check_range;
 use crate::place::{self, Place};
 use crate::signal::{Signal, SignalOp};
@@ -55,9 +56,14 @@ impl<'a, T: Pod> Remote<'a, T> {
 
     #[inline(always)]
     #[track_caller]
-    pub(crate) fn perform<O: Routed>(&self, offset: usize, operation: O) -> O::Output {
+    pub(crate) fn perform<O: Routed>(
+        &self,
+        routine: &'static str,
+        offset: usize,
+        operation: O,
+    ) -> O::Output {
         let target = self.bytes(offset, operation.extent() / size_of::<T>());
-        place::perform(operation, target)
+        place::perform(routine, operation, target)
     }
 
     /// The number of elements.
@@ -85,17 +91,18 @@ impl<'a, T: Pod> Remote<'a, T> {
     #[inline]
     #[track_caller]
     pub fn put(&self, offset: usize, source: &[T]) {
-        self.perform(offset, Put(Bytes::of(source)));
+        self.perform("Remote::put", offset, Put(Bytes::of(source)));
     }
 
     /// Fills `dest` with the elements from `offset` on.
     #[inline]
     #[track_caller]
     pub fn get(&self, offset: usize, dest: &mut [T]) {
-        self.perform(offset, Get(Bytes::of_mut(dest)));
+        self.perform("Remote::get", offset, Get(Bytes::of_mut(dest)));
     }
 
     /// Reads all the elements.
+    #[track_caller]
     pub fn to_vec(&self) -> Vec<T> {
         let mut elements = vec![T::zeroed(); self.len];
         self.get(0, &mut elements);
@@ -111,7 +118,13 @@ impl<'a, T: Pod> Remote<'a, T> {
         let (word, change) = (signal.word(), change.in_engine());
         match self.bytes(offset, source.len()) {
             Ok(dest) => shm::put_signal(dest, Bytes::of(source), word.on(self.place.pe), change),
-            Err(far) => far.put_signal(Bytes::of(source), word.offset(), change),
+            Err(far) => place::put_signal(
+                "Remote::put_with_signal",
+                far,
+                Bytes::of(source),
+                word.offset(),
+                change,
+            ),
         }
     }
 
@@ -121,7 +134,7 @@ impl<'a, T: Pod> Remote<'a, T> {
     pub fn put_strided(&self, offset: usize, source: &[T], strides: Strides) {
         let [here, there] = strides.blocks::<T>(source.len());
         let local = Bytes::of(source).part(0, here.extent());
-        self.perform(offset, Strided { local, here, there });
+        self.perform("Remote::put_strided", offset, Strided { local, here, there });
     }
 
     /// Reads blocks into `dest`, the first from `offset`.
@@ -130,7 +143,7 @@ impl<'a, T: Pod> Remote<'a, T> {
     pub fn get_strided(&self, offset: usize, dest: &mut [T], strides: Strides) {
         let [here, there] = strides.blocks::<T>(dest.len());
         let local = Bytes::of_mut(dest).part(0, here.extent());
-        self.perform(offset, Strided { local, here, there });
+        self.perform("Remote::get_strided", offset, Strided { local, here, there });
     }
 
     /// Copies all the elements of `source` to `offset`. It needs no buffer in between,
@@ -140,10 +153,14 @@ impl<'a, T: Pod> Remote<'a, T> {
     #[inline]
     #[track_caller]
     pub fn copy_from(&self, offset: usize, source: Remote<'_, T>) {
+        const ROUTINE: &str = "Remote::copy_from";
         match (self.bytes::<Write>(offset, source.len), source.bytes::<Read>(0, source.len)) {
-            (Ok(dest), _) => source.perform(0, Get(dest)),
-            (_, Ok(bytes)) => self.perform(offset, Put(bytes)),
-            _ => self.put(offset, &source.to_vec()),
+            (Ok(dest), _) => source.perform(ROUTINE, 0, Get(dest)),
+            (_, Ok(bytes)) => self.perform(ROUTINE, offset, Put(bytes)),
+            _ => {
+                let _call = inspect::enter(ROUTINE);
+                self.put(offset, &source.to_vec())
+            }
         }
     }
 }

@@ -1,6 +1,7 @@
 //! Requests.
 
 use crate::error::{Error, Result};
+use crate::inspect;
 use bytemuck::Pod;
 use farside_core::agent;
 use farside_core::sys::bytes::Bytes;
@@ -37,7 +38,9 @@ impl<T: Pod> Request<'_, T> {
     /// # Errors
     /// If it was cancelled, if the team's members started different calls, or if one has exited.
     #[inline]
+    #[track_caller]
     pub fn wait(self) -> Result<T> {
+        let _call = inspect::enter("Request::wait");
         if let Some(pending) = &self.pending {
             pending.wait().map_err(|cause| Error::of_request("Request::wait", &cause))?;
         }
@@ -49,12 +52,16 @@ impl<T: Pod> Request<'_, T> {
     }
 
     /// Does the work that is ready, and returns whether [`wait`](Self::wait) would return at once.
+    #[track_caller]
     pub fn test(&self) -> bool {
+        let _call = inspect::enter("Request::test");
         self.pending.as_ref().is_none_or(|pending| pending.test().is_some())
     }
 
     /// Waits until one of the requests has ended, and returns its index, or `None` if there are none.
+    #[track_caller]
     pub fn wait_any(requests: &[Self]) -> Option<usize> {
+        let _call = inspect::enter("Request::wait_any");
         let pending = requests.iter().filter_map(|request| request.pending.as_ref());
         let done = requests.iter().position(|request| request.pending.is_none());
         done.or_else(|| agent::Request::any(pending, true))

@@ -1,6 +1,7 @@
 //! Joining the job and leaving it.
 
 use crate::error::{Error, ErrorKind, InRoutine, Result};
+use crate::inspect;
 use crate::job::Job;
 use crate::panic;
 use farside_core::engine::Engine;
@@ -26,6 +27,7 @@ thread_local!(static IS_RUNNING: Cell<bool> = const { Cell::new(false) });
 ///
 /// An error of `program` is returned without waiting for the other PEs. A `main` that returns it ends
 /// the whole job.
+#[track_caller]
 pub fn run<T, E: From<Error>>(program: impl FnOnce(&Job) -> Result<T, E>) -> Result<T, E> {
     struct Running;
     impl Drop for Running {
@@ -42,7 +44,9 @@ pub fn run<T, E: From<Error>>(program: impl FnOnce(&Job) -> Result<T, E>) -> Res
     let engine = enter(&mut joined).in_routine(ROUTINE)?;
     let job = Job::new(engine);
     let output = panic::watch(job.pes(), || program(&job))?;
+    let call = inspect::enter("the end of farside::run");
     leave(engine).in_routine(ROUTINE)?;
+    drop(call);
     *joined = None;
     Ok(output)
 }
@@ -53,6 +57,7 @@ fn enter(joined: &mut Option<&'static Engine>) -> farside_core::error::Result<&'
         _ => *joined.insert(process::join()?),
     };
     // A peer that is still in the last run must not mistake this one's calls for that one's.
+    let _call = inspect::enter_unplaced(ROUTINE);
     engine.renew().map(|()| engine)
 }
 

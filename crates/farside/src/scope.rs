@@ -2,6 +2,7 @@
 
 use crate::element::RemoteCell;
 use crate::error::{Error, Result};
+use crate::inspect;
 use crate::number::AtomicInteger;
 use crate::order::{self, Borrowing};
 use crate::panic;
@@ -19,9 +20,9 @@ use farside_core::sys::atomic::Update;
 use farside_core::sys::bytes::{Bytes, Write};
 use farside_core::sys::reduce::Reach;
 use farside_core::team::order::{Order, Value};
-use farside_core::transport::net::{Returns, Stream};
 use farside_core::transport::route::{Fetch, Later};
 use farside_core::transport::shm::{self, Get, Put};
+use farside_core::transport::stream::{Action, Stream};
 use std::cell::RefCell;
 use std::collections::BTreeMap;
 use std::convert::identity;
@@ -52,6 +53,7 @@ use std::sync::Arc;
 /// That of `work`, or else that of a collective or a plan which failed other than by a cancel. If
 /// `work` fails, the plans that it has started are cancelled. To pass on an error of your own, return
 /// it inside `Ok`.
+#[track_caller]
 pub fn nonblocking<'env, R>(
     work: impl for<'scope> FnOnce(&'scope Scope<'scope, 'env>) -> Result<R>,
 ) -> Result<R> {
@@ -60,7 +62,10 @@ pub fn nonblocking<'env, R>(
     // On a PE that is alone, a panic unwinds through here.
     let closer = Closer(&scope.latest, &scope.streams);
     let output = panic::guard(|| work(&scope))?;
-    closer.wait().map(|()| output)
+    let call = inspect::enter("farside::nonblocking");
+    let outcome = closer.wait();
+    drop((closer, call));
+    outcome.map(|()| output)
 }
 
 /// For each queue, the latest request that a scope has started. The earlier ones end before it.
@@ -119,7 +124,7 @@ impl<'scope> Scope<'scope, '_> {
     pub fn put<T: Pod>(&self, dest: Remote<'scope, T>, offset: usize, source: &'scope [T]) {
         self.cover(dest.place());
         // SAFETY: the buffer is borrowed until the scope's end, which is a quiet of the stream.
-        dest.perform(offset, unsafe { Later::new(Put(Bytes::of(source))) });
+        dest.perform("Scope::put", offset, unsafe { Later::new(Put(Bytes::of(source))) });
     }
 
     /// Starts [`Remote::get`].
@@ -128,7 +133,7 @@ impl<'scope> Scope<'scope, '_> {
     pub fn get<T: Pod>(&self, source: Remote<'scope, T>, offset: usize, dest: &'scope mut [T]) {
         self.cover(source.place());
         // SAFETY: as in `put`.
-        source.perform(offset, unsafe { Later::new(Get(Bytes::of_mut(dest))) });
+        source.perform("Scope::get", offset, unsafe { Later::new(Get(Bytes::of_mut(dest))) });
     }
 
     /// Starts [`Remote::put_with_signal`].
@@ -147,12 +152,14 @@ impl<'scope> Scope<'scope, '_> {
             return dest.put_with_signal(offset, source, signal, change);
         };
         let signal = Some((signal.word().offset(), change.in_engine()));
+        let _call = inspect::enter("Scope::put_with_signal");
         // SAFETY: as in `put`.
-        unsafe { far.stream.put(far.pe, far.offset, Bytes::of(source), signal, Returns::Started) }
+        unsafe { far.start(Action::Put(Bytes::of(source), signal)) }
     }
 
     /// Starts [`RemoteCell::fetch_add`], whose result goes to `old`.
     #[inline]
+    #[track_caller]
     pub fn fetch_add<T: AtomicInteger>(
         &self,
         cell: RemoteCell<'scope, T>,
@@ -163,7 +170,7 @@ impl<'scope> Scope<'scope, '_> {
         let (add, old) =
             (Update::<T::AsInteger>::Add(bytemuck::cast(value)), std::slice::from_mut(old));
         // SAFETY: as in `put`.
-        cell.perform(unsafe { Later::new(Fetch(add, Bytes::of_mut(old))) });
+        cell.perform("Scope::fetch_add", unsafe { Later::new(Fetch(add, Bytes::of_mut(old))) });
     }
 }
 
@@ -177,7 +184,9 @@ impl<'scope> Scope<'scope, '_> {
     /// have arrived, when the request is.
     ///
     /// The scope waits for them. If they may never be triggered, [cancel](Plan::cancel) the plan first.
+    #[track_caller]
     pub fn start(&self, plan: &'scope Plan<'_>, runs: usize) -> Request<'scope> {
+        let _call = inspect::enter("Scope::start");
         let request = plan.start(runs);
         self.keep(&request);
         Request::new(Some(request), None, identity)
@@ -223,12 +232,16 @@ impl<'scope> Scope<'scope, '_> {
     }
 
     /// [`Team::barrier`]. It completes the puts that this PE has made so far.
+    #[track_caller]
     pub fn barrier(&self, team: &'scope Team<'_>) -> Request<'scope> {
+        let _call = inspect::enter_signed("Scope::barrier", "barrier");
         self.plain(team, order::sync(true))
     }
 
     /// [`Team::sync`].
+    #[track_caller]
     pub fn sync(&self, team: &'scope Team<'_>) -> Request<'scope> {
+        let _call = inspect::enter("Scope::sync");
         self.plain(team, order::sync(false))
     }
 
@@ -241,6 +254,7 @@ impl<'scope> Scope<'scope, '_> {
         source: impl Into<Slice<'scope, T>>,
         root: usize,
     ) -> Request<'scope> {
+        let _call = inspect::enter_on::<T>("Scope::broadcast");
         self.plain(team, order::broadcast(team, dest.into(), source.into(), root))
     }
 
@@ -252,6 +266,7 @@ impl<'scope> Scope<'scope, '_> {
         value: T,
         root: usize,
     ) -> Request<'scope, T> {
+        let _call = inspect::enter_on::<T>("Scope::broadcast_value");
         let (order, value) = order::broadcast_value(team, value, root);
         self.submit(team, order, Some(value), identity)
     }
@@ -264,16 +279,19 @@ impl<'scope> Scope<'scope, '_> {
         dest: impl Into<Slice<'scope, T>>,
         source: impl Into<Slice<'scope, T>>,
     ) -> Request<'scope> {
+        let _call = inspect::enter_on::<T>("Scope::fcollect");
         self.plain(team, order::fcollect(team, dest.into(), source.into()))
     }
 
     /// [`Team::collect`]. If `dest` is too short, the team's later nonblocking calls fail too.
+    #[track_caller]
     pub fn collect<T: Pod>(
         &self,
         team: &'scope Team<'_>,
         dest: impl Into<Slice<'scope, T>>,
         source: impl Into<Slice<'scope, T>>,
     ) -> Request<'scope, usize> {
+        let _call = inspect::enter_on::<T>("Scope::collect");
         let (order, bytes) = order::collect(dest.into(), source.into());
         self.submit(team, order, Some(bytes), |bytes| bytes / size_of::<T>())
     }
@@ -286,6 +304,7 @@ impl<'scope> Scope<'scope, '_> {
         dest: impl Into<Slice<'scope, T>>,
         source: impl Into<Slice<'scope, T>>,
     ) -> Request<'scope> {
+        let _call = inspect::enter_on::<T>("Scope::alltoall");
         self.alltoall_strided(team, dest, 1, source, 1)
     }
 
@@ -299,6 +318,7 @@ impl<'scope> Scope<'scope, '_> {
         source: impl Into<Slice<'scope, T>>,
         source_stride: usize,
     ) -> Request<'scope> {
+        let _call = inspect::enter_on::<T>("Scope::alltoall_strided");
         self.plain(
             team,
             order::alltoall(team, (dest.into(), dest_stride), (source.into(), source_stride)),
@@ -318,17 +338,20 @@ macro_rules! reductions {
                 source: impl Into<Slice<'scope, T>>,
                 operator: impl Fn(T, T) -> T + Send + Sync + 'scope,
             ) -> Request<'scope> {
+                let _call = inspect::enter_on::<T>(concat!("Scope::", stringify!($of_slices)));
                 let operator = order::operator(operator);
                 self.plain(team, order::reduce(dest.into(), source.into(), operator, Reach::$reach))
             }
 
             #[doc = concat!("[`Team::", stringify!($of_value), "`], as a [nonblocking collective](#collectives).")]
+            #[track_caller]
             pub fn $of_value<T: Pod>(
                 &self,
                 team: &'scope Team<'_>,
                 value: T,
                 operator: impl Fn(T, T) -> T + Send + Sync + 'scope,
             ) -> Request<'scope, T> {
+                let _call = inspect::enter_on::<T>(concat!("Scope::", stringify!($of_value)));
                 let (order, value) = order::reduce_value(value, order::operator(operator), Reach::$reach);
                 self.submit(team, order, Some(value), identity)
             }

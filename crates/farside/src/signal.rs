@@ -2,13 +2,15 @@
 
 use crate::block::{Block, LINE};
 use crate::error::{InRoutine, Result};
+use crate::inspect;
 use crate::panic::member;
 use farside_core::context::watch;
 use farside_core::engine::Engine;
 use farside_core::heap::Purpose;
 use farside_core::memory::region::Span;
 use farside_core::pe::Pe;
-use farside_core::sys::bytes::Write;
+use farside_core::process;
+use farside_core::sys::bytes::{Bytes, Write};
 use farside_core::transport::route::Route;
 use farside_core::transport::shm;
 use std::fmt;
@@ -78,8 +80,10 @@ impl<'j> Signal<'j> {
     }
 
     #[inline(always)]
-    pub(crate) fn send_to(&self, pe: Pe, change: SignalOp, route: Route) {
-        route.perform(change.in_engine(), self.word, pe);
+    #[track_caller]
+    pub(crate) fn send_to(&self, routine: &'static str, pe: Pe, change: SignalOp, route: Route) {
+        let target = self.word.direct(pe).ok_or_else(|| route.far(self.word.offset(), pe));
+        crate::place::perform(routine, change.in_engine(), target);
     }
 
     /// Changes the signal on `pe`, on the default context. It is not ordered after any put.
@@ -89,25 +93,40 @@ impl<'j> Signal<'j> {
     #[inline]
     #[track_caller]
     pub fn send(&self, change: SignalOp, pe: usize) {
-        self.send_to(member(self.word.world(), pe), change, self.engine.world.route());
+        self.send_to(
+            "Signal::send",
+            member(self.word.world(), pe),
+            change,
+            self.engine.world.route(),
+        );
     }
 
     /// The signal on this PE.
     #[inline]
+    #[track_caller]
     pub fn value(&self) -> u64 {
+        let _call =
+            inspect::enter_watching::<u64, 1>("Signal::value", || [self.word.local().readable()]);
         self.word.local().load()
     }
 
     /// Waits until the signal on this PE is at least `threshold`, and returns it.
     #[inline]
+    #[track_caller]
     pub fn wait_for(&self, threshold: u64) -> u64 {
+        let _call = inspect::enter("Signal::wait_for");
+        process::inspector()
+            .into_iter()
+            .for_each(|inspector| inspector.compare(">=", Bytes::of(&[threshold])));
         self.wait_until(|value| value >= threshold)
     }
 
     /// Waits until the signal on this PE satisfies `condition`, and returns the value that did.
     #[inline]
+    #[track_caller]
     pub fn wait_until(&self, condition: impl Fn(u64) -> bool) -> u64 {
         let word = self.word.local();
+        let _call = inspect::enter_watching::<u64, 1>("Signal::wait_until", || [word.readable()]);
         watch::wait_until(self.engine.waiter(), || word.load(), condition)
             .or_end_job("Signal::wait")
     }

@@ -77,10 +77,10 @@ impl<'a, T: Pod> Slice<'a, T> {
         self.on_pe(member(self.span.world(), pe), || self.engine.world.route())
     }
 
-    /// The elements on this PE, through the default context.
+    /// The elements on this PE. Puts and atomics on them take effect at once, as stores do.
     #[inline(always)]
     pub fn own(&self) -> Remote<'a, T> {
-        self.on_pe(self.span.owner(), || Route(None))
+        self.on_pe(self.span.owner(), || self.engine.world.own_route())
     }
 
     /// The elements at these indices.

@@ -2,6 +2,7 @@
 
 use crate::context::Context;
 use crate::error::{InRoutine, Result};
+use crate::inspect;
 use farside_core::engine::Engine;
 use farside_core::team;
 use farside_core::team::rounds::Member;
@@ -84,7 +85,9 @@ impl<'j> Team<'j> {
     ///
     /// # Errors
     /// If that names a rank twice or one that does not exist, or a PE would be in too many teams.
+    #[track_caller]
     pub fn split_strided(&self, start: usize, stride: isize, size: usize) -> Result<Option<Self>> {
+        let _call = inspect::enter("Team::split_strided");
         let team = self.core().split_strided(signed(start), stride, signed(size));
         Ok(team.in_routine("Team::split_strided")?.map(|team| self.split(team)))
     }
@@ -94,7 +97,9 @@ impl<'j> Team<'j> {
     ///
     /// # Errors
     /// If `width` is 0, or a PE would be in too many teams.
+    #[track_caller]
     pub fn split_2d(&self, width: usize) -> Result<(Self, Self)> {
+        let _call = inspect::enter("Team::split_2d");
         Ok(self
             .core()
             .split_2d(signed(width))
@@ -108,7 +113,9 @@ impl<'j> Team<'j> {
     /// # Errors
     /// If a member is in another collective call.
     #[inline]
+    #[track_caller]
     pub fn barrier(&self) -> Result<()> {
+        let _call = inspect::enter_signed("Team::barrier", "barrier");
         self.core().barrier().in_routine("Team::barrier")
     }
 
@@ -117,7 +124,9 @@ impl<'j> Team<'j> {
     /// # Errors
     /// If a member is in another collective call.
     #[inline]
+    #[track_caller]
     pub fn sync(&self) -> Result<()> {
+        let _call = inspect::enter("Team::sync");
         self.core().sync(Kind::Barrier).in_routine("Team::sync")
     }
 }

@@ -8,9 +8,18 @@ use clap::Parser;
 enum Command {
     /// Show what was found on this machine, and what a job would use
     Info,
+    /// Turn the logs that FARSIDE_TRACE has left into a timeline and a report; oshrun does this itself
+    Trace {
+        /// The directory of the logs
+        #[arg(value_name = "DIR")]
+        directory: std::path::PathBuf,
+    },
 }
 
 fn main() -> std::process::ExitCode {
-    let Command::Info = Command::parse();
-    farside_cli::finish("farside", farside_cli::info::main())
+    let outcome = match Command::parse() {
+        Command::Info => farside_cli::info::main(),
+        Command::Trace { directory } => farside_cli::trace::finish(&directory).map(|()| 0),
+    };
+    farside_cli::finish("farside", outcome)
 }

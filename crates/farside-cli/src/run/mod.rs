@@ -10,7 +10,7 @@ mod signals;
 mod sink;
 mod spawn;
 
-use crate::topology;
+use crate::{topology, trace};
 use anyhow::{Context, Result};
 use farside_core::sys::stdio::say;
 use options::{Binding, Options};
@@ -18,17 +18,36 @@ use std::io::ErrorKind;
 
 /// Runs the job that the command line describes, and returns its status.
 pub fn main() -> Result<u8> {
-    let options = Options::from_command_line();
+    let mut options = Options::from_command_line();
+    let directory = options.trace_directory();
+    if let Some(directory) = &directory {
+        options.set(farside_core::config::TRACE, trace::prepare(directory)?);
+    }
     if let Some(hosts) = hosts::named(&options)? {
+        for directory in directory.iter().map(|directory| directory.display()) {
+            say(format_args!(
+                "oshrun: after the job, gather the hosts' {directory} and run `farside trace` on it"
+            ));
+        }
         return hosts::hand_over(&options, &hosts);
     }
+    let status = run_here(&options)?;
+    match directory.map_or(Ok(()), |directory| trace::finish(&directory)) {
+        // The job's own failure matters more.
+        Err(error) if status != 0 => say(format_args!("oshrun: {error:#}")),
+        outcome => outcome?,
+    }
+    Ok(status)
+}
+
+fn run_here(options: &Options) -> Result<u8> {
     let size = options.pes as usize;
     let cpus = match options.bind_to {
         Binding::Core if size > 1 => topology::share_out(&topology::cores(), size),
         _ => None,
     };
     let signals = signals::Signals::catch().context("cannot catch signals")?;
-    let spawner = spawn::Spawner::new(&options, signals.original_mask())?;
+    let spawner = spawn::Spawner::new(options, signals.original_mask())?;
     let (mut processes, mut sockets, mut streams) = (Vec::new(), Vec::new(), Vec::new());
     let mut terminal = None;
     for pe in 0..size {

@@ -52,6 +52,18 @@ pub struct Options {
     #[arg(long, value_name = "SECONDS", value_parser = seconds)]
     network_timeout: Option<f64>,
 
+    /// End the job at the program's first mistake, such as a race or a deadlock, and explain it
+    #[arg(long)]
+    check: bool,
+
+    /// Act as the weakest network that the standard allows; a seed repeats the choices
+    #[arg(long, value_name = "SEED", num_args = 0..=1, require_equals = true, default_missing_value = "random", value_parser = seed)]
+    reorder: Option<String>,
+
+    /// Write a timeline for Perfetto and an HTML report in this directory
+    #[arg(long, value_name = "DIR")]
+    trace: Option<PathBuf>,
+
     /// Set a variable for the PEs, which also inherit all others
     #[arg(short = 'x', value_name = "NAME=VALUE")]
     pub variables: Vec<OsString>,
@@ -78,7 +90,26 @@ fn seconds(text: &str) -> Result<f64, &'static str> {
         .ok_or("it is not a number of seconds")
 }
 
+fn seed(text: &str) -> Result<String, &'static str> {
+    config::parse_reorder(text).map(|_| text.into()).ok_or("a seed is a whole number below 2^64")
+}
+
 impl Options {
+    /// Has the PEs see this value of a variable.
+    pub fn set(&mut self, variable: config::Variable, value: impl AsRef<OsStr>) {
+        self.variables
+            .push([variable.name.as_ref(), "=".as_ref(), value.as_ref()].into_iter().collect());
+    }
+
+    /// Where the PEs will write a trace, however that was asked for.
+    pub fn trace_directory(&self) -> Option<PathBuf> {
+        let assigned = self.assignments().filter(|(name, _)| *name == config::TRACE.name).last();
+        let variable = assigned
+            .map(|(_, value)| value.into())
+            .or_else(|| std::env::var_os(config::TRACE.name));
+        self.trace.clone().or(variable.filter(|path| !path.is_empty()).map(Into::into))
+    }
+
     /// The variables to set for the PEs.
     pub fn assignments(&self) -> impl Iterator<Item = (&OsStr, &OsStr)> {
         self.variables.iter().map(|variable| variable.as_bytes()).filter_map(|variable| {
@@ -98,14 +129,16 @@ impl Options {
         {
             options.command[0] = here.into();
         }
-        let settings = [
-            (config::VIRTUAL_NODES, options.virtual_nodes.map(f64::from)),
-            (config::NETWORK_TIMEOUT, options.network_timeout),
-        ];
-        let set = |(variable, value): (config::Variable, Option<f64>)| {
-            Some(format!("{}={}", variable.name, value?).into())
-        };
-        options.variables.extend(settings.into_iter().filter_map(set));
+        for (variable, value) in [
+            (config::VIRTUAL_NODES, options.virtual_nodes.map(|count| count.to_string())),
+            (config::NETWORK_TIMEOUT, options.network_timeout.map(|seconds| seconds.to_string())),
+            (config::CHECK, options.check.then(|| "on".into())),
+            (config::REORDER, options.reorder.clone()),
+        ] {
+            if let Some(value) = value {
+                options.set(variable, value);
+            }
+        }
         if options.pes as usize > MAX_PES && options.host.is_none() && options.hostfile.is_none() {
             let problem =
                 format!("-n {}: a job has 1 to {MAX_PES} PEs on one machine", options.pes);
@@ -118,7 +151,9 @@ impl Options {
 /// Rewrites `-np`, which has no place in clap's grammar, as `--np`, up to the program's name.
 fn respell(mut words: Vec<OsString>) -> Vec<OsString> {
     let command = Options::command();
-    let with_values = command.get_arguments().filter(|option| option.get_action().takes_values());
+    let with_values = command
+        .get_arguments()
+        .filter(|option| option.get_action().takes_values() && !option.is_require_equals_set());
     let spellings: Vec<String> = with_values
         .flat_map(|o| {
             [o.get_short().map(|s| format!("-{s}")), o.get_long().map(|l| format!("--{l}"))]

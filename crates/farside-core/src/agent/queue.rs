@@ -1,10 +1,12 @@
 //! A queue of orders for one machine, which carries them out one at a time, in order.
 
 use super::request::{Attended, Request};
-use super::task::{Attempt, Effort, Tally, Task, lock};
+use super::task::{Attempt, Effort, Tally, Task};
 use super::thread::Agent;
 use crate::error::{Error, Result};
 use crate::pe::Pe;
+use crate::site::Site;
+use crate::sys::lock;
 use crate::sys::stdio::say;
 use std::collections::VecDeque;
 use std::panic::{AssertUnwindSafe, catch_unwind};
@@ -125,7 +127,11 @@ impl<M: Machine> Queue<M> {
 
     /// The request of an order.
     pub fn request(self: &Arc<Self>, order: u64) -> Request {
-        Request { task: self.clone(), order }
+        Request {
+            task: self.clone(),
+            order,
+            site: self.agent.waiter.is_watched().then(Site::current).flatten(),
+        }
     }
 
     /// Whether an order is known to have ended well.

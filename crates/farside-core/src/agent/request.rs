@@ -3,6 +3,7 @@
 use super::task::{Attempt, Effort, Task};
 use super::thread::Agent;
 use crate::error::Error;
+use crate::site::Site;
 use crate::sys::waiter::{Awaited, Chores, Wait};
 use std::sync::Arc;
 
@@ -19,6 +20,8 @@ pub(super) trait Attended: Task {
 pub struct Request {
     pub(super) task: Arc<dyn Attended>,
     pub(super) order: u64,
+    /// Where the program started it, if the job is inspected.
+    pub site: Option<&'static Site>,
 }
 
 impl Request {
@@ -56,6 +59,7 @@ impl Request {
                     self.has_finished()
                         || self.task.advance(Effort::Full, self.order) == Attempt::Moved
                 };
+                self.site.into_iter().for_each(crate::inspect::await_request);
                 if let Err(error) =
                     self.task.agent().waiter.eventually(Awaited::Anyone, &mut is_over)
                 {

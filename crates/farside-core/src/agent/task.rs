@@ -1,9 +1,10 @@
 //! A queue, as the agent and requests see it.
 
 use crate::error::Error;
+use crate::sys::lock;
 use std::ops::Range;
 use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU64, Ordering::*};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex};
 
 /// How much a thread is willing to do for a queue.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -122,9 +123,4 @@ pub trait Task: Send + Sync {
     fn abort(&self, error: Error) -> u64;
     /// Whether its orders are collective calls, which peers count on.
     fn is_collective(&self) -> bool;
-}
-
-/// No lock here guards an invariant that a panic could break.
-pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }

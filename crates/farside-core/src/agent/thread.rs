@@ -6,10 +6,11 @@
 //! Waking a thread costs more than a small collective. So a queue stays listed for a while after its
 //! last order, and a start then wakes nobody: the thread looks in by itself, or a stuck peer nudges it.
 
-use super::task::{Attempt, Effort, Tally, Task, lock};
+use super::task::{Attempt, Effort, Tally, Task};
 use crate::error::{Error, Result, cannot};
 use crate::sys::cpus;
 use crate::sys::library::with_signals_blocked;
+use crate::sys::lock;
 use crate::sys::waiter::{Chores, Waiter};
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::*};
 use std::sync::{Arc, Mutex};

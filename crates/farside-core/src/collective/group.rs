@@ -2,19 +2,22 @@
 
 use crate::context::aligned;
 use crate::error::{Error, Result};
+use crate::inspect::{Inspector, Meeting, Share};
 use crate::memory::region::Span;
 use crate::memory::{Memory, Offset};
 use crate::pe::{Pe, Shape};
 use crate::schedule::Call;
 use crate::sys::atomic::{AtomicU64, Ordering::Relaxed};
-use crate::sys::bytes::Write;
+use crate::sys::bytes::{Bytes, Write};
+use crate::sys::digest;
+use crate::sys::reduce::{Elementwise, Reach};
 use crate::sys::waiter::Waiter;
-use crate::team::Team;
 use crate::team::counters::{self, COUNTERS};
 use crate::team::lane::Lane;
 use crate::team::order::Operands;
 use crate::team::rounds::{self, Member};
-use crate::team::tag::Tag;
+use crate::team::tag::{Kind, Tag};
+use crate::team::{Team, widen};
 use std::cell::RefCell;
 
 /// The words of `pSync` that an active set uses: the counters, and one to publish a count.
@@ -28,6 +31,7 @@ pub struct ActiveSet<'a> {
     waiter: &'a Waiter,
     /// What runs its call, if it spans nodes. `pSync` is then only a name.
     lane: Option<Box<RefCell<Lane>>>,
+    inspector: Option<&'a Inspector>,
 }
 
 impl<'a> ActiveSet<'a> {
@@ -38,7 +42,14 @@ impl<'a> ActiveSet<'a> {
         aligned("pSync", sync, 8)?;
         let sync = memory.span("pSync", sync, SYNC_WORDS * 8)?;
         let lane = world.passing_lane(shape, rank, sync.offset()).map(|lane| Box::new(lane.into()));
-        Ok(Self { shape, rank, sync, waiter, lane })
+        Ok(Self {
+            shape,
+            rank,
+            sync,
+            waiter,
+            lane,
+            inspector: world.inspector().map(|inspector| &**inspector),
+        })
     }
 
     fn word(&self, rank: usize, index: usize) -> &'a AtomicU64 {
@@ -47,6 +58,35 @@ impl<'a> ActiveSet<'a> {
 
     fn barrier(&self) -> Result<()> {
         counters::barrier(self.shape, self.rank, self.waiter, |rank, k| self.word(rank, k))
+    }
+
+    /// The least and the greatest of the members' words.
+    fn extremes(&self, word: u64) -> Result<[u64; 2]> {
+        let (group, tag, mut ends) = (Group::Set(self), Kind::Check.into(), [word; 2]);
+        if !group.spans_nodes() {
+            return group.with_words(tag, word, |of| {
+                Ok((0..group.size()).map(|rank| [of(rank); 2]).fold(ends, widen))
+            });
+        }
+        let (call, buffer) = (
+            Call::Reduce { len: 16, element: 16, reach: Reach::All },
+            Span::private(Bytes::of_mut(&mut ends)),
+        );
+        // SAFETY: any bytes make words.
+        let operator = &unsafe { Elementwise::new(widen) };
+        group.run(&Operands {
+            operator: Some(operator),
+            ..Operands::new(call, tag, Some(&buffer), &buffer.readable())
+        })?;
+        Ok(ends)
+    }
+
+    #[inline(never)]
+    fn meet(&self, inspector: &Inspector, tag: Tag, share: Share) -> Result<()> {
+        let Self { shape, rank, .. } = *self;
+        let name = digest((shape, self.sync.offset()));
+        let meeting = Meeting { shape, rank, name, number: inspector.count_call(name) };
+        inspector.meet(meeting, tag, share, &|word| self.extremes(word))
     }
 }
 
@@ -77,6 +117,17 @@ impl<'a> Group<'a> {
         match self {
             Self::Team(team) | Self::Strict(team) => team.spans_nodes(),
             Self::Set(set) => set.lane.is_some(),
+        }
+    }
+
+    /// Shows a call to the job's inspector, if it has one.
+    #[inline(always)]
+    pub(super) fn meet<'s>(self, tag: Tag, share: impl FnOnce() -> Share<'s>) -> Result<()> {
+        match self {
+            Self::Team(team) | Self::Strict(team) => team.meet(tag, share),
+            Self::Set(set) => {
+                set.inspector.map_or(Ok(()), |inspector| set.meet(inspector, tag, share()))
+            }
         }
     }
 
@@ -135,10 +186,14 @@ impl<'a> Group<'a> {
 
     /// Returns once every member has entered. Their earlier writes are then visible.
     pub fn sync(self, tag: impl Into<Tag>) -> Result<()> {
+        let tag = tag.into();
+        if let Self::Set(_) = self {
+            self.meet(tag, Share::default)?;
+        }
         match self {
             Self::Team(team) | Self::Strict(team) => team.sync(tag),
             Self::Set(set) if set.lane.is_some() => {
-                self.run(&Operands::new(Call::Sync, tag.into(), None, &set.sync.readable()))
+                self.run(&Operands::new(Call::Sync, tag, None, &set.sync.readable()))
             }
             Self::Set(set) => set.barrier(),
         }

@@ -2,6 +2,7 @@
 
 use super::Group;
 use crate::error::{Error, Result};
+use crate::inspect::Share;
 use crate::memory::Offset;
 use crate::memory::region::Span;
 use crate::schedule::Call;
@@ -35,6 +36,10 @@ pub fn broadcast(
     let root = root as usize;
     let tag = Tag::new(Kind::Broadcast, len).from_root(root);
     let tag = group.tag(tag, dest.map_or(LOCAL, |dest| dest.offset()), source.offset());
+    group.meet(tag, || {
+        let source = (root == group.rank()).then(|| source.local());
+        Share { source, dest: dest.map(|dest| dest.local()), sent: source.map_or(0, Bytes::len) }
+    })?;
     if group.spans_nodes() {
         return group.run(&Operands::new(
             Call::Broadcast { len, root },
@@ -58,6 +63,10 @@ pub fn broadcast_private<const N: usize>(
     root: usize,
 ) -> Result<()> {
     let tag = Tag::new(Kind::Broadcast, value.len()).from_root(root);
+    team.meet(tag, || Share {
+        sent: if root == team.rank() { value.len() } else { 0 },
+        ..Share::default()
+    })?;
     if team.spans_nodes() {
         let (call, value) = (Call::Broadcast { len: value.len(), root }, Span::private(value));
         return team.run(&Operands::new(call, tag, Some(&value), &value.readable()));
@@ -123,6 +132,7 @@ fn broadcast_bytes(
 pub fn fcollect(group: Group, dest: Span<Write>, source: Bytes<Read>) -> Result<()> {
     let (len, tag) =
         (source.len(), group.tag(Tag::new(Kind::Fcollect, source.len()), dest.offset(), LOCAL));
+    group.meet(tag, || Share { source: Some(source), dest: Some(dest.local()), sent: len })?;
     if group.spans_nodes() {
         return group.run(&Operands::new(
             Call::Fcollect { len },
@@ -138,6 +148,7 @@ pub fn fcollect(group: Group, dest: Span<Write>, source: Bytes<Read>) -> Result<
 /// Like [`fcollect`], for any lengths. Returns the total, which `dest` must have room for.
 pub fn collect(group: Group, dest: Span<Write>, source: Bytes<Read>) -> Result<usize> {
     let tag = group.tag(Kind::Collect.into(), dest.offset(), LOCAL);
+    group.meet(tag, || Share { source: Some(source), dest: None, sent: source.len() })?;
     if group.spans_nodes() {
         let (call, source, mut total) =
             (Call::Collect { len: source.len() }, Span::private(source), [0]);
@@ -169,6 +180,7 @@ fn spread(group: Group, dest: Span<Write>, offset: usize, source: Bytes<Read>) {
 pub fn alltoall(group: Group, dest: Span<Write>, source: Bytes<Read>) -> Result<()> {
     let len = source.len() / group.size();
     let tag = group.tag(Tag::new(Kind::Alltoall, len), dest.offset(), LOCAL);
+    group.meet(tag, || Share { source: Some(source), dest: Some(dest.local()), sent: len })?;
     if group.spans_nodes() {
         return group.run(&Operands::new(
             Call::Alltoall { len },
@@ -193,6 +205,7 @@ pub fn alltoall_strided(
     element: usize,
 ) -> Result<()> {
     let tag = group.tag(Tag::new(Kind::Alltoall, count * element), dest.offset(), LOCAL);
+    group.meet(tag, || Share { sent: count * element, ..Share::default() })?;
     if group.spans_nodes() {
         let (call, source) = (Call::Alltoall { len: count * element }, Span::private(source));
         let spacing = Some(Spacing { dest: dest_stride, source: source_stride, element });

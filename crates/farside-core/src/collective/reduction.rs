@@ -5,6 +5,7 @@
 
 use super::Group;
 use crate::error::Result;
+use crate::inspect::Share;
 use crate::memory::region::Span;
 use crate::schedule::{Call, share};
 use crate::sys::bytes::{Bytes, Read, Write};
@@ -27,6 +28,11 @@ pub fn reduce(
     reach: Reach,
 ) -> Result<()> {
     let tag = group.tag(Tag::of_reduction(reach, source.len()), dest.offset(), source.offset());
+    group.meet(tag, || Share {
+        source: Some(source.local()),
+        dest: Some(dest.local()),
+        sent: 0,
+    })?;
     if group.spans_nodes() {
         return by_schedule(group, tag, dest, source, fold, reach);
     }
@@ -47,6 +53,7 @@ pub fn reduce_private<const N: usize>(
     reach: Reach,
 ) -> Result<()> {
     let tag = Tag::of_reduction(reach, value.len());
+    team.meet(tag, Share::default)?;
     if team.spans_nodes() {
         return by_schedule(
             Group::Team(team),

@@ -10,9 +10,9 @@ use crate::memory::Memory;
 use crate::memory::region::Span;
 use crate::pe::{Pe, Shape};
 use crate::sys::bytes::{Bytes, Read};
-use crate::transport::net::Returns;
 use crate::transport::route::{Route, Routed};
 use crate::transport::shm::{Operation, Put, Signal};
+use crate::transport::stream::{Action, Returns};
 
 /// A stream of operations on the PEs of one team.
 #[derive(Clone, Copy)]
@@ -62,10 +62,15 @@ impl<'a> Context<'a> {
     ) -> Result<()> {
         let (pe, dest, word) =
             (self.pe(rank)?, self.target(&Put(source), dest)?, self.target(&signal, word)?);
-        match self.route.0.filter(|_| word.near(pe).is_none()) {
+        match self.route.0.filter(|_| word.direct(pe).is_none()) {
             // SAFETY: the caller's promise.
             Some(stream) => unsafe {
-                stream.put(pe, dest.offset(), source, Some((word.offset(), signal)), returns)
+                stream.carry(
+                    pe,
+                    dest.offset(),
+                    Action::Put(source, Some((word.offset(), signal))),
+                    returns,
+                )
             },
             None => self.route.put_signal(dest, source, word, signal, pe),
         }

@@ -25,6 +25,11 @@ pub enum Comparison {
 }
 
 impl Comparison {
+    /// Its operator.
+    pub fn symbol(self) -> &'static str {
+        ["", "<", "==", "<=", ">", "!=", ">="][self as usize]
+    }
+
     /// Whether `word` compares so with `value`. The variant's bits are the outcomes that it accepts.
     #[inline(always)]
     pub fn holds<T: Ord>(self, word: T, value: T) -> bool {

@@ -3,6 +3,7 @@
 //! Invariant: every PE's allocator has seen the same calls. Each call first compares the PEs'
 //! requests, and changes nothing unless they are equal and memory can back the block on all of them.
 
+mod quarantine;
 mod request;
 
 pub use request::Purpose;
@@ -19,6 +20,7 @@ use crate::sys::mapping::HUGE_PAGE;
 use crate::team::Team;
 
 use crate::team::tag::{Kind, Tag};
+use quarantine::Quarantine;
 use request::Request;
 use std::collections::BTreeSet;
 use std::ops::Range;
@@ -62,6 +64,7 @@ pub struct Ledger {
     machine_pes: usize,
     allocator: Allocator,
     backing: Backing,
+    quarantine: Quarantine,
 }
 
 impl Ledger {
@@ -72,6 +75,7 @@ impl Ledger {
             machine_pes,
             allocator: Allocator::new(layout.capacity),
             backing: Backing::new(keeps_pages),
+            quarantine: Quarantine::default(),
         }
     }
 }
@@ -107,8 +111,9 @@ impl Heap<'_> {
         }
         let (request, zeroed) =
             (Request::allocate(purpose, size, align), purpose != Purpose::Bytes);
-        let block = self.claim(request, size, self.find(size.max(1), align), zeroed)?;
-        self.ledger.allocator.take(block.clone());
+        let block = self.find(size.max(1), align);
+        let block = self.claim(request, size, block, zeroed)?;
+        self.take(block.clone(), size);
         Ok(self.region().start() + block.start)
     }
 
@@ -117,9 +122,11 @@ impl Heap<'_> {
     pub fn resize(&mut self, address: usize, size: usize) -> Result<usize> {
         let old = self.block(address)?;
         let request = Request::resize(old.start, size);
-        let in_place = self.ledger.allocator.find_in_place(old.clone(), size);
-        let new =
-            self.claim(request, size, in_place.or_else(|| self.find(size, GRANULE)), false)?;
+        let in_place =
+            self.ledger.allocator.find_in_place(old.clone(), size.saturating_add(self.red_zone()));
+        let in_place = in_place.or((size <= old.len()).then(|| old.clone()));
+        let new = in_place.or_else(|| self.find(size, GRANULE));
+        let new = self.claim(request, size, new, false)?;
         let moved_to = self.region().start() + new.start;
         let mut unused = new.end..old.end;
         if moved_to != address {
@@ -127,8 +134,12 @@ impl Heap<'_> {
             to.copy_from(self.region().span::<Read>(address, old.len()).local());
             unused = old.clone();
         }
-        self.ledger.allocator.give_back(old);
-        self.ledger.allocator.take(new);
+        if moved_to == address {
+            self.ledger.allocator.give_back(old);
+        } else {
+            self.give_back(old);
+        }
+        self.take(new, size);
         self.trim(unused);
         self.world.sync(Kind::Heap)?;
         Ok(moved_to)
@@ -139,7 +150,7 @@ impl Heap<'_> {
         let block = self.block(address)?;
         self.world.quiet_all();
         Request::free(block.start).agree(self.world, u64::MAX)?;
-        self.ledger.allocator.give_back(block.clone());
+        self.give_back(block.clone());
         self.trim(block);
         Ok(())
     }
@@ -166,7 +177,9 @@ impl Heap<'_> {
     pub(crate) fn clear(&mut self) {
         self.ledger.backing.trim(self.memory.heap(), 0..usize::MAX);
         self.ledger.allocator = Allocator::new(self.ledger.layout.capacity);
+        self.ledger.quarantine = Quarantine::default();
         self.released.addresses().clear();
+        self.memory.objects().into_iter().for_each(|objects| objects.clear());
     }
 
     fn region(&self) -> &Region {
@@ -175,10 +188,47 @@ impl Heap<'_> {
 
     fn block(&self, address: usize) -> Result<Range<usize>> {
         let offset = address.wrapping_sub(self.region().start());
+        if let Some(objects) =
+            self.memory.objects().filter(|_| self.ledger.quarantine.holds(offset))
+        {
+            objects.in_block("the pointer", address, 1);
+        }
         self.ledger.allocator.block(offset).ok_or(Error::NotAllocated(address))
     }
 
-    fn find(&self, size: usize, align: usize) -> Option<Range<usize>> {
+    /// The unused bytes after each block, which let the checker tell an overrun from the next block.
+    fn red_zone(&self) -> usize {
+        self.memory.objects().map_or(0, |_| quarantine::RED_ZONE)
+    }
+
+    fn take(&mut self, block: Range<usize>, size: usize) {
+        if let Some(objects) = self.memory.objects() {
+            objects.allocated(self.region().start() + block.start, size.max(1), block.len());
+        }
+        self.ledger.allocator.take(block);
+    }
+
+    fn give_back(&mut self, block: Range<usize>) {
+        let Ledger { allocator, quarantine, .. } = &mut *self.ledger;
+        match self.memory.objects() {
+            Some(objects) => {
+                objects.freed(self.memory.heap().start() + block.start);
+                quarantine.admit(block, allocator);
+            }
+            None => _ = allocator.give_back(block),
+        }
+    }
+
+    /// The checker's padding and quarantine give way to a block that would not fit otherwise.
+    fn find(&mut self, size: usize, align: usize) -> Option<Range<usize>> {
+        self.fit(size.saturating_add(self.red_zone()), align).or_else(|| {
+            let Ledger { allocator, quarantine, .. } = &mut *self.ledger;
+            quarantine.empty(allocator);
+            self.fit(size, align)
+        })
+    }
+
+    fn fit(&self, size: usize, align: usize) -> Option<Range<usize>> {
         let allocator = &self.ledger.allocator;
         let on_a_line =
             || allocator.find(size, align.max(CACHE_LINE)).filter(|_| size >= CACHE_LINE);

@@ -109,7 +109,9 @@ impl Request {
             let theirs = Self([kind, size, other]);
             if theirs != self {
                 let (mine, theirs) = (self.describe(), theirs.describe());
-                return Err(Error::UnequalRequests { mine, peer: Pe(pe as usize), theirs });
+                let error = Error::UnequalRequests { mine, peer: Pe(pe as usize), theirs };
+                world.inspector().into_iter().for_each(|inspector| inspector.object_to(&error));
+                return Err(error);
             }
         }
         Ok(all[8])

@@ -3,19 +3,23 @@
 pub mod allocator;
 pub mod backing;
 pub mod map;
+pub mod objects;
 pub mod region;
 pub mod statics;
 
 pub use region::Offset;
 
 use crate::error::{Error, Result, cannot};
+use crate::pe::{Home, Pe};
 use crate::sys::bytes::{Access, Bytes, Read, Write};
 use crate::sys::executable::is_on_stack;
 use map::{AddressMap, Column};
+use objects::Objects;
 use region::{Region, Span};
 use statics::Statics;
 use std::ops::Range;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::sync::{Arc, OnceLock};
 
 /// The symmetric regions, as one PE sees them.
 pub struct Memory {
@@ -25,14 +29,38 @@ pub struct Memory {
     heap_extent: AtomicUsize,
     /// `None` if the PEs run different programs.
     statics: Option<Statics>,
+    /// `None` unless accesses are checked against the program's own objects.
+    objects: Option<Objects>,
+}
+
+/// A PE's memory, for what is made before it is.
+#[derive(Clone, Default)]
+pub struct LateMemory(Arc<OnceLock<Arc<Memory>>>);
+
+impl LateMemory {
+    /// Supplies it.
+    pub fn set(&self, memory: &Arc<Memory>) {
+        self.0.get_or_init(|| memory.clone());
+    }
+
+    /// Whether it has been supplied.
+    pub fn is_set(&self) -> bool {
+        self.0.get().is_some()
+    }
+
+    /// The memory, which is there by the time that anything has an offset in it.
+    #[inline]
+    pub fn get(&self) -> &Memory {
+        self.0.get().expect("the engine has started")
+    }
 }
 
 impl Memory {
     /// Takes over the regions.
-    pub fn new(heap: Region, statics: Option<Statics>) -> Self {
+    pub fn new(heap: Region, statics: Option<Statics>, objects: Option<Objects>) -> Self {
         // Reading a page allocates it, and tools such as Valgrind read all that they can.
         let _ = heap.open(0);
-        Self { heap, heap_extent: AtomicUsize::new(0), statics }
+        Self { heap, heap_extent: AtomicUsize::new(0), statics, objects }
     }
 
     /// The symmetric heap.
@@ -43,6 +71,17 @@ impl Memory {
     /// The program's static data.
     pub fn statics(&self) -> Option<&Statics> {
         self.statics.as_ref()
+    }
+
+    /// This PE and its node.
+    pub fn home(&self) -> Home {
+        self.heap.home()
+    }
+
+    /// The program's objects, if the job is checked.
+    #[inline]
+    pub fn objects(&self) -> Option<&Objects> {
+        self.objects.as_ref()
     }
 
     /// One thread at a time calls it.
@@ -63,6 +102,9 @@ impl Memory {
 
     /// Brings a fast path's map up to date.
     pub fn describe(&self, map: &AddressMap) {
+        if !self.home().is_direct(self.home().me()) {
+            return;
+        }
         map.set(Column::Heap, &self.heap, self.heap_addresses());
         if let Some(statics) = &self.statics
             && let Some(addresses) = statics.shared().next()
@@ -82,10 +124,15 @@ impl Memory {
         len: usize,
     ) -> Result<Span<'_, A>> {
         let heap = self.heap_addresses();
-        if heap.contains(&address) && len <= heap.end - address {
+        if heap.contains(&address) && len <= heap.end - address && self.objects.is_none() {
             return Ok(self.heap.span(address, len));
         }
         self.span_elsewhere(argument, address, len)
+    }
+
+    /// The symmetric byte at `address`, whether or not an object holds it.
+    pub fn byte(&self, address: usize) -> Option<Span<'_, Read>> {
+        self.span_in_region("", address, 1).ok()
     }
 
     #[inline(never)]
@@ -95,8 +142,60 @@ impl Memory {
         address: usize,
         len: usize,
     ) -> Result<Span<'_, A>> {
+        if len > 0 {
+            self.object_end(argument, address, len);
+        }
+        self.span_in_region(argument, address, len)
+    }
+
+    /// In a checked job, ends it unless these bytes are in one object, and gives that object's end.
+    #[inline]
+    fn object_end(&self, argument: &str, address: usize, len: usize) -> Option<usize> {
+        let objects = self.objects.as_ref()?;
+        match self.heap.own().contains(&address) {
+            true => Some(objects.in_block(argument, address, len)),
+            false => objects.in_variable(argument, address, len),
+        }
+    }
+
+    /// The same, for bytes at an offset.
+    pub fn check_bounds(&self, argument: &str, offset: Offset, len: usize) {
+        if len > 0 {
+            self.object_end(argument, self.twin(offset, 1).local().start().addr(), len);
+        }
+    }
+
+    /// The object at an offset that came from a span of this memory.
+    #[inline]
+    pub fn twin(&self, offset: Offset, len: usize) -> Span<'_, Write> {
+        match (offset.0.checked_sub(Offset::STATICS.0), &self.statics) {
+            (Some(skip), Some(statics)) => {
+                statics.region().span(statics.region().start() + skip as usize, len)
+            }
+            _ => self.heap.span(self.heap.start() + offset.0 as usize, len),
+        }
+    }
+
+    /// Whose symmetric bytes are at an address of this process, and which.
+    #[inline]
+    pub fn locate(&self, address: usize, len: usize) -> Option<(Pe, Offset)> {
+        self.heap
+            .locate(address, len)
+            .or_else(|| self.statics.as_ref()?.region().locate(address, len))
+    }
+
+    fn span_in_region<A: Access>(
+        &self,
+        argument: &'static str,
+        address: usize,
+        len: usize,
+    ) -> Result<Span<'_, A>> {
         if len == 0 {
             return Ok(self.heap.span(self.heap.start(), 0));
+        }
+        let heap = self.heap_addresses();
+        if heap.contains(&address) && len <= heap.end - address {
+            return Ok(self.heap.span(address, len));
         }
         let past = |region| Error::PastTheEnd { argument, address, bytes: len, region };
         let mut place = "is in neither the symmetric heap nor the executable's static data";
@@ -112,7 +211,7 @@ impl Memory {
                 None => {}
             }
         }
-        if self.heap_addresses().contains(&address) {
+        if heap.contains(&address) {
             return Err(past("the symmetric heap"));
         } else if address == 0 {
             place = "is null, as after a failed allocation";
@@ -152,6 +251,7 @@ impl Memory {
         let mut regions =
             self.statics.iter().flat_map(Statics::shared).chain([self.heap_addresses()]);
         let end = regions.find(|region| region.contains(&address)).map(|region| region.end);
+        let end = end.map(|end| self.object_end(argument, address, 0).unwrap_or(end));
         // Any address will do for no bytes, and null is the usual one.
         self.span(argument, address, end.map_or(usize::from(address != 0), |end| end - address))
     }
@@ -164,8 +264,10 @@ impl Memory {
         len: usize,
     ) -> Result<Bytes<'_, Read>> {
         match self.through_pointer(address, len) {
-            Some(bytes) => Ok(bytes),
-            None => Ok(self.span(argument, address, len)?.local()),
+            Some(bytes) if self.objects.is_none() || !self.heap.own().contains(&address) => {
+                Ok(bytes)
+            }
+            _ => Ok(self.span(argument, address, len)?.local()),
         }
     }
 

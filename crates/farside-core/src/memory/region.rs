@@ -154,6 +154,20 @@ impl Region {
             .then(|| view.part(offset, len).readable())
     }
 
+    /// The PE whose part holds `len` bytes at an address of this process, and where in that part.
+    #[inline]
+    pub(super) fn locate(&self, address: usize, len: usize) -> Option<(Pe, Offset)> {
+        let (index, skip) = match address.wrapping_sub(self.view.start()) {
+            _ if self.own().contains(&address) => (self.home.index(), address - self.start),
+            skip if skip < self.home.node().size() * self.stride => {
+                (skip / self.stride, skip % self.stride)
+            }
+            _ => return None,
+        };
+        (len <= self.stride - skip)
+            .then(|| (self.home.node().pe(index), Offset(self.first_offset.0 + skip as u64)))
+    }
+
     /// An object that is the same on every PE, so that this PE's copy serves for all.
     pub(super) fn span_of_constant<A: Access>(&self, address: usize, len: usize) -> Span<'_, A> {
         assert!(!A::WRITES);
@@ -262,12 +276,28 @@ impl<'a, A: Access> Span<'a, A> {
     /// The object on `pe`, if that is on this node.
     #[inline(always)]
     pub fn near(&self, pe: Pe) -> Option<Bytes<'a, A>> {
-        let index = self.home.index_of(pe)?;
-        Some(self.at(if pe == self.home.me() {
+        self.home.has(pe).then(|| self.twin(pe))
+    }
+
+    /// The same, if the program's operations on it need no stream.
+    #[inline(always)]
+    pub fn direct(&self, pe: Pe) -> Option<Bytes<'a, A>> {
+        self.home.is_direct(pe).then(|| self.twin(pe))
+    }
+
+    /// Whether it is the same bytes whatever PE is named.
+    #[inline]
+    pub fn is_private(&self) -> bool {
+        self.stride == 0
+    }
+
+    #[inline(always)]
+    fn twin(&self, pe: Pe) -> Bytes<'a, A> {
+        self.at(if pe == self.home.me() {
             self.local
         } else {
-            self.first + index * self.stride
-        }))
+            self.first + self.home.place_of(pe) * self.stride
+        })
     }
 
     /// The object on a PE that is known to be on this node.

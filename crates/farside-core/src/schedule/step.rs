@@ -18,6 +18,17 @@ pub enum Call {
     Alltoall { len: usize },
 }
 
+impl Call {
+    /// The bytes that each other member gets from the member of `rank`. A reduction has no such figure.
+    pub fn sent_by(self, rank: usize) -> usize {
+        match self {
+            Self::Broadcast { len, root } if rank == root => len,
+            Self::Fcollect { len } | Self::Collect { len } | Self::Alltoall { len } => len,
+            _ => 0,
+        }
+    }
+}
+
 /// A member's private scratch space. It is all the state that a running call has.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Register {

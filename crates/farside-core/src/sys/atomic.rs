@@ -11,7 +11,7 @@ pub use atomic::{AtomicU32, AtomicU64, Ordering, fence};
 ///
 /// # Safety
 /// `Atomic` has the size of `Self`, that size as its alignment, and no invalid bit pattern.
-pub unsafe trait Scalar: bytemuck::Pod + Send + Sync {
+pub unsafe trait Scalar: bytemuck::Pod + Send + Sync + std::fmt::Debug {
     /// The atomic type that overlays it.
     type Atomic: Sync;
     /// Reads the word.

@@ -6,6 +6,8 @@ use std::ops::Range;
 /// The executable's pages. Shared libraries are not included.
 #[derive(Default)]
 pub struct Segments {
+    /// What the loader has added to the addresses in the file.
+    pub base: usize,
     /// Pages that the program can write, ascending.
     pub writable: Vec<Writable>,
     /// Constants, code, and what the loader has protected after relocating it.
@@ -48,7 +50,7 @@ fn classify(base: usize, headers: &[libc::Elf64_Phdr]) -> Segments {
         start..start + header.p_memsz as usize
     };
     let relro = headers.iter().find(|h| h.p_type == libc::PT_GNU_RELRO).map_or(0..0, addresses);
-    let mut segments = Segments { writable: Vec::new(), constant: vec![relro.clone()] };
+    let mut segments = Segments { base, writable: Vec::new(), constant: vec![relro.clone()] };
     for header in headers.iter().filter(|header| header.p_type == libc::PT_LOAD) {
         let range = addresses(header);
         if header.p_flags & libc::PF_W == 0 {

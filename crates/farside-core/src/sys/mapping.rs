@@ -12,6 +12,16 @@ const READ_WRITE: c_int = libc::PROT_READ | libc::PROT_WRITE;
 /// The bytes in a huge page, where pages are 4 KiB.
 pub const HUGE_PAGE: usize = 2 << 20;
 
+/// Whether all these bytes are still in the address space.
+pub fn is_mapped(bytes: Bytes<super::bytes::Read>) -> bool {
+    let lead = bytes.start().addr() % page_size();
+    // SAFETY: with this flag the call only looks the pages up.
+    unsafe {
+        libc::msync(bytes.start().wrapping_sub(lead).cast(), lead + bytes.len(), libc::MS_ASYNC)
+            == 0
+    }
+}
+
 /// The bytes in a page.
 pub fn page_size() -> usize {
     // SAFETY: the call has no preconditions.

@@ -18,5 +18,22 @@ pub mod reduce;
 pub mod roster;
 pub mod stdio;
 pub mod strided;
+pub mod symbols;
+pub mod threads;
 pub mod ucx;
+pub mod vault;
 pub mod waiter;
+
+use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher, Hash};
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
+/// No lock of the engine guards an invariant that a panic could break.
+#[inline]
+pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+/// A hash that is the same on every PE.
+pub fn digest(value: impl Hash) -> u64 {
+    BuildHasherDefault::<DefaultHasher>::default().hash_one(value)
+}

@@ -61,10 +61,5 @@ impl Patrol {
 
 /// Whether the program has a second thread, which might yet write what this one waits for.
 fn has_other_threads() -> bool {
-    let is_the_programs = |task: &std::fs::DirEntry| {
-        let name = std::fs::read_to_string(task.path().join("comm")).unwrap_or_default();
-        !name.starts_with("farside-")
-    };
-    std::fs::read_dir("/proc/self/task")
-        .is_ok_and(|tasks| tasks.flatten().filter(is_the_programs).nth(1).is_some())
+    super::threads::all().filter(|thread| !thread.is_ours).nth(1).is_some()
 }

@@ -53,6 +53,28 @@ pub trait Chores: Send + Sync {
     }
 }
 
+/// What hears of every wait, while the job is inspected.
+pub trait Onlooker: Send + Sync {
+    /// This thread's wait is long, and has failed once more. `moves` counts background work.
+    fn look(&self, moves: u64);
+    /// It is over, after this `time`.
+    fn waited(&self, time: Duration);
+    /// This thread's test has failed.
+    fn failed_test(&self);
+}
+
+thread_local! {
+    /// A chore may wait for the network, and chores must not nest without end.
+    static IS_IN_CHORE: Cell<bool> = const { Cell::new(false) };
+}
+
+/// Runs `work`, whose waits do none of the agent's chores.
+pub fn without_chores<T>(work: impl FnOnce() -> T) -> T {
+    let (before, outcome) = (IS_IN_CHORE.replace(true), work());
+    IS_IN_CHORE.set(before);
+    outcome
+}
+
 /// Some microseconds: enough to cover a peer that is running.
 const SPINS: u32 = 512;
 /// Enough to cover a peer that is in step, and so to keep chores out of the usual wait.
@@ -72,13 +94,22 @@ pub struct Waiter {
     /// The agent's, which `has_chores` is about, and the network's.
     chores: OnceLock<Weak<dyn Chores>>,
     network: OnceLock<Arc<dyn Chores>>,
+    onlooker: Option<Arc<dyn Onlooker>>,
 }
 
 impl Waiter {
     /// A waiter that assumes the node is crowded until [`Self::count_cpus`].
-    pub fn new(roster: Roster) -> Self {
+    pub fn new(roster: Roster, onlooker: Option<Arc<dyn Onlooker>>) -> Self {
         let (spins, has_chores, chores, network) = Default::default();
-        Self { roster, crowded: AtomicBool::new(true), spins, has_chores, chores, network }
+        Self {
+            roster,
+            crowded: AtomicBool::new(true),
+            spins,
+            has_chores,
+            chores,
+            network,
+            onlooker,
+        }
     }
 
     /// The node's PEs.
@@ -123,7 +154,7 @@ impl Waiter {
     pub fn set_has_chores(&self, has_chores: bool) {
         let spins =
             if has_chores || self.network.get().is_some() { SPINS_BEFORE_CHORES } else { SPINS };
-        let spins = if self.is_crowded() { 0 } else { spins };
+        let spins = if self.is_crowded() || self.onlooker.is_some() { 0 } else { spins };
         // A needless store would take the line from every thread that waits.
         if (self.spins.load(Relaxed), self.has_chores.load(Relaxed)) != (spins, has_chores) {
             self.spins.store(spins, Relaxed);
@@ -138,15 +169,19 @@ impl Waiter {
     }
 
     fn attempt_chores(&self) -> bool {
-        // A chore may wait for the network, and chores must not nest without end.
-        thread_local!(static IS_IN_ONE: Cell<bool> = const { Cell::new(false) });
         let mut has_moved = self.network.get().is_some_and(|network| network.attempt());
-        if self.has_chores.load(Relaxed) && !IS_IN_ONE.replace(true) {
+        if self.has_chores.load(Relaxed) && !IS_IN_CHORE.replace(true) {
             has_moved |=
                 self.chores.get().and_then(Weak::upgrade).is_some_and(|chores| chores.attempt());
-            IS_IN_ONE.set(false);
+            IS_IN_CHORE.set(false);
         }
         has_moved
+    }
+
+    /// Whether it has an onlooker.
+    #[inline]
+    pub fn is_watched(&self) -> bool {
+        self.onlooker.is_some()
     }
 
     /// Whether the node has more PEs than CPUs.
@@ -167,6 +202,7 @@ impl Waiter {
         if passed {
             return Ok(());
         }
+        self.onlooker.iter().for_each(|onlooker| onlooker.failed_test());
         if !self.do_chores() && self.is_crowded() {
             std::thread::yield_now();
         }
@@ -193,8 +229,11 @@ impl Waiter {
 
     fn look(&self, patrol: &mut Patrol, awaited: Awaited) -> Result<()> {
         let peer = if let Awaited::Peer(pe) = awaited { Some(pe) } else { None };
-        let moves = self.chores.get().and_then(Weak::upgrade).map_or(0, |chores| chores.moves());
-        patrol.look(&self.roster, peer, moves)
+        patrol.look(&self.roster, peer, self.moves())
+    }
+
+    fn moves(&self) -> u64 {
+        self.chores.get().and_then(Weak::upgrade).map_or(0, |chores| chores.moves())
     }
 
     /// Waiters hold consecutive tickets, so each gets a bell to itself.
@@ -231,33 +270,17 @@ impl Waiter {
             }
             if patrol.is_due() {
                 self.look(&mut patrol, awaited)?;
+                self.onlooker.iter().for_each(|onlooker| onlooker.look(self.moves()));
             }
         }
     }
-}
 
-impl Wait for Waiter {
-    #[inline(always)]
-    fn soon(&self, mut ready: impl FnMut() -> bool) -> bool {
-        if ready() {
-            return true;
-        }
-        // Looking without a pause is slower: it takes the line back while the writer is getting it.
-        for _ in 0..self.spins.load(Relaxed) {
-            std::hint::spin_loop();
-            if ready() {
-                return true;
-            }
-        }
-        false
-    }
-
-    #[inline(never)]
-    fn eventually(&self, awaited: Awaited, ready: &mut dyn FnMut() -> bool) -> Result<()> {
+    fn persist(&self, awaited: Awaited, ready: &mut dyn FnMut() -> bool) -> Result<()> {
         let mut start = None;
         let limit = if self.is_crowded() { YIELD_CROWDED } else { YIELD_ALONE };
         // The spins that were cut short for the chores' sake come now, with chores in between.
-        let spins = if self.may_have_chores() && !self.is_crowded() { SPINS / 2 } else { 0 };
+        let is_cut_short = self.may_have_chores() || self.onlooker.is_some();
+        let spins = if is_cut_short && !self.is_crowded() { SPINS / 2 } else { 0 };
         let mut spins_left = spins;
         while !ready() {
             if self.do_chores() {
@@ -279,6 +302,35 @@ impl Wait for Waiter {
             }
         }
         Ok(())
+    }
+}
+
+impl Wait for Waiter {
+    #[inline(always)]
+    fn soon(&self, mut ready: impl FnMut() -> bool) -> bool {
+        if ready() {
+            return true;
+        }
+        // Looking without a pause is slower: it takes the line back while the writer is getting it.
+        for _ in 0..self.spins.load(Relaxed) {
+            std::hint::spin_loop();
+            if ready() {
+                return true;
+            }
+        }
+        false
+    }
+
+    #[inline(never)]
+    fn eventually(&self, awaited: Awaited, ready: &mut dyn FnMut() -> bool) -> Result<()> {
+        thread_local!(static IS_TIMED: Cell<bool> = const { Cell::new(false) });
+        let Some(onlooker) = self.onlooker.as_ref().filter(|_| !IS_TIMED.replace(true)) else {
+            return self.persist(awaited, ready);
+        };
+        let (start, outcome) = (Instant::now(), self.persist(awaited, ready));
+        IS_TIMED.set(false);
+        onlooker.waited(start.elapsed());
+        outcome
     }
 
     #[inline(always)]

@@ -14,11 +14,13 @@ use super::mover::Mover;
 use super::order::{Operands, Order};
 use crate::agent::{Effort, Machine, Stop};
 use crate::error::{Error, Result};
+use crate::inspect::{Inspector, Meeting};
 use crate::schedule::{Call, PAYLOAD, Place, Placement, REGISTERS, Register, Schedule, Step};
 use crate::sys::bytes::Bytes;
 use crate::sys::reduce::Reach;
 use crate::sys::waiter::{Awaited, Wait, Waiter};
-use crate::transport::net::Stream;
+use crate::transport::stream::Stream;
+use std::sync::Arc;
 
 const KEPT: usize = 6;
 const BARRIER: usize = 0;
@@ -42,6 +44,8 @@ pub struct Lane {
     /// Why the call moves no data. It still runs to its end, which keeps the members in step.
     shortfall: Option<Error>,
     registers: [[u64; PAYLOAD / 8]; REGISTERS],
+    /// What is told of its orders, and the call that is running or comes next.
+    inspection: Option<(Arc<Inspector>, Meeting)>,
 }
 
 impl Lane {
@@ -77,7 +81,16 @@ impl Lane {
             steps_taken: 0,
             shortfall: None,
             registers: Default::default(),
+            inspection: None,
         }
+    }
+
+    /// The same lane, whose orders an inspector sees. All members give it the same name.
+    pub(super) fn inspected_by(self, inspector: Option<(Arc<Inspector>, u64)>) -> Self {
+        let (shape, rank) = (self.courier.shape, self.courier.rank);
+        let inspection = inspector
+            .map(|(inspector, name)| (inspector, Meeting { shape, rank, name, number: 0 }));
+        Self { inspection, ..self }
     }
 
     /// Whether it is in a call.
@@ -89,6 +102,9 @@ impl Lane {
     pub(super) fn reset(&mut self, name: u64) {
         self.courier.reset(name);
         self.settled = 0;
+        self.inspection
+            .iter_mut()
+            .for_each(|(_, meeting)| (meeting.name, meeting.number) = (name, 0));
     }
 
     #[inline]
@@ -133,9 +149,40 @@ impl Lane {
         outcome.map(drop)
     }
 
+    /// Goes on with an order, or begins it.
+    #[inline]
+    pub fn follow(&mut self, order: &Order, effort: Effort) -> Result<Stop> {
+        if self.inspection.is_some() {
+            self.follow_inspected(order, effort)
+        } else {
+            self.run(&order.operands(), effort)
+        }
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn follow_inspected(&mut self, order: &Order, effort: Effort) -> Result<Stop> {
+        let (inspector, meeting) = self.inspection.clone().expect("it is inspected");
+        let operands = order.operands();
+        if !self.is_in_call() {
+            let sent = operands.call.sent_by(meeting.rank);
+            inspector
+                .on_behalf(order.site(), false, || inspector.begin(meeting, operands.tag, sent));
+        }
+        let outcome = self.run(&operands, effort);
+        if let Err(error @ Error::OutOfStep { .. }) = &outcome {
+            inspector.on_behalf(order.site(), false, || inspector.object_to(error));
+        }
+        if !self.is_in_call() {
+            inspector.finish(meeting);
+            self.inspection.iter_mut().for_each(|(_, meeting)| meeting.number += 1);
+        }
+        outcome
+    }
+
     /// Goes on with a call, or begins it. Its buffers last until it is done or abandoned.
     #[inline]
-    pub fn run(&mut self, operands: &Operands, effort: Effort) -> Result<Stop> {
+    fn run(&mut self, operands: &Operands, effort: Effort) -> Result<Stop> {
         loop {
             let next = match self.next {
                 Some(next) => next,
@@ -245,7 +292,7 @@ impl Machine for Lane {
 
     #[inline]
     fn advance(&mut self, order: &mut Order, effort: Effort) -> Result<Stop> {
-        self.run(&order.operands(), effort)
+        self.follow(order, effort)
     }
 
     #[inline]

@@ -14,22 +14,24 @@ pub mod tag;
 
 use crate::agent::{Agent, Outcome, Queue, Request};
 use crate::error::Result;
+use crate::inspect::{Inspector, Meeting, Share};
 use crate::memory::region::Span;
 use crate::pe::Shape;
 use crate::schedule::{Call, Placement};
 use crate::sys::bytes::Bytes;
+use crate::sys::digest;
 use crate::sys::reduce::{Elementwise, Reach};
 use crate::sys::waiter::Wait;
-use crate::transport::net::Stream;
 use crate::transport::route::Route;
 use crate::transport::shm;
+use crate::transport::stream::Stream;
 use board::Board;
 use courier::Courier;
 use lane::Lane;
 use node::{Boards, Node, Slot};
 use order::{Operands, Order};
 use rounds::{Member, Progress};
-use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher, Hash};
+use std::hash::Hash;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, OnceLock, PoisonError};
 use tag::{Kind, Tag};
@@ -38,9 +40,9 @@ use tag::{Kind, Tag};
 const BLOCKING: usize = 0;
 const NONBLOCKING: usize = 1;
 
-/// The same on every PE.
-fn digest(value: impl Hash) -> u64 {
-    BuildHasherDefault::<DefaultHasher>::default().hash_one(value)
+/// Combines two pairs of a least and a greatest.
+pub(crate) fn widen(a: [u64; 2], b: [u64; 2]) -> [u64; 2] {
+    [a[0].min(b[0]), a[1].max(b[1])]
 }
 
 /// A team that this PE belongs to. One thread at a time makes collective calls on it.
@@ -53,6 +55,9 @@ pub struct Team {
     progress: Progress,
     /// Its blocking calls, if it spans nodes. Otherwise they go by rounds.
     spanning: Option<Box<Mutex<Lane>>>,
+    /// Whether the job is inspected, and the blocking calls that the inspector has seen.
+    is_inspected: bool,
+    meetings: AtomicU64,
     /// Its nonblocking calls.
     lane: OnceLock<Arc<Queue<Lane>>>,
     /// One more than the number of the last call that was left to the team.
@@ -91,6 +96,8 @@ impl Team {
             boards,
             progress,
             spanning,
+            is_inspected: node.inspector.is_some(),
+            meetings: 0.into(),
             lane,
             entrusted,
             name,
@@ -118,16 +125,44 @@ impl Team {
     /// The default context's route.
     #[inline(always)]
     pub fn route(&self) -> Route<'_> {
-        Route(self.boards.node().uplink.as_ref().map(|uplink| &uplink.default))
+        Route(self.boards.node().default.as_ref())
     }
 
-    /// A stream for a context or a plan, if the job has several nodes.
+    /// The route of accesses to this PE's own memory that are complete when they return.
+    #[inline(always)]
+    pub fn own_route(&self) -> Route<'_> {
+        Route(self.boards.node().own.as_ref())
+    }
+
+    /// The job's inspector, if it has one.
+    #[inline(always)]
+    pub fn inspector(&self) -> Option<&Arc<Inspector>> {
+        if self.is_inspected { self.boards.node().inspector.as_ref() } else { None }
+    }
+
+    /// Shows a blocking call to the inspector, if there is one.
+    #[inline(always)]
+    pub fn meet<'a>(&self, tag: Tag, share: impl FnOnce() -> Share<'a>) -> Result<()> {
+        if self.is_inspected { self.meet_inspected(tag, share()) } else { Ok(()) }
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn meet_inspected(&self, tag: Tag, share: Share) -> Result<()> {
+        let Self { shape, rank, name, .. } = *self;
+        let meeting = Meeting { shape, rank, name, number: self.meetings.fetch_add(1, Relaxed) };
+        let extremes = |word| self.fold(Kind::Check.into(), [word; 2], widen);
+        self.inspector().map_or(Ok(()), |inspector| inspector.meet(meeting, tag, share, &extremes))
+    }
+
+    /// A stream for a context or a plan, if the job needs streams.
     pub fn new_stream(&self) -> Option<Stream> {
-        self.boards.node().uplink.as_ref().map(|uplink| uplink.streams.take())
+        self.boards.node().new_stream()
     }
 
     /// Completes the operations of all of this PE's contexts.
     pub fn quiet_all(&self) {
+        self.inspector().into_iter().for_each(|inspector| inspector.quiet_all());
         shm::complete_writes();
         self.boards.node().uplink.iter().for_each(|uplink| uplink.streams.quiet());
     }
@@ -136,6 +171,7 @@ impl Team {
     #[inline]
     pub fn sync(&self, tag: impl Into<Tag>) -> Result<()> {
         let tag = tag.into();
+        self.meet(tag, Share::default)?;
         if self.spans_nodes() {
             return self.run(&Operands::new(
                 Call::Sync,
@@ -164,8 +200,18 @@ impl Team {
         value: [u64; N],
         fold: impl Fn([u64; N], [u64; N]) -> [u64; N],
     ) -> Result<[u64; N]> {
+        let tag = tag.into();
+        self.meet(tag, Share::default)?;
+        self.fold(tag, value, fold)
+    }
+
+    fn fold<const N: usize>(
+        &self,
+        tag: Tag,
+        mut total: [u64; N],
+        fold: impl Fn([u64; N], [u64; N]) -> [u64; N],
+    ) -> Result<[u64; N]> {
         const { assert!(cfg!(loom) || N <= board::WORDS) };
-        let (tag, mut total) = (tag.into(), value);
         if self.spans_nodes() {
             let (call, buffer) = (
                 Call::Reduce { len: 8 * N, element: 8 * N, reach: Reach::All },
@@ -192,8 +238,7 @@ impl Team {
 
     /// The least and the greatest of the members' figures.
     pub fn extremes(&self, tag: impl Into<Tag>, figure: usize) -> Result<[usize; 2]> {
-        let fold = |a: [u64; 2], b: [u64; 2]| [a[0].min(b[0]), a[1].max(b[1])];
-        Ok(self.combine(tag, [figure as u64; 2], fold)?.map(|figure| figure as usize))
+        Ok(self.combine(tag, [figure as u64; 2], widen)?.map(|figure| figure as usize))
     }
 
     /// This PE's agent.
@@ -222,7 +267,9 @@ impl Team {
 
     /// A lane on this team's second boards, which can serve only one.
     pub(crate) fn new_lane(&self) -> Lane {
-        self.lane_on(NONBLOCKING)
+        let inspection =
+            self.inspector().map(|inspector| (inspector.clone(), self.name_of_lane(NONBLOCKING)));
+        self.lane_on(NONBLOCKING).inspected_by(inspection)
     }
 
     /// A lane for one call among PEs that have no team, if they span nodes. All give the same `name`.
@@ -244,19 +291,22 @@ impl Team {
     }
 
     #[inline(always)]
-    fn enqueue(&self, order: Order) -> u64 {
+    fn enqueue(&self, mut order: Order) -> u64 {
+        if self.is_inspected {
+            order.note_site();
+        }
         if order.is_quiet() {
             self.route().quiet();
         }
         self.lane().start(order)
     }
 
-    /// Starts a nonblocking call, and returns its request unless it has succeeded already. Such calls
-    /// run in the order of their starts, apart from blocking ones.
+    /// Starts a nonblocking call, and returns its request unless it has succeeded already and the job is not
+    /// inspected. Such calls run in the order of their starts, apart from blocking ones.
     #[inline(always)]
     pub fn start(&self, order: Order) -> Option<Request> {
         let (number, lane) = (self.enqueue(order), self.lane());
-        (!lane.has_succeeded(number)).then(|| lane.request(number))
+        (self.is_inspected || !lane.has_succeeded(number)).then(|| lane.request(number))
     }
 
     /// Starts a nonblocking call that [`Self::complete`] will wait for.

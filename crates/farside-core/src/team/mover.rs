@@ -8,10 +8,10 @@ use crate::schedule::{PAYLOAD, Place};
 use crate::sys::bytes::{Bytes, Write};
 use crate::sys::combine::combine;
 use crate::sys::reduce::Reach;
-use crate::sys::strided::Blocks;
-use crate::transport::net::Stream;
+use crate::sys::strided::{self, Blocks};
 use crate::transport::route::{Later, Route};
 use crate::transport::shm::{Get, Put};
+use crate::transport::stream::Stream;
 use std::ops::Range;
 
 /// Moves one member's data.
@@ -82,7 +82,10 @@ impl Mover {
             let dest = dest.part(dest_offset * stride(to), to_blocks.extent());
             let source = source.part(offset * stride(from), blocks.extent());
             self.is_copying |= dest.near(dest_pe).is_none();
-            route.copy_blocks((dest, dest_pe, to_blocks), (source, source_pe, blocks));
+            match (dest.near(dest_pe), source.near(source_pe)) {
+                (Some(dest), Some(source)) => strided::copy(dest, to_blocks, source, blocks),
+                _ => route.copy_blocks((dest, dest_pe, to_blocks), (source, source_pe, blocks)),
+            }
             return Ok(());
         }
         let (dest, source) = (dest.part(dest_offset, len), source.part(offset, len));

@@ -3,11 +3,13 @@
 use super::board::Board;
 use crate::agent::Agent;
 use crate::error::{Error, Result};
+use crate::inspect::Inspector;
 use crate::limits::MAX_TEAMS;
 use crate::pe::{Home, Pe};
 use crate::sys::file::SharedFile;
 use crate::sys::mapping::{Alignment, Atomics, SharedArray};
-use crate::transport::net::{Network, Stream, Streams};
+use crate::transport::net::{Network, Streams};
+use crate::transport::stream::Stream;
 
 use crate::sys::waiter::Waiter;
 use std::sync::{Arc, Mutex, PoisonError};
@@ -32,17 +34,30 @@ pub struct Uplink {
     pub network: Arc<Network>,
     /// The streams for contexts and plans.
     pub streams: Streams,
-    /// The default context's.
-    pub default: Stream,
+
     /// The one for the data of collectives.
     pub collective: Stream,
 }
 
 impl Uplink {
-    /// Takes the first streams of a network.
-    pub fn new(network: Arc<Network>) -> Self {
+    /// Takes the first stream of a network.
+    pub fn new(network: Arc<Network>, inspector: Option<&Inspector>) -> Self {
         let streams = Streams::new(network.clone());
-        Self { network, default: streams.take(), collective: streams.take(), streams }
+        let plain = streams.take();
+        let collective = inspector.map_or(plain.clone(), |inspector| inspector.weakened(plain));
+        Self { network, streams, collective }
+    }
+}
+
+/// The boards of every PE on the node.
+pub struct AllBoards(SharedArray<Pair>);
+
+impl AllBoards {
+    /// Maps them as the file's next section.
+    pub fn map(file: &SharedFile, home: Home) -> Result<Self> {
+        let (bytes, pes) = (MAX_TEAMS * size_of::<Pair>(), home.node().size());
+        let no_room = |_| Error::NoAddressSpace { what: "the teams", bytes, pes };
+        Ok(Self(file.map_section(bytes * pes, Alignment::ANY).map_err(no_room)?.0.into()))
     }
 }
 
@@ -52,6 +67,12 @@ pub struct Node {
     pub agent: Arc<Agent>,
     /// `None` if the job has one node.
     pub uplink: Option<Uplink>,
+    /// `None` unless the job is inspected.
+    pub inspector: Option<Arc<Inspector>>,
+    /// The default context's stream, if the job needs streams.
+    pub default: Option<Stream>,
+    /// The stream to this PE's own memory, if the job is inspected.
+    pub own: Option<Stream>,
     /// Slot by slot, so that the boards of one team tend to share page tables.
     boards: SharedArray<Pair>,
     free: Mutex<Vec<Slot>>,
@@ -61,13 +82,35 @@ pub struct Node {
 
 impl Node {
     /// Joins the node. It does not wait for the others.
-    pub fn join(file: &SharedFile, waiter: Arc<Waiter>, uplink: Option<Uplink>) -> Result<Self> {
-        let (size, agent) = (waiter.roster().size(), Agent::new(waiter));
-        let bytes = MAX_TEAMS * size_of::<Pair>();
-        let no_room = |_| Error::NoAddressSpace { what: "the teams", bytes, pes: size };
-        let boards = file.map_section(bytes * size, Alignment::ANY).map_err(no_room)?.0.into();
+    pub fn join(
+        AllBoards(boards): AllBoards,
+        waiter: Arc<Waiter>,
+        uplink: Option<Uplink>,
+        inspector: Option<Arc<Inspector>>,
+    ) -> Self {
+        let agent = Agent::new(waiter);
         let free = Mutex::new((SHARED + 1..MAX_TEAMS as Slot).rev().collect());
-        Ok(Self { agent, uplink, boards, free, retired: Mutex::default() })
+        let own = inspector.as_ref().map(Inspector::own_stream);
+        let node = Self {
+            agent,
+            uplink,
+            inspector,
+            default: None,
+            own,
+            boards,
+            free,
+            retired: Mutex::default(),
+        };
+        Self { default: node.new_stream(), ..node }
+    }
+
+    /// A stream for a context or a plan, if the job needs streams.
+    pub fn new_stream(&self) -> Option<Stream> {
+        let far = self.uplink.as_ref().map(|uplink| uplink.streams.take());
+        match &self.inspector {
+            Some(inspector) => Some(inspector.stream(far)),
+            None => far,
+        }
     }
 
     /// This PE and its node.

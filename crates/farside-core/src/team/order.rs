@@ -4,6 +4,7 @@ use super::tag::{Kind, Tag};
 use crate::memory::Offset;
 use crate::memory::region::Span;
 use crate::schedule::{Call, PAYLOAD};
+use crate::site::Site;
 use crate::sys::bytes::{Bytes, Read, Write};
 use crate::sys::reduce::{Fold, Reach};
 use std::sync::Arc;
@@ -79,6 +80,8 @@ pub struct Order {
     value: Option<Arc<Value>>,
     is_quiet: bool,
     is_strict: bool,
+    /// Where the program asked for it, if the job is inspected.
+    site: Option<&'static Site>,
 }
 
 impl Order {
@@ -94,6 +97,7 @@ impl Order {
             value: None,
             is_quiet: false,
             is_strict: false,
+            site: None,
         }
     }
 
@@ -154,6 +158,16 @@ impl Order {
     #[inline]
     pub fn strict(self) -> Self {
         Self { is_strict: true, ..self }
+    }
+
+    /// Notes that the current call is asking for it.
+    pub(crate) fn note_site(&mut self) {
+        self.site = Site::current();
+    }
+
+    /// Where it was asked for.
+    pub(super) fn site(&self) -> &'static Site {
+        self.site.unwrap_or_else(Site::current_or_unknown)
     }
 
     /// What a lane needs of it.

@@ -3,9 +3,10 @@
 use super::node::Slot;
 use super::rounds::{self, Member};
 use super::tag::{Kind, Tag};
-use super::{BLOCKING, NONBLOCKING, Team, digest};
+use super::{BLOCKING, NONBLOCKING, Team};
 use crate::error::{Error, Result};
 use crate::pe::Shape;
+use crate::sys::digest;
 use std::sync::atomic::Ordering::Relaxed;
 
 impl Team {

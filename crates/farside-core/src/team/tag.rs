@@ -23,10 +23,11 @@ pub enum Kind {
     ExclusiveScan,
     Local,
     LocalEnd,
+    Check,
 }
 
 /// For each kind, what to call it and whether its figure counts bytes.
-const DESCRIPTIONS: [(&str, bool); Kind::LocalEnd as usize + 1] = [
+const DESCRIPTIONS: [(&str, bool); Kind::Check as usize + 1] = [
     ("init", false),
     ("finalize", false),
     ("a barrier", false),
@@ -42,6 +43,7 @@ const DESCRIPTIONS: [(&str, bool); Kind::LocalEnd as usize + 1] = [
     ("an exclusive scan", true),
     ("the start of a local phase", false),
     ("the end of a local phase", false),
+    ("a checked call", false),
 ];
 
 /// What all members of a team must agree on. From the lowest bit: a kind in 4 bits, a step in 5, two

@@ -1,15 +1,15 @@
-//! Sending each operation the right way: as a load or a store on this node, or on a stream to another.
+//! Sending each operation the right way: as a load or a store on this node, or on a stream.
 
-use super::net::{Returns, Stream};
 use super::shm::{self, Atomic, Get, Load, Operation, Put, Signal, Store, Strided, Swap, bits};
+use super::stream::{Action, Returns, Stream};
 use crate::memory::Offset;
 use crate::memory::region::Span;
 use crate::pe::Pe;
 use crate::sys::atomic::{Integer, Scalar, Update};
 use crate::sys::bytes::{Bytes, Read, Write};
-use crate::sys::strided::{self, Blocks};
+use crate::sys::strided::Blocks;
 
-/// A symmetric object on another node.
+/// A symmetric object that only a stream reaches.
 #[derive(Clone, Copy)]
 pub struct Far<'a> {
     /// What reaches it.
@@ -25,32 +25,35 @@ impl Far<'_> {
         Self { offset: Offset(self.offset.0 + bytes as u64), ..self }
     }
 
+    #[inline]
+    fn perform(self, action: Action) {
+        self.stream.perform(self.pe, self.offset, action);
+    }
+
+    /// Starts `action`.
+    ///
+    /// # Safety
+    /// Its buffer lasts until the next quiet, or for a put, until the next local completion.
+    #[inline]
+    pub unsafe fn start(self, action: Action) {
+        // SAFETY: the caller's promise.
+        unsafe { self.stream.carry(self.pe, self.offset, action, Returns::Started) }
+    }
+
     /// Puts `source`, then changes the signal at `word`.
     #[inline(never)]
     pub fn put_signal(self, source: Bytes<Read>, word: Offset, signal: Signal) {
-        // SAFETY: it returns when done.
-        unsafe {
-            self.stream.put(self.pe, self.offset, source, Some((word, signal)), Returns::Done)
-        }
+        self.perform(Action::Put(source, Some((word, signal))));
     }
 
     fn fetch<T: Scalar>(self, atomic: Atomic) -> T {
         let mut old = [T::zeroed()];
-        // SAFETY: it returns when done.
-        unsafe {
-            self.stream.atomic(
-                self.pe,
-                (self.offset, size_of::<T>()),
-                atomic,
-                Some(Bytes::of_mut(&mut old)),
-                Returns::Done,
-            );
-        }
+        self.perform(Action::Atomic(size_of::<T>(), atomic, Some(Bytes::of_mut(&mut old))));
         old[0]
     }
 }
 
-/// An operation that can also go to another node.
+/// An operation that can also take a stream.
 pub trait Routed: Operation {
     /// Does it there.
     fn send(self, far: Far) -> Self::Output;
@@ -59,16 +62,14 @@ pub trait Routed: Operation {
 impl Routed for Put<'_> {
     #[inline]
     fn send(self, far: Far) {
-        // SAFETY: it returns when done.
-        unsafe { far.stream.put(far.pe, far.offset, self.0, None, Returns::Done) }
+        far.perform(Action::Put(self.0, None));
     }
 }
 
 impl Routed for Get<'_> {
     #[inline]
     fn send(self, far: Far) {
-        // SAFETY: it returns when done.
-        unsafe { far.stream.get(far.pe, far.offset, self.0, Returns::Done) }
+        far.perform(Action::Get(self.0));
     }
 }
 
@@ -82,22 +83,20 @@ impl Routed for Strided<'_, Read> {
 
 impl Routed for Strided<'_, Write> {
     fn send(self, far: Far) {
-        let mut blocks = self.here.paired_with(self.there).peekable();
-        while let Some((here, there, len)) = blocks.next() {
-            let returns = if blocks.peek().is_some() { Returns::Started } else { Returns::Done };
-            // SAFETY: gets of one length end in order, and the last returns when done.
-            unsafe {
-                far.stream.get(far.pe, far.plus(there).offset, self.local.part(here, len), returns)
-            }
-        }
+        far.stream.get_blocks(
+            far.pe,
+            &mut self
+                .here
+                .paired_with(self.there)
+                .map(|(here, there, len)| (far.plus(there).offset, self.local.part(here, len))),
+        );
     }
 }
 
-/// The target copies a word in one access.
 impl<T: Scalar> Routed for Load<T> {
     fn send(self, far: Far) -> T {
         let mut value = [T::zeroed()];
-        Get(Bytes::of_mut(&mut value)).send(far);
+        far.perform(Action::Load(Bytes::of_mut(&mut value)));
         value[0]
     }
 }
@@ -105,7 +104,7 @@ impl<T: Scalar> Routed for Load<T> {
 impl<T: Scalar> Routed for Store<T> {
     #[inline]
     fn send(self, far: Far) {
-        Put(Bytes::of(&[self.0])).send(far);
+        far.perform(Action::Atomic(size_of::<T>(), Atomic::Store(bits(self.0)), None));
     }
 }
 
@@ -152,10 +151,7 @@ impl Operation for Change<'_> {
 
 impl Routed for Change<'_> {
     fn send(self, far: Far) {
-        // SAFETY: it returns when done.
-        unsafe {
-            far.stream.atomic(far.pe, (far.offset, self.len), self.atomic, self.old, Returns::Done)
-        }
+        far.perform(Action::Atomic(self.len, self.atomic, self.old));
     }
 }
 
@@ -208,14 +204,14 @@ impl<O: Operation> Operation for Later<O> {
 impl Routed for Later<Put<'_>> {
     fn send(self, far: Far) {
         // SAFETY: the promise of `new`'s caller.
-        unsafe { far.stream.put(far.pe, far.offset, self.0.0, None, Returns::Started) }
+        unsafe { far.start(Action::Put(self.0.0, None)) }
     }
 }
 
 impl Routed for Later<Get<'_>> {
     fn send(self, far: Far) {
         // SAFETY: the promise of `new`'s caller.
-        unsafe { far.stream.get(far.pe, far.offset, self.0.0, Returns::Started) }
+        unsafe { far.start(Action::Get(self.0.0)) }
     }
 }
 
@@ -259,37 +255,57 @@ impl<O: Fetching> Operation for Fetch<'_, O> {
 impl<O: Fetching> Routed for Later<Fetch<'_, O>> {
     fn send(self, far: Far) {
         let Fetch(operation, old) = self.0;
+        let action = operation
+            .atomic()
+            .map_or(Action::Load(old), |atomic| Action::Atomic(O::ALIGN, atomic, Some(old)));
         // SAFETY: the promise of `new`'s caller.
-        unsafe {
-            match operation.atomic() {
-                Some(atomic) => far.stream.atomic(
-                    far.pe,
-                    (far.offset, O::ALIGN),
-                    atomic,
-                    Some(old),
-                    Returns::Started,
-                ),
-                None => far.stream.get(far.pe, far.offset, old, Returns::Started),
-            }
-        }
+        unsafe { far.start(action) }
     }
 }
 
-/// The way that one context's operations take. It has a stream if the job has several nodes.
+/// Reads one aligned word atomically, into these bytes.
+pub struct LoadInto<'a>(pub Bytes<'a, Write>);
+
+impl Operation for LoadInto<'_> {
+    type Output = ();
+    type Access = Read;
+    fn extent(&self) -> usize {
+        self.0.len()
+    }
+    /// A copy of one word is one access.
+    fn apply(self, target: Bytes<'_, Read>) {
+        Get(self.0).apply(target);
+    }
+}
+
+impl Routed for LoadInto<'_> {
+    fn send(self, far: Far) {
+        far.perform(Action::Load(self.0));
+    }
+}
+
+/// Whether a copy between two PEs, of which one is on this node, is a put.
+#[inline(always)]
+fn is_put((to, to_pe): (&Span<Write>, Pe), (from, from_pe): (&Span<Read>, Pe)) -> bool {
+    !to.is_private() && to_pe != to.owner() && from.near(from_pe).is_some()
+}
+
+/// The way that one context's operations take. It has a stream if the job has several nodes, or is
+/// inspected.
 #[derive(Clone, Copy)]
 pub struct Route<'a>(pub Option<&'a Stream>);
 
 impl<'a> Route<'a> {
-    /// An object on a PE of another node.
+    /// An object that is not reached directly.
     #[inline]
     pub fn far(self, offset: Offset, pe: Pe) -> Far<'a> {
-        Far { stream: self.0.expect("a job of several nodes has streams"), pe, offset }
+        Far { stream: self.0.expect("the job has streams"), pe, offset }
     }
 
     /// Applies `operation` to `target` on `pe`.
     #[inline(always)]
     pub fn perform<O: Routed>(self, operation: O, target: Span<O::Access>, pe: Pe) -> O::Output {
-        match target.near(pe) {
+        match target.direct(pe) {
             Some(bytes) => operation.apply(bytes),
             None => operation.send(self.far(target.offset(), pe)),
         }
@@ -305,7 +321,7 @@ impl<'a> Route<'a> {
         signal: Signal,
         pe: Pe,
     ) {
-        match word.near(pe) {
+        match word.direct(pe) {
             Some(word) => shm::put_signal(dest.on(pe), source, word, signal),
             None => self.far(dest.offset(), pe).put_signal(source, word.offset(), signal),
         }
@@ -314,9 +330,9 @@ impl<'a> Route<'a> {
     /// Copies between two PEs, of which one at least is on this node.
     #[inline(always)]
     pub fn copy(self, (to, to_pe): (Span<Write>, Pe), (from, from_pe): (Span<Read>, Pe)) {
-        match to.near(to_pe) {
-            Some(to) => self.perform(Get(to), from, from_pe),
-            None => self.perform(Put(from.on(from_pe)), to, to_pe),
+        match is_put((&to, to_pe), (&from, from_pe)) {
+            true => self.perform(Put(from.on(from_pe)), to, to_pe),
+            false => self.perform(Get(to.on(to_pe)), from, from_pe),
         }
     }
 
@@ -326,15 +342,16 @@ impl<'a> Route<'a> {
         (to, to_pe, to_blocks): (Span<Write>, Pe, Blocks),
         (from, from_pe, blocks): (Span<Read>, Pe, Blocks),
     ) {
-        match (to.near(to_pe), from.near(from_pe)) {
-            (Some(to), Some(from)) => strided::copy(to, to_blocks, from, blocks),
-            (Some(local), None) => {
-                self.perform(Strided { local, here: to_blocks, there: blocks }, from, from_pe)
-            }
-            (None, _) => self.perform(
+        match is_put((&to, to_pe), (&from, from_pe)) {
+            true => self.perform(
                 Strided { local: from.on(from_pe), here: blocks, there: to_blocks },
                 to,
                 to_pe,
+            ),
+            false => self.perform(
+                Strided { local: to.on(to_pe), here: to_blocks, there: blocks },
+                from,
+                from_pe,
             ),
         }
     }

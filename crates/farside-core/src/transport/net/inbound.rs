@@ -126,7 +126,8 @@ mod tests {
     fn no_batch_reaches_past_the_allocated_heap() {
         const EXTENT: usize = 4096;
         let file = SharedFile::create().unwrap().into();
-        let memory = Memory::new(Region::map(&file, Home::alone(), 4 * EXTENT, 1).unwrap(), None);
+        let memory =
+            Memory::new(Region::map(&file, Home::alone(), 4 * EXTENT, 1).unwrap(), None, None);
         memory.extend_heap(EXTENT).unwrap();
         let (mut random, mut refused) = (fastrand::Rng::with_seed(10), 0);
         for _ in 0..50_000 {

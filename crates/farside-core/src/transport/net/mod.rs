@@ -10,7 +10,7 @@ mod stream;
 mod wire;
 
 pub use mailbox::Trouble;
-pub use network::{Fatal, Network};
+pub use network::Network;
 pub use peers::Stage;
-pub use stream::{Returns, Stream, Streams};
+pub use stream::Streams;
 pub use wire::Envelope;

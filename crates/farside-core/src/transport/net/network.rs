@@ -9,7 +9,7 @@ use super::peers::Stage;
 use super::state::{CONTROL, State};
 use super::wire::{Envelope, Record};
 use crate::boot::Cluster;
-use crate::error::{Error, Result, cannot};
+use crate::error::{Fatal, Result, cannot};
 use crate::memory::Memory;
 use crate::pe::{Home, Pe};
 use crate::sys::bytes::{Bytes, Read};
@@ -26,10 +26,6 @@ use std::time::{Duration, Instant};
 /// The longest that a record is held back, and half the longest that a peer's goes unseen.
 const TICK: Duration = Duration::from_micros(400);
 
-/// Ends this process: with an error, or quietly because another PE has ended the job. Peers may be
-/// writing its memory, so a failure of the network cannot be handed to the program.
-pub type Fatal = fn(Option<&Error>) -> !;
-
 /// One PE's connections to the PEs on other nodes.
 pub struct Network {
     state: Mutex<State>,
@@ -41,6 +37,7 @@ pub struct Network {
     is_unserved: AtomicBool,
     alarm: EventFd,
     waiter: Arc<Waiter>,
+    /// Peers may be writing this PE's memory, so a failure cannot be handed to the program.
     fatal: Fatal,
     /// The first PE of each node, and then the job's size.
     nodes: Vec<usize>,

@@ -15,6 +15,7 @@ use crate::memory::Offset;
 use crate::pe::Pe;
 use crate::sys::bytes::{Bytes, Read, Write};
 use crate::transport::shm::{Atomic, Signal};
+use crate::transport::stream::{Action, Blocks, Carrier, Returns, Stream};
 use std::sync::{Arc, MutexGuard};
 use std::time::{Duration, Instant};
 
@@ -28,21 +29,11 @@ const PROMPT_SIGNALS: u32 = 8;
 /// Each stream has connections of its own, so past this many, contexts share them.
 const STREAMS: usize = 64;
 
-/// When a call returns.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Returns {
-    /// When its local buffer is done with.
-    Done,
-    /// At once. Its local buffer is in use until the next quiet.
-    Started,
-}
-
 /// The operations of one context, or of several.
-#[derive(Clone)]
-pub struct Stream {
+struct Outlet {
     network: Arc<Network>,
     id: u16,
-    /// Counts the handles of this stream.
+    /// Counts the outlets of this stream.
     _share: Arc<()>,
 }
 
@@ -68,21 +59,25 @@ impl Streams {
         let least =
             shares.iter().enumerate().rev().min_by_key(|(_, share)| Arc::strong_count(share));
         let (index, share) = least.expect("there is one");
-        Stream { network: self.network.clone(), id: index as u16 + 1, _share: share.clone() }
+        Stream(Arc::new(Outlet {
+            network: self.network.clone(),
+            id: index as u16 + 1,
+            _share: share.clone(),
+        }))
     }
 
     /// Waits until what every stream has issued is complete.
     pub fn quiet(&self) {
         let count = self.network.lock().streams.len();
         (1..count as u16).for_each(|id| {
-            Stream { network: self.network.clone(), id, _share: Arc::default() }.quiet()
+            Outlet { network: self.network.clone(), id, _share: Arc::default() }.quiet_on(&|_| true)
         });
     }
 }
 
 /// A link that is locked, and ready for an operation.
 struct Turn<'a> {
-    stream: &'a Stream,
+    stream: &'a Outlet,
     state: MutexGuard<'a, State>,
     index: usize,
 }
@@ -182,12 +177,7 @@ impl Turn<'_> {
     }
 }
 
-impl Stream {
-    /// Whether it is the same stream as `other`.
-    pub fn is(&self, other: &Self) -> bool {
-        self.id == other.id
-    }
-
+impl Outlet {
     #[inline(always)]
     fn turn(&self, pe: Pe) -> Turn<'_> {
         let mut state = self.network.lock();
@@ -209,7 +199,7 @@ impl Stream {
     ///
     /// # Safety
     /// If it `returns` once started, `source` lasts until the next quiet or local completion.
-    pub unsafe fn put(
+    unsafe fn put(
         &self,
         pe: Pe,
         to: Offset,
@@ -277,7 +267,7 @@ impl Stream {
     ///
     /// # Safety
     /// If it `returns` once started, `dest` lasts until the next quiet.
-    pub unsafe fn get(&self, pe: Pe, from: Offset, dest: Bytes<Write>, returns: Returns) {
+    unsafe fn get(&self, pe: Pe, from: Offset, dest: Bytes<Write>, returns: Returns) {
         let mut turn = self.turn(pe);
         if dest.len() <= SMALL {
             // SAFETY: it lasts until the answer, by `answer` or by the caller's promise.
@@ -304,7 +294,7 @@ impl Stream {
     ///
     /// # Safety
     /// If it `returns` once started, `old` lasts until the next quiet.
-    pub unsafe fn atomic(
+    unsafe fn atomic(
         &self,
         pe: Pe,
         (word, len): (Offset, usize),
@@ -326,18 +316,6 @@ impl Stream {
         turn.answer(answers, returns);
     }
 
-    /// Orders the earlier operations on each PE before the later ones.
-    pub fn fence(&self) {
-        self.network.lock().streams[usize::from(self.id)].fences += 1;
-    }
-
-    /// Sends what it holds.
-    pub fn flush(&self) {
-        let mut state = self.network.lock();
-        state.push(Some(self.id));
-        self.network.release(state);
-    }
-
     /// Waits for the RMA operations on the chosen PEs, and returns those PEs' links.
     fn land(&self, chosen: impl Fn(Pe) -> bool) -> (MutexGuard<'_, State>, Vec<(usize, u64)>) {
         let state = self.network.lock();
@@ -352,14 +330,47 @@ impl Stream {
             goals,
         )
     }
+}
 
-    /// Waits until the sources of the earlier puts are free.
-    pub fn free_sources(&self) {
+impl Carrier for Outlet {
+    unsafe fn carry(&self, pe: Pe, offset: Offset, action: Action, returns: Returns) {
+        // SAFETY: the caller's promise.
+        unsafe {
+            match action {
+                Action::Put(source, signal) => self.put(pe, offset, source, signal, returns),
+                // The target copies a word in one access.
+                Action::Get(dest) | Action::Load(dest) => self.get(pe, offset, dest, returns),
+                Action::Atomic(len, atomic, old) => {
+                    self.atomic(pe, (offset, len), atomic, old, returns)
+                }
+            }
+        }
+    }
+
+    fn get_blocks(&self, pe: Pe, blocks: &mut Blocks) {
+        let mut blocks = blocks.peekable();
+        while let Some((offset, dest)) = blocks.next() {
+            let returns = if blocks.peek().is_some() { Returns::Started } else { Returns::Done };
+            // SAFETY: gets of one length end in order, and the last returns when done.
+            unsafe { self.get(pe, offset, dest, returns) }
+        }
+    }
+
+    fn fence(&self) {
+        self.network.lock().streams[usize::from(self.id)].fences += 1;
+    }
+
+    fn flush(&self) {
+        let mut state = self.network.lock();
+        state.push(Some(self.id));
+        self.network.release(state);
+    }
+
+    fn free_sources(&self) {
         self.network.release(self.land(|_| true).0);
     }
 
-    /// Waits until the earlier operations on the chosen PEs are complete.
-    pub fn quiet_on(&self, chosen: impl Fn(Pe) -> bool) {
+    fn quiet_on(&self, chosen: &dyn Fn(Pe) -> bool) {
         // Landing may add a signal, so the question comes after.
         let (mut state, mut goals) = self.land(chosen);
         for (index, goal) in &mut goals {
@@ -377,10 +388,5 @@ impl Stream {
             links[index].is_dirty
         });
         self.network.release(state);
-    }
-
-    /// Waits until all the earlier operations are complete.
-    pub fn quiet(&self) {
-        self.quiet_on(|_| true);
     }
 }

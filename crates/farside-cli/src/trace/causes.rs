@@ -1,0 +1,65 @@
+//! Which call ended each wait.
+
+use super::recording::Call;
+use farside_core::inspect::trace::log::{NOBODY, Words};
+use std::collections::{BTreeMap, HashMap};
+
+/// Of a wait on a longer array, only this many written words are searched.
+const SEARCHED: usize = 1024;
+
+/// The call at index `by` ended the one at index `of`.
+pub struct Cause {
+    pub by: usize,
+    pub of: usize,
+    /// Whether it did so by a write, and not by being the last to enter a collective call.
+    pub is_write: bool,
+}
+
+/// The calls that wrote one word, in order, and how many of them have ended a wait or been passed over.
+#[derive(Default)]
+struct Writes {
+    calls: Vec<usize>,
+    used: usize,
+}
+
+/// `calls` are in the order of their starts.
+pub fn find(calls: &[Call]) -> Vec<Cause> {
+    let (mut words, mut last_to_enter) = (BTreeMap::<_, Writes>::new(), HashMap::new());
+    for (index, Call { event, .. }) in calls.iter().enumerate() {
+        if event.wrote.pe != NOBODY {
+            words.entry((event.wrote.pe, event.wrote.offset)).or_default().calls.push(index);
+        }
+        last_to_enter.insert(event.meeting, index);
+    }
+    let mut causes = Vec::new();
+    for (of, Call { event, .. }) in calls.iter().enumerate().filter(|(_, call)| call.event.end != 0)
+    {
+        if event.meeting != 0 {
+            let by = last_to_enter[&event.meeting];
+            causes.extend((by != of && calls[by].event.start <= event.end).then_some(Cause {
+                by,
+                of,
+                is_write: false,
+            }));
+        }
+        // A wait that blocked was ended by the last write. One that did not found the oldest new one.
+        let mut best = None;
+        for Words { pe, offset, len } in event.saw.into_iter().filter(|words| words.pe != NOBODY) {
+            for (&word, writes) in
+                words.range((pe, offset)..(pe, offset.saturating_add(len.into()))).take(SEARCHED)
+            {
+                let come =
+                    writes.calls.partition_point(|&write| calls[write].event.start < event.end);
+                let place = if event.blocked > 0 { come.saturating_sub(1) } else { writes.used };
+                if (writes.used..come).contains(&place) && writes.calls[place] != of {
+                    best = best.max(Some((writes.calls[place], word, place)));
+                }
+            }
+        }
+        if let Some((by, word, place)) = best {
+            words.entry(word).or_default().used = place + 1;
+            causes.push(Cause { by, of, is_write: true });
+        }
+    }
+    causes
+}

@@ -1,0 +1,146 @@
+//! All the logs of one job, added up.
+
+use anyhow::{Context, Result, bail};
+use farside_core::inspect::trace::log::{Event, Header, Log, SIZES};
+use std::collections::BTreeMap;
+use std::io::Read;
+use std::path::{Path, PathBuf};
+use std::rc::Rc;
+
+/// A larger job's PEs are shown in groups of neighbours.
+const GROUPS: usize = 32;
+
+/// A routine, and where it is called.
+pub type Site = Rc<(String, String)>;
+
+/// One event of one PE.
+pub struct Call {
+    pub pe: usize,
+    pub site: Site,
+    pub event: Event,
+}
+
+/// The totals of one site.
+pub struct Totals {
+    pub calls: u64,
+    pub time: u64,
+    /// By group of PEs.
+    pub blocked: Vec<u64>,
+}
+
+pub struct Recording {
+    /// The files that it came from.
+    pub logs: Vec<PathBuf>,
+    pub command: String,
+    pub pes: usize,
+    /// The first and the last time in any log.
+    pub start: u64,
+    pub end: u64,
+    /// By their starts.
+    pub calls: Vec<Call>,
+    pub dropped: u64,
+    /// The bytes from one group of PEs to another.
+    pub traffic: Vec<Vec<u64>>,
+    pub sizes: [u64; SIZES],
+    pub sites: BTreeMap<Site, Totals>,
+}
+
+fn with_log<T>(path: &Path, work: impl FnOnce(&Log) -> T) -> Result<Option<T>> {
+    let read = || {
+        let mut file = std::fs::File::open(path)?;
+        let mut words = vec![0u64; file.metadata()?.len() as usize / 8];
+        file.read_exact(bytemuck::cast_slice_mut(&mut words)).map(|()| words)
+    };
+    let mut words = read().with_context(|| format!("cannot read {}", path.display()))?;
+    Ok(Log::read(&mut words).as_ref().map(work))
+}
+
+impl Recording {
+    /// Reads those of the latest job. A PE that was killed as it started may have left half a log.
+    pub fn read(paths: &[PathBuf]) -> Result<Self> {
+        let mut headers = Vec::new();
+        for path in paths {
+            headers.extend(with_log(path, |log| (*log.header, path))?);
+        }
+        let Some(&(latest, _)) = headers.iter().max_by_key(|(header, _)| header.opened) else {
+            bail!(
+                "no PE has left a {} there; did the program initialize?",
+                Header::current_version()
+            )
+        };
+        headers.retain(|(header, _)| (header.job, header.pes) == (latest.job, latest.pes));
+        headers.sort_by_key(|(header, _)| header.pe);
+        let (pes, start) = (
+            latest.pes as usize,
+            headers.iter().fold(latest.opened, |first, (h, _)| first.min(h.opened)),
+        );
+        let groups = pes.div_ceil(pes.div_ceil(GROUPS));
+        let mut all = Self {
+            logs: headers.iter().map(|(_, path)| path.to_path_buf()).collect(),
+            command: headers[0].0.command.to_string(),
+            pes,
+            start,
+            end: start,
+            calls: Vec::new(),
+            dropped: 0,
+            traffic: vec![vec![0; groups]; groups],
+            sizes: [0; SIZES],
+            sites: BTreeMap::new(),
+        };
+        for (_, path) in headers {
+            with_log(path, |log| all.add(log))?;
+        }
+        all.calls.sort_by_key(|call| call.event.start);
+        all.end =
+            all.calls.iter().fold(start, |end, call| end.max(call.event.start).max(call.event.end));
+        Ok(all)
+    }
+
+    fn add(&mut self, log: &Log) {
+        let (pe, groups) = (log.header.pe as usize, self.traffic.len());
+        let own = self.group(pe);
+        for (peer, traffic) in log.traffic.iter().enumerate() {
+            let other = self.group(peer);
+            self.traffic[own][other] += traffic.sent;
+            self.traffic[other][own] += traffic.fetched;
+        }
+        self.sizes.iter_mut().zip(log.header.sizes).for_each(|(total, count)| *total += count);
+        let mut sites = BTreeMap::new();
+        for (index, tally) in log.tallies.iter().enumerate().filter(|(_, tally)| tally.calls > 0) {
+            let site = Rc::new((tally.routine.to_string(), tally.place.to_string()));
+            let totals = self.sites.entry(site.clone()).or_insert(Totals {
+                calls: 0,
+                time: 0,
+                blocked: vec![0; groups],
+            });
+            (totals.calls, totals.time) = (totals.calls + tally.calls, totals.time + tally.time);
+            totals.blocked[own] += tally.blocked;
+            sites.insert(index as u16, site);
+        }
+        let call = |&event: &Event| Some(Call { pe, site: sites.get(&event.site)?.clone(), event });
+        self.calls.extend(log.events().filter_map(call));
+        self.dropped += log.header.events.saturating_sub(log.ring.len() as u64);
+    }
+
+    /// The PEs in a group.
+    pub fn group_size(&self) -> usize {
+        self.pes.div_ceil(GROUPS)
+    }
+
+    pub fn group(&self, pe: usize) -> usize {
+        pe / self.group_size()
+    }
+
+    /// What it lacks.
+    pub fn notices(&self) -> Vec<String> {
+        let (kept, dropped, missing) = (self.calls.len(), self.dropped, self.pes - self.logs.len());
+        let mut notices = Vec::new();
+        notices.extend((dropped > 0).then(|| {
+            format!("The trace dropped {dropped} early events and kept the latest {kept}. Totals count them all.")
+        }));
+        notices.extend(
+            (missing > 0).then(|| format!("{missing} of the {} PEs left no log.", self.pes)),
+        );
+        notices
+    }
+}

@@ -1,0 +1,50 @@
+//! The timeline, in the JSON trace event format that Perfetto reads.
+
+use super::causes::Cause;
+use super::recording::{Call, Recording};
+use farside_core::inspect::trace::log::NOBODY;
+use serde_json::{Value, json};
+use std::io::{Result, Write};
+
+pub fn write(file: &mut dyn Write, recording: &Recording, causes: &[Cause]) -> Result<()> {
+    let micros = |time: u64| time.saturating_sub(recording.start) as f64 / 1e3;
+    // Tools take process 0 and thread 0 for the kernel's, and want each thread's number to be unique.
+    let on_track = |call: &Call, mut event: Value| {
+        (event["pid"], event["tid"]) = (
+            json!(call.pe + 1),
+            json!(usize::from(call.event.thread) * recording.pes + call.pe + 1),
+        );
+        event
+    };
+    let names = (0..recording.pes)
+        .map(|pe| json!({"ph": "M", "name": "process_name", "pid": pe + 1, "args": {"name": format!("PE {pe}")}}));
+    let notices = recording
+        .notices()
+        .into_iter()
+        .map(|notice| json!({"ph": "i", "s": "g", "name": notice, "ts": 0}));
+    let slices = recording.calls.iter().map(|call| {
+        let (event, (routine, place)) = (&call.event, &*call.site);
+        let details = [
+            ("at", (!place.is_empty()).then(|| json!(place))),
+            ("pe", (event.peer != NOBODY).then(|| json!(event.peer))),
+            ("bytes", (event.bytes > 0).then(|| json!(event.bytes))),
+            ("blocked_ns", (event.blocked > 0).then(|| json!(event.blocked))),
+            ("unfinished", (event.end == 0).then_some(Value::Bool(true))),
+        ];
+        let args: Value = details.into_iter().filter_map(|(name, value)| Some((name, value?))).collect();
+        let time = if event.end == 0 { recording.end } else { event.end }.saturating_sub(event.start).max(2);
+        on_track(call, json!({"ph": "X", "name": routine, "ts": micros(event.start), "dur": time as f64 / 1e3, "args": args}))
+    });
+    // Each end of an arrow lies inside its slice.
+    let arrows = causes.iter().filter(|cause| cause.is_write).enumerate().flat_map(|(id, cause)| {
+        let (by, of) = (&recording.calls[cause.by], &recording.calls[cause.of]);
+        [("s", by, by.event.start + 1), ("f", of, (of.event.end - 1).max(by.event.start + 1))].map(|(phase, call, time)| {
+            on_track(call, json!({"ph": phase, "bp": "e", "cat": "signal", "name": "signal", "id": id, "ts": micros(time)}))
+        })
+    });
+    let mut separator = r#"{"displayTimeUnit":"ns","traceEvents":["#;
+    for event in names.chain(notices).chain(slices).chain(arrows) {
+        write!(file, "{}\n{event}", std::mem::replace(&mut separator, ","))?;
+    }
+    writeln!(file, "]}}")
+}

@@ -1,0 +1,82 @@
+//! The buffers that `_nbi` calls own. Each must hold the same bytes when it is given back.
+
+use crate::pe::Pe;
+use crate::site::Site;
+use crate::sys::bytes::{Bytes, Read};
+use crate::sys::mapping::is_mapped;
+use std::collections::{BTreeMap, VecDeque};
+use xxhash_rust::xxh3::xxh3_64_with_seed;
+
+/// A context remembers this many. It checks older ones early, and forgets them.
+const MOST: usize = 1 << 14;
+
+struct Loan {
+    buffer: Bytes<'static, Read>,
+    digest: u64,
+    site: &'static Site,
+    pe: Pe,
+    is_source: bool,
+}
+
+fn digest(buffer: Bytes<Read>) -> u64 {
+    let mut chunk = [0u8; 1024];
+    (0..buffer.len()).step_by(chunk.len()).fold(0, |digest, offset| {
+        let chunk = &mut chunk[..(buffer.len() - offset).min(1024)];
+        Bytes::of_mut(chunk).copy_from(buffer.part(offset, (buffer.len() - offset).min(1024)));
+        xxh3_64_with_seed(chunk, digest)
+    })
+}
+
+impl Loan {
+    fn verify(&self) -> Result<(), String> {
+        // `free` gives long blocks back to the system.
+        let is_gone = self.buffer.len() >= 4096 && !is_mapped(self.buffer);
+        if !is_gone && digest(self.buffer) == self.digest {
+            return Ok(());
+        }
+        let (role, cure) = match self.is_source {
+            true => ("source", "a quiet or shmem_local_complete"),
+            false => ("destination", "a quiet"),
+        };
+        let (site, what) = (self.site, if is_gone { "freed" } else { "changed" });
+        Err(format!(
+            "race: the {role} buffer of {site} was {what} while that call owned it\n  \
+             Cure: call {cure} before the buffer is used again."
+        ))
+    }
+}
+
+/// The loans of each stream, by its number.
+#[derive(Default)]
+pub struct Loans(BTreeMap<u64, VecDeque<Loan>>);
+
+impl Loans {
+    /// Notes that the current call owns `buffer`, as it is now, for an operation on `pe`.
+    pub fn lend(
+        &mut self,
+        stream: u64,
+        pe: Pe,
+        buffer: Bytes<'static, Read>,
+        is_source: bool,
+    ) -> Result<(), String> {
+        let (loans, site) = (self.0.entry(stream).or_default(), Site::current_or_unknown());
+        loans.push_back(Loan { buffer, digest: digest(buffer), site, pe, is_source });
+        (loans.len() > MOST)
+            .then(|| loans.pop_front())
+            .flatten()
+            .map_or(Ok(()), |loan| loan.verify())
+    }
+
+    /// Ends the loans that are `chosen`, by their PE and whether they are sources.
+    pub fn end(&mut self, stream: u64, chosen: impl Fn(Pe, bool) -> bool) -> Result<(), String> {
+        let Some(loans) = self.0.remove(&stream) else { return Ok(()) };
+        let (ended, kept): (VecDeque<_>, _) =
+            loans.into_iter().partition(|loan| chosen(loan.pe, loan.is_source));
+        self.0.extend((!kept.is_empty()).then_some((stream, kept)));
+        ended.iter().try_for_each(Loan::verify)
+    }
+
+    pub fn end_all(&mut self) -> Result<(), String> {
+        std::mem::take(&mut self.0).values().flatten().try_for_each(Loan::verify)
+    }
+}

@@ -1,0 +1,198 @@
+//! The checker: it ends the job at the program's first mistake, and explains it.
+//!
+//! Bounds are checked where addresses are, in [`crate::memory::objects`].
+
+mod calls;
+mod deadlock;
+mod history;
+mod knowledge;
+mod loans;
+mod operations;
+mod races;
+mod shadow;
+mod verdict;
+
+pub use calls::Extremes;
+pub use operations::Account;
+
+use crate::error::{Error, Fatal, Result};
+use crate::memory::{LateMemory, Offset};
+use crate::pe::{Home, Pe, Shape};
+use crate::site::Site;
+use crate::sys::file::SharedFile;
+use crate::sys::stdio::say;
+use crate::sys::vault::{Text, Vaults};
+use crate::sys::{digest, lock};
+use deadlock::Deadlock;
+use loans::Loans;
+use races::Races;
+use std::collections::BTreeMap;
+use std::fmt::Display;
+use std::sync::Mutex;
+use std::time::Duration;
+
+/// The sites of a PE that its peers can name. The last stands for all the rest.
+const SITES: usize = 1 << 13;
+type SiteText = Text<256>;
+
+/// One PE's checker.
+pub struct Checker {
+    home: Home,
+    memory: LateMemory,
+    fatal: Fatal,
+    /// Each PE's sites, in words.
+    sites: Vaults,
+    register: calls::Register,
+    state: Mutex<State>,
+    deadlock: Option<Mutex<Deadlock>>,
+}
+
+struct State {
+    races: Option<Races>,
+    loans: Loans,
+    /// The locks that this PE holds, and where it took them.
+    locks: BTreeMap<u64, &'static Site>,
+    /// Which sites its peers can name.
+    published: Vec<bool>,
+    streams: u64,
+}
+
+impl Checker {
+    pub fn new(file: &SharedFile, home: Home, memory: LateMemory, fatal: Fatal) -> Result<Self> {
+        let finds_races = home.is_whole() && home.world().size() <= races::MAX_PES;
+        if home.me() == Pe(0) && !home.is_whole() {
+            say(format_args!(
+                "farside: races and deadlocks are not checked in a job of several nodes"
+            ));
+        } else if home.me() == Pe(0) && !finds_races {
+            say(format_args!(
+                "farside: races are not checked in a job of over {} PEs",
+                races::MAX_PES
+            ));
+        }
+        let races = finds_races.then(|| Races::new(file, home)).transpose()?;
+        let deadlock =
+            home.is_whole().then(|| Deadlock::new(file, home)).transpose()?.map(Mutex::new);
+        let sites = Vaults::map(
+            file,
+            if finds_races { home.world().size() } else { 0 },
+            SITES * size_of::<SiteText>(),
+        )?;
+        let (loans, locks) = Default::default();
+        let state = State { races, loans, locks, published: vec![false; SITES], streams: 0 }.into();
+        Ok(Self {
+            home,
+            memory,
+            fatal,
+            sites,
+            register: calls::Register::new(file)?,
+            state,
+            deadlock,
+        })
+    }
+
+    /// Ends the job.
+    #[cold]
+    pub fn refuse(&self, problem: impl Display) -> ! {
+        (self.fatal)(Some(&Error::Mistake(problem.to_string())))
+    }
+
+    fn must(&self, outcome: Result<(), String>) {
+        outcome.unwrap_or_else(|problem| self.refuse(problem));
+    }
+
+    fn with_races(&self, work: impl FnOnce(&mut Races)) {
+        if let Some(races) = &mut lock(&self.state).races {
+            work(races);
+        }
+    }
+
+    /// Says which bytes of which object these are.
+    pub fn name(&self, offset: Offset, len: usize) -> String {
+        let memory = self.memory.get();
+        let objects = memory.objects().expect("a checked job knows its objects");
+        objects.name(memory.twin(offset, len).local().start().addr(), len)
+    }
+
+    /// Notes that a wait or a test has read these bytes.
+    pub fn saw(&self, pe: Pe, offset: Offset, len: usize) {
+        self.with_races(|races| races.saw(pe, offset, len));
+    }
+
+    /// Notes that every context is complete.
+    pub fn quiet_all(&self) {
+        self.with_races(Races::quiet_all);
+        let outcome = lock(&self.state).loans.end_all();
+        self.must(outcome);
+    }
+
+    /// Notes that this PE may go on to store through `shmem_ptr`.
+    pub fn may_store(&self) {
+        self.with_races(Races::offer_to_waits);
+    }
+
+    pub fn locked(&self, word: Offset) {
+        lock(&self.state).locks.insert(word.0, Site::current_or_unknown());
+        self.with_races(|races| races.fetched(Pe(0), word));
+    }
+
+    pub fn unlocking(&self, word: Offset) {
+        if lock(&self.state).locks.remove(&word.0).is_none() {
+            self.refuse(format_args!("this PE does not hold the lock in {}", self.name(word, 8)));
+        }
+        self.with_races(|races| races.unlock(word));
+    }
+
+    /// Compares a blocking collective call, which `key` names, and synchronises the members' clocks.
+    pub fn meet(
+        &self,
+        key: u64,
+        member: (Shape, usize),
+        call: impl Display,
+        extremes: Extremes,
+    ) -> Result<()> {
+        let (site, call) = (Site::current_or_unknown(), call.to_string());
+        self.with_races(|races| races.offer(key));
+        let describe = || format!("{site}: {call}");
+        if let Some(problem) =
+            calls::compare(member, digest((&call, site.signature)), describe, extremes)?
+        {
+            // One message is enough.
+            std::thread::sleep(Duration::from_secs(if member.1 == 0 { 0 } else { 5 }));
+            self.refuse(problem);
+        }
+        self.with_races(|races| races.gather(key));
+        Ok(())
+    }
+
+    /// The same for the beginning of a nonblocking call, which waits for nobody.
+    pub fn begin(&self, key: u64, call: impl Display) {
+        let (site, call) = (Site::current_or_unknown(), call.to_string());
+        let describe = || format!("{site}: {call}");
+        let problem =
+            self.register.enter(key, self.home.me(), digest((&call, site.signature)), describe);
+        self.must(problem.map_or(Ok(()), Err));
+        self.with_races(|races| races.offer(key));
+    }
+
+    /// Notes the end of that call.
+    pub fn finish(&self, key: u64) {
+        self.with_races(|races| races.gather(key));
+    }
+
+    /// Notes that this thread's wait has failed again.
+    pub fn look(&self, wait: impl FnOnce() -> String, moves: u64) {
+        let Some(deadlock) = &self.deadlock else { return };
+        let locks = lock(&self.state).locks.clone();
+        let held = locks
+            .iter()
+            .map(|(&word, site)| format!(", holding {} since {site}", self.name(Offset(word), 8)));
+        let report = lock(deadlock).look(held.fold(wait(), |text, held| text + &held), moves);
+        self.must(report.map_or(Ok(()), Err));
+    }
+
+    /// Notes that it is over.
+    pub fn woke(&self) {
+        self.deadlock.iter().for_each(|deadlock| lock(deadlock).woke());
+    }
+}

@@ -1,0 +1,201 @@
+//! One PE's side of race detection: its clock, its contexts, and every PE's history.
+//!
+//! A PE's threads and plans count as one sequence. That can hide a race but never makes one up, and the
+//! checker need not see how they synchronise.
+
+use super::history::{BULK, CONTEXTS, History};
+use super::knowledge::join;
+use super::shadow::{ATOMIC, Access, PROMPT, WRITES};
+use crate::error::Result;
+use crate::memory::Offset;
+use crate::pe::{Home, Pe};
+use crate::sys::file::SharedFile;
+use crate::sys::vault::Vaults;
+
+/// Clocks take room for every pair of PEs.
+pub const MAX_PES: usize = 256;
+
+/// The places where the members of a collective call pool their clocks. Calls hash to them.
+const HUBS: usize = 1 << 10;
+/// One more, for the PEs that may have stored through `shmem_ptr`.
+const POINTERS: usize = HUBS;
+
+/// An access, as the caller describes it.
+#[derive(Clone, Copy)]
+pub struct Touch {
+    pub pe: Pe,
+    pub offset: Offset,
+    pub len: usize,
+    /// Bits of [`Access::kind`].
+    pub kind: u8,
+    pub context: usize,
+    pub site: u16,
+}
+
+/// Two accesses to the memory of `pe` that nothing orders.
+pub struct Race {
+    pub pe: Pe,
+    pub earlier: Access,
+    pub later: Access,
+    /// Whether the later one's PE knew that the earlier one had been issued.
+    pub was_told: bool,
+}
+
+#[derive(Clone, Default)]
+struct Context {
+    users: usize,
+    epoch: u64,
+    /// A bit for each PE on which it has operations that it has not completed.
+    dirty: [u64; MAX_PES / 64],
+}
+
+pub struct Races {
+    me: usize,
+    clock: Vec<u64>,
+    contexts: Vec<Context>,
+    histories: Vaults,
+    hubs: Vaults,
+}
+
+impl Races {
+    pub fn new(file: &SharedFile, home: Home) -> Result<Self> {
+        let (me, pes) = (home.me().0, home.world().size());
+        let clock = (0..pes).map(|pe| (pe == me).into()).collect();
+        let histories = Vaults::map(file, pes, History::bytes(pes))?;
+        let hubs = Vaults::map(file, HUBS + 1, 8 * pes)?;
+        Ok(Self { me, clock, contexts: vec![Context::default(); CONTEXTS], histories, hubs })
+    }
+
+    #[inline]
+    fn on<T>(&mut self, pe: Pe, work: impl FnOnce(&mut History, &mut [u64]) -> T) -> T {
+        let (pes, clock) = (self.clock.len(), &mut self.clock);
+        self.histories.with(pe.0, |contents| work(&mut History::new(contents, pes), clock))
+    }
+
+    /// A number for a new context.
+    pub fn open(&mut self) -> usize {
+        let least = (0..CONTEXTS).min_by_key(|&context| self.contexts[context].users);
+        least.inspect(|&context| self.contexts[context].users += 1).expect("there are some")
+    }
+
+    pub fn close(&mut self, context: usize) {
+        self.contexts[context].users -= 1;
+    }
+
+    /// Records an operation, and its signal if it has one. It comes before the operation itself, so that
+    /// whoever sees the data finds the record.
+    #[inline]
+    pub fn touch(&mut self, touch: Touch, signal: Option<Offset>) -> Option<Race> {
+        let Touch { pe, offset: Offset(start), len, kind, context, site } = touch;
+        let mut access = Access {
+            start,
+            end: start + len as u64,
+            time: self.clock[self.me],
+            epoch: self.contexts[context].epoch,
+            version: 0,
+            word: 0,
+            origin: self.me as u16,
+            site,
+            context: context as u8,
+            kind,
+        };
+        if !access.is(PROMPT) {
+            self.contexts[context].dirty[pe.0 / 64] |= 1 << (pe.0 % 64);
+        }
+        let race = self.on(pe, |history, clock| {
+            if let Some(Offset(start)) = signal {
+                let mut change = Access { start, end: start + 8, kind: kind | ATOMIC, ..access };
+                history.announce(history.word(start), &mut change, clock);
+                (access.word, access.version) = (change.word, change.version);
+                if let Some(earlier) = history.record(&change, clock) {
+                    return Some((earlier, change));
+                }
+            } else if access.is(WRITES) {
+                history.announce(
+                    if len <= 8 { history.word(start) } else { BULK },
+                    &mut access,
+                    clock,
+                );
+            }
+            (len > 0).then(|| history.record(&access, clock))?.map(|earlier| (earlier, access))
+        });
+        self.clock[self.me] += u64::from(kind & WRITES != 0);
+        let (earlier, later) = race?;
+        Some(Race {
+            pe,
+            earlier,
+            later,
+            was_told: self.clock[usize::from(earlier.origin)] >= earlier.time,
+        })
+    }
+
+    /// Learns what a word can tell, after an atomic has read it.
+    #[inline]
+    pub fn fetched(&mut self, pe: Pe, Offset(offset): Offset) {
+        let me = self.me;
+        self.on(pe, |history, clock| history.observe(history.word(offset), me, clock));
+    }
+
+    /// The same, after a wait or a test.
+    pub fn saw(&mut self, pe: Pe, Offset(start): Offset, len: usize) {
+        let me = self.me;
+        self.on(pe, |history, clock| history.observe_all(start, start + len as u64, me, clock));
+        self.gather_at(POINTERS);
+    }
+
+    pub fn fence(&mut self, context: usize) {
+        self.contexts[context].epoch += 1;
+    }
+
+    /// Notes that a context's operations on the chosen PEs are complete.
+    pub fn quiet(&mut self, context: usize, chosen: &dyn Fn(Pe) -> bool) {
+        let Context { epoch, dirty, .. } = self.contexts[context];
+        if dirty == [0; _] {
+            return;
+        }
+        self.fence(context);
+        let (me, is_dirty) = (self.me, |pe: &usize| dirty[pe / 64] >> (pe % 64) & 1 != 0);
+        for pe in (0..self.clock.len()).filter(is_dirty).filter(|&pe| chosen(Pe(pe))) {
+            self.on(Pe(pe), |history, clock| history.complete(me, context, epoch + 1, clock));
+            self.contexts[context].dirty[pe / 64] &= !(1 << (pe % 64));
+        }
+    }
+
+    pub fn quiet_all(&mut self) {
+        (0..CONTEXTS).for_each(|context| self.quiet(context, &|_| true));
+    }
+
+    /// Passes on what this PE knows to whoever next takes a lock.
+    pub fn unlock(&mut self, Offset(offset): Offset) {
+        let mut release = Access { origin: self.me as u16, ..bytemuck::Zeroable::zeroed() };
+        self.on(Pe(0), |history, clock| {
+            history.announce(history.word(offset), &mut release, clock)
+        });
+        self.clock[self.me] += 1;
+    }
+
+    /// Passes it on to the other members of the collective call that `key` names.
+    pub fn offer(&mut self, key: u64) {
+        self.offer_at(key as usize % HUBS);
+    }
+
+    /// Learns what they have offered.
+    pub fn gather(&mut self, key: u64) {
+        self.gather_at(key as usize % HUBS);
+    }
+
+    /// Passes it on to any wait, because a store that the checker cannot see may be about to end one.
+    pub fn offer_to_waits(&mut self) {
+        self.offer_at(POINTERS);
+    }
+
+    fn offer_at(&mut self, hub: usize) {
+        self.hubs.with(hub, |mut pool| join(pool.take(self.clock.len()), &self.clock));
+        self.clock[self.me] += 1;
+    }
+
+    fn gather_at(&mut self, hub: usize) {
+        let pes = self.clock.len();
+        self.hubs.with(hub, |mut pool| join(&mut self.clock, pool.take(pes)));
+    }
+}

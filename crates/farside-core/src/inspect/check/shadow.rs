@@ -1,0 +1,162 @@
+//! The recent accesses to one PE's memory, found by the bytes that they touched.
+//!
+//! An access lies at the level whose granule is the first to be as long, in the one or two cells that
+//! its granules hash to. A full cell forgets one, so the memory is fixed.
+
+use bytemuck::{Pod, Zeroable};
+
+/// The bits of [`Access::kind`].
+pub const WRITES: u8 = 1;
+pub const ATOMIC: u8 = 2;
+/// It was complete when its call returned.
+pub const PROMPT: u8 = 4;
+
+/// One access by the library.
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+pub struct Access {
+    /// Offsets. An empty range is no access.
+    pub start: u64,
+    pub end: u64,
+    /// Its PE's time.
+    pub time: u64,
+    /// The fences and quiets that came before it on its context.
+    pub epoch: u64,
+    /// With `word`: whoever has seen this many writes to that word knows that it is complete.
+    pub version: u64,
+    pub word: u16,
+    pub origin: u16,
+    pub site: u16,
+    pub context: u8,
+    pub kind: u8,
+}
+
+impl Access {
+    #[inline]
+    pub fn is(&self, kind: u8) -> bool {
+        self.kind & kind != 0
+    }
+
+    #[inline]
+    fn overlaps(&self, start: u64, end: u64) -> bool {
+        self.start < end && start < self.end
+    }
+
+    /// Whatever races with `earlier` from now on is likely to race with this one too.
+    #[inline]
+    fn replaces(&self, earlier: &Self) -> bool {
+        let is_like = self.kind == earlier.kind && self.origin == earlier.origin;
+        (self.start <= earlier.start && earlier.end <= self.end)
+            && (is_like || self.kind & !PROMPT == WRITES)
+    }
+}
+
+const WAYS: usize = 4;
+const CELLS: usize = 1 << 14;
+const PAGES: usize = 1 << 12;
+const PAGE_BITS: u32 = 12;
+
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+pub struct Shadow {
+    /// A bit for each level that is in use.
+    levels: u64,
+    /// The same for the levels below a page, in the pages that hash to each entry.
+    pages: [u8; PAGES],
+    cells: [[Access; WAYS]; CELLS],
+}
+
+/// Granules are 8, 32, 128 bytes and so on.
+#[inline]
+fn granule_bits(level: u32) -> u32 {
+    3 + 2 * level
+}
+
+/// Neighbours stay neighbours, which suits the cache.
+#[inline]
+fn cell(level: u32, granule: u64) -> usize {
+    let scatter =
+        (granule / CELLS as u64 * 32 + u64::from(level)).wrapping_mul(0x9e37_79b9_7f4a_7c15);
+    granule.wrapping_add(scatter >> 40) as usize % CELLS
+}
+
+#[inline]
+fn page(number: u64) -> usize {
+    (number ^ number >> 40) as usize % PAGES
+}
+
+impl Shadow {
+    /// The first access to the bytes from `start` to `end` that is `chosen`.
+    #[inline]
+    pub fn find(&self, start: u64, end: u64, chosen: impl Fn(&Access) -> bool) -> Option<Access> {
+        let is_it = |access: &&Access| access.overlaps(start, end) && chosen(access);
+        let within = |level, start: u64, end: u64| {
+            let granules = start >> granule_bits(level)..((end - 1) >> granule_bits(level)) + 1;
+            granules
+                .into_iter()
+                .find_map(|granule| self.cells[cell(level, granule)].iter().find(is_it))
+        };
+        let mut levels = self.levels;
+        while levels != 0 {
+            let level = levels.trailing_zeros();
+            levels &= levels - 1;
+            let mut pages = start >> PAGE_BITS..((end - 1) >> PAGE_BITS) + 1;
+            let found = match granule_bits(level) < PAGE_BITS {
+                true => pages.find_map(|number| {
+                    let (from, to) = (number << PAGE_BITS, (number + 1) << PAGE_BITS);
+                    let is_used = self.pages[page(number)] >> level & 1 != 0;
+                    is_used.then(|| within(level, start.max(from), end.min(to)))?
+                }),
+                false => within(level, start, end),
+            };
+            if found.is_some() {
+                return found.copied();
+            }
+        }
+        None
+    }
+
+    #[inline]
+    pub fn insert(&mut self, access: &Access) {
+        let bits = (access.end - access.start).next_power_of_two().ilog2();
+        let level = bits.saturating_sub(granule_bits(0)).div_ceil(2);
+        self.levels |= 1 << level;
+        let [first, last] = [access.start, access.end - 1].map(|byte| byte >> granule_bits(level));
+        for granule in first..last + 1 {
+            if granule_bits(level) < PAGE_BITS {
+                self.pages[page(granule << granule_bits(level) >> PAGE_BITS)] |= 1 << level;
+            }
+            // The newest comes first.
+            let ways = &mut self.cells[cell(level, granule)];
+            let out = ways.iter().position(|old| old.end == 0 || access.replaces(old));
+            ways.copy_within(..out.unwrap_or(WAYS - 1), 1);
+            ways[0] = *access;
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_recent_access_is_found_exactly_when_it_overlaps() {
+        let (mut random, mut shadow) =
+            (fastrand::Rng::with_seed(6), bytemuck::zeroed_box::<Shadow>());
+        let mut range = || {
+            let (start, bits) = (random.u64(..1 << 16), random.u32(0..17));
+            (start, start + random.u64(1..=1 << bits))
+        };
+        for time in 1..3000 {
+            let ((start, end), (from, to)) = (range(), range());
+            shadow.insert(&Access { start, end, time, ..Access::zeroed() });
+            let found = shadow.find(from, to, |access| access.time == time);
+            assert_eq!(
+                found.is_some(),
+                start < to && from < end,
+                "{start}..{end} and {from}..{to}"
+            );
+            assert!(shadow.find(end - 1, end, |access| access.time == time).is_some());
+        }
+    }
+}

@@ -1,0 +1,62 @@
+//! Putting a race into words, with its cure.
+
+use super::races::Race;
+use super::shadow::{ATOMIC, Access, PROMPT, WRITES};
+use crate::pe::Pe;
+
+impl Race {
+    /// `object` names the bytes, and `site_of` an access's routine and line.
+    pub fn explain(&self, object: &str, site_of: impl Fn(&Access) -> String) -> String {
+        let line = |access: &Access| {
+            let verb = if access.is(WRITES) { "writes" } else { "reads" };
+            let how = if access.is(ATOMIC) { " atomically" } else { "" };
+            format!("{} {verb} it{how} in {}", Pe(access.origin.into()), site_of(access))
+        };
+        let cure = self.cure(site_of(&self.earlier).starts_with("shmem"));
+        format!(
+            "race on {object} on {}\n  {}\n  {}\n  {cure}",
+            self.pe,
+            line(&self.earlier),
+            line(&self.later)
+        )
+    }
+
+    fn cure(&self, is_c: bool) -> String {
+        let Self { pe, earlier, later, was_told } = self;
+        let [first, second] = [earlier, later].map(|access| Pe(access.origin.into()));
+        let [fence, quiet] = ["fence", "quiet"].map(|name| match (is_c, earlier.context) {
+            (true, 0) => format!("shmem_{name}"),
+            (true, _) => format!("shmem_ctx_{name} on that context"),
+            (false, _) => format!("`{name}` on that context"),
+        });
+        let is_ordered = |access: &Access| access.is(WRITES | ATOMIC);
+        if first == second && earlier.context != later.context {
+            format!("Contexts are independent. Cure: call {quiet} after the first.")
+        } else if first == second && is_ordered(earlier) && is_ordered(later) {
+            format!("They may arrive in either order. Cure: call {fence} between them.")
+        } else if first == second {
+            format!(
+                "The first may not be complete, and a fence does not order gets. Cure: call {quiet} between them."
+            )
+        } else if !was_told && earlier.is(PROMPT) {
+            format!(
+                "Nothing orders them. Cure: a barrier, a lock, or a signal from {first} that {second} waits for."
+            )
+        } else if !was_told {
+            format!(
+                "Nothing orders them. Cure: a barrier, a lock, or {quiet} and then a signal from {first} that \
+                 {second} waits for."
+            )
+        } else if second == *pe && is_ordered(earlier) {
+            format!(
+                "{second} has heard from {first} since, but that may overtake the write. Cure: {first} calls \
+                 {fence} before it signals {second}, or {quiet} before a sync."
+            )
+        } else {
+            format!(
+                "{second} has heard from {first} since, but the first access may not be complete. Cure: {first} \
+                 calls {quiet} before it tells {second}; a fence orders only writes to one PE."
+            )
+        }
+    }
+}

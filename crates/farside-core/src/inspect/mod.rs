@@ -1,0 +1,114 @@
+//! Inspecting a job: `--check`, `--reorder` and `--trace`.
+//!
+//! While any is on, no PE counts as directly reachable. The faces' fast paths then fail the test that
+//! they make anyway, and every operation of the program takes a stream.
+
+mod check;
+mod meeting;
+mod stream;
+pub mod trace;
+mod visit;
+
+pub use meeting::{Meeting, Share};
+pub use visit::{Visit, Watch, await_request};
+
+use crate::config::Config;
+use crate::error::{Fatal, Result};
+use crate::memory::{LateMemory, Memory, Offset};
+use crate::pe::{Home, Pe};
+use crate::sys::file::SharedFile;
+use crate::sys::{digest, lock};
+use crate::transport::reorder::Reorder;
+use check::Checker;
+use std::collections::{BTreeMap, BTreeSet};
+use std::fmt::Display;
+use std::sync::{Arc, Mutex};
+use trace::Tracer;
+
+/// One PE's inspection.
+pub struct Inspector {
+    home: Home,
+    memory: LateMemory,
+    checker: Option<Checker>,
+    tracer: Option<Tracer>,
+    reorder: Option<Arc<Reorder>>,
+    /// The peers whose memory the program has a pointer to.
+    exposed: Mutex<BTreeSet<Pe>>,
+    /// How many calls each active set has made, by its name.
+    active_sets: Mutex<BTreeMap<u64, u64>>,
+}
+
+impl Inspector {
+    /// The inspection that `config` asks for, if any. A mistake of the program is `fatal`.
+    pub fn new(
+        config: &Config,
+        file: &SharedFile,
+        home: Home,
+        fatal: Fatal,
+    ) -> Result<Option<Arc<Self>>> {
+        if config.modes() == 0 {
+            return Ok(None);
+        }
+        let (memory, exposed, active_sets): (LateMemory, _, _) = Default::default();
+        let checker =
+            config.check.then(|| Checker::new(file, home, memory.clone(), fatal)).transpose()?;
+        let tracer =
+            config.trace.as_ref().map(|directory| Tracer::new(directory, home)).transpose()?;
+        let reorder = config.reorder.map(|_| Reorder::start()).transpose()?;
+        Ok(Some(Arc::new(Self { home, memory, checker, tracer, reorder, exposed, active_sets })))
+    }
+
+    /// Begins. All PEs give the same `seed`, and the same number for the `job`.
+    pub fn offer(&self, memory: &Arc<Memory>, seed: u64, job: u64) {
+        self.reorder.iter().for_each(|reorder| reorder.seed(digest((seed, self.home.me()))));
+        self.tracer.iter().for_each(|tracer| tracer.name_job(job));
+        self.memory.set(memory);
+    }
+
+    /// Whether mistakes are looked for.
+    #[inline]
+    pub fn checks(&self) -> bool {
+        self.checker.is_some()
+    }
+
+    /// Whether calls are logged.
+    #[inline]
+    pub fn traces(&self) -> bool {
+        self.tracer.is_some()
+    }
+
+    /// Ends the job, if mistakes are looked for.
+    pub fn object_to(&self, problem: impl Display) {
+        if let Some(checker) = &self.checker {
+            checker.refuse(problem);
+        }
+    }
+
+    /// Delivers what is being held back.
+    pub fn deliver(&self) {
+        self.reorder.iter().for_each(|reorder| reorder.quiet());
+    }
+
+    /// The same, as a quiet of every context.
+    pub fn quiet_all(&self) {
+        self.checker.iter().for_each(Checker::quiet_all);
+        self.deliver();
+    }
+
+    /// Notes that the program can store into the memory of `pe` from now on.
+    pub fn expose(&self, pe: Pe) {
+        lock(&self.exposed).extend((pe != self.home.me()).then_some(pe));
+    }
+
+    /// Notes that this PE has taken the lock in `word`.
+    pub fn locked(&self, word: Offset) {
+        self.checker.iter().for_each(|checker| checker.locked(word));
+        self.tracer.iter().for_each(|tracer| tracer.saw(0, Pe(0), word, 8));
+    }
+
+    /// Notes that it is about to pass that lock on.
+    pub fn unlocking(&self, word: Offset) {
+        self.checker.iter().for_each(|checker| checker.unlocking(word));
+        self.tracer.iter().for_each(|tracer| tracer.wrote(Pe(0), word, 8));
+    }
+}

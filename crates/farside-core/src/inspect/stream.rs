@@ -1,0 +1,153 @@
+//! The streams of an inspected job.
+
+use super::Inspector;
+use super::check::Account;
+use crate::memory::Offset;
+use crate::pe::Pe;
+use crate::sys::lock;
+use crate::transport::direct::Direct;
+use crate::transport::stream::{Action, Blocks, Carrier, Returns, Stream, get_one_by_one};
+use std::sync::Arc;
+
+struct Inspected {
+    inspector: Arc<Inspector>,
+    account: Account,
+    below: Stream,
+}
+
+impl Inspector {
+    fn direct(&self, far: Option<Stream>) -> Stream {
+        Stream(Arc::new(Direct { memory: self.memory.clone(), far }))
+    }
+
+    /// A stream for a context or a plan. `far` reaches the other nodes.
+    pub fn stream(self: &Arc<Self>, far: Option<Stream>) -> Stream {
+        let account = self.checker.as_ref().map_or(Account::OWN, |checker| checker.open());
+        Stream(Arc::new(Inspected {
+            inspector: self.clone(),
+            account,
+            below: self.weakened(self.direct(far)),
+        }))
+    }
+
+    /// A stream for this PE's own memory, on which operations are complete when they return.
+    pub fn own_stream(self: &Arc<Self>) -> Stream {
+        Stream(Arc::new(Inspected {
+            inspector: self.clone(),
+            account: Account::OWN,
+            below: self.direct(None),
+        }))
+    }
+
+    /// The same stream, reordered if that is asked for.
+    pub fn weakened(&self, stream: Stream) -> Stream {
+        match &self.reorder {
+            Some(reorder) => reorder.over(stream),
+            None => stream,
+        }
+    }
+}
+
+impl Inspected {
+    fn trace(&self, pe: Pe, offset: Offset, action: Action) {
+        let (Some(tracer), len) = (&self.inspector.tracer, action.extent()) else { return };
+        match action {
+            Action::Put(_, Some((word, _))) => tracer.wrote(pe, word, 8),
+            Action::Put(..) | Action::Atomic(..) if len <= 8 => tracer.wrote(pe, offset, len),
+            _ => {}
+        }
+        let is_signal = len == 0 && matches!(action, Action::Put(_, Some(_)));
+        tracer.moved(
+            pe,
+            if is_signal { 8 } else { len },
+            matches!(action, Action::Get(_) | Action::Load(_)),
+        );
+    }
+
+    /// Lets the checker know that a store through `shmem_ptr` may follow.
+    fn before_stores(&self) {
+        let inspector = &self.inspector;
+        inspector
+            .checker
+            .iter()
+            .filter(|_| !lock(&inspector.exposed).is_empty())
+            .for_each(|checker| checker.may_store());
+    }
+}
+
+impl Carrier for Inspected {
+    unsafe fn carry(&self, pe: Pe, offset: Offset, action: Action, returns: Returns) {
+        self.trace(pe, offset, action);
+        let Some(checker) = &self.inspector.checker else {
+            // SAFETY: the caller's promise.
+            return unsafe { self.below.carry(pe, offset, action, returns) };
+        };
+        if super::visit::is_in_step() {
+            self.inspector.memory.get().check_bounds("the target", offset, action.extent());
+        }
+        checker.before(self.account, pe, offset, action, returns);
+        let lent = match action {
+            _ if returns == Returns::Done => None,
+            Action::Put(source, _) => Some((source, true)),
+            // What a buffer must hold is known only once it is filled, and reordering fills it late.
+            _ if self.inspector.reorder.is_some() => None,
+            Action::Get(dest) | Action::Load(dest) => Some((dest.readable(), false)),
+            Action::Atomic(_, _, old) => old.map(|old| (old.readable(), false)),
+        };
+        let returns = if let Some((_, false)) = lent { Returns::Done } else { returns };
+        // SAFETY: the caller's promise covers both.
+        unsafe {
+            self.below.carry(pe, offset, action, returns);
+            lent.into_iter()
+                .for_each(|(buffer, is_source)| checker.lend(self.account, pe, buffer, is_source));
+        }
+        checker.after(pe, offset, action);
+    }
+
+    /// Tracing must not turn one round trip into many.
+    fn get_blocks(&self, pe: Pe, blocks: &mut Blocks) {
+        if self.inspector.checks() {
+            return get_one_by_one(self, pe, blocks);
+        }
+        self.below.get_blocks(
+            pe,
+            &mut blocks.inspect(|&(offset, dest)| self.trace(pe, offset, Action::Get(dest))),
+        );
+    }
+
+    /// A fence orders the program's own stores too, and nothing can hold those back.
+    fn fence(&self) {
+        let (me, exposed) = (self.inspector.home.me(), lock(&self.inspector.exposed).clone());
+        let takes_stores = |pe| pe == me || exposed.contains(&pe);
+        self.inspector
+            .checker
+            .iter()
+            .for_each(|checker| checker.fence(self.account, &takes_stores));
+        if self.inspector.reorder.is_some() {
+            self.below.quiet_on(&takes_stores);
+        }
+        self.below.fence();
+        self.before_stores();
+    }
+
+    fn flush(&self) {
+        self.below.flush();
+    }
+
+    fn free_sources(&self) {
+        self.inspector.checker.iter().for_each(|checker| checker.free_sources(self.account));
+        self.below.free_sources();
+    }
+
+    fn quiet_on(&self, chosen: &dyn Fn(Pe) -> bool) {
+        self.inspector.checker.iter().for_each(|checker| checker.quiet(self.account, chosen));
+        self.below.quiet_on(chosen);
+        self.before_stores();
+    }
+}
+
+impl Drop for Inspected {
+    fn drop(&mut self) {
+        self.inspector.checker.iter().for_each(|checker| checker.close(self.account));
+    }
+}

@@ -1,0 +1,113 @@
+//! The program's symmetric objects, as the checker knows them: their exact bounds, and their names.
+
+use crate::error::{Error, Fatal};
+use crate::site::Site;
+use crate::sys::executable;
+use crate::sys::symbols::Symbols;
+use std::collections::BTreeMap;
+use std::sync::{Mutex, MutexGuard, OnceLock, PoisonError};
+
+#[derive(Clone, Copy)]
+struct Block {
+    len: usize,
+    made: &'static Site,
+    freed: Option<&'static Site>,
+}
+
+/// The blocks of one PE's heap, and its static variables.
+pub struct Objects {
+    /// By address. A freed block stays until its room is used again.
+    blocks: Mutex<BTreeMap<usize, Block>>,
+    symbols: OnceLock<Symbols>,
+    fatal: Fatal,
+}
+
+impl Objects {
+    /// An access outside an object will be `fatal`.
+    pub fn new(fatal: Fatal) -> Self {
+        Self { blocks: Mutex::default(), symbols: OnceLock::new(), fatal }
+    }
+
+    fn blocks(&self) -> MutexGuard<'_, BTreeMap<usize, Block>> {
+        self.blocks.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    fn symbols(&self) -> &Symbols {
+        self.symbols.get_or_init(|| Symbols::read(executable::segments().base))
+    }
+
+    fn block_before(&self, address: usize) -> Option<(usize, Block)> {
+        self.blocks().range(..=address).next_back().map(|(&start, &block)| (start, block))
+    }
+
+    fn refuse(&self, problem: String) -> ! {
+        (self.fatal)(Some(&Error::Mistake(problem)))
+    }
+
+    /// Notes that the current call has made a block of `len` bytes, in `room` bytes at `start`.
+    pub fn allocated(&self, start: usize, len: usize, room: usize) {
+        let mut blocks = self.blocks();
+        blocks.extract_if(start..start + room, |_, _| true).for_each(drop);
+        blocks.insert(start, Block { len, made: Site::current_or_unknown(), freed: None });
+    }
+
+    /// Notes that the current call has freed a block.
+    pub fn freed(&self, start: usize) {
+        let site = Some(Site::current_or_unknown());
+        self.blocks().entry(start).and_modify(|block| block.freed = site);
+    }
+
+    /// Forgets every block.
+    pub fn clear(&self) {
+        self.blocks().clear();
+    }
+
+    /// Checks that `len` bytes at an address of the heap are in one live block, and returns its end.
+    pub fn in_block(&self, argument: &str, address: usize, len: usize) -> usize {
+        let Some((start, Block { len: size, made, freed })) = self.block_before(address) else {
+            self.refuse(format!("{argument} {address:#x} is in no block of the symmetric heap"))
+        };
+        let skip = address - start;
+        match freed {
+            Some(freed) if skip < size => self.refuse(format!(
+                "use after free: {argument} is in the block from {made}, which was freed by {freed}"
+            )),
+            _ if skip > size || len > size - skip => self.refuse(format!(
+                "{argument} runs past the end of the block from {made}: \
+                 {len} bytes at offset {skip}, but it has {size}"
+            )),
+            _ => start + size,
+        }
+    }
+
+    /// Checks that `len` bytes of static data do not run out of the variable that they start in, and
+    /// returns its end if it is known.
+    pub fn in_variable(&self, argument: &str, address: usize, len: usize) -> Option<usize> {
+        let (addresses, name) = self.symbols().around(address)?;
+        if len > addresses.end - address {
+            let (skip, size) = (address - addresses.start, addresses.len());
+            self.refuse(format!(
+                "{argument} runs past the end of `{name}`: {len} bytes at offset {skip}, but it has {size}"
+            ));
+        }
+        Some(addresses.end)
+    }
+
+    /// Says which bytes of which object these are.
+    pub fn name(&self, address: usize, len: usize) -> String {
+        let block = self.block_before(address).filter(|(start, block)| address - start < block.len);
+        let (start, size, object) = match (block, self.symbols().around(address)) {
+            (Some((start, block)), _) => {
+                (start, block.len, format!("the block from {}", block.made))
+            }
+            (_, Some((at, name))) => (at.start, at.len(), format!("`{name}`")),
+            _ => return format!("{len} bytes at {address:#x}"),
+        };
+        let first = address - start;
+        if len >= size {
+            object
+        } else {
+            format!("bytes {first} to {} of {object}", first + len - 1)
+        }
+    }
+}

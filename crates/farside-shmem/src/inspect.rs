@@ -1,0 +1,65 @@
+//! A call from C in an inspected job, and the rule that only C has: the thread level.
+
+use crate::caller;
+use crate::constants::{THREAD_MULTIPLE, THREAD_SERIALIZED};
+use crate::state::{self, THREAD_LEVEL};
+use farside_core::inspect::{Inspector, Visit};
+use farside_core::site::{Caller, Site};
+use farside_core::sys::lock;
+use std::cell::Cell;
+use std::sync::Mutex;
+use std::sync::atomic::Ordering::Relaxed;
+
+thread_local!(static IS_MAIN: Cell<bool> = const { Cell::new(false) });
+
+/// The call that some thread is in, if only one may be in a call.
+static SOLE: Mutex<Option<&Site>> = Mutex::new(None);
+
+/// Notes that this thread is the one that initializes.
+pub fn claim_main_thread() {
+    IS_MAIN.set(true);
+}
+
+/// Ends the call when it is dropped.
+pub struct Guard {
+    _visit: Visit<'static>,
+    is_sole: bool,
+}
+
+impl Drop for Guard {
+    #[inline(never)]
+    fn drop(&mut self) {
+        if self.is_sole {
+            *lock(&SOLE) = None;
+        }
+    }
+}
+
+/// Finding the line takes a microsecond, which a trace spends only on calls that are not `small`.
+pub fn enter(
+    inspector: &'static Inspector,
+    routine: &'static str,
+    signature: &'static str,
+    is_small: bool,
+) -> Option<Guard> {
+    let place =
+        || if inspector.checks() || inspector.traces() && !is_small { caller::place() } else { "" };
+    let visit = inspector.enter(|| Site::of(routine, signature, Caller::Named(place())))?;
+    let level = THREAD_LEVEL.load(Relaxed);
+    let is_limited = inspector.checks() && level < THREAD_MULTIPLE && state::engine().is_some();
+    let name = ["SINGLE", "FUNNELED", "SERIALIZED", "MULTIPLE"][level as usize];
+    let cure = "ask shmem_init_thread for a higher level";
+    if is_limited && level < THREAD_SERIALIZED && !IS_MAIN.get() {
+        inspector.object_to(format_args!(
+            "the thread level is SHMEM_THREAD_{name}, but this is not the thread that initialized; {cure}"
+        ));
+    }
+    if let Some(other) =
+        is_limited.then(|| lock(&SOLE).replace(Site::current_or_unknown())).flatten()
+    {
+        inspector.object_to(format_args!(
+            "the thread level is SHMEM_THREAD_{name}, but another thread is in {other}; {cure}"
+        ));
+    }
+    Some(Guard { _visit: visit, is_sole: is_limited })
+}
