@@ -27,6 +27,9 @@ static inline void start_with(int level) {
 /* Whether a PE is on this one's node. */
 static inline int is_near(int pe) { return shmem_team_translate_pe(SHMEM_TEAM_WORLD, pe, SHMEM_TEAM_SHARED) >= 0; }
 
+/* Whether `oshrun --check` would object to a mistake that a test makes on purpose. */
+static inline int is_checked(void) { return getenv("FARSIDE_CHECK") != NULL; }
+
 static inline void start(void) { start_with(SHMEM_THREAD_SINGLE); }
 
 static inline int finish(void) {

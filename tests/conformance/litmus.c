@@ -121,9 +121,9 @@ static void quiet_orders_a_later_read(void) {
         tick++;
         shmem_sync_all();
         if (me < 2) {
-            shmem_uint64_p(data + 32 * me, tick, 0);
+            shmem_uint64_atomic_set(data + 32 * me, tick, 0);
             shmem_quiet();
-            saw = shmem_uint64_g(data + 32 * !me, 0) == tick;
+            saw = shmem_uint64_atomic_fetch(data + 32 * !me, 0) == tick;
         }
         shmem_int_max_reduce(SHMEM_TEAM_WORLD, &either, &saw, 1);
         CHECK(either);
@@ -176,12 +176,11 @@ static void wait_sees_whole_values(void) {
     const uint64_t ones = UINT64_MAX, last = 0x5555555555555555;
     if (me == 0) {
         for (int round = 0; round < 200000; round++) {
-            shmem_signal_set(&word, ones, 1);
-            shmem_uint64_p(&word, 0, 1);
-            shmem_uint64_put(&word, &ones, 1, 1);
-            shmem_uint64_atomic_set(&word, 0, 1);
+            shmem_signal_set(&word, ones, 1), shmem_fence();
+            shmem_uint64_p(&word, 0, 1), shmem_fence();
+            shmem_uint64_put(&word, &ones, 1, 1), shmem_fence();
+            shmem_uint64_atomic_set(&word, 0, 1), shmem_fence();
         }
-        shmem_fence();
         shmem_signal_set(&word, last, 1);
     }
     /* The wait returns the value that passed, although the word has changed since. */

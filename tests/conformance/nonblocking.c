@@ -230,7 +230,7 @@ int main(void) {
     shmem_team_t row, column;
     CHECK(!shmem_team_split_2d(SHMEM_TEAM_WORLD, 2, NULL, 0, &row, NULL, 0, &column));
     const int at_first = threads(), is_one_node = shmem_team_n_pes(SHMEM_TEAM_SHARED) == pes;
-    CHECK(at_first == 1 || !is_one_node);
+    CHECK(at_first == 1 + !!getenv("FARSIDE_REORDER") || !is_one_node);
 
     every_call(SHMEM_TEAM_WORLD);
     every_call(column);

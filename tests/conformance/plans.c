@@ -74,9 +74,9 @@ static void atomic_steps(void) {
     static type word; \
     type old[6]; \
     shmemx_plan_t plan = new_plan(SHMEM_TEAM_WORLD); \
-    OK(shmemx_plan_##name##_atomic_set(plan, &word, (type)-3, next)); \
+    OK(shmemx_plan_##name##_atomic_set(plan, &word, (type)-3, next) || shmemx_plan_fence(plan)); \
     OK(shmemx_plan_atomic_inc(plan, &word, next)); \
-    OK(shmemx_plan_atomic_add(plan, &word, 10, next)); \
+    OK(shmemx_plan_atomic_add(plan, &word, 10, next) || shmemx_plan_fence(plan)); \
     OK(shmemx_plan_atomic_fetch_inc(plan, &old[0], &word, next)); \
     OK(shmemx_plan_atomic_fetch_add(plan, &old[1], &word, (type)-10, next)); \
     OK(shmemx_plan_atomic_compare_swap(plan, &old[2], &word, 0, 5, next)); \
@@ -93,9 +93,11 @@ static void atomic_steps(void) {
     uint32_t old_bits;
     float old_real;
     shmemx_plan_t plan = new_plan(SHMEM_TEAM_WORLD);
-    OK(shmemx_plan_atomic_or(plan, &bits, 0xff, next) || shmemx_plan_atomic_and(plan, &bits, 0x3c, next));
-    OK(shmemx_plan_atomic_xor(plan, &bits, 0x0f, next) || shmemx_plan_atomic_fetch_or(plan, &old_bits, &bits, 0, next));
-    OK(shmemx_plan_atomic_set(plan, &real, 1.5f, next) || shmemx_plan_atomic_swap(plan, &old_real, &real, 2, next));
+    OK(shmemx_plan_atomic_or(plan, &bits, 0xff, next) || shmemx_plan_fence(plan));
+    OK(shmemx_plan_atomic_and(plan, &bits, 0x3c, next) || shmemx_plan_fence(plan));
+    OK(shmemx_plan_atomic_xor(plan, &bits, 0x0f, next) || shmemx_plan_atomic_set(plan, &real, 1.5f, next));
+    OK(shmemx_plan_fence(plan) || shmemx_plan_atomic_fetch_or(plan, &old_bits, &bits, 0, next));
+    OK(shmemx_plan_atomic_swap(plan, &old_real, &real, 2, next));
     run_once(plan);
     CHECK(old_bits == 0x33 && old_real == 1.5f);
 

@@ -202,6 +202,7 @@ impl Machine for Runner {
     /// A run counts once it is past its first step. Peers cannot go on with a collective that this
     /// member has left half way, or that such a run will now never reach.
     fn abandon(&mut self) {
+        Route(self.stream.as_ref()).quiet();
         let is_begun = self.next > 0 || self.lane.as_ref().is_some_and(Lane::is_in_call);
         if is_begun {
             if self.steps[self.next..].iter().any(|step| matches!(step, Step::Collective(_))) {

@@ -27,7 +27,7 @@ pub struct Site {
     pub place: String,
 }
 
-type Key = [usize; 5];
+type Key = (usize, usize, usize, usize, usize);
 const RECENT: usize = 64;
 
 thread_local! {
@@ -45,7 +45,7 @@ impl Site {
             Caller::Named(place) => place.as_ptr().addr(),
         };
         let [first, second] = [routine, signature].map(|text| text.as_ptr().addr());
-        let key = [first, routine.len(), second, signature.len(), place];
+        let key = (first, routine.len(), second, signature.len(), place);
         CACHE.with(|cache| {
             let entry = &cache[(first ^ (place / 8)) % RECENT];
             if let Some((_, site)) = entry.get().filter(|(known, _)| *known == key) {

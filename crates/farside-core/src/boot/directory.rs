@@ -7,16 +7,13 @@ use super::exchange::Exchange;
 use crate::error::{Error, Result, cannot};
 use crate::pe::{Home, Pe};
 use crate::sys::file::SharedFile;
-use crate::sys::mapping::{Alignment, Atomics, SharedArray};
+use crate::sys::mapping::{Alignment, SharedArray};
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 /// The bytes of an address that one value carries.
 const PIECE: usize = 400;
 /// The words that there is room for, for each PE. Untouched ones take no memory.
 const ROOM: usize = 512;
-
-// SAFETY: it is an atomic integer.
-unsafe impl Atomics for AtomicU64 {}
 
 /// The words in use, then each PE's place and length, then the addresses.
 pub struct Directory(SharedArray<AtomicU64>);

@@ -4,6 +4,7 @@ use super::Inspector;
 use super::check::Account;
 use crate::memory::Offset;
 use crate::pe::Pe;
+use crate::sys::bytes::prefetch;
 use crate::sys::lock;
 use crate::transport::direct::Direct;
 use crate::transport::stream::{Action, Blocks, Carrier, Returns, Stream, get_one_by_one};
@@ -82,6 +83,10 @@ impl Carrier for Inspected {
             // SAFETY: the caller's promise.
             return unsafe { self.below.carry(pe, offset, action, returns) };
         };
+        // Fetching the target's line then overlaps the check.
+        if let (Action::Atomic(len, ..), memory) = (action, self.inspector.memory.get()) {
+            memory.twin(offset, len).near(pe).into_iter().for_each(|word| prefetch(word.start()));
+        }
         if super::visit::is_in_step() {
             self.inspector.memory.get().check_bounds("the target", offset, action.extent());
         }

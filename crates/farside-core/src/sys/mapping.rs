@@ -190,6 +190,9 @@ fn checked(start: *mut c_void) -> io::Result<usize> {
 /// It consists of atomic integers alone.
 pub unsafe trait Atomics: Sync {}
 
+// SAFETY: it is one.
+unsafe impl Atomics for std::sync::atomic::AtomicU64 {}
+
 /// A mapping viewed as an array.
 pub struct SharedArray<T> {
     mapping: Mapping,

@@ -12,7 +12,7 @@ use bytemuck::{Pod, Zeroable};
 /// A PE's contexts are told apart up to this many. Those that share a number share their fences.
 pub const CONTEXTS: usize = 32;
 
-/// Stands for all the words that long puts write.
+/// Stands for all the words that long puts write, too.
 pub const BULK: usize = 0;
 
 /// The words that hash alike, as things that PEs synchronise on.
@@ -34,9 +34,19 @@ pub struct History<'a> {
     writers: &'a mut [u64],
 }
 
+/// The words that a history tells apart, in a job of `pes`.
 #[inline]
-fn word_count(pes: usize) -> usize {
-    ((1 << 16) / pes.next_power_of_two()).min(1 << 10)
+pub fn word_count(pes: usize) -> usize {
+    ((1 << 17) / pes.next_power_of_two()).min(1 << 11)
+}
+
+/// The word that holds the byte at `offset`, as atomics write it or as puts do. Near ones never hash alike.
+#[inline]
+pub fn word_at(offset: u64, is_atomic: bool, pes: usize) -> usize {
+    let (unit, half) = (offset / 4 + (offset >> 55) * 0x155, word_count(pes) as u64 / 2);
+    // Folding in the high bits spreads flags that lie on lines or pages of their own.
+    let hash = (unit + (unit >> half.ilog2()) + (unit >> (2 * half.ilog2()))) & (half - 1);
+    2 * hash as usize + usize::from(is_atomic)
 }
 
 impl<'a> History<'a> {
@@ -53,13 +63,6 @@ impl<'a> History<'a> {
         let (words, writers) =
             (contents.take(word_count(pes)), contents.take(word_count(pes) * 2 * pes));
         Self { pes, shadow, links, words, writers }
-    }
-
-    /// The word that holds the byte at `offset`. Near ones never hash alike.
-    #[inline]
-    pub fn word(&self, offset: u64) -> usize {
-        let (unit, count) = (offset / 4, self.words.len() as u64 - 1);
-        1 + ((unit + (offset >> 55) * (count / 2)) % count) as usize
     }
 
     /// Records `access` by a PE with this clock, and returns an earlier one that it races with.
@@ -109,6 +112,9 @@ impl<'a> History<'a> {
     #[inline]
     pub fn observe(&mut self, word: usize, pe: usize, clock: &mut Clock) {
         let (Word { writes, facts }, pes) = (&mut self.words[word], self.pes);
+        if *writes == 0 {
+            return;
+        }
         let (known, lasts) = self.writers[word * 2 * pes..][..2 * pes].split_at(pes);
         join(clock, known);
         facts.learn(*writes, pe, clock);
@@ -120,7 +126,9 @@ impl<'a> History<'a> {
     /// The same for every word in these bytes. Old programs wait for a part of a long put.
     pub fn observe_all(&mut self, start: u64, end: u64, pe: usize, clock: &mut Clock) {
         for offset in (start & !3..end).step_by(4).take(self.words.len()) {
-            self.observe(self.word(offset), pe, clock);
+            for is_atomic in [false, true] {
+                self.observe(word_at(offset, is_atomic, self.pes), pe, clock);
+            }
         }
         let wait = Access { origin: pe as u16, ..Access::zeroed() };
         let is_around = |write: &Access| {

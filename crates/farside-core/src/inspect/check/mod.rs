@@ -4,6 +4,7 @@
 
 mod calls;
 mod deadlock;
+mod flood;
 mod history;
 mod knowledge;
 mod loans;
@@ -34,6 +35,8 @@ use std::time::Duration;
 /// The sites of a PE that its peers can name. The last stands for all the rest.
 const SITES: usize = 1 << 13;
 type SiteText = Text<256>;
+/// How long a PE leaves it to another to end the job.
+const PATIENCE: Duration = Duration::from_secs(5);
 
 /// One PE's checker.
 pub struct Checker {
@@ -43,6 +46,8 @@ pub struct Checker {
     /// Each PE's sites, in words.
     sites: Vaults,
     register: calls::Register,
+    /// Whether some PE of the node has found a mistake.
+    is_refused: Vaults,
     state: Mutex<State>,
     deadlock: Option<Mutex<Deadlock>>,
 }
@@ -86,14 +91,18 @@ impl Checker {
             fatal,
             sites,
             register: calls::Register::new(file)?,
+            is_refused: Vaults::map(file, 1, 1)?,
             state,
             deadlock,
         })
     }
 
-    /// Ends the job.
+    /// Ends the job. On a node only the first mistake is explained, since others often follow from it.
     #[cold]
     pub fn refuse(&self, problem: impl Display) -> ! {
+        if self.is_refused.with(0, |mut contents| std::mem::replace(contents.one::<u8>(), 1)) == 1 {
+            std::thread::sleep(PATIENCE);
+        }
         (self.fatal)(Some(&Error::Mistake(problem.to_string())))
     }
 
@@ -158,7 +167,7 @@ impl Checker {
             calls::compare(member, digest((&call, site.signature)), describe, extremes)?
         {
             // One message is enough.
-            std::thread::sleep(Duration::from_secs(if member.1 == 0 { 0 } else { 5 }));
+            std::thread::sleep(if member.1 == 0 { Duration::ZERO } else { PATIENCE });
             self.refuse(problem);
         }
         self.with_races(|races| races.gather(key));

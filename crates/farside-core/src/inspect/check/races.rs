@@ -3,7 +3,8 @@
 //! A PE's threads and plans count as one sequence. That can hide a race but never makes one up, and the
 //! checker need not see how they synchronise.
 
-use super::history::{BULK, CONTEXTS, History};
+use super::flood::Flood;
+use super::history::{BULK, CONTEXTS, History, word_at, word_count};
 use super::knowledge::join;
 use super::shadow::{ATOMIC, Access, PROMPT, WRITES};
 use crate::error::Result;
@@ -55,6 +56,7 @@ pub struct Races {
     contexts: Vec<Context>,
     histories: Vaults,
     hubs: Vaults,
+    flood: Flood,
 }
 
 impl Races {
@@ -63,13 +65,27 @@ impl Races {
         let clock = (0..pes).map(|pe| (pe == me).into()).collect();
         let histories = Vaults::map(file, pes, History::bytes(pes))?;
         let hubs = Vaults::map(file, HUBS + 1, 8 * pes)?;
-        Ok(Self { me, clock, contexts: vec![Context::default(); CONTEXTS], histories, hubs })
+        Ok(Self {
+            me,
+            clock,
+            contexts: vec![Context::default(); CONTEXTS],
+            histories,
+            hubs,
+            flood: Flood::new(file, pes * word_count(pes))?,
+        })
     }
 
     #[inline]
     fn on<T>(&mut self, pe: Pe, work: impl FnOnce(&mut History, &mut [u64]) -> T) -> T {
         let (pes, clock) = (self.clock.len(), &mut self.clock);
         self.histories.with(pe.0, |contents| work(&mut History::new(contents, pes), clock))
+    }
+
+    /// The word at `offset` as atomics write it: in the history of `pe`, and among all words.
+    #[inline]
+    fn atomic_word(&self, pe: Pe, offset: u64) -> (usize, usize) {
+        let word = word_at(offset, true, self.clock.len());
+        (word, pe.0 * word_count(self.clock.len()) + word)
     }
 
     /// A number for a new context.
@@ -87,6 +103,14 @@ impl Races {
     #[inline]
     pub fn touch(&mut self, touch: Touch, signal: Option<Offset>) -> Option<Race> {
         let Touch { pe, offset: Offset(start), len, kind, context, site } = touch;
+        let (pes, (word, among_all)) =
+            (self.clock.len(), self.atomic_word(pe, signal.map_or(start, |word| word.0)));
+        if kind & PROMPT == 0 {
+            self.contexts[context].dirty[pe.0 / 64] |= 1 << (pe.0 % 64);
+        }
+        if kind & !PROMPT == WRITES | ATOMIC && self.flood.skips(among_all, context) {
+            return None;
+        }
         let mut access = Access {
             start,
             end: start + len as u64,
@@ -99,27 +123,27 @@ impl Races {
             context: context as u8,
             kind,
         };
-        if !access.is(PROMPT) {
-            self.contexts[context].dirty[pe.0 / 64] |= 1 << (pe.0 % 64);
-        }
         let race = self.on(pe, |history, clock| {
             if let Some(Offset(start)) = signal {
                 let mut change = Access { start, end: start + 8, kind: kind | ATOMIC, ..access };
-                history.announce(history.word(start), &mut change, clock);
+                history.announce(word, &mut change, clock);
                 (access.word, access.version) = (change.word, change.version);
                 if let Some(earlier) = history.record(&change, clock) {
                     return Some((earlier, change));
                 }
             } else if access.is(WRITES) {
                 history.announce(
-                    if len <= 8 { history.word(start) } else { BULK },
+                    if len <= 8 { word_at(start, access.is(ATOMIC), pes) } else { BULK },
                     &mut access,
                     clock,
                 );
             }
             (len > 0).then(|| history.record(&access, clock))?.map(|earlier| (earlier, access))
         });
-        self.clock[self.me] += u64::from(kind & WRITES != 0);
+        if kind & WRITES != 0 {
+            self.flood.announced((signal.is_some() || access.is(ATOMIC)).then_some(among_all));
+            self.clock[self.me] += u64::from(!self.flood.is_on());
+        }
         let (earlier, later) = race?;
         Some(Race {
             pe,
@@ -132,8 +156,14 @@ impl Races {
     /// Learns what a word can tell, after an atomic has read it.
     #[inline]
     pub fn fetched(&mut self, pe: Pe, Offset(offset): Offset) {
-        let me = self.me;
-        self.on(pe, |history, clock| history.observe(history.word(offset), me, clock));
+        let (me, (word, among_all)) = (self.me, self.atomic_word(pe, offset));
+        if self.flood.has_changed(among_all) {
+            let before: u64 = self.clock.iter().sum();
+            self.on(pe, |history, clock| history.observe(word, me, clock));
+            if self.clock.iter().sum::<u64>() != before {
+                self.flood.has_news();
+            }
+        }
     }
 
     /// The same, after a wait or a test.
@@ -144,6 +174,7 @@ impl Races {
     }
 
     pub fn fence(&mut self, context: usize) {
+        self.flood.end();
         self.contexts[context].epoch += 1;
     }
 
@@ -167,10 +198,11 @@ impl Races {
 
     /// Passes on what this PE knows to whoever next takes a lock.
     pub fn unlock(&mut self, Offset(offset): Offset) {
+        let (word, among_all) = self.atomic_word(Pe(0), offset);
         let mut release = Access { origin: self.me as u16, ..bytemuck::Zeroable::zeroed() };
-        self.on(Pe(0), |history, clock| {
-            history.announce(history.word(offset), &mut release, clock)
-        });
+        self.on(Pe(0), |history, clock| history.announce(word, &mut release, clock));
+        self.flood.announced(Some(among_all));
+        self.flood.end();
         self.clock[self.me] += 1;
     }
 
@@ -190,11 +222,13 @@ impl Races {
     }
 
     fn offer_at(&mut self, hub: usize) {
+        self.flood.end();
         self.hubs.with(hub, |mut pool| join(pool.take(self.clock.len()), &self.clock));
         self.clock[self.me] += 1;
     }
 
     fn gather_at(&mut self, hub: usize) {
+        self.flood.end();
         let pes = self.clock.len();
         self.hubs.with(hub, |mut pool| join(&mut self.clock, pool.take(pes)));
     }

@@ -12,7 +12,7 @@ impl Race {
             let how = if access.is(ATOMIC) { " atomically" } else { "" };
             format!("{} {verb} it{how} in {}", Pe(access.origin.into()), site_of(access))
         };
-        let cure = self.cure(site_of(&self.earlier).starts_with("shmem"));
+        let cure = self.cure(&site_of(&self.earlier));
         format!(
             "race on {object} on {}\n  {}\n  {}\n  {cure}",
             self.pe,
@@ -21,14 +21,20 @@ impl Race {
         )
     }
 
-    fn cure(&self, is_c: bool) -> String {
+    /// It speaks the language of the `site` of the earlier access.
+    fn cure(&self, site: &str) -> String {
         let Self { pe, earlier, later, was_told } = self;
         let [first, second] = [earlier, later].map(|access| Pe(access.origin.into()));
-        let [fence, quiet] = ["fence", "quiet"].map(|name| match (is_c, earlier.context) {
-            (true, 0) => format!("shmem_{name}"),
-            (true, _) => format!("shmem_ctx_{name} on that context"),
-            (false, _) => format!("`{name}` on that context"),
-        });
+        let [fence, quiet] =
+            ["fence", "quiet"].map(|name| match (site.starts_with("shmem"), earlier.context) {
+                _ if site.starts_with("shmemx_plan") || site.starts_with("Plan") => {
+                    format!("for a {name} step")
+                }
+                (true, 0) => format!("shmem_{name}"),
+                (true, _) => format!("shmem_ctx_{name} on that context"),
+                (false, 0) => format!("Job::{name}"),
+                (false, _) => format!("Context::{name} on that context"),
+            });
         let is_ordered = |access: &Access| access.is(WRITES | ATOMIC);
         if first == second && earlier.context != later.context {
             format!("Contexts are independent. Cure: call {quiet} after the first.")
@@ -44,8 +50,8 @@ impl Race {
             )
         } else if !was_told {
             format!(
-                "Nothing orders them. Cure: a barrier, a lock, or {quiet} and then a signal from {first} that \
-                 {second} waits for."
+                "Nothing orders them. Cure: a barrier, a lock, or a signal from {first} that \
+                 {second} waits for, before which {first} calls {quiet}."
             )
         } else if second == *pe && is_ordered(earlier) {
             format!(

@@ -1,4 +1,4 @@
-//! Finding the line of the program that has called the library.
+//! The line of a compiled program, from its stack and its debug information.
 
 use farside_core::sys::lock;
 use std::collections::BTreeMap;
@@ -45,7 +45,7 @@ fn describe(address: *mut c_void) -> Option<&'static str> {
         is_named = true;
         if place.is_none() && !OURS.iter().any(|prefix| name.starts_with(prefix)) {
             place = Some(match symbol.filename().zip(symbol.lineno()) {
-                Some((file, line)) => format!("{}:{line}", shortened(file).display()),
+                Some((file, line)) => super::line(file, line),
                 None => format!("{name}() (build with -g for lines)"),
             });
         }
@@ -56,10 +56,6 @@ fn describe(address: *mut c_void) -> Option<&'static str> {
             .unwrap_or_default()
     };
     Some((if is_named { place? } else { bare() }).leak())
-}
-
-fn shortened(file: &std::path::Path) -> &std::path::Path {
-    std::env::current_dir().ok().and_then(|here| file.strip_prefix(here).ok()).unwrap_or(file)
 }
 
 /// Where the file that holds `address` is loaded, and its name.
