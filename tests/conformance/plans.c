@@ -183,7 +183,7 @@ static void cancelling_and_destroying(void) {
     CHECK(runs == 1 && shmem_req_wait(&requests[1]) == SHMEMX_ERR_CANCELLED);
     OK(shmemx_plan_start(plan, 1, &requests[0]));
     shmemx_plan_destroy(plan);
-    shmem_signal_set(&go, 2, me);
+    shmem_signal_set(&go, 2, me), shmem_quiet();
     CHECK(shmem_req_wait(&requests[0]) == SHMEMX_ERR_CANCELLED && runs == 1);
 
     /* Cancels between successes leave nothing behind. */
