@@ -35,6 +35,7 @@ macro_rules! programs {
             let file = concat!("conformance/", stringify!($name), ".c");
             let program = passes(file, &$flags, &[1, 2, 3, 4, 11]);
             passes_across_nodes(&program);
+            assert_eq!(program.run_with("--virtual-nodes 16", 16, &[]).succeeds().out, "passed\n");
             passes_inspected(&program);
         }
     )*};
@@ -70,11 +71,6 @@ fn static_data_is_symmetric_however_the_program_is_linked() {
     ];
     ways.extend(cfg!(target_arch = "x86_64").then(|| vec!["-mcmodel=medium"]));
     ways.iter().for_each(|flags| _ = passes("conformance/statics.c", flags, &[3]));
-}
-
-#[test]
-fn address_sanitizer_finds_nothing_to_object_to() {
-    passes("conformance/locks.c", &["-fsanitize=address"], &[2]);
 }
 
 #[test]

@@ -34,13 +34,51 @@ fn a_size_that_is_none_or_cannot_be_had_is_an_error() {
 
 #[test]
 fn more_than_memory_can_back_is_null_on_every_pe() {
-    let outcome =
-        run(allocate().on(2, &["0x40000000000", "100"]).env("SHMEM_SYMMETRIC_SIZE", "5t"));
-    let outcome = outcome.ends_with(0, &["2 PEs share", "available memory"]);
-    assert_eq!(
-        outcome.sorted_lines(),
-        ["0x40000000000 no", "0x40000000000 no", "100 yes", "100 yes"]
-    );
+    let program = allocate();
+    for (commits, reason) in [("off", "bytes of memory at most"), ("on", "2 PEs share a machine")] {
+        let settings = [("SHMEM_SYMMETRIC_SIZE", "5t"), ("FARSIDE_COMMIT_HEAP", commits)];
+        let outcome = run(program.on(2, &["0x40000000000", "100"]).envs(settings));
+        assert_eq!(
+            outcome.ends_with(0, &["no room for", reason]).sorted_lines(),
+            ["0x40000000000 no", "0x40000000000 no", "100 yes", "100 yes"]
+        );
+    }
+}
+
+#[test]
+fn an_empty_variable_is_unset_and_a_trace_of_0_is_off() {
+    let program = allocate();
+    let info = run(program.on(1, &[]).env("SHMEM_INFO", "1")).succeeds().out;
+    let names: Vec<_> = info
+        .lines()
+        .filter(|line| line.ends_with(')'))
+        .filter_map(|line| line.split_whitespace().next())
+        .collect();
+    assert!(names.contains(&"FARSIDE_TRACE") && names.len() >= 10, "{info}");
+    for (empty, off) in [("", "0"), (" \r", "Off"), ("", "")] {
+        let mut command = program.on(2, &["100"]);
+        command.envs(names.iter().map(|name| (name, empty))).env("FARSIDE_TRACE", off);
+        let outcome = run(&mut command).succeeds();
+        assert_eq!((&*outcome.out, &*outcome.err), ("100 yes\n100 yes\n", ""));
+        assert_eq!(program.directory.path().read_dir().unwrap().count(), 1);
+    }
+    let settings = [("SHMEM_SYMMETRIC_SIZE", ""), ("SMA_SYMMETRIC_SIZE", "1k")];
+    assert_eq!(run(program.on(1, &["2000"]).envs(settings)).succeeds().out, "2000 no\n");
+}
+
+#[test]
+fn a_control_groups_limits_on_cpu_time_and_memory_count() {
+    let program = allocate();
+    let with = |quota| {
+        let script = format!(
+            r#"unshare -rm sh -c 'mount -t tmpfs none /sys/fs/cgroup && cd /sys/fs/cgroup &&
+                echo {quota} 100000 > cpu.max && echo 100000000 > memory.max &&
+                exec oshrun -n 1 "$0" 90000000 200000000' "$0""#
+        );
+        run(shell(&script).arg(&program.path).env("SHMEM_DEBUG", "1"))
+    };
+    assert_eq!(with("max").ends_with(0, &["enough CPUs"]).out, "90000000 yes\n200000000 no\n");
+    with("50000").ends_with(0, &["more PEs than CPUs"]);
 }
 
 #[test]

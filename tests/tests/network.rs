@@ -92,6 +92,14 @@ fn a_pe_that_is_gone_or_silent_ends_the_job_and_is_named() {
 }
 
 #[test]
+fn a_stopped_pe_that_only_its_own_node_talks_to_is_named() {
+    let program = Program::build("programs/exits.c", &[]);
+    let mut command = on_nodes(&program, 6, "2", &["one_stops"]);
+    run(command.env("FARSIDE_NETWORK_TIMEOUT", "1.5"))
+        .ends_with(1, &[": network: PE 1 has not answered", "stopped"]);
+}
+
+#[test]
 fn a_job_may_end_without_finalize_or_by_a_global_exit() {
     let program = Program::build("programs/endings.c", &[]);
     run(&mut on_nodes(&program, 4, "4", &["barrier", "barrier"])).succeeds();

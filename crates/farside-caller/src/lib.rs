@@ -1,7 +1,10 @@
-//! Finding the line of the program that has called one of Farside's C libraries. It is internal.
+//! The program that calls one of Farside's C libraries: the line of its call, and whether it has ended by a Python
+//! exception. It is internal.
 
 mod native;
 mod python;
+
+pub use python::on_uncaught_exception;
 
 use std::path::Path;
 

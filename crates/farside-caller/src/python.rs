@@ -1,12 +1,24 @@
-//! The line of a Python program, where the process is Python's interpreter.
+//! What a Python program is doing, where the process is Python's interpreter.
 
 use farside_core::sys::lock;
 use std::collections::BTreeMap;
 use std::ffi::{CStr, c_char, c_int, c_void};
 use std::path::Path;
-use std::sync::{LazyLock, Mutex};
+use std::ptr::{null, null_mut};
+use std::sync::{LazyLock, Mutex, OnceLock};
 
 type Object = *mut c_void;
+
+/// A `PyMethodDef`.
+#[repr(C)]
+struct Method {
+    name: *const c_char,
+    function: unsafe extern "C" fn(Object, Object) -> Object,
+    flags: c_int,
+    documentation: *const c_char,
+}
+
+const METH_NOARGS: c_int = 4;
 
 /// Declares the part of Python's stable interface that is needed, and looks it up in this process.
 macro_rules! interface {
@@ -39,9 +51,46 @@ interface! {
     text = c"PyUnicode_AsUTF8AndSize": fn(Object, *mut isize) -> *const c_char;
     clear_error = c"PyErr_Clear": fn();
     release = c"Py_DecRef": fn(Object);
+    import = c"PyImport_ImportModule": fn(*const c_char) -> Object;
+    function = c"PyCFunction_NewEx": fn(*const Method, Object, Object) -> Object;
+    tuple = c"PyTuple_New": fn(isize) -> Object;
+    set_item = c"PyTuple_SetItem": fn(Object, isize, Object) -> c_int;
+    call = c"PyObject_CallObject": fn(Object, Object) -> Object;
+    of_sys = c"PySys_GetObject": fn(*const c_char) -> Object;
+    is_true = c"PyObject_IsTrue": fn(Object) -> c_int;
 }
 
 impl Python {
+    /// Runs `work` with the interpreter's lock, if this is a thread of a running interpreter.
+    fn enter<T>(work: impl FnOnce(&Self) -> Option<T>) -> Option<T> {
+        let python = PYTHON.as_ref()?;
+        // SAFETY: the interpreter is running and knows this thread.
+        unsafe {
+            if (python.is_running)() == 0 || (python.thread)().is_null() {
+                return None;
+            }
+            let state = (python.lock)();
+            let outcome = work(python);
+            if outcome.is_none() {
+                (python.clear_error)();
+            }
+            (python.unlock)(state);
+            outcome
+        }
+    }
+
+    /// An attribute that `object` itself keeps alive.
+    ///
+    /// # Safety
+    /// This thread holds the interpreter's lock, and `object` is alive or null.
+    unsafe fn field(&self, object: Object, name: &CStr) -> Option<Object> {
+        // SAFETY: the caller's promise.
+        unsafe {
+            let value = (self.attribute)(object.as_mut()?, name.as_ptr());
+            (!value.is_null()).then(|| ((self.release)(value), value).1)
+        }
+    }
+
     /// The innermost line outside the `shmem4py` package.
     ///
     /// # Safety
@@ -49,47 +98,72 @@ impl Python {
     unsafe fn caller(&self) -> Option<(String, u32)> {
         // SAFETY: the caller's promise. Each attribute stays alive through the frame that is running.
         unsafe {
-            let attribute = |object: Object, name: &CStr| {
-                let value =
-                    Some((self.attribute)(object, name.as_ptr())).filter(|value| !value.is_null());
-                value.inspect(|&value| (self.release)(value))
-            };
-            let mut frame = Some((self.frame)()).filter(|frame| !frame.is_null())?;
+            let mut frame = (self.frame)();
             loop {
-                let file = (self.text)(
-                    attribute(attribute(frame, c"f_code")?, c"co_filename")?,
-                    std::ptr::null_mut(),
-                );
-                let file = CStr::from_ptr(file.as_ref()?).to_string_lossy();
+                let file = self.field(self.field(frame, c"f_code")?, c"co_filename")?;
+                let file =
+                    CStr::from_ptr((self.text)(file, null_mut()).as_ref()?).to_string_lossy();
                 if !Path::new(&*file).parent().is_some_and(|package| package.ends_with("shmem4py"))
                 {
                     return Some((file.into_owned(), (self.line)(frame) as u32));
                 }
-                frame = attribute(frame, c"f_back")?;
+                frame = self.field(frame, c"f_back")?;
             }
+        }
+    }
+
+    /// Whether an exception has ended the program. Python then keeps its traceback, which starts in the outermost
+    /// frame. An interactive session keeps one too and goes on, and a test runner keeps one that starts further in.
+    ///
+    /// # Safety
+    /// This thread holds the interpreter's lock.
+    unsafe fn has_failed(&self) -> Option<bool> {
+        // SAFETY: the caller's promise. `sys` keeps the traceback alive, and that keeps its frames.
+        unsafe {
+            let frame = self.field((self.of_sys)(c"last_traceback".as_ptr()), c"tb_frame")?;
+            let is_outermost = (self.is_true)(self.field(frame, c"f_back")?) == 0;
+            Some(is_outermost && (self.of_sys)(c"ps1".as_ptr()).is_null())
         }
     }
 }
 
 pub fn place() -> Option<&'static str> {
     static KNOWN: Mutex<BTreeMap<(String, u32), &str>> = Mutex::new(BTreeMap::new());
-    let python = PYTHON.as_ref()?;
-    // SAFETY: the interpreter is running and knows this thread, which holds its lock for `caller`.
-    let caller = unsafe {
-        if (python.is_running)() == 0 || (python.thread)().is_null() {
-            return None;
-        }
-        let state = (python.lock)();
-        let caller = python.caller();
-        if caller.is_none() {
-            (python.clear_error)();
-        }
-        (python.unlock)(state);
-        caller?
-    };
+    // SAFETY: `enter` holds the lock.
+    let caller = Python::enter(|python| unsafe { python.caller() })?;
     Some(
         lock(&KNOWN)
             .entry(caller)
             .or_insert_with_key(|(file, line)| super::line(file.as_ref(), *line).leak()),
     )
+}
+
+/// Has Python call `notify` as it ends, if an uncaught exception is the cause. That is before shmem4py finalizes,
+/// and before the process has an exit status. Outside Python, and after the first call, it does nothing.
+pub fn on_uncaught_exception(notify: fn()) {
+    static NOTIFY: OnceLock<fn()> = OnceLock::new();
+    unsafe extern "C" fn at_exit(_: Object, _: Object) -> Object {
+        // SAFETY: `enter` holds the lock.
+        if Python::enter(|python| unsafe { python.has_failed() }) == Some(true)
+            && let Some(notify) = NOTIFY.get()
+        {
+            notify();
+        }
+        // SAFETY: Python holds its lock when it calls a function. Any object will do as the result.
+        PYTHON.as_ref().map_or(null_mut(), |python| unsafe { (python.tuple)(0) })
+    }
+    if NOTIFY.set(notify).is_err() {
+        return;
+    }
+    // SAFETY: `enter` holds the lock, and each call gets live objects. They are few, and are never released.
+    Python::enter(|python| unsafe {
+        let register = python.field((python.import)(c"atexit".as_ptr()), c"register")?;
+        let name = c"farside_at_exit".as_ptr();
+        let method =
+            Box::new(Method { name, function: at_exit, flags: METH_NOARGS, documentation: null() });
+        let function = (python.function)(Box::leak(method), null_mut(), null_mut()).as_mut()?;
+        let arguments = (python.tuple)(1).as_mut()?;
+        (python.set_item)(arguments, 0, function);
+        (python.call)(register, arguments).as_ref().map(drop)
+    });
 }

@@ -1,7 +1,9 @@
 //! The environment variables, one row each.
 
 use crate::error::{Error, Result};
+use std::ffi::OsString;
 use std::fmt::Write;
+use std::path::PathBuf;
 use std::time::Duration;
 
 /// An environment variable that the library reads.
@@ -33,6 +35,11 @@ const DEBUG: Variable = Variable {
     name: "SHMEM_DEBUG",
     alias: "SMA_DEBUG",
     meaning: "if set, print each PE's memory layout, and why a routine returned a failure",
+};
+const COMMIT_HEAP: Variable = Variable {
+    name: "FARSIDE_COMMIT_HEAP",
+    alias: "FARSIDE_COMMIT_HEAP",
+    meaning: "if on, a block gets all its memory when it is allocated, and not as it is touched",
 };
 
 /// What `oshrun --virtual-nodes` sets.
@@ -68,15 +75,30 @@ pub const TRACE: Variable = Variable {
 };
 
 /// Every variable that a user sets.
-pub const VARIABLES: [Variable; 9] =
-    [SYMMETRIC_SIZE, VERSION, INFO, DEBUG, VIRTUAL_NODES, NETWORK_TIMEOUT, CHECK, REORDER, TRACE];
+pub const VARIABLES: [Variable; 10] = [
+    SYMMETRIC_SIZE,
+    VERSION,
+    INFO,
+    DEBUG,
+    COMMIT_HEAP,
+    VIRTUAL_NODES,
+    NETWORK_TIMEOUT,
+    CHECK,
+    REORDER,
+    TRACE,
+];
+
+/// The value of a variable. One that is empty or blank, as a job script's `NAME=$UNSET` leaves it, counts as unset.
+pub fn value_of(name: &str) -> Option<OsString> {
+    std::env::var_os(name).filter(|value| !value.as_encoded_bytes().trim_ascii().is_empty())
+}
 
 impl Variable {
     /// The name under which it is set, and its value.
     fn read(&self) -> Option<(&'static str, String)> {
         [self.name, self.alias]
             .into_iter()
-            .find_map(|name| Some((name, std::env::var_os(name)?.to_string_lossy().into_owned())))
+            .find_map(|name| Some((name, value_of(name)?.to_string_lossy().into_owned())))
     }
 
     /// Its value, if it is set. A value that `parse` refuses is not what is `expected`.
@@ -97,6 +119,8 @@ impl Variable {
 pub struct Config {
     /// The heap's size, if the user fixed one.
     pub heap_size: Option<usize>,
+    /// Give a block its memory when it is allocated.
+    pub commits_heap: bool,
     /// Print the version at start-up.
     pub version: bool,
     /// Print the variables at start-up.
@@ -112,7 +136,7 @@ pub struct Config {
     /// Reorder operations, from this seed or from a random one.
     pub reorder: Option<Option<u64>>,
     /// Where to write a log.
-    pub trace: Option<std::path::PathBuf>,
+    pub trace: Option<PathBuf>,
 }
 
 impl Config {
@@ -126,9 +150,10 @@ impl Config {
             timeout: Some(timeout.unwrap_or(Duration::from_secs(30)))
                 .filter(|time| !time.is_zero()),
             heap_size,
+            commits_heap: COMMIT_HEAP.parse(parse_switch, "on or off")?.unwrap_or(false),
             check: CHECK.parse(parse_switch, "on or off")?.unwrap_or(false),
             reorder: REORDER.parse(parse_reorder, "a whole number, random or off")?.flatten(),
-            trace: std::env::var_os(TRACE.name).filter(|path| !path.is_empty()).map(Into::into),
+            trace: trace_directory(),
             version: VERSION.read().is_some(),
             info: INFO.read().is_some(),
             debug: DEBUG.read().is_some(),
@@ -141,6 +166,12 @@ impl Config {
             | usize::from(self.reorder.is_some()) << 1
             | usize::from(self.trace.is_some()) << 2
     }
+}
+
+/// The directory that `FARSIDE_TRACE` names. `0` and the other words for off name none; `./0` names that directory.
+pub fn trace_directory() -> Option<PathBuf> {
+    let is_off = |value: &OsString| value.to_str().and_then(parse_switch) == Some(false);
+    value_of(TRACE.name).filter(|value| !is_off(value)).map(PathBuf::from)
 }
 
 fn parse_switch(text: &str) -> Option<bool> {
@@ -171,7 +202,8 @@ pub fn describe() -> String {
 
 /// The value of a variable that holds a count, if it is set.
 pub(crate) fn number(name: &'static str) -> Result<Option<usize>> {
-    let Ok(value) = std::env::var(name) else { return Ok(None) };
+    let Some(value) = value_of(name) else { return Ok(None) };
+    let value = value.to_string_lossy().into_owned();
     let number = value.trim().parse();
     number.map(Some).map_err(|_| Error::BadVariable { name, value, expected: "a number" })
 }

@@ -7,10 +7,12 @@ use crate::error::{Error, Fatal, Result};
 use crate::heap::{Heap, Layout, Ledger, Released, checked_size};
 use crate::inspect::Inspector;
 use crate::memory::Memory;
+use crate::memory::backing::Backing;
 use crate::memory::objects::Objects;
 use crate::memory::region::Region;
 use crate::memory::statics::{Statics, hull};
 use crate::pe::{Home, Pe};
+use crate::sys::cancellation::Uncancellable;
 use crate::sys::capacity::{address_space_left, total_memory};
 use crate::sys::executable;
 use crate::sys::file::SharedFile;
@@ -24,7 +26,7 @@ use crate::team::node::{self, AllBoards, Node, Uplink};
 use crate::team::rounds::{self, Member};
 use crate::team::tag::{Kind, Tag};
 use crate::transport::large;
-use crate::transport::net::{Network, Stage};
+use crate::transport::net::{self, Network, Stage};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
@@ -69,9 +71,8 @@ impl Engine {
         let inspector = Inspector::new(&config, &file, home, fatal)?;
         let onlooker = inspector.clone().map(|inspector| inspector as Arc<dyn Onlooker>);
         let waiter = Arc::new(Waiter::new(roster, onlooker));
-        let start = |(worker, cluster)| {
-            Network::start(worker, (home, cluster), &waiter, config.timeout, fatal)
-        };
+        let start =
+            |(worker, cluster)| net::start(worker, (home, cluster), &waiter, config.timeout, fatal);
         let network = network.map(start).transpose()?;
         let uplink = network.clone().map(|network| Uplink::new(network, inspector.as_deref()));
         let node = Arc::new(Node::join(boards, waiter.clone(), uplink, inspector.clone()));
@@ -90,7 +91,8 @@ impl Engine {
         if let Some(inspector) = inspector {
             begin_inspection(&inspector, &config, &world, &memory)?;
         }
-        let ledger = Ledger::new(layout, machine_pes, network.is_some()).into();
+        let backing = Backing::new(memory.heap().clone(), network.is_some());
+        let ledger = Ledger::new(layout, machine_pes, config.commits_heap, backing).into();
         let (agent, released) = (node.agent.clone(), Released::default());
         Ok(Self {
             config,
@@ -130,7 +132,13 @@ impl Engine {
     /// The heap, for one collective call on the world team.
     pub fn heap(&self) -> Heap<'_> {
         let ledger = lock(&self.ledger);
-        Heap { ledger, released: &self.released, memory: &self.memory, world: &self.world }
+        Heap {
+            ledger,
+            released: &self.released,
+            memory: &self.memory,
+            world: &self.world,
+            _uncancellable: Uncancellable::begin(),
+        }
     }
 
     /// A barrier, after which nonblocking calls that have failed no longer make later ones fail.
@@ -162,14 +170,23 @@ impl Engine {
         let unfinished = if is_busy == 1 { self.settle()? } else { 0 };
         [&self.world, &self.shared].into_iter().for_each(Team::reset_lane);
         self.heap().clear();
-        if let Some(network) = &self.network {
-            // A PE may exit once it is past this barrier, so all must expect that before they enter.
-            network.enter(Stage::Leaving);
-            self.world.sync(Kind::Finalize)?;
+        self.leave_network().map(|()| unfinished)
+    }
+
+    /// Brings the network to where any PE may exit. All PEs call it together.
+    ///
+    /// UCX may abort a process whose peer exits while the two are connecting. So the exchange runs twice. The first
+    /// opens every connection that an exchange needs, while no PE can leave, and the second opens none.
+    pub fn leave_network(&self) -> Result<()> {
+        let Some(network) = &self.network else { return Ok(()) };
+        // A PE may exit once it is past the second exchange, so all must expect that before they enter it.
+        network.enter(Stage::Leaving);
+        for _ in 0..2 {
+            self.world.extremes(Kind::Finalize, 0)?;
             network.deliver(DELIVERY);
-            network.enter(Stage::Resting);
         }
-        Ok(unfinished)
+        network.enter(Stage::Resting);
+        Ok(())
     }
 
     /// Cancels the plans, runs collective calls until no PE can take a step, and cancels those too.
@@ -218,7 +235,7 @@ fn map_statics(
     let segments = executable::segments();
     let (bytes, pes) = (hull(&segments).len(), home.node().size());
     // The job's first exchange also compares the modes, on which the file's later sections depend.
-    let figures = [modes, modes, bytes, bytes].map(|figure| figure as u64);
+    let figures = [modes as u64, modes as u64, segments.identity, segments.identity];
     let all = world.combine(Kind::Init, figures, |a, b| {
         [a[0].min(b[0]), a[1].max(b[1]), a[2].min(b[2]), a[3].max(b[3])]
     })?;

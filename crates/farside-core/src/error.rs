@@ -25,6 +25,12 @@ pub enum Error {
     #[error("cannot {action}: {source}")]
     System { action: &'static str, source: io::Error },
     #[error(
+        "this PE needs more than the {0} open files that `ulimit -n` allows; raise the hard limit, `ulimit -Hn`"
+    )]
+    TooManyFiles(u64),
+    #[error("the program has failed on this PE, and the other PEs are not ending")]
+    ProgramFailed,
+    #[error(
         "cannot reserve {bytes} bytes of address space for {what} of each of {pes} PEs; \
          raise `ulimit -v` and `ulimit -f`, or ask for less"
     )]
@@ -36,7 +42,7 @@ pub enum Error {
     #[error("lost {peer}, which has not finalized: {cause}")]
     PeerLost { peer: Pe, cause: String },
     #[error(
-        "{peer} has not answered for {timeout:?} (FARSIDE_NETWORK_TIMEOUT); its node or a link is down"
+        "{peer} has not answered for {timeout:?} (FARSIDE_NETWORK_TIMEOUT); it is stopped, or its node or a link is down"
     )]
     PeerSilent { peer: Pe, timeout: std::time::Duration },
     #[error(
@@ -58,6 +64,11 @@ pub enum Error {
     NoSuchPe { argument: &'static str, rank: isize, size: usize },
     #[error("{argument} {address:#x} {place}; use shmem_malloc or a static variable")]
     NotSymmetric { argument: &'static str, address: usize, place: &'static str },
+    #[error(
+        "{argument} {address:#x} is static data, which is not symmetric because the PEs run different executables; \
+         use shmem_malloc"
+    )]
+    DifferentPrograms { argument: &'static str, address: usize },
     #[error("{argument} {address:#x} plus {bytes} bytes runs past the end of {region}")]
     PastTheEnd { argument: &'static str, address: usize, bytes: usize, region: &'static str },
     #[error("{argument} {address:#x} is misaligned; this access needs a multiple of {align}")]
@@ -112,6 +123,8 @@ pub enum Error {
     LockNotHeld(usize),
     #[error("{0} exited without finalizing, and this PE still needs it")]
     PeerGone(Pe),
+    #[error("{0} exited without finalizing, and every PE that has not exited is waiting")]
+    AllWaiting(Pe),
     #[error("no room for {0} bytes of shared memory")]
     PoolExhausted(usize),
     #[error("{0}")]

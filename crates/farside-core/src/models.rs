@@ -53,7 +53,7 @@ impl Wait for Pe {
         let bell = match awaited {
             Awaited::Peer(pe) => &self.node.bells[pe.0],
             Awaited::Turn(ticket) => &self.node.bells[ticket as usize % self.size],
-            Awaited::Anyone => {
+            Awaited::Anyone | Awaited::Flag => {
                 while !ready() {
                     loom::thread::yield_now();
                 }

@@ -5,7 +5,7 @@ use crate::state;
 use farside_core::error::{Error, Result};
 use farside_core::heap::{Heap, Purpose};
 use farside_core::pe::Pe;
-
+use farside_core::process;
 use std::ptr::null_mut;
 
 /// Makes one collective call.
@@ -59,8 +59,8 @@ pub fn realloc(call: Call, address: *mut u8, size: usize) -> *mut u8 {
 }
 
 pub fn free(call: Call, address: *mut u8) {
-    // An exit handler may call it after a global exit, when there is nobody to agree with.
-    if !farside_core::process::is_ending_job() {
+    // An exit handler may call it after a global exit, when there is nobody to agree with, or inside another call.
+    if !process::is_ending_job() && !process::is_exit_interrupting() {
         realloc(call, address, 0);
     }
 }

@@ -7,6 +7,7 @@ use crate::state::{self, CONTEXTS, IS_CONCURRENT, PLANS, REQUESTS, TEAMS, THREAD
 use farside_core::engine::Engine;
 use farside_core::error::{Error, Result};
 use farside_core::process;
+use farside_core::sys::unwind::has_interrupted_library;
 use farside_core::team::tag::Kind;
 
 use std::ffi::c_void;
@@ -24,21 +25,20 @@ static ON_LOAD: extern "C" fn() = {
         extern "C" fn in_child() {
             state::close();
         }
-        process::watch_forks();
+        process::register_handlers();
         // SAFETY: the handler is a function of this library, which is never unloaded.
         unsafe { libc::pthread_atfork(None, None, Some(in_child)) };
     }
     on_load
 };
 
-/// # Safety
-/// No other thread writes the program's static variables during the first call.
-unsafe fn start(level: i32) -> Result<()> {
-    let engine = match state::engine() {
-        Some(engine) => engine,
-        // SAFETY: the caller's promise.
-        None => unsafe { open() }?,
-    };
+/// Runs after the program's exit handlers and destructors, and before those of the libraries that this one has loaded.
+#[used]
+#[unsafe(link_section = ".fini_array")]
+static ON_UNLOAD: extern "C" fn() = process::after_handlers;
+
+fn start(level: i32) -> Result<()> {
+    let engine = state::engine().map_or_else(open, Ok)?;
     THREAD_LEVEL.fetch_max(level, Relaxed);
     // As a barrier, this also keeps peers from writing variables that are still being moved.
     let mine = [THREAD_LEVEL.load(Relaxed) as u64];
@@ -48,22 +48,22 @@ unsafe fn start(level: i32) -> Result<()> {
     Ok(())
 }
 
-unsafe fn open() -> Result<&'static Engine> {
+fn open() -> Result<&'static Engine> {
     let engine = process::join()?;
     if let Some(statics) = engine.memory.statics() {
-        // SAFETY: the promise of `start`'s caller.
-        unsafe { statics.share() }
+        statics
+            .share()
             .map_err(|source| Error::System { action: "share the static data", source })?;
     }
     THREAD_LEVEL.store(THREAD_SINGLE, Relaxed);
     crate::inspect::claim_main_thread();
+    farside_caller::on_uncaught_exception(|| process::begin_exit(1));
     state::open(engine);
     Ok(engine)
 }
 
-pub unsafe fn init(call: Call) {
-    // SAFETY: `docs/c-library.md` adds that condition to the C contract.
-    call.must(unsafe { start(THREAD_SERIALIZED) });
+pub fn init(call: Call) {
+    call.must(start(THREAD_SERIALIZED));
 }
 
 pub unsafe fn init_thread(call: Call, requested: i32, provided: *mut i32) -> i32 {
@@ -71,15 +71,15 @@ pub unsafe fn init_thread(call: Call, requested: i32, provided: *mut i32) -> i32
         call.fail(format_args!("requested {requested} is not a SHMEM_THREAD_ level"));
     }
     // Few programs look at the result, and the peers are waiting, so a failure ends the job.
+    call.must(start(requested));
     // SAFETY: the C contract.
-    unsafe {
-        call.must(start(requested));
-        provided.as_mut().into_iter().for_each(|provided| *provided = THREAD_LEVEL.load(Relaxed));
+    if let Some(provided) = unsafe { provided.as_mut() } {
+        *provided = THREAD_LEVEL.load(Relaxed);
     }
     0
 }
 
-pub unsafe fn start_pes(call: Call, _npes: i32) {
+pub fn start_pes(call: Call, _npes: i32) {
     unsafe extern "C" {
         fn on_exit(handler: extern "C" fn(i32, *mut c_void), argument: *mut c_void) -> i32;
     }
@@ -92,18 +92,20 @@ pub unsafe fn start_pes(call: Call, _npes: i32) {
         }
     }
     static ONCE: Once = Once::new();
-    // SAFETY: the C contract; and the handler is a function of this library, which is never unloaded.
-    unsafe {
-        if state::engine().is_none() {
-            init(call);
-        }
-        ONCE.call_once(|| _ = on_exit(finalize_at_exit, std::ptr::null_mut()));
+    if state::engine().is_none() {
+        init(call);
     }
+    // SAFETY: the handler is a function of this library, which is never unloaded.
+    ONCE.call_once(|| _ = unsafe { on_exit(finalize_at_exit, std::ptr::null_mut()) });
 }
 
 pub unsafe fn finalize(call: Call) {
     // Exit handlers call this whatever has gone before.
     if process::is_ending_job() || (process::engine().is_some() && state::engine().is_none()) {
+        return;
+    }
+    // The interrupted call may hold what finalize needs. The PE then ends like one that never finalizes.
+    if has_interrupted_library() {
         return;
     }
     let (engine, _call) = (call.engine(), call.enter(""));

@@ -1,7 +1,7 @@
 //! Collective allocation from the symmetric heap.
 //!
 //! Invariant: every PE's allocator has seen the same calls. Each call first compares the PEs'
-//! requests, and changes nothing unless they are equal and memory can back the block on all of them.
+//! requests, and changes nothing unless they are equal and all of them have room for the block.
 
 mod quarantine;
 mod request;
@@ -14,8 +14,8 @@ use crate::memory::Memory;
 use crate::memory::allocator::{Allocator, GRANULE};
 use crate::memory::backing::{Backing, CHUNK};
 use crate::memory::region::Region;
-use crate::sys::bytes::{Read, Write};
-use crate::sys::capacity::available_memory;
+use crate::sys::cancellation::Uncancellable;
+use crate::sys::capacity::{available_memory, is_overcommit_off, memory_limit};
 use crate::sys::lock;
 use crate::sys::mapping::HUGE_PAGE;
 use crate::team::Team;
@@ -63,6 +63,8 @@ pub struct Ledger {
     layout: Layout,
     /// The PEs that share this machine's memory.
     machine_pes: usize,
+    /// Whether each block gets all its memory at once, and not as it is touched.
+    commits: bool,
     allocator: Allocator,
     backing: Backing,
     quarantine: Quarantine,
@@ -70,12 +72,13 @@ pub struct Ledger {
 
 impl Ledger {
     /// An empty heap.
-    pub fn new(layout: Layout, machine_pes: usize, keeps_pages: bool) -> Self {
+    pub fn new(layout: Layout, machine_pes: usize, commits: bool, backing: Backing) -> Self {
         Self {
             layout,
             machine_pes,
+            commits: commits || is_overcommit_off(),
             allocator: Allocator::new(layout.capacity),
-            backing: Backing::new(keeps_pages),
+            backing,
             quarantine: Quarantine::default(),
         }
     }
@@ -102,6 +105,7 @@ pub struct Heap<'a> {
     pub(crate) released: &'a Released,
     pub(crate) memory: &'a Memory,
     pub(crate) world: &'a Team,
+    pub(crate) _uncancellable: Uncancellable,
 }
 
 impl Heap<'_> {
@@ -131,8 +135,7 @@ impl Heap<'_> {
         let moved_to = self.region().start() + new.start;
         let mut unused = new.end..old.end;
         if moved_to != address {
-            let to = self.region().span::<Write>(moved_to, old.len()).local();
-            to.copy_from(self.region().span::<Read>(address, old.len()).local());
+            self.ledger.backing.copy(old.clone(), new.start);
             unused = old.clone();
         }
         if moved_to == address {
@@ -146,14 +149,19 @@ impl Heap<'_> {
         Ok(moved_to)
     }
 
-    /// Backs the first `len` bytes and every block so far, and keeps the heap's pages from now on, so that a
-    /// device may pin them. Returns how many bytes that covers.
+    /// Brings the first `len` bytes and every block so far into use, and keeps the heap's pages from now on, so
+    /// that a device may pin them. Returns how many bytes that covers.
     pub fn pin(&mut self, len: usize) -> Result<usize> {
         let len = len
             .min(self.ledger.layout.capacity)
             .max(self.memory.heap_addresses().len())
             .next_multiple_of(CHUNK);
-        self.claim(Request::allocate(Purpose::Bytes, len, 1), len, Some(0..len), false)?;
+        // Pinning gives every page its memory, so what does not fit must be refused here.
+        let committed = std::mem::replace(&mut self.ledger.commits, true);
+        let claimed =
+            self.claim(Request::allocate(Purpose::Bytes, len, 1), len, Some(0..len), false);
+        self.ledger.commits = committed;
+        claimed?;
         self.ledger.backing.keep_pages();
         // CUDA refuses to copy a block that is pinned only in part, so none may cross the end.
         if len + GRANULE <= self.ledger.layout.capacity
@@ -194,7 +202,7 @@ impl Heap<'_> {
 
     /// Frees every block and all their memory. No PE may be using any.
     pub(crate) fn clear(&mut self) {
-        self.ledger.backing.trim(self.memory.heap(), 0..usize::MAX);
+        self.ledger.backing.trim(0..usize::MAX);
         self.ledger.allocator = Allocator::new(self.ledger.layout.capacity);
         self.ledger.quarantine = Quarantine::default();
         self.released.addresses().clear();
@@ -258,7 +266,7 @@ impl Heap<'_> {
 
     fn trim(&mut self, unused: Range<usize>) {
         if unused.len() >= TRIM {
-            self.ledger.backing.trim(self.memory.heap(), unused);
+            self.ledger.backing.trim(unused);
         }
     }
 
@@ -270,36 +278,45 @@ impl Heap<'_> {
         block: Option<Range<usize>>,
         zeroed: bool,
     ) -> Result<Range<usize>> {
-        let (region, pes) = (self.memory.heap(), self.ledger.machine_pes);
+        let Ledger { layout, machine_pes: pes, commits, ref mut backing, .. } = *self.ledger;
         self.world.quiet_all();
-        let missing = block.clone().map_or(0, |block| self.ledger.backing.missing(block));
-        // Committing more than there is would not fail: it would wake the out-of-memory killer.
-        let available = if missing > 0 { (available_memory() / pes) as u64 } else { u64::MAX };
-        let available = request.agree(self.world, available)? as usize;
+        let unused = block.clone().map_or(0, |block| backing.unused(block));
+        let room = match commits {
+            // Committing more than there is would not fail: it would wake the out-of-memory killer.
+            true if unused > 0 => available_memory() / pes,
+            // As with `malloc`, only a block that could never fit is refused. A short one is not worth the look.
+            false if unused >= TRIM => memory_limit(),
+            _ => usize::MAX,
+        };
+        let room = request.agree(self.world, room as u64)? as usize;
         let refusal = |reason| Err(Error::OutOfMemory { bytes, reason });
         let Some(block) = block else {
-            let Layout { capacity, align } = self.ledger.layout;
+            let Layout { capacity, align } = layout;
             return refusal(format!(
                 "the heap holds {capacity} bytes, and aligns to {align} at most"
             ));
         };
-        if missing > available {
-            return refusal(format!(
-                "{pes} PEs share a machine, which leaves {available} bytes of available memory for each"
-            ));
+        if unused > room {
+            return refusal(match commits {
+                true => format!(
+                    "{pes} PEs share a machine, which leaves {room} bytes of available memory for each"
+                ),
+                false => format!("a PE can have {room} bytes of memory at most"),
+            });
         }
         if zeroed {
-            self.ledger.backing.zero(region, block.clone());
+            backing.zero(block.clone());
         }
         // A peer may use the block as soon as it returns, so this comes before the last barrier.
         self.memory.extend_heap(block.end.next_multiple_of(CHUNK))?;
-        if zeroed || missing > 0 {
-            let failed = self.ledger.backing.reserve(region, block.clone()).is_err();
+        if zeroed || unused > 0 {
+            let failed = commits && backing.commit(block.clone()).is_err();
             let [failures] = self.world.combine(Kind::Heap, [failed.into()], |[a], [b]| [a + b])?;
-            self.ledger.backing.settle(region, block.clone(), failures == 0);
             if failures > 0 {
+                backing.abandon(block);
                 return refusal(format!("the system refused the memory on {failures} of the PEs"));
             }
+            backing.take(block.clone(), commits);
         }
         Ok(block)
     }

@@ -1,37 +1,49 @@
-//! Which parts of this PE's heap have memory behind them.
+//! The memory behind this PE's heap.
 //!
-//! A block is committed before the program gets it, so that touching it can never raise SIGBUS.
-//! Every PE makes the same calls, so all agree on what is committed.
+//! A page gets its memory when a PE first touches it, as with `malloc`. A heap that *commits* gives a block all of
+//! its memory before the program gets the block. Every PE makes the same calls, so all agree on which chunks are in use.
 
+use super::huge_pages::HugePages;
 use super::region::Region;
-use crate::sys::bytes::Write;
+use crate::sys::bytes::{Read, Write};
 use crate::sys::mapping::HUGE_PAGE;
 use std::io;
 use std::ops::Range;
+use std::sync::Arc;
 
-/// The unit of commitment. It keeps system calls out of most small allocations.
+/// The unit in which the heap comes into use. It keeps system calls out of most small allocations.
 pub const CHUNK: usize = 256 << 10;
 
-/// For each chunk, whether it is committed; and whether pages are kept for good. A network card or a GPU may
-/// have pinned them, and would go on using a page that had been given back.
-pub struct Backing(Vec<bool>, bool);
+/// Writing a core dump gives memory to every page in it. So a block this long is left out, unless it is committed.
+const DUMPED: usize = 32 << 20;
+
+/// Which parts of the heap may have memory.
+pub struct Backing {
+    heap: Arc<Region>,
+    /// For each chunk, whether a block has had it since its memory was last given back. The others hold zeros.
+    is_used: Vec<bool>,
+    /// Whether pages are kept for good. A network card or a GPU may have pinned them, and would go on using a
+    /// page that had been given back.
+    keeps_pages: bool,
+    huge_pages: HugePages,
+}
 
 impl Backing {
-    /// Nothing is committed.
-    pub fn new(keeps_pages: bool) -> Self {
-        Self(Vec::new(), keeps_pages)
+    /// No chunk is in use.
+    pub fn new(heap: Arc<Region>, keeps_pages: bool) -> Self {
+        Self { heap, is_used: Vec::new(), keeps_pages, huge_pages: HugePages::default() }
     }
 
     /// Gives no page back any more.
     pub fn keep_pages(&mut self) {
-        self.1 = true;
+        self.keeps_pages = true;
     }
 
-    /// The runs of whole chunks under these offsets that are committed, or that are not.
-    fn runs(&self, offsets: Range<usize>, committed: bool) -> Vec<Range<usize>> {
+    /// The runs of whole chunks under these offsets that are in use, or that are not.
+    fn runs(&self, offsets: Range<usize>, is_used: bool) -> Vec<Range<usize>> {
         let mut runs: Vec<Range<usize>> = Vec::new();
         for chunk in offsets.start / CHUNK..offsets.end.div_ceil(CHUNK) {
-            if self.0.get(chunk).is_some_and(|&is| is) == committed {
+            if self.is_used.get(chunk).is_some_and(|&is| is) == is_used {
                 match runs.last_mut() {
                     Some(run) if run.end == chunk * CHUNK => run.end += CHUNK,
                     _ => runs.push(chunk * CHUNK..(chunk + 1) * CHUNK),
@@ -41,68 +53,95 @@ impl Backing {
         runs
     }
 
-    /// The bytes that committing these offsets would take.
-    pub fn missing(&self, offsets: Range<usize>) -> usize {
+    /// The bytes that a block at these offsets would bring into use.
+    pub fn unused(&self, offsets: Range<usize>) -> usize {
         self.runs(offsets, false).iter().map(Range::len).sum()
     }
 
-    /// Zeroes these offsets. What is not yet committed will be zero already.
-    pub fn zero(&self, heap: &Region, offsets: Range<usize>) {
+    /// Pieces of these offsets that cover all that is not zero. A short range is not worth a system call.
+    fn touched(&self, offsets: Range<usize>) -> impl Iterator<Item = Range<usize>> {
+        let is_short = offsets.len() <= CHUNK;
+        let pieces = (!is_short).then(|| self.heap.touched(offsets.clone(), CHUNK));
+        pieces.into_iter().flatten().chain(is_short.then_some(offsets))
+    }
+
+    /// Zeroes these offsets, and leaves untouched pages so.
+    pub fn zero(&self, offsets: Range<usize>) {
         for run in self.runs(offsets.clone(), true) {
-            let run = run.start.max(offsets.start)..run.end.min(offsets.end);
-            heap.span::<Write>(heap.start() + run.start, run.len()).local().zero();
+            for piece in self.touched(run.start.max(offsets.start)..run.end.min(offsets.end)) {
+                self.heap
+                    .span::<Write>(self.heap.start() + piece.start, piece.len())
+                    .local()
+                    .zero();
+            }
         }
     }
 
-    /// Gets memory for these offsets. Follow it with [`Self::settle`].
-    pub fn reserve(&self, heap: &Region, offsets: Range<usize>) -> io::Result<()> {
+    /// Copies the bytes at these offsets to the offset `to`, and leaves untouched pages so.
+    pub fn copy(&self, offsets: Range<usize>, to: usize) {
+        let (heap, start) = (&self.heap, self.heap.start());
+        if offsets.len() > CHUNK {
+            self.zero(to..to + offsets.len());
+        }
+        for piece in self.touched(offsets.clone()) {
+            let dest = heap.span::<Write>(start + to + (piece.start - offsets.start), piece.len());
+            dest.local().copy_from(heap.span::<Read>(start + piece.start, piece.len()).local());
+        }
+    }
+
+    /// Gets memory for the chunks under these offsets that are not in use. Follow it with [`Self::take`] or
+    /// [`Self::abandon`].
+    pub fn commit(&self, offsets: Range<usize>) -> io::Result<()> {
         for run in self.runs(offsets, false) {
-            // Huge pages spare scattered accesses their page walks, and every PE its page faults.
-            // Once the system has refused one, asking for more would only take time.
+            // A huge page is made from at least one small one. Once the system has refused a huge page, asking
+            // for more would only take time.
+            let is_made = |offset| {
+                self.heap.commit(offset..offset + 1).is_ok() && self.heap.make_huge(offset)
+            };
             let pages = run.start.div_ceil(HUGE_PAGE)..run.end / HUGE_PAGE;
-            let made = pages
-                .clone()
-                .take_while(|page| heap.make_huge(heap.start() + page * HUGE_PAGE))
-                .count();
+            let made = pages.clone().take_while(|page| is_made(page * HUGE_PAGE)).count();
             let huge = (pages.start * HUGE_PAGE).min(run.end)
                 ..((pages.start + made) * HUGE_PAGE).min(run.end);
-            heap.file().commit(in_file(heap, run.start..huge.start))?;
-            heap.file().commit(in_file(heap, huge.end..run.end))?;
+            self.heap.commit(run.start..huge.start)?;
+            self.heap.commit(huge.end..run.end)?;
         }
         Ok(())
     }
 
-    /// Keeps what [`Self::reserve`] got, or gives it back.
-    pub fn settle(&mut self, heap: &Region, offsets: Range<usize>, keep: bool) {
+    /// Gives back what [`Self::commit`] got.
+    pub fn abandon(&self, offsets: Range<usize>) {
+        if !self.keeps_pages {
+            self.runs(offsets, false).into_iter().for_each(|run| self.release(run));
+        }
+    }
+
+    /// Brings the chunks under these offsets into use.
+    pub fn take(&mut self, offsets: Range<usize>, is_committed: bool) {
         for run in self.runs(offsets, false) {
-            if keep {
-                self.0.resize(self.0.len().max(run.end / CHUNK), false);
-                self.0[run.start / CHUNK..run.end / CHUNK].fill(true);
-                heap.dump(heap.start() + run.start..heap.start() + run.end);
-            } else if !self.1 {
-                release(heap, run);
+            self.is_used.resize(self.is_used.len().max(run.end / CHUNK), false);
+            self.is_used[run.start / CHUNK..run.end / CHUNK].fill(true);
+            self.heap.set_dumped(run.clone(), is_committed || run.len() < DUMPED);
+            if !is_committed {
+                self.huge_pages.add(&self.heap, run);
             }
         }
     }
 
     /// Gives the system back the chunks that lie wholly within these offsets.
-    pub fn trim(&mut self, heap: &Region, offsets: Range<usize>) {
-        let chunks = offsets.start.div_ceil(CHUNK)..self.0.len().min(offsets.end / CHUNK);
-        if !chunks.is_empty() && !self.1 {
-            release(heap, chunks.start * CHUNK..chunks.end * CHUNK);
-            self.0[chunks].fill(false);
+    pub fn trim(&mut self, offsets: Range<usize>) {
+        let chunks = offsets.start.div_ceil(CHUNK)..self.is_used.len().min(offsets.end / CHUNK);
+        if !chunks.is_empty() && !self.keeps_pages {
+            self.release(chunks.start * CHUNK..chunks.end * CHUNK);
+            self.is_used[chunks].fill(false);
         }
     }
-}
 
-fn in_file(heap: &Region, offsets: Range<usize>) -> Range<usize> {
-    let base = heap.file_offset(heap.start());
-    base + offsets.start..base + offsets.end
-}
-
-/// Leaves the offsets zero in any case, as chunks that are not committed must be.
-fn release(heap: &Region, offsets: Range<usize>) {
-    if heap.file().release(in_file(heap, offsets.clone())).is_err() {
-        heap.span::<Write>(heap.start() + offsets.start, offsets.len()).local().zero();
+    /// Leaves the offsets zero in any case, as chunks that are not in use must be.
+    fn release(&self, offsets: Range<usize>) {
+        self.huge_pages.remove(offsets.clone());
+        self.heap.set_dumped(offsets.clone(), false);
+        if !self.heap.release(offsets.clone()) {
+            self.zero(offsets);
+        }
     }
 }

@@ -2,6 +2,7 @@
 
 pub mod allocator;
 pub mod backing;
+mod huge_pages;
 pub mod map;
 pub mod objects;
 pub mod pool;
@@ -24,7 +25,7 @@ use std::sync::{Arc, OnceLock};
 
 /// The symmetric regions, as one PE sees them.
 pub struct Memory {
-    heap: Region,
+    heap: Arc<Region>,
     /// The end of the last chunk that a block has ever reached. Accesses are checked against this and
     /// not against blocks, which is cheap, and lets through the small overruns of existing programs.
     heap_extent: AtomicUsize,
@@ -61,11 +62,11 @@ impl Memory {
     pub fn new(heap: Region, statics: Option<Statics>, objects: Option<Objects>) -> Self {
         // Reading a page allocates it, and tools such as Valgrind read all that they can.
         let _ = heap.open(0);
-        Self { heap, heap_extent: AtomicUsize::new(0), statics, objects }
+        Self { heap: heap.into(), heap_extent: AtomicUsize::new(0), statics, objects }
     }
 
     /// The symmetric heap.
-    pub fn heap(&self) -> &Region {
+    pub fn heap(&self) -> &Arc<Region> {
         &self.heap
     }
 
@@ -222,6 +223,8 @@ impl Memory {
             place = "is a peer's address, as from shmem_ptr";
         } else if is_on_stack(address) {
             place = "is on the stack";
+        } else if self.statics.is_none() && statics::is_in_executable(address) {
+            return Err(Error::DifferentPrograms { argument, address });
         }
         Err(Error::NotSymmetric { argument, address, place })
     }

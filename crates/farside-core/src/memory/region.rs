@@ -4,10 +4,10 @@ use crate::pe::{Home, Pe, Shape};
 use crate::sys::bytes::{Access, Bytes, Read};
 use crate::sys::file::SharedFile;
 use crate::sys::mapping::{Alignment, Mapping, Sharing, map_over};
+use crate::sys::numa::place_near_caller;
 use std::io;
 use std::marker::PhantomData;
 use std::ops::Range;
-use std::os::fd::AsFd;
 use std::sync::Arc;
 
 /// Where a symmetric byte is, in a form that is the same on every PE: its region, and its place there.
@@ -34,8 +34,7 @@ pub struct Region {
 
 impl Region {
     /// Maps the file's next section as one part of `stride` bytes for each PE of the node.
-    /// This PE's starts at a
-    /// multiple of `align`.
+    /// This PE's starts at a multiple of `align`.
     pub fn map(
         file: &Arc<SharedFile>,
         home: Home,
@@ -48,6 +47,8 @@ impl Region {
             Alignment { offset: home.index() * stride, align },
         )?;
         let start = view.start() + home.index() * stride;
+        // A peer's put is often the first touch of a page.
+        place_near_caller(start..start + stride);
         Ok(Self { file: file.clone(), offset, view, stride, start, first_offset: Offset(0), home })
     }
 
@@ -105,16 +106,55 @@ impl Region {
             .try_for_each(|pe| self.view.protect(pe * self.stride..pe * self.stride + len, true))
     }
 
-    /// Has core dumps include these addresses of this PE's part.
-    pub(super) fn dump(&self, addresses: Range<usize>) {
-        let offset = self.file_offset(addresses.start) - self.offset;
-        self.view.dump(offset..offset + addresses.len());
+    /// Where these offsets of this PE's part lie in the view. They are cut off at the part's end.
+    fn in_view(&self, offsets: Range<usize>) -> Range<usize> {
+        let start = self.home.index() * self.stride;
+        start + offsets.start.min(self.stride)..start + offsets.end.min(self.stride)
     }
 
-    /// Tries to back `address` of this PE's part, and what follows, with one huge page.
-    pub(super) fn make_huge(&self, address: usize) -> bool {
-        let offset = self.file_offset(address);
-        self.file.commit(offset..offset + 1).is_ok() && self.view.make_huge(offset - self.offset)
+    fn in_file(&self, offsets: Range<usize>) -> Range<usize> {
+        let Range { start, end } = self.in_view(offsets);
+        self.offset + start..self.offset + end
+    }
+
+    /// Says whether core dumps include these offsets of this PE's part.
+    pub(super) fn set_dumped(&self, offsets: Range<usize>, is_dumped: bool) {
+        match is_dumped {
+            true => self.view.dump(self.in_view(offsets)),
+            false => self.view.undump(self.in_view(offsets)),
+        }
+    }
+
+    /// Gives memory to these offsets of this PE's part.
+    pub(super) fn commit(&self, offsets: Range<usize>) -> io::Result<()> {
+        self.file.commit(self.in_file(offsets))
+    }
+
+    /// Gives their memory back to the system, and returns whether it could.
+    pub(super) fn release(&self, offsets: Range<usize>) -> bool {
+        self.view.remove(self.in_view(offsets))
+    }
+
+    /// Pieces of these offsets of this PE's part that cover the touched pages, as in [`SharedFile::touched`].
+    pub(super) fn touched(
+        &self,
+        offsets: Range<usize>,
+        step: usize,
+    ) -> impl Iterator<Item = Range<usize>> {
+        let start = self.in_file(0..0).start;
+        self.file
+            .touched(self.in_file(offsets), step)
+            .map(move |piece| piece.start - start..piece.end - start)
+    }
+
+    /// How many small pages have memory, in the huge page at this offset of this PE's part.
+    pub(super) fn resident(&self, offset: usize) -> usize {
+        self.view.resident(self.in_view(offset..offset).start)
+    }
+
+    /// Tries to turn those into one huge page.
+    pub(super) fn make_huge(&self, offset: usize) -> bool {
+        self.view.make_huge(self.in_view(offset..offset).start)
     }
 
     /// Maps this PE's part of the file over the program's `addresses`.
@@ -128,7 +168,7 @@ impl Region {
     ) -> io::Result<()> {
         let offset = self.file_offset(addresses.start);
         // SAFETY: the caller's promise.
-        unsafe { map_over(addresses, self.file.as_fd(), offset, sharing) }
+        unsafe { map_over(addresses, self.file.fd()?, offset, sharing) }
     }
 
     /// The object at these addresses of this PE's part.

@@ -5,12 +5,14 @@
 
 use super::region::{Region, Span};
 use crate::sys::bytes::{Access, Bytes, Read};
-use crate::sys::executable::{Segments, Writable};
+use crate::sys::executable::{self, Segments, Writable};
 use crate::sys::mapping::{Mapping, Sharing, page_size};
+use crate::sys::pause::with_others_paused;
 use crate::sys::threads::with_signals_blocked;
+use std::fs::File;
 use std::io;
 use std::ops::Range;
-use std::os::fd::{AsFd, AsRawFd};
+use std::os::fd::AsRawFd;
 use std::os::unix::fs::FileExt;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
@@ -25,6 +27,12 @@ pub struct Statics {
 pub fn hull(segments: &Segments) -> Range<usize> {
     let pages = || segments.writable.iter().map(|segment| &segment.pages);
     pages().next().map_or(0, |first| first.start)..pages().next_back().map_or(0, |last| last.end)
+}
+
+/// Whether `address` is that of one of the executable's variables or constants.
+pub(super) fn is_in_executable(address: usize) -> bool {
+    let segments = executable::segments();
+    segments.constant.iter().chain([&hull(&segments)]).any(|range| range.contains(&address))
 }
 
 impl Statics {
@@ -59,27 +67,22 @@ impl Statics {
         Some(allowed.then(|| self.region.span_of_constant(address, len)))
     }
 
-    /// Moves the variables into the region, unless they are there already.
-    ///
-    /// # Safety
-    /// No other thread writes a static variable of the executable during the call.
-    pub unsafe fn share(&self) -> io::Result<()> {
+    /// Moves the variables into the region, unless they are there already. One thread at a time calls it.
+    pub fn share(&self) -> io::Result<()> {
         if self.is_shared.load(Relaxed) {
             return Ok(());
         }
+        // Nothing is allocated or freed between the copy and the mapping. Another thread may be paused inside the
+        // allocator, and in a statically linked program the allocator's own state is among the variables.
+        let pagemap = File::open("/proc/self/pagemap").ok();
         let move_one = |segment: &Writable| {
-            // In a statically linked program the allocator's own state is among these variables,
-            // so nothing is allocated or freed between the copy and the mapping.
-            let touched = touched_pages(segment);
-            for (page, _) in
-                segment.pages.clone().step_by(page_size()).zip(&touched).filter(|p| *p.1)
-            {
-                self.save(page)?;
-            }
-            // SAFETY: the file now holds what the pages hold; the caller and the signal mask keep it so.
+            each_touched_page(segment, pagemap.as_ref(), |page| self.save(page))?;
+            // SAFETY: the file now holds what the pages hold. No other thread and no signal handler is running.
             unsafe { self.region.map_own(segment.pages.clone(), Sharing::Shared) }
         };
-        let moved = with_signals_blocked(|| self.segments.writable.iter().try_for_each(move_one));
+        let moved = with_signals_blocked(|| {
+            with_others_paused(|| self.segments.writable.iter().try_for_each(move_one))
+        });
         self.is_shared.store(moved.is_ok(), Relaxed);
         moved
     }
@@ -92,7 +95,7 @@ impl Statics {
         if (0..len / 8).all(|word| unsafe { words.add(word).read_volatile() } == 0) {
             return Ok(());
         }
-        let (fd, offset) = (self.region.file().as_fd().as_raw_fd(), self.region.file_offset(page));
+        let (fd, offset) = (self.region.file().fd()?.as_raw_fd(), self.region.file_offset(page));
         // SAFETY: the kernel only reads the page.
         let written = unsafe { libc::syscall(libc::SYS_pwrite64, fd, words, len, offset) };
         if written == len as i64 { Ok(()) } else { Err(io::Error::last_os_error()) }
@@ -108,14 +111,12 @@ impl Statics {
 
     fn copy_of(&self, pages: Range<usize>) -> io::Result<Mapping> {
         let copy = Mapping::private(pages.len())?;
-        let base = self.region.file_offset(pages.start);
-        let mut rest = base..base + pages.len();
-        while let Some(touched) = self.region.file().first_touched(rest.clone()) {
+        let skip = pages.start - self.region.start();
+        for touched in self.region.touched(skip..skip + pages.len(), page_size()) {
             // The view has no gaps that AddressSanitizer guards.
             let source: Bytes<Read> =
-                self.region.own_in_view(pages.start + touched.start - base, touched.len());
-            copy.bytes().part(touched.start - base, touched.len()).copy_from(source);
-            rest.start = touched.end;
+                self.region.own_in_view(self.region.start() + touched.start, touched.len());
+            copy.bytes().part(touched.start - skip, touched.len()).copy_from(source);
         }
         Ok(copy)
     }
@@ -140,21 +141,26 @@ impl Statics {
 /// A copy of each run of variables, where there was memory for it.
 pub struct Snapshot(Vec<Option<Mapping>>);
 
-/// For each page, whether it may hold anything but zeros. Reading a huge `.bss` to find out would
-/// take long, so this asks the kernel, and assumes so of every page if the kernel will not say.
-fn touched_pages(segment: &Writable) -> Vec<bool> {
+/// Calls `visit` for each page that may hold anything but zeros. Reading a huge `.bss` to find out would take long,
+/// so this asks the kernel's `pagemap`, and assumes so of every page if the kernel will not say.
+fn each_touched_page(
+    segment: &Writable,
+    pagemap: Option<&File>,
+    mut visit: impl FnMut(usize) -> io::Result<()>,
+) -> io::Result<()> {
     const PRESENT_OR_SWAPPED: u64 = 3 << 62;
+    const BATCH: usize = 256;
     let page = page_size();
-    let mut entries = vec![0; segment.pages.len() / page * 8];
-    let offset = (segment.pages.start / page * 8) as u64;
-    let known = std::fs::File::open("/proc/self/pagemap")
-        .and_then(|pagemap| pagemap.read_exact_at(&mut entries, offset))
-        .is_ok();
-    (segment.pages.clone().step_by(page).zip(entries.as_chunks().0))
-        .map(|(address, &entry)| {
-            !known
-                || address < segment.zeros_from
-                || u64::from_ne_bytes(entry) & PRESENT_OR_SWAPPED != 0
-        })
-        .collect()
+    for first in segment.pages.clone().step_by(BATCH * page) {
+        let (mut entries, offset) = ([0u64; BATCH], (first / page * 8) as u64);
+        let is_known = pagemap.is_some_and(|map| {
+            map.read_exact_at(bytemuck::bytes_of_mut(&mut entries), offset).is_ok()
+        });
+        for (address, entry) in (first..segment.pages.end).step_by(page).zip(&entries) {
+            if !is_known || address < segment.zeros_from || entry & PRESENT_OR_SWAPPED != 0 {
+                visit(address)?;
+            }
+        }
+    }
+    Ok(())
 }

@@ -8,6 +8,8 @@ use std::ops::Range;
 pub struct Segments {
     /// What the loader has added to the addresses in the file.
     pub base: usize,
+    /// A hash of its layout and its build id, which tells it from other executables.
+    pub identity: u64,
     /// Pages that the program can write, ascending.
     pub writable: Vec<Writable>,
     /// Constants, code, and what the loader has protected after relocating it.
@@ -29,11 +31,26 @@ pub fn segments() -> Segments {
         _: usize,
         out: *mut libc::c_void,
     ) -> i32 {
-        // SAFETY: the loader passes a valid description, and `out` is the `Segments` below.
+        // SAFETY: the loader passes a valid description, and `out` is the `Segments` below. A note that has an
+        // address is loaded.
         unsafe {
             let info = &*info;
             let headers = std::slice::from_raw_parts(info.dlpi_phdr, info.dlpi_phnum.into());
-            *out.cast() = classify(info.dlpi_addr as usize, headers);
+            let base = info.dlpi_addr as usize;
+            let mut hash = xxhash_rust::xxh3::Xxh3Default::new();
+            for header in headers {
+                let (start, len) = (base + header.p_vaddr as usize, header.p_memsz as usize);
+                match header.p_type {
+                    libc::PT_LOAD => {
+                        hash.update(bytemuck::bytes_of(&[header.p_vaddr, header.p_memsz]))
+                    }
+                    libc::PT_NOTE if header.p_vaddr != 0 => hash.update(
+                        std::slice::from_raw_parts(std::ptr::with_exposed_provenance(start), len),
+                    ),
+                    _ => {}
+                }
+            }
+            *out.cast() = Segments { identity: hash.digest(), ..classify(base, headers) };
         }
         1 // The executable comes first; stop there.
     }
@@ -50,7 +67,7 @@ fn classify(base: usize, headers: &[libc::Elf64_Phdr]) -> Segments {
         start..start + header.p_memsz as usize
     };
     let relro = headers.iter().find(|h| h.p_type == libc::PT_GNU_RELRO).map_or(0..0, addresses);
-    let mut segments = Segments { base, writable: Vec::new(), constant: vec![relro.clone()] };
+    let mut segments = Segments { base, constant: vec![relro.clone()], ..Segments::default() };
     for header in headers.iter().filter(|header| header.p_type == libc::PT_LOAD) {
         let range = addresses(header);
         if header.p_flags & libc::PF_W == 0 {
@@ -80,4 +97,10 @@ pub fn is_on_stack(address: usize) -> bool {
         }
     }
     address.wrapping_sub(start.addr()) < len
+}
+
+/// Whether the program is linked statically, so that the C library's state is among its variables.
+pub fn is_static() -> bool {
+    // SAFETY: the call has no preconditions. This entry is the address of the loader.
+    unsafe { libc::getauxval(libc::AT_BASE) == 0 }
 }

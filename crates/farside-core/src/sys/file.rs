@@ -1,5 +1,6 @@
 //! The one anonymous file that holds all of a node's shared memory.
 
+use super::descriptor::Descriptor;
 use super::mapping::{Alignment, HUGE_PAGE, Mapping, page_size};
 use nix::fcntl::{FallocateFlags, FcntlArg, fallocate, fcntl};
 use nix::sys::memfd::{MFdFlags, memfd_create};
@@ -15,7 +16,7 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 ///
 /// Every PE maps the same sections in the same order, so they agree on the offsets.
 pub struct SharedFile {
-    fd: OwnedFd,
+    fd: Descriptor,
     end: AtomicUsize,
 }
 
@@ -25,6 +26,11 @@ impl SharedFile {
         let fd = memfd_create(c"farside", MFdFlags::MFD_CLOEXEC)?;
         fchmod(&fd, Mode::S_IRUSR | Mode::S_IWUSR)?;
         Ok(fd.into())
+    }
+
+    /// Its descriptor, unless the program has closed that. What is mapped stays usable even then.
+    pub fn fd(&self) -> io::Result<BorrowedFd<'_>> {
+        self.fd.get()
     }
 
     /// The bytes that sections can still take under `ulimit -f`.
@@ -42,7 +48,7 @@ impl SharedFile {
             return Err(io::ErrorKind::FileTooLarge.into());
         }
         let len = len.max(1).next_multiple_of(page_size());
-        let mapping = Mapping::shared(self.as_fd(), offset, len, align)?;
+        let mapping = Mapping::shared(self.fd()?, offset, len, align)?;
         // Unlike `ftruncate`, this cannot shrink what a faster PE has grown.
         self.commit(offset + len - 1..offset + len)?;
         self.end.store(offset + len, Ordering::Relaxed);
@@ -77,33 +83,38 @@ impl SharedFile {
 
     fn allocate(&self, mode: FallocateFlags, range: Range<usize>) -> io::Result<()> {
         loop {
-            match fallocate(&self.fd, mode, range.start as i64, range.len() as i64) {
+            match fallocate(self.fd()?, mode, range.start as i64, range.len() as i64) {
                 Err(nix::Error::EINTR) => {}
                 result => return Ok(result?),
             }
         }
     }
 
-    /// The first stretch of `range` that has been touched.
-    pub fn first_touched(&self, range: Range<usize>) -> Option<Range<usize>> {
-        let start = lseek(&self.fd, range.start as i64, Whence::SeekData).ok()? as usize;
-        if start >= range.end {
-            return None;
-        }
-        let end = lseek(&self.fd, start as i64, Whence::SeekHole).ok()? as usize;
-        Some(start..end.min(range.end))
+    /// Pieces of `range`, each `step` bytes long at most, that cover all of its pages that have been touched. The
+    /// rest reads as zeros. It does not allocate.
+    pub fn touched(&self, range: Range<usize>, step: usize) -> impl Iterator<Item = Range<usize>> {
+        let (fd, mut next) = (self.fd().ok(), range.start);
+        std::iter::from_fn(move || {
+            let start = match fd.map(|fd| lseek(fd, next as i64, Whence::SeekData)) {
+                Some(Ok(start)) => start as usize,
+                Some(Err(nix::Error::ENXIO)) => return None,
+                _ => next,
+            };
+            next = range.end.min(start + step);
+            (start < range.end).then_some(start..next)
+        })
     }
 
     /// Takes a lock on byte `index`, which the kernel drops however this process ends.
     pub fn claim(&self, index: usize) -> io::Result<()> {
-        fcntl(&self.fd, FcntlArg::F_SETLK(&byte_lock(index)))?;
+        fcntl(self.fd()?, FcntlArg::F_SETLK(&byte_lock(index)))?;
         Ok(())
     }
 
     /// The other process that holds the claim on `index`.
     pub fn claimant(&self, index: usize) -> io::Result<Option<Pid>> {
         let mut lock = byte_lock(index);
-        fcntl(&self.fd, FcntlArg::F_GETLK(&mut lock))?;
+        fcntl(self.fd()?, FcntlArg::F_GETLK(&mut lock))?;
         Ok((lock.l_type != libc::F_UNLCK as i16).then(|| Pid::from_raw(lock.l_pid)))
     }
 }
@@ -120,12 +131,12 @@ fn byte_lock(index: usize) -> libc::flock {
 
 impl From<OwnedFd> for SharedFile {
     fn from(fd: OwnedFd) -> Self {
-        Self { fd, end: AtomicUsize::new(0) }
+        Self { fd: fd.into(), end: AtomicUsize::new(0) }
     }
 }
 
 impl AsFd for SharedFile {
     fn as_fd(&self) -> BorrowedFd<'_> {
-        self.fd.as_fd()
+        self.fd().expect("temporary")
     }
 }

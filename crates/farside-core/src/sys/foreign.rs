@@ -1,10 +1,12 @@
 //! Reaching the private memory of another process, through the kernel.
 
 use super::bytes::{Access, Bytes, Read, Write};
+use super::descriptor::Descriptor;
+use super::procfs::common_ancestor;
 use nix::errno::Errno;
 use std::fs::File;
 use std::io;
-use std::os::fd::AsRawFd;
+use std::os::fd::{AsRawFd, BorrowedFd, OwnedFd};
 use std::os::unix::fs::FileExt;
 use std::sync::OnceLock;
 
@@ -15,7 +17,7 @@ const RANGES: usize = 1024;
 const SHORT: usize = 1024;
 
 /// Some processes' `mem` files, which are opened on first use. Each slot stays with the first that needs it.
-static FILES: [OnceLock<(libc::pid_t, Option<File>)>; 64] = [const { OnceLock::new() }; _];
+static FILES: [OnceLock<(libc::pid_t, Option<Descriptor>)>; 64] = [const { OnceLock::new() }; _];
 
 /// Another process of this user: its id, and the address and the value of a word that tells it from others.
 #[derive(Clone, Copy)]
@@ -34,16 +36,16 @@ impl Foreign {
         }
     }
 
-    fn file(self) -> Option<&'static File> {
+    fn file(self) -> Option<BorrowedFd<'static>> {
         let (Self(id, address, cookie), mut seen) = (self, [0; 8]);
         let mut open = || {
             let file =
                 File::options().read(true).write(true).open(format!("/proc/{id}/mem")).ok()?;
             file.read_exact_at(&mut seen, address as u64).ok()?;
-            (seen == cookie.to_ne_bytes()).then_some(file)
+            (seen == cookie.to_ne_bytes()).then(|| OwnedFd::from(file).into())
         };
         let (owner, file) = FILES[id as usize % FILES.len()].get_or_init(|| (id, open()));
-        file.as_ref().filter(|_| *owner == id)
+        file.as_ref().filter(|_| *owner == id)?.get().ok()
     }
 
     /// Fills `dest` from these addresses and lengths of the process.
@@ -125,6 +127,18 @@ impl Foreign {
             done += here.iov_len;
         }
         Ok(())
+    }
+}
+
+/// Lets the node's other processes reach this one where Yama allows that only to a process's ancestors. The right goes
+/// to the launcher that they all descend from, and so to its descendants, and not to every process of the user.
+pub fn admit(peers: impl Iterator<Item = u32>) {
+    let scope = std::fs::read_to_string("/proc/sys/kernel/yama/ptrace_scope");
+    if scope.is_ok_and(|scope| scope.trim() == "1")
+        && let Some(launcher) = common_ancestor(peers)
+    {
+        // SAFETY: the request takes a process id, and touches no memory.
+        unsafe { libc::prctl(libc::PR_SET_PTRACER, libc::c_ulong::from(launcher), 0, 0, 0) };
     }
 }
 

@@ -26,6 +26,25 @@ macro_rules! functions {
 
 pub(crate) use functions;
 
+type Open = unsafe extern "C" fn(*const c_char, c_int) -> *mut c_void;
+
+/// Naming `dlopen` would make the linker warn in every static link, where it cannot load these libraries.
+fn dlopen() -> Option<Open> {
+    // SAFETY: the symbol is a function of that type, or is missing, which gives `None`.
+    unsafe { std::mem::transmute(libc::dlsym(libc::RTLD_DEFAULT, c"dlopen".as_ptr())) }
+}
+
+/// The address of a symbol in a library that is loaded, or in those that it depends on.
+pub fn dependency_symbol(library: &CStr, symbol: &CStr) -> Option<usize> {
+    // SAFETY: with this flag nothing is loaded, and both names are C strings.
+    unsafe {
+        let handle = dlopen()?(library.as_ptr(), libc::RTLD_NOW | libc::RTLD_NOLOAD);
+        (!handle.is_null())
+            .then(|| libc::dlsym(handle, symbol.as_ptr()).addr())
+            .filter(|&at| at != 0)
+    }
+}
+
 /// Loads a library for good, and leaves the program's signal handlers as they were.
 ///
 /// # Safety
@@ -44,13 +63,7 @@ pub unsafe fn load<T>(
             libc::sigaction(signal, std::ptr::null(), &mut action);
             (signal, action)
         });
-        // Naming `dlopen` would make the linker warn in every static link, where it cannot load these.
-        type Open = unsafe extern "C" fn(*const c_char, c_int) -> *mut c_void;
-        let open = std::mem::transmute::<*mut c_void, Option<Open>>(libc::dlsym(
-            libc::RTLD_DEFAULT,
-            c"dlopen".as_ptr(),
-        ));
-        let open = open.ok_or("the program is linked statically; link it without -static")?;
+        let open = dlopen().ok_or("the program is linked statically; link it without -static")?;
         let handle = open(name.as_ptr(), libc::RTLD_NOW | libc::RTLD_GLOBAL);
         for (signal, action) in &before {
             libc::sigaction(*signal, action, std::ptr::null_mut());

@@ -107,10 +107,35 @@ impl Mapping {
         self.advise(offsets, libc::MADV_DODUMP);
     }
 
+    /// Has core dumps leave them out again.
+    pub fn undump(&self, offsets: Range<usize>) {
+        self.advise(offsets, libc::MADV_DONTDUMP);
+    }
+
     /// Asks for the huge page at this offset to be made, and returns whether it was. One of its pages
     /// must exist.
     pub fn make_huge(&self, offset: usize) -> bool {
         self.advise(offset..offset + HUGE_PAGE, libc::MADV_COLLAPSE)
+    }
+
+    /// How many of the small pages in the huge page at this offset have memory.
+    pub fn resident(&self, offset: usize) -> usize {
+        // No page is shorter than 4 KiB.
+        let mut pages = [0u8; HUGE_PAGE / 4096];
+        // SAFETY: the call writes one byte for each page.
+        unsafe { libc::mincore(pointer(self.start + offset), HUGE_PAGE, pages.as_mut_ptr()) };
+        pages.iter().filter(|&page| page & 1 == 1).count()
+    }
+
+    /// Gives the memory of these pages of a shared file back to the system, and returns whether it did. They then
+    /// read as zeros. UCX and MPI libraries watch this call, and drop the pages from their registration caches.
+    pub fn remove(&self, offsets: Range<usize>) -> bool {
+        assert!(offsets.end <= self.len);
+        // SAFETY: the pages are this mapping's, and are only ever lent as bytes that others may change.
+        unsafe {
+            libc::madvise(pointer(self.start + offsets.start), offsets.len(), libc::MADV_REMOVE)
+                == 0
+        }
     }
 
     fn advise(&self, offsets: Range<usize>, advice: c_int) -> bool {

@@ -1,7 +1,9 @@
 //! Looking, during a long wait, for a reason why it can have no end.
 
+use super::cancellation::Uncancellable;
 use super::roster::Roster;
 use super::stdio::say;
+use super::threads::program_has_others;
 use crate::error::{Error, Result};
 use crate::pe::Pe;
 use std::time::{Duration, Instant};
@@ -34,17 +36,19 @@ impl Patrol {
 
     /// `peer` is the one PE that can end the wait, if there is one. `moves` counts background work.
     pub fn look(&mut self, roster: &Roster, peer: Option<Pe>, moves: u64) -> Result<()> {
+        let _uncancellable = Uncancellable::begin();
         self.last = Instant::now();
-        let is_stalled = std::mem::replace(&mut self.moves, moves) == moves
-            && roster.home().is_whole()
-            && !has_other_threads();
+        let is_stalled =
+            std::mem::replace(&mut self.moves, moves) == moves && !program_has_others();
         roster.set_stalled(if is_stalled { Self::PERIOD * 5 / 2 } else { Duration::ZERO });
+        // A PE of another node may yet end the wait. The network finds out if none can.
+        let is_whole = roster.home().is_whole();
         let gone = match peer {
             Some(pe) => roster.is_gone(pe).then_some(pe),
-            None => roster.gone_while_all_stall().filter(|_| is_stalled),
+            None => roster.gone_while_all_stall().filter(|_| is_stalled && is_whole),
         };
         self.alarms = gone.map_or(0, |_| self.alarms + 1);
-        let finishing = roster.finishing_while_all_stall().filter(|_| peer.is_none());
+        let finishing = roster.finishing_while_all_stall().filter(|_| peer.is_none() && is_whole);
         self.doubts = finishing.map_or(0, |_| self.doubts.saturating_add(1));
         if let Some(pe) = finishing.filter(|&pe| self.doubts == Self::DOUBTS && pe != roster.me()) {
             say(format_args!(
@@ -57,9 +61,4 @@ impl Patrol {
             _ => Ok(()),
         }
     }
-}
-
-/// Whether the program has a second thread, which might yet write what this one waits for.
-fn has_other_threads() -> bool {
-    super::threads::all().filter(|thread| !thread.is_ours).nth(1).is_some()
 }

@@ -2,10 +2,12 @@
 
 use super::atomic::{AtomicU32, AtomicU64, Ordering::Relaxed};
 use super::bell::Bell;
+use super::capacity::cpu_quota;
 use super::clock::now;
 use super::errand::Errand;
 use super::file::SharedFile;
 use super::mapping::{Alignment, Atomics, SharedArray};
+use super::procfs::{self, Stat};
 use crate::error::{Result, cannot};
 use crate::pe::{Home, Pe};
 use nix::unistd::Pid;
@@ -26,6 +28,14 @@ struct Entry {
     finishing: AtomicU32,
     /// 0 until the PE has joined.
     process: AtomicU32,
+    /// When that process started.
+    started: AtomicU64,
+    /// 1 once its program has exited without finalizing, though the process may stay to serve other nodes.
+    exited: AtomicU32,
+    /// Its network thread counts its rounds here.
+    heartbeat: AtomicU32,
+    /// The control group that limits its CPU time, or 0.
+    cpu_group: AtomicU64,
     /// The PE counts as stalled until this time, in milliseconds of the node's monotonic clock.
     stalled_until: AtomicU64,
     cpus: [AtomicU64; CPU_WORDS],
@@ -40,6 +50,8 @@ pub struct Roster {
     home: Home,
     file: Arc<SharedFile>,
     entries: SharedArray<Entry>,
+    /// How many CPUs this PE's control group can keep busy, if that is limited.
+    cpu_quota: Option<f64>,
 }
 
 impl Roster {
@@ -55,8 +67,11 @@ impl Roster {
         for cpu in super::cpus::allowed() {
             entries[0].cpus[cpu / 64].fetch_or(1 << (cpu % 64), Relaxed);
         }
-        entries[home.index()].process.store(std::process::id(), Relaxed);
-        Ok(Self { home, file, entries })
+        let (own, process, quota) = (&entries[home.index()], std::process::id(), cpu_quota());
+        own.cpu_group.store(quota.as_ref().map_or(0, |quota| quota.group), Relaxed);
+        own.started.store(Stat::of(process).map_or(0, |stat| stat.started), Relaxed);
+        own.process.store(process, Relaxed);
+        Ok(Self { home, file, entries, cpu_quota: quota.map(|quota| quota.cpus) })
     }
 
     /// This PE.
@@ -89,6 +104,14 @@ impl Roster {
     /// How many CPUs the PEs that have joined can run on, together.
     pub fn cpus(&self) -> usize {
         self.entries[0].cpus.iter().map(|word| word.load(Relaxed).count_ones() as usize).sum()
+    }
+
+    /// How many CPUs' worth of time this PE gets if the node's PEs in its control group share their quota equally.
+    pub fn cpu_share(&self) -> f64 {
+        let group = self.own().cpu_group.load(Relaxed);
+        let members =
+            self.entries[..self.size()].iter().filter(|e| e.cpu_group.load(Relaxed) == group);
+        self.cpu_quota.map_or(f64::INFINITY, |cpus| cpus / members.count() as f64)
     }
 
     /// The bell that `pe` rings after it writes for a collective.
@@ -138,17 +161,53 @@ impl Roster {
         }
     }
 
+    /// The process of another PE of the node, while it runs. A process that closes its descriptors loses its claim on
+    /// the file, so without a claim we look for the process itself.
+    fn process(&self, index: usize) -> Option<Pid> {
+        self.file.claimant(index).ok().flatten().or_else(|| {
+            let Entry { process, started, .. } = &self.entries[index];
+            let process = process.load(Relaxed);
+            (process != std::process::id() && procfs::is_running(process, started.load(Relaxed)))
+                .then(|| Pid::from_raw(process as i32))
+        })
+    }
+
     /// The processes of the other PEs that are alive.
     pub fn other_processes(&self) -> impl Iterator<Item = Pid> {
-        (0..self.size()).filter_map(|pe| self.file.claimant(pe).ok().flatten())
+        (0..self.size()).filter_map(|index| self.process(index))
     }
 
     /// Whether `pe` joined this node and its process has ended since.
-    pub fn is_gone(&self, pe: Pe) -> bool {
+    pub fn has_ended(&self, pe: Pe) -> bool {
         // A process cannot see its own claims, and tests run several PEs in one.
         let Some(index) = self.home.index_of(pe) else { return false };
         let process = self.entries[index].process.load(Relaxed);
-        ![0, std::process::id()].contains(&process) && matches!(self.file.claimant(index), Ok(None))
+        ![0, std::process::id()].contains(&process) && self.process(index).is_none()
+    }
+
+    /// Whether `pe` is on this node and will make no more calls, because its program or its process has ended.
+    pub fn is_gone(&self, pe: Pe) -> bool {
+        self.entry(pe).is_some_and(|entry| entry.exited.load(Relaxed) == 1) || self.has_ended(pe)
+    }
+
+    /// Tells the others that this PE's program has exited without finalizing.
+    pub fn set_exited(&self) {
+        self.own().exited.store(1, Relaxed);
+    }
+
+    /// Shows that this PE's network thread is running. Only that thread calls it.
+    pub fn beat(&self) {
+        self.own().heartbeat.store(self.own().heartbeat.load(Relaxed).wrapping_add(1), Relaxed);
+    }
+
+    /// A count that changes while the network thread of a PE of the node is running.
+    pub fn heartbeat(&self, pe: Pe) -> u32 {
+        self.entry(pe).map_or(0, |entry| entry.heartbeat.load(Relaxed))
+    }
+
+    /// Whether this PE has said that it is getting nowhere.
+    pub fn is_stalled(&self) -> bool {
+        self.own().stalled_until.load(Relaxed) > now().as_millis() as u64
     }
 
     /// Tells the others that this PE is getting nowhere. That holds for `period`.

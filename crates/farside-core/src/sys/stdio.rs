@@ -1,14 +1,28 @@
-//! The program's C streams, which hold output that the end of a job must not lose.
+//! The program's C and C++ streams, which hold output that the end of a job must not lose.
 
+use super::weak::weak;
 use libc::c_int;
 use std::io::Write;
 use std::os::fd::{AsFd, AsRawFd};
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicI32, AtomicUsize, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
 unsafe extern "C" {
     static stdout: *mut libc::FILE;
     fn __fbufsize(stream: *mut libc::FILE) -> usize;
+}
+
+/// A C++ stream. Its first word points to its virtual functions once the stream has been constructed.
+type Ostream = &'static AtomicUsize;
+
+// libstdc++'s streams have buffers of their own after `sync_with_stdio(false)`. Those of libc++ never do.
+weak! {
+    static COUT: Ostream = "_ZSt4cout";
+    static CLOG: Ostream = "_ZSt4clog";
+    static WCOUT: Ostream = "_ZSt5wcout";
+    static WCLOG: Ostream = "_ZSt5wclog";
+    static FLUSH: unsafe extern "C" fn(Ostream) = "_ZNSo5flushEv";
+    static FLUSH_WIDE: unsafe extern "C" fn(Ostream) = "_ZNSt13basic_ostreamIwSt11char_traitsIwEE5flushEv";
 }
 
 /// Writes a message to standard error in one piece. A closed stream is no reason to panic.
@@ -52,8 +66,16 @@ pub fn buffer_by_line() {
     }
 }
 
-/// Flushes every stream.
+/// Flushes every C stream, and C++'s standard streams.
 pub fn flush() {
+    for (stream, flush) in [(COUT, FLUSH), (CLOG, FLUSH), (WCOUT, FLUSH_WIDE), (WCLOG, FLUSH_WIDE)]
+    {
+        if let Some((stream, flush)) = stream.filter(|stream| stream.load(Relaxed) != 0).zip(flush)
+        {
+            // SAFETY: it is the member function of that stream's class, and the stream is never destroyed.
+            unsafe { flush(stream) };
+        }
+    }
     // SAFETY: a null stream means all of them.
     unsafe { libc::fflush(std::ptr::null_mut()) };
 }
@@ -99,6 +121,46 @@ pub fn flush_when_ended(lingers: bool) {
         if before.sa_sigaction == libc::SIG_DFL {
             libc::signal(end_signal(), ended as *const () as usize);
         }
+    }
+}
+
+/// Has this process flush its streams and exit with `status` after `delay`, whatever its threads are doing then.
+/// Returns a way to call that off. It does not allocate, so a signal handler may call it.
+pub fn exit_after(delay: Duration, status: c_int) -> Option<Timer> {
+    static STATUS: AtomicI32 = AtomicI32::new(0);
+    extern "C" fn due(_: c_int) {
+        flush_and_exit(STATUS.load(Relaxed));
+    }
+    STATUS.store(status, Relaxed);
+    // SAFETY: zeros are a valid set, event and setting. The handler never returns to the code that it interrupts.
+    unsafe {
+        let (mut set, mut event, mut setting): (libc::sigset_t, libc::sigevent, libc::itimerspec) =
+            std::mem::zeroed();
+        libc::signal(timer_signal(), due as *const () as usize);
+        libc::sigaddset(&mut set, timer_signal());
+        libc::pthread_sigmask(libc::SIG_UNBLOCK, &set, std::ptr::null_mut());
+        (event.sigev_notify, event.sigev_signo) = (libc::SIGEV_SIGNAL, timer_signal());
+        setting.it_value.tv_sec = delay.as_secs() as _;
+        let mut timer: c_int = 0;
+        (libc::syscall(libc::SYS_timer_create, libc::CLOCK_MONOTONIC, &event, &mut timer) == 0
+            && libc::syscall(libc::SYS_timer_settime, timer, 0, &setting, 0usize) == 0)
+            .then_some(Timer(timer))
+    }
+}
+
+/// It is used only in a process that is exiting.
+fn timer_signal() -> c_int {
+    libc::SIGRTMAX() - 3
+}
+
+/// A pending [`exit_after`].
+pub struct Timer(c_int);
+
+impl Timer {
+    /// Calls it off.
+    pub fn cancel(&self) {
+        // SAFETY: deleting a timer touches no memory.
+        unsafe { libc::syscall(libc::SYS_timer_delete, self.0) };
     }
 }
 

@@ -1,5 +1,8 @@
-//! A mutex that threads poll. Those that only poll leave it alone while another must have it.
+//! A mutex with two kinds of caller. A thread that only polls for progress skips the lock while a thread that
+//! needs it is waiting, so pollers cannot starve that thread.
 
+use super::sanitizer::Unsanitized;
+use std::ops::{Deref, DerefMut};
 use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 use std::sync::{Mutex, MutexGuard, TryLockError};
 
@@ -8,6 +11,12 @@ pub struct Turnstile<T> {
     value: Mutex<T>,
     /// The threads that are waiting for it.
     claimants: AtomicU32,
+}
+
+/// The locked value. Its holder works for other threads too, in an order that ThreadSanitizer cannot see.
+pub struct Guard<'a, T> {
+    value: MutexGuard<'a, T>,
+    _unsanitized: Unsanitized,
 }
 
 impl<T> Turnstile<T> {
@@ -27,18 +36,36 @@ impl<T> Turnstile<T> {
 
     /// Waits for it.
     #[inline]
-    pub fn claim(&self) -> MutexGuard<'_, T> {
-        self.if_free().unwrap_or_else(|| {
+    pub fn claim(&self) -> Guard<'_, T> {
+        let value = self.if_free().unwrap_or_else(|| {
             self.claimants.fetch_add(1, Relaxed);
             let value = super::lock(&self.value);
             self.claimants.fetch_sub(1, Relaxed);
             value
-        })
+        });
+        Guard { value, _unsanitized: Unsanitized::begin() }
     }
 
     /// Takes it, unless another thread has it or is waiting for it.
     #[inline]
-    pub fn try_claim(&self) -> Option<MutexGuard<'_, T>> {
-        (self.claimants.load(Relaxed) == 0).then(|| self.if_free())?
+    pub fn try_claim(&self) -> Option<Guard<'_, T>> {
+        let value = (self.claimants.load(Relaxed) == 0).then(|| self.if_free())??;
+        Some(Guard { value, _unsanitized: Unsanitized::begin() })
+    }
+}
+
+impl<T> Deref for Guard<'_, T> {
+    type Target = T;
+
+    #[inline(always)]
+    fn deref(&self) -> &T {
+        &self.value
+    }
+}
+
+impl<T> DerefMut for Guard<'_, T> {
+    #[inline(always)]
+    fn deref_mut(&mut self) -> &mut T {
+        &mut self.value
     }
 }

@@ -1,9 +1,10 @@
 //! The one way to wait: spin, do the agent's work, yield, then sleep, and notice when the wait can never end.
 
 use super::bell::Bell;
+use super::cancellation::Uncancellable;
 use super::patrol::Patrol;
 use super::roster::Roster;
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::pe::Pe;
 use std::cell::Cell;
 use std::sync::atomic::{AtomicBool, AtomicU32, Ordering::Relaxed};
@@ -19,6 +20,8 @@ pub enum Awaited {
     Turn(u32),
     /// Anyone's, perhaps by a plain store, so no bell rings.
     Anyone,
+    /// The same, in a wait of the program's own. The caller holds nothing, so `pthread_cancel` may end the thread.
+    Flag,
 }
 
 /// What protocols need in order to wait. The models supply their own.
@@ -83,11 +86,19 @@ const SPINS_BEFORE_CHORES: u32 = 24;
 const YIELD_ALONE: Duration = Duration::from_millis(50);
 /// How long a PE that shares a core stays in its run queue.
 const YIELD_CROWDED: Duration = Duration::from_millis(2);
+/// The same under a CPU quota, where the time that one PE spends waiting is taken from the others.
+const YIELD_THROTTLED: Duration = Duration::from_micros(50);
+/// How long a PE whose program has failed still waits for its peers. They may be about to fail in the same way.
+const WAIT_AFTER_FAILURE: Duration = Duration::from_secs(1);
 
 /// The waiter of one PE. Any number of threads may use it at once.
 pub struct Waiter {
     roster: Roster,
     crowded: AtomicBool,
+    /// Whether it is a CPU quota that leaves this PE less than a CPU.
+    throttled: AtomicBool,
+    /// Whether the program has failed, and is only running its exit handlers.
+    has_failed: AtomicBool,
     /// How long a wait spins before it does anything else.
     spins: AtomicU32,
     has_chores: AtomicBool,
@@ -106,6 +117,8 @@ impl Waiter {
         Self {
             roster,
             crowded: AtomicBool::new(true),
+            throttled: AtomicBool::new(false),
+            has_failed: AtomicBool::new(false),
             spins,
             has_chores,
             chores,
@@ -125,10 +138,20 @@ impl Waiter {
     pub fn count_cpus(&self, machine_pes: usize) {
         // Of other nodes on the machine, we do not know which CPUs they are on.
         let has_neighbours = machine_pes > self.roster.size();
-        let is_crowded = self.roster.size() > self.roster.cpus()
+        // They are taken to share this node's quota.
+        let is_throttled =
+            self.roster.cpu_share() * (self.roster.size() as f64) < machine_pes as f64;
+        self.throttled.store(is_throttled, Relaxed);
+        let is_crowded = is_throttled
+            || self.roster.size() > self.roster.cpus()
             || has_neighbours && machine_pes > super::cpus::online();
         self.crowded.store(is_crowded, Relaxed);
         self.set_has_chores(false);
+    }
+
+    /// Makes long waits fail from now on, because the program has failed and its peers may never come.
+    pub fn give_up(&self) {
+        self.has_failed.store(true, Relaxed);
     }
 
     /// Gives waiting threads their chores, for good.
@@ -263,12 +286,13 @@ impl Waiter {
         awaited: Awaited,
         ready: &mut dyn FnMut() -> bool,
         start: Instant,
+        uncancellable: &Uncancellable,
     ) -> Result<()> {
         let mut patrol = Patrol::new();
         let bell = match awaited {
             Awaited::Peer(pe) => Some(self.roster.bell(pe)),
             Awaited::Turn(ticket) => Some(self.bell_of_turn(ticket)),
-            Awaited::Anyone => None,
+            Awaited::Anyone | Awaited::Flag => None,
         };
         loop {
             let woke_ready = match bell {
@@ -282,7 +306,14 @@ impl Waiter {
                 self.roster.set_stalled(Duration::ZERO);
                 return Ok(());
             }
+            if let Awaited::Flag = awaited {
+                // SAFETY: a caller that passes `Flag` holds nothing, and neither does this function.
+                unsafe { uncancellable.point() };
+            }
             if patrol.is_due() {
+                if self.has_failed.load(Relaxed) && start.elapsed() > WAIT_AFTER_FAILURE {
+                    return Err(Error::ProgramFailed);
+                }
                 self.look(&mut patrol, awaited)?;
                 self.onlooker.iter().for_each(|onlooker| onlooker.look(self.moves()));
             }
@@ -290,8 +321,12 @@ impl Waiter {
     }
 
     fn persist(&self, awaited: Awaited, ready: &mut dyn FnMut() -> bool) -> Result<()> {
-        let mut start = None;
-        let limit = if self.is_crowded() { YIELD_CROWDED } else { YIELD_ALONE };
+        let (mut start, uncancellable) = (None, Uncancellable::begin());
+        let limit = match (self.throttled.load(Relaxed), self.is_crowded()) {
+            (true, _) => YIELD_THROTTLED,
+            (_, true) => YIELD_CROWDED,
+            (_, false) => YIELD_ALONE,
+        };
         // The spins that were cut short for the chores' sake come now, with chores in between.
         let is_cut_short = self.may_have_chores() || self.onlooker.is_some();
         let spins = if is_cut_short && !self.is_crowded() { SPINS / 2 } else { 0 };
@@ -311,7 +346,7 @@ impl Waiter {
                 if start.elapsed() > limit
                     && !self.network.get().is_some_and(|network| network.are_neglected())
                 {
-                    return self.sleep(awaited, ready, start);
+                    return self.sleep(awaited, ready, start, &uncancellable);
                 }
             }
         }

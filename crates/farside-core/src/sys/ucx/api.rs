@@ -13,6 +13,7 @@ pub type Status = i8;
 /// A request, or null for success, or a small negative status.
 pub type Started = *mut c_void;
 
+const NAME: &CStr = c"libucp.so.0";
 pub const VERSION: [c_uint; 2] = [1, 13];
 
 /// Defines the constants, and lists them under their names in the header.
@@ -158,12 +159,17 @@ impl Api {
     pub fn get() -> Result<&'static Self> {
         static API: OnceLock<std::result::Result<Api, String>> = OnceLock::new();
         // SAFETY: the signatures are the header's, as a test checks.
-        let api = API.get_or_init(|| unsafe { library::load(c"libucp.so.0", Self::find) });
+        let api = API.get_or_init(|| unsafe { library::load(NAME, Self::find) });
         api.as_ref().map_err(|cause| Error::MissingLibrary {
             need: "a job on several nodes needs UCX 1.13 or later",
             packages: "Debian's libucx0 or conda-forge's ucx",
             cause: cause.clone(),
         })
+    }
+
+    /// The loader's `__tls_get_addr`, which a sanitizer has not wrapped.
+    pub fn tls_get_addr(&self) -> Option<usize> {
+        library::dependency_symbol(NAME, c"__tls_get_addr")
     }
 
     pub fn version(&self) -> String {

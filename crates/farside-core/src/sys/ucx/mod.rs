@@ -7,12 +7,16 @@
 //! A worker lasts as long as its process, and so do its endpoints and keys.
 
 mod api;
+mod hooks;
 
-use crate::error::{Error, Result};
+use crate::error::{Error, Result, cannot};
 use crate::sys::bytes::{Bytes, Read, Write};
+use crate::sys::cancellation::Uncancellable;
+use crate::sys::descriptor::{self, Descriptor};
+use crate::sys::threads::starting_library;
 use api::*;
 use std::ffi::{CStr, c_char, c_int, c_uint, c_void};
-use std::os::fd::BorrowedFd;
+use std::os::fd::{BorrowedFd, OwnedFd};
 use std::ptr::{null, null_mut};
 
 /// The version of UCX that would be used.
@@ -46,6 +50,8 @@ pub struct Worker {
     handle: Handle,
     /// The callbacks add to it, which they do only within a call on the worker.
     events: *mut Vec<Event>,
+    /// A descriptor among UCX's. If the program has closed this one, it has closed those too.
+    canary: Descriptor,
 }
 
 // SAFETY: the worker is in UCX's serialized mode, in which threads may take turns.
@@ -106,10 +112,18 @@ unsafe extern "C" fn on_log(_: *const c_char, _: c_uint, function: *const c_char
 impl Worker {
     /// Starts UCX, on every device that its variables allow, or else on TCP over loopback alone.
     pub fn new(is_loopback: bool) -> Result<Self> {
-        let events = Box::into_raw(Box::default());
-        let mut worker = Self { api: Api::get()?, context: null_mut(), handle: null_mut(), events };
-        let (api, mut config, mut context, mut handle) =
-            (worker.api, null_mut(), null_mut(), null_mut());
+        /// Over TCP each context may need two sockets for each peer. UCX takes no number from a million up.
+        const DESCRIPTORS: u64 = 1 << 19;
+        descriptor::allow(DESCRIPTORS);
+        starting_library(|| Self::start(is_loopback))
+    }
+
+    fn start(is_loopback: bool) -> Result<Self> {
+        let (api, events) = (Api::get()?, Box::into_raw(Box::default()));
+        hooks::install(api.tls_get_addr());
+        let canary = OwnedFd::from(std::io::pipe().map_err(cannot("start UCX"))?.0).into();
+        let mut worker = Self { api, context: null_mut(), handle: null_mut(), events, canary };
+        let (mut config, mut context, mut handle) = (null_mut(), null_mut(), null_mut());
         let features = UCP_FEATURE_AM | UCP_FEATURE_RMA | UCP_FEATURE_WAKEUP;
         let params = Params { field_mask: UCP_PARAM_FIELD_FEATURES, features, rest: [0; _] };
         let worker_params = WorkerParams {
@@ -160,8 +174,15 @@ impl Worker {
         if status == UCS_OK {
             Ok(())
         } else {
+            self.check_descriptors()?;
             Err(Error::Ucx { action, cause: self.api.explain(status) })
         }
+    }
+
+    /// Fails if the program has closed UCX's descriptors, or if UCX could not open one.
+    pub fn check_descriptors(&self) -> Result<()> {
+        self.canary.get().map_err(cannot("go on"))?;
+        if hooks::has_run_out() { Err(Error::TooManyFiles(descriptor::limits().0)) } else { Ok(()) }
     }
 
     /// Turns UCX's messages off or on, unless the user has set their level.
@@ -202,6 +223,8 @@ impl Worker {
             err_handler: ErrHandler { cb: on_failure, arg: self.events.cast() },
             rest: [0; _],
         };
+        let _uncancellable = Uncancellable::begin();
+        self.check_descriptors()?;
         let mut endpoint = null_mut();
         // SAFETY: the caller's promise.
         self.check("connect", unsafe {
@@ -220,6 +243,7 @@ impl Worker {
             flags: UCP_AM_SEND_FLAG_EAGER,
             ..PLAIN
         };
+        let _uncancellable = Uncancellable::begin();
         // SAFETY: the caller's promise.
         Operation(unsafe {
             (self.api.ucp_am_send_nbx)(to.0, 0, null(), 0, message.as_ptr(), message.len(), &EAGER)
@@ -237,6 +261,7 @@ impl Worker {
         key: Key,
         source: Bytes<Read>,
     ) -> Operation {
+        let _uncancellable = Uncancellable::begin();
         // SAFETY: the caller's promise.
         Operation(unsafe {
             (self.api.ucp_put_nbx)(to.0, source.start(), source.len(), address, key.0, &PLAIN)
@@ -254,6 +279,7 @@ impl Worker {
         key: Key,
         dest: Bytes<Write>,
     ) -> Operation {
+        let _uncancellable = Uncancellable::begin();
         // SAFETY: the caller's promise.
         Operation(unsafe {
             (self.api.ucp_get_nbx)(from.0, dest.start(), dest.len(), address, key.0, &PLAIN)
@@ -262,6 +288,7 @@ impl Worker {
 
     /// Starts an operation that ends when the endpoint's earlier puts have arrived.
     pub fn flush(&mut self, endpoint: Endpoint) -> Operation {
+        let _uncancellable = Uncancellable::begin();
         // SAFETY: endpoints are never closed.
         Operation(unsafe { (self.api.ucp_ep_flush_nbx)(endpoint.0, &PLAIN) })
     }
@@ -292,6 +319,7 @@ impl Worker {
         let field_mask = UCP_MEM_MAP_PARAM_FIELD_ADDRESS | UCP_MEM_MAP_PARAM_FIELD_LENGTH;
         let params =
             MemMapParams { field_mask, address: bytes.start(), length: bytes.len(), rest: [0; _] };
+        let _uncancellable = Uncancellable::begin();
         let (mut memory, mut start, mut len) = (null_mut(), null_mut(), 0);
         // SAFETY: the caller's promise; on success UCX lends the key's bytes until they are released.
         unsafe {
@@ -311,6 +339,7 @@ impl Worker {
     /// # Safety
     /// `packed` came from [`Self::expose`] on the worker at its other end.
     pub unsafe fn unpack(&mut self, endpoint: Endpoint, packed: &[u8]) -> Result<Key> {
+        let _uncancellable = Uncancellable::begin();
         let mut key = null_mut();
         // SAFETY: the caller's promise.
         self.check("use a key", unsafe {
@@ -320,13 +349,18 @@ impl Worker {
     }
 
     /// Moves everything on, adds what has happened to `events`, and returns whether anything did move.
-    pub fn progress(&mut self, events: &mut Vec<Event>) -> bool {
+    pub fn progress(&mut self, events: &mut Vec<Event>) -> Result<bool> {
+        let _uncancellable = Uncancellable::begin();
         // SAFETY: the worker is ours, and no callback runs outside a call on it.
-        unsafe {
+        let has_moved = unsafe {
             let has_moved = (self.api.ucp_worker_progress)(self.handle) != 0;
             events.append(&mut *self.events);
-            has_moved || !events.is_empty()
+            has_moved
+        };
+        if hooks::has_run_out() {
+            self.check_descriptors()?;
         }
+        Ok(has_moved || !events.is_empty())
     }
 
     /// The descriptor that becomes readable when there is work, after [`Self::arm`].
@@ -341,6 +375,7 @@ impl Worker {
 
     /// Asks to be woken, unless there is work already. Returns whether it did.
     pub fn arm(&mut self) -> bool {
+        let _uncancellable = Uncancellable::begin();
         // SAFETY: the worker is ours.
         unsafe { (self.api.ucp_worker_arm)(self.handle) == UCS_OK }
     }

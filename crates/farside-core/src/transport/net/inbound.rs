@@ -3,7 +3,7 @@
 //! This PE's CPU does them, so they are atomic with what PEs on its node do.
 
 use super::mailbox::Mailbox;
-use super::wire::{HEADER, Header, Reader, Record};
+use super::wire::{HEADER, Header, Notice, Reader, Record};
 use crate::memory::{Memory, Offset};
 use crate::pe::Pe;
 use crate::sys::bytes::{Bytes, Read, Write};
@@ -67,6 +67,8 @@ pub enum Effect<'a> {
     Answered(u16, Bytes<'a, Read>),
     /// The job has been ended.
     End,
+    /// The origin has news of PEs that exit without finalizing.
+    Notice(Notice),
 }
 
 /// Does a batch's records. It stops with `None` at one that is malformed or out of bounds, or when
@@ -114,6 +116,7 @@ pub fn perform(
                 mailbox.peer_has_closed(origin, lane, is_retired)
             }
             Record::End => effect(Effect::End)?,
+            Record::Notice(notice) => effect(Effect::Notice(notice))?,
             Record::Call { topic, head, is_answered, .. } => {
                 let mut reply = Vec::new();
                 if let Err(ticket) = (*services.get(usize::from(topic))?)?.serve(head, &mut reply) {

@@ -13,6 +13,9 @@ use std::collections::{HashMap, VecDeque};
 
 /// What a link may have waiting to be sent, or to be answered, before its users wait.
 const WINDOW: usize = 256 << 10;
+/// The bytes of RMA that a link may have under way before its users wait. Where UCX emulates RMA, it holds a copy
+/// of them.
+pub const RMA_WINDOW: usize = 4 << 20;
 /// What an open question or a transfer counts for in that, besides its data.
 const OVERHEAD: usize = 64;
 
@@ -60,8 +63,9 @@ pub struct Link {
     /// The writes that are known to be done.
     pub writes_done: u64,
 
-    /// RMA operations, each with the record that is to follow its end.
-    flights: VecDeque<(Operation, Option<Record<'static>>)>,
+    /// RMA operations, each with its bytes and the record that is to follow its end, and those bytes together.
+    flights: VecDeque<(Operation, usize, Option<Record<'static>>)>,
+    flight_bytes: usize,
     pub landed: u64,
     pub segments: HashMap<Offset, Segment>,
 
@@ -79,7 +83,7 @@ impl Link {
     pub fn new(pe: Pe, endpoint: Endpoint, header: Header) -> Self {
         let (sending, sending_bytes, writes, writes_asked, questions, question_bytes) =
             Default::default();
-        let (answers, writes_done, flights, landed, segments) = Default::default();
+        let (answers, writes_done, flights, flight_bytes, landed, segments) = Default::default();
         let (fences, fenced_flights, fenced_writes, is_active, is_dirty) = Default::default();
         let batch = vec![0; HEADER];
         Self {
@@ -96,6 +100,7 @@ impl Link {
             answers,
             writes_done,
             flights,
+            flight_bytes,
             landed,
             segments,
             fences,
@@ -126,6 +131,16 @@ impl Link {
     /// Whether UCX is working on it.
     pub fn is_busy(&self) -> bool {
         !self.sending.is_empty() || !self.flights.is_empty()
+    }
+
+    /// Whether a question is still to be answered.
+    pub fn is_asking(&self) -> bool {
+        !self.questions.is_empty()
+    }
+
+    /// Whether another RMA operation may start.
+    pub fn has_room_for_rma(&self) -> bool {
+        self.flight_bytes < RMA_WINDOW
     }
 
     /// Whether everything has been done by the target.
@@ -205,10 +220,10 @@ impl Link {
         Ok(())
     }
 
-    /// Tracks an RMA operation, and returns what `landed` will be at its end.
-    pub fn launch(&mut self, operation: Operation, then: Option<Record<'static>>) -> u64 {
-        self.flights.push_back((operation, then));
-        self.launched()
+    /// Tracks an RMA operation, at whose end this many `bytes` have arrived.
+    pub fn launch(&mut self, operation: Operation, bytes: usize, then: Option<Record<'static>>) {
+        self.flights.push_back((operation, bytes, then));
+        self.flight_bytes += bytes;
     }
 
     /// Sends the batch, if it has a record.
@@ -239,11 +254,13 @@ impl Link {
             outcome?;
         }
         while let Some(outcome) =
-            self.flights.front_mut().and_then(|(flight, _)| worker.outcome(flight))
+            self.flights.front_mut().and_then(|(flight, ..)| worker.outcome(flight))
         {
             outcome?;
             self.landed += 1;
-            if let Some((_, Some(record))) = self.flights.pop_front() {
+            let (_, bytes, then) = self.flights.pop_front().expect("it has just ended");
+            self.flight_bytes -= bytes;
+            if let Some(record) = then {
                 self.write(record);
                 if self.landed <= self.fenced_flights {
                     self.fenced_writes = self.writes;

@@ -7,6 +7,8 @@ mod network;
 mod peers;
 mod state;
 mod stream;
+mod termination;
+mod thread;
 mod wire;
 
 pub use inbound::{Service, Topic};
@@ -14,4 +16,5 @@ pub use mailbox::Trouble;
 pub use network::Network;
 pub use peers::Stage;
 pub use stream::{Line, Streams};
+pub use thread::{linger, start};
 pub use wire::Envelope;

@@ -1,84 +1,44 @@
-//! One PE's network, and the thread that serves it while the program does not.
-//!
-//! A thread that waits in the library polls the network itself. If the network's thread slept on UCX's
-//! descriptor then, every message would wake it and take the program's core. So while the program
-//! polls, that thread only looks in at each tick; it sleeps on the descriptor once the program stops.
+//! One PE's network: the state that its threads share, and what the program asks of it.
 
 use super::inbound::{Service, Topic};
 use super::mailbox::Trouble;
 use super::peers::Stage;
 use super::state::{CONTROL, State};
 use super::wire::{Envelope, Record};
-use crate::boot::Cluster;
-use crate::error::{Fatal, Result, cannot};
+use crate::error::{Error, Fatal, Result, cannot};
 use crate::memory::Memory;
-use crate::pe::{Home, Pe};
+use crate::pe::Pe;
 use crate::sys::bytes::{Bytes, Read};
-use crate::sys::threads::Own;
-use crate::sys::turnstile::Turnstile;
-use crate::sys::ucx::Worker;
+use crate::sys::cancellation::Uncancellable;
+use crate::sys::descriptor::Descriptor;
+use crate::sys::turnstile::{Guard, Turnstile};
 use crate::sys::waiter::{Awaited, Chores, Wait, Waiter};
-use nix::poll::{PollFd, PollFlags, ppoll};
-use nix::sys::eventfd::{EfdFlags, EventFd};
-use std::os::fd::{AsFd, BorrowedFd};
+use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
-use std::sync::{Arc, MutexGuard};
 use std::time::{Duration, Instant};
 
 /// The longest that a record is held back, and half the longest that a peer's goes unseen.
-const TICK: Duration = Duration::from_micros(400);
+pub(super) const TICK: Duration = Duration::from_micros(400);
 
 /// One PE's connections to the PEs on other nodes.
 pub struct Network {
-    state: Turnstile<State>,
+    pub(super) state: Turnstile<State>,
     /// Whether the program has polled since the thread last looked.
-    is_attended: AtomicBool,
-    /// Whether the thread has been told to end.
-    is_unserved: AtomicBool,
-    alarm: EventFd,
-    waiter: Arc<Waiter>,
+    pub(super) is_attended: AtomicBool,
+    /// Whether the program has exited without finalizing.
+    pub(super) has_exited: AtomicBool,
+    /// Whether the thread has ended, or has been told to.
+    pub(super) is_unserved: AtomicBool,
+    /// An eventfd that wakes the thread.
+    pub(super) alarm: Descriptor,
+    pub(super) waiter: Arc<Waiter>,
     /// Peers may be writing this PE's memory, so a failure cannot be handed to the program.
-    fatal: Fatal,
+    pub(super) fatal: Fatal,
     /// The first PE of each node, and then the job's size.
-    nodes: Vec<usize>,
+    pub(super) nodes: Vec<usize>,
 }
 
 impl Network {
-    /// Starts to serve. `timeout` is how long a peer may be silent.
-    pub fn start(
-        mut worker: Worker,
-        (home, mut cluster): (Home, Cluster),
-        waiter: &Arc<Waiter>,
-        timeout: Option<Duration>,
-        fatal: Fatal,
-    ) -> Result<Arc<Self>> {
-        let (descriptor, nodes) = (worker.descriptor()?, std::mem::take(&mut cluster.nodes));
-        let mut state = State::new(worker, home, cluster, timeout);
-        state.streams.push(Default::default());
-        // Each PE watches the next, so that one which nobody is talking to is missed too.
-        let next = Pe((home.me().0 + 1) % home.world().size());
-        if !home.has(next) {
-            state.peers.watch(next);
-        }
-        const ACTION: &str = "start the network's thread";
-        let alarm = EventFd::from_flags(EfdFlags::EFD_CLOEXEC | EfdFlags::EFD_NONBLOCK)
-            .map_err(cannot(ACTION))?;
-        let (is_attended, waiter) = (false.into(), waiter.clone());
-        let network = Arc::new(Self {
-            state: Turnstile::new(state),
-            is_attended,
-            is_unserved: false.into(),
-            alarm,
-            waiter,
-            fatal,
-            nodes,
-        });
-        network.waiter.connect(network.clone());
-        let served = network.clone();
-        Own::Network.start(move || served.serve(descriptor, next)).map_err(cannot(ACTION))?;
-        Ok(network)
-    }
-
     /// Lets peers reach this PE's memory.
     pub fn offer(&self, memory: &Arc<Memory>) {
         self.lock().memory = Some(memory.clone());
@@ -95,18 +55,24 @@ impl Network {
     }
 
     #[inline]
-    pub(super) fn lock(&self) -> MutexGuard<'_, State> {
+    pub(super) fn lock(&self) -> Guard<'_, State> {
         self.state.claim()
     }
 
     /// Unlocks, and sees to it that what is under way goes on without the caller.
     #[inline]
-    pub(super) fn release(&self, mut state: MutexGuard<'_, State>) {
+    pub(super) fn release(&self, mut state: Guard<'_, State>) {
         if state.is_thread_asleep && state.is_active() {
             state.is_thread_asleep = false;
             drop(state);
-            let _ = self.alarm.write(1);
+            self.wake_thread();
         }
+    }
+
+    pub(super) fn wake_thread(&self) {
+        let _uncancellable = Uncancellable::begin();
+        let alarm = self.must(self.alarm.get().map_err(cannot("go on")));
+        let _ = nix::unistd::write(alarm, &1u64.to_ne_bytes());
     }
 
     #[inline]
@@ -123,9 +89,9 @@ impl Network {
     /// Waits until the state is `ready`, and returns it so.
     pub(super) fn wait<'a>(
         &'a self,
-        mut state: MutexGuard<'a, State>,
+        mut state: Guard<'a, State>,
         mut ready: impl FnMut(&mut State) -> bool,
-    ) -> MutexGuard<'a, State> {
+    ) -> Guard<'a, State> {
         if ready(&mut state) {
             return state;
         }
@@ -139,76 +105,12 @@ impl Network {
         found.expect("the wait is over")
     }
 
-    fn serve(&self, descriptor: BorrowedFd, next: Pe) {
-        let mut last_look = Instant::now();
-        loop {
-            let (mut is_armed, mut limit) = (false, TICK);
-            let is_attended = self.is_attended.swap(false, Relaxed);
-            // A program that is busy with the network all the time must not keep the patrol out.
-            let is_due = last_look.elapsed() > 64 * TICK;
-            if let Some(mut state) =
-                if is_due || !is_attended { Some(self.lock()) } else { self.state.try_claim() }
-            {
-                if self.is_unserved.load(Relaxed) {
-                    return;
-                }
-                let was_active = state.is_active();
-                state.push(None);
-                let has_moved = self.must(state.poll());
-                if is_due {
-                    last_look = Instant::now();
-                    self.patrol(&mut state, next);
-                }
-                if state.has_ended {
-                    // This PE may be ending the job too, and its exit needs the state.
-                    self.is_unserved.store(true, Relaxed);
-                    drop(state);
-                    (self.fatal)(None);
-                }
-                if has_moved && !is_attended {
-                    drop(state);
-                    self.waiter.wake_agent();
-                    continue;
-                }
-                is_armed = !is_attended && state.worker.arm();
-                if !is_attended && !is_armed {
-                    continue;
-                }
-                state.is_thread_asleep = is_armed && !was_active && !state.is_active();
-                limit = if state.is_thread_asleep { state.peers.period() } else { TICK };
-            }
-            let mut fds =
-                [self.alarm.as_fd(), descriptor].map(|fd| PollFd::new(fd, PollFlags::POLLIN));
-            let _ = ppoll(&mut fds[..1 + usize::from(is_armed)], Some(limit.into()), None);
-            if fds[0].any() == Some(true) {
-                let _ = self.alarm.read();
-                // The program is in a burst, so what it holds can wait for a tick.
-                std::thread::sleep(TICK);
-            }
-        }
-    }
-
-    fn patrol(&self, state: &mut State, next: Pe) {
-        let roster = self.waiter.roster();
-        if roster.home().has(next) && roster.is_gone(next) {
-            state.peers.lose(next, "its process has ended".into());
-        }
-        self.must(state.patrol());
-    }
-
     /// Says which peers this PE needs from now on.
     pub fn enter(&self, stage: Stage) {
         let mut state = self.lock();
         state.peers.stage = stage;
         // UCX would report each peer that exits, on standard output.
         state.worker.set_silent(!matches!(stage, Stage::Running | Stage::Hosted));
-    }
-
-    /// Ends the thread, because the process is exiting and UCX is about to be taken down. An exit
-    /// handler that still uses the network serves it by waiting.
-    pub fn dismiss(&self) {
-        let _state = self.lock();
-        self.is_unserved.store(true, Relaxed);
     }
 
     /// Sends a message of a collective call. It never waits: a call sends only a few.
@@ -229,7 +131,18 @@ impl Network {
         round: u8,
         numbered: bool,
     ) -> Result<Option<Vec<u8>>, Trouble> {
-        self.lock().mailbox.take(from, mine, round, numbered)
+        let mut state = self.lock();
+        let taken = state.mailbox.take(from, mine, round, numbered);
+        if matches!(taken, Ok(None)) && state.termination.is_under_way() {
+            // A PE says that it has exited after all that it has posted.
+            if state.termination.has_exited(from) {
+                (self.fatal)(Some(&Error::PeerGone(from)));
+            } else if !self.waiter.roster().home().has(from) && state.termination.should_ask(from) {
+                self.must(state.ping(from));
+                self.release(state);
+            }
+        }
+        taken
     }
 
     /// Tells a PE which call this one is waiting in, so that one of them finds out if they differ.
@@ -245,7 +158,8 @@ impl Network {
         self.lock().mailbox.close(lane, is_retired);
     }
 
-    /// Waits until every PE has the messages that this one has posted, or has gone; for `limit` at most.
+    /// Waits until every PE has the messages that this one has posted and has answered its pings, or has gone; for
+    /// `limit` at most.
     pub fn deliver(&self, limit: Duration) {
         let (mut state, start) = (self.lock(), Instant::now());
         let indices: Vec<_> = state.links_of(CONTROL).collect();
@@ -255,26 +169,31 @@ impl Network {
             state.activate(index);
         }
         let goals: Vec<_> =
-            indices.into_iter().map(|index| (index, state.links[index].writes)).collect();
+            indices.into_iter().map(|index| (index, state.links[index].asked())).collect();
         self.release(self.wait(state, |State { links, peers, .. }| {
-            let is_done = |&(i, writes): &(usize, u64)| {
-                links[i].writes_done >= writes || peers.is_lost(links[i].pe)
+            let is_done = |&(i, asked): &(usize, u64)| {
+                links[i].answers >= asked || peers.is_lost(links[i].pe)
             };
             goals.iter().all(is_done) || start.elapsed() > limit
         }));
     }
 
     /// Tells the first PE of every other node that the job has been ended, if that can be done soon.
-    pub fn end_others(&self, limit: Duration) {
+    pub fn end_others(&self) {
+        const LIMIT: Duration = Duration::from_millis(500);
         let (start, home) = (Instant::now(), self.waiter.roster().home());
         let mut leaders =
             self.nodes[..self.nodes.len() - 1].iter().map(|&pe| Pe(pe)).filter(|&pe| !home.has(pe));
-        while start.elapsed() < limit {
+        let mut has_told = false;
+        while start.elapsed() < if has_told { LIMIT } else { LIMIT / 10 } {
             // This very thread may have it, if it is the network that has failed.
             if let Some(mut state) = self.state.try_claim() {
+                has_told = true;
                 state.peers.stage = Stage::Resting;
                 leaders.by_ref().for_each(|pe| _ = state.tell(pe, Record::End));
-                let _ = state.poll();
+                if state.poll().is_err() || !state.is_active() {
+                    return;
+                }
             }
             std::thread::sleep(TICK);
         }

@@ -6,7 +6,7 @@ use std::collections::HashMap;
 use std::time::{Duration, Instant};
 
 /// How long a PE outlives its connection to another. The launcher knows why that one ended, and speaks
-/// first; and programs that never finalize end one by one.
+/// first.
 pub const GRACE: Duration = Duration::from_secs(1);
 
 /// Where a PE is in its use of the library.

@@ -3,8 +3,9 @@
 use super::inbound::{self, Effect, Sequencer, Services};
 use super::link::Link;
 use super::mailbox::Mailbox;
-use super::peers::Peers;
-use super::wire::{Header, Reader, Record};
+use super::peers::{Peers, Stage};
+use super::termination::Termination;
+use super::wire::{Activity, Header, Reader, Record};
 use crate::boot::{Cluster, Directory};
 use crate::error::{Error, Result};
 use crate::memory::{Memory, Offset};
@@ -51,6 +52,7 @@ pub struct State {
     exposed: HashMap<Offset, (usize, Vec<u8>)>,
     pub mailbox: Mailbox,
     pub peers: Peers,
+    pub termination: Termination,
     /// How often the program has waited.
     pub waits: u64,
     /// Whether the network's thread sleeps until a message comes.
@@ -75,6 +77,7 @@ impl State {
             exposed: HashMap::new(),
             mailbox: Mailbox::default(),
             peers: Peers::new(timeout),
+            termination: Termination::new(home.me(), home.world().size()),
             waits: 0,
             is_thread_asleep: false,
             has_ended: false,
@@ -100,6 +103,7 @@ impl State {
             // SAFETY: each PE published its own worker's address.
             None => unsafe { self.worker.connect(&self.directory.address(pe)) },
         };
+        self.worker.check_descriptors()?;
         let endpoint =
             endpoint.map_err(|error| Error::PeerLost { peer: pe, cause: error.to_string() })?;
         let header = Header { job: self.job, origin: self.home.me().0 as u32, stream, number: 0 };
@@ -180,7 +184,7 @@ impl State {
     /// Does what has come in, and answers it. Returns whether anything has happened.
     pub fn poll(&mut self) -> Result<bool> {
         let mut events = std::mem::take(&mut self.events);
-        let has_moved = self.worker.progress(&mut events);
+        let has_moved = self.worker.progress(&mut events)?;
         for event in events.drain(..) {
             match event {
                 Event::Message(batch) => self.receive(batch)?,
@@ -203,6 +207,7 @@ impl State {
         let Some(header) = Reader(&batch).header().filter(is_ours) else { return Ok(()) };
         let origin = Pe(header.origin as usize);
         self.peers.hear(origin);
+        self.termination.introduce(origin);
         for batch in self.sequencer.arrive(header, batch) {
             let (memory, mut mailbox, mut failure) =
                 (self.memory.clone(), std::mem::take(&mut self.mailbox), None);
@@ -242,6 +247,7 @@ impl State {
                 self.links[index as usize].answer(&mut self.worker, data)?;
             }
             Effect::End => self.has_ended = true,
+            Effect::Notice(notice) => self.termination.hear(origin, notice),
         }
         Ok(())
     }
@@ -265,11 +271,57 @@ impl State {
         Ok(Some(self.exposed[&segment].1.clone()))
     }
 
+    /// Asks a PE for an answer that shows that it is there, and has done all that the control stream has sent it.
+    pub fn ping(&mut self, pe: Pe) -> Result<()> {
+        let index = self.link(CONTROL, pe)?;
+        self.links[index].ping();
+        self.transmit(index);
+        Ok(())
+    }
+
     /// Pings the peers that have been silent, and fails if one is lost.
     pub fn patrol(&mut self) -> Result<()> {
+        self.worker.check_descriptors()?;
+        // A PE that is about to end opens no connection for this, since its peer may be about to end too.
+        let may_connect =
+            self.peers.stage == Stage::Running && !self.termination.has_exited(self.home.me());
         for pe in self.peers.round(Instant::now())? {
-            let index = self.link(CONTROL, pe)?;
+            let is_connected = self.links_of(CONTROL).any(|index| self.links[index].pe == pe);
+            if !self.home.has(pe) && (is_connected || may_connect) {
+                self.ping(pe)?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Whether nothing is under way.
+    pub fn is_idle(&self) -> bool {
+        !self.is_active() && !self.links.iter().any(Link::is_asking)
+    }
+
+    /// Begins this PE's part in the end of a job that has not finalized.
+    pub fn exit(&mut self) {
+        self.termination.exit();
+        for index in 0..self.links.len() {
+            // The answer shows that the connection is up, and that the program's last operations are complete.
             self.links[index].ping();
+            self.activate(index);
+            self.termination.introduce(self.links[index].pe);
+        }
+    }
+
+    /// Sends the notices that the end of such a job needs. `is_stalled` says that the program's wait is long.
+    pub fn terminate(&mut self, is_stalled: bool) -> Result<()> {
+        if !self.termination.is_under_way() {
+            return Ok(());
+        }
+        let activity = match self.is_idle() {
+            true if self.termination.has_exited(self.home.me()) => Activity::Exited,
+            true if is_stalled => Activity::Waiting,
+            _ => Activity::Busy,
+        };
+        for (pe, notice) in self.termination.advance(activity, Instant::now())? {
+            let index = self.tell(pe, Record::Notice(notice))?;
             self.transmit(index);
         }
         Ok(())

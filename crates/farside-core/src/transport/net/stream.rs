@@ -8,7 +8,7 @@
 //! is full, the program waits for anything, or the network's thread ticks.
 
 use super::inbound::Topic;
-use super::link::{Link, Question, Segment};
+use super::link::{Link, Question, RMA_WINDOW, Segment};
 use super::network::Network;
 use super::state::{BATCH, SEGMENT, State};
 use super::wire::Record;
@@ -16,13 +16,16 @@ use crate::memory::Offset;
 use crate::pe::Pe;
 use crate::sys::bytes::{Bytes, Read, Write};
 use crate::sys::lock;
+use crate::sys::turnstile::Guard;
 use crate::transport::shm::{Atomic, Signal};
 use crate::transport::stream::{Action, Blocks, Carrier, Returns, Stream};
-use std::sync::{Arc, MutexGuard};
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 /// Longer transfers go as RMA.
 const SMALL: usize = 16 << 10;
+/// RMA goes in parts of this length at most, so that several fit the window.
+const PART: usize = RMA_WINDOW / 4;
 /// A pause this long ends a burst.
 const PAUSE: Duration = Duration::from_micros(50);
 /// The batches of a burst that go at once. Someone is waiting for a signal, so more of those do.
@@ -129,7 +132,7 @@ impl Line {
 /// A link that is locked, and ready for an operation.
 struct Turn<'a> {
     stream: &'a Outlet,
-    state: MutexGuard<'a, State>,
+    state: Guard<'a, State>,
     index: usize,
 }
 
@@ -201,7 +204,7 @@ impl Turn<'_> {
     }
 
     /// Calls `transfer` for each part of `len` bytes at `start`, with its offset in them, its length,
-    /// its address and its segment.
+    /// its address and its segment. It waits while the link's window is full.
     fn each_segment(
         mut self,
         start: Offset,
@@ -213,12 +216,13 @@ impl Turn<'_> {
             let at = start.0 + done as u64;
             let segment = self.state.segment_of(Offset(at));
             let skip = (at - segment.0) as usize;
-            let part = (len - done).min((SEGMENT - at % SEGMENT) as usize);
+            let part = (len - done).min(PART).min((SEGMENT - at % SEGMENT) as usize);
             // The peer's heap may have grown since it last gave the key.
             if self.link().segments.get(&segment).is_none_or(|known| known.len < skip + part) {
                 let answers = self.link().ask(Record::Expose { segment }, Question::Key(segment));
                 self = self.wait(|link| link.answers >= answers);
             }
+            self = self.wait(|link| link.has_room_for_rma());
             let known = self.link().segments[&segment];
             assert!(skip + part <= known.len, "the PEs' regions are equally long");
             transfer(&mut self.state, done, part, known.address + skip as u64, known);
@@ -297,22 +301,16 @@ impl Outlet {
                 let link = &mut state.links[index];
                 // SAFETY: the key covers the part, and `source` lasts until it has landed, by `land` or by
                 // the caller's promise.
-                link.launch(
-                    unsafe {
-                        state.worker.put(
-                            link.endpoint,
-                            address,
-                            segment.key,
-                            source.part(done, len),
-                        )
-                    },
-                    None,
-                );
+                let put = unsafe {
+                    state.worker.put(link.endpoint, address, segment.key, source.part(done, len))
+                };
+                link.launch(put, 0, None);
+                // The end of a put frees its source. Only a flush says that the part has arrived.
+                let then = signal.filter(|_| done + len == source.len());
+                link.launch(state.worker.flush(link.endpoint), len, then);
             },
         );
-        let (puts, endpoint) = (turn.link().launched(), turn.link().endpoint);
-        let flush = turn.state.worker.flush(endpoint);
-        turn.link().launch(flush, signal);
+        let puts = turn.link().launched() - 1;
         turn.land(puts, returns);
     }
 
@@ -332,12 +330,10 @@ impl Outlet {
         let mut turn = turn.each_segment(from, dest.len(), |state, done, len, address, segment| {
             let link = &mut state.links[index];
             // SAFETY: as in `put_large`.
-            link.launch(
-                unsafe {
-                    state.worker.get(link.endpoint, address, segment.key, dest.part(done, len))
-                },
-                None,
-            );
+            let get = unsafe {
+                state.worker.get(link.endpoint, address, segment.key, dest.part(done, len))
+            };
+            link.launch(get, len, None);
         });
         let gets = turn.link().launched();
         turn.land(gets, returns);
@@ -370,7 +366,7 @@ impl Outlet {
     }
 
     /// Waits for the RMA operations on the chosen PEs, and returns those PEs' links.
-    fn land(&self, chosen: impl Fn(Pe) -> bool) -> (MutexGuard<'_, State>, Vec<(usize, u64)>) {
+    fn land(&self, chosen: impl Fn(Pe) -> bool) -> (Guard<'_, State>, Vec<(usize, u64)>) {
         let state = self.network.lock();
         let dirty = state.streams[usize::from(self.id)]
             .dirty

@@ -3,6 +3,7 @@
 //! Decoding takes any bytes, and reads none outside them.
 
 use crate::memory::Offset;
+use crate::pe::Pe;
 use crate::sys::atomic::Update;
 use crate::sys::bytes::{Bytes, Read};
 use crate::transport::shm::Atomic;
@@ -27,6 +28,28 @@ pub struct Envelope {
     pub base: u64,
     /// What its sender takes that call to be.
     pub tag: u64,
+}
+
+/// What the PEs of one subtree are doing. The first that applies to any of them counts.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Activity {
+    /// The program is running, or has operations under way.
+    Busy,
+    /// It has been waiting for a while, and nothing in its own process can end the wait.
+    Waiting,
+    /// It has exited without finalizing.
+    Exited,
+}
+
+/// A message about the end of a job whose PEs exit without finalizing.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Notice {
+    /// The program of this PE has exited.
+    Exited(Pe),
+    /// The activity of the origin and its descendants has changed.
+    Subtree(Activity),
+    /// Every program has exited, so the target's process may end.
+    Release,
 }
 
 /// Something for the target to do. It does a stream's records in order.
@@ -73,6 +96,7 @@ pub enum Record<'a> {
     },
     /// The job has been ended.
     End,
+    Notice(Notice),
     /// A request to the target's service: `head`, and then `data`. It is read back as all `head`.
     Call {
         topic: u8,
@@ -97,6 +121,9 @@ const CLOSED: u8 = 7;
 const END: u8 = 8;
 const CALL: u8 = 9;
 const REFUSED: u8 = 10;
+const EXITED: u8 = 11;
+const SUBTREE: u8 = 12;
+const RELEASE: u8 = 13;
 /// Its low three bits are the operator.
 const ATOMIC: u8 = 0x80;
 const WIDE: u8 = 0x10;
@@ -165,6 +192,9 @@ impl Record<'_> {
             }
             Self::Closed { lane, is_retired } => return words(CLOSED, is_retired.into(), &[lane]),
             Self::End => return words(END, 0, &[]),
+            Self::Notice(Notice::Exited(pe)) => return words(EXITED, pe.0 as u64, &[]),
+            Self::Notice(Notice::Subtree(activity)) => return words(SUBTREE, activity as u64, &[]),
+            Self::Notice(Notice::Release) => return words(RELEASE, 0, &[]),
         };
         batch.extend(
             u16::try_from(prefix.len() + data.len()).expect("the caller cuts it up").to_le_bytes(),
@@ -227,6 +257,11 @@ impl<'a> Reader<'a> {
             PROBE => Record::Probe { envelope: self.envelope()? },
             CLOSED => Record::Closed { is_retired: figure != 0, lane: self.word()? },
             END => Record::End,
+            EXITED => Record::Notice(Notice::Exited(Pe(figure as usize))),
+            SUBTREE => Record::Notice(Notice::Subtree(
+                *[Activity::Busy, Activity::Waiting, Activity::Exited].get(figure as usize)?,
+            )),
+            RELEASE => Record::Notice(Notice::Release),
             CALL => {
                 let len = self.short()?.into();
                 Record::Call {
@@ -277,7 +312,7 @@ pub mod tests {
             6 => Atomic::Swap(value),
             index => Atomic::Update(updates[index](value)),
         };
-        match random.u8(..11) {
+        match random.u8(..14) {
             0 => Record::Put { to: at, data },
             1 => Record::Get { from: at, len: random.u16(..) },
             2 => Record::Expose { segment: at },
@@ -293,6 +328,9 @@ pub mod tests {
                 is_answered: random.bool(),
             },
             9 => Record::Refused { ticket: value },
+            10 => Record::Notice(Notice::Exited(Pe(random.usize(..1 << 20)))),
+            11 => Record::Notice(Notice::Subtree(Activity::Waiting)),
+            12 => Record::Notice(Notice::Release),
             _ => {
                 Record::Atomic { word: at, is_wide: random.bool(), atomic, fetches: random.bool() }
             }

@@ -1,0 +1,159 @@
+//! How a PE's process exits.
+//!
+//! The library acts twice. Before the program's exit handlers it notes the status, because a handler that finalizes
+//! must not wait for peers if the program has failed. After the handlers, which may still communicate, it leaves the
+//! job. A program that exits with 0 and has not finalized has finished its work, and its peers may go on for long.
+
+use super::state::{EXIT_STATUS, LAUNCHER, USERS, engine, inspector, is_ending_job, is_forked};
+use crate::sys::cancellation::Uncancellable;
+use crate::sys::stdio::{self, Timer};
+use crate::sys::threads::{self, Own};
+use crate::sys::unwind::has_interrupted_library;
+use crate::transport::net;
+use std::ffi::{c_int, c_void};
+use std::ptr::null_mut;
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+use std::sync::{LazyLock, Once, OnceLock};
+use std::time::Duration;
+
+/// What the exit handlers get if a signal has interrupted a call of the library. One that calls the library may wait
+/// for a lock that the interrupted call holds.
+const INTERRUPTED_HANDLERS: Duration = Duration::from_secs(5);
+
+/// It is set if a signal handler has called `exit` in the middle of a call of the library.
+static INTERRUPTION: OnceLock<Option<Timer>> = OnceLock::new();
+
+fn on_exit(handler: extern "C" fn(c_int, *mut c_void)) {
+    unsafe extern "C" {
+        fn on_exit(handler: extern "C" fn(c_int, *mut c_void), argument: *mut c_void) -> c_int;
+    }
+    // SAFETY: the handler is a function of this library, which is never unloaded.
+    unsafe { on_exit(handler, null_mut()) };
+}
+
+/// Has [`after_handlers`] run after the exit handlers that are registered from now on.
+pub(super) fn watch() {
+    extern "C" fn last(_: c_int, _: *mut c_void) {
+        after_handlers();
+    }
+    on_exit(last);
+}
+
+/// Has [`begin_exit`] run before the exit handlers that have been registered so far.
+pub(super) fn watch_status() {
+    extern "C" fn first(status: c_int, _: *mut c_void) {
+        begin_exit(status & 0xff);
+    }
+    on_exit(first);
+}
+
+/// Watches the calling thread, which has initialized the library, for `exit` and for its own end.
+pub(super) fn watch_thread() {
+    /// `exit` destroys the calling thread's thread-local variables before it runs any handler.
+    struct BeforeHandlers;
+    impl Drop for BeforeHandlers {
+        fn drop(&mut self) {
+            watch_status();
+        }
+    }
+    thread_local!(static BEFORE_HANDLERS: BeforeHandlers = const { BeforeHandlers });
+    let _ = BEFORE_HANDLERS.try_with(|_| {});
+
+    // A key's destructor runs when a thread ends, even the main one, and not in `exit`.
+    static KEY: LazyLock<Option<libc::pthread_key_t>> = LazyLock::new(|| {
+        let mut key = 0;
+        // SAFETY: the destructor is a function of this library, which is never unloaded.
+        (unsafe { libc::pthread_key_create(&mut key, Some(on_thread_end)) } == 0).then_some(key)
+    });
+    if let Some(key) = *KEY {
+        // SAFETY: the key exists. The destructor runs for any value but null, and does not use it.
+        unsafe { libc::pthread_setspecific(key, std::ptr::dangling()) };
+    }
+}
+
+/// A process exits with 0 when its last thread ends, but the library's threads would keep it alive.
+extern "C" fn on_thread_end(_: *mut c_void) {
+    fn exit_after_the_program() {
+        const LOOK: Duration = Duration::from_millis(50);
+        // The count is 0 where the system does not show the threads.
+        while threads::count() > 0 {
+            std::thread::sleep(LOOK);
+            if threads::has_program_ended() {
+                // SAFETY: no thread of the program is left that could call `exit` too.
+                unsafe { libc::exit(0) };
+            }
+        }
+    }
+    static ONCE: Once = Once::new();
+    if !is_forked() {
+        ONCE.call_once(|| _ = Own::Exit.start(exit_after_the_program));
+    }
+}
+
+/// Notes that the program is about to exit with `status`. Only the first call counts.
+pub fn begin_exit(status: i32) {
+    let Some(engine) = engine().filter(|_| !is_forked()) else { return };
+    if EXIT_STATUS.set(status).is_err() || is_ending_job() {
+        return;
+    }
+    if status != 0 {
+        engine.waiter().give_up();
+    }
+    if has_interrupted_library() {
+        INTERRUPTION.get_or_init(|| stdio::exit_after(INTERRUPTED_HANDLERS, status));
+    }
+}
+
+/// Whether the process is exiting from a signal handler that has interrupted a call of the library.
+pub fn is_exit_interrupting() -> bool {
+    INTERRUPTION.get().is_some()
+}
+
+/// Leaves the job. It runs once, as late in `exit` as UCX and the launcher's library are still there.
+pub extern "C" fn after_handlers() {
+    /// How long a PE that has failed tries to deliver its last messages.
+    const LAST_MESSAGES: Duration = Duration::from_millis(500);
+    static HAS_RUN: AtomicBool = AtomicBool::new(false);
+    let Some(engine) = engine().filter(|_| !is_forked() && !HAS_RUN.swap(true, SeqCst)) else {
+        return;
+    };
+    let _uncancellable = Uncancellable::begin();
+    let is_in_job = USERS.load(SeqCst) > 0 && !is_ending_job();
+    let has_finished = is_in_job && EXIT_STATUS.get() == Some(&0);
+    if let Some(inspector) = inspector().filter(|_| !is_ending_job() && !is_exit_interrupting()) {
+        inspector.deliver();
+    }
+    if is_in_job {
+        // The job may end by another PE's failure before this process does.
+        stdio::flush();
+    }
+    if let Some(Some(timer)) = INTERRUPTION.get() {
+        timer.cancel();
+    }
+    if let Some(network) = &engine.network {
+        if has_finished {
+            engine.waiter().roster().set_exited();
+            net::linger(network);
+        } else if is_in_job && !is_exit_interrupting() {
+            // Peers still need the messages of the last barrier, to get as far as their own error messages.
+            network.deliver(LAST_MESSAGES);
+        }
+        network.dismiss();
+    }
+    // Launchers other than `oshrun` kill a job as soon as a process exits without having told them.
+    match LAUNCHER.get() {
+        Some(launcher) if has_finished && launcher.kills_at_once() => launcher.finalize(true),
+        _ => tell_launcher_if_done(),
+    }
+}
+
+/// A program may finalize from an exit handler that runs after ours, so both call this.
+pub(super) fn tell_launcher_if_done() {
+    if let Some(launcher) = LAUNCHER.get()
+        && USERS.load(SeqCst) == 0
+        && !is_forked()
+        && !is_ending_job()
+    {
+        launcher.finalize(EXIT_STATUS.get().is_some());
+    }
+}

@@ -1,0 +1,41 @@
+//! What a forked child keeps of its parent: a copy of the variables, and none of the library's descriptors.
+
+use super::state::{FORKED, INSPECTOR, engine, is_forked};
+use crate::memory::statics::Snapshot;
+use crate::sys::descriptor;
+use crate::sys::mapping::Sharing;
+use std::cell::Cell;
+use std::sync::atomic::Ordering::{Release, SeqCst};
+
+thread_local!(static SNAPSHOT: Cell<Option<Snapshot>> = const { Cell::new(None) });
+
+/// Gives a forked child a copy of the variables, and keeps its writes to the heap its own. The earlier the better:
+/// fork handlers registered before it run in the child while it still shares the parent's variables.
+pub(super) fn watch() {
+    extern "C" fn before() {
+        let statics = engine().filter(|_| !is_forked()).and_then(|engine| engine.memory.statics());
+        // The variable's first use allocates, which must come before the snapshot.
+        SNAPSHOT.with(|snapshot| snapshot.set(statics.map(|statics| statics.snapshot())));
+    }
+    extern "C" fn in_parent() {
+        SNAPSHOT.take();
+    }
+    extern "C" fn in_child() {
+        let Some(memory) = engine().filter(|_| !is_forked()).map(|engine| &engine.memory) else {
+            return;
+        };
+        // SAFETY: a child has one thread, and `before` has just taken the snapshot. The private
+        // mapping of the heap shows what the shared one did.
+        unsafe {
+            if let Some((statics, snapshot)) = memory.statics().zip(SNAPSHOT.take()) {
+                statics.unshare(snapshot);
+            }
+            let _ = memory.heap().map_own(memory.heap().own(), Sharing::Private);
+        }
+        descriptor::close_in_child();
+        FORKED.store(true, SeqCst);
+        INSPECTOR.store(std::ptr::null_mut(), Release);
+    }
+    // SAFETY: the handlers are functions of this library, which is never unloaded.
+    unsafe { libc::pthread_atfork(Some(before), Some(in_parent), Some(in_child)) };
+}

@@ -1,0 +1,111 @@
+//! The engine that the faces in one process share, and the process's life around it: start, fork
+//! and exit.
+//!
+//! The engine starts once and lasts as long as the process. Init after finalize finds it waiting,
+//! with an empty heap.
+
+mod abort;
+mod exit;
+mod fork;
+mod state;
+
+pub use abort::{end_others, fail, fail_with, report};
+pub use exit::{after_handlers, begin_exit, is_exit_interrupting};
+pub use state::{engine, inspector, is_ending_job, is_forked, me, visit};
+
+use crate::boot::Launcher;
+use crate::config::{self, Config};
+use crate::engine::Engine;
+use crate::error::{Error, Result};
+use crate::pe::Pe;
+use crate::sys::cancellation::Uncancellable;
+use crate::sys::stdio::{self, say};
+use crate::sys::threads::starting_library;
+use crate::sys::{descriptor, lock};
+use crate::team::tag::{Kind, Tag};
+use crate::transport::net::Stage;
+use state::{ENGINE, INSPECTOR, LAUNCHER, USERS};
+use std::sync::atomic::Ordering::{Release, SeqCst};
+use std::sync::{Mutex, Once};
+
+/// Registers the handlers for fork and exit. The earlier the better: a fork handler that is registered before runs
+/// in the child while that still shares the parent's variables, and an exit handler runs after the PE has left.
+pub fn register_handlers() {
+    static ONCE: Once = Once::new();
+    ONCE.call_once(|| {
+        fork::watch();
+        exit::watch();
+    });
+}
+
+/// Joins the job, and starts the engine the first time. All PEs call it together.
+pub fn join() -> Result<&'static Engine> {
+    static STARTING: Mutex<()> = Mutex::new(());
+    if is_forked() {
+        return Err(Error::Forked);
+    }
+    let _uncancellable = Uncancellable::begin();
+    let _starting = lock(&STARTING);
+    let engine = ENGINE.get().map_or_else(start, Ok)?;
+    LAUNCHER.get().map_or(Ok(()), Launcher::resume)?;
+    engine.network.iter().for_each(|network| network.enter(Stage::Running));
+    exit::watch_thread();
+    USERS.fetch_add(1, SeqCst);
+    Ok(engine)
+}
+
+fn start() -> Result<&'static Engine> {
+    /// The descriptors that start-up needs room for on one node.
+    const FEW: u64 = 64;
+    descriptor::allow(FEW);
+    let _fillers = descriptor::fill_standard_streams();
+    let launcher = match LAUNCHER.get() {
+        Some(launcher) => launcher,
+        None => {
+            starting_library(Launcher::connect).map(|launcher| LAUNCHER.get_or_init(|| launcher))?
+        }
+    };
+    let config = Config::from_env()?;
+    if launcher.is_present() {
+        stdio::buffer_by_line();
+        stdio::flush_when_ended(launcher.kills_at_once());
+    }
+    let engine = Engine::start(launcher.seat(config.virtual_nodes)?, config, abort::on_fatal)?;
+    let engine = ENGINE.get_or_init(|| engine);
+    engine.share_copies();
+    if let Some(inspector) = engine.world.inspector() {
+        INSPECTOR.store(std::sync::Arc::as_ptr(inspector).cast_mut(), Release); // Pairs with `inspector`.
+    }
+    register_handlers();
+    exit::watch_status();
+    announce(engine);
+    Ok(engine)
+}
+
+fn announce(engine: &Engine) {
+    let Config { version, info, debug, .. } = engine.config;
+    if engine.me() == Pe(0) && (version || info) {
+        let variables = if info { config::describe() } else { String::new() };
+        let text = format!("Farside {}, OpenSHMEM 1.6\n{variables}", crate::VERSION);
+        let _ = std::io::Write::write_all(&mut std::io::stdout(), text.as_bytes());
+    }
+    if debug {
+        let (heap, capacity) = (engine.memory.heap().start(), engine.layout.capacity);
+        let cpus = if engine.waiter().is_crowded() { "more PEs than CPUs" } else { "enough CPUs" };
+        say(format_args!("{}: heap of up to {capacity} bytes at {heap:#x}; {cpus}", engine.me()));
+    }
+}
+
+/// Leaves the job after a barrier. The last face to leave winds the engine down.
+pub fn leave(engine: &Engine) -> Result<()> {
+    let _uncancellable = Uncancellable::begin();
+    if USERS.load(SeqCst) > 1 {
+        engine.world.sync(Tag::new(Kind::Finalize, 1))?;
+    } else if let count @ 1.. = engine.wind_down()? {
+        let problem = "nonblocking collective calls, which some member never started";
+        report("finalize", &format_args!("cancelled {count} {problem}"));
+    }
+    USERS.fetch_sub(1, SeqCst);
+    exit::tell_launcher_if_done();
+    Ok(())
+}

@@ -1,0 +1,37 @@
+//! Choosing the NUMA domain of shared pages before they exist.
+
+use std::ffi::{c_int, c_uint, c_ulong};
+use std::ops::Range;
+use std::ptr::null;
+
+const MPOL_DEFAULT: c_int = 0;
+const MPOL_PREFERRED: c_int = 1;
+const MPOL_LOCAL: c_int = 4;
+/// The most domains that Linux supports.
+const DOMAINS: usize = 1024;
+
+/// Has the shared pages at `addresses` go where this thread's own pages would, whichever process touches them first.
+/// That is the domain that it runs in, unless the user has set another policy, as with `numactl --interleave`.
+pub fn place_near_caller(addresses: Range<usize>) {
+    let (mut mode, mut mask, mut domain) =
+        (MPOL_DEFAULT, [0 as c_ulong; DOMAINS / 64], 0 as c_uint);
+    // SAFETY: the first two calls fill in these variables, and the last changes no contents. Where the system
+    // refuses, a page goes to the domain that touches it.
+    unsafe {
+        libc::syscall(libc::SYS_get_mempolicy, &mut mode, &mut mask, DOMAINS, 0usize, 0usize);
+        if matches!(mode, MPOL_DEFAULT | MPOL_LOCAL) {
+            libc::syscall(libc::SYS_getcpu, null::<c_uint>(), &mut domain, null::<c_uint>());
+            mode = MPOL_PREFERRED;
+            mask[domain as usize / 64] = 1 << (domain % 64);
+        }
+        libc::syscall(
+            libc::SYS_mbind,
+            addresses.start,
+            addresses.len(),
+            mode,
+            &mask,
+            DOMAINS + 1,
+            0usize,
+        );
+    }
+}

@@ -1,0 +1,139 @@
+//! Pausing the other threads of the process, so that none writes memory while that memory is being moved.
+//!
+//! Each thread gets a signal, and waits in the handler. The signal is the one with which glibc makes every thread
+//! take part in `setuid`. It is the only one that a thread cannot block, and logging threads often block all others.
+
+use super::threads;
+use std::ffi::{c_int, c_void};
+use std::ptr::{null, null_mut};
+use std::sync::atomic::{AtomicU32, AtomicUsize, Ordering::SeqCst};
+use std::time::{Duration, Instant};
+
+const SIGSETXID: c_int = 33;
+const SI_QUEUE: c_int = -1;
+
+/// How long one attempt waits for the threads, and how many attempts there are. An attempt fails if a thread starts
+/// during it, or if a thread takes no signals at all, like the kernel's workers for `io_uring`.
+const PATIENCE: Duration = Duration::from_millis(100);
+const ATTEMPTS: usize = 10;
+
+/// 1 while threads are to wait.
+static IS_PAUSED: AtomicU32 = AtomicU32::new(0);
+/// The threads that are waiting. For a library that is linked statically these words are among the memory that is
+/// being moved, so no thread changes them between the last arrival and the release.
+static WAITING: AtomicUsize = AtomicUsize::new(0);
+/// glibc's own handler.
+static EARLIER: AtomicUsize = AtomicUsize::new(0);
+
+type Handler = unsafe extern "C" fn(c_int, *mut libc::siginfo_t, *mut c_void);
+
+/// The kernel's `struct sigaction`. The C library's wrapper refuses this signal.
+#[derive(Clone, Copy, Default)]
+#[repr(C)]
+struct Action {
+    handler: usize,
+    flags: u64,
+    restorer: usize,
+    mask: u64,
+}
+
+/// Runs `work` while the program's other threads wait. It must not allocate, since one of them may be in `malloc`.
+/// One thread at a time calls this.
+pub fn with_others_paused<R>(work: impl FnOnce() -> R) -> R {
+    let mut earlier = Action::default();
+    // SAFETY: the call only fills in `earlier`.
+    unsafe { libc::syscall(libc::SYS_rt_sigaction, SIGSETXID, null::<Action>(), &mut earlier, 8) };
+    // glibc installs its handler when it starts a second thread.
+    if earlier.handler <= libc::SIG_IGN || !threads::program_has_others() {
+        return work();
+    }
+    EARLIER.store(earlier.handler, SeqCst);
+    let flags = earlier.flags | (libc::SA_SIGINFO | libc::SA_RESTART | libc::SA_NODEFER) as u64;
+    install(&Action { handler: on_signal as Handler as usize, flags, ..earlier });
+    let me = threads::id();
+    for attempt in 1..=ATTEMPTS {
+        // The list is freed only after the threads have been released.
+        let (others, ended): (Vec<_>, Vec<_>) =
+            threads::all().filter(|thread| thread.id != me).partition(|thread| !thread.has_ended);
+        IS_PAUSED.store(1, SeqCst);
+        others.iter().for_each(|thread| signal(thread.id));
+        let (start, exempt) = (Instant::now(), 1 + ended.iter().filter(|t| t.is_main()).count());
+        let are_all_waiting = || WAITING.load(SeqCst) + exempt == threads::count();
+        while !are_all_waiting() && start.elapsed() < PATIENCE {
+            std::thread::sleep(Duration::from_micros(50));
+        }
+        if are_all_waiting() || attempt == ATTEMPTS {
+            let outcome = work();
+            release();
+            // glibc's handler ignores a signal of ours that arrives late.
+            install(&earlier);
+            return outcome;
+        }
+        release();
+    }
+    unreachable!("the last attempt returns")
+}
+
+fn install(action: &Action) {
+    // SAFETY: the action is glibc's, or differs from that only in a handler of the same type and its flags.
+    unsafe { libc::syscall(libc::SYS_rt_sigaction, SIGSETXID, action, null_mut::<Action>(), 8) };
+}
+
+fn signal(thread: i32) {
+    // SAFETY: zeros are a valid `siginfo_t`, and the call only reads it.
+    unsafe {
+        let mut info: libc::siginfo_t = std::mem::zeroed();
+        (info.si_signo, info.si_code) = (SIGSETXID, SI_QUEUE);
+        libc::syscall(libc::SYS_rt_tgsigqueueinfo, libc::getpid(), thread, SIGSETXID, &info);
+    }
+}
+
+fn futex(operation: c_int, value: c_int) {
+    let operation = operation | libc::FUTEX_PRIVATE_FLAG;
+    // SAFETY: the word is a static, and there is no time limit to read.
+    unsafe { libc::syscall(libc::SYS_futex, &IS_PAUSED, operation, value, null::<c_void>()) };
+}
+
+fn release() {
+    IS_PAUSED.store(0, SeqCst);
+    futex(libc::FUTEX_WAKE, c_int::MAX);
+    while WAITING.load(SeqCst) > 0 {
+        std::thread::yield_now();
+    }
+}
+
+unsafe extern "C" fn on_signal(number: c_int, info: *mut libc::siginfo_t, context: *mut c_void) {
+    // SAFETY: the kernel passes valid arguments, and `EARLIER` holds a handler of this type.
+    unsafe {
+        if (*info).si_code != SI_QUEUE {
+            return std::mem::transmute::<usize, Handler>(EARLIER.load(SeqCst))(
+                number, info, context,
+            );
+        }
+        let errno = nix::errno::Errno::last_raw();
+        WAITING.fetch_add(1, SeqCst);
+        while IS_PAUSED.load(SeqCst) == 1 {
+            futex(libc::FUTEX_WAIT, 1);
+        }
+        WAITING.fetch_sub(1, SeqCst);
+        finish_sleeping(&mut *context.cast());
+        nix::errno::Errno::set_raw(errno);
+    }
+}
+
+/// A handler makes `sleep`, `poll` and timed waits return early, which a watchdog thread would take for a time-out.
+/// Until the handler returns, the kernel can still resume such a call, so this does, and passes its result on.
+fn finish_sleeping(context: &mut libc::ucontext_t) {
+    #[cfg(target_arch = "x86_64")]
+    let result = &mut context.uc_mcontext.gregs[libc::REG_RAX as usize];
+    #[cfg(target_arch = "aarch64")]
+    let result = &mut context.uc_mcontext.regs[0];
+    #[cfg(not(any(target_arch = "x86_64", target_arch = "aarch64")))]
+    let (result, _) = (&mut 0i64, context);
+    if *result as i64 == -i64::from(libc::EINTR) {
+        // SAFETY: it goes on with the thread's own call. With none to resume, it fails with `EINTR` too.
+        let resumed = unsafe { libc::syscall(libc::SYS_restart_syscall) };
+        *result =
+            if resumed < 0 { -i64::from(nix::errno::Errno::last_raw()) } else { resumed } as _;
+    }
+}

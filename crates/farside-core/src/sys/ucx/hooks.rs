@@ -1,0 +1,77 @@
+//! Replacements for some of the C library's functions, which only UCX's own calls reach.
+//!
+//! UCX opens sockets when it likes, also on a thread of its own, and leaves them to be inherited. With these
+//! replacements each is [adopted](descriptor::adopt) as it is opened.
+
+use crate::sys::descriptor;
+use crate::sys::imports::{Redirection, redirect};
+use nix::errno::Errno;
+use std::ffi::{c_int, c_uint};
+use std::os::fd::{FromRawFd, OwnedFd};
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+
+static HAS_RUN_OUT: AtomicBool = AtomicBool::new(false);
+
+/// Whether UCX has failed to open a descriptor because the process has too many.
+pub fn has_run_out() -> bool {
+    HAS_RUN_OUT.load(Relaxed)
+}
+
+/// # Safety
+/// `result` is what a call that opens a descriptor has just returned.
+unsafe fn adopted(result: c_int) -> c_int {
+    if result < 0 {
+        HAS_RUN_OUT.fetch_or(Errno::last() == Errno::EMFILE, Relaxed);
+        return result;
+    }
+    // SAFETY: the caller's promise.
+    descriptor::adopt(unsafe { OwnedFd::from_raw_fd(result) })
+}
+
+/// Defines each function as a call that opens a descriptor, and lists the functions.
+macro_rules! openers {
+    ($($symbol:literal fn $name:ident($($parameter:ident: $type:ty),*) = $call:expr;)*) => {
+        $(unsafe extern "C" fn $name($($parameter: $type),*) -> c_int {
+            // SAFETY: the caller keeps the contract of the C library's function.
+            unsafe { adopted($call) }
+        })*
+
+        fn openers() -> Vec<Redirection> {
+            vec![$(($symbol, $name as *const () as usize)),*]
+        }
+    };
+}
+
+openers! {
+    c"socket" fn socket(domain: c_int, kind: c_int, protocol: c_int) =
+        libc::socket(domain, kind | libc::SOCK_CLOEXEC, protocol);
+    c"accept" fn accept(listener: c_int, address: *mut libc::sockaddr, len: *mut libc::socklen_t) =
+        libc::accept4(listener, address, len, libc::SOCK_CLOEXEC);
+    c"epoll_create" fn epoll_create(_size: c_int) = libc::epoll_create1(libc::EPOLL_CLOEXEC);
+    c"eventfd" fn eventfd(count: c_uint, flags: c_int) = libc::eventfd(count, flags | libc::EFD_CLOEXEC);
+    c"timerfd_create" fn timerfd_create(clock: c_int, flags: c_int) =
+        libc::timerfd_create(clock, flags | libc::TFD_CLOEXEC);
+}
+
+unsafe extern "C" fn pipe(ends: *mut [c_int; 2]) -> c_int {
+    // SAFETY: the caller gives room for two descriptors, which the call opens unless it fails.
+    unsafe {
+        if libc::pipe2(ends.cast(), libc::O_CLOEXEC) != 0 {
+            return adopted(-1);
+        }
+        *ends = (*ends).map(|end| adopted(end));
+    }
+    0
+}
+
+/// Installs them in UCX's libraries. `tls_get_addr` is the loader's own `__tls_get_addr`.
+///
+/// AddressSanitizer wraps that function, and guesses the size of a loaded library's thread-local block from the
+/// block's address. In GCC 12 it guesses wrongly for UCX's, and the leak check at exit then crashes.
+pub fn install(tls_get_addr: Option<usize>) {
+    let mut redirections = openers();
+    redirections.push((c"pipe", pipe as *const () as usize));
+    redirections.extend(tls_get_addr.map(|function| (c"__tls_get_addr", function)));
+    // SAFETY: each has the signature of the function that it replaces, and this library is never unloaded.
+    unsafe { redirect(&["libucs", "libuct", "libucp"], &redirections) };
+}

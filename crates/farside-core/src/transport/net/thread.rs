@@ -1,0 +1,184 @@
+//! The thread that serves the network while the program does not: its start, its loop and its end.
+//!
+//! A thread that waits in the library polls the network itself. If the network's thread slept on UCX's
+//! descriptor then, every message would wake it and take the program's core. So while the program
+//! polls, that thread only looks in at each tick; it sleeps on the descriptor once the program stops.
+
+use super::network::{Network, TICK};
+use super::peers::Stage;
+use super::state::State;
+use crate::boot::Cluster;
+use crate::error::{Error, Fatal, Result, cannot};
+use crate::pe::{Home, Pe};
+use crate::sys::threads::Own;
+use crate::sys::turnstile::Turnstile;
+use crate::sys::ucx::Worker;
+use crate::sys::waiter::Waiter;
+use nix::poll::{PollFd, PollFlags, ppoll};
+use nix::sys::eventfd::{EfdFlags, EventFd};
+use std::os::fd::{BorrowedFd, OwnedFd};
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::{Duration, Instant};
+
+/// An exiting program looks at the thread this often.
+const LOOK: Duration = Duration::from_micros(500);
+/// After this many looks with no sign of life, it gives the thread up. A signal handler that has called `exit` may
+/// have interrupted the holder of a lock that the thread needs. Looks are counted, and not timed, so that a job can
+/// be suspended.
+const LOOKS: u32 = 4000;
+
+/// Starts to serve. `timeout` is how long a peer may be silent.
+pub fn start(
+    mut worker: Worker,
+    (home, mut cluster): (Home, Cluster),
+    waiter: &Arc<Waiter>,
+    timeout: Option<Duration>,
+    fatal: Fatal,
+) -> Result<Arc<Network>> {
+    let (descriptor, nodes) = (worker.descriptor()?, std::mem::take(&mut cluster.nodes));
+    let mut state = State::new(worker, home, cluster, timeout);
+    state.streams.push(Default::default());
+    // Each PE watches the next, so that one which nobody is talking to is missed too.
+    let next = Pe((home.me().0 + 1) % home.world().size());
+    state.peers.watch(next);
+    const ACTION: &str = "start the network's thread";
+    let alarm = EventFd::from_flags(EfdFlags::EFD_CLOEXEC | EfdFlags::EFD_NONBLOCK)
+        .map_err(cannot(ACTION))?;
+    let network = Arc::new(Network {
+        state: Turnstile::new(state),
+        is_attended: false.into(),
+        has_exited: false.into(),
+        is_unserved: false.into(),
+        alarm: OwnedFd::from(alarm).into(),
+        waiter: waiter.clone(),
+        fatal,
+        nodes,
+    });
+    network.waiter.connect(network.clone());
+    let thread = Thread { network: network.clone(), next, next_heartbeat: 0 };
+    Own::Network.start(move || thread.serve(descriptor)).map_err(cannot(ACTION))?;
+    Ok(network)
+}
+
+/// Serves this PE's peers until every PE has exited, for a program that has exited without finalizing. It takes no
+/// lock and does not allocate, so a signal handler may call it.
+pub fn linger(network: &Network) {
+    let roster = network.waiter.roster();
+    network.has_exited.store(true, Relaxed);
+    network.wake_thread();
+    let (mut heartbeat, mut looks) = (0, 0);
+    while !network.is_unserved.load(Relaxed) && looks < LOOKS {
+        std::thread::sleep(LOOK);
+        let latest = roster.heartbeat(roster.me());
+        looks = if std::mem::replace(&mut heartbeat, latest) == latest { looks + 1 } else { 0 };
+    }
+}
+
+impl Network {
+    /// Ends the thread, because the process is exiting and UCX is about to be taken down. An exit
+    /// handler that still uses the network serves it by waiting.
+    pub fn dismiss(&self) {
+        self.is_unserved.store(true, Relaxed);
+        // Once the lock is free the thread is out of UCX. So it is if the exiting thread itself has the lock.
+        for _ in (0..LOOKS / 10).take_while(|_| self.state.try_claim().is_none()) {
+            std::thread::sleep(LOOK);
+        }
+    }
+}
+
+struct Thread {
+    network: Arc<Network>,
+    /// The PE that this one watches, and that PE's last heartbeat if it is on this node.
+    next: Pe,
+    next_heartbeat: u32,
+}
+
+impl Thread {
+    fn serve(mut self, descriptor: BorrowedFd) {
+        let (network, mut last_look) = (&*self.network.clone(), Instant::now());
+        let roster = network.waiter.roster();
+        loop {
+            let (mut is_armed, mut limit) = (false, TICK);
+            let is_attended = network.is_attended.swap(false, Relaxed);
+            // A program that is busy with the network all the time must not keep the patrol out.
+            let is_due = last_look.elapsed() > 64 * TICK;
+            if let Some(mut state) = if is_due || !is_attended {
+                Some(network.lock())
+            } else {
+                network.state.try_claim()
+            } {
+                if network.is_unserved.load(Relaxed) {
+                    return;
+                }
+                let (was_active, has_exited) =
+                    (state.is_active(), network.has_exited.load(Relaxed));
+                if has_exited && !state.termination.has_exited(roster.me()) {
+                    state.exit();
+                    // UCX would report each peer that ends.
+                    state.worker.set_silent(true);
+                }
+                state.push(None);
+                let outcome = state.poll().and_then(|has_moved| {
+                    if is_due {
+                        last_look = Instant::now();
+                        self.patrol(&mut state)?;
+                    }
+                    let is_stalled = state.termination.is_under_way() && roster.is_stalled();
+                    state.terminate(is_stalled).map(|()| has_moved)
+                });
+                // A peer that could not stay is no failure for a program that has finished.
+                let is_over = matches!(outcome, Err(Error::PeerLost { .. }))
+                    || state.termination.is_released() && !state.is_active();
+                if has_exited && is_over {
+                    return network.is_unserved.store(true, Relaxed);
+                }
+                let has_moved = network.must(outcome);
+                if state.has_ended {
+                    // This PE may be ending the job too, and its exit needs the state.
+                    state.peers.stage = Stage::Resting;
+                    network.is_unserved.store(!has_exited, Relaxed);
+                    drop(state);
+                    (network.fatal)(None);
+                }
+                if has_moved && !is_attended {
+                    drop(state);
+                    network.waiter.wake_agent();
+                    continue;
+                }
+                is_armed = !is_attended && state.worker.arm();
+                if !is_attended && !is_armed {
+                    continue;
+                }
+                state.is_thread_asleep = is_armed && !was_active && !state.is_active();
+                limit = if state.is_thread_asleep { state.peers.period() } else { TICK };
+                if state.termination.is_under_way() {
+                    limit = limit.min(LOOK * LOOKS / 20);
+                }
+            }
+            let alarm = network.must(network.alarm.get().map_err(cannot("go on")));
+            let mut fds = [alarm, descriptor].map(|fd| PollFd::new(fd, PollFlags::POLLIN));
+            let _ = ppoll(&mut fds[..1 + usize::from(is_armed)], Some(limit.into()), None);
+            if fds[0].any() == Some(true) {
+                let _ = network.alarm.get().map(|alarm| nix::unistd::read(alarm, &mut [0; 8]));
+                // The program is in a burst, so what it holds can wait for a tick.
+                std::thread::sleep(TICK);
+            }
+        }
+    }
+
+    /// Shows that this PE is running, and looks whether its peers are. A PE of this node needs no ping.
+    fn patrol(&mut self, state: &mut State) -> Result<()> {
+        let (roster, next) = (self.network.waiter.roster(), self.next);
+        roster.beat();
+        if roster.home().has(next) {
+            let heartbeat = roster.heartbeat(next);
+            if std::mem::replace(&mut self.next_heartbeat, heartbeat) != heartbeat {
+                state.peers.hear(next);
+            } else if roster.has_ended(next) {
+                state.peers.lose(next, "its process has ended".into());
+            }
+        }
+        state.patrol()
+    }
+}
