@@ -9,6 +9,7 @@ use farside_core::collective::{ActiveSet, Group, SYNC_WORDS};
 use farside_core::sys::reduce::Reach;
 use farside_core::team::rounds::Member;
 use farside_core::team::tag::Kind;
+use farside_core::transport::shm;
 use std::sync::atomic::Ordering::Relaxed;
 
 const _: () = assert!(SYNC_WORDS <= SYNC_SIZE as usize);
@@ -36,8 +37,9 @@ pub fn sync(call: Call, start: i32, log_stride: i32, size: i32, sync: *mut i64) 
 }
 
 pub fn barrier(call: Call, start: i32, log_stride: i32, size: i32, words: *mut i64) {
+    call.engine().world.complete_for_barrier();
     // A set of one has nobody to signal, and so no fence of its own.
-    call.engine().world.route().quiet();
+    shm::complete_writes();
     sync(call, start, log_stride, size, words);
 }
 

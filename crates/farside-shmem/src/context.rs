@@ -18,19 +18,21 @@ pub unsafe fn create(call: Call, options: i64, out: *mut ContextHandle) -> i32 {
     unsafe { create_on(call, TEAM_WORLD, options, out) }
 }
 
-/// The options allow shortcuts, of which Farside takes none.
+/// Of the options, only `SHMEM_CTX_PRIVATE` has an effect: barriers leave such a context alone.
 pub unsafe fn create_on(
     call: Call,
     team: TeamHandle,
-    _options: i64,
+    options: i64,
     out: *mut ContextHandle,
 ) -> i32 {
+    let is_shared = options & CTX_PRIVATE == 0;
     let handle = call.team_or_invalid(team).and_then(|members| {
         let handle = CONTEXTS.insert(
             CreatedContext {
                 shape: members.shape(),
                 team,
-                stream: members.new_stream(),
+                is_shared,
+                stream: if is_shared { members.new_shared_stream() } else { members.new_stream() },
                 batch: Default::default(),
             },
             MAX_CONTEXTS - 1,

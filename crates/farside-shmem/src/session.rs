@@ -22,7 +22,9 @@ pub fn start(mut call: Call, context: ContextHandle, options: i64, _config: *con
     if let Some(created) =
         CONTEXTS.get(context.0).filter(|_| is_wanted && !call.engine().waiter().is_watched())
     {
-        created.batch.get_or_init(|| Batch::new(&call.engine().agent)).open();
+        let engine = call.engine();
+        let shared = created.is_shared.then(|| engine.world.shared_contexts());
+        created.batch.get_or_init(|| Batch::new(&engine.agent, shared)).open();
     }
 }
 

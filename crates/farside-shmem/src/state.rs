@@ -42,6 +42,7 @@ pub static TEAMS: Handles<SplitTeam, MAX_TEAMS> = Handles::new();
 pub struct CreatedContext {
     pub stream: Option<Stream>,
     pub batch: OnceLock<Batch>,
+    pub is_shared: bool,
     pub shape: Shape,
     pub team: TeamHandle,
 }

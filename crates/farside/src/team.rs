@@ -77,7 +77,7 @@ impl<'j> Team<'j> {
     /// # Errors
     /// If the transport has no room for another. Today's always have.
     pub fn context(&self) -> Result<Context<'j>> {
-        Ok(Context::new(self.1, self.core().shape(), self.core().new_stream()))
+        Ok(Context::new(self.1, self.core().shape(), self.core().new_shared_stream()))
     }
 
     /// Makes a team of the `size` members of ranks `start + i * stride`. The others get `None`.
@@ -109,6 +109,9 @@ impl<'j> Team<'j> {
     }
 
     /// Completes this PE's puts on the default context, and waits for every member. Collective.
+    ///
+    /// It also completes every other context that is not private. OpenSHMEM does not promise that, so
+    /// `--check` and `--reorder` expect a quiet on such a context before the barrier.
     ///
     /// # Errors
     /// If a member is in another collective call.

@@ -4,6 +4,7 @@
 //! Invariant: one thread, the owner, fills the slots from `head` on. Whoever holds `turn` does those from
 //! `tail` to `head`, in order. While the batch is open the agent looks in, so nothing is held for long.
 
+use super::shared::SharedContexts;
 use crate::agent::{Agent, Effort, Machine, Queue, Stop};
 use crate::error::Result;
 use crate::sys::atomic::Update;
@@ -21,7 +22,7 @@ const SLOTS: usize = 32;
 type Slot = Cell<Option<(Bytes<'static, Write>, Update<u64>)>>;
 
 #[derive(Default)]
-struct Ring {
+pub(super) struct Ring {
     is_open: AtomicBool,
     head: AtomicUsize,
     tail: AtomicUsize,
@@ -33,6 +34,12 @@ struct Ring {
 unsafe impl Sync for Ring {}
 
 impl Ring {
+    /// Does all that is held.
+    #[inline]
+    pub(super) fn drain(&self) {
+        self.drain_to(self.head());
+    }
+
     /// Does what was held before `head` was `end`.
     #[inline]
     fn drain_to(&self, end: usize) {
@@ -91,6 +98,8 @@ pub struct Batch {
     owner: usize,
     ring: Arc<Ring>,
     sweeper: Arc<Queue<Sweeper>>,
+    /// What barriers drain it through, unless its context is private.
+    shared: Option<Arc<SharedContexts>>,
 }
 
 /// A number that no other living thread has.
@@ -101,11 +110,14 @@ fn this_thread() -> usize {
 }
 
 impl Batch {
-    /// A closed batch, which only the calling thread will fill.
-    pub fn new(agent: &Arc<Agent>) -> Self {
+    /// A closed batch, which only the calling thread will fill. A private context's has no `shared`.
+    pub fn new(agent: &Arc<Agent>, shared: Option<&Arc<SharedContexts>>) -> Self {
         let ring = Arc::<Ring>::default();
         let sweeper = Queue::new(agent, Sweeper { ring: ring.clone(), seen: 0 });
-        Self { owner: this_thread(), ring, sweeper }
+        if let Some(shared) = shared {
+            shared.add_batch(&ring);
+        }
+        Self { owner: this_thread(), ring, sweeper, shared: shared.cloned() }
     }
 
     /// Begins to hold atomics.
@@ -126,7 +138,7 @@ impl Batch {
     /// Does what it holds.
     #[inline]
     pub fn drain(&self) {
-        self.ring.drain_to(self.ring.head());
+        self.ring.drain();
     }
 
     /// Takes an update of a word of 4 or 8 bytes, and returns whether it did.
@@ -151,5 +163,8 @@ impl Batch {
 impl Drop for Batch {
     fn drop(&mut self) {
         self.close();
+        if let Some(shared) = &self.shared {
+            shared.remove_batch(&self.ring);
+        }
     }
 }

@@ -4,6 +4,7 @@
 //! whenever the map finds nothing.
 
 pub mod batch;
+pub mod shared;
 pub mod watch;
 
 use crate::error::{Error, Result};

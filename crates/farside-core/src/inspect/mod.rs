@@ -16,7 +16,10 @@ use crate::config::Config;
 use crate::error::{Fatal, Result};
 use crate::memory::{LateMemory, Memory, Offset};
 use crate::pe::{Home, Pe};
+use crate::site::Site;
 use crate::sys::file::SharedFile;
+use crate::sys::stdio::say;
+use crate::sys::vault::Vaults;
 use crate::sys::{digest, lock};
 use crate::transport::reorder::Reorder;
 use crate::transport::shm::Signal;
@@ -33,6 +36,8 @@ pub struct Inspector {
     checker: Option<Checker>,
     tracer: Option<Tracer>,
     reorder: Option<Arc<Reorder>>,
+    /// Whether some PE of the node has said that reordering holds a context across a barrier.
+    has_explained_barrier: Vaults,
     /// The peers whose memory the program has a pointer to.
     exposed: Mutex<BTreeSet<Pe>>,
     /// How many calls each active set has made, by its name.
@@ -56,7 +61,17 @@ impl Inspector {
         let tracer =
             config.trace.as_ref().map(|directory| Tracer::new(directory, home)).transpose()?;
         let reorder = config.reorder.map(|_| Reorder::start()).transpose()?;
-        Ok(Some(Arc::new(Self { home, memory, checker, tracer, reorder, exposed, active_sets })))
+        let has_explained_barrier = Vaults::map(file, 1, 1)?;
+        Ok(Some(Arc::new(Self {
+            home,
+            memory,
+            checker,
+            tracer,
+            reorder,
+            has_explained_barrier,
+            exposed,
+            active_sets,
+        })))
     }
 
     /// Begins. All PEs give the same `seed`, and the same number for the `job`.
@@ -128,6 +143,33 @@ impl Inspector {
     pub fn quiet_all(&self) {
         self.checker.iter().for_each(Checker::quiet_all);
         self.deliver();
+    }
+
+    /// Notes that this PE enters a barrier. The checker and the reordering take it to complete the default
+    /// context alone, and explain that where a shared context has outstanding operations.
+    #[cold]
+    pub fn note_barrier(&self) {
+        if let Some(checker) = &self.checker {
+            checker.note_barrier();
+        }
+        let is_first = || {
+            self.has_explained_barrier.with(0, |mut flag| std::mem::replace(flag.one::<u8>(), 1))
+                == 0
+        };
+        if self.reorder.as_ref().is_some_and(|reorder| reorder.holds_shared()) && is_first() {
+            let site = Site::current_or_unknown();
+            let quiet = if site.routine.starts_with("shmem") {
+                "shmem_ctx_quiet"
+            } else {
+                "Context::quiet"
+            };
+            say(format_args!(
+                "farside: {} enters {site} with outstanding operations on a context that it created. \
+                 Without --reorder Farside's barrier completes them, but the standard does not promise \
+                 that. If the program relies on it, call {quiet} on that context before the barrier.",
+                self.home.me()
+            ));
+        }
     }
 
     /// Notes that the program can store into the memory of `pe` from now on. Earlier fences order

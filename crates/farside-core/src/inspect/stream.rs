@@ -23,13 +23,14 @@ impl Inspector {
         Stream(Arc::new(Direct { memory: self.memory.clone(), far }))
     }
 
-    /// A stream for a context or a plan. `far` reaches the other nodes.
-    pub fn stream(self: &Arc<Self>, far: Option<Stream>) -> Stream {
-        let account = self.checker.as_ref().map_or(Account::OWN, |checker| checker.open());
+    /// A stream for a context or a plan. `far` reaches the other nodes. It `is_shared` if it belongs
+    /// to a context that barriers complete although the standard does not promise it.
+    pub fn stream(self: &Arc<Self>, far: Option<Stream>, is_shared: bool) -> Stream {
+        let account = self.checker.as_ref().map_or(Account::OWN, |checker| checker.open(is_shared));
         Stream(Arc::new(Inspected {
             inspector: self.clone(),
             account,
-            below: self.weakened(self.direct(far)),
+            below: self.weakened(self.direct(far), is_shared),
         }))
     }
 
@@ -43,9 +44,9 @@ impl Inspector {
     }
 
     /// The same stream, reordered if that is asked for.
-    pub fn weakened(&self, stream: Stream) -> Stream {
+    pub fn weakened(&self, stream: Stream, is_shared: bool) -> Stream {
         match &self.reorder {
-            Some(reorder) => reorder.over(stream),
+            Some(reorder) => reorder.over(stream, is_shared),
             None => stream,
         }
     }
@@ -130,10 +131,9 @@ impl Carrier for Inspected {
     fn fence(&self) {
         let (me, exposed) = (self.inspector.home.me(), lock(&self.inspector.exposed).clone());
         let takes_stores = |pe| pe == me || exposed.contains(&pe);
-        self.inspector
-            .checker
-            .iter()
-            .for_each(|checker| checker.fence(self.account, &takes_stores));
+        if let Some(checker) = &self.inspector.checker {
+            checker.fence(self.account, &|pe| !exposed.is_empty() && takes_stores(pe));
+        }
         if self.inspector.reorder.is_some() {
             self.below.quiet_on(&takes_stores);
         }

@@ -13,6 +13,7 @@ mod split;
 pub mod tag;
 
 use crate::agent::{Agent, Outcome, Queue, Request};
+use crate::context::shared::SharedContexts;
 use crate::error::Result;
 use crate::inspect::{Inspector, Meeting, Share};
 use crate::memory::region::Span;
@@ -157,9 +158,20 @@ impl Team {
         self.inspector().map_or(Ok(()), |inspector| inspector.meet(meeting, tag, share, &extremes))
     }
 
-    /// A stream for a context or a plan, if the job needs streams.
+    /// A stream for a private context or a plan, if the job needs streams.
     pub fn new_stream(&self) -> Option<Stream> {
         self.boards.node().new_stream()
+    }
+
+    /// The same, for a context that barriers complete.
+    pub fn new_shared_stream(&self) -> Option<Stream> {
+        self.boards.node().new_shared_stream()
+    }
+
+    /// This PE's contexts of that kind.
+    #[inline(always)]
+    pub fn shared_contexts(&self) -> &Arc<SharedContexts> {
+        &self.boards.node().shared
     }
 
     /// A line for requests to a service, if the job has several nodes.
@@ -170,6 +182,7 @@ impl Team {
     /// Completes the operations of all of this PE's contexts.
     pub fn quiet_all(&self) {
         self.inspector().into_iter().for_each(|inspector| inspector.quiet_all());
+        self.shared_contexts().complete();
         shm::complete_writes();
         self.boards.node().uplink.iter().for_each(|uplink| uplink.streams.quiet());
     }
@@ -190,13 +203,24 @@ impl Team {
         rounds::barrier(self, tag)
     }
 
-    /// A sync that first completes the default context's puts. On a node, a post is a release followed
-    /// by a full fence, which does that.
-    #[inline]
-    pub fn barrier(&self) -> Result<()> {
+    /// Completes what every kind of barrier does: the default context and the shared ones. The caller
+    /// then fences this thread's stores.
+    #[inline(always)]
+    pub fn complete_for_barrier(&self) {
+        self.shared_contexts().complete();
         if let Route(Some(_)) = self.route() {
             self.route().quiet();
+            if let Some(inspector) = self.inspector() {
+                inspector.note_barrier();
+            }
         }
+    }
+
+    /// A sync that first completes those contexts. On a node, a post is a release followed by a full
+    /// fence, which completes the stores.
+    #[inline]
+    pub fn barrier(&self) -> Result<()> {
+        self.complete_for_barrier();
         self.sync(Kind::Barrier)
     }
 
@@ -303,7 +327,8 @@ impl Team {
             order.note_site();
         }
         if order.is_quiet() {
-            self.route().quiet();
+            self.complete_for_barrier();
+            shm::complete_writes();
         }
         self.lane().start(order)
     }

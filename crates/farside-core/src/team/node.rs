@@ -2,6 +2,7 @@
 
 use super::board::Board;
 use crate::agent::Agent;
+use crate::context::shared::SharedContexts;
 use crate::error::{Error, Result};
 use crate::inspect::Inspector;
 use crate::limits::MAX_TEAMS;
@@ -46,7 +47,8 @@ impl Uplink {
     pub fn new(network: Arc<Network>, inspector: Option<&Inspector>) -> Self {
         let streams = Streams::new(network.clone());
         let (first, plain) = (streams.take(), streams.take());
-        let collective = inspector.map_or(plain.clone(), |inspector| inspector.weakened(plain));
+        let collective =
+            inspector.map_or(plain.clone(), |inspector| inspector.weakened(plain, false));
         Self { network, streams, first, collective }
     }
 }
@@ -73,6 +75,8 @@ pub struct Node {
     pub inspector: Option<Arc<Inspector>>,
     /// The default context's stream, if the job needs streams.
     pub default: Option<Stream>,
+    /// The other contexts that a barrier completes.
+    pub shared: Arc<SharedContexts>,
     /// The stream to this PE's own memory, if the job is inspected.
     pub own: Option<Stream>,
     /// Slot by slot, so that the boards of one team tend to share page tables.
@@ -98,25 +102,31 @@ impl Node {
             uplink,
             inspector,
             default: None,
+            shared: Arc::default(),
             own,
             boards,
             free,
             retired: Mutex::default(),
         };
-        Self {
-            default: node.stream_over(node.uplink.as_ref().map(|uplink| uplink.first.clone())),
-            ..node
-        }
+        let first = node.uplink.as_ref().map(|uplink| uplink.first.clone());
+        Self { default: node.stream_over(first, false), ..node }
     }
 
-    /// A stream for a context or a plan, if the job needs streams.
+    /// A stream for a private context or a plan, if the job needs streams.
     pub fn new_stream(&self) -> Option<Stream> {
-        self.stream_over(self.uplink.as_ref().map(|uplink| uplink.streams.take()))
+        self.stream_over(self.uplink.as_ref().map(|uplink| uplink.streams.take()), false)
     }
 
-    fn stream_over(&self, far: Option<Stream>) -> Option<Stream> {
+    /// The same, for a shared context. Barriers complete it below the checker and the reordering, which
+    /// therefore still hold the program to the standard.
+    pub fn new_shared_stream(&self) -> Option<Stream> {
+        let tracked = |uplink: &Uplink| self.shared.track(uplink.streams.take());
+        self.stream_over(self.uplink.as_ref().map(tracked), true)
+    }
+
+    fn stream_over(&self, far: Option<Stream>, is_shared: bool) -> Option<Stream> {
         match &self.inspector {
-            Some(inspector) => Some(inspector.stream(far)),
+            Some(inspector) => Some(inspector.stream(far, is_shared)),
             None => far,
         }
     }

@@ -2,7 +2,8 @@
 //!
 //! An earlier access is safe from a later one if the later one's PE knows it to be complete. A PE learns
 //! that by its own quiet, or by seeing a word that the access wrote, signalled or was fenced before. It
-//! passes on what it knows with every word that it writes, and in every collective call.
+//! passes on what it knows with every word that it writes, and in every collective call. A fence by itself
+//! completes nothing, and never orders a get.
 
 use super::knowledge::{Clock, Facts, join};
 use super::shadow::{ATOMIC, Access, PROMPT, Shadow, WRITES};
@@ -23,11 +24,24 @@ struct Word {
     facts: Facts,
 }
 
+/// What is known of the epochs of one context of one origin.
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+struct Progress {
+    /// Their puts and atomics have arrived, since a write from after their fence has been seen.
+    delivered: Facts,
+    /// A quiet has completed all their operations.
+    completed: Facts,
+}
+
 pub struct History<'a> {
     pes: usize,
     shadow: &'a mut Shadow,
-    /// By origin and context: which epochs have arrived.
-    links: &'a mut [Facts],
+    /// By origin and context.
+    progress: &'a mut [Progress],
+    /// By context of the PE that owns this memory: the times before which it has entered a barrier.
+    pub barriers: &'a mut [Facts],
+    /// One more follows those that offsets hash to. It stands for every store through `shmem_ptr`.
     words: &'a mut [Word],
     /// For each word, its writers' clocks joined, and then each origin's last write: the epoch, above
     /// the context's 8 bits.
@@ -53,44 +67,76 @@ impl<'a> History<'a> {
     /// The bytes that one takes.
     pub fn bytes(pes: usize) -> usize {
         size_of::<Shadow>()
-            + pes * CONTEXTS * size_of::<Facts>()
-            + word_count(pes) * (size_of::<Word>() + 16 * pes)
+            + CONTEXTS * (pes * size_of::<Progress>() + size_of::<Facts>())
+            + (word_count(pes) + 1) * (size_of::<Word>() + 16 * pes)
     }
 
     #[inline]
     pub fn new(mut contents: Contents<'a>, pes: usize) -> Self {
-        let (shadow, links) = (contents.one(), contents.take(pes * CONTEXTS));
-        let (words, writers) =
-            (contents.take(word_count(pes)), contents.take(word_count(pes) * 2 * pes));
-        Self { pes, shadow, links, words, writers }
+        let (shadow, progress) = (contents.one(), contents.take(pes * CONTEXTS));
+        let (barriers, count) = (contents.take(CONTEXTS), word_count(pes) + 1);
+        let (words, writers) = (contents.take(count), contents.take(count * 2 * pes));
+        Self { pes, shadow, progress, barriers, words, writers }
     }
 
     /// Records `access` by a PE with this clock, and returns an earlier one that it races with.
+    /// `is_fenced` tells whether a fence of that PE lies between one of its earlier accesses and this one.
     #[inline]
-    pub fn record(&mut self, access: &Access, clock: &Clock) -> Option<Access> {
+    pub fn record(
+        &mut self,
+        access: &Access,
+        clock: &Clock,
+        is_fenced: impl Fn(&Access) -> bool,
+    ) -> Option<Access> {
+        let is_ordered = |earlier: &Access| {
+            earlier.origin == access.origin
+                && earlier.obeys_fences()
+                && access.obeys_fences()
+                && is_fenced(earlier)
+        };
         let races = |earlier: &Access| {
             (earlier.is(WRITES) || access.is(WRITES))
                 && !(earlier.is(ATOMIC) && access.is(ATOMIC))
-                && !self.is_before(earlier, access, clock)
+                && !is_ordered(earlier)
+                && !self.is_complete(earlier, clock)
         };
         let race = self.shadow.find(access.start, access.end, races);
         self.shadow.insert(access);
         race
     }
 
-    fn is_before(&self, earlier: &Access, later: &Access, clock: &Clock) -> bool {
-        let origin = usize::from(earlier.origin);
-        let is_fenced = (earlier.origin, earlier.context) == (later.origin, later.context)
-            && earlier.epoch < later.epoch
-            && earlier.is(WRITES | ATOMIC)
-            && later.is(WRITES | ATOMIC);
-        let by_itself = match earlier.is(PROMPT) {
-            true => clock[origin] >= earlier.time,
-            false => self.links[origin * CONTEXTS + usize::from(earlier.context)]
-                .prove(earlier.epoch, clock),
+    /// Whether a PE with this clock knows that `access` is complete.
+    fn is_complete(&self, access: &Access, clock: &Clock) -> bool {
+        let origin = usize::from(access.origin);
+        let Progress { delivered, completed } =
+            &self.progress[origin * CONTEXTS + usize::from(access.context)];
+        let by_itself = match access.is(PROMPT) {
+            true => clock[origin] >= access.time,
+            false => {
+                completed.prove(access.epoch, clock)
+                    || access.obeys_fences() && delivered.prove(access.epoch, clock)
+            }
         };
-        let seen = &self.words[usize::from(earlier.word)].facts;
-        is_fenced || by_itself || earlier.version > 0 && seen.prove(earlier.version - 1, clock)
+        by_itself || self.is_seen(access, clock)
+    }
+
+    /// Whether a PE with this clock knows that the word which `write` changed or signalled has been seen since.
+    fn is_seen(&self, write: &Access, clock: &Clock) -> bool {
+        write.version > 0
+            && self.words[usize::from(write.word)].facts.prove(write.version - 1, clock)
+    }
+
+    /// Whether a fence right after `access` would have told a PE with this clock that it is complete. That
+    /// takes a later write on the same context to the same PE, which has been seen.
+    #[cold]
+    pub fn lacks_only_fence(&self, access: &Access, clock: &Clock) -> bool {
+        let follows = |write: &Access| {
+            (write.origin, write.context) == (access.origin, access.context)
+                && write.time > access.time
+                && write.obeys_fences()
+        };
+        access.obeys_fences()
+            && self.shadow.all().any(|write| follows(write) && self.is_seen(write, clock))
     }
 
     /// Notes that `write`, from a PE with this clock, changes `word`, and makes that its witness.
@@ -102,10 +148,15 @@ impl<'a> History<'a> {
         let last =
             std::mem::replace(&mut lasts[origin], write.epoch << 8 | u64::from(write.context));
         if last as u8 != write.context {
-            self.links[origin * CONTEXTS + usize::from(last as u8)].concede(last >> 8);
+            self.progress[origin * CONTEXTS + usize::from(last as u8)].delivered.concede(last >> 8);
         }
         self.words[word].writes += 1;
         (write.word, write.version) = (word as u16, self.words[word].writes);
+    }
+
+    /// The same for a plain store, which may end any wait on this memory.
+    pub fn announce_store(&mut self, mut store: Access, clock: &Clock) {
+        self.announce(word_count(self.pes), &mut store, clock);
     }
 
     /// Has `pe`, whose clock this is, learn all that the writes to `word` so far can tell it.
@@ -119,7 +170,11 @@ impl<'a> History<'a> {
         join(clock, known);
         facts.learn(*writes, pe, clock);
         for (origin, &last) in lasts.iter().enumerate().filter(|(_, last)| **last >> 8 > 0) {
-            self.links[origin * CONTEXTS + usize::from(last as u8)].learn(last >> 8, pe, clock);
+            self.progress[origin * CONTEXTS + usize::from(last as u8)].delivered.learn(
+                last >> 8,
+                pe,
+                clock,
+            );
         }
     }
 
@@ -130,13 +185,13 @@ impl<'a> History<'a> {
                 self.observe(word_at(offset, is_atomic, self.pes), pe, clock);
             }
         }
-        let wait = Access { origin: pe as u16, ..Access::zeroed() };
+        self.observe(word_count(self.pes), pe, clock);
         let is_around = |write: &Access| {
             let is_payload =
                 usize::from(write.word) != word_at(write.start, write.is(ATOMIC), self.pes);
             write.is(WRITES)
                 && (write.start < start || write.end - write.start > 8 || is_payload)
-                && !self.is_before(write, &wait, clock)
+                && !self.is_complete(write, clock)
         };
         if let Some(write) = self.shadow.find(start, end, is_around) {
             self.observe(BULK, pe, clock);
@@ -146,6 +201,6 @@ impl<'a> History<'a> {
 
     /// Notes that `pe` has completed the epochs below `epoch` of one of its contexts.
     pub fn complete(&mut self, pe: usize, context: usize, epoch: u64, clock: &Clock) {
-        self.links[pe * CONTEXTS + context].learn(epoch, pe, clock);
+        self.progress[pe * CONTEXTS + context].completed.learn(epoch, pe, clock);
     }
 }

@@ -1,5 +1,6 @@
 //! The buffers that `_nbi` calls own. Each must hold the same bytes when it is given back.
 
+use super::verdict::BARRIER_NOTE;
 use crate::pe::Pe;
 use crate::site::Site;
 use crate::sys::bytes::{Bytes, Read};
@@ -15,6 +16,8 @@ struct Loan {
     site: &'static Site,
     pe: Pe,
     is_source: bool,
+    /// The barriers that this PE had entered before it, if its context is shared.
+    barriers: Option<u64>,
 }
 
 impl Loan {
@@ -24,8 +27,9 @@ impl Loan {
             .map(|offset| (self.buffer.start().addr() + offset) >> 12)
     }
 
-    /// `free` may have given the buffer back to the system, unless it is on the `mapped` pages.
-    fn verify(&self, mapped: &mut [usize; 2]) -> Result<(), String> {
+    /// `free` may have given the buffer back to the system, unless it is on the `mapped` pages. This
+    /// PE has entered `barriers` by now.
+    fn verify(&self, mapped: &mut [usize; 2], barriers: u64) -> Result<(), String> {
         let is_gone =
             std::mem::replace(mapped, self.pages()) != self.pages() && !is_mapped(self.buffer);
         if !is_gone && self.buffer.digest() == self.digest {
@@ -36,47 +40,58 @@ impl Loan {
             false => ("destination", "a quiet"),
         };
         let (site, what) = (self.site, if is_gone { "freed" } else { "changed" });
+        let has_met_barrier = self.barriers.is_some_and(|before| before < barriers);
+        let note = if has_met_barrier { format!("{BARRIER_NOTE} ") } else { String::new() };
         Err(format!(
             "race: the {role} buffer of {site} was {what} while that call owned it\n  \
-             Cure: call {cure} before the buffer is used again."
+             {note}Cure: call {cure} on its context before the buffer is used again."
         ))
     }
 }
 
-fn verify_all(loans: impl IntoIterator<Item = Loan>) -> Result<(), String> {
+fn verify_all(loans: impl IntoIterator<Item = Loan>, barriers: u64) -> Result<(), String> {
     let mut mapped = [usize::MAX; 2];
-    loans.into_iter().try_for_each(|loan| loan.verify(&mut mapped))
+    loans.into_iter().try_for_each(|loan| loan.verify(&mut mapped, barriers))
 }
 
-/// The loans of each stream, by its number.
+/// The loans of one PE.
 #[derive(Default)]
-pub struct Loans(BTreeMap<u64, VecDeque<Loan>>);
+pub struct Loans {
+    /// Those of each stream, by its number.
+    by_stream: BTreeMap<u64, VecDeque<Loan>>,
+    barriers: u64,
+}
 
 impl Loans {
+    pub fn note_barrier(&mut self) {
+        self.barriers += 1;
+    }
+
     /// Notes that the current call owns `buffer`, as it is now, for an operation on `pe`.
     pub fn lend(
         &mut self,
-        stream: u64,
+        (stream, is_shared): (u64, bool),
         pe: Pe,
         buffer: Bytes<'static, Read>,
         is_source: bool,
     ) -> Result<(), String> {
-        let (loans, site) = (self.0.entry(stream).or_default(), Site::current_or_unknown());
-        loans.push_back(Loan { buffer, digest: buffer.digest(), site, pe, is_source });
+        let (loans, site) = (self.by_stream.entry(stream).or_default(), Site::current_or_unknown());
+        let barriers = is_shared.then_some(self.barriers);
+        loans.push_back(Loan { buffer, digest: buffer.digest(), site, pe, is_source, barriers });
         let early = if loans.len() > MOST { MOST / 8 } else { 0 };
-        verify_all(loans.drain(..early))
+        verify_all(loans.drain(..early), self.barriers)
     }
 
     /// Ends the loans that are `chosen`, by their PE and whether they are sources.
     pub fn end(&mut self, stream: u64, chosen: impl Fn(Pe, bool) -> bool) -> Result<(), String> {
-        let Some(loans) = self.0.remove(&stream) else { return Ok(()) };
+        let Some(loans) = self.by_stream.remove(&stream) else { return Ok(()) };
         let (ended, kept): (VecDeque<_>, _) =
             loans.into_iter().partition(|loan| chosen(loan.pe, loan.is_source));
-        self.0.extend((!kept.is_empty()).then_some((stream, kept)));
-        verify_all(ended)
+        self.by_stream.extend((!kept.is_empty()).then_some((stream, kept)));
+        verify_all(ended, self.barriers)
     }
 
     pub fn end_all(&mut self) -> Result<(), String> {
-        verify_all(std::mem::take(&mut self.0).into_values().flatten())
+        verify_all(std::mem::take(&mut self.by_stream).into_values().flatten(), self.barriers)
     }
 }

@@ -135,6 +135,12 @@ impl Checker {
         self.must(outcome);
     }
 
+    /// Notes a barrier, so that a report can say when the program has relied on it for a shared context.
+    pub fn note_barrier(&self) {
+        self.with_races(Races::note_barrier);
+        lock(&self.state).loans.note_barrier();
+    }
+
     /// Notes that this PE may go on to store through `shmem_ptr`.
     pub fn may_store(&self) {
         self.with_races(Races::offer_to_waits);
@@ -142,7 +148,7 @@ impl Checker {
 
     /// Notes that it has its first pointer into the memory of `pe`.
     pub fn expose(&self, pe: Pe) {
-        self.with_races(|races| races.complete_fenced(pe));
+        self.with_races(|races| races.expose(pe));
         self.may_store();
     }
 

@@ -17,26 +17,28 @@ pub struct Account {
     context: usize,
     /// Whether its operations are complete when they return.
     is_prompt: bool,
+    /// Whether barriers complete it, although the standard does not promise that.
+    is_shared: bool,
 }
 
 impl Account {
     /// That of a PE's accesses to its own memory, which are loads and stores.
-    pub const OWN: Self = Self { number: u64::MAX, context: 0, is_prompt: true };
+    pub const OWN: Self = Self { number: u64::MAX, context: 0, is_prompt: true, is_shared: false };
 }
 
 impl Checker {
     /// The first account is the default context's.
-    pub fn open(&self) -> Account {
+    pub fn open(&self, is_shared: bool) -> Account {
         let state = &mut *lock(&self.state);
         state.streams += 1;
-        let context = state.races.as_mut().map_or(0, |races| races.open());
-        Account { number: state.streams, context, is_prompt: false }
+        let context = state.races.as_mut().map_or(0, |races| races.open(is_shared));
+        Account { number: state.streams, context, is_prompt: false, is_shared }
     }
 
     pub fn close(&self, account: Account) {
         if !account.is_prompt {
             self.quiet(account, &|_| true);
-            self.with_races(|races| races.close(account.context));
+            self.with_races(|races| races.close(account.context, account.is_shared));
         }
     }
 
@@ -76,7 +78,8 @@ impl Checker {
             Action::Get(dest) => self.uses("dest", dest.readable(), true),
             _ => {}
         }
-        self.touch(Touch { pe, offset, len, kind, context: account.context, site: 0 }, signal);
+        let (context, is_store) = (account.context, account.is_prompt && kind & WRITES != 0);
+        self.touch(Touch { pe, offset, len, kind, context, is_store, site: 0 }, signal);
     }
 
     /// Notes what an operation has read.
@@ -90,7 +93,12 @@ impl Checker {
     /// Checks an access by the current call to a local buffer, which may be symmetric.
     #[inline]
     pub fn uses(&self, argument: &'static str, buffer: Bytes<Read>, writes: bool) {
-        self.touch_local(argument, buffer, if writes { PROMPT | WRITES } else { PROMPT }, 0);
+        self.touch_local(
+            argument,
+            buffer,
+            if writes { PROMPT | WRITES | FILLS } else { PROMPT },
+            0,
+        );
     }
 
     #[inline]
@@ -98,7 +106,7 @@ impl Checker {
         let (memory, address, len) = (self.memory.get(), buffer.start().addr(), buffer.len());
         if let Some((pe, offset)) = memory.locate(address, len) {
             memory.check_bounds(argument, offset, len);
-            self.touch(Touch { pe, offset, len, kind, context, site: 0 }, None);
+            self.touch(Touch { pe, offset, len, kind, context, is_store: false, site: 0 }, None);
         }
     }
 
@@ -109,7 +117,7 @@ impl Checker {
     pub unsafe fn lend(&self, account: Account, pe: Pe, buffer: Bytes<Read>, is_source: bool) {
         // SAFETY: the caller's promise.
         let outcome = lock(&self.state).loans.lend(
-            account.number,
+            (account.number, account.is_shared),
             pe,
             unsafe { buffer.unbound() },
             is_source,
@@ -117,11 +125,11 @@ impl Checker {
         self.must(outcome);
     }
 
-    /// It completes the writes to the PEs that are `chosen`.
-    pub fn fence(&self, account: Account, chosen: &dyn Fn(Pe) -> bool) {
+    /// Notes a fence. A store that the checker cannot see may follow it on each PE that `takes_stores`.
+    pub fn fence(&self, account: Account, takes_stores: &dyn Fn(Pe) -> bool) {
         self.with_races(|races| {
-            races.quiet(account.context, chosen);
             races.fence(account.context);
+            races.announce_stores(account.context, takes_stores);
         });
     }
 

@@ -30,6 +30,8 @@ pub struct Touch {
     /// Bits of [`Access::kind`].
     pub kind: u8,
     pub context: usize,
+    /// Whether the CPU writes this PE's own memory, which a fence of any context orders.
+    pub is_store: bool,
     pub site: u16,
 }
 
@@ -40,14 +42,26 @@ pub struct Race {
     pub later: Access,
     /// Whether the later one's PE knew that the earlier one had been issued.
     pub was_told: bool,
+    /// Whether it was told by a write that a fence would have kept behind the earlier access.
+    pub lacks_only_fence: bool,
+    /// Whether the earlier one is on a shared context, and its PE entered a barrier between the two.
+    pub spans_barrier: bool,
 }
 
-#[derive(Clone, Default)]
+#[derive(Clone, Copy, Default)]
 struct Context {
     users: usize,
+    /// How many of those are shared contexts.
+    shared_users: usize,
     epoch: u64,
     /// A bit for each PE on which it has operations that it has not completed.
     dirty: [u64; MAX_PES / 64],
+}
+
+impl Context {
+    fn is_dirty(&self, pe: usize) -> bool {
+        self.dirty[pe / 64] >> (pe % 64) & 1 != 0
+    }
 }
 
 pub struct Races {
@@ -89,20 +103,24 @@ impl Races {
     }
 
     /// A number for a new context.
-    pub fn open(&mut self) -> usize {
+    pub fn open(&mut self, is_shared: bool) -> usize {
         let least = (0..CONTEXTS).min_by_key(|&context| self.contexts[context].users);
-        least.inspect(|&context| self.contexts[context].users += 1).expect("there are some")
+        let context = least.expect("there are some");
+        self.contexts[context].users += 1;
+        self.contexts[context].shared_users += usize::from(is_shared);
+        context
     }
 
-    pub fn close(&mut self, context: usize) {
+    pub fn close(&mut self, context: usize, is_shared: bool) {
         self.contexts[context].users -= 1;
+        self.contexts[context].shared_users -= usize::from(is_shared);
     }
 
     /// Records an operation, and its signal if it has one. It comes before the operation itself, so that
     /// whoever sees the data finds the record.
     #[inline]
     pub fn touch(&mut self, touch: Touch, signal: Option<Offset>) -> Option<Race> {
-        let Touch { pe, offset: Offset(start), len, kind, context, site } = touch;
+        let Touch { pe, offset: Offset(start), len, kind, context, is_store, site } = touch;
         let (pes, (word, among_all)) =
             (self.clock.len(), self.atomic_word(pe, signal.map_or(start, |word| word.0)));
         if kind & PROMPT == 0 {
@@ -123,12 +141,18 @@ impl Races {
             context: context as u8,
             kind,
         };
-        let race = self.on(pe, |history, clock| {
+        let is_fenced = |earlier: &Access| {
+            let its_context = usize::from(earlier.context);
+            (is_store || its_context == context) && earlier.epoch < self.contexts[its_context].epoch
+        };
+        let clock = &self.clock;
+        let race = self.histories.with(pe.0, |contents| {
+            let mut history = History::new(contents, pes);
             if let Some(Offset(start)) = signal {
                 let mut change = Access { start, end: start + 8, kind: kind | ATOMIC, ..access };
                 history.announce(word, &mut change, clock);
                 (access.word, access.version) = (change.word, change.version);
-                if let Some(earlier) = history.record(&change, clock) {
+                if let Some(earlier) = history.record(&change, clock, is_fenced) {
                     return Some((earlier, change));
                 }
             } else if access.is(WRITES) {
@@ -138,19 +162,44 @@ impl Races {
                     clock,
                 );
             }
-            (len > 0).then(|| history.record(&access, clock))?.map(|earlier| (earlier, access))
+            (len > 0)
+                .then(|| history.record(&access, clock, is_fenced))?
+                .map(|earlier| (earlier, access))
         });
         if kind & WRITES != 0 {
             self.flood.announced((signal.is_some() || access.is(ATOMIC)).then_some(among_all));
             self.clock[self.me] += u64::from(!self.flood.is_on());
         }
-        let (earlier, later) = race?;
-        Some(Race {
+        race.map(|(earlier, later)| self.diagnose(pe, earlier, later))
+    }
+
+    #[cold]
+    fn diagnose(&mut self, pe: Pe, earlier: Access, later: Access) -> Race {
+        let origin = Pe(earlier.origin.into());
+        let spans_barrier = self.on(origin, |history, clock| {
+            history.barriers[usize::from(earlier.context)].prove(earlier.time, clock)
+        });
+        Race {
             pe,
             earlier,
             later,
-            was_told: self.clock[usize::from(earlier.origin)] >= earlier.time,
-        })
+            was_told: self.clock[origin.0] >= earlier.time,
+            lacks_only_fence: self
+                .on(pe, |history, clock| history.lacks_only_fence(&earlier, clock)),
+            spans_barrier: spans_barrier && !earlier.is(PROMPT),
+        }
+    }
+
+    /// Notes that this PE enters a barrier, which leaves its shared contexts as they are.
+    pub fn note_barrier(&mut self) {
+        for context in 0..CONTEXTS {
+            let (me, Context { shared_users, dirty, .. }) = (self.me, self.contexts[context]);
+            if shared_users > 0 && dirty != [0; _] {
+                self.on(Pe(me), |history, clock| {
+                    history.barriers[context].learn(clock[me] + 1, me, clock)
+                });
+            }
+        }
     }
 
     /// Learns what a word can tell, after an atomic has read it.
@@ -181,13 +230,12 @@ impl Races {
     /// Notes that a context's operations on the chosen PEs are complete.
     pub fn quiet(&mut self, context: usize, chosen: &dyn Fn(Pe) -> bool) {
         self.flood.end();
-        let Context { epoch, dirty, .. } = self.contexts[context];
+        let (me, before @ Context { epoch, dirty, .. }) = (self.me, self.contexts[context]);
         if dirty == [0; _] {
             return;
         }
-        let (me, is_dirty) = (self.me, |pe: &usize| dirty[pe / 64] >> (pe % 64) & 1 != 0);
         let mut pes =
-            (0..self.clock.len()).filter(is_dirty).filter(|&pe| chosen(Pe(pe))).peekable();
+            (0..self.clock.len()).filter(|&pe| before.is_dirty(pe) && chosen(Pe(pe))).peekable();
         if pes.peek().is_some() {
             self.fence(context);
         }
@@ -197,12 +245,21 @@ impl Races {
         }
     }
 
-    /// Takes every context's operations on `pe` from before its last fence as complete.
-    pub fn complete_fenced(&mut self, pe: Pe) {
-        for context in 0..CONTEXTS {
-            let (me, epoch) = (self.me, self.contexts[context].epoch);
-            self.on(pe, |history, clock| history.complete(me, context, epoch, clock));
+    /// Notes that plain stores to the `chosen` PEs may follow a context's last fence. A later wait on the
+    /// memory of such a PE may have seen one, and so learns that the fenced writes have arrived there.
+    pub fn announce_stores(&mut self, context: usize, chosen: &dyn Fn(Pe) -> bool) {
+        let state = self.contexts[context];
+        let (origin, context, epoch) = (self.me as u16, context as u8, state.epoch);
+        let store = Access { origin, context, epoch, ..bytemuck::Zeroable::zeroed() };
+        for pe in (0..self.clock.len()).filter(|&pe| state.is_dirty(pe) && chosen(Pe(pe))) {
+            self.on(Pe(pe), |history, clock| history.announce_store(store, clock));
         }
+    }
+
+    /// The same for every context, once the program has its first pointer into the memory of `pe`.
+    pub fn expose(&mut self, pe: Pe) {
+        let me = Pe(self.me);
+        (0..CONTEXTS).for_each(|context| self.announce_stores(context, &|to| to == pe || to == me));
     }
 
     pub fn quiet_all(&mut self) {

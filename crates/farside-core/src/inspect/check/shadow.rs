@@ -10,7 +10,7 @@ pub const WRITES: u8 = 1;
 pub const ATOMIC: u8 = 2;
 /// It was complete when its call returned.
 pub const PROMPT: u8 = 4;
-/// It fills the destination of a get or a fetch, which no fence orders.
+/// It fills the destination of a get, a fetch or a collective call, which no fence orders.
 pub const FILLS: u8 = 8;
 
 /// One access by the library.
@@ -39,6 +39,12 @@ impl Access {
         self.kind & kind != 0
     }
 
+    /// Whether a fence orders it with others of this kind: it is a put, an atomic or a signal.
+    #[inline]
+    pub fn obeys_fences(&self) -> bool {
+        self.is(WRITES | ATOMIC) && !self.is(FILLS)
+    }
+
     #[inline]
     fn overlaps(&self, start: u64, end: u64) -> bool {
         self.start < end && start < self.end
@@ -49,7 +55,7 @@ impl Access {
     fn replaces(&self, earlier: &Self) -> bool {
         let is_like = self.kind == earlier.kind && self.origin == earlier.origin;
         (self.start <= earlier.start && earlier.end <= self.end)
-            && (is_like || self.kind & !PROMPT == WRITES)
+            && (is_like || self.kind & (WRITES | ATOMIC) == WRITES)
     }
 }
 
@@ -116,6 +122,11 @@ impl Shadow {
             }
         }
         None
+    }
+
+    /// Every access that it remembers.
+    pub fn all(&self) -> impl Iterator<Item = &Access> {
+        self.cells.as_flattened().iter().filter(|access| access.end != 0)
     }
 
     #[inline]

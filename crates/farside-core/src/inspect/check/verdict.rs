@@ -1,8 +1,12 @@
 //! Putting a race into words, with its cure.
 
 use super::races::Race;
-use super::shadow::{ATOMIC, Access, FILLS, PROMPT, WRITES};
+use super::shadow::{ATOMIC, Access, PROMPT, WRITES};
 use crate::pe::Pe;
+
+/// Why a program that relies on a barrier for a shared context works, and is still reported.
+pub const BARRIER_NOTE: &str = "Farside's barrier completes shared contexts, but the standard \
+                                promises that only for the default context.";
 
 impl Race {
     /// `object` names the bytes, and `site_of` an access's routine and line.
@@ -23,7 +27,7 @@ impl Race {
 
     /// It speaks the language of the `site` of the earlier access.
     fn cure(&self, site: &str) -> String {
-        let Self { pe, earlier, later, was_told } = self;
+        let Self { pe, earlier, later, was_told, lacks_only_fence, spans_barrier } = self;
         let [first, second] = [earlier, later].map(|access| Pe(access.origin.into()));
         let [fence, quiet] =
             ["fence", "quiet"].map(|name| match (site.starts_with("shmem"), earlier.context) {
@@ -35,14 +39,15 @@ impl Race {
                 (false, 0) => format!("Job::{name}"),
                 (false, _) => format!("Context::{name} on that context"),
             });
-        let is_ordered = |access: &Access| access.is(WRITES | ATOMIC) && !access.is(FILLS);
-        if first == second && earlier.context != later.context {
+        if *spans_barrier {
+            format!("{BARRIER_NOTE} Cure: {first} calls {quiet} before the barrier.")
+        } else if first == second && earlier.context != later.context {
             format!("Contexts are independent. Cure: call {quiet} after the first.")
-        } else if first == second && is_ordered(earlier) && is_ordered(later) {
+        } else if first == second && earlier.obeys_fences() && later.obeys_fences() {
             format!("They may arrive in either order. Cure: call {fence} between them.")
         } else if first == second {
             format!(
-                "The first may not be complete, and a fence does not order gets. Cure: call {quiet} between them."
+                "The first may not be complete, and a fence orders only puts and atomics. Cure: call {quiet} between them."
             )
         } else if !was_told && earlier.is(PROMPT) {
             format!(
@@ -53,7 +58,7 @@ impl Race {
                 "Nothing orders them. Cure: a barrier, a lock, or a signal from {first} that \
                  {second} waits for, before which {first} calls {quiet}."
             )
-        } else if second == *pe && is_ordered(earlier) {
+        } else if second == *pe && *lacks_only_fence {
             format!(
                 "{second} has heard from {first} since, but that may overtake the write. Cure: {first} calls \
                  {fence} before it signals {second}, or {quiet} before a sync."
@@ -61,7 +66,7 @@ impl Race {
         } else {
             format!(
                 "{second} has heard from {first} since, but the first access may not be complete. Cure: {first} \
-                 calls {quiet} before it tells {second}; a fence orders only writes to one PE."
+                 calls {quiet} before it tells {second}; a fence orders only the writes of one context to one PE."
             )
         }
     }

@@ -50,13 +50,15 @@ impl Reorder {
         self.seed.load(Relaxed) ^ number.wrapping_mul(0xd134_2543_de82_ef95)
     }
 
-    /// A stream that hands its operations to `below`, late and out of order.
-    pub fn over(self: &Arc<Self>, below: Stream) -> Stream {
+    /// A stream that hands its operations to `below`, late and out of order. It `is_shared` if it
+    /// belongs to a context that a barrier would complete without reordering.
+    pub fn over(self: &Arc<Self>, below: Stream, is_shared: bool) -> Stream {
         let (reorder, number) = (self.clone(), self.streams.fetch_add(1, Relaxed));
         let stream = |me: &Weak<_>| Reordered {
             me: me.clone(),
             reorder,
             number,
+            is_shared,
             below,
             state: Mutex::default(),
         };
@@ -65,9 +67,17 @@ impl Reorder {
 
     /// Completes the operations that any stream is holding.
     pub fn quiet(&self) {
-        let streams: Vec<_> =
-            lock(&self.listed).values().map(|(_, stream)| stream.clone()).collect();
-        streams.iter().for_each(|stream| stream.quiet_on(&|_| true));
+        self.listed_streams().iter().for_each(|stream| stream.quiet_on(&|_| true));
+    }
+
+    /// Whether the stream of some shared context is holding an operation.
+    pub fn holds_shared(&self) -> bool {
+        let holds = |stream: &Reordered| lock(&stream.state).0.as_ref().and_then(Backlog::next_due);
+        self.listed_streams().iter().any(|stream| stream.is_shared && holds(stream).is_some())
+    }
+
+    fn listed_streams(&self) -> Vec<Arc<Reordered>> {
+        lock(&self.listed).values().map(|(_, stream)| stream.clone()).collect()
     }
 
     fn keep_time(&self) {
@@ -95,6 +105,7 @@ struct Reordered {
     me: Weak<Self>,
     reorder: Arc<Reorder>,
     number: u64,
+    is_shared: bool,
     below: Stream,
     /// The backlog, from the first use on, and the time that the timer's list has for it.
     state: Mutex<(Option<Backlog>, Option<Instant>)>,

@@ -1,0 +1,136 @@
+//! The contexts that a barrier completes besides the default one: all that are not private.
+//!
+//! The standard promises this for the default context alone, but many programs rely on it.
+//!
+//! Invariant: a shared context's stream is listed from the end of an operation until a barrier has
+//! completed that operation. So a barrier spends nothing on a stream that has been idle since the last one.
+
+use super::batch::Ring;
+use crate::memory::Offset;
+use crate::pe::Pe;
+use crate::sys::lock;
+use crate::transport::stream::{Action, Blocks, Carrier, Returns, Stream};
+use std::sync::atomic::{AtomicBool, Ordering::*};
+use std::sync::{Arc, Mutex};
+
+/// The shared contexts of one PE that may have outstanding operations.
+#[derive(Default)]
+pub struct SharedContexts {
+    is_any_listed: AtomicBool,
+    /// A barrier holds the lock until all are complete, so another thread's barrier cannot pass it.
+    lists: Mutex<Lists>,
+}
+
+#[derive(Default)]
+struct Lists {
+    streams: Vec<Arc<Entry>>,
+    /// A batch is listed for as long as it exists. Finding it empty takes two loads.
+    batches: Vec<Arc<Ring>>,
+}
+
+struct Entry {
+    stream: Stream,
+    is_listed: AtomicBool,
+}
+
+impl SharedContexts {
+    /// Wraps the network stream of a shared context, so that [`Self::complete`] covers its operations.
+    pub fn track(self: &Arc<Self>, stream: Stream) -> Stream {
+        let entry = Arc::new(Entry { stream, is_listed: false.into() });
+        Stream(Arc::new(Tracked { contexts: self.clone(), entry }))
+    }
+
+    pub(super) fn add_batch(&self, ring: &Arc<Ring>) {
+        self.edit(|lists| lists.batches.push(ring.clone()));
+    }
+
+    pub(super) fn remove_batch(&self, ring: &Arc<Ring>) {
+        self.edit(|lists| lists.batches.retain(|other| !Arc::ptr_eq(other, ring)));
+    }
+
+    /// Completes the earlier operations of every shared context. The caller then fences its own stores.
+    #[inline(always)]
+    pub fn complete(&self) {
+        // Pairs with the store in `edit`, which may follow another thread's completion.
+        if self.is_any_listed.load(Acquire) {
+            self.complete_listed();
+        }
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn complete_listed(&self) {
+        self.edit(|lists| {
+            lists.batches.iter().for_each(|ring| ring.drain());
+            for entry in lists.streams.drain(..) {
+                // The network's lock orders this store before the end of any operation that the quiet misses.
+                entry.is_listed.store(false, Relaxed);
+                entry.stream.quiet();
+            }
+        });
+    }
+
+    fn edit(&self, change: impl FnOnce(&mut Lists)) {
+        let mut lists = lock(&self.lists);
+        change(&mut lists);
+        self.is_any_listed.store(!lists.streams.is_empty() || !lists.batches.is_empty(), Release);
+    }
+}
+
+/// A stream that lists itself when it is used.
+struct Tracked {
+    contexts: Arc<SharedContexts>,
+    entry: Arc<Entry>,
+}
+
+impl Tracked {
+    #[cold]
+    fn list(&self) {
+        self.contexts.edit(|lists| {
+            if !self.entry.is_listed.load(Relaxed) {
+                lists.streams.push(self.entry.clone());
+                // A thread that finds the entry listed may go straight to a barrier.
+                self.contexts.is_any_listed.store(true, Relaxed);
+                self.entry.is_listed.store(true, Release);
+            }
+        });
+    }
+}
+
+impl Carrier for Tracked {
+    unsafe fn carry(&self, pe: Pe, offset: Offset, action: Action, returns: Returns) {
+        // SAFETY: the caller's promise.
+        unsafe { self.entry.stream.carry(pe, offset, action, returns) };
+        // Pairs with the store in `list`.
+        if !self.entry.is_listed.load(Acquire) {
+            self.list();
+        }
+    }
+
+    /// The gets are complete when it returns, so a barrier has nothing to wait for.
+    fn get_blocks(&self, pe: Pe, blocks: &mut Blocks) {
+        self.entry.stream.get_blocks(pe, blocks);
+    }
+
+    fn fence(&self) {
+        self.entry.stream.fence();
+    }
+
+    fn flush(&self) {
+        self.entry.stream.flush();
+    }
+
+    fn free_sources(&self) {
+        self.entry.stream.free_sources();
+    }
+
+    fn quiet_on(&self, chosen: &dyn Fn(Pe) -> bool) {
+        self.entry.stream.quiet_on(chosen);
+    }
+}
+
+impl Drop for Tracked {
+    fn drop(&mut self) {
+        self.contexts.edit(|lists| lists.streams.retain(|other| !Arc::ptr_eq(other, &self.entry)));
+    }
+}
