@@ -118,6 +118,10 @@ pub enum Error {
     Gpu(String),
     #[error("{1}")]
     Window(Fault, String),
+    #[error("{argument} is null, but the call needs {bytes} bytes there")]
+    NullBuffer { argument: &'static str, bytes: usize },
+    #[error("dest overlaps source {0}; give the call separate arrays")]
+    Overlap(&'static str),
 }
 
 /// What is wrong with a call on a window.

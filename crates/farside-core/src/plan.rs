@@ -10,7 +10,7 @@ use crate::memory::region::Span;
 use crate::pe::Pe;
 use crate::site::Site;
 
-use crate::sys::bytes::{Access, Bytes, Read, Write};
+use crate::sys::bytes::{Access, Bytes, Read, Scratch, Write};
 use crate::sys::reduce::Fold;
 use crate::sys::strided::Blocks;
 use crate::sys::waiter::Wait;
@@ -175,7 +175,9 @@ impl Runner {
                 );
             }
             Step::Fold { dest, source, operator } => {
-                Fold::fold(&**operator, *dest, dest.readable(), *source);
+                let mut copy = dest.overlaps_shifted(*source).then(|| Scratch::copy_of(*source));
+                let source = copy.as_mut().map_or(*source, |copy| copy.bytes().readable());
+                Fold::fold(&**operator, *dest, dest.readable(), source);
             }
             Step::Fence => route.fence(),
             Step::Quiet => route.quiet(),

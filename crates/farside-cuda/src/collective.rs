@@ -41,6 +41,22 @@ impl Collective<'_> {
         }
     }
 
+    /// The bytes of each part that pass through the stage at once.
+    fn piece(self, size: usize) -> usize {
+        STAGE / self.parts(size)[0] / 16 * 16
+    }
+
+    /// Whether a piece that comes back from the stage would land on a later piece of `source`. That happens
+    /// if there are several pieces, and some part of `dest` starts inside a part of `source`.
+    fn overwrites_unsent(self, [dest, source]: [usize; 2], len: usize, size: usize) -> bool {
+        let [outputs, inputs] = self.parts(size);
+        let starts_inside = |output: usize| {
+            let offset = (dest + output * len).wrapping_sub(source);
+            offset < inputs * len && !offset.is_multiple_of(len)
+        };
+        len > self.piece(size) && (0..outputs).any(starts_inside)
+    }
+
     /// The call on parts of `len` bytes.
     fn order(
         self,
@@ -109,6 +125,9 @@ impl Stream<'_> {
                 );
                 self.join(team, [].into_iter(), order)
             }
+            _ if call.overwrites_unsent([dest, source], len, size) => Err(Error::Overlap(
+                "in device memory, where a part that passes through the stage in pieces would overwrite itself",
+            )),
             // SAFETY: the caller's promise.
             (to, from) => unsafe { self.staged(team, call, [to, from], len, is_strict) },
         }
@@ -125,7 +144,7 @@ impl Stream<'_> {
     ) -> Result<()> {
         let ([outputs, inputs], (turn, tickets)) =
             (call.parts(team.shape().size()), &self.card.stage_turn);
-        let (step, stage) = (STAGE / outputs / 16 * 16, self.gpu.stage);
+        let (step, stage) = (call.piece(team.shape().size()), self.gpu.stage);
         let at = |offset| Place::Host {
             address: stage.local().start().expose_provenance() + offset,
             is_pinned: true,

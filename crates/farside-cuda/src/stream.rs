@@ -66,7 +66,8 @@ impl Stream<'_> {
             () if heap.contains(&address) || places.arena.contains(&address) || len == 0 => {
                 places.symmetric::<Read>(argument, address, len, places.engine.me())
             }
-            () if address == 0 || len > isize::MAX as usize => {
+            () if address == 0 => Err(Error::NullBuffer { argument, bytes: len }),
+            () if len > isize::MAX as usize => {
                 Err(Error::NoBuffer { argument, address, bytes: len })
             }
             () if self.current.is_device_memory(address)? => Ok(Place::Device(address)),

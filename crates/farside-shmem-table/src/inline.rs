@@ -58,7 +58,12 @@ fn form(routine: &Routine) -> Option<String> {
     };
     let (bytes, mut condition) = match body {
         "rma::put" | "rma::get" => {
-            (format!("nelems * {size}"), format!("FARSIDE_IS_SHORT(nelems, {size}) && "))
+            // The library explains a null buffer. The compiler drops the test for the address of a variable.
+            let local = if is_read { "dest" } else { "source" };
+            (
+                format!("nelems * {size}"),
+                format!("FARSIDE_IS_SHORT(nelems, {size}) && FARSIDE_LIKELY({local}) && "),
+            )
         }
         _ => ("0".into(), format!("FARSIDE_IS_ALIGNED({address}) && ")),
     };

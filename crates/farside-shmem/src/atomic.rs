@@ -25,6 +25,7 @@ macro_rules! fetching {
 
         #[inline(always)]
         pub unsafe fn $nbi<T: $bound>(call: Call, old: *mut T, address: $pointer, $($value: T,)* pe: i32) {
+            call.require("fetch", old, 1);
             // SAFETY: the C contract.
             let fetch = unsafe { Later::new(Fetch::<$kind<T>>($operation, Bytes::new(old.cast(), size_of::<T>()))) };
             call.perform(fetch, address, pe);

@@ -6,11 +6,11 @@ use crate::inspect::{self, Guard};
 use crate::state::{self, CONTEXTS, MAP, TEAMS};
 use farside_core::context::Context;
 use farside_core::engine::Engine;
-use farside_core::error::Result;
+use farside_core::error::{Error, Result};
 use farside_core::memory::map::Column;
 
 use farside_core::process;
-use farside_core::sys::bytes::Bytes;
+use farside_core::sys::bytes::{Access, Bytes};
 use farside_core::team::Team;
 use farside_core::team::rounds::Member;
 use farside_core::transport::route::{Route, Routed};
@@ -80,6 +80,45 @@ impl Call {
         });
     }
 
+    /// Ends the job if `pointer`, which the standard calls `argument`, is null and must hold `count` values.
+    #[inline(always)]
+    pub fn require<T>(self, argument: &'static str, pointer: *const T, count: usize) {
+        if pointer.is_null() {
+            std::hint::cold_path();
+            if count > 0 {
+                self.null_buffer(argument, bytes_of::<T>(count));
+            }
+        }
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn null_buffer(self, argument: &'static str, bytes: usize) -> ! {
+        self.fail(Error::NullBuffer { argument, bytes })
+    }
+
+    /// The local side of a transfer of `count` values: the `source` of a put, or the `dest` of a get.
+    ///
+    /// # Safety
+    /// The C contract, for `'a`.
+    #[inline(always)]
+    pub unsafe fn local<'a, A: Access, T>(self, pointer: *const T, count: usize) -> Bytes<'a, A> {
+        self.require(if A::WRITES { "dest" } else { "source" }, pointer, count);
+        // SAFETY: the caller's promise.
+        unsafe { Bytes::new(pointer.cast(), bytes_of::<T>(count)) }
+    }
+
+    /// Stores a result at `out`, which the standard calls `argument`.
+    ///
+    /// # Safety
+    /// The C contract.
+    #[inline]
+    pub unsafe fn give<T>(self, argument: &'static str, out: *mut T, value: T) {
+        self.require(argument, out, 1);
+        // SAFETY: the caller's promise.
+        unsafe { out.write(value) }
+    }
+
     /// Says why the routine returns a failure: once for each routine, unless debugging is on.
     #[cold]
     pub fn explain(self, problem: impl Display) {
@@ -103,7 +142,7 @@ impl Call {
     #[inline(never)]
     pub fn not_initialized(self) -> ! {
         match process::engine() {
-            _ if process::is_forked() => self.fail(farside_core::error::Error::Forked),
+            _ if process::is_forked() => self.fail(Error::Forked),
             Some(_) => self.fail("called after shmem_finalize"),
             None => self.fail("called before shmem_init"),
         }

@@ -39,6 +39,7 @@ pub fn quiet(call: Call) {
 /// A CPU cannot complete its writes to some PEs alone, so on the node this completes them all.
 pub unsafe fn pe_quiet(call: Call, ranks: *const i32, count: usize) {
     if let Some(context) = call.context_or_invalid().filter(|_| count > 0) {
+        call.require("target_pes", ranks, count);
         // SAFETY: the C contract.
         let pes = unsafe { std::slice::from_raw_parts(ranks, count) }
             .iter()

@@ -69,11 +69,9 @@ pub fn ptr(call: Call, address: *const u8, pe: i32) -> *mut u8 {
 /// Writes what `make` gives to `out`, which is null or has room for it.
 unsafe fn give<T>(call: Call, out: *mut T, make: impl FnOnce(&Gpu) -> Result<T>) -> i32 {
     let gpu = gpu(call).and_then(|gpu| {
-        (!out.is_null()).then_some(gpu).ok_or(Error::NoBuffer {
-            argument: "the result",
-            address: 0,
-            bytes: size_of::<T>(),
-        })
+        (!out.is_null())
+            .then_some(gpu)
+            .ok_or(Error::NullBuffer { argument: "the result", bytes: size_of::<T>() })
     });
     // SAFETY: the C contract.
     status(call, gpu.and_then(|gpu| make(&gpu)).map(|value| unsafe { out.write(value) }))

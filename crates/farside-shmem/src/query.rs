@@ -51,26 +51,27 @@ pub fn team_ptr(call: Call, team: TeamHandle, address: *const u8, rank: i32) -> 
     call.team_or_invalid(team).and_then(|team| twin(team.shape())).unwrap_or_default()
 }
 
-pub unsafe fn initialized(_: Call, initialized: *mut i32) {
+pub unsafe fn initialized(call: Call, initialized: *mut i32) {
     // SAFETY: the C contract.
-    unsafe { initialized.write(state::engine().is_some().into()) }
+    unsafe { call.give("initialized", initialized, state::engine().is_some().into()) }
 }
 
-pub unsafe fn thread_level(_: Call, provided: *mut i32) {
+pub unsafe fn thread_level(call: Call, provided: *mut i32) {
     // SAFETY: the C contract.
-    unsafe { provided.write(THREAD_LEVEL.load(Relaxed)) }
+    unsafe { call.give("provided", provided, THREAD_LEVEL.load(Relaxed)) }
 }
 
-pub unsafe fn version(_: Call, major: *mut i32, minor: *mut i32) {
+pub unsafe fn version(call: Call, major: *mut i32, minor: *mut i32) {
     // SAFETY: the C contract.
     unsafe {
-        major.write(MAJOR_VERSION);
-        minor.write(MINOR_VERSION);
+        call.give("major", major, MAJOR_VERSION);
+        call.give("minor", minor, MINOR_VERSION);
     }
 }
 
-pub unsafe fn name(_: Call, name: *mut c_char) {
+pub unsafe fn name(call: Call, name: *mut c_char) {
     const { assert!(VENDOR_STRING.count_bytes() < MAX_NAME_LEN as usize) };
+    call.require("name", name, MAX_NAME_LEN as usize);
     // SAFETY: the C contract gives room for `MAX_NAME_LEN` bytes.
     unsafe { name.copy_from(VENDOR_STRING.as_ptr(), VENDOR_STRING.count_bytes() + 1) }
 }

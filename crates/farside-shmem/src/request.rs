@@ -170,7 +170,7 @@ pub unsafe fn any<const WAITS: bool>(
 ) -> i32 {
     // SAFETY: the C contract.
     unsafe {
-        index.write(usize::MAX);
+        call.give("which", index, usize::MAX);
         finish_ended(call, list(call, requests, count), (index, 1), WAITS).0
     }
 }
@@ -182,6 +182,8 @@ pub unsafe fn some<const WAITS: bool>(
     indices: *mut usize,
     finished: *mut usize,
 ) -> i32 {
+    call.require("indices", indices, count);
+    call.require("ndone", finished, 1);
     // SAFETY: the C contract.
     unsafe {
         let (status, count) =

@@ -1,6 +1,6 @@
 //! Puts and gets.
 
-use crate::call::{Call, bytes_of};
+use crate::call::Call;
 use crate::constants::CTX_DEFAULT;
 use farside_core::sys::atomic::Scalar;
 use farside_core::sys::bytes::{Access, Bytes, Read, Write};
@@ -56,36 +56,26 @@ fn transfer<O: Routed<Output = ()>>(call: Call, operation: O, address: *const u8
 #[inline(always)]
 pub unsafe fn put<T>(call: Call, dest: *mut T, source: *const T, count: usize, pe: i32) {
     // SAFETY: the C contract.
-    transfer(
-        call,
-        Put(unsafe { Bytes::new(source.cast(), bytes_of::<T>(count)) }),
-        dest.cast(),
-        pe,
-    );
+    transfer(call, Put(unsafe { call.local(source, count) }), dest.cast(), pe);
 }
 
 #[inline(always)]
 pub unsafe fn get<T>(call: Call, dest: *mut T, source: *const T, count: usize, pe: i32) {
     // SAFETY: the C contract.
-    transfer(
-        call,
-        Get(unsafe { Bytes::new(dest.cast(), bytes_of::<T>(count)) }),
-        source.cast(),
-        pe,
-    );
+    transfer(call, Get(unsafe { call.local(dest, count) }), source.cast(), pe);
 }
 
 #[inline(always)]
 pub unsafe fn put_nbi<T>(call: Call, dest: *mut T, source: *const T, count: usize, pe: i32) {
     // SAFETY: the C contract.
-    let put = unsafe { Later::new(Put(Bytes::new(source.cast(), bytes_of::<T>(count)))) };
+    let put = unsafe { Later::new(Put(call.local(source, count))) };
     transfer(call, put, dest.cast(), pe);
 }
 
 #[inline(always)]
 pub unsafe fn get_nbi<T>(call: Call, dest: *mut T, source: *const T, count: usize, pe: i32) {
     // SAFETY: the C contract.
-    let get = unsafe { Later::new(Get(Bytes::new(dest.cast(), bytes_of::<T>(count)))) };
+    let get = unsafe { Later::new(Get(call.local(dest, count))) };
     transfer(call, get, source.cast(), pe);
 }
 
@@ -102,6 +92,7 @@ unsafe fn strided<A: Access>(
 {
     let here = call.must(Blocks::new(count, block, local_stride, element));
     let there = call.must(Blocks::new(count, block, remote_stride, element));
+    call.require(if A::WRITES { "dest" } else { "source" }, local, here.extent());
     // SAFETY: the C contract covers the blocks, and the kernel touches nothing between them.
     let local = unsafe { Bytes::<A>::new(local.wrapping_sub(here.lead()), here.extent()) };
     call.perform(Strided { local, here, there }, remote.wrapping_sub(there.lead()), pe);

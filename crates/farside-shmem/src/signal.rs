@@ -1,6 +1,6 @@
 //! Put-with-signal and the signal routines.
 
-use crate::call::{Call, bytes_of};
+use crate::call::Call;
 use crate::constants::{SIGNAL_ADD, SIGNAL_SET};
 use crate::watch;
 use farside_core::error::Error;
@@ -21,7 +21,7 @@ pub unsafe fn put<T, const IS_BLOCKING: bool>(
     pe: i32,
 ) {
     // SAFETY: the C contract.
-    let source = unsafe { Bytes::new(source.cast(), bytes_of::<T>(count)) };
+    let source = unsafe { call.local(source, count) };
     // A short message to the heap is bound by latency, so it gets the shortest path there is.
     if source.len() <= 16
         && let Ok(signal) = signal(operator, value)

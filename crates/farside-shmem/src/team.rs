@@ -61,6 +61,8 @@ struct Outlet {
     config: *const Config,
     mask: i64,
     handle: *mut TeamHandle,
+    /// What the standard calls `handle`.
+    argument: &'static str,
 }
 
 unsafe fn split<const N: usize>(
@@ -70,7 +72,9 @@ unsafe fn split<const N: usize>(
     make: impl FnOnce(&Team) -> Result<[Option<Team>; N]>,
 ) -> i32 {
     // SAFETY: the C contract.
-    outlets.iter().for_each(|outlet| unsafe { outlet.handle.write(TEAM_INVALID) });
+    outlets
+        .iter()
+        .for_each(|outlet| unsafe { call.give(outlet.argument, outlet.handle, TEAM_INVALID) });
     let Some(parent) = call.team_or_invalid(parent) else { return -1 };
     if !outlets.iter().all(|outlet| is_usable(call, outlet.config, outlet.mask)) {
         return -1;
@@ -85,7 +89,7 @@ unsafe fn split<const N: usize>(
         }
         Err(error) => call.fail(error),
     };
-    for (Outlet { config, mask, handle }, team) in outlets.into_iter().zip(teams) {
+    for (Outlet { config, mask, handle, .. }, team) in outlets.into_iter().zip(teams) {
         let Some(team) = team else { continue };
         // SAFETY: the C contract.
         unsafe {
@@ -111,7 +115,7 @@ pub unsafe fn split_strided(
         Ok([parent.split_strided(start as isize, stride as isize, size as isize)?])
     };
     // SAFETY: the C contract.
-    unsafe { split(call, parent, [Outlet { config, mask, handle }], make) }
+    unsafe { split(call, parent, [Outlet { config, mask, handle, argument: "new_team" }], make) }
 }
 
 pub unsafe fn split_2d(
@@ -125,8 +129,9 @@ pub unsafe fn split_2d(
     y_mask: i64,
     y_handle: *mut TeamHandle,
 ) -> i32 {
-    let row = Outlet { config: x_config, mask: x_mask, handle: x_handle };
-    let column = Outlet { config: y_config, mask: y_mask, handle: y_handle };
+    let row = Outlet { config: x_config, mask: x_mask, handle: x_handle, argument: "xaxis_team" };
+    let column =
+        Outlet { config: y_config, mask: y_mask, handle: y_handle, argument: "yaxis_team" };
     // SAFETY: the C contract.
     unsafe {
         split(call, parent, [row, column], |parent| Ok(parent.split_2d(width as isize)?.map(Some)))

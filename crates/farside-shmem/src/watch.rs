@@ -89,6 +89,9 @@ pub fn test<T: Integer>(call: Call, address: *mut T, cmp: i32, value: T) -> i32 
 
 /// What an array is compared with: one value, or an array of them.
 pub trait Values<T>: Copy {
+    /// Ends the job if an array of `len` values is null.
+    fn require(self, _: Call, _len: usize) {}
+
     /// # Safety
     /// An array holds this index.
     unsafe fn at(self, index: usize) -> T;
@@ -101,6 +104,10 @@ impl<T: Integer> Values<T> for T {
 }
 
 impl<T: Integer> Values<T> for *const T {
+    fn require(self, call: Call, len: usize) {
+        call.require("cmp_values", self, len);
+    }
+
     unsafe fn at(self, index: usize) -> T {
         // SAFETY: the caller's promise.
         unsafe { self.add(index).read() }
@@ -116,6 +123,7 @@ unsafe fn conditions<T: Integer>(
     values: impl Values<T>,
 ) -> Conditions<impl Fn(usize) -> Option<bool>> {
     let (words, comparison) = (words(call, "ivars", address, len), comparison(call, cmp));
+    values.require(call, len);
     let check = move |index| {
         let word = words.part(index * size_of::<T>(), size_of::<T>());
         // SAFETY: the C contract; `part` has checked that the index is below `len`.
@@ -157,6 +165,7 @@ macro_rules! on_array {
             cmp: i32,
             values: impl Values<T>,
         ) -> $result {
+            $($call.require("indices", $indices, len);)?
             // SAFETY: the C contract.
             unsafe {
                 let $set = conditions($call, address, len, status, cmp, values);

@@ -20,8 +20,8 @@ use crate::team::tag::{Kind, Tag};
 use crate::team::{Team, widen};
 use std::cell::RefCell;
 
-/// The words of `pSync` that an active set uses: the counters, and one to publish a count.
-pub const SYNC_WORDS: usize = COUNTERS + 1;
+/// The words of `pSync` that an active set uses: the counters, and two that each member publishes.
+pub const SYNC_WORDS: usize = COUNTERS + 2;
 
 /// PEs that have no team, and synchronise through an array that the program gives.
 pub struct ActiveSet<'a> {
@@ -60,12 +60,29 @@ impl<'a> ActiveSet<'a> {
         counters::barrier(self.shape, self.rank, self.waiter, |rank, k| self.word(rank, k))
     }
 
+    /// Runs `work` between two barriers, if every member makes this call. Any other member has been in the
+    /// first barrier alone, and the error then says `how` the arrays overlap.
+    pub(super) fn while_all_marked(&self, work: &dyn Fn(), how: &'static str) -> Result<()> {
+        /// No length or offset that a later call publishes has this value.
+        const MARK: u64 = 1 << 63;
+        let mark = |rank| self.word(rank, COUNTERS);
+        mark(self.rank).store(MARK, Relaxed);
+        self.barrier()?;
+        if (0..self.shape.size()).any(|rank| mark(rank).load(Relaxed) != MARK) {
+            return Err(Error::Overlap(how));
+        }
+        work();
+        self.barrier()?;
+        mark(self.rank).store(0, Relaxed);
+        Ok(())
+    }
+
     /// The least and the greatest of the members' words.
     fn extremes(&self, word: u64) -> Result<[u64; 2]> {
         let (group, tag, mut ends) = (Group::Set(self), Kind::Check.into(), [word; 2]);
         if !group.spans_nodes() {
-            return group.with_words(tag, word, |of| {
-                Ok((0..group.size()).map(|rank| [of(rank); 2]).fold(ends, widen))
+            return group.with_words(tag, [word, 0], |of| {
+                Ok((0..group.size()).map(|rank| [of(rank)[0]; 2]).fold(ends, widen))
             });
         }
         let (call, buffer) = (
@@ -199,25 +216,45 @@ impl<'a> Group<'a> {
         }
     }
 
-    /// Runs `work` between two barriers, with a way to read the `word` that each member brought.
+    /// A barrier inside [`Self::with_words`]. An active set's is not shown to the checker, whose comparison
+    /// would overwrite the words.
+    pub(super) fn sync_again(self, tag: Tag) -> Result<()> {
+        match self {
+            Self::Team(team) | Self::Strict(team) => team.sync(tag),
+            Self::Set(set) => set.barrier(),
+        }
+    }
+
+    /// Runs `work` between two barriers, with a way to read the `words` that each member brought.
     pub(super) fn with_words<T>(
         self,
         tag: Tag,
-        word: u64,
-        work: impl FnOnce(&dyn Fn(usize) -> u64) -> Result<T>,
+        words: [u64; 2],
+        work: impl FnOnce(&dyn Fn(usize) -> [u64; 2]) -> Result<T>,
     ) -> Result<T> {
         match self {
             Self::Team(team) | Self::Strict(team) => {
-                let round = rounds::publish(team, tag, &[word])?;
-                let outcome = work(&|rank| team.board(rank).cell(round).first_word());
+                let round = rounds::publish(team, tag, &words)?;
+                let outcome = work(&|rank| {
+                    let mut words = [0; 2];
+                    team.board(rank).cell(round).read(&mut words);
+                    words
+                });
                 team.sync(tag).and(outcome)
             }
             Self::Set(set) => {
-                set.word(set.rank, COUNTERS).store(word, Relaxed);
+                let of = |rank| [0, 1].map(|index| set.word(rank, COUNTERS + index));
+                let publish = |words: [u64; 2]| {
+                    of(set.rank)
+                        .into_iter()
+                        .zip(words)
+                        .for_each(|(own, word)| own.store(word, Relaxed));
+                };
+                publish(words);
                 set.barrier()?;
-                let outcome = work(&|rank| set.word(rank, COUNTERS).load(Relaxed));
+                let outcome = work(&|rank| of(rank).map(|word| word.load(Relaxed)));
                 set.barrier()?;
-                set.word(set.rank, COUNTERS).store(0, Relaxed);
+                publish([0; 2]);
                 outcome
             }
         }

@@ -8,6 +8,7 @@
 
 mod group;
 mod movement;
+mod overlap;
 mod reduction;
 
 pub use group::{ActiveSet, Group, SYNC_WORDS};

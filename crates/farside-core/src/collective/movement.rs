@@ -1,16 +1,18 @@
 //! The collectives that move data without computing on it.
 
 use super::Group;
+use super::overlap::{Source, scatter};
 use crate::error::{Error, Result};
 use crate::inspect::Share;
 use crate::memory::Offset;
 use crate::memory::region::Span;
 use crate::schedule::Call;
-use crate::sys::bytes::{Bytes, Read, Write};
+use crate::sys::bytes::{Bytes, Read, Scratch, Write};
 use crate::sys::strided::{self, Blocks};
 use crate::team::Team;
 use crate::team::board::WORDS;
 use crate::team::order::{Operands, Spacing};
+use crate::team::overlap::bytes_before;
 use crate::team::rounds::{self, Member};
 use crate::team::tag::{Kind, Tag};
 
@@ -121,11 +123,17 @@ fn broadcast_bytes(
         None => group.sync(tag)?,
     }
     let source = source.on(group.pe(root));
-    if let Some(dest) = dest.filter(|dest| dest.start() != source.start()) {
+    let mut dest = dest.filter(|dest| dest.start() != source.start());
+    if let Some(dest) = dest.take_if(|dest| !dest.overlaps(source)) {
         dest.copy_from(source);
     }
     // The root's `source` is in use until all have copied it.
-    group.team().map_or_else(|| group.sync(tag), |team| rounds::report(team, tag, root))
+    group.team().map_or_else(|| group.sync(tag), |team| rounds::report(team, tag, root))?;
+    // Only the root's own `dest` can overlap that.
+    if let Some(dest) = dest {
+        dest.copy_from(source);
+    }
+    Ok(())
 }
 
 /// Puts every member's `source`, all of one length, into `dest` in rank order.
@@ -144,8 +152,25 @@ pub fn fcollect(group: Group, dest: Span<Write>, source: Bytes<Read>) -> Result<
     if let Some(team) = group.team().filter(|_| len <= POST) {
         return fcollect_by_post(team, tag, dest.local(), source);
     }
-    spread(group, dest, group.rank() * len, source);
-    group.sync(tag)
+    let (offset, mut copy) = (group.rank() * len, None);
+    let (place, source) = match dest.local() {
+        own if own.part(offset, len).start() == source.start() => (Source::OwnPart, source),
+        own => secured(own.overlaps(source), source, &mut copy),
+    };
+    scatter(group, tag, place, || spread(group, dest, offset, source))
+}
+
+/// Where `source` lies, and what to send from: itself, or if it `overlaps` its `dest`, a `copy`.
+#[inline(always)]
+fn secured<'a>(
+    overlaps: bool,
+    source: Bytes<'a, Read>,
+    copy: &'a mut Option<Scratch>,
+) -> (Source, Bytes<'a, Read>) {
+    match overlaps {
+        true => (Source::Overlapping, copy.insert(Scratch::copy_of(source)).bytes().readable()),
+        false => (Source::Apart, source),
+    }
 }
 
 /// Each part travels in its member's post, so no two members write one cache line of `dest`.
@@ -173,13 +198,24 @@ pub fn collect(group: Group, dest: Span<Write>, source: Bytes<Read>) -> Result<u
         })?;
         return Ok(total[0]);
     }
-    group.with_words(tag, source.len() as u64, |len_of| {
-        let before = |rank| (0..rank).map(len_of).sum::<u64>() as usize;
-        let bytes = before(group.size());
+    let mine = [source.len() as u64, bytes_before(dest.local(), source)];
+    group.with_words(tag, mine, |words_of| {
+        let (mut bytes, mut offset, mut free) = (0, 0, u64::MAX);
+        for rank in 0..group.size() {
+            let [len, before] = words_of(rank);
+            offset = if rank == group.rank() { bytes } else { offset };
+            (bytes, free) = (bytes + len as usize, free.min(before));
+        }
         if bytes > dest.len() {
             return Err(Error::DestTooShort { room: dest.len(), bytes });
         }
-        spread(group, dest, before(group.rank()), source);
+        if bytes as u64 <= free {
+            spread(group, dest, offset, source);
+        } else {
+            let mut copy = Scratch::copy_of(source);
+            group.sync_again(tag)?;
+            spread(group, dest, offset, copy.bytes().readable());
+        }
         Ok(bytes)
     })
 }
@@ -204,11 +240,14 @@ pub fn alltoall(group: Group, dest: Span<Write>, source: Bytes<Read>) -> Result<
             &Span::private(source),
         ));
     }
-    for rank in group.ranks_in_turn() {
-        let to = dest.on(group.pe(rank)).part(group.rank() * len, len);
-        to.copy_from(source.part(rank * len, len));
-    }
-    group.sync(tag)
+    let mut copy = None;
+    let (place, source) = secured(dest.local().overlaps(source), source, &mut copy);
+    scatter(group, tag, place, || {
+        for rank in group.ranks_in_turn() {
+            let to = dest.on(group.pe(rank)).part(group.rank() * len, len);
+            to.copy_from(source.part(rank * len, len));
+        }
+    })
 }
 
 /// Like [`alltoall`], for parts of `count` elements of `element` bytes, at strides of at least 1.
@@ -221,18 +260,27 @@ pub fn alltoall_strided(
 ) -> Result<()> {
     let tag = group.tag(Tag::new(Kind::Alltoall, count * element), dest.offset(), LOCAL);
     group.meet(tag, || Share { sent: count * element, ..Share::default() })?;
+    let spacing = Spacing { dest: dest_stride, source: source_stride, element };
     if group.spans_nodes() {
         let (call, source) = (Call::Alltoall { len: count * element }, Span::private(source));
-        let spacing = Some(Spacing { dest: dest_stride, source: source_stride, element });
+        let spacing = Some(spacing);
         return group.run(&Operands { spacing, ..Operands::new(call, tag, Some(&dest), &source) });
     }
+    let mut copy;
+    let (place, source, source_stride) = if spacing.overlaps(dest.local(), source) {
+        copy = spacing.pack(source, count * group.size())?;
+        (Source::Overlapping, copy.bytes().readable(), 1)
+    } else {
+        (Source::Apart, source, source_stride)
+    };
     let to_blocks = Blocks::new(count, 1, dest_stride as isize, element)?;
     let blocks = Blocks::new(count, 1, source_stride as isize, element)?;
-    for rank in group.ranks_in_turn() {
-        let offset = group.rank() * count * dest_stride * element;
-        let to = dest.on(group.pe(rank)).part(offset, to_blocks.extent());
-        let from = source.part(rank * count * source_stride * element, blocks.extent());
-        strided::copy(to, to_blocks, from, blocks);
-    }
-    group.sync(tag)
+    scatter(group, tag, place, || {
+        for rank in group.ranks_in_turn() {
+            let offset = group.rank() * count * dest_stride * element;
+            let to = dest.on(group.pe(rank)).part(offset, to_blocks.extent());
+            let from = source.part(rank * count * source_stride * element, blocks.extent());
+            strided::copy(to, to_blocks, from, blocks);
+        }
+    })
 }

@@ -1,7 +1,7 @@
 //! Reductions and scans.
 //!
 //! The order in which elements combine depends only on the group's size and the array's length, so
-//! a reduction gives the same bits on every PE and in every run. `dest` may be `source`.
+//! a reduction gives the same bits on every PE and in every run. `dest` may overlap `source`.
 
 use super::Group;
 use crate::error::Result;
@@ -90,6 +90,13 @@ fn reduce_bytes(
     reach: Reach,
 ) -> Result<()> {
     let (len, size) = (source.len(), group.size());
+    // Both arrays are symmetric, so every member then works in place.
+    let source = if dest.local().overlaps_shifted(source.local()) {
+        dest.local().copy_from(source.local());
+        dest.readable()
+    } else {
+        source
+    };
     let step = WORDS * 8 / fold.element_size() * fold.element_size();
     // Posts take log n steps for each few words; slices take two barriers and n steps in all.
     match group.team() {

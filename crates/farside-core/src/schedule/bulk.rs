@@ -117,7 +117,8 @@ impl Builder<'_> {
         self.push(own_length);
         self.prefix(8, Reach::Exclusive);
         self.push(own_length);
-        self.total(8);
+        // The second word is the lane's, which finds with it whether some `source` lies in `dest`.
+        self.total(16);
         self.push(Step::Locate);
         self.put_to_all(Among::Team, 0, len);
         self.barrier();

@@ -66,9 +66,10 @@ pub enum Step {
     Receive { round: usize, from: usize, data: Register, len: usize },
     /// A put, a get or a local copy.
     Copy { to: Place, from: Place, len: usize },
-    /// Fills a register with one word and then zeros.
+    /// Fills a register with one word and then zeros. In a collect, the lane supplies a second word.
     Set { register: Register, word: u64 },
-    /// `out = left op right`. A call with no operator of its own adds words.
+    /// `out = left op right`. A call with no operator of its own adds words, except that a collect
+    /// takes the least of the second words.
     Fold { out: Register, left: Register, right: Register, len: usize },
     /// Folds one slice of several members' `source`s, or of their `dest`s, into each one's `dest`.
     Combine { among: Among, of_dest: bool, offset: usize, len: usize, reach: Reach },

@@ -8,6 +8,7 @@
 use super::atomic::Scalar;
 use bytemuck::Pod;
 use std::marker::PhantomData;
+use std::mem::MaybeUninit;
 use std::ops::Range;
 
 /// Whether a range may be written.
@@ -78,6 +79,19 @@ impl<'a, A: Access> Bytes<'a, A> {
     pub fn part(self, offset: usize, len: usize) -> Self {
         assert!(offset <= self.len && len <= self.len - offset);
         Self { start: self.start.wrapping_add(offset), len, ..self }
+    }
+
+    /// Whether some byte is in both ranges.
+    #[inline(always)]
+    pub fn overlaps<B: Access>(self, other: Bytes<B>) -> bool {
+        let (start, other_start) = (self.start.addr(), other.start.addr());
+        start.max(other_start) < (start + self.len).min(other_start + other.len)
+    }
+
+    /// Whether they overlap, and start at different addresses.
+    #[inline(always)]
+    pub fn overlaps_shifted<B: Access>(self, other: Bytes<B>) -> bool {
+        self.start != other.start && self.overlaps(other)
     }
 
     /// The same range, for any time.
@@ -162,7 +176,7 @@ impl<'a> Bytes<'a, Write> {
 
     /// Private scratch memory.
     #[inline(always)]
-    pub fn of_uninit(slice: &'a mut [std::mem::MaybeUninit<u8>]) -> Self {
+    pub fn of_uninit(slice: &'a mut [MaybeUninit<u8>]) -> Self {
         // SAFETY: the borrow is exclusive, and the slice may hold anything.
         unsafe { Self::new(slice.as_mut_ptr().cast(), slice.len()) }
     }
@@ -207,6 +221,31 @@ impl<'a> Bytes<'a, Write> {
     pub fn zero(self) {
         // SAFETY: the range is writable, and an empty write needs no valid pointer.
         unsafe { self.start.write_bytes(0, self.len) }
+    }
+}
+
+/// Private memory on the heap, which starts on a cache line and holds anything at first.
+pub struct Scratch(Vec<MaybeUninit<u8>>);
+
+impl Scratch {
+    const ALIGN: usize = 64;
+
+    /// Room for `len` bytes.
+    pub fn new(len: usize) -> Self {
+        Self(Box::new_uninit_slice(len + Self::ALIGN).into_vec())
+    }
+
+    /// A copy of `source`.
+    pub fn copy_of(source: Bytes<Read>) -> Self {
+        let mut copy = Self::new(source.len());
+        copy.bytes().copy_from(source);
+        copy
+    }
+
+    /// Its bytes. They stay where they are when it moves.
+    pub fn bytes(&mut self) -> Bytes<'_, Write> {
+        let all = Bytes::of_uninit(&mut self.0);
+        all.part(all.start.addr().wrapping_neg() % Self::ALIGN, all.len - Self::ALIGN)
     }
 }
 

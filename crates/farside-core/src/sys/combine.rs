@@ -1,14 +1,10 @@
 //! The kernel of a large reduction or scan: one slice of the array, for all members at once.
 
-use super::bytes::{Bytes, Read, Write};
+use super::bytes::{Bytes, Read, Scratch, Write};
 use super::reduce::{Fold, Reach};
-use std::mem::MaybeUninit;
 
 /// Small enough that a tile and its operands stay in the first-level cache.
 const TILE: usize = 4096;
-
-#[repr(align(64))]
-struct Tiles([MaybeUninit<u8>; 2 * TILE]);
 
 /// Folds the `source` of each of `members` in order, and writes the `dest` of each. All are equally
 /// long, and a member's `dest` may be its `source`. `own` is the member whose memory is nearest.
@@ -22,22 +18,24 @@ pub fn combine<'a>(
 ) {
     let (whole, element) = (source(own).len(), fold.element_size());
     let tile = (TILE / element).max(1) * element;
-    let (mut on_stack, mut on_heap) = (Tiles([MaybeUninit::uninit(); _]), Box::default());
-    if tile > TILE {
-        on_heap = Box::new_uninit_slice(2 * tile);
-    }
-    let scratch = Bytes::of_uninit(if tile > TILE { &mut on_heap } else { &mut on_stack.0 });
+    // The nearest `dest` can hold a reduction's running total, unless it is an operand still to come.
+    let is_free = own < 2 || dest(own).start() != source(own).start();
+    // Two tiles would not fit the smallest stack of a thread.
+    let mut scratch = match reach {
+        Reach::All if !is_free => Some(Scratch::new(tile.min(whole))),
+        Reach::Exclusive => Some(Scratch::new(2 * tile.min(whole))),
+        _ => None,
+    };
+    let scratch = scratch.as_mut().map(Scratch::bytes);
 
     for offset in (0..whole).step_by(tile) {
         let len = tile.min(whole - offset);
-        let (total, saved) = (scratch.part(0, len), scratch.part(tile, len));
+        let spare = |index: usize| scratch.expect("this case has tiles").part(index * len, len);
         let from = |member| source(member).part(offset, len);
         let to = |member| dest(member).part(offset, len);
         match reach {
             Reach::All => {
-                // The nearest `dest` can hold the running total, unless it is an operand still to come.
-                let is_free = own < 2 || to(own).start() != from(own).start();
-                let out = if is_free { to(own) } else { total };
+                let out = if is_free { to(own) } else { spare(0) };
                 let result = (1..members).fold(from(0), |left, member| {
                     fold.fold(out, left, from(member));
                     out.readable()
@@ -52,6 +50,7 @@ pub fn combine<'a>(
                 (1..members).for_each(|m| fold.fold(to(m), to(m - 1).readable(), from(m)));
             }
             Reach::Exclusive => {
+                let (total, saved) = (spare(0), spare(1));
                 total.copy_from(from(0));
                 to(0).zero();
                 for member in 1..members {

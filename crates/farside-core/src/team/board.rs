@@ -47,11 +47,6 @@ impl Cell {
         words.iter_mut().zip(&self.words).for_each(|(word, from)| *word = from.load(Relaxed));
     }
 
-    /// The first word of the post that it holds.
-    pub fn first_word(&self) -> u64 {
-        self.words[0].load(Relaxed)
-    }
-
     /// Sets the words of the next post, which its owner has yet to make.
     #[inline(always)]
     pub fn write(&self, words: &[u64]) {

@@ -12,11 +12,12 @@ use super::board::RING;
 use super::courier::Courier;
 use super::mover::Mover;
 use super::order::{Operands, Order};
+use super::overlap::{self, Overlap};
 use crate::agent::{Effort, Machine, Stop};
 use crate::error::{Error, Result};
 use crate::inspect::{Inspector, Meeting};
 use crate::schedule::{Call, PAYLOAD, Place, Placement, REGISTERS, Register, Schedule, Step};
-use crate::sys::bytes::Bytes;
+use crate::sys::bytes::{Bytes, Scratch};
 use crate::sys::reduce::Reach;
 use crate::sys::waiter::{Awaited, Wait, Waiter};
 use crate::transport::stream::Stream;
@@ -44,6 +45,11 @@ pub struct Lane {
     /// Why the call moves no data. It still runs to its end, which keeps the members of a
     /// blocking call in step. A nonblocking one fails its queue.
     shortfall: Option<Error>,
+    /// What it does about the running call's `dest` overlapping its `source`.
+    overlap: Option<Overlap>,
+    /// Whether the running collect has found such an overlap on some member. It then moves no data, and
+    /// every member runs it again from a copy of its `source`.
+    must_repeat: bool,
     registers: [[u64; PAYLOAD / 8]; REGISTERS],
     /// What is told of its orders, and the call that is running or comes next.
     inspection: Option<(Arc<Inspector>, Meeting)>,
@@ -81,6 +87,8 @@ impl Lane {
             next: None,
             steps_taken: 0,
             shortfall: None,
+            overlap: None,
+            must_repeat: false,
             registers: Default::default(),
             inspection: None,
         }
@@ -184,6 +192,34 @@ impl Lane {
     /// Goes on with a call, or begins it. Its buffers last until it is done or abandoned.
     #[inline]
     fn run(&mut self, operands: &Operands, effort: Effort) -> Result<Stop> {
+        if !self.is_in_call() {
+            self.overlap = Overlap::prepare(operands, self.courier.rank, self.placement.size())?;
+        }
+        if self.overlap.is_none() {
+            let stop = self.run_steps(operands, effort)?;
+            if self.is_in_call() || !std::mem::take(&mut self.must_repeat) {
+                return Ok(stop);
+            }
+            self.overlap = Some(Overlap::Copied(Scratch::copy_of(operands.source.local())));
+        }
+        self.run_overlapping(operands, effort)
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn run_overlapping(&mut self, operands: &Operands, effort: Effort) -> Result<Stop> {
+        let mut overlap = self.overlap.take().expect("the call has an overlap");
+        let outcome = overlap.apply(operands, |operands| self.run_steps(operands, effort));
+        if self.is_in_call() {
+            self.overlap = Some(overlap);
+        } else if outcome.is_ok() {
+            overlap.finish(operands);
+        }
+        outcome
+    }
+
+    #[inline]
+    fn run_steps(&mut self, operands: &Operands, effort: Effort) -> Result<Stop> {
         loop {
             let next = match self.next {
                 Some(next) => next,
@@ -235,7 +271,7 @@ impl Lane {
                 let words = &mut self.registers[data as usize][..len.div_ceil(8)];
                 return self.courier.receive((round, from), operands.tag, words, effort);
             }
-            Step::Copy { .. } if self.shortfall.is_some() => {}
+            Step::Copy { .. } if self.shortfall.is_some() || self.must_repeat => {}
             Step::Copy { to, from, len } => {
                 if !matches!((to, from), (Place::Scratch(..), _) | (_, Place::Scratch(..)))
                     && is_deferred(len)
@@ -252,6 +288,10 @@ impl Lane {
             Step::Set { register, word } => {
                 self.registers[register as usize] =
                     std::array::from_fn(|i| if i == 0 { word } else { 0 });
+                if let (Call::Collect { .. }, Some(dest)) = (operands.call, operands.dest) {
+                    self.registers[register as usize][1] =
+                        overlap::bytes_before(dest.local(), operands.source.local());
+                }
             }
             Step::Fold { out, left, right, len } => self.fold(operands, [out, left, right], len),
             Step::Combine { len, .. } if is_deferred(len) => return Ok(Stop::Paused),
@@ -267,6 +307,8 @@ impl Lane {
                     [Register::Total, Register::Saved].map(|r| self.registers[r as usize][0]);
                 let (room, bytes) = (operands.dest.map_or(0, |dest| dest.len()), total as usize);
                 self.shortfall = (bytes > room).then_some(Error::DestTooShort { room, bytes });
+                self.must_repeat =
+                    bytes <= room && total > self.registers[Register::Total as usize][1];
                 operands.total.iter().for_each(|place| place.copy_from(Bytes::of(&[total])));
                 self.mover.shift = shift as usize;
             }
@@ -278,8 +320,13 @@ impl Lane {
     fn fold(&mut self, operands: &Operands, registers: [Register; 3], len: usize) {
         let [out, left, right] = registers.map(|register| register as usize);
         let Some(operator) = operands.operator else {
+            let least = self.registers[left][1].min(self.registers[right][1]);
             let sum = |i: usize| self.registers[left][i].wrapping_add(self.registers[right][i]);
-            return self.registers[out] = std::array::from_fn(sum);
+            self.registers[out] = std::array::from_fn(sum);
+            if let Call::Collect { .. } = operands.call {
+                self.registers[out][1] = least;
+            }
+            return;
         };
         let all = Bytes::of_mut(self.registers.as_flattened_mut());
         let [out, left, right] = [out, left, right].map(|index| all.part(index * PAYLOAD, len));
@@ -307,6 +354,6 @@ impl Machine for Lane {
     fn abandon(&mut self) {
         self.mover.settle();
         self.courier.break_off();
-        (self.next, self.shortfall) = (None, None);
+        (self.next, self.shortfall, self.overlap, self.must_repeat) = (None, None, None, false);
     }
 }

@@ -8,6 +8,7 @@ pub mod lane;
 mod mover;
 pub mod node;
 pub mod order;
+pub(crate) mod overlap;
 pub mod rounds;
 mod split;
 pub mod tag;

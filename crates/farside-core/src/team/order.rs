@@ -1,12 +1,14 @@
 //! A collective call with its buffers, ready to be run later.
 
 use super::tag::{Kind, Tag};
+use crate::error::Result;
 use crate::memory::Offset;
 use crate::memory::region::Span;
 use crate::schedule::{Call, PAYLOAD};
 use crate::site::Site;
-use crate::sys::bytes::{Bytes, Read, Write};
+use crate::sys::bytes::{Bytes, Read, Scratch, Write};
 use crate::sys::reduce::{Fold, Reach};
+use crate::sys::strided::{self, Blocks};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Acquire};
 
@@ -34,6 +36,33 @@ pub struct Spacing {
     pub source: usize,
     /// The bytes in an element.
     pub element: usize,
+}
+
+impl Spacing {
+    /// Whether an element of `dest` shares a byte with one of `source`. Each range is the extent of its
+    /// elements, and arrays that only interleave do not overlap.
+    #[inline]
+    pub fn overlaps(self, dest: Bytes<Write>, source: Bytes<Read>) -> bool {
+        let (first, step) = (source.start().addr(), self.source * self.element);
+        let meets_source = |offset: usize| {
+            // Only the last element of `source` that starts before this one's end can reach into it.
+            let start = dest.start().addr() + offset;
+            (start + self.element - 1).checked_sub(first).is_some_and(|reach| {
+                first + (reach / step * step).min(source.len() - self.element) + self.element
+                    > start
+            })
+        };
+        dest.overlaps(source) && (0..dest.len()).step_by(self.dest * self.element).any(meets_source)
+    }
+
+    /// A copy of the first `count` elements of `source`, with no gaps.
+    pub fn pack(self, source: Bytes<Read>, count: usize) -> Result<Scratch> {
+        let packed = Blocks::new(count, 1, 1, self.element)?;
+        let spaced = Blocks::new(count, 1, self.source as isize, self.element)?;
+        let mut copy = Scratch::new(packed.extent());
+        strided::copy(copy.bytes(), packed, source.part(0, spaced.extent()), spaced);
+        Ok(copy)
+    }
 }
 
 /// A call and what it works on, as a lane sees them.

@@ -5,7 +5,7 @@ use crate::constants::{ERR_FAILED, PLAN_INVALID};
 use crate::handle::PlanHandle;
 use crate::state::{CreatedPlan, PLANS};
 use farside_core::context::Context;
-use farside_core::error::Result;
+use farside_core::error::{Error, Result};
 use farside_core::memory::region::Span;
 use farside_core::plan::{Step, Target};
 use farside_core::sys::bytes::{Access, Bytes};
@@ -56,7 +56,12 @@ impl Checker {
     }
 }
 
-/// The program's own bytes. Null would crash the agent's thread, far from the mistake.
+/// Checks that a pointer to `bytes` bytes is not null, which would crash the agent's thread, far from the mistake.
+pub fn present(argument: &'static str, pointer: *const u8, bytes: usize) -> Result<()> {
+    if bytes > 0 && pointer.is_null() { Err(Error::NullBuffer { argument, bytes }) } else { Ok(()) }
+}
+
+/// The program's own bytes.
 ///
 /// # Safety
 /// The C contract, for as long as the plan can run.
@@ -65,12 +70,9 @@ pub unsafe fn local<A: Access>(
     start: *const u8,
     len: usize,
 ) -> Result<Bytes<'static, A>> {
-    if len > 0 && start.is_null() || len > isize::MAX as usize {
-        return Err(farside_core::error::Error::NoBuffer {
-            argument,
-            address: start.addr(),
-            bytes: len,
-        });
+    present(argument, start, len)?;
+    if len > isize::MAX as usize {
+        return Err(Error::NoBuffer { argument, address: start.addr(), bytes: len });
     }
     // SAFETY: the caller's promise.
     Ok(unsafe { Bytes::new(start, len) })

@@ -15,6 +15,9 @@ use farside_core::plan::Plan;
 use farside_core::team::rounds::Member;
 
 pub unsafe fn create(call: Call, team: TeamHandle, out: *mut PlanHandle) -> i32 {
+    if let failure @ Err(_) = edit::present("plan", out.cast(), size_of::<PlanHandle>()) {
+        return edit::status(call, failure);
+    }
     let handle = call.team_or_invalid(team).and_then(|members| {
         let plan = Plan::new(members).into();
         let handle = PLANS.insert(CreatedPlan { plan, shape: members.shape(), team }, MAX_PLANS);

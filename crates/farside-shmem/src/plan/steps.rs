@@ -1,6 +1,6 @@
 //! Steps that wait, move data, signal and order.
 
-use super::edit::{add, local};
+use super::edit::{add, local, present};
 use crate::call::{Call, bytes_of};
 use crate::handle::PlanHandle;
 use crate::operator::Operator;
@@ -100,6 +100,11 @@ pub unsafe fn blocked<T, const IS_PUT: bool>(
     add(call, plan, &|check| {
         let to_blocks = Blocks::new(count, block, dst, size_of::<T>())?;
         let blocks = Blocks::new(count, block, sst, size_of::<T>())?;
+        // With a negative stride the lowest byte is below the pointer, where null no longer shows.
+        match IS_PUT {
+            true => present("source", source.cast(), blocks.extent())?,
+            false => present("dest", dest.cast(), to_blocks.extent())?,
+        }
         let dest = dest.cast::<u8>().wrapping_sub(to_blocks.lead());
         let source = source.cast::<u8>().wrapping_sub(blocks.lead());
         let (to, from) = if IS_PUT {
