@@ -31,12 +31,25 @@ fn export(routine: &Routine, prefix: &str) -> String {
         Some(rest) if routine.takes_context => ("ctx", rest.trim_start_matches(", ")),
         _ => ("CTX_DEFAULT", &*arguments),
     };
-    let entry = signature(routine)
-        .map_or(String::new(), |signature| format!("let _call = call.enter({signature:?});"));
+    let mut work = format!("unsafe {{ {body}(call, {arguments}) }}");
+    if let Some(signature) = signature(routine) {
+        let run = if is_short(body) { "run_short" } else { "run" };
+        work = format!("call.{run}({signature:?}, #[inline(always)] move || {work})");
+    } else if body == "setup::global_exit" {
+        work = format!("stack::with_room(move || {work})");
+    }
     format!(
         "#[unsafe(no_mangle)] pub unsafe extern \"C\" fn {prefix}{name}({list}) -> {returns} \
-         {{ let call = Call::new(c\"{name}\", {context}); {entry} unsafe {{ {body}(call, {arguments}) }} }}\n"
+         {{ let call = Call::new(c\"{name}\", {context}); {work} }}\n"
     )
+}
+
+/// Whether a routine's path within a node takes nanoseconds, and fits the smallest stack of a thread.
+fn is_short(body: &str) -> bool {
+    let modules = ["active_set", "collective", "completion", "lock", "request", "signal", "watch"];
+    let queries = ["team::my_pe", "team::n_pes", "team::translate_pe"];
+    queries.contains(&body)
+        || body.split_once("::").is_some_and(|(module, _)| modules.contains(&module))
 }
 
 /// What the members of a collective call must agree on, beyond sizes and roots. A routine with none

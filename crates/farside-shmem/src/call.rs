@@ -3,7 +3,8 @@
 use crate::constants::*;
 use crate::handle::{ContextHandle, TeamHandle};
 use crate::inspect::{self, Guard};
-use crate::state::{self, CONTEXTS, MAP, TEAMS};
+use crate::stack;
+use crate::state::{self, CONTEXTS, MAP, NEEDS_STACK, TEAMS};
 use farside_core::context::Context;
 use farside_core::engine::Engine;
 use farside_core::error::{Error, Result};
@@ -15,9 +16,11 @@ use farside_core::team::Team;
 use farside_core::team::rounds::Member;
 use farside_core::transport::route::{Route, Routed};
 use farside_core::transport::shm::Operation;
+use std::convert::Infallible;
 use std::ffi::{CStr, c_char};
 use std::fmt::Display;
 use std::sync::Mutex;
+use std::sync::atomic::Ordering::Relaxed;
 
 /// The routine that the program called, and the context that it is on. It fits two registers.
 #[derive(Clone, Copy)]
@@ -38,6 +41,36 @@ impl Call {
         unsafe { CStr::from_ptr(self.routine) }.to_str().unwrap_or_default()
     }
 
+    /// Runs the routine's `body` as an inspected call if the job is inspected, and with room on the stack.
+    #[inline(always)]
+    pub fn run<T>(self, signature: &'static str, body: impl FnOnce() -> T) -> T {
+        stack::with_room(move || {
+            let _call = self.enter(signature);
+            body()
+        })
+    }
+
+    /// The same, for a routine whose path within a node is short and needs little stack.
+    #[inline(always)]
+    pub fn run_short<T>(self, signature: &'static str, body: impl FnOnce() -> T) -> T {
+        if NEEDS_STACK.load(Relaxed) {
+            std::hint::cold_path();
+            return self.run(signature, body);
+        }
+        body()
+    }
+
+    /// Runs what a routine does after it has left its fast path.
+    #[inline(always)]
+    pub fn run_checked<T>(self, body: impl FnOnce() -> T) -> T {
+        let entered = move || {
+            let _call = self.enter_small();
+            body()
+        };
+        // Frames that a large stack can do without would slow the checker's search for the caller's line.
+        if stack::has_room() { entered() } else { stack::with_room(entered) }
+    }
+
     /// Begins the call, if the job is inspected. A collective call's members must agree on `signature`.
     #[inline(always)]
     pub fn enter(self, signature: &'static str) -> Option<Guard> {
@@ -46,7 +79,7 @@ impl Call {
 
     /// The same, for a routine that has left its fast path.
     #[inline(always)]
-    pub fn enter_small(self) -> Option<Guard> {
+    fn enter_small(self) -> Option<Guard> {
         process::inspector().and_then(|_| self.enter_inspected("", true))
     }
 
@@ -60,8 +93,13 @@ impl Call {
     #[cold]
     #[inline(never)]
     pub fn fail(self, problem: impl Display) -> ! {
-        let _call = self.enter_small();
-        process::fail(self.routine(), &problem)
+        self.end_job(&problem)
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn end_job(self, problem: &dyn Display) -> ! {
+        match self.run_checked(|| -> Infallible { process::fail(self.routine(), problem) }) {}
     }
 
     /// The value, or the end of the job.
@@ -254,13 +292,14 @@ impl Call {
 #[cold]
 #[inline(never)]
 fn perform_checked<O: Routed>(address: usize, operation: O, rank: i32, call: Call) -> O::Output {
-    let _call = call.enter_small();
-    let (engine, context) = (call.engine(), call.checked_context());
-    // Rust code in this process may have grown the heap.
-    if context.pe(rank as isize).is_ok_and(|pe| engine.waiter().roster().home().has(pe)) {
-        state::refresh_maps(engine);
-    }
-    call.must(context.perform(operation, address, rank as isize))
+    call.run_checked(|| {
+        let (engine, context) = (call.engine(), call.checked_context());
+        // Rust code in this process may have grown the heap.
+        if context.pe(rank as isize).is_ok_and(|pe| engine.waiter().roster().home().has(pe)) {
+            state::refresh_maps(engine);
+        }
+        call.must(context.perform(operation, address, rank as isize))
+    })
 }
 
 /// The bytes in `count` elements. A count that overflows gives a length that no range check passes.

@@ -15,8 +15,11 @@ fn on_context(call: Call, on_node: fn(), routed: fn(Route)) {
     #[cold]
     #[inline(never)]
     fn checked(call: Call, routed: fn(Route)) {
-        let _call = call.enter_small();
-        call.context_or_invalid().into_iter().for_each(|context| routed(context.route));
+        call.run_checked(|| {
+            if let Some(context) = call.context_or_invalid() {
+                routed(context.route);
+            }
+        });
     }
     session::drain(call);
     if MAP.is_active() && (call.context == CTX_DEFAULT || CONTEXTS.get(call.context.0).is_some()) {

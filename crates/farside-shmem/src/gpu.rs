@@ -9,6 +9,7 @@ use crate::state;
 use farside_core::error::{Error, Result};
 use farside_core::team::Team;
 use farside_cuda::{Collective, DeviceHandle, Gpu, RawStream, Stream, Trigger};
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, PoisonError, RwLock};
 
 /// This PE's side, or else why the last attempt to set it up has failed.
@@ -43,6 +44,8 @@ pub fn init(call: Call, device: i32, heap_bytes: usize, device_bytes: usize) -> 
         device_bytes,
     );
     state::refresh_maps(call.engine());
+    // A thread that waits for anything may do the GPU's work, in the driver.
+    state::NEEDS_STACK.fetch_or(outcome.is_ok(), Relaxed);
     if let (Err(error), Err(_)) = (&outcome, gpu(call)) {
         set(Err(error.to_string()));
     }

@@ -32,6 +32,7 @@ mod rma;
 mod session;
 mod setup;
 mod signal;
+mod stack;
 mod state;
 mod team;
 mod watch;

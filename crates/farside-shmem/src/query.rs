@@ -3,6 +3,7 @@
 use crate::call::Call;
 use crate::constants::*;
 use crate::handle::TeamHandle;
+use crate::stack;
 use crate::state::{self, THREAD_LEVEL};
 use farside_core::pe::Shape;
 use farside_core::process;
@@ -45,7 +46,9 @@ pub fn team_ptr(call: Call, team: TeamHandle, address: *const u8, rank: i32) -> 
         let pe = shape
             .get(rank as usize)
             .filter(|&pe| call.engine().waiter().roster().home().has(pe))?;
-        process::inspector().into_iter().for_each(|inspector| inspector.expose(pe));
+        if let Some(inspector) = process::inspector() {
+            stack::with_room(|| inspector.expose(pe));
+        }
         Some(span.on(pe).start())
     };
     call.team_or_invalid(team).and_then(|team| twin(team.shape())).unwrap_or_default()

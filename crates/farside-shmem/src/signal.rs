@@ -48,8 +48,7 @@ unsafe fn put_bytes<const IS_BLOCKING: bool>(
     let signal = call.must(signal(operator, value));
     match (call.find(&Put(source), dest, pe), call.find(&signal, word, pe)) {
         (Some(dest), Some(word)) => shm::put_signal(dest, source, word, signal),
-        _ => {
-            let _call = call.enter_small();
+        _ => call.run_checked(move || {
             let (context, returns) = (
                 call.checked_context(),
                 if IS_BLOCKING { Returns::Done } else { Returns::Started },
@@ -58,7 +57,7 @@ unsafe fn put_bytes<const IS_BLOCKING: bool>(
             call.must(unsafe {
                 context.put_signal((dest, source), (word, signal), pe as isize, returns)
             });
-        }
+        }),
     }
 }
 

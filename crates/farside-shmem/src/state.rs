@@ -31,6 +31,9 @@ pub static THREAD_LEVEL: AtomicI32 = AtomicI32::new(THREAD_SINGLE);
 /// Whether some PE may call collectives from several threads at once.
 pub static IS_CONCURRENT: AtomicBool = AtomicBool::new(false);
 
+/// Whether any call may need a large stack: the job has several nodes, is inspected, or uses a GPU.
+pub static NEEDS_STACK: AtomicBool = AtomicBool::new(false);
+
 pub struct SplitTeam {
     pub team: Team,
     pub num_contexts: i32,
@@ -73,6 +76,7 @@ pub fn engine() -> Option<&'static Engine> {
 
 pub fn open(engine: &'static Engine) {
     refresh_maps(engine);
+    NEEDS_STACK.store(engine.world.route().0.is_some(), Relaxed);
     ENGINE.store(std::ptr::from_ref(engine).cast_mut(), Release);
 }
 

@@ -1,0 +1,159 @@
+//! Running a call on a spare stack, if the calling thread's own is too small.
+//!
+//! A thread may have as little as 16 KiB, of which the C library takes about half. The paths within a node
+//! fit that. UCX, PMIx, the CUDA driver and the reader of debug information do not, so whatever may reach
+//! them goes through [`with_room`]. A thread with an ordinary stack never switches.
+
+use std::cell::Cell;
+use std::ffi::c_void;
+use std::mem::{ManuallyDrop, MaybeUninit};
+use std::ptr::null_mut;
+
+/// A call stays on its thread's stack if this much of that is free.
+const ROOM: usize = 256 << 10;
+/// The size of a spare stack, and of the inaccessible part at its low end. Untouched pages take no memory.
+const SPARE: usize = 1 << 20;
+const GUARD: usize = 64 << 10;
+
+thread_local! {
+    /// The lowest and the highest stack pointer at which a call has room, once that is known.
+    static ROOMY: Cell<Option<(usize, usize)>> = const { Cell::new(None) };
+    /// The thread's spare stack, while it is not in use. So `exit` cannot unmap the stack that it runs on.
+    static IDLE: Cell<Option<Spare>> = const { Cell::new(None) };
+}
+
+struct Spare(*mut c_void);
+
+impl Spare {
+    fn map() -> Option<Self> {
+        let flags = libc::MAP_PRIVATE | libc::MAP_ANONYMOUS | libc::MAP_STACK;
+        // SAFETY: the mapping is new, and only a part of it is protected.
+        unsafe {
+            let start =
+                libc::mmap(null_mut(), SPARE, libc::PROT_READ | libc::PROT_WRITE, flags, -1, 0);
+            let spare = (start != libc::MAP_FAILED).then(|| Self(start))?;
+            (libc::mprotect(start, GUARD, libc::PROT_NONE) == 0).then_some(spare)
+        }
+    }
+}
+
+impl Drop for Spare {
+    fn drop(&mut self) {
+        // SAFETY: it owns the mapping, and no thread is running on it.
+        unsafe { libc::munmap(self.0, SPARE) };
+    }
+}
+
+/// Whether a call can run where this thread is. A user-level thread's stack has no known bounds, and so no room.
+#[inline(always)]
+pub fn has_room() -> bool {
+    let (marker, (low, high)) = (0u8, ROOMY.get().unwrap_or_else(measure));
+    (low..=high).contains(&(&raw const marker).addr())
+}
+
+/// If the system does not give the bounds, the stack is taken to be large.
+#[cold]
+#[inline(never)]
+fn measure() -> (usize, usize) {
+    let (mut attributes, mut start, mut len) = (MaybeUninit::uninit(), null_mut(), 0);
+    // SAFETY: the attributes are read and destroyed only if the first call has filled them in.
+    let roomy = unsafe {
+        if libc::pthread_getattr_np(libc::pthread_self(), attributes.as_mut_ptr()) == 0 {
+            libc::pthread_attr_getstack(attributes.as_ptr(), &mut start, &mut len);
+            libc::pthread_attr_destroy(attributes.as_mut_ptr());
+            (start.addr() + ROOM, start.addr() + len)
+        } else {
+            (0, usize::MAX)
+        }
+    };
+    ROOMY.set(Some(roomy));
+    roomy
+}
+
+/// A closure with its type erased. A trait object would give each of thousands of routines a table to relocate.
+type Entry = unsafe extern "C" fn(*mut c_void);
+
+/// Runs `work` on this thread, with at least [`ROOM`] bytes of stack if the system has the memory.
+#[inline(always)]
+pub fn with_room<T, F: FnOnce() -> T>(work: F) -> T {
+    unsafe extern "C" fn enter<T, F: FnOnce() -> T>(slot: *mut c_void) {
+        // SAFETY: it is the slot below, whose closure is taken only here, once.
+        unsafe {
+            let (work, result) = &mut *slot.cast::<(ManuallyDrop<F>, MaybeUninit<T>)>();
+            result.write(ManuallyDrop::take(work)());
+        }
+    }
+    let mut slot = (ManuallyDrop::new(work), MaybeUninit::<T>::uninit());
+    // SAFETY: `enter` gets the slot that it expects, and has filled in the result when it returns.
+    unsafe {
+        dispatch((&raw mut slot).cast(), enter::<T, F>);
+        slot.1.assume_init()
+    }
+}
+
+/// Calls `entry(slot)` once.
+///
+/// # Safety
+/// That call is sound.
+#[inline(never)]
+unsafe fn dispatch(slot: *mut c_void, entry: Entry) {
+    if has_room() {
+        // SAFETY: the caller's promise.
+        return unsafe { entry(slot) };
+    }
+    // A thread that is exiting may have lost its variable already.
+    let (own, spare) = (ROOMY.get(), IDLE.try_with(Cell::take).ok().flatten().or_else(Spare::map));
+    if let Some(spare) = spare {
+        ROOMY.set(Some((spare.0.addr() + GUARD + ROOM, spare.0.addr() + SPARE)));
+        // SAFETY: the caller's promise. The stack is mapped, aligned to a page, and this call's alone.
+        unsafe { call_on(slot, entry, spare.0.byte_add(SPARE)) };
+        let _ = IDLE.try_with(|idle| idle.set(Some(spare)));
+    } else {
+        ROOMY.set(Some((0, usize::MAX)));
+        // SAFETY: the caller's promise.
+        unsafe { entry(slot) };
+    }
+    ROOMY.set(own);
+}
+
+/// Calls `entry(slot)` on the stack that ends at `top`. The unwind directives lead back to the thread's own
+/// stack, where the checker and debuggers look for the program's line.
+///
+/// # Safety
+/// That call is sound, and `top` is the aligned end of an unused stack.
+#[unsafe(naked)]
+unsafe extern "C" fn call_on(slot: *mut c_void, entry: Entry, top: *mut c_void) {
+    #[cfg(target_arch = "x86_64")]
+    std::arch::naked_asm!(
+        ".cfi_startproc",
+        "push rbp",
+        ".cfi_def_cfa_offset 16",
+        ".cfi_offset rbp, -16",
+        "mov rbp, rsp",
+        ".cfi_def_cfa_register rbp",
+        "mov rsp, rdx",
+        "call rsi",
+        "leave",
+        ".cfi_def_cfa rsp, 8",
+        "ret",
+        ".cfi_endproc",
+    );
+    #[cfg(target_arch = "aarch64")]
+    std::arch::naked_asm!(
+        ".cfi_startproc",
+        "stp x29, x30, [sp, #-16]!",
+        "mov x29, sp",
+        ".cfi_def_cfa x29, 16",
+        ".cfi_offset x29, -16",
+        ".cfi_offset x30, -8",
+        "mov sp, x2",
+        "blr x1",
+        "mov sp, x29",
+        "ldp x29, x30, [sp], #16",
+        ".cfi_def_cfa sp, 0",
+        ".cfi_restore x29",
+        ".cfi_restore x30",
+        "ret",
+        ".cfi_endproc",
+    );
+}
