@@ -67,7 +67,11 @@ pub(crate) fn parts(size: usize, dest: (usize, usize), source: (usize, usize)) -
 /// PE's `dest` is filled, and its `source` may change.
 ///
 /// An operator must be associative, and need not be commutative: operands come in rank order. A
-/// reduction gives the same bits on every PE and in every run, and its `dest` may be its `source`.
+/// reduction gives the same bits on every PE and in every run.
+///
+/// `dest` may overlap `source`, wholly or in part. The result is as if every member had read its
+/// `source` before any wrote, and may cost a copy and a barrier more. In a team within one node, an
+/// fcollect or an alltoall may fail if its arrays overlap on some members and not on others.
 ///
 /// The `_value` forms need no symmetric memory. They take a value of up to 64 bytes.
 ///
