@@ -124,6 +124,32 @@ static void plan_without_fence(void) {
               await(round); get(got, 1); shmem_signal_add(&second, 1, 0))
 }
 
+/* It passes with no option, since Farside's barrier does more than the standard's. */
+static void barrier_for_a_context(void) {
+    shmem_ctx_t ctx;
+    CHECK(!shmem_ctx_create(0, &ctx));
+    ROUNDS_OF(shmem_ctx_long_put(ctx, data, own, N, 1); if (cured) shmem_ctx_quiet(ctx); shmem_barrier(0, 0, 2, psync),
+              shmem_barrier(0, 0, 2, psync); get(got, 1))
+}
+
+static void barrier_for_a_buffer(void) {
+    shmem_ctx_t ctx;
+    CHECK(!shmem_ctx_create(0, &ctx));
+    shmem_ctx_long_put_nbi(ctx, data, own, N, next);
+    if (cured) shmem_ctx_quiet(ctx);
+    shmem_barrier_all();
+    fill(own, 1);
+}
+
+static void barrier_for_a_private_context(void) {
+    shmem_ctx_t ctx;
+    CHECK(!shmem_ctx_create(SHMEM_CTX_PRIVATE, &ctx));
+    if (me == 0) shmem_ctx_long_put(ctx, data, own, N, 1);
+    if (cured) shmem_ctx_quiet(ctx);
+    shmem_barrier_all();
+    if (me == 1) get(sums, 1);
+}
+
 static void unlocked_update(void) {
     if (cured) shmem_set_lock(&lock);
     shmem_long_p(data + 2, shmem_long_g(data + 2, 0) + 1, 0);
@@ -352,7 +378,8 @@ static void full_heap(void) {
     X(stale_context) X(funneled) X(serialized) X(missing_signal) X(missing_signal_in_a_thread) X(crossed_locks) \
     X(blocking_against_nonblocking) X(slow_thread) X(flag_through_a_pointer) X(wait_for_the_data) \
     X(get_then_put) X(unrelated_pe_quiet) X(source_freed) X(past_the_dest_of_a_fetch) X(late_pointer) \
-    X(wait_for_the_payload) X(polling_without_blocking) X(full_heap)
+    X(wait_for_the_payload) X(polling_without_blocking) X(full_heap) X(barrier_for_a_context) \
+    X(barrier_for_a_buffer) X(barrier_for_a_private_context)
 
 int main(int argc, char **argv) {
     cured = argc > 2;

@@ -1,6 +1,6 @@
 //! `--check` and `--reorder` on programs with bugs. `conformance.rs` runs them on correct ones.
 
-use farside_tests::{Program, oshrun, prefix, run, shell, source};
+use farside_tests::{Outcome, Program, oshrun, prefix, run, shell, source};
 
 /// The cases of `bugs.c`, and parts of what the checker says, in order. `[tag]` stands for a line.
 #[rustfmt::skip]
@@ -12,13 +12,16 @@ const BUGS: &[(&str, &[&str])] = &[
     ("third_pe", &["race on `data` on PE 2", "PE 0 calls shmem_quiet before it tells PE 1"]),
     ("wrong_pe_quiet", &["race on `data` on PE 2", "PE 0 calls shmem_quiet"]),
     ("unrelated_pe_quiet", &["race on `data` on PE 1", "PE 0 calls shmem_fence"]),
-    ("wrong_context", &["race", "shmem_ctx_fence on that context"]),
-    ("sync_is_no_barrier", &["race", "shmem_quiet before a sync"]),
-    ("get_after_fence", &["race", "a fence does not order gets. Cure: call shmem_quiet"]),
+    ("wrong_context", &["race", "PE 0 calls shmem_ctx_quiet on that context"]),
+    ("sync_is_no_barrier", &["race", "PE 0 calls shmem_quiet before it tells PE 1"]),
+    ("get_after_fence", &["race", "a fence orders only puts and atomics. Cure: call shmem_quiet"]),
     ("two_puts", &["race", "call shmem_fence between them"]),
     ("source_reused", &["race: the source buffer of shmem_long_put_nbi", "was changed", "shmem_local_complete"]),
     ("early_read", &["race: the destination buffer of shmem_long_get_nbi", "was changed"]),
     ("plan_without_fence", &["race", "shmemx_plan_putmem at", "[step]", "a fence step"]),
+    ("barrier_for_a_context", &["race on `data` on PE 1", "Farside's barrier completes shared contexts, but the standard", "PE 0 calls shmem_ctx_quiet on that context before the barrier"]),
+    ("barrier_for_a_buffer", &["the source buffer of shmem_ctx_long_put_nbi", "Farside's barrier completes shared contexts", "a quiet"]),
+    ("barrier_for_a_private_context", &["race on `data` on PE 1", "PE 1 has heard from PE 0", "shmem_ctx_quiet on that context"]),
     ("source_freed", &["the source buffer of shmem_long_put_nbi", "was freed"]),
     ("get_then_put", &["race on `sums` on PE 0", "[fill]", "call shmem_quiet between them"]),
     ("unlocked_update", &["race on bytes 16 to 23 of `data` on PE 0", "a lock"]),
@@ -53,7 +56,7 @@ const BUGS: &[(&str, &[&str])] = &[
 ];
 
 /// The first cases check their data, and so fail on the weakest network.
-const ORDERING_BUGS: usize = 14;
+const ORDERING_BUGS: usize = 15;
 
 fn bugs(flags: &[&str]) -> Program {
     Program::build("programs/bugs.c", &[&["-g"], flags].concat())
@@ -101,6 +104,53 @@ fn each_ordering_bug_fails_when_reordered_and_its_cure_passes() {
         program.run_with(&options, 3, &[name, "cured"]).succeeds();
     }
     program.run_with("--reorder=1 --virtual-nodes 3", 3, &["no_fence"]).ends_with(9, &[]);
+}
+
+#[test]
+fn reordering_says_once_that_it_holds_a_context_across_a_barrier() {
+    let program = bugs(&[]);
+    let notes = |outcome: Outcome| outcome.err.matches("the standard does not promise").count();
+    for options in ["--reorder=1", "--reorder=1 --virtual-nodes 3"] {
+        let words = ["PE 0 enters shmem_barrier", "call shmem_ctx_quiet on that context"];
+        let run = |arguments| program.run_with(options, 3, arguments);
+        assert_eq!(notes(run(&["barrier_for_a_context"]).ends_with(9, &words)), 1);
+        assert_eq!(notes(run(&["barrier_for_a_context", "cured"]).succeeds()), 0);
+        assert_eq!(notes(run(&["barrier_for_a_private_context"]).succeeds()), 0);
+    }
+}
+
+/// The cases of `cures.c`, and whether a fence is enough.
+const CURES: &[(&str, bool)] = &[
+    ("signal_to_the_target", true),
+    ("put_then_atomic", true),
+    ("told_by_a_third_pe", false),
+    ("told_on_another_context", false),
+    ("flag_at_the_origin", false),
+    ("told_by_a_sync", false),
+    ("told_by_a_sync_after_shmem_ptr", false),
+    ("third_pe_after_shmem_ptr", false),
+    ("own_memory_read_by_a_peer", false),
+    ("own_memory_filled_by_a_get", false),
+    ("own_memory_filled_by_a_collective", false),
+    ("two_gets_into_one_buffer", false),
+    ("get_then_signal", false),
+];
+
+#[test]
+fn a_fence_is_advised_and_accepted_only_where_it_cures_the_race() {
+    let program = Program::build("programs/cures.c", &["-g"]);
+    for &(name, is_fence_enough) in CURES {
+        let with = |cure| program.run_with("--check", 3, &[name, cure]);
+        let advice = if is_fence_enough { "fence" } else { "quiet" };
+        for cure in ["nothing", "fence"].into_iter().filter(|&cure| cure != advice) {
+            let report = with(cure).ends_with(1, &["race on"]).err;
+            let routine = report.split_once("Cure: ").unwrap().1.split_once("shmem_").unwrap().1;
+            assert!(routine.trim_start_matches("ctx_").starts_with(advice), "{name}: {report}");
+        }
+        with(advice).succeeds();
+    }
+    // Here the advice is a quiet, which is more than is needed.
+    program.run_with("--check", 3, &["signal_to_itself", "fence"]).succeeds();
 }
 
 #[test]

@@ -1,6 +1,6 @@
 //! Each mistake ends the job with a message that names the PE, the routine and the value.
 
-use farside_tests::Program;
+use farside_tests::{Program, source};
 
 #[rustfmt::skip]
 const MESSAGES: &[(&str, &[&str])] = &[
@@ -84,4 +84,60 @@ fn through_the_library() {
 #[test]
 fn through_the_inline_forms() {
     every_mistake_is_named(&["--inline"]);
+}
+
+/// The calls of `null_pointers.c`, and the argument that is null in each.
+const NULL_POINTERS: &[(&str, &str)] = &[
+    ("shmem_putmem", "source"),
+    ("shmem_long_get", "dest"),
+    ("shmem_ctx_put64_nbi", "source"),
+    ("shmem_long_get_nbi", "dest"),
+    ("shmem_long_iput", "source"),
+    ("shmem_long_ibget", "dest"),
+    ("shmem_long_put_signal", "source"),
+    ("shmem_putmem_signal_nbi", "source"),
+    ("shmem_long_atomic_fetch_add_nbi", "fetch"),
+    ("shmem_long_atomic_fetch_nbi", "fetch"),
+    ("shmem_pe_quiet", "target_pes"),
+    ("shmem_long_test_some", "indices"),
+    ("shmem_long_wait_until_all_vector", "cmp_values"),
+    ("shmem_long_alltoall", "source"),
+    ("shmemx_req_wait_some", "indices"),
+    ("shmemx_req_test_some", "ndone"),
+    ("shmemx_req_wait_any", "which"),
+    ("shmem_ctx_create", "ctx"),
+    ("shmem_ctx_get_team", "team"),
+    ("shmem_team_split_strided", "new_team"),
+    ("shmem_team_split_2d", "yaxis_team"),
+    ("shmem_query_initialized", "initialized"),
+    ("shmem_query_thread", "provided"),
+    ("shmem_info_get_version", "minor"),
+    ("shmem_info_get_name", "name"),
+];
+
+#[test]
+fn a_null_pointer_is_named_unless_its_length_is_zero() {
+    /// The puts, gets and atomics, whose paths depend on the job and on the inline forms.
+    const TRANSFERS: usize = 10;
+    let [plain, inline] =
+        [&[][..], &["--inline"]].map(|flags| Program::build("programs/null_pointers.c", flags));
+    for (program, options, count) in [
+        (&plain, "", NULL_POINTERS.len()),
+        (&inline, "", TRANSFERS),
+        (&plain, "--virtual-nodes 2", TRANSFERS),
+        (&plain, "--check", 2),
+    ] {
+        program
+            .run_with(options, 2, &[])
+            .ends_with(0, &["shmemx_plan_long_iput", "source is null"]);
+        for (routine, argument) in &NULL_POINTERS[..count] {
+            program.run_with(options, 2, &[routine]).ends_with(1, &[routine, argument, "is null"]);
+        }
+    }
+}
+
+#[test]
+fn on_the_smallest_stack() {
+    let shim = source("programs/small_stack.c");
+    every_mistake_is_named(&[shim.to_str().unwrap(), "-Wl,--wrap=main"]);
 }

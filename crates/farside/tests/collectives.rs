@@ -1,6 +1,6 @@
 //! Teams and their blocking collectives.
 
-use farside::{Array, ErrorKind, Job, Result, Team, op, test};
+use farside::{Array, ErrorKind, Job, Result, Slice, Team, nonblocking, op, test};
 
 /// One level, and two with a short last block.
 const SIZES: [usize; 4] = [1, 2, 5, 19];
@@ -77,6 +77,67 @@ fn every_collective_gives_the_right_result_in_rank_order() {
             Ok(())
         });
     }
+}
+
+#[test]
+fn dest_may_overlap_source() {
+    const LEN: usize = 3000;
+    test(3, |job| {
+        let (world, me) = (job.world(), job.pe());
+        let gathered = |from: usize| -> Vec<_> {
+            (0..3).flat_map(|pe| (from..from + LEN).map(move |i| element(pe, i))).collect()
+        };
+        for (to, from) in [(0, 0), (1, 0), (0, 1)] {
+            let check = |call: &dyn Fn(Slice<[u64; 2]>, Slice<[u64; 2]>) -> Result<()>,
+                         expected: Vec<_>| {
+                let array = filled(job, me, 3 * LEN + 1)?;
+                call(array.slice(to..to + 3 * LEN), array.slice(from..from + 3 * LEN))?;
+                assert!(array.own().to_vec()[to..][..3 * LEN] == expected, "{to} from {from}");
+                Ok(())
+            };
+            let total = |i| (0..3).map(|pe| element(pe, from + i)).reduce(compose).unwrap();
+            check(
+                &|dest, source| world.reduce(dest, source, compose),
+                (0..3 * LEN).map(total).collect(),
+            )?;
+            check(&|dest, source| world.alltoall(dest, source), gathered(from + me * LEN))?;
+            check(&|dest, source| world.fcollect(dest, source.slice(..LEN)), gathered(from))?;
+            check(
+                &|dest, source| nonblocking(|scope| scope.alltoall(world, dest, source).wait()),
+                gathered(from + me * LEN),
+            )?;
+        }
+        // Within a node, the peers of the only PE with an overlap write too early. All hear of that.
+        let (dest, other) = (filled(job, me, 3 * LEN)?, filled(job, me, 3 * LEN)?);
+        let outcome = world.alltoall(&dest, if me == 0 { &dest } else { &other });
+        if job.node().size() == 3 {
+            assert!(outcome.unwrap_err().to_string().contains("dest overlaps source"));
+        } else {
+            assert!(outcome.is_ok() && dest.own().to_vec() == gathered(me * LEN));
+        }
+        world.barrier()
+    });
+}
+
+#[test]
+fn a_barrier_completes_a_shared_context() {
+    test(2, |job| {
+        let (context, words) = (job.world().context()?, job.array::<u64>(64)?);
+        // `--reorder` and `--check` hold a program to the standard.
+        let is_strict = ["FARSIDE_REORDER", "FARSIDE_CHECK"]
+            .iter()
+            .any(|name| std::env::var_os(name).is_some());
+        for round in 1..50 {
+            (0..64).for_each(|index| context.on(&words, 1 - job.pe()).at(index).put(round));
+            if is_strict {
+                context.quiet();
+            }
+            job.barrier()?;
+            assert_eq!(words.own().at(63).get(), round);
+            job.barrier()?;
+        }
+        Ok(())
+    });
 }
 
 #[test]
