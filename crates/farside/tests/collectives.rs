@@ -82,14 +82,14 @@ fn every_collective_gives_the_right_result_in_rank_order() {
 #[test]
 fn dest_may_overlap_source() {
     const LEN: usize = 3000;
+    type Part<'a> = Slice<'a, [u64; 2]>;
     test(3, |job| {
         let (world, me) = (job.world(), job.pe());
         let gathered = |from: usize| -> Vec<_> {
             (0..3).flat_map(|pe| (from..from + LEN).map(move |i| element(pe, i))).collect()
         };
         for (to, from) in [(0, 0), (1, 0), (0, 1)] {
-            let check = |call: &dyn Fn(Slice<[u64; 2]>, Slice<[u64; 2]>) -> Result<()>,
-                         expected: Vec<_>| {
+            let check = |call: &dyn Fn(Part, Part) -> Result<()>, expected: Vec<_>| {
                 let array = filled(job, me, 3 * LEN + 1)?;
                 call(array.slice(to..to + 3 * LEN), array.slice(from..from + 3 * LEN))?;
                 assert!(array.own().to_vec()[to..][..3 * LEN] == expected, "{to} from {from}");
