@@ -3,21 +3,24 @@
 use crate::constants::*;
 use crate::handle::{ContextHandle, TeamHandle};
 use crate::inspect::{self, Guard};
-use crate::state::{self, CONTEXTS, MAP, TEAMS};
+use crate::stack;
+use crate::state::{self, CONTEXTS, MAP, NEEDS_STACK, TEAMS};
 use farside_core::context::Context;
 use farside_core::engine::Engine;
-use farside_core::error::Result;
+use farside_core::error::{Error, Result};
 use farside_core::memory::map::Column;
 
 use farside_core::process;
-use farside_core::sys::bytes::Bytes;
+use farside_core::sys::bytes::{Access, Bytes};
 use farside_core::team::Team;
 use farside_core::team::rounds::Member;
 use farside_core::transport::route::{Route, Routed};
 use farside_core::transport::shm::Operation;
+use std::convert::Infallible;
 use std::ffi::{CStr, c_char};
 use std::fmt::Display;
 use std::sync::Mutex;
+use std::sync::atomic::Ordering::Relaxed;
 
 /// The routine that the program called, and the context that it is on. It fits two registers.
 #[derive(Clone, Copy)]
@@ -38,6 +41,36 @@ impl Call {
         unsafe { CStr::from_ptr(self.routine) }.to_str().unwrap_or_default()
     }
 
+    /// Runs the routine's `body` as an inspected call if the job is inspected, and with room on the stack.
+    #[inline(always)]
+    pub fn run<T>(self, signature: &'static str, body: impl FnOnce() -> T) -> T {
+        stack::with_room(move || {
+            let _call = self.enter(signature);
+            body()
+        })
+    }
+
+    /// The same, for a routine whose path within a node is short and needs little stack.
+    #[inline(always)]
+    pub fn run_short<T>(self, signature: &'static str, body: impl FnOnce() -> T) -> T {
+        if NEEDS_STACK.load(Relaxed) {
+            std::hint::cold_path();
+            return self.run(signature, body);
+        }
+        body()
+    }
+
+    /// Runs what a routine does after it has left its fast path.
+    #[inline(always)]
+    pub fn run_checked<T>(self, body: impl FnOnce() -> T) -> T {
+        let entered = move || {
+            let _call = self.enter_small();
+            body()
+        };
+        // Frames that a large stack can do without would slow the checker's search for the caller's line.
+        if stack::has_room() { entered() } else { stack::with_room(entered) }
+    }
+
     /// Begins the call, if the job is inspected. A collective call's members must agree on `signature`.
     #[inline(always)]
     pub fn enter(self, signature: &'static str) -> Option<Guard> {
@@ -46,7 +79,7 @@ impl Call {
 
     /// The same, for a routine that has left its fast path.
     #[inline(always)]
-    pub fn enter_small(self) -> Option<Guard> {
+    fn enter_small(self) -> Option<Guard> {
         process::inspector().and_then(|_| self.enter_inspected("", true))
     }
 
@@ -60,8 +93,13 @@ impl Call {
     #[cold]
     #[inline(never)]
     pub fn fail(self, problem: impl Display) -> ! {
-        let _call = self.enter_small();
-        process::fail(self.routine(), &problem)
+        self.end_job(&problem)
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn end_job(self, problem: &dyn Display) -> ! {
+        match self.run_checked(|| -> Infallible { process::fail(self.routine(), problem) }) {}
     }
 
     /// The value, or the end of the job.
@@ -78,6 +116,45 @@ impl Call {
                 self.fail(error)
             }
         });
+    }
+
+    /// Ends the job if `pointer`, which the standard calls `argument`, is null and must hold `count` values.
+    #[inline(always)]
+    pub fn require<T>(self, argument: &'static str, pointer: *const T, count: usize) {
+        if pointer.is_null() {
+            std::hint::cold_path();
+            if count > 0 {
+                self.null_buffer(argument, bytes_of::<T>(count));
+            }
+        }
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn null_buffer(self, argument: &'static str, bytes: usize) -> ! {
+        self.fail(Error::NullBuffer { argument, bytes })
+    }
+
+    /// The local side of a transfer of `count` values: the `source` of a put, or the `dest` of a get.
+    ///
+    /// # Safety
+    /// The C contract, for `'a`.
+    #[inline(always)]
+    pub unsafe fn local<'a, A: Access, T>(self, pointer: *const T, count: usize) -> Bytes<'a, A> {
+        self.require(if A::WRITES { "dest" } else { "source" }, pointer, count);
+        // SAFETY: the caller's promise.
+        unsafe { Bytes::new(pointer.cast(), bytes_of::<T>(count)) }
+    }
+
+    /// Stores a result at `out`, which the standard calls `argument`.
+    ///
+    /// # Safety
+    /// The C contract.
+    #[inline]
+    pub unsafe fn give<T>(self, argument: &'static str, out: *mut T, value: T) {
+        self.require(argument, out, 1);
+        // SAFETY: the caller's promise.
+        unsafe { out.write(value) }
     }
 
     /// Says why the routine returns a failure: once for each routine, unless debugging is on.
@@ -103,7 +180,7 @@ impl Call {
     #[inline(never)]
     pub fn not_initialized(self) -> ! {
         match process::engine() {
-            _ if process::is_forked() => self.fail(farside_core::error::Error::Forked),
+            _ if process::is_forked() => self.fail(Error::Forked),
             Some(_) => self.fail("called after shmem_finalize"),
             None => self.fail("called before shmem_init"),
         }
@@ -215,13 +292,14 @@ impl Call {
 #[cold]
 #[inline(never)]
 fn perform_checked<O: Routed>(address: usize, operation: O, rank: i32, call: Call) -> O::Output {
-    let _call = call.enter_small();
-    let (engine, context) = (call.engine(), call.checked_context());
-    // Rust code in this process may have grown the heap.
-    if context.pe(rank as isize).is_ok_and(|pe| engine.waiter().roster().home().has(pe)) {
-        state::refresh_maps(engine);
-    }
-    call.must(context.perform(operation, address, rank as isize))
+    call.run_checked(|| {
+        let (engine, context) = (call.engine(), call.checked_context());
+        // Rust code in this process may have grown the heap.
+        if context.pe(rank as isize).is_ok_and(|pe| engine.waiter().roster().home().has(pe)) {
+            state::refresh_maps(engine);
+        }
+        call.must(context.perform(operation, address, rank as isize))
+    })
 }
 
 /// The bytes in `count` elements. A count that overflows gives a length that no range check passes.

@@ -15,8 +15,11 @@ fn on_context(call: Call, on_node: fn(), routed: fn(Route)) {
     #[cold]
     #[inline(never)]
     fn checked(call: Call, routed: fn(Route)) {
-        let _call = call.enter_small();
-        call.context_or_invalid().into_iter().for_each(|context| routed(context.route));
+        call.run_checked(|| {
+            if let Some(context) = call.context_or_invalid() {
+                routed(context.route);
+            }
+        });
     }
     session::drain(call);
     if MAP.is_active() && (call.context == CTX_DEFAULT || CONTEXTS.get(call.context.0).is_some()) {
@@ -39,6 +42,7 @@ pub fn quiet(call: Call) {
 /// A CPU cannot complete its writes to some PEs alone, so on the node this completes them all.
 pub unsafe fn pe_quiet(call: Call, ranks: *const i32, count: usize) {
     if let Some(context) = call.context_or_invalid().filter(|_| count > 0) {
+        call.require("target_pes", ranks, count);
         // SAFETY: the C contract.
         let pes = unsafe { std::slice::from_raw_parts(ranks, count) }
             .iter()

@@ -18,19 +18,21 @@ pub unsafe fn create(call: Call, options: i64, out: *mut ContextHandle) -> i32 {
     unsafe { create_on(call, TEAM_WORLD, options, out) }
 }
 
-/// The options allow shortcuts, of which Farside takes none.
+/// Of the options, only `SHMEM_CTX_PRIVATE` has an effect: barriers leave such a context alone.
 pub unsafe fn create_on(
     call: Call,
     team: TeamHandle,
-    _options: i64,
+    options: i64,
     out: *mut ContextHandle,
 ) -> i32 {
+    let is_shared = options & CTX_PRIVATE == 0;
     let handle = call.team_or_invalid(team).and_then(|members| {
         let handle = CONTEXTS.insert(
             CreatedContext {
                 shape: members.shape(),
                 team,
-                stream: members.new_stream(),
+                is_shared,
+                stream: if is_shared { members.new_shared_stream() } else { members.new_stream() },
                 batch: Default::default(),
             },
             MAX_CONTEXTS - 1,
@@ -41,7 +43,7 @@ pub unsafe fn create_on(
         handle
     });
     // SAFETY: the C contract.
-    unsafe { out.write(handle.map_or(CTX_INVALID, ContextHandle)) };
+    unsafe { call.give("ctx", out, handle.map_or(CTX_INVALID, ContextHandle)) };
     if handle.is_some() { 0 } else { -1 }
 }
 
@@ -61,6 +63,6 @@ pub unsafe fn get_team(call: Call, context: ContextHandle, out: *mut TeamHandle)
     let team = || CONTEXTS.get(context.0).map_or(TEAM_WORLD, |context| context.team);
     let team = is_valid(call, context).then(team);
     // SAFETY: the C contract.
-    unsafe { out.write(team.unwrap_or(TEAM_INVALID)) };
+    unsafe { call.give("team", out, team.unwrap_or(TEAM_INVALID)) };
     if team.is_some() { 0 } else { -1 }
 }

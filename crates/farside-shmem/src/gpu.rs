@@ -9,6 +9,7 @@ use crate::state;
 use farside_core::error::{Error, Result};
 use farside_core::team::Team;
 use farside_cuda::{Collective, DeviceHandle, Gpu, RawStream, Stream, Trigger};
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, PoisonError, RwLock};
 
 /// This PE's side, or else why the last attempt to set it up has failed.
@@ -43,6 +44,8 @@ pub fn init(call: Call, device: i32, heap_bytes: usize, device_bytes: usize) -> 
         device_bytes,
     );
     state::refresh_maps(call.engine());
+    // A thread that waits for anything may do the GPU's work, in the driver.
+    state::NEEDS_STACK.fetch_or(outcome.is_ok(), Relaxed);
     if let (Err(error), Err(_)) = (&outcome, gpu(call)) {
         set(Err(error.to_string()));
     }
@@ -69,11 +72,9 @@ pub fn ptr(call: Call, address: *const u8, pe: i32) -> *mut u8 {
 /// Writes what `make` gives to `out`, which is null or has room for it.
 unsafe fn give<T>(call: Call, out: *mut T, make: impl FnOnce(&Gpu) -> Result<T>) -> i32 {
     let gpu = gpu(call).and_then(|gpu| {
-        (!out.is_null()).then_some(gpu).ok_or(Error::NoBuffer {
-            argument: "the result",
-            address: 0,
-            bytes: size_of::<T>(),
-        })
+        (!out.is_null())
+            .then_some(gpu)
+            .ok_or(Error::NullBuffer { argument: "the result", bytes: size_of::<T>() })
     });
     // SAFETY: the C contract.
     status(call, gpu.and_then(|gpu| make(&gpu)).map(|value| unsafe { out.write(value) }))

@@ -1,6 +1,6 @@
 //! Put-with-signal and the signal routines.
 
-use crate::call::{Call, bytes_of};
+use crate::call::Call;
 use crate::constants::{SIGNAL_ADD, SIGNAL_SET};
 use crate::watch;
 use farside_core::error::Error;
@@ -21,7 +21,7 @@ pub unsafe fn put<T, const IS_BLOCKING: bool>(
     pe: i32,
 ) {
     // SAFETY: the C contract.
-    let source = unsafe { Bytes::new(source.cast(), bytes_of::<T>(count)) };
+    let source = unsafe { call.local(source, count) };
     // A short message to the heap is bound by latency, so it gets the shortest path there is.
     if source.len() <= 16
         && let Ok(signal) = signal(operator, value)
@@ -48,8 +48,7 @@ unsafe fn put_bytes<const IS_BLOCKING: bool>(
     let signal = call.must(signal(operator, value));
     match (call.find(&Put(source), dest, pe), call.find(&signal, word, pe)) {
         (Some(dest), Some(word)) => shm::put_signal(dest, source, word, signal),
-        _ => {
-            let _call = call.enter_small();
+        _ => call.run_checked(move || {
             let (context, returns) = (
                 call.checked_context(),
                 if IS_BLOCKING { Returns::Done } else { Returns::Started },
@@ -58,7 +57,7 @@ unsafe fn put_bytes<const IS_BLOCKING: bool>(
             call.must(unsafe {
                 context.put_signal((dest, source), (word, signal), pe as isize, returns)
             });
-        }
+        }),
     }
 }
 
