@@ -4,6 +4,7 @@ pub mod bench;
 pub mod command;
 pub mod gpu;
 pub mod install;
+pub mod mpich;
 pub mod run;
 pub mod test;
 

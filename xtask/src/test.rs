@@ -1,6 +1,7 @@
 //! Everything that CI runs.
 
 use crate::command::{cargo, succeed};
+use crate::mpich::{self, Mpich};
 use crate::{install, target};
 use anyhow::{Context, Result};
 use std::process::Command;
@@ -33,6 +34,7 @@ const NEEDS: [(&str, &str); 21] = [
 /// Installs what is missing, then lints and tests.
 pub fn test() -> Result<()> {
     install_tools()?;
+    let hosts = hosts()?;
     succeed(&mut cargo("fmt --all --check"))?;
     // Link-time optimisation and the models keep one CPU busy, and leave the others to the lints.
     std::thread::scope(|scope| {
@@ -43,11 +45,19 @@ pub fn test() -> Result<()> {
             .and_then(|()| succeed(&mut cargo("test --locked --workspace --no-run")))
             .and(product.join().expect("it does not panic"))
     })?;
-    succeed(&mut cargo("test --locked --workspace --no-fail-fast"))?;
+    succeed(cargo("test --locked --workspace --no-fail-fast").env("FARSIDE_TEST_HOSTS", hosts))?;
     // The Rust API's tests again, with the network between their PEs.
     succeed(cargo("test --locked --workspace --test background --test channels --test collectives --test failures --test memory --test windows").env("FARSIDE_VIRTUAL_NODES", "2"))?;
     // And on the weakest network.
     succeed(cargo("test --locked --workspace --test background --test channels --test collectives --test memory --test windows").env("FARSIDE_REORDER", "1"))
+}
+
+/// `FARSIDE_TEST_HOSTS`, with a current MPICH ahead of the MPI libraries that the caller lists there.
+fn hosts() -> Result<String> {
+    let Mpich { compiler, launcher } = mpich::current()?;
+    let [compiler, launcher] = [&compiler, &launcher].map(|path| path.to_string_lossy());
+    let (compiler, launcher) = (shlex::try_quote(&compiler)?, shlex::try_quote(&launcher)?);
+    Ok(format!("{compiler},{launcher};{}", std::env::var("FARSIDE_TEST_HOSTS").unwrap_or_default()))
 }
 
 fn lint() -> Result<()> {
