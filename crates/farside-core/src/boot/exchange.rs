@@ -15,6 +15,10 @@ pub trait Exchange: Send + Sync {
     fn fence(&self) -> Result<()>;
     /// Reads what a PE has published.
     fn get(&self, pe: Pe, key: &str) -> Result<String>;
+    /// Says that all PEs have joined, and that the store will not be used again.
+    fn started(&self) -> Result<()> {
+        Ok(())
+    }
     /// Says that this process has finished with the job. It is leaving, so it ignores a failure.
     fn finalize(&self) {}
     /// Whether [`Self::resume`] can take that back.

@@ -1,26 +1,34 @@
 //! How a process finds its job: alone, through a launcher that speaks PMI-1 or PMIx, or from its parent.
 
+mod connection;
+mod detect;
 mod directory;
 mod exchange;
 mod handoff;
 mod inherited;
+mod mapping;
+#[expect(non_snake_case, reason = "the functions have MPI's names")]
+mod mpi;
 mod nodes;
 mod pmi;
 #[expect(non_snake_case, reason = "the functions have PMIx's names")]
 mod pmix;
+mod slurm;
 pub mod wire;
 
 pub use directory::Directory;
 pub use exchange::Exchange;
 pub use inherited::bequeath;
 
-use crate::config::number;
 use crate::error::{Error, Result, cannot};
 use crate::limits::MAX_JOB;
 use crate::pe::{Home, Pe};
 use crate::sys::file::SharedFile;
+use crate::sys::stdio::say;
 use crate::sys::threads::with_signals_blocked;
 use crate::sys::ucx::Worker;
+use detect::Protocol;
+use mpi::Mpi;
 use std::hash::BuildHasher;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 
@@ -47,38 +55,58 @@ pub struct Cluster {
 }
 
 /// Whoever started this process.
+#[derive(Default)]
 pub struct Launcher {
     exchange: Option<Box<dyn Exchange>>,
     has_finalized: AtomicBool,
+    /// Why the job must not start. It is reported once the launcher can be asked to end the job.
+    refusal: Option<&'static str>,
+    /// Whether this PE has still to look for an MPI library that was loaded after init.
+    awaits_mpi: AtomicBool,
 }
 
 impl Launcher {
     /// Connects to the launcher that the environment names, if it names one.
     pub fn connect() -> Result<Self> {
-        let exchange: Option<Box<dyn Exchange>> = if let Some(fd) = number("PMI_FD")? {
-            Some(Box::new(pmi::Pmi::connect(fd)?))
-        } else if let Some(inherited) = inherited::Inherited::connect()? {
-            Some(Box::new(inherited))
-        } else if number("PMIX_RANK")?.is_some() {
-            Some(Box::new(pmix::Pmix::connect()?))
-        } else {
-            // Under these, running alone would silently give several jobs of one PE each.
-            for name in ["OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_STEP_NUM_TASKS"] {
-                if let Some(size @ 2..) = number(name)? {
-                    return Err(Error::Launcher(format!(
-                        "started as one of {size} processes ({name}) by a launcher that offers neither \
-                         PMI-1 nor PMIx; use Farside's oshrun, or srun with --mpi=pmi2 or --mpi=pmix"
-                    )));
-                }
-            }
-            None
+        let protocol = detect::innermost();
+        // A parent that leaves its children a job removes PMI_FD, but not other launchers' variables.
+        if protocol != Some(Protocol::PmiFd)
+            && let Some(inherited) = inherited::Inherited::connect()?
+        {
+            return Ok(Self::of(Box::new(inherited)));
+        }
+        let Some(protocol) = protocol else {
+            detect::check_alone()?;
+            return Ok(Self::default());
         };
-        Ok(Self { exchange, has_finalized: false.into() })
+        if protocol == Protocol::Pmix && !protocol.is_offered() {
+            detect::check_alone()?;
+        }
+        let mpi = Mpi::find();
+        let mismatch = mpi.as_ref().and_then(|mpi| Some((mpi.mismatch()?, mpi.is_initialized)));
+        let exchange: Box<dyn Exchange> = match protocol {
+            Protocol::PmiFd => {
+                Box::new(pmi::Pmi::on_fd(mpi.as_ref().is_some_and(Mpi::has_pmi_session))?)
+            }
+            Protocol::PmiPort => Box::new(pmi::Pmi::on_port()?),
+            Protocol::Pmix => Box::new(pmix::Pmix::connect()?),
+        };
+        let ((me, size), mut launcher) = (exchange.place()?, Self::of(exchange));
+        let speaks = me == Pe(0) && size > 1;
+        match mismatch {
+            Some((problem, true)) if size > 1 => launcher.refusal = Some(problem),
+            // A program may be linked to MPI and never use it.
+            Some((problem, false)) if speaks => {
+                say(format_args!("farside: if this program calls MPI_Init: {problem}"));
+            }
+            _ => launcher.awaits_mpi = (speaks && mpi.is_none()).into(),
+        }
+        Ok(launcher)
     }
 
     /// Takes another library of the process as the launcher.
     pub fn of(exchange: Box<dyn Exchange>) -> Self {
-        Self { exchange: Some(exchange), has_finalized: false.into() }
+        Self { exchange: Some(exchange), ..Self::default() }
     }
 
     /// Whether there is a launcher.
@@ -88,6 +116,9 @@ impl Launcher {
 
     /// Meets the other PEs. All call it together.
     pub fn seat(&self, virtual_nodes: Option<usize>) -> Result<Seat> {
+        if let Some(problem) = self.refusal {
+            return Err(Error::Launcher(problem.into()));
+        }
         let create = || SharedFile::create().map_err(cannot("create shared memory"));
         let Some(exchange) = self.exchange.as_deref() else {
             return Ok(Seat {
@@ -139,12 +170,20 @@ impl Launcher {
                 Cluster { job, nodes, directory: Directory::gather(exchange, &file, home)? },
             ))
         };
-        Ok(Seat { home, machine_pes, network: worker.map(cluster).transpose()?, file })
+        let network = worker.map(cluster).transpose()?;
+        exchange.started()?;
+        Ok(Seat { home, machine_pes, network, file })
     }
 
     /// Says that this process has finished with the job, and may exit with any status. Most launchers
     /// take that as final, so they hear it only when the process `is_exiting`.
     pub fn finalize(&self, is_exiting: bool) {
+        if self.awaits_mpi.swap(false, SeqCst)
+            && let Some(problem) =
+                Mpi::find().filter(|mpi| mpi.is_initialized).and_then(|mpi| mpi.mismatch())
+        {
+            say(format_args!("farside: {problem}"));
+        }
         if let Some(exchange) =
             self.exchange.as_ref().filter(|exchange| is_exiting || exchange.can_resume())
             && !self.has_finalized.swap(true, SeqCst)
@@ -174,5 +213,10 @@ impl Launcher {
 
 /// The PE that this process is or will be, for messages before the job has started.
 pub fn expected_pe() -> Pe {
-    Pe(["PMI_RANK", "PMIX_RANK"].into_iter().find_map(|name| number(name).ok()?).unwrap_or(0))
+    let name = match detect::innermost() {
+        Some(Protocol::Pmix) => "PMIX_RANK",
+        Some(Protocol::PmiPort) => "PMI_ID",
+        _ => "PMI_RANK",
+    };
+    Pe(detect::count(name).ok().flatten().unwrap_or(0))
 }
