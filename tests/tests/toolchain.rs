@@ -124,6 +124,17 @@ fn the_wrappers_answer_what_build_systems_ask() {
 }
 
 #[test]
+fn the_flags_that_showme_prints_build_a_program_with_a_plain_compiler() {
+    let directory = tempfile::tempdir().unwrap();
+    let script = r#"set -e; cc -Werror -c "$0" $(oshcc --showme:compile)
+        cc locks.o $(oshc++ -showme:link); oshrun -n 2 ./a.out
+        test -f "$(oshcc --showme:incdirs)/shmem.h"; ! oshcc --showme:compile | grep -e -l -e -L"#;
+    let outcome = run(shell(script).arg(source("conformance/locks.c")).current_dir(&directory));
+    assert_eq!(outcome.succeeds().out, "passed\n");
+    run(tool("oshcc").arg("--showme:all")).ends_with(1, &["--showme:all", "compile, link"]);
+}
+
+#[test]
 fn a_moved_installation_works_with_the_wrapper_pkg_config_and_cmake() {
     let directory = tempfile::tempdir().unwrap();
     let project = "cmake_minimum_required(VERSION 3.16)\nproject(halo C)\nfind_package(Farside 0.1 REQUIRED)\n\

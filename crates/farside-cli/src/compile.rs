@@ -1,9 +1,9 @@
 //! The compiler wrappers. They add Farside's flags and pass everything else on untouched.
 
 use crate::prefix;
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, bail};
 use clap::{Arg, ArgAction, Command, ValueHint};
-use std::ffi::OsString;
+use std::ffi::{OsStr, OsString};
 use std::io::Write;
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::process::CommandExt;
@@ -46,6 +46,8 @@ impl Language {
                 "showme",
                 "Print the compiler's command line instead of running it (also -show)",
             ))
+            .arg(flag("showme:compile", "Print only the flags that compiling needs"))
+            .arg(flag("showme:link", "Print only the flags that linking needs"))
             .arg(
                 Arg::new("ARGUMENTS")
                     .help("What the compiler gets")
@@ -56,12 +58,25 @@ impl Language {
     }
 }
 
+/// The `link` of Open MPI's `--showme:link`, which may have one dash.
+fn asked_part(word: &OsString) -> Option<&str> {
+    let option = word.to_str()?.strip_prefix('-')?;
+    option.strip_prefix('-').unwrap_or(option).strip_prefix("showme:")
+}
+
+/// Prints the words as a shell would read them.
+fn print(words: &[OsString]) -> Result<u8> {
+    let quoted = shlex::bytes::try_join(words.iter().map(|word| word.as_bytes()))?;
+    std::io::stdout().write_all(&[&quoted[..], b"\n"].concat())?;
+    Ok(0)
+}
+
 /// Runs the compiler in place of this process.
 pub fn main(language: Language) -> Result<u8> {
     const NO_LINK: [&str; 6] = ["-c", "-S", "-E", "-M", "-MM", "-fsyntax-only"];
     const TAKE_VALUES: [&str; 10] =
         ["-o", "-I", "-D", "-U", "-L", "-include", "-isystem", "-iquote", "-MF", "-MT"];
-    const SHOW: [&str; 2] = ["--showme", "-show"];
+    const SHOW: [&str; 3] = ["--showme", "-showme", "-show"];
     let given: Vec<OsString> = std::env::args_os().skip(1).collect();
     let has = |flags: &[&str]| given.iter().any(|word| flags.iter().any(|flag| word == flag));
     if given.is_empty() || has(&["--help"]) {
@@ -70,10 +85,34 @@ pub fn main(language: Language) -> Result<u8> {
     }
 
     let prefix = prefix::find()?;
-    let mut line: Vec<OsString> = language.compiler()?.into_iter().map(Into::into).collect();
-    // First, so that no other OpenSHMEM on the program's search paths is picked up.
-    line.extend(["-I".into(), prefix.join("include").into(), "-pthread".into()]);
-    line.extend(has(&["--inline"]).then(|| "-DSHMEMX_INLINE".into()));
+    let (include, lib) =
+        (prefix.join("include").into_os_string(), prefix.join("lib").into_os_string());
+    let joined = |flag: &str, path: &OsStr| OsString::from_iter([flag.as_ref(), path]);
+    let compiler: Vec<OsString> = language.compiler()?.into_iter().map(Into::into).collect();
+    let mut compile_flags = vec![joined("-I", &include), "-pthread".into()];
+    compile_flags.extend(has(&["--inline"]).then(|| "-DSHMEMX_INLINE".into()));
+    let mut libraries = vec![OsString::from("-lshmem"), "-lm".into()];
+    if !has(&["-static", "-static-pie"]) {
+        // `-Wl,` would split a path at its commas.
+        libraries.extend(["-Xlinker".into(), "-rpath".into(), "-Xlinker".into(), lib.clone()]);
+    }
+    if let Some(part) = given.iter().find_map(asked_part) {
+        return print(&match part {
+            "compile" => compile_flags,
+            "link" => [vec!["-pthread".into(), joined("-L", &lib)], libraries].concat(),
+            "command" => compiler,
+            "incdirs" => vec![include],
+            "libdirs" => vec![lib],
+            "libs" => vec!["shmem".into(), "m".into()],
+            "version" => vec!["Farside".into(), farside_core::VERSION.into()],
+            _ => bail!(
+                "--showme:{part}: ask for compile, link, command, incdirs, libdirs, libs or version"
+            ),
+        });
+    }
+
+    // Our flags come first, so that no other OpenSHMEM on the program's search paths is picked up.
+    let mut line = [compiler, compile_flags].concat();
     // With no input, as in `oshcc -v`, a library would make the compiler try to link.
     let is_input = |word: &[u8]| word == b"-" || word.starts_with(b"-l") || !word.starts_with(b"-");
     let is_value = |at: usize| at > 0 && TAKE_VALUES.iter().any(|flag| given[at - 1] == *flag);
@@ -91,23 +130,16 @@ pub fn main(language: Language) -> Result<u8> {
     let makes_header = has_input && inputs().all(|(_, word)| is_header(word));
     let links = !has(&NO_LINK) && !makes_header && (has_input || has(&SHOW));
     if links {
-        line.extend(["-L".into(), prefix.join("lib").into()]);
+        line.push(joined("-L", &lib));
     }
     let is_ours = |word: &OsString| word == "--inline" || SHOW.iter().any(|flag| word == flag);
     line.extend(given.iter().filter(|word| !is_ours(word)).cloned());
     if links {
-        line.extend(["-lshmem", "-lm"].map(Into::into));
-        if !has(&["-static", "-static-pie"]) {
-            // `-Wl,` would split a path at its commas.
-            line.extend(["-Xlinker", "-rpath", "-Xlinker"].map(Into::into));
-            line.push(prefix.join("lib").into());
-        }
+        line.extend(libraries);
     }
 
     if has(&SHOW) {
-        let quoted = shlex::bytes::try_join(line.iter().map(|word| word.as_bytes()))?;
-        std::io::stdout().write_all(&[&quoted[..], b"\n"].concat())?;
-        return Ok(0);
+        return print(&line);
     }
     let error = std::process::Command::new(&line[0]).args(&line[1..]).exec();
     Err(error)
