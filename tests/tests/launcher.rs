@@ -1,8 +1,9 @@
 //! `oshrun`'s options, input, output and signals.
 
 use farside_tests::{Outcome, Program, Running, oshrun, run, shell, tool};
-use nix::sys::signal::Signal;
-use std::io::Write;
+use nix::sys::signal::{Signal, kill};
+use nix::unistd::Pid;
+use std::io::{Read, Write};
 use std::process::Stdio;
 
 fn script(pes: usize, text: &str) -> Outcome {
@@ -137,4 +138,94 @@ fn a_launcher_that_cannot_be_used_is_not_mistaken_for_none() {
     let under = |name, value| run(std::process::Command::new(&program.path).env(name, value));
     under("OMPI_COMM_WORLD_SIZE", "4").ends_with(1, &["one of 4 processes", "oshrun"]);
     under("PMI_FD", "900").ends_with(1, &["PMI_FD=900 is not open"]);
+}
+
+#[test]
+fn a_seed_after_a_space_is_not_taken_for_the_program() {
+    for command in [
+        "oshrun --reorder 5 -n 2 true",
+        "oshrun -n 2 -reorder 5 true",
+        "farside mpi --reorder 5 true",
+    ] {
+        run(&mut shell(command)).ends_with(2, &["--reorder=5"]);
+    }
+    assert_eq!(run(&mut shell("oshrun --reorder echo 5 6")).succeeds().out, "5 6\n");
+}
+
+#[test]
+fn a_pe_that_is_stopped_is_named_once_and_the_job_goes_on() {
+    let program = Program::build("programs/endings.c", &[]);
+    // PE 1 has a wrapper, so `oshrun` is not its parent.
+    let text = r#"[ $PMI_RANK = 0 ] && exec "$0" compute compute; "$0" compute compute; exit"#;
+    let mut command = shell(r#"exec oshrun -l -n 2 sh -c "$0" "$1" 2>&1"#);
+    let mut job =
+        Running::start(command.arg(text).arg(&program.path).current_dir(&program.directory));
+    let out = job.until("\n", 2);
+    let pid = |pe| {
+        let line = out.lines().find_map(|line| line.strip_prefix(&format!("[{pe}] pid ")));
+        Pid::from_raw(line.unwrap().parse().unwrap())
+    };
+    let signal = |pe, signal| kill(pid(pe), signal).unwrap();
+    signal(0, Signal::SIGSTOP);
+    job.until(&format!("PE 0 is stopped, and the job waits for it; `kill -CONT {}`", pid(0)), 1);
+    signal(0, Signal::SIGCONT);
+    signal(0, Signal::SIGSTOP);
+    signal(1, Signal::SIGSTOP);
+    job.until(&format!("PE 1 is stopped, and the job waits for it; `kill -CONT {}`", pid(1)), 1);
+    [0, 1].into_iter().for_each(|pe| signal(pe, Signal::SIGCONT));
+    job.signal(Signal::SIGTERM);
+    let out = job.finish().ends_with(143, &[]).out;
+    assert_eq!(out.matches("is stopped").count(), 2, "{out}");
+}
+
+#[test]
+fn ctrl_z_and_a_debugger_are_not_reported_as_stopped_pes() {
+    let mut job = Running::start(oshrun(2).args(["sh", "-c", "echo ready; exec sleep 6"]));
+    job.until("ready", 2);
+    job.signal(Signal::SIGTSTP);
+    // Its child attaches to it (request 16), and holds it for longer than `oshrun` waits.
+    let traced = "import ctypes, os, time\n\
+        libc = ctypes.CDLL(None); libc.prctl(0x59616d61, ctypes.c_long(-1), 0, 0, 0)\n\
+        if os.fork(): exit(os.wait()[1] > 0)\n\
+        assert libc.ptrace(16, os.getppid(), 0, 0) == 0\n\
+        os.wait(); time.sleep(4); libc.ptrace(17, os.getppid(), 0, 0)";
+    assert_eq!(run(oshrun(1).args(["python3", "-c", traced])).succeeds().err, "");
+    job.signal(Signal::SIGCONT);
+    assert_eq!(job.finish().succeeds().err, "");
+}
+
+#[test]
+fn oshrun_needs_no_standard_streams() {
+    let program = Program::build("programs/many.c", &[]);
+    for closed in ["<&- >&- 2>&-", "<&-", ">&-", "2>&-"] {
+        let text =
+            format!(r#"oshrun -n 3 sh -c 'cat; echo x; echo y >&2; "$0" && exit 5' "$0" {closed}"#);
+        run(shell(&text).arg(&program.path)).ends_with(5, &[]);
+    }
+}
+
+#[test]
+fn programs_that_a_pe_starts_inherit_no_descriptor() {
+    let program = Program::build("programs/descriptors.c", &[]);
+    let alone = run(&mut shell("exec ls /proc/self/fd")).succeeds().out;
+    assert_eq!(program.run(1, &["list"]).succeeds().out, alone + "passed\n");
+}
+
+#[test]
+fn a_pe_that_closes_its_descriptors_is_still_heard_and_still_dies_with_the_job() {
+    let program = Program::build("programs/descriptors.c", &[]);
+    let outcome = program.run(2, &["close", "0"]).succeeds();
+    assert_eq!((&*outcome.out, &*outcome.err), ("lingered\n", ""));
+    let outcome = program.run(2, &["close", "3"]);
+    assert_eq!(outcome.err, "oshrun: PE 1 exited with status 3\n");
+    assert_eq!(outcome.ends_with(3, &[]).out, "lingered\n");
+    program.run(2, &["global_exit", "7"]).ends_with(7, &["PE 1 ended the job with status 7"]);
+
+    // The child holds a pipe of the test's, which closes when the child dies.
+    let (mut reader, writer) = std::io::pipe().unwrap();
+    let text = "import os, time\nos.closerange(3, 9999)\nif not os.fork(): print('ready', flush=True)\ntime.sleep(60)\nos.write(0, b'survived')";
+    let mut job = Running::start(oshrun(1).args(["python3", "-c", text]).stdin(writer));
+    job.until("ready", 1);
+    job.signal(Signal::SIGKILL);
+    assert_eq!(reader.read(&mut [0]).unwrap(), 0);
 }

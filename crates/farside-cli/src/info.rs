@@ -13,7 +13,7 @@ use std::io::Write;
 /// Prints the report. The status is 1 if a job could not start.
 pub fn main() -> Result<u8> {
     let mib = |bytes: usize| format!("{} MiB", bytes >> 20);
-    let cores = topology::cores();
+    let cores = topology::objects(topology::Level::Core);
     let cpus = cores.iter().flatten().count();
     let (shared, config) = (SharedFile::create(), Config::from_env());
     let status = (shared.is_err() || config.is_err()).into();

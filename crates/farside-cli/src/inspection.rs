@@ -1,10 +1,15 @@
 //! The options that inspect a job.
 
+use clap::{ArgMatches, Args, Command, FromArgMatches};
 use farside_core::config::{self, Variable};
+use std::ffi::OsString;
 use std::path::PathBuf;
 
-#[derive(clap::Args)]
+#[derive(Args)]
 pub struct Inspection {
+    #[command(flatten)]
+    _seed_check: SeedCheck,
+
     /// End the job at the program's first mistake, such as a race or a deadlock, and explain it
     #[arg(long)]
     check: bool,
@@ -20,6 +25,45 @@ pub struct Inspection {
 
 fn seed(text: &str) -> Result<String, &'static str> {
     config::parse_reorder(text).map(|_| text.into()).ok_or("a seed is a whole number below 2^64")
+}
+
+/// Refuses `--reorder 5 ./app`, which would run a program called `5`. It must be flattened ahead of
+/// the fields that it reads, `reorder` and the command's `command`, because clap takes their values away.
+struct SeedCheck;
+
+impl FromArgMatches for SeedCheck {
+    fn from_arg_matches(matches: &ArgMatches) -> Result<Self, clap::Error> {
+        let is_bare = matches.get_one::<String>("reorder").is_some_and(|seed| seed == "random");
+        let words: Vec<_> = matches.get_many::<OsString>("command").into_iter().flatten().collect();
+        match words.first().and_then(|word| word.to_str()) {
+            Some(word)
+                if is_bare
+                    && (word == "random" || word.parse::<u64>().is_ok())
+                    && words.len() > 1 =>
+            {
+                let problem = format!(
+                    "{word:?} would be the program; for a seed, write --reorder={word}, \
+                     or for a program of that name, ./{word}"
+                );
+                Err(clap::Error::raw(clap::error::ErrorKind::NoEquals, problem))
+            }
+            _ => Ok(Self),
+        }
+    }
+
+    fn update_from_arg_matches(&mut self, matches: &ArgMatches) -> Result<(), clap::Error> {
+        Self::from_arg_matches(matches).map(drop)
+    }
+}
+
+impl Args for SeedCheck {
+    fn augment_args(command: Command) -> Command {
+        command
+    }
+
+    fn augment_args_for_update(command: Command) -> Command {
+        command
+    }
 }
 
 impl Inspection {

@@ -3,6 +3,7 @@
 use super::pmi::{Server, Stage};
 use super::signals::{ENDING, Signals};
 use super::spawn::Process;
+use super::stopped;
 use anyhow::Result;
 use farside_core::sys::stdio::say;
 use nix::sys::epoll::{Epoll, EpollCreateFlags, EpollEvent, EpollFlags, EpollTimeout};
@@ -35,6 +36,7 @@ enum Step {
     KillAll,
     /// Say that this PE left early.
     Mention(usize),
+    LookForStopped,
 }
 
 pub struct Job {
@@ -49,26 +51,45 @@ pub struct Job {
     interrupted: Option<Signal>,
     is_ending: bool,
     schedule: Vec<(Instant, Step)>,
+    stopped: stopped::Watch,
 }
 
 impl Job {
     pub fn new(processes: Vec<Process>, pmi: Server) -> Self {
         let running = processes.iter().enumerate().map(|(pe, p)| (p.id.as_raw(), pe)).collect();
-        let (verdict, first_gone, interrupted, is_ending, schedule) = Default::default();
-        Self { processes, running, pmi, verdict, first_gone, interrupted, is_ending, schedule }
+        let (verdict, first_gone, interrupted, is_ending, schedule, stopped) = Default::default();
+        Self {
+            processes,
+            running,
+            pmi,
+            verdict,
+            first_gone,
+            interrupted,
+            is_ending,
+            schedule,
+            stopped,
+        }
     }
 
     /// Returns when every PE has exited.
     pub fn run(&mut self, signals: &Signals) -> Result<()> {
         const SIGNALS: u64 = u64::MAX;
+        const LISTENER: u64 = u64::MAX - 1;
         let epoll = Epoll::new(EpollCreateFlags::EPOLL_CLOEXEC)?;
         epoll.add(signals, EpollEvent::new(EpollFlags::EPOLLIN, SIGNALS))?;
+        epoll.add(self.pmi.listener(), EpollEvent::new(EpollFlags::EPOLLIN, LISTENER))?;
         for (pe, socket) in self.pmi.sockets() {
             epoll.add(socket, EpollEvent::new(EpollFlags::EPOLLIN, pe as u64))?;
         }
         let mut events = [EpollEvent::empty(); 64];
         while !self.running.is_empty() {
-            let timeout = if self.schedule.is_empty() { EpollTimeout::NONE } else { 20u8.into() };
+            let timeout = match self.schedule.iter().map(|(due, _)| *due).min() {
+                Some(due) => {
+                    let left = due.saturating_duration_since(Instant::now()).as_millis() + 1;
+                    left.try_into().unwrap_or(EpollTimeout::MAX)
+                }
+                None => EpollTimeout::NONE,
+            };
             let count = match epoll.wait(&mut events, timeout) {
                 Err(nix::Error::EINTR) => 0,
                 count => count?,
@@ -77,6 +98,11 @@ impl Job {
                 match event.data() {
                     SIGNALS => {
                         std::iter::from_fn(|| signals.next()).for_each(|s| self.on_signal(s))
+                    }
+                    LISTENER => {
+                        if let Some((pe, socket)) = self.pmi.reconnect() {
+                            epoll.add(socket, EpollEvent::new(EpollFlags::EPOLLIN, pe as u64))?;
+                        }
                     }
                     pe => self.serve(pe as usize),
                 }
@@ -97,11 +123,36 @@ impl Job {
     }
 
     fn serve(&mut self, pe: usize) {
+        let before = self.pmi.process(pe);
         self.pmi.serve(pe);
+        if let Some(process) = self.pmi.process(pe)
+            && Some(process) != before
+            && process != self.processes[pe].id.as_raw()
+        {
+            self.watch(process, pe);
+        }
         if let Stage::Aborted(status) = self.pmi.stage(pe) {
             let cause =
                 (status != 0).then(|| format!("PE {pe} ended the job with status {status}"));
             self.fail(status as u8, cause);
+        }
+    }
+
+    fn watch(&mut self, process: i32, pe: usize) {
+        if self.stopped.is_idle() {
+            self.after(stopped::PERIOD, Step::LookForStopped);
+        }
+        self.stopped.add(process, pe, process == self.processes[pe].id.as_raw());
+    }
+
+    fn name_stopped(&mut self) {
+        for (pe, process) in self.stopped.look().into_iter().filter(|_| !self.is_ending) {
+            say(format_args!(
+                "oshrun: PE {pe} is stopped, and the job waits for it; `kill -CONT {process}` resumes it"
+            ));
+        }
+        if !self.stopped.is_idle() {
+            self.after(stopped::PERIOD, Step::LookForStopped);
         }
     }
 
@@ -129,10 +180,13 @@ impl Job {
         while let id @ 1.. = unsafe { libc::waitpid(-1, &mut status, flags) } {
             if let Some(number) = ExitStatus::from_raw(status).stopped_signal() {
                 let is_terminal = [SIGTTIN, SIGTTOU].map(|signal| signal as i32).contains(&number);
-                if let Some(pe) = self.running.get(&id).filter(|_| is_terminal) {
+                let Some(&pe) = self.running.get(&id) else { continue };
+                if is_terminal {
                     let cause =
                         "used the terminal itself; only PE 0 can read, and only standard input";
                     self.fail(128 + number as u8, Some(format!("PE {pe} {cause}")));
+                } else {
+                    self.watch(id, pe);
                 }
             } else if let Some(pe) = self.running.remove(&id) {
                 // What it said before it went comes first.
@@ -194,6 +248,7 @@ impl Job {
                     self.signal(signal, |pe| !matches!(self.pmi.stage(pe), Stage::Aborted(_)));
                 }
                 Step::KillAll => self.signal(SIGKILL, |_| true),
+                Step::LookForStopped => self.name_stopped(),
                 Step::Mention(_) if self.is_ending => {}
                 Step::Mention(pe) => {
                     say(format_args!(

@@ -1,37 +1,51 @@
 //! `oshrun`: starts the PEs, carries their input and output, and ends the job as one.
 
+mod binding;
+mod hand_over;
 mod hosts;
 mod input;
 mod job;
+mod lifeline;
 mod options;
 mod output;
+mod placement;
 mod pmi;
+mod program;
 mod signals;
 mod sink;
 mod spawn;
+mod stopped;
+mod tags;
+mod words;
 
-use crate::{topology, trace};
-use anyhow::{Context, Result};
+use crate::topology::{self, Level};
+use crate::trace;
+use anyhow::{Context, Result, ensure};
 use farside_core::sys::stdio::say;
-use options::{Binding, Options};
+use options::Options;
+use placement::Placement;
+use program::Program;
 use std::io::ErrorKind;
 
 /// Runs the job that the command line describes, and returns its status.
 pub fn main() -> Result<u8> {
     let mut options = Options::from_command_line();
+    let Placement { counts, blocks } = placement::place(&options)?;
     let directory = options.trace_directory();
     if let Some(directory) = &directory {
-        options.set(farside_core::config::TRACE, trace::prepare(directory)?);
+        options.set(farside_core::config::TRACE.name, trace::prepare(directory)?);
     }
-    if let Some(hosts) = hosts::named(&options)? {
+    let programs: Vec<_> =
+        options.apps().zip(counts).map(|(app, pes)| Program::new(&options, app, pes)).collect();
+    if !blocks.is_empty() {
         for directory in directory.iter().map(|directory| directory.display()) {
             say(format_args!(
                 "oshrun: after the job, gather the hosts' {directory} and run `farside trace` on it"
             ));
         }
-        return hosts::hand_over(&options, &hosts);
+        return hand_over::hand_over(&options, &programs, &blocks);
     }
-    let status = run_here(&options)?;
+    let status = run_here(&options, &programs)?;
     match directory.map_or(Ok(()), |directory| trace::finish(&directory)) {
         // The job's own failure matters more.
         Err(error) if status != 0 => say(format_args!("oshrun: {error:#}")),
@@ -40,24 +54,48 @@ pub fn main() -> Result<u8> {
     Ok(status)
 }
 
-fn run_here(options: &Options) -> Result<u8> {
-    let size = options.pes as usize;
-    let cpus = match options.bind_to {
-        Binding::Core if size > 1 => topology::share_out(&topology::cores(), size),
-        _ => None,
-    };
+/// The CPUs of each PE, unless they run unbound.
+fn bind(options: &Options, size: usize) -> Option<Vec<Vec<usize>>> {
+    let level = options.bind_to.map_or(Some(Level::Core), |binding| binding.level);
+    let mapping = options.map_by.unwrap_or_default();
+    let cpus = level.and_then(|level| binding::assign(topology::objects, size, mapping, level));
+    if options.report_bindings {
+        for pe in 0..size {
+            match &cpus {
+                Some(cpus) => say(format_args!(
+                    "oshrun: PE {pe} is bound to CPUs {}",
+                    topology::list(&cpus[pe])
+                )),
+                None => say(format_args!("oshrun: PE {pe} is not bound")),
+            }
+        }
+    } else if level.is_some() && cpus.is_none() && mapping.width.is_some() {
+        say(format_args!("oshrun: there are too few cores for that mapping, so no PE is bound"));
+    }
+    cpus
+}
+
+fn run_here(options: &Options, programs: &[Program]) -> Result<u8> {
+    for directory in programs.iter().filter_map(|program| program.directory.as_ref()) {
+        ensure!(directory.is_dir(), "--wdir {}: there is no such directory", directory.display());
+    }
+    let each =
+        |(index, program): (usize, &Program)| std::iter::repeat_n(index, program.pes as usize);
+    let appnums: Vec<_> = programs.iter().enumerate().flat_map(each).collect();
+    let size = appnums.len();
+    let cpus = bind(options, size);
     let signals = signals::Signals::catch().context("cannot catch signals")?;
-    let spawner = spawn::Spawner::new(options, signals.original_mask())?;
+    let spawner = spawn::Spawner::new(size, signals.original_mask())?;
     let (mut processes, mut sockets, mut streams) = (Vec::new(), Vec::new(), Vec::new());
     let mut terminal = None;
-    for pe in 0..size {
-        let started = match spawner.start(pe, cpus.as_ref().map(|cpus| &cpus[pe][..])) {
+    for (pe, program) in appnums.iter().map(|&appnum| &programs[appnum]).enumerate() {
+        let started = match spawner.start(pe, program, cpus.as_ref().map(|cpus| &cpus[pe][..])) {
             Ok(started) => started,
             // Those already started end with this process.
             Err(error) => {
                 say(format_args!(
                     "oshrun: cannot start {:?} as PE {pe}: {error}",
-                    options.command[0]
+                    program.command[0]
                 ));
                 return Ok(if error.kind() == ErrorKind::NotFound { 127 } else { 126 });
             }
@@ -68,8 +106,11 @@ fn run_here(options: &Options) -> Result<u8> {
         streams.push(started.output);
     }
     terminal.into_iter().for_each(input::relay);
-    let output = output::Relay::start(streams).context("cannot relay the PEs' output")?;
-    let mut job = job::Job::new(processes, pmi::Server::new(sockets)?);
+    let style = options.tag_output.then_some(tags::Style::OpenMpi);
+    let style = style.or(options.prepend_rank.then_some(tags::Style::Hydra));
+    let server = pmi::Server::new(sockets, appnums).context("cannot serve PMI")?;
+    let output = output::Relay::start(streams, style).context("cannot relay the PEs' output")?;
+    let mut job = job::Job::new(processes, server);
     job.run(&signals)?;
 
     // From here on only a slow reader of the output can keep us, and a signal ends that.

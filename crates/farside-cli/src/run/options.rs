@@ -1,72 +1,144 @@
 //! The command line.
 
+use super::binding::{Binding, Mapping};
+use super::words;
 use crate::inspection::Inspection;
-use clap::{Arg, CommandFactory, Parser, ValueEnum};
+use crate::topology::Level;
+use clap::{Args, CommandFactory, Parser};
 use farside_core::config;
 use farside_core::limits::{MAX_JOB, MAX_PES};
+use farside_core::sys::stdio::say;
 use std::ffi::{OsStr, OsString};
+use std::fmt::Display;
 use std::os::unix::ffi::OsStrExt;
-use std::path::{Path, PathBuf};
-
-#[derive(Clone, Copy, ValueEnum)]
-pub enum Binding {
-    /// Give each PE its own share of the cores, if there are enough
-    Core,
-    /// Let the system place the PEs
-    None,
-}
+use std::path::PathBuf;
 
 /// Run an OpenSHMEM program
 #[derive(Parser)]
 #[command(name = "oshrun", version, args_override_self = true)]
-#[command(
-    after_help = "PE 0 gets standard input. The status is that of the first PE to fail, or 0."
-)]
+#[command(after_help = "\
+    To run several programs as one job, put a colon between them: oshrun -n 1 ./a : -n 2 ./b\n\
+    PE 0 gets standard input. The status is that of the first PE to fail, or 0.")]
 pub struct Options {
-    /// The number of PEs (also -np)
-    #[arg(short = 'n', long = "np", value_name = "N", default_value_t = 1, value_parser = pe_count)]
-    pub pes: u32,
+    #[command(flatten, next_display_order = 100)]
+    inspection: Inspection,
 
-    /// Where PEs may run
-    #[arg(long, value_name = "WHAT", default_value = "core", ignore_case = true)]
-    pub bind_to: Binding,
+    #[command(flatten, next_display_order = 0)]
+    pub first: App,
 
-    /// Run on these machines, through Hydra, Open MPI's launcher or srun
-    #[arg(
-        long,
-        short = 'H',
-        alias = "hosts",
-        value_name = "HOST[:PES],...",
-        conflicts_with = "hostfile"
-    )]
-    pub host: Option<String>,
+    /// The programs after a colon.
+    #[arg(skip)]
+    pub later: Vec<App>,
 
-    /// The same, from a file with a host on each line
-    #[arg(long, alias = "machinefile", value_name = "FILE")]
-    pub hostfile: Option<PathBuf>,
+    /// The number of PEs on each machine (also -ppn)
+    #[arg(short = 'N', long = "npernode", aliases = ["ppn", "perhost"], value_name = "N", value_parser = pe_count)]
+    pub per_node: Option<u32>,
+
+    /// Where a PE may run: none, hwthread, core, l1cache, l2cache, l3cache, numa or socket [default: core]
+    #[arg(long, alias = "binding", value_name = "WHAT")]
+    pub bind_to: Option<Binding>,
+
+    /// Deal the PEs out over these: node, slot, or what --bind-to takes
+    #[arg(long, value_name = "[ppr:N:]WHAT[:PE=CORES]")]
+    pub map_by: Option<Mapping>,
+
+    /// Print each PE's CPUs
+    #[arg(long, alias = "display-map")]
+    pub report_bindings: bool,
+
+    /// Start each line of output with [1,PE]<stdout>: or [1,PE]<stderr>:
+    #[arg(long)]
+    pub tag_output: bool,
+
+    /// Start each line of output with [PE]
+    #[arg(short = 'l', long, alias = "label")]
+    pub prepend_rank: bool,
 
     /// Split the PEs into K nodes that talk only through UCX, on loopback
     #[arg(long, value_name = "K", value_parser = clap::value_parser!(u32).range(1..=MAX_PES as i64), conflicts_with_all = ["host", "hostfile"])]
-    virtual_nodes: Option<u32>,
+    pub virtual_nodes: Option<u32>,
 
     /// How long a PE on another node may be silent before the job ends; 0 is for ever [default: 30]
     #[arg(long, value_name = "SECONDS", value_parser = seconds)]
     network_timeout: Option<f64>,
 
     #[command(flatten)]
-    inspection: Inspection,
+    synonyms: Synonyms,
+}
+
+/// One of the job's programs, with the options that each may have.
+#[derive(Parser)]
+#[command(name = "oshrun", args_override_self = true, about = None, long_about = None)]
+pub struct App {
+    /// The number of PEs (also -np) [default: 1]
+    #[arg(short = 'n', short_alias = 'c', long = "np", alias = "n", value_name = "N", value_parser = pe_count)]
+    pub pes: Option<u32>,
+
+    /// Run on these machines, through Hydra, Open MPI's launcher or srun
+    #[arg(long, short = 'H', aliases = ["hosts", "hostlist"], value_name = "HOST[:PES],...", conflicts_with = "hostfile")]
+    pub host: Vec<String>,
+
+    /// The same, from a file with a host on each line
+    #[arg(long, short_alias = 'f', aliases = ["machinefile", "default-hostfile"], value_name = "FILE")]
+    pub hostfile: Vec<PathBuf>,
+
+    /// Start the PEs in this directory
+    #[arg(long, alias = "wd", value_name = "DIR")]
+    pub wdir: Option<PathBuf>,
 
     /// Set a variable for the PEs, or pass it on to other machines
     #[arg(short = 'x', value_name = "NAME[=VALUE]")]
     pub variables: Vec<OsString>,
 
-    /// Scripts written for Open MPI pass these, to allow what is always allowed here.
-    #[arg(long, alias = "allow-run-as-root", hide = true)]
+    /// Hydra's way to set a variable for this program alone.
+    #[arg(long, num_args = 2, allow_hyphen_values = true, hide = true, value_names = ["NAME", "VALUE"])]
+    pub env: Vec<OsString>,
+
+    /// Open MPI's settings.
+    #[arg(long, aliases = ["gmca", "omca", "prtemca", "pmixmca"], num_args = 2, allow_hyphen_values = true, hide = true, value_names = ["NAME", "VALUE"])]
+    mca: Vec<String>,
+
+    /// Scripts pass these to ask for what always holds here.
+    #[arg(long, short_alias = 'q', aliases = ["allow-run-as-root", "genvall", "envall", "quiet"], hide = true)]
     oversubscribe: bool,
 
     /// The program, and its arguments
     #[arg(required = true, trailing_var_arg = true, value_name = "PROGRAM")]
     pub command: Vec<OsString>,
+}
+
+/// Other launchers' ways to say what the options above say.
+#[derive(Args)]
+#[command(about = None, long_about = None)]
+struct Synonyms {
+    #[arg(long, num_args = 2, allow_hyphen_values = true, hide = true, value_names = ["NAME", "VALUE"])]
+    genv: Vec<OsString>,
+    #[arg(long, alias = "envlist", value_delimiter = ',', hide = true, value_name = "NAMES")]
+    genvlist: Vec<OsString>,
+    #[arg(long, hide = true)]
+    pernode: bool,
+    #[arg(long, hide = true, value_name = "N", value_parser = pe_count)]
+    npersocket: Option<u32>,
+    #[arg(long, alias = "cpus-per-rank", hide = true, value_name = "N", value_parser = pe_count)]
+    cpus_per_proc: Option<u32>,
+    #[arg(long, hide = true)]
+    bynode: bool,
+    #[arg(long, hide = true)]
+    byslot: bool,
+    #[arg(long, hide = true)]
+    bycore: bool,
+    #[arg(long, hide = true)]
+    bind_to_core: bool,
+    #[arg(long, hide = true)]
+    bind_to_socket: bool,
+    #[arg(long, hide = true)]
+    use_hwthread_cpus: bool,
+    #[arg(long, hide = true, value_name = "WHAT")]
+    rank_by: Option<String>,
+    #[arg(long, alias = "bootstrap", hide = true, value_name = "NAME")]
+    launcher: Option<OsString>,
+    #[arg(long, hide = true, value_name = "NAME")]
+    iface: Option<OsString>,
 }
 
 fn pe_count(text: &str) -> Result<u32, String> {
@@ -82,41 +154,36 @@ fn seconds(text: &str) -> Result<f64, &'static str> {
         .ok_or("it is not a number of seconds")
 }
 
+/// The name and the value in `NAME=VALUE`.
+pub fn assignment(word: &OsStr) -> Option<(&OsStr, &OsStr)> {
+    let bytes = word.as_bytes();
+    let at = bytes.iter().position(|&byte| byte == b'=')?;
+    Some((OsStr::from_bytes(&bytes[..at]), OsStr::from_bytes(&bytes[at + 1..])))
+}
+
+/// Exits as for any other mistake on the command line.
+pub fn refuse(problem: impl Display) -> ! {
+    Options::command().error(clap::error::ErrorKind::ValueValidation, problem).exit()
+}
+
 impl Options {
-    /// Has the PEs see this value of a variable.
-    pub fn set(&mut self, variable: config::Variable, value: impl AsRef<OsStr>) {
-        self.variables
-            .push([variable.name.as_ref(), "=".as_ref(), value.as_ref()].into_iter().collect());
-    }
-
-    /// Where the PEs will write a trace, however that was asked for.
-    pub fn trace_directory(&self) -> Option<PathBuf> {
-        let assigned = self.assignments().filter(|(name, _)| *name == config::TRACE.name).last();
-        let variable = assigned
-            .map(|(_, value)| value.into())
-            .or_else(|| std::env::var_os(config::TRACE.name));
-        self.inspection.trace.clone().or(variable.filter(|path| !path.is_empty()).map(Into::into))
-    }
-
-    /// The variables to set for the PEs.
-    pub fn assignments(&self) -> impl Iterator<Item = (&OsStr, &OsStr)> {
-        self.variables.iter().map(|variable| variable.as_bytes()).filter_map(|variable| {
-            let at = variable.iter().position(|&byte| byte == b'=')?;
-            Some((OsStr::from_bytes(&variable[..at]), OsStr::from_bytes(&variable[at + 1..])))
-        })
-    }
-
     pub fn from_command_line() -> Self {
-        let mut options = Self::parse_from(respell(std::env::args_os().collect()));
-        // Other launchers find a program in the current directory too, after those on the path.
-        let (program, path) = (&options.command[0], std::env::var_os("PATH").unwrap_or_default());
-        let here = Path::new(".").join(program);
-        if !program.as_encoded_bytes().contains(&b'/')
-            && here.is_file()
-            && !std::env::split_paths(&path).any(|directory| directory.join(program).is_file())
-        {
-            options.command[0] = here.into();
-        }
+        let mut segments =
+            words::segments(Self::command(), std::env::args_os().skip(1)).into_iter();
+        let mut options = Self::parse_from(segments.next().unwrap_or_default());
+        let parse = |words: Vec<OsString>| {
+            App::try_parse_from(&words).unwrap_or_else(|error| match Self::try_parse_from(&words) {
+                Ok(_) => refuse(format_args!(
+                    "{} is for the whole job, so put it before the first program",
+                    error.get(clap::error::ContextKind::InvalidArg).map_or("an option".into(), |a| a.to_string())
+                )),
+                Err(_) if words.len() == 1 => refuse("no program follows `:`; to pass a colon as an argument, put `--` before the program"),
+                Err(error) => error.exit(),
+            })
+        };
+        options.later = segments.map(parse).collect();
+        options.translate_synonyms();
+        options.mention_ignored();
         for (variable, value) in [
             (config::VIRTUAL_NODES, options.virtual_nodes.map(|count| count.to_string())),
             (config::NETWORK_TIMEOUT, options.network_timeout.map(|seconds| seconds.to_string())),
@@ -125,56 +192,68 @@ impl Options {
         .chain(options.inspection.switches())
         {
             if let Some(value) = value {
-                options.set(variable, value);
+                options.set(variable.name, value);
             }
-        }
-        if options.pes as usize > MAX_PES && options.host.is_none() && options.hostfile.is_none() {
-            let problem =
-                format!("-n {}: a job has 1 to {MAX_PES} PEs on one machine", options.pes);
-            Self::command().error(clap::error::ErrorKind::ValueValidation, problem).exit();
         }
         options
     }
-}
 
-/// Other launchers' long options have one dash, as in `-np`, which has no place in clap's grammar. This
-/// gives them two, up to the program's name.
-fn respell(mut words: Vec<OsString>) -> Vec<OsString> {
-    let (command, mut rest) = (Options::command(), words.iter_mut().skip(1));
-    while let Some(word) =
-        rest.next().filter(|w| *w != "--" && w.as_encoded_bytes().starts_with(b"-"))
-    {
-        let name = word.to_str().unwrap_or_default().trim_start_matches('-').to_owned();
-        let is_long = |option: &&Arg| {
-            option
-                .get_all_aliases()
-                .into_iter()
-                .flatten()
-                .chain(option.get_long())
-                .any(|long| long == name)
-        };
-        let long =
-            command.get_arguments().find(is_long).inspect(|_| *word = format!("--{name}").into());
-        let short = || {
-            command
-                .get_arguments()
-                .find(|option| name.parse().is_ok_and(|letter| option.get_short() == Some(letter)))
-        };
-        if long.or_else(short).is_some_and(|option| {
-            option.get_action().takes_values() && !option.is_require_equals_set()
-        }) {
-            rest.next();
-        }
+    /// The job's programs, in the order of their PEs.
+    pub fn apps(&self) -> impl Iterator<Item = &App> {
+        std::iter::once(&self.first).chain(&self.later)
     }
-    words
-}
 
-#[test]
-fn other_launchers_spellings_are_understood_up_to_the_program() {
-    for option in ["-hostfile", "--hostfile", "-machinefile", "--machinefile"] {
-        let words = ["oshrun", option, "f", "-oversubscribe", "-x", "A", "-np", "4", "app", "-np"];
-        let options = Options::parse_from(respell(words.map(Into::into).into()));
-        assert_eq!((options.hostfile, options.pes), (Some("f".into()), 4));
-        assert_eq!(options.command, ["app", "-np"]);
+    /// Has all PEs see this value of a variable.
+    pub fn set(&mut self, name: impl AsRef<OsStr>, value: impl AsRef<OsStr>) {
+        self.first.variables.push([name.as_ref(), value.as_ref()].join(OsStr::new("=")));
+    }
+
+    /// Where the PEs will write a trace, however that was asked for.
+    pub fn trace_directory(&self) -> Option<PathBuf> {
+        let mut assignments = self.first.variables.iter().filter_map(|word| assignment(word));
+        let variable = assignments
+            .rfind(|(name, _)| *name == config::TRACE.name)
+            .map(|(_, value)| value.into())
+            .or_else(|| std::env::var_os(config::TRACE.name));
+        self.inspection.trace.clone().or(variable.filter(|path| !path.is_empty()).map(Into::into))
+    }
+
+    fn translate_synonyms(&mut self) {
+        let other = &self.synonyms;
+        self.per_node = self.per_node.or(other.pernode.then_some(1));
+        let levels = [
+            (other.bind_to_core, Level::Core),
+            (other.bind_to_socket, Level::Socket),
+            (other.use_hwthread_cpus, Level::Hwthread),
+        ];
+        let level = levels.into_iter().find_map(|(is_given, level)| is_given.then_some(level));
+        self.bind_to = self.bind_to.or(level.map(Binding::to));
+        let words = [
+            other.npersocket.map(|count| format!("ppr:{count}:socket")),
+            other.bynode.then(|| "node".into()),
+            other.bycore.then(|| "core".into()),
+            other.byslot.then(|| "slot".into()),
+        ];
+        self.map_by =
+            self.map_by.or(words.into_iter().flatten().find_map(|word| word.parse().ok()));
+        if let Some(cores) = other.cpus_per_proc.or(self.bind_to.and_then(|binding| binding.width))
+        {
+            self.map_by.get_or_insert_default().width = Some(cores);
+        }
+        let mut settings: Vec<_> =
+            other.genv.chunks(2).map(|pair| (pair[0].clone(), pair[1].clone())).collect();
+        settings.extend(other.launcher.clone().map(|name| ("HYDRA_LAUNCHER".into(), name)));
+        settings.extend(other.iface.clone().map(|name| ("HYDRA_IFACE".into(), name)));
+        self.first.variables.append(&mut self.synonyms.genvlist);
+        settings.into_iter().for_each(|(name, value)| self.set(name, value));
+    }
+
+    fn mention_ignored(&self) {
+        let names = self.apps().flat_map(|app| app.mca.iter().step_by(2));
+        let mut ignored: Vec<_> = names.map(|name| format!("--mca {name}")).collect();
+        ignored.extend(self.synonyms.rank_by.iter().map(|what| format!("--rank-by {what}")));
+        if !ignored.is_empty() {
+            say(format_args!("oshrun: ignoring what only Open MPI uses: {}", ignored.join(", ")));
+        }
     }
 }

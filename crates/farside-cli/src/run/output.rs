@@ -2,6 +2,7 @@
 //! PEs that print, but not the watch over the job.
 
 use super::sink::{PROMPT, Sink};
+use super::tags::{Style, Tagger};
 use farside_core::sys::stdio::say;
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use nix::sys::epoll::{Epoll, EpollCreateFlags, EpollEvent, EpollFlags, EpollTimeout};
@@ -22,8 +23,8 @@ pub struct Relay {
 }
 
 impl Relay {
-    /// Takes each PE's standard output and standard error.
-    pub fn start(pes: Vec<[PipeReader; 2]>) -> io::Result<Self> {
+    /// Takes each PE's standard output and standard error, and the style of tags if lines get any.
+    pub fn start(pes: Vec<[PipeReader; 2]>, tags: Option<Style>) -> io::Result<Self> {
         let (out, err) = (io::stdout(), io::stderr());
         let identity = |fd| fstat(fd).map(|stat| (stat.st_dev, stat.st_ino));
         // After `2>&1`, or on a terminal, the two must not split each other's lines either.
@@ -44,7 +45,10 @@ impl Relay {
         for (stream, pipe) in pipes.iter().flatten().chain([&stopped]).enumerate() {
             epoll.add(pipe, EpollEvent::new(EpollFlags::EPOLLIN, stream as u64))?;
         }
-        let streams = Streams { open: pipes.len(), pipes, sinks, is_whole: true };
+        let tagger =
+            |stream: usize| Some(Tagger::new(tags?, stream / 2, ["stdout", "stderr"][stream % 2]));
+        let taggers = (0..pipes.len()).map(tagger).collect();
+        let streams = Streams { open: pipes.len(), pipes, taggers, sinks, is_whole: true };
         let (report, done) = mpsc::channel();
         std::thread::Builder::new().spawn(move || report.send(streams.carry(epoll, stopped)))?;
         Ok(Self { stop, done })
@@ -62,6 +66,7 @@ impl Relay {
 /// Stream `2 * pe` is a PE's standard output, and the next is its standard error.
 struct Streams {
     pipes: Vec<Option<PipeReader>>,
+    taggers: Vec<Option<Tagger>>,
     open: usize,
     /// `None` once it cannot be written.
     sinks: Vec<Option<Sink<Outlet>>>,
@@ -86,9 +91,7 @@ impl Streams {
                 match self.pipes.get_mut(stream) {
                     Some(Some(pipe)) => match pipe.read(&mut buffer) {
                         Ok(0) | Err(_) => self.close(stream),
-                        Ok(len) => self.on_sink(stream, |sink| {
-                            sink.feed(stream, &buffer[..len], Instant::now())
-                        }),
+                        Ok(len) => self.feed(stream, &buffer[..len]),
                     },
                     Some(None) => {}
                     None => is_stopping = epoll.delete(&stopped).is_ok(),
@@ -99,6 +102,12 @@ impl Streams {
         }
         (0..self.pipes.len()).for_each(|stream| self.close(stream));
         self.is_whole
+    }
+
+    fn feed(&mut self, stream: usize, bytes: &[u8]) {
+        let tagged = self.taggers[stream].as_mut().map(|tagger| tagger.tag(bytes));
+        let bytes = tagged.as_deref().unwrap_or(bytes);
+        self.on_sink(stream, |sink| sink.feed(stream, bytes, Instant::now()));
     }
 
     fn close(&mut self, stream: usize) {

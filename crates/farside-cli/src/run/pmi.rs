@@ -1,10 +1,14 @@
 //! The launcher's end of PMI-1.
 
 use farside_core::boot::wire::{MAX_LINE, Message, STORE_PREFIX};
+use nix::sys::socket::{ControlMessageOwned, MsgFlags, getsockopt, recvmsg, sockopt};
 use std::collections::HashMap;
-use std::io::{self, Read, Write};
-use std::os::fd::{AsFd, BorrowedFd};
-use std::os::unix::net::UnixStream;
+use std::hash::BuildHasher;
+use std::io::{self, BufRead, BufReader, IoSliceMut, Read, Write};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
+use std::os::linux::net::SocketAddrExt;
+use std::os::unix::net::{SocketAddr, UnixListener, UnixStream};
+use std::time::Duration;
 
 /// How far a PE has got.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -20,6 +24,10 @@ pub enum Stage {
 struct Client {
     /// `None` once the PE has closed it, or has not kept to the protocol.
     socket: Option<UnixStream>,
+    /// Which of the job's programs it runs.
+    appnum: usize,
+    /// The process that last wrote to the socket.
+    process: Option<i32>,
     unread: Vec<u8>,
     stage: Stage,
     /// Those that have initialized and not finalized: Farside, and perhaps MPI.
@@ -31,24 +39,61 @@ pub struct Server {
     clients: Vec<Client>,
     in_barrier: usize,
     store: HashMap<String, String>,
+    /// The store's name, which is also the listener's address.
+    name: String,
+    /// Where a PE connects again after the program has closed its descriptors.
+    listener: UnixListener,
 }
 
 impl Server {
-    pub fn new(sockets: Vec<UnixStream>) -> io::Result<Self> {
-        let client = |socket: UnixStream| {
+    /// Takes each PE's socket and the index of its program.
+    pub fn new(sockets: Vec<UnixStream>, appnums: Vec<usize>) -> io::Result<Self> {
+        let client = |(socket, appnum): (UnixStream, usize)| {
             socket.set_nonblocking(true)?;
             Ok(Client {
                 socket: Some(socket),
+                appnum,
+                process: None,
                 unread: Vec::new(),
                 stage: Stage::Silent,
                 libraries: 0,
                 in_barrier: false,
             })
         };
-        let clients = sockets.into_iter().map(client).collect::<io::Result<Vec<_>>>()?;
+        let clients =
+            sockets.into_iter().zip(appnums).map(client).collect::<io::Result<Vec<_>>>()?;
         // MPI libraries read from this key that all PEs share a node.
         let mapping = ("PMI_process_mapping".into(), format!("(vector,(0,1,{}))", clients.len()));
-        Ok(Self { clients, in_barrier: 0, store: [mapping].into() })
+        let name = format!("{STORE_PREFIX}{:016x}", std::hash::RandomState::new().hash_one(()));
+        let listener = UnixListener::bind_addr(&SocketAddr::from_abstract_name(&name)?)?;
+        listener.set_nonblocking(true)?;
+        Ok(Self { clients, in_barrier: 0, store: [mapping].into(), name, listener })
+    }
+
+    pub fn listener(&self) -> BorrowedFd<'_> {
+        self.listener.as_fd()
+    }
+
+    /// Takes a waiting connection as a PE's new socket, if it is from this user and names a PE.
+    pub fn reconnect(&mut self) -> Option<(usize, BorrowedFd<'_>)> {
+        let (socket, _) = self.listener.accept().ok()?;
+        let user = getsockopt(&socket, sockopt::PeerCredentials).ok()?.uid();
+        (user == nix::unistd::geteuid().as_raw()).then_some(())?;
+        // The PE sends one line at once, and waits for the answer.
+        socket.set_read_timeout(Some(Duration::from_secs(5))).ok()?;
+        let mut line = String::new();
+        BufReader::new((&socket).take(MAX_LINE as u64)).read_line(&mut line).ok()?;
+        let pe = Message(&line).get("rank")?.parse().ok()?;
+        let client: &mut Client = self.clients.get_mut(pe)?;
+        socket.set_nonblocking(true).ok()?;
+        (client.socket, client.unread) = (Some(socket), Vec::new());
+        client.send("reconnected rc=0");
+        Some((pe, client.socket.as_ref()?.as_fd()))
+    }
+
+    /// The process that speaks for `pe`, once it has spoken.
+    pub fn process(&self, pe: usize) -> Option<i32> {
+        self.clients[pe].process
     }
 
     pub fn sockets(&self) -> impl Iterator<Item = (usize, BorrowedFd<'_>)> {
@@ -66,17 +111,13 @@ impl Server {
 
     /// Answers what `pe` has sent.
     pub fn serve(&mut self, pe: usize) {
-        let client = &mut self.clients[pe];
-        let Some(socket) = &client.socket else { return };
-        let read = socket.take(MAX_LINE as u64).read_to_end(&mut client.unread);
+        let is_open = self.clients[pe].receive();
         while let Some(end) = self.clients[pe].unread.iter().position(|&byte| byte == b'\n') {
             let line: Vec<u8> = self.clients[pe].unread.drain(..=end).collect();
             if let Some(answer) = self.answer(pe, Message(&String::from_utf8_lossy(&line))) {
                 self.clients[pe].send(&answer);
             }
         }
-        let is_open =
-            read.map_or_else(|e| e.kind() == io::ErrorKind::WouldBlock, |bytes| bytes > 0);
         if !is_open || self.clients[pe].unread.len() >= MAX_LINE {
             self.clients[pe].socket = None;
         }
@@ -92,9 +133,9 @@ impl Server {
                 "response_to_init pmi_version=1 pmi_subversion=1 rc=0".into()
             }
             "get_maxes" => "maxes kvsname_max=256 keylen_max=64 vallen_max=1024".into(),
-            "get_appnum" => "appnum appnum=0".into(),
+            "get_appnum" => format!("appnum appnum={}", client.appnum),
             "get_universe_size" => format!("universe_size size={size}"),
-            "get_my_kvsname" => format!("my_kvsname kvsname={STORE_PREFIX}{}", std::process::id()),
+            "get_my_kvsname" => format!("my_kvsname kvsname={}", self.name),
             "put" => {
                 self.store.insert(key.into(), request.get("value").unwrap_or_default().into());
                 "put_result rc=0".into()
@@ -133,6 +174,31 @@ impl Server {
 }
 
 impl Client {
+    /// Reads what has arrived, and returns whether the socket is still open.
+    fn receive(&mut self) -> bool {
+        let Some(socket) = &self.socket else { return false };
+        let (mut buffer, mut control) = ([0; MAX_LINE], nix::cmsg_space!(libc::ucred));
+        let mut data = [IoSliceMut::new(&mut buffer)];
+        let len = match recvmsg::<()>(
+            socket.as_raw_fd(),
+            &mut data,
+            Some(&mut control),
+            MsgFlags::empty(),
+        ) {
+            Ok(message) if message.bytes > 0 => {
+                if let Some(ControlMessageOwned::ScmCredentials(sender)) =
+                    message.cmsgs().into_iter().flatten().next()
+                {
+                    self.process = Some(sender.pid());
+                }
+                message.bytes
+            }
+            outcome => return matches!(outcome, Err(nix::Error::EAGAIN | nix::Error::EINTR)),
+        };
+        self.unread.extend(&buffer[..len]);
+        true
+    }
+
     /// A PE reads each answer before it asks again, so there is room unless it is broken or gone.
     fn send(&mut self, answer: &str) {
         self.socket

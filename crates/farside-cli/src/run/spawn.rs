@@ -1,29 +1,31 @@
 //! Starting one PE.
 //!
 //! Each PE leads a process group, so a signal reaches what it has started too, and a terminal's
-//! signals reach it only once, through `oshrun`. The group holds the reading end of a pipe, its
-//! lifeline, and has asked the kernel for SIGKILL when that pipe closes. So however `oshrun` ends,
-//! nothing survives it.
+//! signals reach it only once, through `oshrun`. A lifeline kills the group when `oshrun` ends.
 
-use super::options::Options;
+use super::lifeline::Lifeline;
+use super::program::Program;
 use anyhow::{Result, ensure};
 use nix::fcntl::{FcntlArg, FdFlag, fcntl};
 use nix::sched::{CpuSet, sched_setaffinity};
 use nix::sys::resource::{Resource::RLIMIT_NOFILE, getrlimit, setrlimit};
 use nix::sys::signal::{SigSet, Signal};
+use nix::sys::socket::{setsockopt, sockopt::PassCred};
 use nix::unistd::Pid;
-
-use std::io::{self, IsTerminal, PipeReader, PipeWriter};
-use std::os::fd::{AsRawFd, OwnedFd};
-
+use std::io::{self, IsTerminal, PipeReader};
+use std::os::fd::AsRawFd;
 use std::os::unix::net::UnixStream;
 use std::os::unix::process::CommandExt;
 use std::process::{ChildStdin, Command, Stdio};
 
+/// What an outer launcher may have set, and would lead a PE or its MPI library to that launcher.
+const OUTER_VARIABLES: [&str; 6] =
+    ["PMI_PORT", "PMI_ID", "PMI_JOBID", "PMI_SPAWNED", "PMIX_RANK", "PMIX_NAMESPACE"];
+
 /// A PE's process group. Dropping it kills what is left of the group.
 pub struct Process {
     pub id: Pid,
-    _lifeline: PipeWriter,
+    _lifeline: Lifeline,
 }
 
 pub struct Started {
@@ -36,58 +38,65 @@ pub struct Started {
     pub input: Option<ChildStdin>,
 }
 
-pub struct Spawner<'a> {
-    options: &'a Options,
+pub struct Spawner {
+    pes: usize,
     mask: SigSet,
     file_limits: (u64, u64),
 }
 
-impl<'a> Spawner<'a> {
-    pub fn new(options: &'a Options, mask: SigSet) -> Result<Self> {
+impl Spawner {
+    pub fn new(pes: usize, mask: SigSet) -> Result<Self> {
         let file_limits @ (_, most) = getrlimit(RLIMIT_NOFILE)?;
-        let (pes, needed) = (options.pes, 4 * u64::from(options.pes) + 32);
+        let needed = 5 * pes as u64 + 32;
         ensure!(
             needed <= most,
             "{pes} PEs need {needed} open files, but `ulimit -Hn` allows {most}"
         );
         setrlimit(RLIMIT_NOFILE, most, most)?;
-        Ok(Self { options, mask, file_limits })
+        Ok(Self { pes, mask, file_limits })
     }
 
-    pub fn start(&self, pe: usize, cpus: Option<&[usize]>) -> io::Result<Started> {
+    pub fn start(
+        &self,
+        pe: usize,
+        program: &Program,
+        cpus: Option<&[usize]>,
+    ) -> io::Result<Started> {
         let (socket, their_socket) = UnixStream::pair()?;
-        let (their_lifeline, lifeline) = io::pipe()?;
+        // The kernel then says which process has written, which may be the child of a wrapper.
+        setsockopt(&socket, PassCred, &true)?;
+        let lifeline = Lifeline::new()?;
         let ((out, their_out), (err, their_err)) = (io::pipe()?, io::pipe()?);
-        let mut command = Command::new(&self.options.command[0]);
-        command
-            .args(&self.options.command[1..])
-            .process_group(0)
-            .stdout(their_out)
-            .stderr(their_err);
+        let mut command = Command::new(&program.command[0]);
+        command.args(&program.command[1..]).process_group(0).stdout(their_out).stderr(their_err);
         command.stdin(match pe {
             0 if io::stdin().is_terminal() => Stdio::piped(),
             0 => Stdio::inherit(),
             _ => Stdio::null(),
         });
-        command.envs(self.options.assignments());
+        if let Some(directory) = &program.directory {
+            command.current_dir(directory).env("PWD", directory);
+        }
+        for name in OUTER_VARIABLES {
+            command.env_remove(name);
+        }
+        command.envs(program.assignments.iter().cloned());
         command.env("PMI_FD", their_socket.as_raw_fd().to_string());
-        command.env("PMI_RANK", pe.to_string()).env("PMI_SIZE", self.options.pes.to_string());
+        command.env("PMI_RANK", pe.to_string()).env("PMI_SIZE", self.pes.to_string());
 
         let mut set = CpuSet::new();
         cpus.into_iter().flatten().try_for_each(|&cpu| set.set(cpu))?;
         let cpus = cpus.map(|_| set);
         let (launcher, mask, (soft, hard)) = (Pid::this(), self.mask, self.file_limits);
-        let kept: [OwnedFd; 2] = [their_socket.into(), their_lifeline.into()];
+        let arm_lifeline = lifeline.arming();
         let prepare = move || {
-            // The lifeline misses a PE that closes its descriptors; this does not.
+            // The lifeline misses a PE that leaves its group; this does not.
             nix::sys::prctl::set_pdeathsig(Signal::SIGKILL)?;
             if Pid::parent() != launcher {
                 return Err(io::ErrorKind::BrokenPipe.into());
             }
-            arm(&kept[1])?;
-            for fd in &kept {
-                fcntl(fd, FcntlArg::F_SETFD(FdFlag::empty()))?;
-            }
+            arm_lifeline()?;
+            fcntl(&their_socket, FcntlArg::F_SETFD(FdFlag::empty()))?;
             if let Some(cpus) = &cpus {
                 // A job runs unbound where the system refuses.
                 let _ = sched_setaffinity(Pid::from_raw(0), cpus);
@@ -100,17 +109,4 @@ impl<'a> Spawner<'a> {
         let process = Process { id: Pid::from_raw(child.id() as i32), _lifeline: lifeline };
         Ok(Started { process, socket, output: [out, err], input: child.stdin.take() })
     }
-}
-
-/// Has the kernel kill this process's group when the pipe's writer closes.
-fn arm(lifeline: &OwnedFd) -> nix::Result<()> {
-    const F_SETSIG: i32 = 10;
-    let group = -Pid::this().as_raw();
-    for (request, value) in
-        [(libc::F_SETOWN, group), (F_SETSIG, libc::SIGKILL), (libc::F_SETFL, libc::O_ASYNC)]
-    {
-        // SAFETY: each of these requests takes an integer, and the descriptor is open.
-        nix::errno::Errno::result(unsafe { libc::fcntl(lifeline.as_raw_fd(), request, value) })?;
-    }
-    Ok(())
 }
