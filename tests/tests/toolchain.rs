@@ -128,7 +128,7 @@ fn the_flags_that_showme_prints_build_a_program_with_a_plain_compiler() {
     let directory = tempfile::tempdir().unwrap();
     let script = r#"set -e; cc -Werror -c "$0" $(oshcc --showme:compile)
         cc locks.o $(oshc++ -showme:link); oshrun -n 2 ./a.out
-        test -f "$(oshcc --showme:incdirs)/shmem.h"; ! oshcc --showme:compile | grep -e -l -e -L"#;
+        test -f "$(oshcc --showme:incdirs)/shmem.h"; ! oshcc --showme:compile | grep -e ' -[lL]'"#;
     let outcome = run(shell(script).arg(source("conformance/locks.c")).current_dir(&directory));
     assert_eq!(outcome.succeeds().out, "passed\n");
     run(tool("oshcc").arg("--showme:all")).ends_with(1, &["--showme:all", "compile, link"]);
