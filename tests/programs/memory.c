@@ -115,7 +115,7 @@ static long peak_kib(void) {
 
 /* Neither end holds more than a few windows of what is under way, however much that is. */
 static int flood(void) {
-    const size_t len = 96 * MIB, sizes[] = {64, 4096, 16384, 16385, 65536, MIB, len};
+    const size_t len = 64 * MIB, sizes[] = {64, 4096, 16384, 16385, 65536, MIB, len};
     static uint64_t signal;
     start();
     char *block = shmem_malloc(len), *local = malloc(len);
@@ -123,7 +123,7 @@ static int flood(void) {
     shmem_barrier_all();
     const long before = peak_kib();
     for (size_t s = 0; s < sizeof sizes / sizeof *sizes; s++) {
-        const size_t size = sizes[s], count = size < 4096 ? 600000 : len / size;
+        const size_t size = sizes[s], count = size < 4096 ? 400000 : len / size;
         for (int kind = 0; kind < 3; kind++) {
             for (size_t i = 0; i < count; i++) {
                 if (kind == 0) shmem_putmem_nbi(block + i * size, local + i * size, size, next);
@@ -131,8 +131,8 @@ static int flood(void) {
                 if (kind == 2) shmem_putmem_signal(block + i * size, local + i * size, size, &signal, 1, SHMEM_SIGNAL_ADD, next);
             }
             shmem_barrier_all();
-            if (peak_kib() - before > 32 << 10) fprintf(stderr, "%ld KiB for kind %d of %zu bytes\n", peak_kib() - before, kind, size);
-            CHECK(peak_kib() - before <= 32 << 10);
+            if (peak_kib() - before > 24 << 10) fprintf(stderr, "%ld KiB for kind %d of %zu bytes\n", peak_kib() - before, kind, size);
+            CHECK(peak_kib() - before <= 24 << 10);
         }
     }
     CHECK(block[len - 1] == 2 && local[len - 1] == 2);

@@ -56,6 +56,14 @@ static int closes_all(void) {
     return finish();
 }
 
+static int closes_all_after_finalize(void) {
+    start();
+    talk_to_all(SHMEM_CTX_DEFAULT);
+    finish();
+    closefrom(3);
+    return sleep(1);
+}
+
 static int open_descriptors(void) {
     int count = 0;
     DIR *directory = opendir("/proc/self/fd");
@@ -77,8 +85,8 @@ static int children(void) {
     talk_to_all(SHMEM_CTX_DEFAULT);
     CHECK(open_descriptors() > before);
     status = system(command);
-    CHECK(WEXITSTATUS(status) <= before);
-    if (me == 0) printf("%d after exec\n", WEXITSTATUS(status));
+    /* The launcher's socket was open before init too. */
+    CHECK(WEXITSTATUS(status) == before - 1);
     if (fork() == 0) _exit(open_descriptors());
     CHECK(wait(&status) > 0 && WEXITSTATUS(status) <= before);
     talk_to_all(SHMEM_CTX_DEFAULT);
@@ -139,6 +147,7 @@ static int threads_during_init(void) {
 int main(int argc, char **argv) {
     self = argv[0];
 #define CASE(name) if (argc > 1 && !strcmp(argv[1], #name)) return name()
-    CASE(closed_streams); CASE(closes_all); CASE(counts); CASE(children); CASE(many_sockets); CASE(threads_during_init);
+    CASE(closed_streams); CASE(closes_all); CASE(closes_all_after_finalize);
+    CASE(counts); CASE(children); CASE(many_sockets); CASE(threads_during_init);
     return 2;
 }

@@ -25,16 +25,17 @@ fn a_file_that_takes_over_the_librarys_descriptors_is_left_alone() {
     let outcome = program.run_with("--virtual-nodes 3", 3, &["closes_all"]);
     outcome.ends_with(1, &["the program has closed the library's file descriptors"]);
     assert_eq!(own_file(), 0);
+    for layout in LAYOUTS {
+        let outcome = program.run_with(layout, 3, &["closes_all_after_finalize"]).succeeds();
+        assert_eq!((&*outcome.out, &*outcome.err), ("passed\n", ""));
+    }
 }
 
 #[test]
 fn children_inherit_no_descriptor() {
     let program = process();
     for layout in LAYOUTS {
-        assert_eq!(
-            program.run_with(layout, 3, &["children"]).succeeds().out,
-            "3 after exec\npassed\n"
-        );
+        assert_eq!(program.run_with(layout, 3, &["children"]).succeeds().out, "passed\n");
     }
 }
 

@@ -153,7 +153,7 @@ impl Config {
             commits_heap: COMMIT_HEAP.parse(parse_switch, "on or off")?.unwrap_or(false),
             check: CHECK.parse(parse_switch, "on or off")?.unwrap_or(false),
             reorder: REORDER.parse(parse_reorder, "a whole number, random or off")?.flatten(),
-            trace: trace_directory(),
+            trace: value_of(TRACE.name).and_then(parse_trace),
             version: VERSION.read().is_some(),
             info: INFO.read().is_some(),
             debug: DEBUG.read().is_some(),
@@ -168,10 +168,10 @@ impl Config {
     }
 }
 
-/// The directory that `FARSIDE_TRACE` names. `0` and the other words for off name none; `./0` names that directory.
-pub fn trace_directory() -> Option<PathBuf> {
-    let is_off = |value: &OsString| value.to_str().and_then(parse_switch) == Some(false);
-    value_of(TRACE.name).filter(|value| !is_off(value)).map(PathBuf::from)
+/// The directory that a value of `FARSIDE_TRACE` names. `0` and the other words for off name none, and `./0` names
+/// that directory.
+pub fn parse_trace(value: OsString) -> Option<PathBuf> {
+    (value.to_str().and_then(parse_switch) != Some(false)).then(|| value.into())
 }
 
 fn parse_switch(text: &str) -> Option<bool> {

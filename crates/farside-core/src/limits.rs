@@ -17,3 +17,6 @@ pub const MAX_PLANS: usize = 1 << 16;
 
 /// Requests that one PE holds at once in C.
 pub const MAX_REQUESTS: usize = 1 << 18;
+
+/// Streams that have connections of their own. Past this many, contexts and plans share them.
+pub const MAX_STREAMS: usize = 64;

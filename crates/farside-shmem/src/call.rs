@@ -12,6 +12,7 @@ use farside_core::memory::map::Column;
 
 use farside_core::process;
 use farside_core::sys::bytes::{Access, Bytes};
+use farside_core::sys::cancellation;
 use farside_core::team::Team;
 use farside_core::team::rounds::Member;
 use farside_core::transport::route::{Route, Routed};
@@ -292,6 +293,8 @@ impl Call {
 #[cold]
 #[inline(never)]
 fn perform_checked<O: Routed>(address: usize, operation: O, rank: i32, call: Call) -> O::Output {
+    // SAFETY: the routine has not begun, so it holds nothing.
+    unsafe { cancellation::point() };
     call.run_checked(|| {
         let (engine, context) = (call.engine(), call.checked_context());
         // Rust code in this process may have grown the heap.

@@ -9,6 +9,7 @@ use farside_core::memory::map::Column;
 use farside_core::process;
 use farside_core::sys::atomic::Integer;
 use farside_core::sys::bytes::{Bytes, Read};
+use farside_core::sys::cancellation;
 use farside_core::sys::waiter::{Awaited, Wait};
 
 #[inline]
@@ -79,6 +80,10 @@ pub fn wait_while<T: Integer>(call: Call, address: *mut T, value: T) {
 
 fn tested(call: Call, passed: bool) -> bool {
     call.must(call.engine().waiter().tested(passed));
+    if !passed {
+        // SAFETY: a test holds nothing.
+        unsafe { cancellation::point() };
+    }
     passed
 }
 
@@ -142,7 +147,7 @@ fn wait_for(
     ready: impl FnMut() -> bool,
 ) {
     if !set.is_empty() {
-        call.must(call.engine().waiter().until(Awaited::Anyone, ready));
+        call.must(call.engine().waiter().until(Awaited::Flag, ready));
     }
 }
 

@@ -215,7 +215,7 @@ impl Options {
             .rfind(|(name, _)| *name == config::TRACE.name)
             .map(|(_, value)| value.into())
             .or_else(|| std::env::var_os(config::TRACE.name));
-        self.inspection.trace.clone().or(variable.filter(|path| !path.is_empty()).map(Into::into))
+        self.inspection.trace.clone().or(variable.and_then(config::parse_trace))
     }
 
     fn translate_synonyms(&mut self) {

@@ -1,36 +1,21 @@
 //! A socket that carries PMI-1's lines.
-//!
-//! The program may close any descriptor after init, as `closefrom` does, and may then reuse its number.
-//! So a connection checks that its descriptor is still the same socket before each use.
 
 use super::wire::MAX_LINE;
 use crate::error::{Error, Result, cannot};
+use crate::sys::descriptor::Descriptor;
 use nix::sys::socket::{MsgFlags, recv, send};
 use std::io::{self, ErrorKind};
 use std::mem::ManuallyDrop;
 use std::net::{IpAddr, Ipv4Addr, SocketAddr, TcpStream};
-use std::os::fd::{BorrowedFd, FromRawFd, IntoRawFd, OwnedFd, RawFd};
+use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd, OwnedFd, RawFd};
 
-/// It stays open until the process ends.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub struct Connection {
-    fd: RawFd,
-    /// The socket's device and inode.
-    identity: Option<(u64, u64)>,
-}
-
-fn identity(fd: RawFd) -> Option<(u64, u64)> {
-    // SAFETY: zeros are a valid `stat`, and the call only fills it in, or fails if `fd` is not open.
-    unsafe {
-        let mut stat: libc::stat = std::mem::zeroed();
-        (libc::fstat(fd, &mut stat) == 0).then_some((stat.st_dev, stat.st_ino))
-    }
-}
+/// It stays open until the process ends, or the program closes it.
+#[derive(Clone, Copy)]
+pub struct Connection(&'static Descriptor);
 
 impl From<OwnedFd> for Connection {
     fn from(socket: OwnedFd) -> Self {
-        let fd = socket.into_raw_fd();
-        Self { fd, identity: identity(fd) }
+        Self(Box::leak(Box::new(socket.into())))
     }
 }
 
@@ -46,7 +31,7 @@ impl Connection {
 
     /// Its descriptor, unless the program has closed that.
     pub fn fd(&self) -> io::Result<RawFd> {
-        (identity(self.fd) == self.identity).then_some(self.fd).ok_or(nix::Error::EBADF.into())
+        Ok(self.0.get()?.as_raw_fd())
     }
 
     /// Sends all of `bytes`.
@@ -71,7 +56,7 @@ impl Connection {
             };
             let end = buffer[..ready].iter().position(|&byte| byte == b'\n');
             let len =
-                recv(self.fd, &mut buffer[..end.map_or(ready, |at| at + 1)], MsgFlags::empty())?;
+                recv(self.fd()?, &mut buffer[..end.map_or(ready, |at| at + 1)], MsgFlags::empty())?;
             line.extend(&buffer[..len]);
         }
         Ok(String::from_utf8_lossy(&line).into())

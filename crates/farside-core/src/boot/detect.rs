@@ -2,7 +2,9 @@
 //!
 //! A launcher passes on the variables of any launcher that started it, so those of several may be set.
 
+use crate::config::{number, value_of};
 use crate::error::{Error, Result};
+use crate::sys::procfs::ancestors;
 use crate::sys::stdio::say;
 use nix::sys::socket::{getsockopt, sockopt::PeerCredentials};
 use std::os::fd::BorrowedFd;
@@ -48,24 +50,15 @@ impl Protocol {
     /// How many of this process's ancestors, from its parent up, were started with the same variables.
     /// The launcher that set them is the first that was not.
     fn distance(self) -> usize {
-        let parent = |process: &String| {
-            let status = std::fs::read_to_string(format!("/proc/{process}/status")).ok()?;
-            Some(status.lines().find_map(|line| line.strip_prefix("PPid:"))?.trim().to_owned())
-        };
-        std::iter::successors(parent(&"self".into()), parent)
-            .take_while(|process| self.was_given_to(process) == Some(true))
+        ancestors(std::process::id())
+            .take_while(|process| self.was_given_to(&process.to_string()) == Some(true))
             .count()
     }
 }
 
 /// The value of a launcher's variable. An empty one counts as unset.
 pub fn variable(name: &str) -> Option<String> {
-    std::env::var(name).ok().map(|value| value.trim().to_owned()).filter(|value| !value.is_empty())
-}
-
-/// The same, for a variable that holds a count.
-pub fn count(name: &'static str) -> Result<Option<usize>> {
-    variable(name).map_or(Ok(None), |_| crate::config::number(name))
+    Some(value_of(name)?.to_str()?.trim().to_owned())
 }
 
 /// The protocol of the innermost launcher.
@@ -106,7 +99,7 @@ const OTHERS: [(&str, &str, &str); 7] = [
 /// For a process that no launcher has offered a protocol: keeps several jobs of one PE from passing for one job.
 pub fn check_alone() -> Result<()> {
     for name in SIZES_WITHOUT_PMI {
-        if let Some(size @ 2..) = count(name)? {
+        if let Some(size @ 2..) = number(name)? {
             return Err(Error::Launcher(format!(
                 "started as one of {size} processes ({name}) by a launcher that offers neither \
                  PMI-1 nor PMIx; use Farside's oshrun, or srun with --mpi=pmi2 or --mpi=pmix"
@@ -114,7 +107,7 @@ pub fn check_alone() -> Result<()> {
         }
     }
     for (launcher, rank, name) in OTHERS {
-        if let Some(size @ 2..) = variable(rank).and(count(name).ok().flatten()) {
+        if let Some(size @ 2..) = variable(rank).and(number(name).ok().flatten()) {
             say(format_args!(
                 "farside: running as a job of one PE, because Farside cannot join the job of \
                  {launcher} ({name}={size}); start the program with oshrun, mpiexec or srun"

@@ -50,7 +50,7 @@ pub struct Inherited {
 impl Inherited {
     /// The job that this process was left, if it was left one.
     pub fn connect() -> Result<Option<Self>> {
-        let Ok(value) = std::env::var(VARIABLE) else { return Ok(None) };
+        let Some(value) = super::detect::variable(VARIABLE) else { return Ok(None) };
         let take = || {
             let numbers: Vec<u16> =
                 value.split(' ').map(|word| word.parse().ok()).collect::<Option<_>>()?;

@@ -20,12 +20,12 @@ pub use directory::Directory;
 pub use exchange::Exchange;
 pub use inherited::bequeath;
 
+use crate::config::number;
 use crate::error::{Error, Result, cannot};
 use crate::limits::MAX_JOB;
 use crate::pe::{Home, Pe};
 use crate::sys::file::SharedFile;
 use crate::sys::stdio::say;
-use crate::sys::threads::with_signals_blocked;
 use crate::sys::ucx::Worker;
 use detect::Protocol;
 use mpi::Mpi;
@@ -140,8 +140,7 @@ impl Launcher {
         let home = Home::new(me, nodes[next - 1]..nodes[next], size);
         let machine_pes = machines.iter().filter(|&&machine| machine == machines[me.0]).count();
 
-        let worker =
-            (!home.is_whole()).then(|| with_signals_blocked(|| Worker::new(machine_pes == size)));
+        let worker = (!home.is_whole()).then(|| Worker::new(size, machine_pes == size));
         let mut worker = worker.transpose()?;
         if let Some(worker) = &mut worker {
             Directory::publish(exchange, &worker.address()?)?;
@@ -192,6 +191,11 @@ impl Launcher {
         }
     }
 
+    /// Whether it lets a job go on after a process has exited with 0 and without a [`Self::finalize`].
+    pub fn allows_early_exit(&self) -> bool {
+        self.exchange.as_ref().is_none_or(|exchange| exchange.can_resume())
+    }
+
     /// Takes back a finalize.
     pub fn resume(&self) -> Result<()> {
         let exchange = self.exchange.as_ref().filter(|exchange| exchange.can_resume());
@@ -218,5 +222,5 @@ pub fn expected_pe() -> Pe {
         Some(Protocol::PmiPort) => "PMI_ID",
         _ => "PMI_RANK",
     };
-    Pe(detect::count(name).ok().flatten().unwrap_or(0))
+    Pe(number(name).ok().flatten().unwrap_or(0))
 }

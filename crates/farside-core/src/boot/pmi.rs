@@ -4,10 +4,11 @@
 //! under any other launcher the library that opens the session also closes it.
 
 use super::connection::{Connection, Port};
-use super::detect::{count, variable};
+use super::detect::variable;
 use super::exchange::Exchange;
 use super::wire::{Message, STORE_PREFIX};
 use super::{mapping, slurm};
+use crate::config::number;
 use crate::error::{Error, Result, cannot};
 use crate::pe::Pe;
 use crate::sys::lock;
@@ -38,7 +39,7 @@ pub struct Pmi {
 impl Pmi {
     /// Connects through `PMI_FD`. `mpi_has_session` says that an MPI library has sent the init.
     pub fn on_fd(mpi_has_session: bool) -> Result<Self> {
-        let fd = count("PMI_FD")?.unwrap_or(usize::MAX);
+        let fd = number("PMI_FD")?.unwrap_or(usize::MAX);
         let raw = RawFd::try_from(fd).unwrap_or(-1);
         let connection = Connection::share(raw).map_err(|error| match error.raw_os_error() {
             Some(libc::EBADF) => Error::Launcher(format!(
@@ -48,7 +49,7 @@ impl Pmi {
             _ => cannot("use PMI_FD")(error),
         })?;
         let missing = || Error::Launcher("PMI_FD is set, but PMI_RANK or PMI_SIZE is not".into());
-        let (me, size) = count("PMI_RANK")?.zip(count("PMI_SIZE")?).ok_or_else(missing)?;
+        let (me, size) = number("PMI_RANK")?.zip(number("PMI_SIZE")?).ok_or_else(missing)?;
         Self { pmi_fd: Some(raw), size, ..Self::new(connection, me, !mpi_has_session) }.open()
     }
 
@@ -56,7 +57,7 @@ impl Pmi {
     pub fn on_port() -> Result<Self> {
         let port = Port::parse(variable("PMI_PORT").unwrap_or_default())?;
         let missing = || Error::Launcher("PMI_PORT is set, but PMI_ID is not".into());
-        let id = count("PMI_ID")?.ok_or_else(missing)?;
+        let id = number("PMI_ID")?.ok_or_else(missing)?;
         let mut pmi = match port.other_connection() {
             Some(fd) => {
                 Self::new(Connection::share(fd).map_err(cannot("use PMI_PORT"))?, id, false)

@@ -58,7 +58,7 @@ pub fn start_proxy(launcher: Connection, pmi_fd: RawFd) -> io::Result<()> {
         }
     };
     // It ends when either side closes.
-    Own::Network.start(move || drop(serve())).map(drop)
+    Own::Proxy.start(move || drop(serve())).map(drop)
 }
 
 fn own_answer(request: Message) -> Option<&'static str> {

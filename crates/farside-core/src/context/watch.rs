@@ -51,7 +51,7 @@ pub fn wait_until<T: Copy>(
         passes: impl Fn(T) -> bool,
     ) -> Result<T> {
         let mut seen = None;
-        waiter.eventually(Awaited::Anyone, &mut || passes(*seen.insert(load())))?;
+        waiter.eventually(Awaited::Flag, &mut || passes(*seen.insert(load())))?;
         Ok(seen.expect("the wait has loaded"))
     }
     // A variable of its own, which stays in a register.

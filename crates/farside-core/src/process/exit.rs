@@ -142,7 +142,7 @@ pub extern "C" fn after_handlers() {
     }
     // Launchers other than `oshrun` kill a job as soon as a process exits without having told them.
     match LAUNCHER.get() {
-        Some(launcher) if has_finished && launcher.kills_at_once() => launcher.finalize(true),
+        Some(launcher) if has_finished && !launcher.allows_early_exit() => launcher.finalize(true),
         _ => tell_launcher_if_done(),
     }
 }

@@ -20,7 +20,7 @@ const FLOOR: u64 = 512;
 /// A file's device and inode.
 type Identity = (u64, u64);
 
-/// Each descriptor that has been adopted. UCX closes its own without telling us, so an entry may be stale.
+/// Each descriptor that has been adopted, until its owner closes it.
 static ADOPTED: Mutex<BTreeMap<RawFd, Identity>> = Mutex::new(BTreeMap::new());
 
 fn identity(fd: RawFd) -> Option<Identity> {
@@ -40,6 +40,16 @@ pub fn adopt(fd: OwnedFd) -> RawFd {
     let fd = moved.unwrap_or_else(|| fd.into_raw_fd());
     lock(&ADOPTED).extend(identity(fd).map(|identity| (fd, identity)));
     fd
+}
+
+/// Whether `fd` was adopted, and the program has closed it since. The number may now be one of the program's files.
+pub fn is_lost(fd: RawFd) -> bool {
+    lock(&ADOPTED).get(&fd).is_some_and(|&opened| identity(fd) != Some(opened))
+}
+
+/// Notes that the owner of `fd` is closing it, and returns whether that descriptor is still the owner's.
+pub fn disown(fd: RawFd) -> bool {
+    lock(&ADOPTED).remove(&fd).is_none_or(|opened| identity(fd) == Some(opened))
 }
 
 /// Closes every adopted descriptor. A forked child calls it, and uses none of them afterwards.
@@ -80,8 +90,7 @@ impl From<OwnedFd> for Descriptor {
 
 impl Drop for Descriptor {
     fn drop(&mut self) {
-        if self.get().is_ok() {
-            lock(&ADOPTED).remove(&self.fd);
+        if self.get().is_ok() && disown(self.fd) {
             // SAFETY: the descriptor is still ours.
             drop(unsafe { OwnedFd::from_raw_fd(self.fd) });
         }

@@ -51,7 +51,7 @@ pub fn is_running(process: u32, started: u64) -> bool {
 }
 
 /// The ancestors of a process, from its parent up, without the system's first process.
-fn ancestors(process: u32) -> impl Iterator<Item = u32> {
+pub fn ancestors(process: u32) -> impl Iterator<Item = u32> {
     let parent = |&child: &u32| Stat::of(child).map(|stat| stat.parent).filter(|&id| id > 1);
     std::iter::successors(parent(&process), parent)
 }

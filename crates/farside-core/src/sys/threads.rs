@@ -21,11 +21,19 @@ pub enum Own {
     Pages,
     /// It ends the process after the program's last thread.
     Exit,
+    /// It passes an MPI library's requests on to Slurm.
+    Proxy,
 }
 
 /// Their names.
-const OURS: [&str; 5] =
-    ["farside-agent", "farside-network", "farside-reorder", "farside-pages", "farside-exit"];
+const OURS: [&str; 6] = [
+    "farside-agent",
+    "farside-network",
+    "farside-reorder",
+    "farside-pages",
+    "farside-exit",
+    "farside-proxy",
+];
 
 /// The id and the start time of each thread that UCX or PMIx has started for us.
 static FOREIGN: Mutex<Vec<(i32, u64)>> = Mutex::new(Vec::new());

@@ -1,12 +1,13 @@
 //! Replacements for some of the C library's functions, which only UCX's own calls reach.
 //!
 //! UCX opens sockets when it likes, also on a thread of its own, and leaves them to be inherited. With these
-//! replacements each is [adopted](descriptor::adopt) as it is opened.
+//! replacements each is [adopted](descriptor::adopt) as it is opened, and UCX neither writes to nor closes a number
+//! that has become the program's.
 
 use crate::sys::descriptor;
 use crate::sys::imports::{Redirection, redirect};
 use nix::errno::Errno;
-use std::ffi::{c_int, c_uint};
+use std::ffi::{CStr, CString, c_char, c_int, c_uint, c_void};
 use std::os::fd::{FromRawFd, OwnedFd};
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
@@ -64,13 +65,49 @@ unsafe extern "C" fn pipe(ends: *mut [c_int; 2]) -> c_int {
     0
 }
 
+fn not_open() -> c_int {
+    Errno::EBADF.set();
+    -1
+}
+
+unsafe extern "C" fn write(fd: c_int, data: *const c_void, len: usize) -> isize {
+    // SAFETY: the caller keeps the contract of the C library's function.
+    if descriptor::is_lost(fd) {
+        not_open() as isize
+    } else {
+        unsafe { libc::write(fd, data, len) }
+    }
+}
+
+unsafe extern "C" fn close(fd: c_int) -> c_int {
+    // SAFETY: as above.
+    if descriptor::disown(fd) { unsafe { libc::close(fd) } } else { not_open() }
+}
+
+/// `/proc/net` belongs to the main thread, and is gone after that thread's `pthread_exit`. UCX would then abort.
+unsafe extern "C" fn fopen(path: *const c_char, mode: *const c_char) -> *mut libc::FILE {
+    // SAFETY: as above.
+    unsafe {
+        let name = CStr::from_ptr(path).to_bytes().strip_prefix(b"/proc/net/");
+        let own =
+            name.and_then(|name| CString::new([b"/proc/thread-self/net/", name].concat()).ok());
+        libc::fopen(own.as_ref().map_or(path, |own| own.as_ptr()), mode)
+    }
+}
+
 /// Installs them in UCX's libraries. `tls_get_addr` is the loader's own `__tls_get_addr`.
 ///
 /// AddressSanitizer wraps that function, and guesses the size of a loaded library's thread-local block from the
 /// block's address. In GCC 12 it guesses wrongly for UCX's, and the leak check at exit then crashes.
 pub fn install(tls_get_addr: Option<usize>) {
     let mut redirections = openers();
-    redirections.push((c"pipe", pipe as *const () as usize));
+    let others = [
+        (c"pipe", pipe as *const ()),
+        (c"write", write as _),
+        (c"close", close as _),
+        (c"fopen", fopen as _),
+    ];
+    redirections.extend(others.map(|(name, function)| (name, function as usize)));
     redirections.extend(tls_get_addr.map(|function| (c"__tls_get_addr", function)));
     // SAFETY: each has the signature of the function that it replaces, and this library is never unloaded.
     unsafe { redirect(&["libucs", "libuct", "libucp"], &redirections) };

@@ -10,14 +10,17 @@ mod api;
 mod hooks;
 
 use crate::error::{Error, Result, cannot};
+use crate::limits::MAX_STREAMS;
 use crate::sys::bytes::{Bytes, Read, Write};
 use crate::sys::cancellation::Uncancellable;
 use crate::sys::descriptor::{self, Descriptor};
+use crate::sys::stdio;
 use crate::sys::threads::starting_library;
 use api::*;
 use std::ffi::{CStr, c_char, c_int, c_uint, c_void};
 use std::os::fd::{BorrowedFd, OwnedFd};
 use std::ptr::{null, null_mut};
+use std::sync::OnceLock;
 
 /// The version of UCX that would be used.
 pub fn version() -> Result<String> {
@@ -50,8 +53,6 @@ pub struct Worker {
     handle: Handle,
     /// The callbacks add to it, which they do only within a call on the worker.
     events: *mut Vec<Event>,
-    /// A descriptor among UCX's. If the program has closed this one, it has closed those too.
-    canary: Descriptor,
 }
 
 // SAFETY: the worker is in UCX's serialized mode, in which threads may take turns.
@@ -62,6 +63,14 @@ unsafe impl Send for Endpoint {}
 unsafe impl Send for Key {}
 // SAFETY: as above.
 unsafe impl Send for Operation {}
+
+/// A descriptor among UCX's. If the program has closed this one, it has closed those too.
+static CANARY: OnceLock<Option<Descriptor>> = OnceLock::new();
+
+fn check_canary() -> Result<()> {
+    let canary = CANARY.get().and_then(Option::as_ref);
+    canary.map_or(Ok(()), |canary| canary.get().map(drop).map_err(cannot("go on")))
+}
 
 const PLAIN: RequestParam = RequestParam { op_attr_mask: 0, flags: 0, rest: [0; _] };
 
@@ -104,25 +113,30 @@ fn segment_settings() -> &'static [&'static CStr] {
 /// that it has discarded; a real one also reaches [`on_failure`], which knows the PE. And UCX warns of the
 /// [`segment_settings`] that it has no use for.
 unsafe extern "C" fn on_log(_: *const c_char, _: c_uint, function: *const c_char) -> c_int {
+    // UCX aborts after an error on a descriptor that is gone, and would not say why it is gone.
+    if let Err(error) = check_canary() {
+        stdio::say(format_args!("farside: network: {error}"));
+        stdio::flush_and_exit(1);
+    }
     // SAFETY: UCX gives the name of one of its functions.
     let function = unsafe { CStr::from_ptr(function) };
     (![c"uct_tcp_ep_handle_io_err", c"ucp_warn_unused_uct_config"].contains(&function)).into()
 }
 
 impl Worker {
-    /// Starts UCX, on every device that its variables allow, or else on TCP over loopback alone.
-    pub fn new(is_loopback: bool) -> Result<Self> {
-        /// Over TCP each context may need two sockets for each peer. UCX takes no number from a million up.
-        const DESCRIPTORS: u64 = 1 << 19;
-        descriptor::allow(DESCRIPTORS);
+    /// Starts UCX for a job of `pes`, on every device that its variables allow, or else on TCP over loopback alone.
+    pub fn new(pes: usize, is_loopback: bool) -> Result<Self> {
+        // Over TCP each stream may need two sockets for each peer. UCX takes no descriptor from a million up.
+        let needed = descriptor::limits().0 + (2 * (MAX_STREAMS + 1) * pes) as u64;
+        descriptor::allow(needed.min(1_000_000));
         starting_library(|| Self::start(is_loopback))
     }
 
     fn start(is_loopback: bool) -> Result<Self> {
         let (api, events) = (Api::get()?, Box::into_raw(Box::default()));
         hooks::install(api.tls_get_addr());
-        let canary = OwnedFd::from(std::io::pipe().map_err(cannot("start UCX"))?.0).into();
-        let mut worker = Self { api, context: null_mut(), handle: null_mut(), events, canary };
+        CANARY.get_or_init(|| std::io::pipe().ok().map(|(reader, _)| OwnedFd::from(reader).into()));
+        let mut worker = Self { api, context: null_mut(), handle: null_mut(), events };
         let (mut config, mut context, mut handle) = (null_mut(), null_mut(), null_mut());
         let features = UCP_FEATURE_AM | UCP_FEATURE_RMA | UCP_FEATURE_WAKEUP;
         let params = Params { field_mask: UCP_PARAM_FIELD_FEATURES, features, rest: [0; _] };
@@ -181,7 +195,7 @@ impl Worker {
 
     /// Fails if the program has closed UCX's descriptors, or if UCX could not open one.
     pub fn check_descriptors(&self) -> Result<()> {
-        self.canary.get().map_err(cannot("go on"))?;
+        check_canary()?;
         if hooks::has_run_out() { Err(Error::TooManyFiles(descriptor::limits().0)) } else { Ok(()) }
     }
 

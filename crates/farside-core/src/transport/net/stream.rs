@@ -12,6 +12,7 @@ use super::link::{Link, Question, RMA_WINDOW, Segment};
 use super::network::Network;
 use super::state::{BATCH, SEGMENT, State};
 use super::wire::Record;
+use crate::limits::MAX_STREAMS;
 use crate::memory::Offset;
 use crate::pe::Pe;
 use crate::sys::bytes::{Bytes, Read, Write};
@@ -31,8 +32,6 @@ const PAUSE: Duration = Duration::from_micros(50);
 /// The batches of a burst that go at once. Someone is waiting for a signal, so more of those do.
 const PROMPT: u32 = 2;
 const PROMPT_SIGNALS: u32 = 8;
-/// Each stream has connections of its own, so past this many, contexts share them.
-const STREAMS: usize = 64;
 
 /// The operations of one context, or of several.
 struct Outlet {
@@ -66,7 +65,7 @@ impl Streams {
 
     fn outlet(&self) -> Outlet {
         let mut shares = lock(&self.shares);
-        if shares.len() < STREAMS && shares.iter().all(|share| Arc::strong_count(share) > 1) {
+        if shares.len() < MAX_STREAMS && shares.iter().all(|share| Arc::strong_count(share) > 1) {
             shares.push(Arc::default());
             self.network.lock().streams.push(Default::default());
         }

@@ -26,7 +26,7 @@ const LOOK: Duration = Duration::from_micros(500);
 /// After this many looks with no sign of life, it gives the thread up. A signal handler that has called `exit` may
 /// have interrupted the holder of a lock that the thread needs. Looks are counted, and not timed, so that a job can
 /// be suspended.
-const LOOKS: u32 = 4000;
+const LOOKS: u32 = 2000;
 
 /// Starts to serve. `timeout` is how long a peer may be silent.
 pub fn start(
@@ -111,6 +111,10 @@ impl Thread {
                 if network.is_unserved.load(Relaxed) {
                     return;
                 }
+                // A program that has finalized may close our descriptors. A later init then fails.
+                if state.peers.stage == Stage::Resting && network.alarm.get().is_err() {
+                    return network.is_unserved.store(true, Relaxed);
+                }
                 let (was_active, has_exited) =
                     (state.is_active(), network.has_exited.load(Relaxed));
                 if has_exited && !state.termination.has_exited(roster.me()) {
@@ -136,7 +140,7 @@ impl Thread {
                 let has_moved = network.must(outcome);
                 if state.has_ended {
                     // This PE may be ending the job too, and its exit needs the state.
-                    state.peers.stage = Stage::Resting;
+                    // A program that lingers must not exit before the node's other PEs have been told.
                     network.is_unserved.store(!has_exited, Relaxed);
                     drop(state);
                     (network.fatal)(None);
@@ -156,7 +160,11 @@ impl Thread {
                     limit = limit.min(LOOK * LOOKS / 20);
                 }
             }
-            let alarm = network.must(network.alarm.get().map_err(cannot("go on")));
+            let Ok(alarm) = network.alarm.get() else {
+                // The patrol finds out why.
+                std::thread::sleep(limit);
+                continue;
+            };
             let mut fds = [alarm, descriptor].map(|fd| PollFd::new(fd, PollFlags::POLLIN));
             let _ = ppoll(&mut fds[..1 + usize::from(is_armed)], Some(limit.into()), None);
             if fds[0].any() == Some(true) {
