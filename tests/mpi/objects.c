@@ -123,6 +123,25 @@ static void shared_memory_is_adjacent(void) {
     MPI_Win_free(&win);
 }
 
+/* Bit `rank` of `givers` says whether that rank gives memory. */
+static void an_empty_share_has_its_place(int givers, MPI_Aint bytes) {
+    char *mine, *theirs, *expected = NULL, *first = NULL;
+    int unit;
+    MPI_Aint size;
+    MPI_Win win;
+    MPI_Win_allocate_shared(givers >> me & 1 ? bytes : 0, 1, MPI_INFO_NULL, comm, &mine, &win);
+    CHECK(mine && attribute(win, MPI_WIN_BASE) == mine);
+    for (int rank = 0; rank < ranks; rank++) {
+        MPI_Win_shared_query(win, rank, &size, &unit, &theirs);
+        CHECK(size == (givers >> rank & 1 ? bytes : 0) && (rank == 0 || theirs == expected) && (rank != me || theirs == mine));
+        expected = theirs + size;
+        if (size && !first) first = theirs;
+    }
+    MPI_Win_shared_query(win, MPI_PROC_NULL, &size, &unit, &theirs);
+    CHECK(first ? theirs == first && size == bytes : size == 0);
+    MPI_Win_free(&win);
+}
+
 static void any_flavour_may_be_queried(int kind) {
     window w = open_window(kind, 8);
     const int is_mapped = !is_dynamic(kind) && (next == me || kind != CREATE);
@@ -221,6 +240,7 @@ int main(int argc, char **argv) {
     EACH_KIND(kind) it_describes_itself(kind), mistakes_write_nothing(kind), any_flavour_may_be_queried(kind);
     one_bad_argument_fails_every_rank(), many_regions(), regions_change_under_a_peer(), a_forked_child_has_its_own_blocks();
     if (!has_nodes()) shared_memory_is_adjacent();
+    for (int givers = 0; givers < 8 && !has_nodes(); givers++) an_empty_share_has_its_place(givers, 24), an_empty_share_has_its_place(givers, 2 << 20);
     if (ranks > 1 && !has_nodes() && argc == 1) unreadable_memory_is_left_to_the_host();
     window last = open_window(CREATE, 8);
     MPI_Comm_create_keyval(MPI_COMM_NULL_COPY_FN, free_at_finalize, &key, NULL), MPI_Comm_set_attr(MPI_COMM_SELF, key, &last);

@@ -103,8 +103,7 @@ unsafe fn create(
     };
     let gather = |words: Words| comm.gather(&[words]).map_err(|failure| Fault::Peer.of(failure));
     let window = Window::create(fabric.hub, (comm.rank, comm.size), &gather, Ok((backing, unit)))?;
-    let (base, mut group) =
-        (if out.is_some() { address_of(window.shared(comm.rank)?) } else { base }, Handle(0));
+    let (base, mut group) = (if out.is_some() { window.base(comm.rank)? } else { base }, Handle(0));
     let attributes = Attributes {
         base: base.expose_provenance(),
         size,
@@ -118,11 +117,6 @@ unsafe fn create(
         host().write(win, Win::register(window, fabric, group, attributes, hints)?);
         out.map_or(Ok(()), |out| give(out, base)).map(|()| true)
     }
-}
-
-/// Where these bytes start, or null if there are none.
-pub fn address_of(bytes: Bytes<Write>) -> *mut u8 {
-    if bytes.is_empty() { std::ptr::null_mut() } else { bytes.start() }
 }
 
 fn created(

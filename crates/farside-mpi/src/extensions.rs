@@ -1,7 +1,7 @@
 //! The routines of `farside_mpi.h`.
 
 use crate::abi::Handle;
-use crate::create::{address_of, memory, unit_of};
+use crate::create::{memory, unit_of};
 use crate::datatype::Datatype;
 use crate::element::function_of;
 use crate::failure::{Blamed, Result, call, failure, give, present};
@@ -108,7 +108,7 @@ extensions! {
 
     MPIX_Win_shared_query_at(win: Handle, rank: c_int, address: usize, size: *mut usize, base: *mut *mut u8) |win| {
         let bytes = win.window.shared_at(rank as usize, address)?;
-        give(size, bytes.len()).and(give(base, address_of(bytes)))?;
+        give(size, bytes.len()).and(give(base, if bytes.is_empty() { std::ptr::null_mut() } else { bytes.start() }))?;
     };
     MPIX_Win_barrier(win: Handle) |win| win.window.barrier()?;
 }

@@ -1,7 +1,6 @@
 //! What a window says about itself, where the host's empty one would say something else.
 
 use crate::abi::Handle;
-use crate::create::address_of;
 use crate::datatype::Datatype;
 use crate::export::{routines, window_routines};
 use crate::failure::{Result, give, present};
@@ -34,7 +33,7 @@ unsafe fn query(win: &Win, rank: c_int, size: *mut isize, base: *mut *mut u8) ->
     let rank = if rank == host().mpi.PROC_NULL { first().unwrap_or(0) } else { rank as usize };
     let bytes = window.shared(rank)?;
     // SAFETY: the caller keeps the standard's rules.
-    unsafe { give(size, bytes.len() as isize).and(give(base, address_of(bytes))) }?;
+    unsafe { give(size, bytes.len() as isize).and(give(base, window.base(rank)?)) }?;
     Ok(window.measure(rank)?.1)
 }
 

@@ -146,16 +146,22 @@ impl Family {
                 }),
             )?;
             let cards: &[Card] = bytemuck::cast_slice(&cards);
-            let whole = whole()?.zip(adjacent).map(|(bytes, (place, ..))| (bytes, place));
-            let (targets, verdict) =
-                match cards.iter().map(|card| target_of(hub, card, cards, whole)).collect() {
-                    Ok(targets) => (targets, Ok(tell(0))),
-                    Err(error) => (Box::default(), Err::<_, Error>(error)),
-                };
+            let (whole, mut skip) = (whole()?, 0);
+            let next_target = |card: &Card| {
+                let adjacent = whole.map(|whole| whole.part(skip, card.len));
+                skip = skip.saturating_add(card.len);
+                target_of(hub, card, cards, adjacent)
+            };
+            let (targets, verdict) = match cards.iter().map(next_target).collect() {
+                Ok(targets) => (targets, Ok(tell(0))),
+                Err(error) => (Box::default(), Err::<_, Error>(error)),
+            };
             share(gather, verdict).map(|_| targets)
         };
         match (connect(), exposure) {
-            (Ok(targets), Some(exposure)) => Ok(Self::new(hub, rank, exposure, targets)),
+            (Ok(targets), Some(exposure)) => {
+                Ok(Self::new(hub, rank, exposure, targets, adjacent.is_some()))
+            }
             (outcome, exposure) => {
                 exposure.iter().for_each(|exposure| hub.remove(exposure));
                 Err(outcome.err().expect("a rank with no side has failed"))
@@ -196,11 +202,12 @@ fn card_of(hub: &Hub, exposure: &Exposure, control: Place, unit: usize) -> Card 
     }
 }
 
+/// `adjacent` is the rank's part of the one view that an adjacent window has.
 fn target_of(
     hub: &Hub,
     card: &Card,
     cards: &[Card],
-    whole: Option<(Bytes<'static, Write>, Place)>,
+    adjacent: Option<Bytes<'static, Write>>,
 ) -> Result<Target> {
     if card.is_dynamic != cards[0].is_dynamic {
         return Err(Fault::Peer.of("some ranks make a dynamic window, and others do not"));
@@ -216,10 +223,8 @@ fn target_of(
     let (direct, known) = (Bytes::of_mut::<u8>(&mut []), Default::default());
     let mut target =
         Target { direct, unit: card.unit, near, pe, number: card.number as u64, memory, known };
-    match (whole, target.reach(hub, memory)?) {
-        (Some((whole, start)), _) if card.len > 0 => {
-            target.direct = whole.part(card.place - start.0, card.len)
-        }
+    match (adjacent, target.reach(hub, memory)?) {
+        (Some(part), _) => target.direct = part,
         (_, Some(Reach::Mapped(mapped))) => target.direct = mapped.0,
         _ => {}
     }

@@ -30,6 +30,8 @@ pub struct Family {
     pub rank: usize,
     pub exposure: Arc<Exposure>,
     pub targets: Box<[Target]>,
+    /// Whether each rank's memory starts where the previous rank's ends.
+    pub is_adjacent: bool,
     pub is_freed: AtomicBool,
     /// Whether a fence has opened an epoch, and whether each rank is in the access epoch.
     pub is_fenced: AtomicBool,
@@ -47,6 +49,7 @@ impl Family {
         rank: usize,
         exposure: Arc<Exposure>,
         targets: Box<[Target]>,
+        is_adjacent: bool,
     ) -> Self {
         let (is_started, counters) = (
             targets.iter().map(|_| false.into()).collect(),
@@ -58,6 +61,7 @@ impl Family {
             rank,
             exposure,
             targets,
+            is_adjacent,
             is_freed,
             is_fenced,
             is_started,

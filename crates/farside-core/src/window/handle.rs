@@ -160,6 +160,14 @@ impl Window {
         )
     }
 
+    /// Where the [shared](Self::shared) bytes of `rank` start, or null if there are none. In an adjacent
+    /// window even a rank with no bytes has an address, from which programs find its neighbours' memory.
+    pub fn base(&self, rank: usize) -> Result<*mut u8> {
+        let bytes = self.shared(rank)?;
+        let has_address = !bytes.is_empty() || self.family.is_adjacent && self.only.is_none();
+        Ok(if has_address { bytes.start() } else { std::ptr::null_mut() })
+    }
+
     /// Whether this process's CPU does the transfers to `rank`. Otherwise a thread of that rank may.
     pub fn reaches(&self, rank: usize) -> Result<bool> {
         let target = self.family.target(rank)?;
