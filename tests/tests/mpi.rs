@@ -20,6 +20,14 @@ fn launch(script: &str, program: &Program) -> Outcome {
     run(&mut on_cluster(&format!("unset UCX_TLS UCX_NET_DEVICES; {script}"), program))
 }
 
+/// Runs a script, and asserts that the job has printed only that it has passed.
+#[track_caller]
+fn passes(script: &str, program: &Program) -> Outcome {
+    let outcome = launch(script, program).succeeds();
+    assert_eq!(outcome.out, "passed\n", "{outcome:?}");
+    outcome
+}
+
 fn passes_everywhere(file: &str, flags: &str) {
     let denied = Program::build_for_mpi("cc", "mpi/denied.c", "");
     // The hosts need telling.
@@ -45,11 +53,7 @@ fn passes_everywhere(file: &str, flags: &str) {
             assert_eq!(run(&mut on_cluster(script, &program)).succeeds().out, "passed\n");
         }
         for way in ways {
-            assert_eq!(
-                launch(&format!("{launcher} {way}"), &program).succeeds().out,
-                "passed\n",
-                "{launcher} {way}"
-            );
+            passes(&format!("{launcher} {way}"), &program);
         }
     }
 }
@@ -72,6 +76,15 @@ fn objects() {
 #[test]
 fn extensions() {
     passes_everywhere("mpi/extensions.c", LINKED);
+}
+
+#[test]
+fn a_registration_cache_hears_of_freed_pages() {
+    for (compiler, launcher) in [MPICH, OPEN_MPI] {
+        let flags = format!("{LINKED} -lucm -lucs");
+        let program = Program::build_for_mpi(compiler, "mpi/registration.c", &flags);
+        passes(&format!(r#"{launcher} -n 2 "$0""#), &program);
+    }
 }
 
 #[test]

@@ -2,6 +2,11 @@
 //!
 //! It is the last section of the node's file. A PE's part is mapped only where it is used, in pieces
 //! that double in length. A piece is never unmapped, so an address of the pool stays valid for good.
+//!
+//! Freeing a large block punches a hole in the file, so its addresses get new pages later. A registration
+//! cache, such as UCX's or Open MPI's, would go on using the old pages: its hooks see `madvise` and
+//! `munmap`, and neither `fallocate` nor another process. Invariant: before a process gives the program an
+//! address in a part, it has called `madvise` on all its views of each hole that was punched there.
 
 use super::allocator::Allocator;
 use crate::error::{Error, Result, cannot};
@@ -12,7 +17,9 @@ use crate::sys::file::SharedFile;
 use crate::sys::lock;
 use crate::sys::mapping::{Alignment, HUGE_PAGE, Mapping, Sharing, map_over, page_size};
 use std::collections::BTreeMap;
+use std::ops::Range;
 use std::os::fd::AsFd;
+use std::sync::atomic::{AtomicU64, Ordering::*};
 use std::sync::{Arc, Mutex, OnceLock};
 
 /// The logarithms of the shortest piece, and of a PE's part.
@@ -30,7 +37,30 @@ impl Place {
     pub const PRIVATE: Self = Self(0);
 }
 
-type Pieces = [OnceLock<&'static Mapping>; (LONGEST - SHORTEST + 1) as usize];
+/// This process's views of one PE's part.
+#[derive(Default)]
+struct Part {
+    pieces: [OnceLock<&'static Mapping>; (LONGEST - SHORTEST + 1) as usize],
+    /// How many of a peer's holes this process's registration caches have been told of.
+    known_holes: AtomicU64,
+}
+
+impl Part {
+    fn mapped_pieces(&self) -> impl Iterator<Item = &'static Mapping> {
+        self.pieces.iter().filter_map(OnceLock::get).copied()
+    }
+
+    /// Makes registration caches forget the pages at these offsets, in every piece that shows them.
+    fn invalidate(&self, offsets: Range<usize>) {
+        let start = offsets.start / page_size() * page_size();
+        for piece in self.mapped_pieces().map(Mapping::bytes).filter(|piece| start < piece.len()) {
+            let pages = piece.part(start, offsets.end.min(piece.len()) - start);
+            // SAFETY: on a shared mapping this drops page-table entries, and changes no contents. It fails
+            // on locked pages, but the hooks have seen the call by then.
+            unsafe { libc::madvise(pages.start().cast(), pages.len(), libc::MADV_DONTNEED) };
+        }
+    }
+}
 
 /// One PE's view of the pool.
 pub struct Pool {
@@ -41,7 +71,7 @@ pub struct Pool {
     /// The logarithm of a part's length.
     bits: u32,
     allocator: Mutex<Allocator>,
-    pieces: Box<[OnceLock<Box<Pieces>>]>,
+    parts: Box<[OnceLock<Box<Part>>]>,
     /// The length and the place of the piece at each address.
     mapped: Mutex<BTreeMap<usize, (usize, Place)>>,
 }
@@ -55,7 +85,7 @@ impl Pool {
         let bits =
             share.checked_ilog2().filter(|&bits| bits >= SHORTEST).ok_or(too_small)?.min(LONGEST);
         let mut allocator = Allocator::new(1 << bits);
-        // No block may be at `Place::PRIVATE`.
+        // No block may be at `Place::PRIVATE`, and the first word counts the holes.
         allocator.take(0..page_size());
         Ok(Self {
             start: file.end().next_multiple_of(HUGE_PAGE),
@@ -63,7 +93,7 @@ impl Pool {
             own: home.index() << bits,
             bits,
             allocator: allocator.into(),
-            pieces: (0..pes).map(|_| OnceLock::new()).collect(),
+            parts: (0..pes).map(|_| OnceLock::new()).collect(),
             mapped: Mutex::default(),
         })
     }
@@ -106,11 +136,48 @@ impl Pool {
         let block = allocator.block(place.wrapping_sub(self.own)).filter(|block| block.start > 0);
         let Some(block) = block else { return false };
         if block.len() >= LARGE {
-            let base = self.start + self.own;
-            let _ = self.file.release(base + block.start..base + block.end);
+            self.punch_hole(block.clone());
         }
         allocator.give_back(block);
         true
+    }
+
+    /// Gives the memory at these offsets of this PE's part back to the system.
+    fn punch_hole(&self, offsets: Range<usize>) {
+        // The count must lie within the file, and peers must not miss a hole.
+        let own = Place(self.own);
+        let Ok(holes) = self.commit(own, size_of::<u64>()).and_then(|()| self.holes(own)) else {
+            return;
+        };
+        let base = self.start + self.own;
+        let _ = self.file.release(base + offsets.start..base + offsets.end);
+        self.part(own).invalidate(offsets);
+        holes.fetch_add(1, Release); // Pairs with the load in `invalidate_holes`.
+    }
+
+    /// The number of holes that have been punched in the part that `place` is in.
+    fn holes(&self, Place(place): Place) -> Result<&'static AtomicU64> {
+        Ok(&self.view(Place(place >> self.bits << self.bits), size_of::<u64>())?.words()[0])
+    }
+
+    /// Readies an address of a peer's block for the program, which may pass it to a library that registers
+    /// memory. Peers share only the number of their holes, so a new one invalidates the peer's whole part.
+    pub fn invalidate_holes(&self, place: Place) -> Result<()> {
+        if place == Place::PRIVATE || place.0 >> self.bits == self.own >> self.bits {
+            return Ok(());
+        }
+        let (part, holes) = (self.part(place), self.holes(place)?.load(Acquire));
+        // The store pairs with this load in other threads, which then need not call `madvise`.
+        if part.known_holes.load(Acquire) < holes {
+            part.invalidate(0..1 << self.bits);
+            part.known_holes.fetch_max(holes, Release);
+        }
+        Ok(())
+    }
+
+    #[inline]
+    fn part(&self, Place(place): Place) -> &Part {
+        self.parts[place >> self.bits].get_or_init(Box::default)
     }
 
     /// The `len` bytes at a place of any PE of the node.
@@ -124,7 +191,7 @@ impl Pool {
     #[inline]
     fn piece(&self, Place(place): Place, len: usize) -> Result<&'static Mapping> {
         let (index, bits) = (place >> self.bits, len.next_power_of_two().ilog2().max(SHORTEST));
-        let piece = &self.pieces[index].get_or_init(Box::default)[(bits - SHORTEST) as usize];
+        let piece = &self.part(Place(place)).pieces[(bits - SHORTEST) as usize];
         match piece.get() {
             Some(mapping) => Ok(mapping),
             None => self.map(piece, Place(index << self.bits), 1 << bits),
@@ -149,10 +216,8 @@ impl Pool {
 
     /// Makes this process's later stores its own. A forked child calls it, so it takes no lock.
     pub fn unshare(&self) {
-        for (index, pieces) in self.pieces.iter().enumerate() {
-            for piece in
-                pieces.get().into_iter().flat_map(|pieces| pieces.iter().filter_map(OnceLock::get))
-            {
+        for (index, part) in self.parts.iter().enumerate() {
+            for piece in part.get().into_iter().flat_map(|part| part.mapped_pieces()) {
                 let addresses = piece.start()..piece.start() + piece.bytes().len();
                 // SAFETY: the private mapping shows what the shared one did.
                 let _ = unsafe {

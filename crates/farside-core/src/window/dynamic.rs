@@ -84,6 +84,7 @@ impl Window {
         let missing =
             || Fault::Range.of(format_args!("rank {rank} has attached nothing at {address:#x}"));
         let region = target.find(self.family.origin(), address, true)?.ok_or_else(missing)?;
+        self.invalidate_holes(target, region)?;
         Ok(match target.reach(self.hub(), region)? {
             Some(Reach::Mapped(memory)) => memory.part(address as isize, region.end() - address),
             _ => Bytes::of_mut::<u8>(&mut []),

@@ -6,7 +6,7 @@ use super::create::{Backing, Gather};
 use super::family::Family;
 use super::hub::Hub;
 use super::operator::{Kernel, Operator};
-use super::regions::Regions;
+use super::regions::{Extent, Regions};
 use super::target::Target;
 use super::transfer::{Space, Transfer};
 use crate::error::{Fault, Result};
@@ -147,17 +147,23 @@ impl Window {
     pub fn shared(&self, rank: usize) -> Result<Bytes<'static, Write>> {
         let (target, none) = (self.family.target(rank)?, Bytes::of_mut::<u8>(&mut []));
         let (Space::Handle(key, named, _), Some(near)) = (self.space, &target.near) else {
-            return Ok(target.direct);
+            // All of an adjacent window's memory is one block of the first rank.
+            let owner = if self.family.is_adjacent { self.family.target(0)? } else { target };
+            return self.invalidate_holes(owner, owner.memory).map(|()| target.direct);
         };
-        let extent =
+        let pinned =
             Regions(near.control, &self.hub().pool).pin(key).filter(|_| self.only == Some(rank));
-        Ok(
-            match extent.map(|(extent, _)| target.reach(self.hub(), extent)).transpose()?.flatten()
-            {
-                Some(Reach::Mapped(memory)) => memory.0.part(0, named.len.min(memory.0.len())),
-                _ => none,
-            },
-        )
+        let Some((extent, _)) = pinned else { return Ok(none) };
+        self.invalidate_holes(target, extent)?;
+        Ok(match target.reach(self.hub(), extent)? {
+            Some(Reach::Mapped(memory)) => memory.0.part(0, named.len.min(memory.0.len())),
+            _ => none,
+        })
+    }
+
+    /// It precedes giving the program an address of `target`'s memory. The pool says why.
+    pub(super) fn invalidate_holes(&self, target: &Target, memory: Extent) -> Result<()> {
+        if target.near.is_some() { self.hub().pool.invalidate_holes(memory.place) } else { Ok(()) }
     }
 
     /// Where the [shared](Self::shared) bytes of `rank` start, or null if there are none. In an adjacent
