@@ -74,6 +74,11 @@ fn objects() {
 }
 
 #[test]
+fn erroneous_calls() {
+    passes_everywhere("mpi/erroneous.c", "");
+}
+
+#[test]
 fn extensions() {
     passes_everywhere("mpi/extensions.c", LINKED);
 }

@@ -64,6 +64,9 @@ constants! {
         LOCK_EXCLUSIVE = [234, 1, 301];
         LOCK_SHARED = [235, 2, 302];
         MODE_NOCHECK = [1024, 1, 1024];
+        MODE_NOPRECEDE = [8192, 2, 2048];
+        MODE_NOPUT = [4096, 4, 4096];
+        MODE_NOSTORE = [2048, 8, 8192];
         MODE_NOSUCCEED = [16384, 16, 16384];
         WIN_BASE = [0x6600_0001, 7, 601];
         WIN_SIZE = [0x6600_0003, 8, 603];
@@ -95,6 +98,7 @@ constants! {
         DISTRIBUTE_BLOCK = [121, 0, 17];
         DISTRIBUTE_NONE = [123, 2, 16];
         DISTRIBUTE_DFLT_DARG = [-49767, -1, 19];
+        ERR_BUFFER = [1, 1, 1];
         ERR_COUNT = [2, 2, 2];
         ERR_TYPE = [3, 3, 3];
         ERR_RANK = [6, 6, 6];
@@ -110,6 +114,7 @@ constants! {
         ERR_RMA_SYNC = [50, 47, 50];
         ERR_SIZE = [51, 49, 52];
         ERR_DISP = [52, 26, 26];
+        ERR_ASSERT = [53, 22, 22];
         ERR_RMA_RANGE = [55, 68, 48];
         ERR_RMA_ATTACH = [56, 69, 46];
         ERR_RMA_FLAVOR = [58, 70, 57];
@@ -124,6 +129,7 @@ constants! {
         DATATYPE_NULL = 0x0c00_0000, c"ompi_mpi_datatype_null", 0x200;
         BYTE = 0x4c00_010d, c"ompi_mpi_byte", 0x247;
         ERRORS_ARE_FATAL = 0x5400_0000, c"ompi_mpi_errors_are_fatal", 0x141;
+        ERRORS_RETURN = 0x5400_0001, c"ompi_mpi_errors_return", 0x143;
         SUM = 0x5800_0003, c"ompi_mpi_op_sum", 0x21;
         PROD = 0x5800_0004, c"ompi_mpi_op_prod", 0x24;
         MIN = 0x5800_0002, c"ompi_mpi_op_min", 0x22;

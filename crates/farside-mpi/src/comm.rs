@@ -76,4 +76,11 @@ impl Comm {
         // SAFETY: the communicator is live.
         unsafe { call!(Comm_split(self.handle, colour as c_int, 0, &mut part)) }.map(|()| part)
     }
+
+    /// The same, for calls that may fail without ending the job.
+    pub fn split_returning_errors(self, colour: usize) -> Result<Handle> {
+        let part = self.split(colour)?;
+        // SAFETY: the communicator is live.
+        unsafe { call!(Comm_set_errhandler(part, host().mpi.ERRORS_RETURN)) }.map(|()| part)
+    }
 }

@@ -162,6 +162,7 @@ routines! {
 
     MPI_Win_free(place: *mut Handle) |routine| match (!place.is_null()).then(|| WINDOWS.share(host().read(place))).flatten() {
         Some(win) => win.run(routine.0, || {
+            win.window.check_no_fence_epoch()?;
             win.window.close()?;
             win.unregister().map(|()| host().write(place, host().mpi.WIN_NULL))
         }),

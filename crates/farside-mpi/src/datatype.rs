@@ -13,6 +13,9 @@ use std::sync::{Arc, Mutex};
 
 pub static DATATYPES: Registry<Datatype> = Registry::new();
 
+/// The key of the attribute that tells when a datatype is freed. Its lock is held to add a datatype.
+static KEY: Mutex<Option<c_int>> = Mutex::new(None);
+
 #[derive(Clone)]
 pub struct Datatype {
     /// Its size if any count of it is so many bytes from the buffer's address on, and otherwise 0.
@@ -196,18 +199,39 @@ impl Recipe {
 }
 
 impl Datatype {
-    /// The datatype of a handle that the program has passed.
+    /// The datatype of a handle that the program has passed. `alone` is a communicator that returns errors.
     ///
     /// # Safety
     /// It is null, or it is live for as long as the result is in use.
     #[inline]
-    pub unsafe fn of<'a>(handle: Handle) -> Result<&'a Self> {
+    pub unsafe fn of<'a>(handle: Handle, alone: &Mutex<Handle>) -> Result<&'a Self> {
         // SAFETY: the caller's promise.
-        unsafe { DATATYPES.get(handle.clean()).map_or_else(|| Self::learn(handle.clean()), Ok) }
+        unsafe {
+            DATATYPES.get(handle.clean()).map_or_else(|| Self::learn(handle.clean(), alone), Ok)
+        }
+    }
+
+    /// Keeps what a predefined datatype is, before the program changes the name that tells it.
+    ///
+    /// # Safety
+    /// The handle is null or live.
+    pub unsafe fn remember_if_predefined(handle: Handle) -> Result<()> {
+        let (mpi, handle) = (&host().mpi, handle.clean());
+        // SAFETY: the caller's promise.
+        unsafe {
+            if !handle.is_null(mpi.DATATYPE_NULL) {
+                let datatype = Self::read(handle)?;
+                let _key = lock(&KEY);
+                if datatype.is_predefined && DATATYPES.get(handle).is_none() {
+                    DATATYPES.insert(handle, Arc::new(datatype));
+                }
+            }
+        }
+        Ok(())
     }
 
     #[cold]
-    unsafe fn learn<'a>(handle: Handle) -> Result<&'a Self> {
+    unsafe fn learn<'a>(handle: Handle, alone: &Mutex<Handle>) -> Result<&'a Self> {
         unsafe extern "C" fn forget(
             handle: Handle,
             _: c_int,
@@ -217,7 +241,6 @@ impl Datatype {
             DATATYPES.remove(handle.clean(), |_| true);
             0
         }
-        static KEY: Mutex<Option<c_int>> = Mutex::new(None);
         if handle.is_null(host().mpi.DATATYPE_NULL) {
             return Err(failure!(ERR_TYPE, "a datatype is null"));
         }
@@ -227,6 +250,9 @@ impl Datatype {
             if DATATYPES.get(handle).is_none() {
                 let datatype = Self::read(handle)?;
                 if !datatype.is_predefined {
+                    // No routine asks whether a datatype is committed, but packing none of it checks that.
+                    call!(Pack(&0, 0, handle, &mut 0, 1, &mut 0, *lock(alone)))
+                        .map_err(|_| failure!(ERR_TYPE, "a datatype has not been committed"))?;
                     let mut new = 0;
                     if key.is_none() {
                         call!(Type_create_keyval(

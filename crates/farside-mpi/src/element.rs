@@ -64,6 +64,15 @@ pub fn function_of(op: Handle) -> Result<Function> {
         .ok_or_else(|| failure!(ERR_OP, "an accumulate takes only a predefined operator"))
 }
 
+/// The same for an accumulate that fetches nothing.
+#[inline(always)]
+pub fn updating_function_of(op: Handle) -> Result<Function> {
+    match function_of(op)? {
+        Function::Keep => Err(failure!(ERR_OP, "MPI_NO_OP is only for the accumulates that fetch")),
+        function => Ok(function),
+    }
+}
+
 /// The engine's kernels, and those of `kernels.c`.
 pub fn kernel(operator: Operator) -> Option<Kernel> {
     macro_rules! compiled {

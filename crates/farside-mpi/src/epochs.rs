@@ -1,4 +1,4 @@
-//! The routines that synchronise. Of the assertions, only two change anything.
+//! The routines that synchronise. Assertions are checked, and only two of them change anything.
 
 use crate::abi::Handle;
 use crate::export::window_routines;
@@ -33,8 +33,17 @@ unsafe fn ranks_of(win: &Win, group: Handle) -> Result<Vec<usize>> {
 }
 
 #[inline(always)]
+fn check_assertions(assertions: c_int, allowed: c_int) -> Result<()> {
+    match assertions & !allowed {
+        0 => Ok(()),
+        others => Err(failure!(ERR_ASSERT, "assertion {others:#x} does not apply to this routine")),
+    }
+}
+
+#[inline(always)]
 fn lock_of(kind: c_int, assertions: c_int) -> Result<Lock> {
     let mpi = &host().mpi;
+    check_assertions(assertions, mpi.MODE_NOCHECK)?;
     match kind {
         _ if kind != mpi.LOCK_EXCLUSIVE && kind != mpi.LOCK_SHARED => Err(failure!(
             ERR_LOCKTYPE,
@@ -51,26 +60,56 @@ fn on(rank: c_int, work: impl FnOnce(usize) -> farside_core::error::Result<()>) 
     if rank < 0 && rank == host().mpi.PROC_NULL { Ok(()) } else { Ok(work(rank as usize)?) }
 }
 
-window_routines! {
-    MPI_Win_fence(assertions: c_int, win: Handle) |win| win.window.fence(assertions & host().mpi.MODE_NOSUCCEED == 0)?;
+#[inline(always)]
+fn flush(win: &Win, rank: Option<usize>) -> farside_core::error::Result<()> {
+    win.window.check_flush(rank)?;
+    win.window.flush(rank)
+}
 
-    MPI_Win_post(group: Handle, _assertions: c_int, win: Handle) |win| win.window.post(&ranks_of(win, group)?)?;
-    MPI_Win_start(group: Handle, _assertions: c_int, win: Handle) |win| win.window.start(ranks_of(win, group)?)?;
+#[inline(always)]
+fn flush_local(win: &Win, rank: Option<usize>) -> farside_core::error::Result<()> {
+    win.window.check_flush(rank)?;
+    win.window.flush_local(rank)
+}
+
+window_routines! {
+    MPI_Win_fence(assertions: c_int, win: Handle) |win| {
+        let mpi = &host().mpi;
+        check_assertions(assertions, mpi.MODE_NOSTORE | mpi.MODE_NOPUT | mpi.MODE_NOPRECEDE | mpi.MODE_NOSUCCEED)?;
+        win.window.check_fence()?;
+        win.window.fence(assertions & mpi.MODE_NOSUCCEED == 0)?;
+    };
+
+    MPI_Win_post(group: Handle, assertions: c_int, win: Handle) |win| {
+        let mpi = &host().mpi;
+        check_assertions(assertions, mpi.MODE_NOCHECK | mpi.MODE_NOSTORE | mpi.MODE_NOPUT)?;
+        win.window.check_no_fence_epoch()?;
+        win.window.post(&ranks_of(win, group)?)?;
+    };
+    MPI_Win_start(group: Handle, assertions: c_int, win: Handle) |win| {
+        check_assertions(assertions, host().mpi.MODE_NOCHECK)?;
+        win.window.check_start()?;
+        win.window.start(ranks_of(win, group)?)?;
+    };
     MPI_Win_complete(win: Handle) |win| win.window.end_access()?;
     MPI_Win_wait(win: Handle) |win| _ = win.window.end_exposure(true)?;
     MPI_Win_test(win: Handle, is_over: *mut c_int) |win| give(is_over, win.window.end_exposure(false)?.into())?;
 
     MPI_Win_lock(kind: c_int, rank: c_int, assertions: c_int, win: Handle) |win| {
         let lock = lock_of(kind, assertions)?;
-        on(rank, |rank| win.window.lock(rank, lock))?;
+        on(rank, |rank| win.window.prepare_lock().and_then(|()| win.window.lock(rank, lock)))?;
     };
     MPI_Win_unlock(rank: c_int, win: Handle) |win| on(rank, |rank| win.window.unlock(rank))?;
-    MPI_Win_lock_all(assertions: c_int, win: Handle) |win| win.window.lock_all(lock_of(host().mpi.LOCK_SHARED, assertions)?)?;
+    MPI_Win_lock_all(assertions: c_int, win: Handle) |win| {
+        let lock = lock_of(host().mpi.LOCK_SHARED, assertions)?;
+        win.window.prepare_lock()?;
+        win.window.lock_all(lock)?;
+    };
     MPI_Win_unlock_all(win: Handle) |win| win.window.unlock_all()?;
 
-    MPI_Win_flush(rank: c_int, win: Handle) [win.window.flush_directly(rank as usize)] |win| on(rank, |rank| win.window.flush(Some(rank)))?;
-    MPI_Win_flush_all(win: Handle) |win| win.window.flush(None)?;
-    MPI_Win_flush_local(rank: c_int, win: Handle) |win| on(rank, |rank| win.window.flush_local(Some(rank)))?;
-    MPI_Win_flush_local_all(win: Handle) |win| win.window.flush_local(None)?;
+    MPI_Win_flush(rank: c_int, win: Handle) [win.window.flush_directly(rank as usize)] |win| on(rank, |rank| flush(win, Some(rank)))?;
+    MPI_Win_flush_all(win: Handle) |win| flush(win, None)?;
+    MPI_Win_flush_local(rank: c_int, win: Handle) |win| on(rank, |rank| flush_local(win, Some(rank)))?;
+    MPI_Win_flush_local_all(win: Handle) |win| flush_local(win, None)?;
     MPI_Win_sync(win: Handle) |win| win.window.sync();
 }

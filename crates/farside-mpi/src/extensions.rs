@@ -139,7 +139,7 @@ unsafe extern "C" fn MPIX_Win_query_progress(
             if !SYNCS.contains(&sync) || !OPERATIONS.contains(&operation) {
                 return Err(failure!(ERR_ARG, "sync {sync} is no MPIX_SYNC_ value, or operation {operation} is no MPIX_RMA_ value"));
             }
-            let element = Datatype::of(datatype)?.element;
+            let element = Datatype::of(datatype, &win.fabric.alone)?.element;
             if operation == ACCUMULATE {
                 let element = element.ok_or_else(|| failure!(ERR_TYPE, "an accumulate's datatype must consist of one predefined type"))?;
                 win.window.supports(Operator { element, function: function_of(op)? })?;

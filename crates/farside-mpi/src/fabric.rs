@@ -25,7 +25,8 @@ pub struct Fabric {
     pub hub: &'static Hub,
     /// The same on its processes, and on no others.
     name: u64,
-    /// Communicators of all its processes, and of this one alone. One thread at a time uses the second.
+    /// Communicators of all its processes, and of this one alone. One thread at a time uses the second,
+    /// which returns its errors.
     all: Handle,
     pub alone: Mutex<Handle>,
 }
@@ -85,7 +86,7 @@ impl Fabric {
             return Ok(fabric);
         }
         let (all, alone, bootstrap) =
-            (comm.split(0)?, comm.split(comm.rank)?.into(), Bootstrap::new(comm)?);
+            (comm.split(0)?, comm.split_returning_errors(comm.rank)?.into(), Bootstrap::new(comm)?);
         let courtesy = move || {
             let mpi = &host().mpi;
             // SAFETY: the communicator lasts until finalize, and no host's status is that long.

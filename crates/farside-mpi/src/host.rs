@@ -46,6 +46,7 @@ functions! {
     Comm_group(Handle, *mut Handle);
     Comm_create_keyval(Callback, Callback, *mut c_int, Pointer);
     Comm_set_attr(Handle, c_int, Pointer);
+    Comm_set_errhandler(Handle, Handle);
     Comm_get_errhandler(Handle, *mut Handle);
     Comm_call_errhandler(Handle, c_int);
     Errhandler_free(*mut Handle);
@@ -64,6 +65,7 @@ functions! {
     Type_free(*mut Handle);
     Type_create_keyval(Callback, Callback, *mut c_int, Pointer);
     Type_set_attr(Handle, c_int, Pointer);
+    Pack(*const u8, c_int, Handle, *mut u8, c_int, *mut c_int, Handle);
     Grequest_start(Callback, Callback, Callback, Pointer, *mut Handle);
     Grequest_complete(Handle);
     Status_set_elements(Pointer, Handle, c_int);

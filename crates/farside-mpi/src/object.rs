@@ -51,10 +51,8 @@ window_routines! {
 }
 
 routines! {
-    // A predefined datatype is known by its first name.
     MPI_Type_set_name(datatype: Handle, name: *const u8) |routine| {
-        host();
-        let _ = Datatype::of(datatype);
+        let _ = Datatype::remember_if_predefined(datatype);
         routine.1()
     };
     MPI_Win_get_attr(win: Handle, key: c_int, value: *mut usize, is_set: *mut c_int) |routine|

@@ -4,14 +4,25 @@
 
 use crate::abi::Handle;
 use crate::datatype::{DATATYPES, Datatype};
-use crate::element::function_of;
+use crate::element::{function_of, updating_function_of};
 use crate::export::window_routines;
-use crate::failure::{Result, call, failure, present};
+use crate::failure::{Failure, Result, call, failure, present};
 use crate::host::host;
 use crate::win::Win;
 use farside_core::sys::bytes::{Access, Bytes, Read, Write};
-use farside_core::window::{Buffer, Function, Layout, Operator, Transfer, Verb};
+use farside_core::window::{Buffer, Class, Function, Layout, Operator, Transfer, Verb};
 use std::ffi::{c_int, c_void};
+
+/// A null buffer is `MPI_BOTTOM` if its datatype has addresses, and none of those is in the first page.
+const LOWEST_ADDRESS: isize = 4096;
+
+#[cold]
+fn null_buffer() -> Failure {
+    failure!(
+        ERR_BUFFER,
+        "a buffer is null, but its count is not 0 and its datatype has no absolute addresses"
+    )
+}
 
 /// A buffer of the origin, as the program describes it.
 #[derive(Clone, Copy)]
@@ -33,18 +44,27 @@ impl Here {
             let known = DATATYPES
                 .quick(datatype.clean())
                 .filter(|_| count == there.2 && datatype.clean() == there.3.clean())?;
-            let len = known.dense.checked_mul(count as usize).filter(|&len| len > 0)?;
+            let len = known
+                .dense
+                .checked_mul(count as usize)
+                .filter(|&len| len > 0 && !address.is_null())?;
             Some((Bytes::new(address, len), known))
         }
     }
 
     #[inline]
-    unsafe fn buffer<'a, A: Access>(self) -> Result<(Buffer<'a, A>, &'a Datatype, bool)> {
+    unsafe fn buffer<'a, A: Access>(
+        self,
+        win: &Win,
+    ) -> Result<(Buffer<'a, A>, &'a Datatype, bool)> {
         // SAFETY: see above.
         unsafe {
-            let datatype = Datatype::of(self.2)?;
+            let datatype = Datatype::of(self.2, &win.fabric.alone)?;
             let layout = datatype.layout(self.1)?;
             let is_empty = layout.size() == 0;
+            if self.0.is_null() && !is_empty && layout.hull().start < LOWEST_ADDRESS {
+                return Err(null_buffer());
+            }
             Ok((Buffer::new(self.0, layout), datatype, is_empty))
         }
     }
@@ -68,10 +88,12 @@ pub unsafe fn transfer(
     unsafe {
         let source = source
             .filter(|_| function != Some(Function::Keep))
-            .map(|source| source.buffer::<Read>())
+            .map(|source| source.buffer::<Read>(win))
             .transpose()?;
-        let (result, datatype) =
-            (result.map(|result| result.buffer::<Write>()).transpose()?, Datatype::of(datatype)?);
+        let (result, datatype) = (
+            result.map(|result| result.buffer::<Write>(win)).transpose()?,
+            Datatype::of(datatype, &win.fabric.alone)?,
+        );
         let target = datatype.layout(count)?;
         let verb = match function {
             Some(function) if target.size() > 0 => {
@@ -117,6 +139,7 @@ pub unsafe fn get_directly(win: &Win, result: Here, there: There) -> Option<()> 
     Some(())
 }
 
+/// `takes` says whether the routine allows the datatype.
 #[inline(always)]
 unsafe fn fold_directly(
     win: &Win,
@@ -124,11 +147,12 @@ unsafe fn fold_directly(
     source: Here,
     result: Option<Here>,
     there: There,
+    takes: impl FnOnce(&Datatype) -> bool,
 ) -> Option<()> {
     // SAFETY: see above.
     let ((bytes, datatype), result) = unsafe {
         (
-            source.twin_of(there)?,
+            source.twin_of(there).filter(|(_, datatype)| takes(datatype))?,
             match result {
                 Some(result) => Some(result.twin_of(there)?.0),
                 None => None,
@@ -144,6 +168,23 @@ unsafe fn fold_directly(
     win.window.accumulate_directly((there.0 as usize, there.1), kernel, bytes, result)
 }
 
+unsafe fn fetch_and_op(
+    win: &Win,
+    op: Handle,
+    [source, result]: [Here; 2],
+    there: There,
+) -> Result<()> {
+    // SAFETY: see above.
+    unsafe {
+        if there.0 != host().mpi.PROC_NULL
+            && !Datatype::of(there.3, &win.fabric.alone)?.is_predefined
+        {
+            return Err(failure!(ERR_TYPE, "a fetch-and-op takes a predefined datatype"));
+        }
+        transfer(win, Some(function_of(op)?), Some(source), Some(result), there, None)
+    }
+}
+
 unsafe fn compare_and_swap(
     win: &Win,
     [new, expected, result]: [*const u8; 3],
@@ -155,13 +196,17 @@ unsafe fn compare_and_swap(
     }
     // SAFETY: see above. `operand` outlasts the flush.
     unsafe {
-        let datatype = Datatype::of(datatype)?;
+        let datatype = Datatype::of(datatype, &win.fabric.alone)?;
         let element = datatype
             .element
+            .filter(|element| matches!(element.class, Class::Signed | Class::Unsigned))
             .filter(|_| datatype.is_predefined && (1..=WIDEST).contains(&datatype.dense));
         let element = element.ok_or_else(|| {
             failure!(ERR_TYPE, "a compare-and-swap takes a predefined integer, logical or byte")
         })?;
+        if [new, expected, result].iter().any(|buffer| buffer.is_null()) {
+            return Err(null_buffer());
+        }
         let (len, mut operand) = (datatype.dense, [0u8; 2 * WIDEST]);
         let operand = Bytes::of_mut(&mut operand[..2 * len]);
         operand.part(0, len).copy_from(Bytes::<Read>::new(new, len));
@@ -219,10 +264,10 @@ macro_rules! with_counts {
             get_directly(win, Here(to, n.into(), ty), There(rank, at, m.into(), its)),
             transfer(win, None, None, Some(Here(to, n.into(), ty)), There(rank, at, m.into(), its), None));
         with_request!($accumulate $raccumulate (from: *const u8, n: $count, ty: Handle, rank: c_int, at: isize, m: $count, its: Handle, op: Handle) |win, rank|
-            fold_directly(win, op, Here(from, n.into(), ty), None, There(rank, at, m.into(), its)),
-            transfer(win, Some(function_of(op)?), Some(Here(from, n.into(), ty)), None, There(rank, at, m.into(), its), None));
+            fold_directly(win, op, Here(from, n.into(), ty), None, There(rank, at, m.into(), its), |_| true),
+            transfer(win, Some(updating_function_of(op)?), Some(Here(from, n.into(), ty)), None, There(rank, at, m.into(), its), None));
         with_request!($fetch $rfetch (from: *const u8, n: $count, ty: Handle, to: *mut u8, k: $count, old: Handle, rank: c_int, at: isize, m: $count, its: Handle, op: Handle) |win, rank|
-            fold_directly(win, op, Here(from, n.into(), ty), Some(Here(to, k.into(), old)), There(rank, at, m.into(), its)),
+            fold_directly(win, op, Here(from, n.into(), ty), Some(Here(to, k.into(), old)), There(rank, at, m.into(), its), |_| true),
             transfer(win, Some(function_of(op)?), Some(Here(from, n.into(), ty)), Some(Here(to, k.into(), old)), There(rank, at, m.into(), its), None));
     };
 }
@@ -244,8 +289,8 @@ with_counts!(i64: MPI_Put_c MPI_Rput_c, MPI_Get_c MPI_Rget_c, MPI_Accumulate_c M
 
 window_routines! {
     MPI_Fetch_and_op(from: *const u8, to: *mut u8, ty: Handle, rank: c_int, at: isize, op: Handle, win: Handle)
-        [fold_directly(win, op, Here(from, 1, ty), Some(Here(to, 1, ty)), There(rank, at, 1, ty))]
-        |win| transfer(win, Some(function_of(op)?), Some(Here(from, 1, ty)), Some(Here(to, 1, ty)), There(rank, at, 1, ty), None)?;
+        [fold_directly(win, op, Here(from, 1, ty), Some(Here(to, 1, ty)), There(rank, at, 1, ty), |datatype| datatype.is_predefined)]
+        |win| fetch_and_op(win, op, [Here(from, 1, ty), Here(to, 1, ty)], There(rank, at, 1, ty))?;
     MPI_Compare_and_swap(new: *const u8, expected: *const u8, to: *mut u8, ty: Handle, rank: c_int, at: isize, win: Handle) |win|
         compare_and_swap(win, [new, expected, to], There(rank, at, 1, ty))?;
 }

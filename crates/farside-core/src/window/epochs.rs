@@ -6,6 +6,7 @@
 
 use super::context::Completion;
 use super::control::{Change, Word};
+use super::family::Epoch;
 use super::handle::Window;
 use crate::error::{Fault, Result};
 use crate::transport::shm::complete_writes;
@@ -28,7 +29,7 @@ const STEPS: [u64; 4] = [0, 1 << 32, 1, 0];
 impl Window {
     /// The window that holds its locks.
     #[inline(always)]
-    fn holder(&self) -> &Self {
+    pub(super) fn holder(&self) -> &Self {
         if self.only.is_none() {
             self
         } else {
@@ -75,7 +76,7 @@ impl Window {
         }
     }
 
-    fn holds_a_lock(&self) -> bool {
+    pub(super) fn holds_a_lock(&self) -> bool {
         self.locks.iter().chain([&self.lock_of_all]).any(|lock| lock.load(Relaxed) != 0)
     }
 
@@ -87,6 +88,7 @@ impl Window {
         if window.locks[rank].load(Relaxed) | window.lock_of_all.load(Relaxed) != 0 {
             return Err(Fault::Epoch.of(format_args!("rank {rank} is locked already")));
         }
+        window.may_hold_locks.store(true, Relaxed);
         window.acquire(rank, lock).map(|()| window.locks[rank].store(lock as u8, Relaxed))
     }
 
@@ -143,10 +145,10 @@ impl Window {
         self.complete(rank, Completion::Remote).inspect(|()| complete_writes())
     }
 
-    /// Does a flush of `rank` if it is allowed and is no more than a fence, and returns whether it did.
+    /// Does a flush of `rank` if this window has locked it and that is no more than a fence, and returns whether it did.
     #[inline(always)]
     pub fn flush_directly(&self, rank: usize) -> Option<()> {
-        let is_open = self.is_plain && rank < self.locks.len() && self.is_open_to(rank);
+        let is_open = self.is_plain && rank < self.locks.len() && self.has_locked(rank);
         if !is_open || !self.context.is_prompt() || self.family.is_freed.load(Relaxed) {
             return None;
         }
@@ -171,13 +173,15 @@ impl Window {
     #[inline]
     pub fn barrier(&self) -> Result<()> {
         self.must_be_original()?;
+        self.family.advance(Epoch::FenceInUse, Epoch::FenceCalled);
         self.complete_all(None).and(self.family.barrier())
     }
 
     /// The same, and then every rank may be accessed if it `opens` an epoch.
     #[inline]
     pub fn fence(&self, opens: bool) -> Result<()> {
-        self.barrier().inspect(|()| self.family.is_fenced.store(opens, Relaxed))
+        self.barrier()
+            .inspect(|()| self.family.enter(if opens { Epoch::FenceCalled } else { Epoch::None }))
     }
 
     /// Opens an exposure epoch for these origins.

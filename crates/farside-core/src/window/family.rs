@@ -11,7 +11,7 @@ use crate::memory::Offset;
 use crate::pe::Pe;
 use crate::sys::lock;
 use crate::transport::shm::Signal;
-use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::*};
+use std::sync::atomic::{AtomicBool, AtomicU8, AtomicUsize, Ordering::*};
 use std::sync::{Arc, Mutex};
 
 /// This rank's counts of what it has begun.
@@ -25,6 +25,17 @@ struct Active {
     completions: u64,
 }
 
+/// A rank's access epoch of the active kind.
+#[derive(Clone, Copy)]
+pub enum Epoch {
+    None,
+    /// A fence has been called. It opens an epoch only if a transfer follows.
+    FenceCalled,
+    /// A transfer has followed, and no fence or barrier has completed it yet.
+    FenceInUse,
+    Started,
+}
+
 pub struct Family {
     pub hub: &'static Hub,
     pub rank: usize,
@@ -33,8 +44,9 @@ pub struct Family {
     /// Whether each rank's memory starts where the previous rank's ends.
     pub is_adjacent: bool,
     pub is_freed: AtomicBool,
-    /// Whether a fence has opened an epoch, and whether each rank is in the access epoch.
-    pub is_fenced: AtomicBool,
+    /// The latest [`Epoch`] that this rank has opened.
+    epoch: AtomicU8,
+    /// Whether each rank is in the access epoch of a start.
     pub is_started: Box<[AtomicBool]>,
     /// One more than each rank's number of counters, or 0 if it has not been asked.
     pub counters: Box<[AtomicUsize]>,
@@ -55,7 +67,7 @@ impl Family {
             targets.iter().map(|_| false.into()).collect(),
             targets.iter().map(|_| 0.into()).collect(),
         );
-        let (is_freed, is_fenced, active, barriers) = Default::default();
+        let (is_freed, epoch, active, barriers) = Default::default();
         Self {
             hub,
             rank,
@@ -63,12 +75,29 @@ impl Family {
             targets,
             is_adjacent,
             is_freed,
-            is_fenced,
+            epoch,
             is_started,
             counters,
             active,
             barriers,
         }
+    }
+
+    #[inline(always)]
+    pub fn is_in(&self, epoch: Epoch) -> bool {
+        self.epoch.load(Relaxed) == epoch as u8
+    }
+
+    #[inline(always)]
+    pub fn enter(&self, epoch: Epoch) {
+        self.epoch.store(epoch as u8, Relaxed);
+    }
+
+    /// Enters `to` if this rank is in `from`, and returns whether it was. A correct program does not
+    /// synchronise while another thread uses the epoch, so this need not be one atomic step.
+    #[inline(always)]
+    pub fn advance(&self, from: Epoch, to: Epoch) -> bool {
+        self.is_in(from).then(|| self.enter(to)).is_some()
     }
 
     #[inline(always)]
@@ -211,7 +240,7 @@ impl Family {
             self.await_word(Word::posts(rank), starts)?;
             self.is_started[rank].store(true, Relaxed);
         }
-        self.is_fenced.store(false, Relaxed);
+        self.enter(Epoch::Started);
         lock(&self.active).access = Some(targets);
         Ok(())
     }
@@ -222,6 +251,7 @@ impl Family {
             .access
             .take()
             .ok_or_else(|| Fault::Epoch.of("no access epoch has been started"))?;
+        self.advance(Epoch::Started, Epoch::None);
         targets.into_iter().try_for_each(|rank| {
             self.is_started[rank].store(false, Relaxed);
             self.signal(self.origin(), self.target(rank)?, Word::COMPLETIONS)

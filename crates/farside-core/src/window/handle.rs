@@ -3,7 +3,7 @@
 use super::access::{Reach, kernel_of};
 use super::context::{Completion, Context};
 use super::create::{Backing, Gather};
-use super::family::Family;
+use super::family::{Epoch, Family};
 use super::hub::Hub;
 use super::operator::{Kernel, Operator};
 use super::regions::{Extent, Regions};
@@ -34,6 +34,8 @@ pub struct Window {
     /// How it has locked each rank, and all at once. A view has its parent do that.
     pub(super) locks: Box<[AtomicU8]>,
     pub(super) lock_of_all: AtomicU8,
+    /// False only if no single rank is locked, so that a fence need not look at every rank's lock.
+    pub(super) may_hold_locks: AtomicBool,
     /// Whether a transfer to a rank's direct memory is no more than a copy.
     pub(super) is_plain: bool,
     /// Counts the calls that a polling loop may consist of.
@@ -65,7 +67,7 @@ impl Window {
         let locks =
             family.targets.iter().take_while(|_| only.is_none()).map(|_| 0.into()).collect();
         let is_plain = only.is_none() && family.hub.engine.world.inspector().is_none();
-        let (has_duplicates, lock_of_all, polls) = Default::default();
+        let (has_duplicates, lock_of_all, may_hold_locks, polls) = Default::default();
         Arc::new(Self {
             family,
             context,
@@ -76,6 +78,7 @@ impl Window {
             only,
             locks,
             lock_of_all,
+            may_hold_locks,
             is_plain,
             polls,
         })
@@ -188,16 +191,24 @@ impl Window {
     }
 
     #[inline(always)]
+    pub(super) fn has_locked(&self, rank: usize) -> bool {
+        self.locks.get(rank).is_some_and(|lock| lock.load(Relaxed) != 0)
+            || self.lock_of_all.load(Relaxed) != 0
+    }
+
+    /// Whether an epoch that is known to be open covers `rank`.
+    #[inline(always)]
     pub(super) fn is_open_to(&self, rank: usize) -> bool {
-        let has_locked = |window: &Self| {
-            window.locks.get(rank).is_some_and(|lock| lock.load(Relaxed) != 0)
-                || window.lock_of_all.load(Relaxed) != 0
-        };
-        let family = &self.family;
-        has_locked(self)
-            || family.is_fenced.load(Relaxed)
-            || family.is_started.get(rank).is_some_and(|is| is.load(Relaxed))
-            || self.lineage().any(has_locked)
+        self.has_locked(rank)
+            || self.family.is_in(Epoch::FenceInUse)
+            || self.family.is_started.get(rank).is_some_and(|is| is.load(Relaxed))
+            || self.lineage().any(|window| window.has_locked(rank))
+    }
+
+    /// Counts a valid transfer to `rank` as part of an epoch, and returns whether there is one.
+    #[inline(always)]
+    fn join_epoch(&self, rank: usize) -> bool {
+        self.is_open_to(rank) || self.family.advance(Epoch::FenceCalled, Epoch::FenceInUse)
     }
 
     #[inline]
@@ -208,11 +219,13 @@ impl Window {
                 "this window is of a memory handle of rank {only}, not of rank {rank}"
             )));
         }
-        self.is_open_to(rank).then_some(()).ok_or_else(|| {
-            Fault::Epoch.of(format_args!(
+        (self.is_open_to(rank) || self.family.is_in(Epoch::FenceCalled)).then_some(()).ok_or_else(
+            || {
+                Fault::Epoch.of(format_args!(
                 "no epoch gives access to rank {rank}; lock it, or call a fence or a start first"
             ))
-        })
+            },
+        )
     }
 
     /// The target's bytes, if a put or a get of them is allowed and is no more than a copy.
@@ -225,12 +238,12 @@ impl Window {
     ) -> Option<Bytes<'static, Write>> {
         let target = self.family.targets.get(rank)?;
         let start = (displacement as usize).checked_mul(target.unit)?;
-        if !self.is_plain || !self.is_open_to(rank) || self.family.is_freed.load(Relaxed) {
+        if !self.is_plain || self.family.is_freed.load(Relaxed) {
             None
         } else if start < target.direct.len() && len <= target.direct.len() - start {
-            Some(target.direct.part(start, len))
+            self.join_epoch(rank).then(|| target.direct.part(start, len))
         } else {
-            self.attached(target, start, len)
+            self.attached(target, start, len).filter(|_| self.join_epoch(rank))
         }
     }
 
@@ -287,6 +300,7 @@ impl Window {
         let counter = notify.map(|index| self.family.counter(transfer.rank, index)).transpose()?;
         // SAFETY: the caller's promise.
         unsafe { self.context.issue(&self.family, transfer, self.space, notify.is_some()) }?;
+        self.join_epoch(transfer.rank);
         let (origin, target) =
             (self.context.origin(&self.family), &self.family.targets[transfer.rank]);
         if counter.is_some() && target.near.is_none() && !matches!(self.space, Space::Fixed) {

@@ -40,6 +40,8 @@ mod notify;
 
 mod epochs;
 
+mod rules;
+
 mod dynamic;
 
 pub use access::Verb;
