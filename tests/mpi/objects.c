@@ -59,6 +59,37 @@ static void it_describes_itself(int kind) {
     CHECK(deleted == 1);
 }
 
+static int has_hint(MPI_Win win, const char *key, const char *expected) {
+    char value[32];
+    int is_set;
+    MPI_Info info;
+    MPI_Win_get_info(win, &info), MPI_Info_get(info, key, sizeof value - 1, value, &is_set), MPI_Info_free(&info);
+    return is_set && !strcmp(value, expected);
+}
+
+static void hints_are_kept(void) {
+    enum { KEY, DEFAULT, OTHER, CHANGEABLE = 6, HINTS = 8 };
+    static const char *hints[HINTS][3] = {
+        {"no_locks", "false", "true"}, {"accumulate_ordering", "rar,raw,war,waw", "rar,waw"},
+        {"accumulate_ops", "same_op_no_op", "same_op"}, {"mpi_accumulate_granularity", "0", "8"},
+        {"same_size", "false", "true"}, {"same_disp_unit", "false", "true"},
+        {"alloc_shared_noncontig", "false", "true"}, {"mpi_minimum_memory_alignment", "16", "4096"}};
+    void *base;
+    MPI_Info info;
+    MPI_Win early, late;
+    for (int i = 0; i < HINTS; i++) {
+        MPI_Info_create(&info), MPI_Info_set(info, hints[i][KEY], hints[i][OTHER]);
+        MPI_Win_allocate(8, 1, info, comm, &base, &early), MPI_Win_allocate(8, 1, MPI_INFO_NULL, comm, &base, &late);
+        MPI_Win_set_info(late, info);
+        MPI_Info_set(info, hints[i][KEY], "nonsense"), MPI_Win_set_info(early, info);
+        for (int j = 0; j < HINTS; j++) {
+            CHECK(has_hint(early, hints[j][KEY], hints[j][j == i ? OTHER : DEFAULT]));
+            CHECK(has_hint(late, hints[j][KEY], hints[j][j == i && i < CHANGEABLE ? OTHER : DEFAULT]));
+        }
+        MPI_Win_free(&early), MPI_Win_free(&late), MPI_Info_free(&info);
+    }
+}
+
 static void mistakes_write_nothing(int kind) {
     window w = open_window(kind, 64);
     const long ones[9] = {1, 1, 1, 1, 1, 1, 1, 1, 1}, zeros[8] = {0};
@@ -238,7 +269,7 @@ int main(int argc, char **argv) {
     int key;
     start();
     EACH_KIND(kind) it_describes_itself(kind), mistakes_write_nothing(kind), any_flavour_may_be_queried(kind);
-    one_bad_argument_fails_every_rank(), many_regions(), regions_change_under_a_peer(), a_forked_child_has_its_own_blocks();
+    hints_are_kept(), one_bad_argument_fails_every_rank(), many_regions(), regions_change_under_a_peer(), a_forked_child_has_its_own_blocks();
     if (!has_nodes()) shared_memory_is_adjacent();
     for (int givers = 0; givers < 8 && !has_nodes(); givers++) an_empty_share_has_its_place(givers, 24), an_empty_share_has_its_place(givers, 2 << 20);
     if (ranks > 1 && !has_nodes() && argc == 1) unreadable_memory_is_left_to_the_host();
