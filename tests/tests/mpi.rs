@@ -132,6 +132,33 @@ fn python_may_load_the_host_late_and_out_of_sight() {
 }
 
 #[test]
+fn a_profiler_sees_each_call_once_wherever_it_is() {
+    const ALL: &str = "init 1, allocate 1, put 3, flush 3\npassed\n";
+    const NONE: &str = "init 0, allocate 0, put 0, flush 0\npassed\n";
+    const PYTHON: &str = "python3 -c 'import ctypes, sys; ctypes.CDLL(sys.argv[1]).main()'";
+    for (compiler, launcher) in hosts() {
+        let library = |flags| Program::build_for_mpi(compiler, "mpi/profiler.c", flags);
+        let tools = [library("-shared -fPIC"), library("-shared -fPIC -DNEXT")];
+        let [tool, by_dlsym] = tools.each_ref().map(|tool| tool.path.display());
+        for (flags, prefix, counts) in [
+            (format!("{:?}", source("mpi/profiler.c")), "farside mpi".into(), ALL),
+            (format!("{tool}"), "farside mpi".into(), ALL),
+            (format!("{tool} {LINKED}"), String::new(), ALL),
+            (format!("{LINKED} {tool}"), String::new(), ALL),
+            (format!("-shared -fPIC {tool}"), format!("farside mpi {PYTHON}"), ALL),
+            (String::new(), format!("env LD_PRELOAD={tool} farside mpi"), ALL),
+            (format!("{by_dlsym}"), format!("env LD_PRELOAD={by_dlsym} farside mpi"), ALL),
+            // From behind Farside, this one would take our windows to the host.
+            (format!("{by_dlsym}"), "farside mpi".into(), NONE),
+        ] {
+            let program = Program::build_for_mpi(compiler, "mpi/ring.c", &flags);
+            let outcome = launch(&format!(r#"{launcher} -n 2 {prefix} "$0""#), &program);
+            assert_eq!(outcome.succeeds().out, counts, "{compiler} {flags}: {prefix}");
+        }
+    }
+}
+
+#[test]
 fn a_session_has_windows() {
     let program = Program::build_for_mpi(MPICH.0, "mpi/sessions.c", "");
     assert_eq!(

@@ -1,7 +1,7 @@
 //! Exporting routines.
 //!
 //! Each has its profiling name too. Fortran bindings and profiling tools call that one, and must not take
-//! one of our windows to the host.
+//! one of our windows to the host. Only the plain name passes a call on to a profiler.
 
 use crate::host::host;
 use std::any::Any;
@@ -82,10 +82,21 @@ macro_rules! routines {
                 }
             }
 
+            static PROFILER: $crate::profiler::Profiler = $crate::profiler::Profiler::new();
+
+            #[cold]
+            #[inline(never)]
+            unsafe extern "C" fn through_profiler($($argument: $type),*) -> std::ffi::c_int {
+                type Routine = unsafe extern "C" fn($($type),*) -> std::ffi::c_int;
+                let found = PROFILER.find(stringify!($name), &[concat!("P", stringify!($name))]);
+                // SAFETY: a profiler's routine has the standard's signature.
+                unsafe { found.map_or(whole as Routine, |address| std::mem::transmute::<usize, Routine>(address))($($argument),*) }
+            }
+
             #[unsafe(export_name = stringify!($name))]
             unsafe extern "C" fn plain($($argument: $type),*) -> std::ffi::c_int {
                 // SAFETY: as above.
-                unsafe { body($($argument),*) }
+                unsafe { if PROFILER.is_absent() { body($($argument),*) } else { through_profiler($($argument),*) } }
             }
 
             #[unsafe(export_name = concat!("P", stringify!($name)))]

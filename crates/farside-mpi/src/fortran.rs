@@ -1,8 +1,10 @@
 //! `MPI_WIN_GET_ATTR`, the only window routine that the hosts' Fortran bindings do not pass to C.
 
 use crate::abi::{Abi, Handle};
-use crate::host::{find_anywhere, host, stop};
+use crate::host::{host, stop};
+use crate::loader::find_anywhere;
 use crate::object::predefined;
+use crate::profiler::Profiler;
 use crate::win::WINDOWS;
 use std::ffi::c_int;
 use std::sync::OnceLock;
@@ -35,29 +37,37 @@ unsafe fn ours(win: c_int, key: c_int) -> Option<isize> {
     }
 }
 
+/// Exports the routine under each name. One that has profiling names in brackets passes the call on to a profiler.
 macro_rules! spellings {
-    ($($name:ident $symbol:literal,)*) => {$(
+    ($($name:ident $symbol:literal $([$($profiling_name:literal),*])?,)*) => {$(
         /// With `mpi_f08`, `error` may be null.
         #[unsafe(no_mangle)]
         unsafe extern "C" fn $name(win: *const c_int, key: *const c_int, value: *mut isize, is_set: *mut c_int, error: *mut c_int) {
             static THEIRS: OnceLock<usize> = OnceLock::new();
             let theirs = || find_anywhere($symbol).unwrap_or_else(|| stop(&"the MPI library's Fortran bindings are not loaded"));
-            // SAFETY: Fortran passes each argument by reference, and the host's routine takes the same.
+            // SAFETY: Fortran passes each argument by reference, and the host's routine and a profiler's take the same.
             unsafe {
-                let Some(found) = ours(*win, *key) else {
-                    return std::mem::transmute::<usize, GetAttr>(*THEIRS.get_or_init(theirs))(win, key, value, is_set, error);
-                };
+                let pass_to = |address| std::mem::transmute::<usize, GetAttr>(address)(win, key, value, is_set, error);
+                $(
+                    static PROFILER: Profiler = Profiler::new();
+                    if let Some(address) = PROFILER.find(stringify!($name), &[$($profiling_name),*]) {
+                        return pass_to(address);
+                    }
+                )?
+                let Some(found) = ours(*win, *key) else { return pass_to(*THEIRS.get_or_init(theirs)) };
                 (*value, *is_set) = (found, 1);
-                error.as_mut().into_iter().for_each(|error| *error = 0);
+                if let Some(error) = error.as_mut() {
+                    *error = 0;
+                }
             }
         }
     )*};
 }
 
 spellings! {
-    mpi_win_get_attr_ c"mpi_win_get_attr_",
+    mpi_win_get_attr_ c"mpi_win_get_attr_" ["pmpi_win_get_attr_"],
     pmpi_win_get_attr_ c"pmpi_win_get_attr_",
-    mpi_win_get_attr_f08_ c"mpi_win_get_attr_f08_",
+    mpi_win_get_attr_f08_ c"mpi_win_get_attr_f08_" ["pmpi_win_get_attr_f08_", "pmpir_win_get_attr_f08_"],
     pmpi_win_get_attr_f08_ c"pmpi_win_get_attr_f08_",
     pmpir_win_get_attr_f08_ c"pmpir_win_get_attr_f08_",
 }

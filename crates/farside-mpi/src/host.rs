@@ -1,6 +1,7 @@
 //! Finding the program's MPI library, and calling it.
 
 use crate::abi::{Abi, Constants, Handle};
+use crate::loader::{Library, file_of, find_anywhere};
 use farside_core::sys::stdio::{flush_and_exit, say};
 use std::ffi::{CStr, CString, c_char, c_int, c_void};
 use std::sync::OnceLock;
@@ -98,60 +99,12 @@ pub unsafe extern "C" fn copy_nothing(
     0
 }
 
-/// A shared library that is loaded.
-#[derive(Clone, Copy)]
-struct Library(usize);
-
-impl Library {
-    /// Whatever the program sees.
-    const GLOBAL: Self = Self(0);
-
-    fn find(self, name: &CStr) -> Option<usize> {
-        // SAFETY: it only looks a name up, in a library that is never closed.
-        Some(unsafe { libc::dlsym(self.0 as Pointer, name.as_ptr()) } as usize)
-            .filter(|&address| address != 0)
-    }
-
-    fn named(path: &CStr) -> Option<Self> {
-        // SAFETY: with this flag nothing is loaded.
-        Some(Self(
-            unsafe { libc::dlopen(path.as_ptr(), libc::RTLD_LAZY | libc::RTLD_NOLOAD) } as usize
-        ))
-        .filter(|library| library.0 != 0)
-    }
-}
-
-/// The path of the library that holds `address`.
-fn file_of(address: usize) -> Option<CString> {
-    // SAFETY: all zeros is a valid description, which the call fills in.
-    unsafe {
-        let mut info: libc::Dl_info = std::mem::zeroed();
-        (libc::dladdr(address as Pointer, &mut info) != 0 && !info.dli_fname.is_null())
-            .then(|| CStr::from_ptr(info.dli_fname).into())
-    }
-}
-
-/// The first definition of `name` outside this library. Python loads MPI late, and out of the global scope.
-pub fn find_anywhere(name: &CStr) -> Option<usize> {
-    unsafe extern "C" fn note(info: *mut libc::dl_phdr_info, _: usize, paths: Pointer) -> c_int {
-        // SAFETY: the loader gives a description with a name, and `paths` is the list below.
-        unsafe { (*paths.cast::<Vec<CString>>()).push(CStr::from_ptr((*info).dlpi_name).into()) };
-        0
-    }
-    let (mut paths, ours) = (Vec::<CString>::new(), file_of(find_anywhere as *const () as usize));
-    // SAFETY: the callback only adds to the list.
-    unsafe { libc::dl_iterate_phdr(Some(note), (&raw mut paths).cast()) };
-    paths
-        .iter()
-        .filter_map(|path| Library::named(path)?.find(name))
-        .find(|&address| file_of(address) != ours)
-}
-
 /// The program's MPI library.
 pub struct Host {
     pub abi: Abi,
     pub mpi: Constants,
     pub call: Functions,
+    pub path: CString,
     library: Library,
 }
 
@@ -204,6 +157,7 @@ impl Host {
             abi,
             mpi: mpi.ok_or_else(|| unknown("lacks a predefined handle"))?,
             call,
+            path,
             library,
         })
     }

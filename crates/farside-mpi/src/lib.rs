@@ -8,7 +8,11 @@
 
 mod abi;
 
+mod loader;
+
 mod host;
+
+mod profiler;
 
 mod failure;
 

@@ -1,0 +1,62 @@
+//! Profilers that the loader has put behind this library.
+//!
+//! A profiler defines `MPI_Put`, and calls `PMPI_Put`. If it is in the executable or is preloaded first, the
+//! program's call reaches it anyway. If it is a library of the program, Farside's `MPI_Put` hides it, and so
+//! must pass the call on. Either way the profiler's `PMPI_Put` is Farside's, which passes nothing on.
+
+use crate::host::host;
+use crate::loader::{Library, file_of, loaded_files, mentions, own_file};
+use std::ffi::{CStr, CString};
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::{LazyLock, OnceLock};
+
+/// The libraries that the loader searches after this one and before the host.
+static HIDDEN: LazyLock<Vec<(CString, Library)>> = LazyLock::new(|| {
+    let (ours, host) = (own_file(), &host().path);
+    let before_host = loaded_files().into_iter().take_while(|path| path != host);
+    let between = before_host.skip_while(|path| Some(path) != ours.as_ref()).skip(1);
+    between.filter_map(|path| Library::named(&path).map(|library| (path, library))).collect()
+});
+
+/// A profiler's definition of one routine, which is looked for at the routine's first call.
+pub struct Profiler {
+    is_absent: AtomicBool,
+    address: OnceLock<Option<usize>>,
+}
+
+impl Profiler {
+    pub const fn new() -> Self {
+        Self { is_absent: AtomicBool::new(false), address: OnceLock::new() }
+    }
+
+    /// Whether the routine is known to have none.
+    #[inline(always)]
+    pub fn is_absent(&self) -> bool {
+        self.is_absent.load(Relaxed)
+    }
+
+    /// The address of the profiler's `name`. The `profiling_names` are those by which it may call back.
+    #[inline]
+    pub fn find(&self, name: &str, profiling_names: &[&str]) -> Option<usize> {
+        *self.address.get_or_init(|| {
+            let c_name = |name: &str| CString::new(name).unwrap_or_default();
+            let profiling_names: Vec<_> = profiling_names.iter().copied().map(c_name).collect();
+            let address = search(&c_name(name), &profiling_names);
+            self.is_absent.store(address.is_none(), Relaxed);
+            address
+        })
+    }
+}
+
+fn search(name: &CStr, profiling_names: &[CString]) -> Option<usize> {
+    let definition = |(path, library): &(CString, Library), name: &CStr| {
+        library.find(name).filter(|&address| file_of(address).as_ref() == Some(path))
+    };
+    let (file, address) = HIDDEN.iter().find_map(|file| Some((file, definition(file, name)?)))?;
+    // A library with both names is a binding of the host, or wraps the host itself. One that finds the next
+    // routine with `dlsym` would find the host's. Neither would bring a call on our window back here.
+    let has_both_names = profiling_names.iter().any(|name| definition(file, name).is_some());
+    let calls_back =
+        profiling_names.iter().any(|name| mentions(address, name)) || !mentions(address, c"dlsym");
+    (calls_back && !has_both_names).then_some(address)
+}
