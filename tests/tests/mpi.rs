@@ -178,6 +178,22 @@ fn a_window_with_a_spawned_process_is_left_to_the_host() {
 }
 
 #[test]
+fn any_choice_of_open_mpis_one_sided_component_will_do() {
+    let (compiler, launcher) = OPEN_MPI;
+    // It makes duplicates, which need a window of one process, and has threads, which pt2pt refuses.
+    let program = Program::build_for_mpi(compiler, "mpi/extensions.c", LINKED);
+    for choice in ["rdma", "pt2pt", "ucx", "sm", "^sm,ucx", "rdma --mca btl self,tcp"] {
+        passes(&format!(r#"{launcher} --mca osc {choice} -n 2 "$0""#), &program);
+    }
+    // Only Open MPI reads this file. Its rdma component makes a window only if that has two processes.
+    let in_file = "mkdir -p .openmpi; echo osc=rdma > .openmpi/mca-params.conf; HOME=$PWD";
+    let outcome = launch(&format!(r#"{in_file} {launcher} -n 2 "$0""#), &program);
+    assert_ne!(outcome.status, Some(0), "a duplicate was made, so the file was not read");
+    let program = Program::build_for_mpi(compiler, "mpi/objects.c", "");
+    passes(&format!(r#"{in_file} {launcher} -n 2 farside mpi "$0""#), &program);
+}
+
+#[test]
 fn an_unknown_host_and_a_missing_program_are_named() {
     let mock = Program::build_for_mpi("cc", "mpi/unknown.c", "-shared -fPIC");
     let script = r#"cc -DPROGRAM "$0" "$PWD/program" -o user && ./user && farside mpi ./user"#;

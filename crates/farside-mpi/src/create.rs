@@ -7,6 +7,7 @@ use crate::fabric::{Fabric, has_strangers};
 use crate::failure::{Blamed, Result, call, failure, give, present};
 use crate::hints::Hints;
 use crate::host::host;
+use crate::stand_in::StandIn;
 use crate::win::{Attributes, WINDOWS, Win};
 use farside_core::error::Fault;
 use farside_core::sys::bytes::{Bytes, Write};
@@ -45,7 +46,7 @@ pub fn unit_of(unit: isize) -> Result<usize> {
 }
 
 /// Returns whether it has made the window. All ranks leave it to the host if one has memory that is not the
-/// CPU's or is of another job, or if it is to be shared between nodes.
+/// CPU's or is of another job, if it is to be shared between nodes, or if the host can make no stand-in.
 unsafe fn create(
     flavour: Flavour,
     (size, unit): (isize, isize),
@@ -73,12 +74,14 @@ unsafe fn create(
     let is_alien =
         asked.is_ok() && kind == mpi.WIN_FLAVOR_CREATE && size > 0 && !is_readable(base.addr());
     let node = fabric.hub.engine.memory.home().node().pe(0).0;
+    let local = StandIn::local(fabric).ok();
     let all = comm.gather(&[[
         asked.is_err().into(),
         kind as usize,
         is_alien.into(),
         hints.may_scatter().into(),
         node,
+        local.is_some().into(),
     ]])?;
     let (bytes, unit) = asked?;
     if let Some(rank) = all.iter().position(|other| other[..2] != [0, kind as usize]) {
@@ -91,6 +94,8 @@ unsafe fn create(
     {
         return Ok(false);
     }
+    let local = local.filter(|_| all.iter().all(|other| other[5] == 1));
+    let Some(stand_in) = local.or_else(|| StandIn::collective(comm).ok()) else { return Ok(false) };
     let backing = match flavour {
         Flavour::Create(_) => Backing::Given(bytes),
         Flavour::Shared(_) if all.iter().any(|other| other[3] == 0) => {
@@ -114,7 +119,7 @@ unsafe fn create(
     // SAFETY: as above.
     unsafe {
         call!(Comm_group(comm.handle, &mut group))?;
-        host().write(win, Win::register(window, fabric, group, attributes, hints)?);
+        host().write(win, Win::register(window, stand_in, fabric, group, attributes, hints));
         out.map_or(Ok(()), |out| give(out, base)).map(|()| true)
     }
 }

@@ -6,6 +6,7 @@ use crate::datatype::Datatype;
 use crate::element::function_of;
 use crate::failure::{Blamed, Result, call, failure, give, present};
 use crate::host::host;
+use crate::stand_in::StandIn;
 use crate::transfer::{Here, There, get_directly, put_directly, transfer};
 use crate::win::{Attributes, WINDOWS, Win};
 use farside_core::sys::lock;
@@ -35,7 +36,14 @@ unsafe fn derive(
     // SAFETY: the caller keeps the header's rules, and the handler's handle is this call's to free.
     unsafe {
         let hints = lock(&parent.hints).clone().with(info, false)?;
-        let handle = Win::register(window, parent.fabric, parent.copy_group()?, attributes, hints)?;
+        let handle = Win::register(
+            window,
+            StandIn::local(parent.fabric)?,
+            parent.fabric,
+            parent.copy_group()?,
+            attributes,
+            hints,
+        );
         host().write(place, handle);
         call!(Win_get_errhandler(parent.handle, &mut handler))?;
         call!(Win_set_errhandler(handle, handler))?;

@@ -28,6 +28,8 @@ mod bootstrap;
 
 mod fabric;
 
+mod stand_in;
+
 mod hints;
 
 mod win;

@@ -7,6 +7,7 @@ use crate::fabric::{Fabric, WORLD};
 use crate::failure::{Blamed, Result, call, failure, give};
 use crate::hints::Hints;
 use crate::host::{copy_nothing, host, stop};
+use crate::stand_in::with_local_windows;
 use crate::win::WINDOWS;
 use farside_core::memory::pool::Place;
 use farside_core::sys::mapping::HUGE_PAGE;
@@ -16,7 +17,10 @@ use std::ptr::null_mut;
 /// The host calls it last of the callbacks of `MPI_COMM_SELF`, so the program's may still use windows.
 unsafe extern "C" fn finalize(_: Handle, _: c_int, _: *mut c_void, _: *mut c_void) -> c_int {
     // A host may object to windows that are left. Their memory stays, for peers that have not finished.
-    WINDOWS.values().iter().for_each(|win| _ = win.unregister());
+    // A collective stand-in is left to the host, since the ranks would free theirs in different orders.
+    for win in WINDOWS.values().iter().filter(|win| !win.is_stand_in_collective) {
+        let _ = win.unregister();
+    }
     WORLD.get().into_iter().for_each(|world| _ = world.finalize());
     0
 }
@@ -34,7 +38,8 @@ fn start() -> Result<()> {
 }
 
 /// One of the host's two routines may call the other.
-fn started(code: c_int) -> c_int {
+fn init(host_init: impl FnOnce() -> c_int) -> c_int {
+    let code = with_local_windows(host_init);
     if code == 0 && WORLD.get().is_none() {
         start()
             .unwrap_or_else(|failure| stop(&format_args!("cannot start the windows: {failure}")));
@@ -53,8 +58,8 @@ unsafe fn allocate(world: &Fabric, size: isize, info: Handle, base: *mut *mut u8
 }
 
 routines! {
-    MPI_Init(argc: *mut c_int, argv: *mut c_void) |routine| started(routine.1());
-    MPI_Init_thread(argc: *mut c_int, argv: *mut c_void, required: c_int, provided: *mut c_int) |routine| started(routine.1());
+    MPI_Init(argc: *mut c_int, argv: *mut c_void) |routine| init(routine.1);
+    MPI_Init_thread(argc: *mut c_int, argv: *mut c_void, required: c_int, provided: *mut c_int) |routine| init(routine.1);
 
     MPI_Alloc_mem(size: isize, info: Handle, base: *mut *mut u8) |routine| match WORLD.get().filter(|_| Hints::default().with(info, true).is_ok_and(|hints| hints.alignment() <= HUGE_PAGE)) {
         Some(world) => allocate(world, size, info, base)

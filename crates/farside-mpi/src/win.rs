@@ -4,11 +4,10 @@ use crate::abi::Handle;
 use crate::fabric::Fabric;
 use crate::failure::{Blamed, Result, call};
 use crate::hints::Hints;
-use crate::host::host;
 use crate::registry::Registry;
+use crate::stand_in::StandIn;
 use farside_core::inspect::{Inspector, Visit};
 use farside_core::site::{Caller, Site};
-use farside_core::sys::lock;
 use farside_core::window::Window;
 use std::ffi::c_int;
 use std::sync::{Arc, Mutex};
@@ -28,6 +27,7 @@ pub struct Attributes {
 pub struct Win {
     pub window: Arc<Window>,
     pub handle: Handle,
+    pub is_stand_in_collective: bool,
     pub group: Handle,
     pub attributes: Attributes,
     pub hints: Mutex<Hints>,
@@ -36,32 +36,23 @@ pub struct Win {
 }
 
 impl Win {
-    /// Gives a window of the engine a handle. It takes `group` over.
+    /// Gives a window of the engine the handle of `stand_in`. It takes `group` over.
     pub fn register(
         window: Arc<Window>,
+        stand_in: StandIn,
         fabric: &'static Fabric,
         group: Handle,
         attributes: Attributes,
         hints: Hints,
-    ) -> Result<Handle> {
-        let (mut handle, inspector) =
-            (Handle(0), fabric.hub.engine.world.inspector().map(|inspector| &**inspector));
-        // SAFETY: the communicator is the fabric's, and this thread has it.
-        unsafe {
-            call!(Win_allocate(
-                0,
-                1,
-                host().mpi.INFO_NULL,
-                *lock(&fabric.alone),
-                &mut 0,
-                &mut handle
-            ))
-        }?;
+    ) -> Handle {
+        let inspector = fabric.hub.engine.world.inspector().map(|inspector| &**inspector);
+        let (is_stand_in_collective, handle) = (stand_in.is_collective, stand_in.keep());
         WINDOWS.insert(
             handle,
             Arc::new(Self {
                 window,
                 handle,
+                is_stand_in_collective,
                 group,
                 attributes,
                 hints: hints.into(),
@@ -69,7 +60,7 @@ impl Win {
                 inspector,
             }),
         );
-        Ok(handle)
+        handle
     }
 
     /// A new handle of its group.
