@@ -194,6 +194,25 @@ fn any_choice_of_open_mpis_one_sided_component_will_do() {
 }
 
 #[test]
+fn a_rank_without_farside_is_named_and_a_late_one_is_awaited() {
+    const OURS: &str = "env FARSIDE_NETWORK_TIMEOUT=2 farside mpi";
+    for (compiler, launcher) in hosts() {
+        let program = Program::build_for_mpi(compiler, "mpi/ring.c", "");
+        for (ranks, absent) in [
+            (format!(r#"-n 1 "$0" : -n 2 {OURS} "$0""#), "rank 1: MPI_Init: rank 0 has not"),
+            (format!(r#"-n 2 {OURS} "$0" : -n 1 "$0""#), "rank 0: MPI_Init: rank 2 has not"),
+        ] {
+            let outcome = launch(&format!("{launcher} {ranks}"), &program);
+            let is_told = outcome.err.contains(absent) && outcome.err.contains("without Farside");
+            assert!(is_told && outcome.status.is_some_and(|status| status != 0), "{outcome:?}");
+        }
+        let late = format!(r#"sh -c 'sleep 4; exec {OURS} "$0"' "$0""#);
+        let outcome = passes(&format!(r#"{launcher} -n 2 {OURS} "$0" : -n 1 {late}"#), &program);
+        assert!(!outcome.err.contains("Farside"), "{outcome:?}");
+    }
+}
+
+#[test]
 fn an_unknown_host_and_a_missing_program_are_named() {
     let mock = Program::build_for_mpi("cc", "mpi/unknown.c", "-shared -fPIC");
     let script = r#"cc -DPROGRAM "$0" "$PWD/program" -o user && ./user && farside mpi ./user"#;

@@ -3,8 +3,9 @@
 use crate::abi::Handle;
 use crate::comm::Comm;
 use crate::export::{routines, window_routines};
-use crate::fabric::{Fabric, has_strangers};
+use crate::fabric::{Fabric, WORLD, has_strangers};
 use crate::failure::{Blamed, Result, call, failure, give, present};
+use crate::handshake;
 use crate::hints::Hints;
 use crate::host::host;
 use crate::stand_in::StandIn;
@@ -59,6 +60,9 @@ unsafe fn create(
     let Some(comm) = comm else { return Ok(false) };
     if has_strangers(comm)? {
         return Ok(false);
+    }
+    if WORLD.get().is_none() {
+        handshake::await_all_in_session(comm)?;
     }
     let (mpi, fabric) = (&host().mpi, Fabric::of(comm, false)?);
     let (kind, base, out) = match flavour {

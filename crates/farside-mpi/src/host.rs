@@ -38,6 +38,11 @@ macro_rules! functions {
 functions! {
     Allgather(*const u8, c_int, Handle, *mut u8, c_int, Handle, Handle);
     Barrier(Handle);
+    Ibarrier(Handle, *mut Handle);
+    Isend(*mut u8, c_int, Handle, c_int, c_int, Handle, *mut Handle);
+    Irecv(*mut u8, c_int, Handle, c_int, c_int, Handle, *mut Handle);
+    Test(*mut Handle, *mut c_int, *mut [usize; 8]);
+    Wait(*mut Handle, *mut [usize; 8]);
     Iprobe(c_int, c_int, Handle, *mut c_int, *mut [usize; 8]);
     Comm_rank(Handle, *mut c_int);
     Comm_size(Handle, *mut c_int);

@@ -24,6 +24,8 @@ mod datatype;
 
 mod comm;
 
+mod handshake;
+
 mod bootstrap;
 
 mod fabric;

@@ -5,6 +5,7 @@ use crate::comm::Comm;
 use crate::export::routines;
 use crate::fabric::{Fabric, WORLD};
 use crate::failure::{Blamed, Result, call, failure, give};
+use crate::handshake;
 use crate::hints::Hints;
 use crate::host::{copy_nothing, host, stop};
 use crate::stand_in::with_local_windows;
@@ -30,6 +31,7 @@ fn start() -> Result<()> {
     // SAFETY: MPI has started, and the callbacks have the standard's signatures.
     unsafe {
         if let Some(world) = Comm::of(mpi.COMM_WORLD)? {
+            handshake::await_all(world)?;
             let _ = WORLD.set(Fabric::of(world, true)?);
         }
         call!(Comm_create_keyval(copy_nothing as _, finalize as _, &mut key, null_mut()))?;
