@@ -19,7 +19,7 @@ use crate::sys::mapping::{Alignment, HUGE_PAGE, Mapping, Sharing, map_over, page
 use std::collections::BTreeMap;
 use std::ops::Range;
 use std::os::fd::AsFd;
-use std::sync::atomic::{AtomicU64, Ordering::*};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::*};
 use std::sync::{Arc, Mutex, OnceLock};
 
 /// The logarithms of the shortest piece, and of a PE's part.
@@ -74,6 +74,8 @@ pub struct Pool {
     parts: Box<[OnceLock<Box<Part>>]>,
     /// The length and the place of the piece at each address.
     mapped: Mutex<BTreeMap<usize, (usize, Place)>>,
+    /// Whether this is a forked child, whose pieces are private and whose holes would be the parent's.
+    is_unshared: AtomicBool,
 }
 
 impl Pool {
@@ -95,6 +97,7 @@ impl Pool {
             allocator: allocator.into(),
             parts: (0..pes).map(|_| OnceLock::new()).collect(),
             mapped: Mutex::default(),
+            is_unshared: false.into(),
         })
     }
 
@@ -135,7 +138,7 @@ impl Pool {
         let mut allocator = lock(&self.allocator);
         let block = allocator.block(place.wrapping_sub(self.own)).filter(|block| block.start > 0);
         let Some(block) = block else { return false };
-        if block.len() >= LARGE {
+        if block.len() >= LARGE && !self.is_unshared.load(Relaxed) {
             self.punch_hole(block.clone());
         }
         allocator.give_back(block);
@@ -163,7 +166,8 @@ impl Pool {
     /// Readies an address of a peer's block for the program, which may pass it to a library that registers
     /// memory. Peers share only the number of their holes, so a new one invalidates the peer's whole part.
     pub fn invalidate_holes(&self, place: Place) -> Result<()> {
-        if place == Place::PRIVATE || place.0 >> self.bits == self.own >> self.bits {
+        let is_own = place.0 >> self.bits == self.own >> self.bits;
+        if place == Place::PRIVATE || is_own || self.is_unshared.load(Relaxed) {
             return Ok(());
         }
         let (part, holes) = (self.part(place), self.holes(place)?.load(Acquire));
@@ -216,6 +220,7 @@ impl Pool {
 
     /// Makes this process's later stores its own. A forked child calls it, so it takes no lock.
     pub fn unshare(&self) {
+        self.is_unshared.store(true, Relaxed);
         for (index, part) in self.parts.iter().enumerate() {
             for piece in part.get().into_iter().flat_map(|part| part.mapped_pieces()) {
                 let addresses = piece.start()..piece.start() + piece.bytes().len();
