@@ -159,6 +159,32 @@ fn a_profiler_sees_each_call_once_wherever_it_is() {
 }
 
 #[test]
+fn sanitizers_report_the_programs_mistakes_and_no_others() {
+    // The hosts leak.
+    const OPTIONS: &str = "ASAN_OPTIONS=detect_leaks=0";
+    for host @ (compiler, launcher) in [MPICH, OPEN_MPI] {
+        for (sanitizer, report) in [("address", "heap-buffer-overflow"), ("thread", "data race")] {
+            for cc in ["gcc", "clang"] {
+                let compiler = format!("MPICH_CC={cc} OMPI_CC={cc} {compiler}");
+                let flags = format!("-fsanitize={sanitizer}");
+                let program = Program::build_for_mpi(&compiler, "mpi/sanitized.c", &flags);
+                let job =
+                    |nodes| format!(r#"{launcher} -n 2 env {OPTIONS} {nodes} farside mpi "$0""#);
+                passes(&job(""), &program);
+                passes(&job("FARSIDE_VIRTUAL_NODES=2"), &program);
+                if host == MPICH {
+                    let outcome = launch(&format!("{} {sanitizer}", job("")), &program);
+                    assert!(
+                        outcome.err.contains(report) && outcome.status != Some(0),
+                        "{outcome:?}"
+                    );
+                }
+            }
+        }
+    }
+}
+
+#[test]
 fn a_session_has_windows() {
     let program = Program::build_for_mpi(MPICH.0, "mpi/sessions.c", "");
     assert_eq!(

@@ -6,8 +6,12 @@ use anyhow::{Result, ensure};
 use farside_core::config;
 use farside_core::sys::stdio::say;
 use std::ffi::OsString;
+use std::fs::File;
 use std::io::ErrorKind;
+use std::mem::offset_of;
+use std::os::unix::fs::FileExt;
 use std::os::unix::process::CommandExt;
+use std::path::{Path, PathBuf};
 use std::process::Command;
 
 const LIBRARY: &str = "libfarside_mpi.so.1";
@@ -30,6 +34,66 @@ fn appended(list: &str, entry: OsString) -> OsString {
     old.into_iter().chain([entry]).collect::<Vec<_>>().join(":".as_ref())
 }
 
+/// The names of the dynamic symbols of a 64-bit ELF file, each followed by a 0.
+fn dynamic_names(path: &Path) -> Option<Vec<u8>> {
+    use libc::{Elf64_Ehdr as Header, Elf64_Shdr as Section};
+    const SHT_DYNSYM: usize = 11;
+    let size = path.metadata().ok().filter(|metadata| metadata.is_file())?.len();
+    let file = File::open(path).ok()?;
+    let read = |offset: usize, len: usize| {
+        let mut bytes = vec![0; Some(len).filter(|&len| len as u64 <= size)?];
+        file.read_exact_at(&mut bytes, offset as u64).ok().map(|()| bytes)
+    };
+    let number = |bytes: &[u8], offset: usize, len: usize| {
+        bytes[offset..][..len].iter().rfold(0, |number, &byte| number << 8 | usize::from(byte))
+    };
+    let header =
+        read(0, size_of::<Header>()).filter(|bytes| bytes.starts_with(b"\x7fELF\x02\x01"))?;
+    let count = number(&header, offset_of!(Header, e_shnum), 2);
+    let table =
+        read(number(&header, offset_of!(Header, e_shoff), 8), count * size_of::<Section>())?;
+    let sections = || table.chunks(size_of::<Section>());
+    let symbols = sections()
+        .find(|section| number(section, offset_of!(Section, sh_type), 4) == SHT_DYNSYM)?;
+    let names = sections().nth(number(symbols, offset_of!(Section, sh_link), 4))?;
+    read(
+        number(names, offset_of!(Section, sh_offset), 8),
+        number(names, offset_of!(Section, sh_size), 8),
+    )
+}
+
+/// Whether the command line names a program that is built with ThreadSanitizer. It may follow a
+/// wrapper such as `numactl`.
+fn has_thread_sanitizer(words: &[OsString]) -> bool {
+    const SYMBOL: &[u8] = b"__tsan_init";
+    let search_path = std::env::var_os("PATH").unwrap_or_default();
+    let on_path = std::env::split_paths(&search_path).map(|directory| directory.join(&words[0]));
+    let programs =
+        words.iter().map(PathBuf::from).chain(on_path.filter(|path| path.is_file()).take(1));
+    programs
+        .filter_map(|path| dynamic_names(&path))
+        .any(|names| names.split(|&byte| byte == 0).any(|name| name == SYMBOL))
+}
+
+/// Sets what a sanitized program needs to run with the library. The user's own settings win.
+fn allow_for_sanitizers(command: &mut Command, words: &[OsString]) {
+    for (variable, option) in [
+        // The library is loaded ahead of gcc's runtime, but replaces nothing that the runtime intercepts.
+        ("ASAN_OPTIONS", "verify_asan_link_order=0"),
+        // The library and UCX are not instrumented, so their `memcpy` and `free` are seen and their locks are not.
+        ("TSAN_OPTIONS", "ignore_noninstrumented_modules=1"),
+    ] {
+        let options = [option.into()].into_iter().chain(std::env::var_os(variable));
+        command.env(variable, options.collect::<Vec<OsString>>().join(":".as_ref()));
+    }
+    // UCX's hook on `madvise` takes a lock as a thread exits, when ThreadSanitizer has dropped that thread's
+    // state. UCX installs the hook as it is loaded, so the library would be too late to turn it off.
+    const HOOKS: &str = "UCX_MEM_EVENTS";
+    if std::env::var_os(HOOKS).is_none() && has_thread_sanitizer(words) {
+        command.env(HOOKS, "no");
+    }
+}
+
 /// Returns only if the program cannot be started.
 pub fn main(Options { inspection, command: words }: Options) -> Result<u8> {
     let (directory, mut command) = (prefix::find()?.join("lib"), Command::new(&words[0]));
@@ -50,6 +114,7 @@ pub fn main(Options { inspection, command: words }: Options) -> Result<u8> {
             if has(b' ') { LIBRARY.into() } else { directory.join(LIBRARY).into() },
         ),
     );
+    allow_for_sanitizers(&mut command, &words);
     command.envs(
         inspection
             .switches()
