@@ -28,6 +28,12 @@ fn passes(script: &str, program: &Program) -> Outcome {
     outcome
 }
 
+/// The report of a job that has run with `--trace trace`.
+fn trace_report(program: &Program) -> String {
+    run(tool("farside").args(["trace", "trace"]).current_dir(&program.directory)).succeeds();
+    std::fs::read_to_string(program.directory.path().join("trace/report.html")).unwrap()
+}
+
 fn passes_everywhere(file: &str, flags: &str) {
     let denied = Program::build_for_mpi("cc", "mpi/denied.c", "");
     // The hosts need telling.
@@ -76,6 +82,15 @@ fn objects() {
 #[test]
 fn erroneous_calls() {
     passes_everywhere("mpi/erroneous.c", "");
+}
+
+#[test]
+fn small_stacks() {
+    passes_everywhere("mpi/small_stack.c", "");
+    // The program's line is found from the spare stack.
+    let program = Program::build_for_mpi(MPICH.0, "mpi/small_stack.c", "");
+    passes(r#"mpiexec.hydra -n 2 farside mpi --trace trace "$0""#, &program);
+    assert!(trace_report(&program).contains("small_stack.c:17"));
 }
 
 #[test]
@@ -270,8 +285,6 @@ fn mistakes_are_shown_by_each_option() {
     assert_eq!(with("", "unflushed").succeeds().out, "arrived\n");
     assert_eq!(with("--reorder", "unflushed").succeeds().out, "missing\n");
     assert_eq!(with("--reorder --check --trace trace", "none").succeeds().out, "arrived\n");
-    run(tool("farside").args(["trace", "trace"]).current_dir(&program.directory)).succeeds();
-    let report =
-        std::fs::read_to_string(program.directory.path().join("trace/report.html")).unwrap();
+    let report = trace_report(&program);
     assert!(report.contains("MPI_Put") && report.contains("bugs.c:11"));
 }

@@ -8,6 +8,7 @@ use crate::failure::{Blamed, Result, call, failure, give, present};
 use crate::handshake;
 use crate::hints::Hints;
 use crate::host::host;
+use crate::stack::with_room;
 use crate::stand_in::StandIn;
 use crate::win::{Attributes, WINDOWS, Win};
 use farside_core::error::Fault;
@@ -131,9 +132,9 @@ unsafe fn create(
 fn created(
     (routine, forward): (&str, impl FnOnce() -> c_int),
     comm: Handle,
-    outcome: Result<bool>,
+    create: impl FnOnce() -> Result<bool>,
 ) -> c_int {
-    match outcome {
+    match with_room(create) {
         Ok(is_made) => {
             if is_made {
                 0
@@ -149,9 +150,9 @@ macro_rules! constructors {
     ($($name:ident, $large:ident: $flavour:ident;)*) => {
         routines! {$(
             $name(size: isize, unit: c_int, info: Handle, comm: Handle, base: *mut *mut u8, win: *mut Handle) |routine|
-                created(routine, comm, create(Flavour::$flavour(base), (size, unit as isize), info, comm, win));
+                created(routine, comm, || create(Flavour::$flavour(base), (size, unit as isize), info, comm, win));
             $large(size: isize, unit: i64, info: Handle, comm: Handle, base: *mut *mut u8, win: *mut Handle) |routine|
-                created(routine, comm, create(Flavour::$flavour(base), (size, unit as isize), info, comm, win));
+                created(routine, comm, || create(Flavour::$flavour(base), (size, unit as isize), info, comm, win));
         )*}
     };
 }
@@ -163,17 +164,17 @@ constructors! {
 
 routines! {
     MPI_Win_create(base: *mut u8, size: isize, unit: c_int, info: Handle, comm: Handle, win: *mut Handle) |routine|
-        created(routine, comm, create(Flavour::Create(base), (size, unit as isize), info, comm, win));
+        created(routine, comm, || create(Flavour::Create(base), (size, unit as isize), info, comm, win));
     MPI_Win_create_c(base: *mut u8, size: isize, unit: i64, info: Handle, comm: Handle, win: *mut Handle) |routine|
-        created(routine, comm, create(Flavour::Create(base), (size, unit as isize), info, comm, win));
+        created(routine, comm, || create(Flavour::Create(base), (size, unit as isize), info, comm, win));
     MPI_Win_create_dynamic(info: Handle, comm: Handle, win: *mut Handle) |routine|
-        created(routine, comm, create(Flavour::Dynamic, (0, 1), info, comm, win));
+        created(routine, comm, || create(Flavour::Dynamic, (0, 1), info, comm, win));
 
     MPI_Win_free(place: *mut Handle) |routine| match (!place.is_null()).then(|| WINDOWS.share(host().read(place))).flatten() {
         Some(win) => win.run(routine.0, || {
             win.window.check_no_fence_epoch()?;
             win.window.close()?;
-            win.unregister().map(|()| host().write(place, host().mpi.WIN_NULL))
+            with_room(|| win.unregister()).map(|()| host().write(place, host().mpi.WIN_NULL))
         }),
         None => routine.1(),
     };

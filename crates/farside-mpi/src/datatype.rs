@@ -5,6 +5,7 @@ use crate::element::{class_of, kernel};
 use crate::failure::{Failure, Result, call, failure};
 use crate::host::{copy_nothing, host};
 use crate::registry::Registry;
+use crate::stack::with_room;
 use farside_core::sys::lock;
 use farside_core::window::{Class, Element, Function, Kernel, Layout, Operator};
 use std::ffi::{c_int, c_void};
@@ -207,7 +208,9 @@ impl Datatype {
     pub unsafe fn of<'a>(handle: Handle, alone: &Mutex<Handle>) -> Result<&'a Self> {
         // SAFETY: the caller's promise.
         unsafe {
-            DATATYPES.get(handle.clean()).map_or_else(|| Self::learn(handle.clean(), alone), Ok)
+            DATATYPES
+                .get(handle.clean())
+                .map_or_else(|| with_room(|| Self::learn(handle.clean(), alone)), Ok)
         }
     }
 
@@ -272,30 +275,49 @@ impl Datatype {
         }
     }
 
+    /// Reads a datatype and its parts, depth first. Recursion could overflow a thread's small stack.
     unsafe fn read(handle: Handle) -> Result<Self> {
+        // The datatypes whose parts are being read, each with the parts so far.
+        let (mut unfinished, mut next) = (Vec::<(Handle, Recipe, Vec<Self>)>::new(), handle);
+        // SAFETY: the caller's promise. The handles of derived parts are new, and are ours to free.
+        unsafe {
+            loop {
+                let mut finished = DATATYPES.get(next).map(|known| (next, known.clone()));
+                if finished.is_none() {
+                    unfinished.push((next, Recipe::of(next)?, Vec::new()));
+                }
+                while let Some((whole, recipe, mut parts)) = unfinished.pop() {
+                    if let Some((mut handle, part)) = finished.take() {
+                        if !part.is_predefined {
+                            call!(Type_free(&mut handle))?;
+                        }
+                        parts.push(part);
+                    }
+                    if let Some(&part) = recipe.types.get(parts.len()) {
+                        next = part;
+                        unfinished.push((whole, recipe, parts));
+                        break;
+                    }
+                    finished = Some((whole, Self::assemble(whole, &recipe, &parts)?));
+                }
+                if let Some((_, datatype)) = finished {
+                    return Ok(datatype);
+                }
+            }
+        }
+    }
+
+    /// The datatype of `handle`, which `recipe` has made of `parts`.
+    unsafe fn assemble(handle: Handle, recipe: &Recipe, parts: &[Self]) -> Result<Self> {
         let (mut lower, mut extent, mut size, mut name, mut len) = (0, 0, 0, [0; 256], 0);
         // SAFETY: the caller's promise. No host's names are that long.
-        let (recipe, parts) = unsafe {
-            if let Some(known) = DATATYPES.get(handle) {
-                return Ok(known.clone());
-            }
+        unsafe {
             call!(Type_get_extent(handle, &mut lower, &mut extent))?;
-            let recipe = Recipe::of(handle)?;
-            if recipe.types.is_empty() {
+            if parts.is_empty() {
                 call!(Type_size(handle, &mut size))?;
                 call!(Type_get_name(handle, name.as_mut_ptr(), &mut len))?;
             }
-            // The handles of derived parts are new, and are ours to free.
-            let read_part = |&part: &Handle| {
-                let datatype = Self::read(part)?;
-                if !datatype.is_predefined {
-                    call!(Type_free(&mut { part }))?;
-                }
-                Ok(datatype)
-            };
-            let parts = recipe.types.iter().map(read_part).collect::<Result<Vec<_>>>()?;
-            (recipe, parts)
-        };
+        }
         let (size, name) = (size as usize, String::from_utf8_lossy(&name[..len as usize]));
         let class = recipe
             .fortran_class(size)
@@ -315,7 +337,7 @@ impl Datatype {
                 let mut elements =
                     parts.iter().enumerate().filter(is_used).map(|(_, part)| part.element);
                 let first = elements.next().flatten();
-                (recipe.layout(&parts), first.filter(|_| elements.all(|element| element == first)))
+                (recipe.layout(parts), first.filter(|_| elements.all(|element| element == first)))
             }
         };
         let layout = layout.ok_or_else(|| {

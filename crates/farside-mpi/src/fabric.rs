@@ -9,6 +9,7 @@ use crate::comm::Comm;
 use crate::element::kernel;
 use crate::failure::{Result, call, report};
 use crate::host::{host, stop};
+use crate::stack::with_room;
 use farside_core::boot::Launcher;
 use farside_core::config::Config;
 use farside_core::engine::{DELIVERY, Engine};
@@ -90,9 +91,11 @@ impl Fabric {
         let courtesy = move || {
             let mpi = &host().mpi;
             // SAFETY: the communicator lasts until finalize, and no host's status is that long.
-            let _ = (!HAS_FINALIZED.load(Relaxed)).then(|| unsafe {
-                call!(Iprobe(mpi.ANY_SOURCE, mpi.ANY_TAG, all, &mut 0, &mut [0; 8]))
-            });
+            let probe =
+                || unsafe { call!(Iprobe(mpi.ANY_SOURCE, mpi.ANY_TAG, all, &mut 0, &mut [0; 8])) };
+            if !HAS_FINALIZED.load(Relaxed) {
+                let _ = with_room(probe);
+            }
         };
         let start = || {
             let mut config = Config { heap_size: Some(0), ..Config::from_env()? };

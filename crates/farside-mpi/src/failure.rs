@@ -2,6 +2,7 @@
 
 use crate::abi::Handle;
 use crate::host::host;
+use crate::stack::with_room;
 use farside_core::error::{Error, Fault};
 use farside_core::site::Site;
 use farside_core::sys::stdio::{await_reader, say};
@@ -66,7 +67,7 @@ impl Failure {
         unsafe {
             if get(object, &mut handler) == 0 {
                 if handler == host.mpi.ERRORS_ARE_FATAL {
-                    report(routine, &self);
+                    with_room(|| report(routine, &self));
                 }
                 (host.call.Errhandler_free)(&mut handler);
             }

@@ -8,6 +8,8 @@
 
 mod abi;
 
+mod stack;
+
 mod loader;
 
 mod host;

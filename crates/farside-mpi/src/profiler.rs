@@ -6,6 +6,7 @@
 
 use crate::host::host;
 use crate::loader::{Library, file_of, loaded_files, mentions, own_file};
+use crate::stack::with_room;
 use std::ffi::{CStr, CString};
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{LazyLock, OnceLock};
@@ -41,7 +42,7 @@ impl Profiler {
         *self.address.get_or_init(|| {
             let c_name = |name: &str| CString::new(name).unwrap_or_default();
             let profiling_names: Vec<_> = profiling_names.iter().copied().map(c_name).collect();
-            let address = search(&c_name(name), &profiling_names);
+            let address = with_room(|| search(&c_name(name), &profiling_names));
             self.is_absent.store(address.is_none(), Relaxed);
             address
         })

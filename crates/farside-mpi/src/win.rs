@@ -5,6 +5,7 @@ use crate::fabric::Fabric;
 use crate::failure::{Blamed, Result, call};
 use crate::hints::Hints;
 use crate::registry::Registry;
+use crate::stack::with_room;
 use crate::stand_in::StandIn;
 use farside_core::inspect::{Inspector, Visit};
 use farside_core::site::{Caller, Site};
@@ -33,6 +34,8 @@ pub struct Win {
     pub hints: Mutex<Hints>,
     pub fabric: &'static Fabric,
     inspector: Option<&'static Inspector>,
+    /// Whether its routines may call UCX or an inspector, which need a large stack.
+    has_deep_calls: bool,
 }
 
 impl Win {
@@ -46,6 +49,7 @@ impl Win {
         hints: Hints,
     ) -> Handle {
         let inspector = fabric.hub.engine.world.inspector().map(|inspector| &**inspector);
+        let has_deep_calls = inspector.is_some() || fabric.hub.engine.network.is_some();
         let (is_stand_in_collective, handle) = (stand_in.is_collective, stand_in.keep());
         WINDOWS.insert(
             handle,
@@ -58,6 +62,7 @@ impl Win {
                 hints: hints.into(),
                 fabric,
                 inspector,
+                has_deep_calls,
             }),
         );
         handle
@@ -85,8 +90,24 @@ impl Win {
     /// Runs the body of a routine, and returns its code.
     #[inline(always)]
     pub fn run(&self, routine: &'static str, body: impl FnOnce() -> Result<()>) -> c_int {
-        let _visit = self.inspector.and_then(|inspector| Self::enter(inspector, routine));
-        body().map_or_else(|failure| failure.raise(routine, Blamed::Win(self.handle)), |()| 0)
+        if self.has_deep_calls {
+            self.run_deep(routine, body)
+        } else {
+            self.code_of(routine, body())
+        }
+    }
+
+    #[inline(never)]
+    fn run_deep(&self, routine: &'static str, body: impl FnOnce() -> Result<()>) -> c_int {
+        with_room(|| {
+            let _visit = self.inspector.and_then(|inspector| Self::enter(inspector, routine));
+            self.code_of(routine, body())
+        })
+    }
+
+    #[inline(always)]
+    fn code_of(&self, routine: &str, outcome: Result<()>) -> c_int {
+        outcome.map_or_else(|failure| failure.raise(routine, Blamed::Win(self.handle)), |()| 0)
     }
 
     #[cold]
