@@ -129,6 +129,12 @@ fn each_fortran_binding_gets_our_windows() {
                 launch(&format!(r#"{launcher} -n 2 farside mpi "$0""#), &program).succeeds().out;
             assert_eq!(out, "passed\n", "{compiler} {binding}");
         }
+        let compiler = compiler.replace("mpicc", "mpif90");
+        let tool = Program::build_for_mpi(&compiler, "mpi/profiler.f90", "-shared -fPIC");
+        let flags = format!("-DINCLUDE -w {:?}", tool.path);
+        let program = Program::build_for_mpi(&compiler, "mpi/bindings.F90", &flags);
+        let out = launch(&format!(r#"{launcher} -n 1 farside mpi "$0""#), &program).succeeds().out;
+        assert_eq!(out, "profiled\n".repeat(3) + "passed\n", "{compiler}");
     }
 }
 
@@ -202,10 +208,10 @@ fn sanitizers_report_the_programs_mistakes_and_no_others() {
 #[test]
 fn a_session_has_windows() {
     let program = Program::build_for_mpi(MPICH.0, "mpi/sessions.c", "");
-    assert_eq!(
-        launch(r#"mpiexec.hydra -n 3 farside mpi "$0""#, &program).succeeds().out,
-        "passed\n"
-    );
+    passes(r#"mpiexec.hydra -n 3 farside mpi "$0""#, &program);
+    // A late rank cannot be told from one without Farside, so the others warn and go on waiting.
+    passes(r#"mpiexec.hydra -n 2 env FARSIDE_NETWORK_TIMEOUT=0.2 farside mpi "$0" 2"#, &program)
+        .ends_with(0, &["rank 1", "still waiting", "without Farside"]);
 }
 
 #[test]
