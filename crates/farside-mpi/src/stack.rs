@@ -1,7 +1,8 @@
 //! Running deep calls on a spare stack, for a thread whose own stack is small.
 //!
 //! A program may give a thread as little as 16 KiB. That is too little for UCX to connect to a peer, for the
-//! checker to read debug information, and often for the host's collectives.
+//! checker to read debug information, and often for the host's collectives. The libraries' thread-local variables
+//! come out of it too, and under Open MPI 5 they leave too little even for a compare-and-swap.
 
 use farside_core::sys::mapping::{Mapping, page_size};
 use std::cell::OnceCell;

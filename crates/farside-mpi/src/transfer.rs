@@ -8,6 +8,7 @@ use crate::element::{function_of, updating_function_of};
 use crate::export::window_routines;
 use crate::failure::{Failure, Result, call, failure, present};
 use crate::host::host;
+use crate::stack::with_room;
 use crate::win::Win;
 use farside_core::sys::bytes::{Access, Bytes, Read, Write};
 use farside_core::window::{Buffer, Class, Function, Layout, Operator, Transfer, Verb};
@@ -119,7 +120,8 @@ pub unsafe fn transfer(
         };
         let (source, result) = (source.map(|side| side.0), result.map(|side| side.0));
         let transfer = Transfer { verb, source, result, rank: rank as usize, displacement, target };
-        Ok(win.window.start_transfer(&transfer, notify.map(|index| index as usize))?)
+        let notify = notify.map(|index| index as usize);
+        Ok(with_room(|| win.window.start_transfer(&transfer, notify))?)
     }
 }
 
@@ -219,7 +221,7 @@ unsafe fn compare_and_swap(
             displacement,
             target: Layout::bytes(len),
         };
-        let started = win.window.start_transfer(&transfer, None);
+        let started = with_room(|| win.window.start_transfer(&transfer, None));
         Ok(started.and(win.window.flush_local(Some(rank as usize)))?)
     }
 }
