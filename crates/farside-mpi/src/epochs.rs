@@ -109,7 +109,7 @@ window_routines! {
 
     MPI_Win_flush(rank: c_int, win: Handle) [win.window.flush_directly(rank as usize)] |win| on(rank, |rank| flush(win, Some(rank)))?;
     MPI_Win_flush_all(win: Handle) |win| flush(win, None)?;
-    MPI_Win_flush_local(rank: c_int, win: Handle) |win| on(rank, |rank| flush_local(win, Some(rank)))?;
+    MPI_Win_flush_local(rank: c_int, win: Handle) [win.window.flush_local_directly(rank as usize)] |win| on(rank, |rank| flush_local(win, Some(rank)))?;
     MPI_Win_flush_local_all(win: Handle) |win| flush_local(win, None)?;
     MPI_Win_sync(win: Handle) |win| win.window.sync();
 }

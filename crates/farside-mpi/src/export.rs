@@ -72,37 +72,40 @@ macro_rules! routines {
                 }
             }
 
-            #[inline(always)]
-            #[allow(clippy::too_many_arguments, reason = "they are the standard's")]
-            unsafe fn body($($argument: $type),*) -> std::ffi::c_int {
-                // SAFETY: as above.
-                unsafe {
-                    $(if $quick.is_some() { return 0; })?
-                    whole($($argument),*)
-                }
-            }
-
             static PROFILER: $crate::profiler::Profiler = $crate::profiler::Profiler::new();
 
             #[cold]
             #[inline(never)]
-            unsafe extern "C" fn through_profiler($($argument: $type),*) -> std::ffi::c_int {
+            unsafe extern "C" fn find_profiler($($argument: $type),*) -> std::ffi::c_int {
                 type Routine = unsafe extern "C" fn($($type),*) -> std::ffi::c_int;
                 let found = PROFILER.find(stringify!($name), &[concat!("P", stringify!($name))]);
                 // SAFETY: a profiler's routine has the standard's signature.
                 unsafe { found.map_or(whole as Routine, |address| std::mem::transmute::<usize, Routine>(address))($($argument),*) }
             }
 
+            // With one way out, the quick attempt keeps fewer arguments in registers.
+            #[inline(never)]
+            unsafe extern "C" fn dispatch($($argument: $type),*) -> std::ffi::c_int {
+                // SAFETY: as above.
+                unsafe { if PROFILER.is_absent() { whole($($argument),*) } else { find_profiler($($argument),*) } }
+            }
+
             #[unsafe(export_name = stringify!($name))]
             unsafe extern "C" fn plain($($argument: $type),*) -> std::ffi::c_int {
                 // SAFETY: as above.
-                unsafe { if PROFILER.is_absent() { body($($argument),*) } else { through_profiler($($argument),*) } }
+                unsafe {
+                    $(if PROFILER.is_absent() && $quick.is_some() { return 0; })?
+                    dispatch($($argument),*)
+                }
             }
 
             #[unsafe(export_name = concat!("P", stringify!($name)))]
             unsafe extern "C" fn profiled($($argument: $type),*) -> std::ffi::c_int {
                 // SAFETY: as above.
-                unsafe { body($($argument),*) }
+                unsafe {
+                    $(if $quick.is_some() { return 0; })?
+                    whole($($argument),*)
+                }
             }
         };
     )*};

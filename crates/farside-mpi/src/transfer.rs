@@ -40,15 +40,15 @@ impl Here {
     #[inline(always)]
     unsafe fn twin_of<'a, A: Access>(self, there: There) -> Option<(Bytes<'a, A>, &'a Datatype)> {
         let Self(address, count, datatype) = self;
+        if address.is_null() {
+            return None;
+        }
         // SAFETY: see above.
         unsafe {
             let known = DATATYPES
                 .quick(datatype.clean())
                 .filter(|_| count == there.2 && datatype.clean() == there.3.clean())?;
-            let len = known
-                .dense
-                .checked_mul(count as usize)
-                .filter(|&len| len > 0 && !address.is_null())?;
+            let len = known.dense.checked_mul(count as usize).filter(|&len| len > 0)?;
             Some((Bytes::new(address, len), known))
         }
     }

@@ -148,11 +148,24 @@ impl Window {
     /// Does a flush of `rank` if this window has locked it and that is no more than a fence, and returns whether it did.
     #[inline(always)]
     pub fn flush_directly(&self, rank: usize) -> Option<()> {
+        self.complete_directly(rank, Completion::Remote)
+    }
+
+    /// The same for a local flush, which needs no fence.
+    #[inline(always)]
+    pub fn flush_local_directly(&self, rank: usize) -> Option<()> {
+        self.complete_directly(rank, Completion::Local)
+    }
+
+    #[inline(always)]
+    fn complete_directly(&self, rank: usize, completion: Completion) -> Option<()> {
         let is_open = self.is_plain && rank < self.locks.len() && self.has_locked(rank);
         if !is_open || !self.context.is_prompt() || self.family.is_freed.load(Relaxed) {
             return None;
         }
-        complete_writes();
+        if completion == Completion::Remote {
+            complete_writes();
+        }
         self.poll();
         Some(())
     }

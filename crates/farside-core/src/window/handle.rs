@@ -42,6 +42,12 @@ pub struct Window {
     pub(super) polls: AtomicU32,
 }
 
+/// Whether these bytes are all in the target's direct memory.
+#[inline(always)]
+fn holds(target: &Target, start: usize, len: usize) -> bool {
+    start < target.direct.len() && len <= target.direct.len() - start
+}
+
 impl Window {
     /// Makes one. All its ranks call it together, with their `place`: a rank, and the number of ranks.
     /// `wish` is this rank's memory and its unit, or the reason why all must fail.
@@ -240,15 +246,27 @@ impl Window {
         let start = (displacement as usize).checked_mul(target.unit)?;
         if !self.is_plain || self.family.is_freed.load(Relaxed) {
             None
-        } else if start < target.direct.len() && len <= target.direct.len() - start {
-            self.join_epoch(rank).then(|| target.direct.part(start, len))
+        } else if self.is_open_to(rank) && holds(target, start, len) {
+            Some(target.direct.part(start, len))
         } else {
-            self.attached(target, start, len).filter(|_| self.join_epoch(rank))
+            self.direct_slowly(rank, start, len)
         }
     }
 
-    /// The same in a region that the target has attached from the pool.
+    /// The same for the first transfer after a fence, and for a dynamic window.
     #[inline(never)]
+    fn direct_slowly(
+        &self,
+        rank: usize,
+        start: usize,
+        len: usize,
+    ) -> Option<Bytes<'static, Write>> {
+        let target = &self.family.targets[rank];
+        let fixed = holds(target, start, len).then(|| target.direct.part(start, len));
+        fixed.or_else(|| self.attached(target, start, len)).filter(|_| self.join_epoch(rank))
+    }
+
+    /// The bytes at `address`, if they are in a region that the target has attached from the pool.
     fn attached(
         &self,
         target: &Target,
