@@ -59,6 +59,37 @@ static void it_describes_itself(int kind) {
     CHECK(deleted == 1);
 }
 
+static int has_hint(MPI_Win win, const char *key, const char *expected) {
+    char value[32];
+    int is_set;
+    MPI_Info info;
+    MPI_Win_get_info(win, &info), MPI_Info_get(info, key, sizeof value - 1, value, &is_set), MPI_Info_free(&info);
+    return is_set && !strcmp(value, expected);
+}
+
+static void hints_are_kept(void) {
+    enum { KEY, DEFAULT, OTHER, CHANGEABLE = 6, HINTS = 8 };
+    static const char *hints[HINTS][3] = {
+        {"no_locks", "false", "true"}, {"accumulate_ordering", "rar,raw,war,waw", "rar,waw"},
+        {"accumulate_ops", "same_op_no_op", "same_op"}, {"mpi_accumulate_granularity", "0", "8"},
+        {"same_size", "false", "true"}, {"same_disp_unit", "false", "true"},
+        {"alloc_shared_noncontig", "false", "true"}, {"mpi_minimum_memory_alignment", "16", "4096"}};
+    void *base;
+    MPI_Info info;
+    MPI_Win early, late;
+    for (int i = 0; i < HINTS; i++) {
+        MPI_Info_create(&info), MPI_Info_set(info, hints[i][KEY], hints[i][OTHER]);
+        MPI_Win_allocate(8, 1, info, comm, &base, &early), MPI_Win_allocate(8, 1, MPI_INFO_NULL, comm, &base, &late);
+        MPI_Win_set_info(late, info);
+        MPI_Info_set(info, hints[i][KEY], "nonsense"), MPI_Win_set_info(early, info);
+        for (int j = 0; j < HINTS; j++) {
+            CHECK(has_hint(early, hints[j][KEY], hints[j][j == i ? OTHER : DEFAULT]));
+            CHECK(has_hint(late, hints[j][KEY], hints[j][j == i && i < CHANGEABLE ? OTHER : DEFAULT]));
+        }
+        MPI_Win_free(&early), MPI_Win_free(&late), MPI_Info_free(&info);
+    }
+}
+
 static void mistakes_write_nothing(int kind) {
     window w = open_window(kind, 64);
     const long ones[9] = {1, 1, 1, 1, 1, 1, 1, 1, 1}, zeros[8] = {0};
@@ -120,6 +151,25 @@ static void shared_memory_is_adjacent(void) {
         MPI_Win_shared_query(win, rank, &size, &unit, &theirs);
         CHECK(theirs == first + count && size == rank * 4 && unit == 4 && theirs[rank - 1] == rank && (rank != me || theirs == mine));
     }
+    MPI_Win_free(&win);
+}
+
+/* Bit `rank` of `givers` says whether that rank gives memory. */
+static void an_empty_share_has_its_place(int givers, MPI_Aint bytes) {
+    char *mine, *theirs, *expected = NULL, *first = NULL;
+    int unit;
+    MPI_Aint size;
+    MPI_Win win;
+    MPI_Win_allocate_shared(givers >> me & 1 ? bytes : 0, 1, MPI_INFO_NULL, comm, &mine, &win);
+    CHECK(mine && attribute(win, MPI_WIN_BASE) == mine);
+    for (int rank = 0; rank < ranks; rank++) {
+        MPI_Win_shared_query(win, rank, &size, &unit, &theirs);
+        CHECK(size == (givers >> rank & 1 ? bytes : 0) && (rank == 0 || theirs == expected) && (rank != me || theirs == mine));
+        expected = theirs + size;
+        if (size && !first) first = theirs;
+    }
+    MPI_Win_shared_query(win, MPI_PROC_NULL, &size, &unit, &theirs);
+    CHECK(first ? theirs == first && size == bytes : size == 0);
     MPI_Win_free(&win);
 }
 
@@ -219,8 +269,9 @@ int main(int argc, char **argv) {
     int key;
     start();
     EACH_KIND(kind) it_describes_itself(kind), mistakes_write_nothing(kind), any_flavour_may_be_queried(kind);
-    one_bad_argument_fails_every_rank(), many_regions(), regions_change_under_a_peer(), a_forked_child_has_its_own_blocks();
+    hints_are_kept(), one_bad_argument_fails_every_rank(), many_regions(), regions_change_under_a_peer(), a_forked_child_has_its_own_blocks();
     if (!has_nodes()) shared_memory_is_adjacent();
+    for (int givers = 0; givers < 8 && !has_nodes(); givers++) an_empty_share_has_its_place(givers, 24), an_empty_share_has_its_place(givers, 2 << 20);
     if (ranks > 1 && !has_nodes() && argc == 1) unreadable_memory_is_left_to_the_host();
     window last = open_window(CREATE, 8);
     MPI_Comm_create_keyval(MPI_COMM_NULL_COPY_FN, free_at_finalize, &key, NULL), MPI_Comm_set_attr(MPI_COMM_SELF, key, &last);

@@ -20,6 +20,20 @@ fn launch(script: &str, program: &Program) -> Outcome {
     run(&mut on_cluster(&format!("unset UCX_TLS UCX_NET_DEVICES; {script}"), program))
 }
 
+/// Runs a script, and asserts that the job has printed only that it has passed.
+#[track_caller]
+fn passes(script: &str, program: &Program) -> Outcome {
+    let outcome = launch(script, program).succeeds();
+    assert_eq!(outcome.out, "passed\n", "{outcome:?}");
+    outcome
+}
+
+/// The report of a job that has run with `--trace trace`.
+fn trace_report(program: &Program) -> String {
+    run(tool("farside").args(["trace", "trace"]).current_dir(&program.directory)).succeeds();
+    std::fs::read_to_string(program.directory.path().join("trace/report.html")).unwrap()
+}
+
 fn passes_everywhere(file: &str, flags: &str) {
     let denied = Program::build_for_mpi("cc", "mpi/denied.c", "");
     // The hosts need telling.
@@ -45,11 +59,7 @@ fn passes_everywhere(file: &str, flags: &str) {
             assert_eq!(run(&mut on_cluster(script, &program)).succeeds().out, "passed\n");
         }
         for way in ways {
-            assert_eq!(
-                launch(&format!("{launcher} {way}"), &program).succeeds().out,
-                "passed\n",
-                "{launcher} {way}"
-            );
+            passes(&format!("{launcher} {way}"), &program);
         }
     }
 }
@@ -70,8 +80,31 @@ fn objects() {
 }
 
 #[test]
+fn erroneous_calls() {
+    passes_everywhere("mpi/erroneous.c", "");
+}
+
+#[test]
+fn small_stacks() {
+    passes_everywhere("mpi/small_stack.c", "");
+    // The program's line is found from the spare stack.
+    let program = Program::build_for_mpi(MPICH.0, "mpi/small_stack.c", "");
+    passes(r#"mpiexec.hydra -n 2 farside mpi --trace trace "$0""#, &program);
+    assert!(trace_report(&program).contains("small_stack.c:17"));
+}
+
+#[test]
 fn extensions() {
     passes_everywhere("mpi/extensions.c", LINKED);
+}
+
+#[test]
+fn a_registration_cache_hears_of_freed_pages() {
+    for (compiler, launcher) in [MPICH, OPEN_MPI] {
+        let flags = format!("{LINKED} -lucm -lucs");
+        let program = Program::build_for_mpi(compiler, "mpi/registration.c", &flags);
+        passes(&format!(r#"{launcher} -n 2 "$0""#), &program);
+    }
 }
 
 #[test]
@@ -96,6 +129,12 @@ fn each_fortran_binding_gets_our_windows() {
                 launch(&format!(r#"{launcher} -n 2 farside mpi "$0""#), &program).succeeds().out;
             assert_eq!(out, "passed\n", "{compiler} {binding}");
         }
+        let compiler = compiler.replace("mpicc", "mpif90");
+        let tool = Program::build_for_mpi(&compiler, "mpi/profiler.f90", "-shared -fPIC");
+        let flags = format!("-DINCLUDE -w {:?}", tool.path);
+        let program = Program::build_for_mpi(&compiler, "mpi/bindings.F90", &flags);
+        let out = launch(&format!(r#"{launcher} -n 1 farside mpi "$0""#), &program).succeeds().out;
+        assert_eq!(out, "profiled\n".repeat(3) + "passed\n", "{compiler}");
     }
 }
 
@@ -114,12 +153,65 @@ fn python_may_load_the_host_late_and_out_of_sight() {
 }
 
 #[test]
+fn a_profiler_sees_each_call_once_wherever_it_is() {
+    const ALL: &str = "init 1, allocate 1, put 3, flush 3\npassed\n";
+    const NONE: &str = "init 0, allocate 0, put 0, flush 0\npassed\n";
+    const PYTHON: &str = "python3 -c 'import ctypes, sys; ctypes.CDLL(sys.argv[1]).main()'";
+    for (compiler, launcher) in hosts() {
+        let library = |flags| Program::build_for_mpi(compiler, "mpi/profiler.c", flags);
+        let tools = [library("-shared -fPIC"), library("-shared -fPIC -DNEXT")];
+        let [tool, by_dlsym] = tools.each_ref().map(|tool| tool.path.display());
+        for (flags, prefix, counts) in [
+            (format!("{:?}", source("mpi/profiler.c")), "farside mpi".into(), ALL),
+            (format!("{tool}"), "farside mpi".into(), ALL),
+            (format!("{tool} {LINKED}"), String::new(), ALL),
+            (format!("{LINKED} {tool}"), String::new(), ALL),
+            (format!("-shared -fPIC {tool}"), format!("farside mpi {PYTHON}"), ALL),
+            (String::new(), format!("env LD_PRELOAD={tool} farside mpi"), ALL),
+            (format!("{by_dlsym}"), format!("env LD_PRELOAD={by_dlsym} farside mpi"), ALL),
+            // From behind Farside, this one would take our windows to the host.
+            (format!("{by_dlsym}"), "farside mpi".into(), NONE),
+        ] {
+            let program = Program::build_for_mpi(compiler, "mpi/ring.c", &flags);
+            let outcome = launch(&format!(r#"{launcher} -n 2 {prefix} "$0""#), &program);
+            assert_eq!(outcome.succeeds().out, counts, "{compiler} {flags}: {prefix}");
+        }
+    }
+}
+
+#[test]
+fn sanitizers_report_the_programs_mistakes_and_no_others() {
+    // The hosts leak.
+    const OPTIONS: &str = "ASAN_OPTIONS=detect_leaks=0";
+    for host @ (compiler, launcher) in [MPICH, OPEN_MPI] {
+        for (sanitizer, report) in [("address", "heap-buffer-overflow"), ("thread", "data race")] {
+            for cc in ["gcc", "clang"] {
+                let compiler = format!("MPICH_CC={cc} OMPI_CC={cc} {compiler}");
+                let flags = format!("-fsanitize={sanitizer}");
+                let program = Program::build_for_mpi(&compiler, "mpi/sanitized.c", &flags);
+                let job =
+                    |nodes| format!(r#"{launcher} -n 2 env {OPTIONS} {nodes} farside mpi "$0""#);
+                passes(&job(""), &program);
+                passes(&job("FARSIDE_VIRTUAL_NODES=2"), &program);
+                if host == MPICH {
+                    let outcome = launch(&format!("{} {sanitizer}", job("")), &program);
+                    assert!(
+                        outcome.err.contains(report) && outcome.status != Some(0),
+                        "{outcome:?}"
+                    );
+                }
+            }
+        }
+    }
+}
+
+#[test]
 fn a_session_has_windows() {
     let program = Program::build_for_mpi(MPICH.0, "mpi/sessions.c", "");
-    assert_eq!(
-        launch(r#"mpiexec.hydra -n 3 farside mpi "$0""#, &program).succeeds().out,
-        "passed\n"
-    );
+    passes(r#"mpiexec.hydra -n 3 farside mpi "$0""#, &program);
+    // A late rank cannot be told from one without Farside, so the others warn and go on waiting.
+    passes(r#"mpiexec.hydra -n 2 env FARSIDE_NETWORK_TIMEOUT=0.2 farside mpi "$0" 2"#, &program)
+        .ends_with(0, &["rank 1", "still waiting", "without Farside"]);
 }
 
 #[test]
@@ -130,6 +222,41 @@ fn a_window_with_a_spawned_process_is_left_to_the_host() {
         OPEN_MPI.1
     );
     assert_eq!(launch(&script, &program).succeeds().out, "passed\n");
+}
+
+#[test]
+fn any_choice_of_open_mpis_one_sided_component_will_do() {
+    let (compiler, launcher) = OPEN_MPI;
+    // It makes duplicates, which need a window of one process, and has threads, which pt2pt refuses.
+    let program = Program::build_for_mpi(compiler, "mpi/extensions.c", LINKED);
+    for choice in ["rdma", "pt2pt", "ucx", "sm", "^sm,ucx", "rdma --mca btl self,tcp"] {
+        passes(&format!(r#"{launcher} --mca osc {choice} -n 2 "$0""#), &program);
+    }
+    // Only Open MPI reads this file. Its rdma component makes a window only if that has two processes.
+    let in_file = "mkdir -p .openmpi; echo osc=rdma > .openmpi/mca-params.conf; HOME=$PWD";
+    let outcome = launch(&format!(r#"{in_file} {launcher} -n 2 "$0""#), &program);
+    assert_ne!(outcome.status, Some(0), "a duplicate was made, so the file was not read");
+    let program = Program::build_for_mpi(compiler, "mpi/objects.c", "");
+    passes(&format!(r#"{in_file} {launcher} -n 2 farside mpi "$0""#), &program);
+}
+
+#[test]
+fn a_rank_without_farside_is_named_and_a_late_one_is_awaited() {
+    const OURS: &str = "env FARSIDE_NETWORK_TIMEOUT=2 farside mpi";
+    for (compiler, launcher) in hosts() {
+        let program = Program::build_for_mpi(compiler, "mpi/ring.c", "");
+        for (ranks, absent) in [
+            (format!(r#"-n 1 "$0" : -n 2 {OURS} "$0""#), "rank 1: MPI_Init: rank 0 has not"),
+            (format!(r#"-n 2 {OURS} "$0" : -n 1 "$0""#), "rank 0: MPI_Init: rank 2 has not"),
+        ] {
+            let outcome = launch(&format!("{launcher} {ranks}"), &program);
+            let is_told = outcome.err.contains(absent) && outcome.err.contains("without Farside");
+            assert!(is_told && outcome.status.is_some_and(|status| status != 0), "{outcome:?}");
+        }
+        let late = format!(r#"sh -c 'sleep 4; exec {OURS} "$0"' "$0""#);
+        let outcome = passes(&format!(r#"{launcher} -n 2 {OURS} "$0" : -n 1 {late}"#), &program);
+        assert!(!outcome.err.contains("Farside"), "{outcome:?}");
+    }
 }
 
 #[test]
@@ -164,8 +291,6 @@ fn mistakes_are_shown_by_each_option() {
     assert_eq!(with("", "unflushed").succeeds().out, "arrived\n");
     assert_eq!(with("--reorder", "unflushed").succeeds().out, "missing\n");
     assert_eq!(with("--reorder --check --trace trace", "none").succeeds().out, "arrived\n");
-    run(tool("farside").args(["trace", "trace"]).current_dir(&program.directory)).succeeds();
-    let report =
-        std::fs::read_to_string(program.directory.path().join("trace/report.html")).unwrap();
+    let report = trace_report(&program);
     assert!(report.contains("MPI_Put") && report.contains("bugs.c:11"));
 }

@@ -3,10 +3,13 @@
 use crate::abi::Handle;
 use crate::comm::Comm;
 use crate::export::{routines, window_routines};
-use crate::fabric::{Fabric, has_strangers};
+use crate::fabric::{Fabric, WORLD, has_strangers};
 use crate::failure::{Blamed, Result, call, failure, give, present};
+use crate::handshake;
 use crate::hints::Hints;
 use crate::host::host;
+use crate::stack::with_room;
+use crate::stand_in::StandIn;
 use crate::win::{Attributes, WINDOWS, Win};
 use farside_core::error::Fault;
 use farside_core::sys::bytes::{Bytes, Write};
@@ -45,7 +48,7 @@ pub fn unit_of(unit: isize) -> Result<usize> {
 }
 
 /// Returns whether it has made the window. All ranks leave it to the host if one has memory that is not the
-/// CPU's or is of another job, or if it is to be shared between nodes.
+/// CPU's or is of another job, if it is to be shared between nodes, or if the host can make no stand-in.
 unsafe fn create(
     flavour: Flavour,
     (size, unit): (isize, isize),
@@ -58,6 +61,9 @@ unsafe fn create(
     let Some(comm) = comm else { return Ok(false) };
     if has_strangers(comm)? {
         return Ok(false);
+    }
+    if WORLD.get().is_none() {
+        handshake::await_all_in_session(comm)?;
     }
     let (mpi, fabric) = (&host().mpi, Fabric::of(comm, false)?);
     let (kind, base, out) = match flavour {
@@ -73,12 +79,14 @@ unsafe fn create(
     let is_alien =
         asked.is_ok() && kind == mpi.WIN_FLAVOR_CREATE && size > 0 && !is_readable(base.addr());
     let node = fabric.hub.engine.memory.home().node().pe(0).0;
+    let local = StandIn::local(fabric).ok();
     let all = comm.gather(&[[
         asked.is_err().into(),
         kind as usize,
         is_alien.into(),
         hints.may_scatter().into(),
         node,
+        local.is_some().into(),
     ]])?;
     let (bytes, unit) = asked?;
     if let Some(rank) = all.iter().position(|other| other[..2] != [0, kind as usize]) {
@@ -91,6 +99,8 @@ unsafe fn create(
     {
         return Ok(false);
     }
+    let local = local.filter(|_| all.iter().all(|other| other[5] == 1));
+    let Some(stand_in) = local.or_else(|| StandIn::collective(comm).ok()) else { return Ok(false) };
     let backing = match flavour {
         Flavour::Create(_) => Backing::Given(bytes),
         Flavour::Shared(_) if all.iter().any(|other| other[3] == 0) => {
@@ -103,8 +113,7 @@ unsafe fn create(
     };
     let gather = |words: Words| comm.gather(&[words]).map_err(|failure| Fault::Peer.of(failure));
     let window = Window::create(fabric.hub, (comm.rank, comm.size), &gather, Ok((backing, unit)))?;
-    let (base, mut group) =
-        (if out.is_some() { address_of(window.shared(comm.rank)?) } else { base }, Handle(0));
+    let (base, mut group) = (if out.is_some() { window.base(comm.rank)? } else { base }, Handle(0));
     let attributes = Attributes {
         base: base.expose_provenance(),
         size,
@@ -115,22 +124,17 @@ unsafe fn create(
     // SAFETY: as above.
     unsafe {
         call!(Comm_group(comm.handle, &mut group))?;
-        host().write(win, Win::register(window, fabric, group, attributes, hints)?);
+        host().write(win, Win::register(window, stand_in, fabric, group, attributes, hints));
         out.map_or(Ok(()), |out| give(out, base)).map(|()| true)
     }
-}
-
-/// Where these bytes start, or null if there are none.
-pub fn address_of(bytes: Bytes<Write>) -> *mut u8 {
-    if bytes.is_empty() { std::ptr::null_mut() } else { bytes.start() }
 }
 
 fn created(
     (routine, forward): (&str, impl FnOnce() -> c_int),
     comm: Handle,
-    outcome: Result<bool>,
+    create: impl FnOnce() -> Result<bool>,
 ) -> c_int {
-    match outcome {
+    match with_room(create) {
         Ok(is_made) => {
             if is_made {
                 0
@@ -146,9 +150,9 @@ macro_rules! constructors {
     ($($name:ident, $large:ident: $flavour:ident;)*) => {
         routines! {$(
             $name(size: isize, unit: c_int, info: Handle, comm: Handle, base: *mut *mut u8, win: *mut Handle) |routine|
-                created(routine, comm, create(Flavour::$flavour(base), (size, unit as isize), info, comm, win));
+                created(routine, comm, || create(Flavour::$flavour(base), (size, unit as isize), info, comm, win));
             $large(size: isize, unit: i64, info: Handle, comm: Handle, base: *mut *mut u8, win: *mut Handle) |routine|
-                created(routine, comm, create(Flavour::$flavour(base), (size, unit as isize), info, comm, win));
+                created(routine, comm, || create(Flavour::$flavour(base), (size, unit as isize), info, comm, win));
         )*}
     };
 }
@@ -160,16 +164,17 @@ constructors! {
 
 routines! {
     MPI_Win_create(base: *mut u8, size: isize, unit: c_int, info: Handle, comm: Handle, win: *mut Handle) |routine|
-        created(routine, comm, create(Flavour::Create(base), (size, unit as isize), info, comm, win));
+        created(routine, comm, || create(Flavour::Create(base), (size, unit as isize), info, comm, win));
     MPI_Win_create_c(base: *mut u8, size: isize, unit: i64, info: Handle, comm: Handle, win: *mut Handle) |routine|
-        created(routine, comm, create(Flavour::Create(base), (size, unit as isize), info, comm, win));
+        created(routine, comm, || create(Flavour::Create(base), (size, unit as isize), info, comm, win));
     MPI_Win_create_dynamic(info: Handle, comm: Handle, win: *mut Handle) |routine|
-        created(routine, comm, create(Flavour::Dynamic, (0, 1), info, comm, win));
+        created(routine, comm, || create(Flavour::Dynamic, (0, 1), info, comm, win));
 
     MPI_Win_free(place: *mut Handle) |routine| match (!place.is_null()).then(|| WINDOWS.share(host().read(place))).flatten() {
         Some(win) => win.run(routine.0, || {
+            win.window.check_no_fence_epoch()?;
             win.window.close()?;
-            win.unregister().map(|()| host().write(place, host().mpi.WIN_NULL))
+            with_room(|| win.unregister()).map(|()| host().write(place, host().mpi.WIN_NULL))
         }),
         None => routine.1(),
     };

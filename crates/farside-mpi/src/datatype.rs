@@ -5,6 +5,7 @@ use crate::element::{class_of, kernel};
 use crate::failure::{Failure, Result, call, failure};
 use crate::host::{copy_nothing, host};
 use crate::registry::Registry;
+use crate::stack::with_room;
 use farside_core::sys::lock;
 use farside_core::window::{Class, Element, Function, Kernel, Layout, Operator};
 use std::ffi::{c_int, c_void};
@@ -12,6 +13,9 @@ use std::ptr::null_mut;
 use std::sync::{Arc, Mutex};
 
 pub static DATATYPES: Registry<Datatype> = Registry::new();
+
+/// The key of the attribute that tells when a datatype is freed. Its lock is held to add a datatype.
+static KEY: Mutex<Option<c_int>> = Mutex::new(None);
 
 #[derive(Clone)]
 pub struct Datatype {
@@ -196,18 +200,41 @@ impl Recipe {
 }
 
 impl Datatype {
-    /// The datatype of a handle that the program has passed.
+    /// The datatype of a handle that the program has passed. `alone` is a communicator that returns errors.
     ///
     /// # Safety
     /// It is null, or it is live for as long as the result is in use.
     #[inline]
-    pub unsafe fn of<'a>(handle: Handle) -> Result<&'a Self> {
+    pub unsafe fn of<'a>(handle: Handle, alone: &Mutex<Handle>) -> Result<&'a Self> {
         // SAFETY: the caller's promise.
-        unsafe { DATATYPES.get(handle.clean()).map_or_else(|| Self::learn(handle.clean()), Ok) }
+        unsafe {
+            DATATYPES
+                .get(handle.clean())
+                .map_or_else(|| with_room(|| Self::learn(handle.clean(), alone)), Ok)
+        }
+    }
+
+    /// Keeps what a predefined datatype is, before the program changes the name that tells it.
+    ///
+    /// # Safety
+    /// The handle is null or live.
+    pub unsafe fn remember_if_predefined(handle: Handle) -> Result<()> {
+        let (mpi, handle) = (&host().mpi, handle.clean());
+        // SAFETY: the caller's promise.
+        unsafe {
+            if !handle.is_null(mpi.DATATYPE_NULL) {
+                let datatype = Self::read(handle)?;
+                let _key = lock(&KEY);
+                if datatype.is_predefined && DATATYPES.get(handle).is_none() {
+                    DATATYPES.insert(handle, Arc::new(datatype));
+                }
+            }
+        }
+        Ok(())
     }
 
     #[cold]
-    unsafe fn learn<'a>(handle: Handle) -> Result<&'a Self> {
+    unsafe fn learn<'a>(handle: Handle, alone: &Mutex<Handle>) -> Result<&'a Self> {
         unsafe extern "C" fn forget(
             handle: Handle,
             _: c_int,
@@ -217,7 +244,6 @@ impl Datatype {
             DATATYPES.remove(handle.clean(), |_| true);
             0
         }
-        static KEY: Mutex<Option<c_int>> = Mutex::new(None);
         if handle.is_null(host().mpi.DATATYPE_NULL) {
             return Err(failure!(ERR_TYPE, "a datatype is null"));
         }
@@ -227,6 +253,9 @@ impl Datatype {
             if DATATYPES.get(handle).is_none() {
                 let datatype = Self::read(handle)?;
                 if !datatype.is_predefined {
+                    // No routine asks whether a datatype is committed, but packing none of it checks that.
+                    call!(Pack(&0, 0, handle, &mut 0, 1, &mut 0, *lock(alone)))
+                        .map_err(|_| failure!(ERR_TYPE, "a datatype has not been committed"))?;
                     let mut new = 0;
                     if key.is_none() {
                         call!(Type_create_keyval(
@@ -246,30 +275,49 @@ impl Datatype {
         }
     }
 
+    /// Reads a datatype and its parts, depth first. Recursion could overflow a thread's small stack.
     unsafe fn read(handle: Handle) -> Result<Self> {
+        // The datatypes whose parts are being read, each with the parts so far.
+        let (mut unfinished, mut next) = (Vec::<(Handle, Recipe, Vec<Self>)>::new(), handle);
+        // SAFETY: the caller's promise. The handles of derived parts are new, and are ours to free.
+        unsafe {
+            loop {
+                let mut finished = DATATYPES.get(next).map(|known| (next, known.clone()));
+                if finished.is_none() {
+                    unfinished.push((next, Recipe::of(next)?, Vec::new()));
+                }
+                while let Some((whole, recipe, mut parts)) = unfinished.pop() {
+                    if let Some((mut handle, part)) = finished.take() {
+                        if !part.is_predefined {
+                            call!(Type_free(&mut handle))?;
+                        }
+                        parts.push(part);
+                    }
+                    if let Some(&part) = recipe.types.get(parts.len()) {
+                        next = part;
+                        unfinished.push((whole, recipe, parts));
+                        break;
+                    }
+                    finished = Some((whole, Self::assemble(whole, &recipe, &parts)?));
+                }
+                if let Some((_, datatype)) = finished {
+                    return Ok(datatype);
+                }
+            }
+        }
+    }
+
+    /// The datatype of `handle`, which `recipe` has made of `parts`.
+    unsafe fn assemble(handle: Handle, recipe: &Recipe, parts: &[Self]) -> Result<Self> {
         let (mut lower, mut extent, mut size, mut name, mut len) = (0, 0, 0, [0; 256], 0);
         // SAFETY: the caller's promise. No host's names are that long.
-        let (recipe, parts) = unsafe {
-            if let Some(known) = DATATYPES.get(handle) {
-                return Ok(known.clone());
-            }
+        unsafe {
             call!(Type_get_extent(handle, &mut lower, &mut extent))?;
-            let recipe = Recipe::of(handle)?;
-            if recipe.types.is_empty() {
+            if parts.is_empty() {
                 call!(Type_size(handle, &mut size))?;
                 call!(Type_get_name(handle, name.as_mut_ptr(), &mut len))?;
             }
-            // The handles of derived parts are new, and are ours to free.
-            let read_part = |&part: &Handle| {
-                let datatype = Self::read(part)?;
-                if !datatype.is_predefined {
-                    call!(Type_free(&mut { part }))?;
-                }
-                Ok(datatype)
-            };
-            let parts = recipe.types.iter().map(read_part).collect::<Result<Vec<_>>>()?;
-            (recipe, parts)
-        };
+        }
         let (size, name) = (size as usize, String::from_utf8_lossy(&name[..len as usize]));
         let class = recipe
             .fortran_class(size)
@@ -289,7 +337,7 @@ impl Datatype {
                 let mut elements =
                     parts.iter().enumerate().filter(is_used).map(|(_, part)| part.element);
                 let first = elements.next().flatten();
-                (recipe.layout(&parts), first.filter(|_| elements.all(|element| element == first)))
+                (recipe.layout(parts), first.filter(|_| elements.all(|element| element == first)))
             }
         };
         let layout = layout.ok_or_else(|| {

@@ -1,11 +1,12 @@
 //! The routines of `farside_mpi.h`.
 
 use crate::abi::Handle;
-use crate::create::{address_of, memory, unit_of};
+use crate::create::{memory, unit_of};
 use crate::datatype::Datatype;
 use crate::element::function_of;
 use crate::failure::{Blamed, Result, call, failure, give, present};
 use crate::host::host;
+use crate::stand_in::StandIn;
 use crate::transfer::{Here, There, get_directly, put_directly, transfer};
 use crate::win::{Attributes, WINDOWS, Win};
 use farside_core::sys::lock;
@@ -35,7 +36,14 @@ unsafe fn derive(
     // SAFETY: the caller keeps the header's rules, and the handler's handle is this call's to free.
     unsafe {
         let hints = lock(&parent.hints).clone().with(info, false)?;
-        let handle = Win::register(window, parent.fabric, parent.copy_group()?, attributes, hints)?;
+        let handle = Win::register(
+            window,
+            StandIn::local(parent.fabric)?,
+            parent.fabric,
+            parent.copy_group()?,
+            attributes,
+            hints,
+        );
         host().write(place, handle);
         call!(Win_get_errhandler(parent.handle, &mut handler))?;
         call!(Win_set_errhandler(handle, handler))?;
@@ -108,7 +116,7 @@ extensions! {
 
     MPIX_Win_shared_query_at(win: Handle, rank: c_int, address: usize, size: *mut usize, base: *mut *mut u8) |win| {
         let bytes = win.window.shared_at(rank as usize, address)?;
-        give(size, bytes.len()).and(give(base, address_of(bytes)))?;
+        give(size, bytes.len()).and(give(base, if bytes.is_empty() { std::ptr::null_mut() } else { bytes.start() }))?;
     };
     MPIX_Win_barrier(win: Handle) |win| win.window.barrier()?;
 }
@@ -139,7 +147,7 @@ unsafe extern "C" fn MPIX_Win_query_progress(
             if !SYNCS.contains(&sync) || !OPERATIONS.contains(&operation) {
                 return Err(failure!(ERR_ARG, "sync {sync} is no MPIX_SYNC_ value, or operation {operation} is no MPIX_RMA_ value"));
             }
-            let element = Datatype::of(datatype)?.element;
+            let element = Datatype::of(datatype, &win.fabric.alone)?.element;
             if operation == ACCUMULATE {
                 let element = element.ok_or_else(|| failure!(ERR_TYPE, "an accumulate's datatype must consist of one predefined type"))?;
                 win.window.supports(Operator { element, function: function_of(op)? })?;

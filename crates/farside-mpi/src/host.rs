@@ -1,6 +1,7 @@
 //! Finding the program's MPI library, and calling it.
 
 use crate::abi::{Abi, Constants, Handle};
+use crate::loader::{Library, file_of, find_anywhere};
 use farside_core::sys::stdio::{flush_and_exit, say};
 use std::ffi::{CStr, CString, c_char, c_int, c_void};
 use std::sync::OnceLock;
@@ -37,6 +38,11 @@ macro_rules! functions {
 functions! {
     Allgather(*const u8, c_int, Handle, *mut u8, c_int, Handle, Handle);
     Barrier(Handle);
+    Ibarrier(Handle, *mut Handle);
+    Isend(*mut u8, c_int, Handle, c_int, c_int, Handle, *mut Handle);
+    Irecv(*mut u8, c_int, Handle, c_int, c_int, Handle, *mut Handle);
+    Test(*mut Handle, *mut c_int, *mut [usize; 8]);
+    Wait(*mut Handle, *mut [usize; 8]);
     Iprobe(c_int, c_int, Handle, *mut c_int, *mut [usize; 8]);
     Comm_rank(Handle, *mut c_int);
     Comm_size(Handle, *mut c_int);
@@ -46,6 +52,7 @@ functions! {
     Comm_group(Handle, *mut Handle);
     Comm_create_keyval(Callback, Callback, *mut c_int, Pointer);
     Comm_set_attr(Handle, c_int, Pointer);
+    Comm_set_errhandler(Handle, Handle);
     Comm_get_errhandler(Handle, *mut Handle);
     Comm_call_errhandler(Handle, c_int);
     Errhandler_free(*mut Handle);
@@ -64,6 +71,7 @@ functions! {
     Type_free(*mut Handle);
     Type_create_keyval(Callback, Callback, *mut c_int, Pointer);
     Type_set_attr(Handle, c_int, Pointer);
+    Pack(*const u8, c_int, Handle, *mut u8, c_int, *mut c_int, Handle);
     Grequest_start(Callback, Callback, Callback, Pointer, *mut Handle);
     Grequest_complete(Handle);
     Status_set_elements(Pointer, Handle, c_int);
@@ -96,60 +104,12 @@ pub unsafe extern "C" fn copy_nothing(
     0
 }
 
-/// A shared library that is loaded.
-#[derive(Clone, Copy)]
-struct Library(usize);
-
-impl Library {
-    /// Whatever the program sees.
-    const GLOBAL: Self = Self(0);
-
-    fn find(self, name: &CStr) -> Option<usize> {
-        // SAFETY: it only looks a name up, in a library that is never closed.
-        Some(unsafe { libc::dlsym(self.0 as Pointer, name.as_ptr()) } as usize)
-            .filter(|&address| address != 0)
-    }
-
-    fn named(path: &CStr) -> Option<Self> {
-        // SAFETY: with this flag nothing is loaded.
-        Some(Self(
-            unsafe { libc::dlopen(path.as_ptr(), libc::RTLD_LAZY | libc::RTLD_NOLOAD) } as usize
-        ))
-        .filter(|library| library.0 != 0)
-    }
-}
-
-/// The path of the library that holds `address`.
-fn file_of(address: usize) -> Option<CString> {
-    // SAFETY: all zeros is a valid description, which the call fills in.
-    unsafe {
-        let mut info: libc::Dl_info = std::mem::zeroed();
-        (libc::dladdr(address as Pointer, &mut info) != 0 && !info.dli_fname.is_null())
-            .then(|| CStr::from_ptr(info.dli_fname).into())
-    }
-}
-
-/// The first definition of `name` outside this library. Python loads MPI late, and out of the global scope.
-pub fn find_anywhere(name: &CStr) -> Option<usize> {
-    unsafe extern "C" fn note(info: *mut libc::dl_phdr_info, _: usize, paths: Pointer) -> c_int {
-        // SAFETY: the loader gives a description with a name, and `paths` is the list below.
-        unsafe { (*paths.cast::<Vec<CString>>()).push(CStr::from_ptr((*info).dlpi_name).into()) };
-        0
-    }
-    let (mut paths, ours) = (Vec::<CString>::new(), file_of(find_anywhere as *const () as usize));
-    // SAFETY: the callback only adds to the list.
-    unsafe { libc::dl_iterate_phdr(Some(note), (&raw mut paths).cast()) };
-    paths
-        .iter()
-        .filter_map(|path| Library::named(path)?.find(name))
-        .find(|&address| file_of(address) != ours)
-}
-
 /// The program's MPI library.
 pub struct Host {
     pub abi: Abi,
     pub mpi: Constants,
     pub call: Functions,
+    pub path: CString,
     library: Library,
 }
 
@@ -202,6 +162,7 @@ impl Host {
             abi,
             mpi: mpi.ok_or_else(|| unknown("lacks a predefined handle"))?,
             call,
+            path,
             library,
         })
     }

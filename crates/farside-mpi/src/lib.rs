@@ -8,7 +8,13 @@
 
 mod abi;
 
+mod stack;
+
+mod loader;
+
 mod host;
+
+mod profiler;
 
 mod failure;
 
@@ -20,9 +26,13 @@ mod datatype;
 
 mod comm;
 
+mod handshake;
+
 mod bootstrap;
 
 mod fabric;
+
+mod stand_in;
 
 mod hints;
 

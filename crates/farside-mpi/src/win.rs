@@ -4,11 +4,11 @@ use crate::abi::Handle;
 use crate::fabric::Fabric;
 use crate::failure::{Blamed, Result, call};
 use crate::hints::Hints;
-use crate::host::host;
 use crate::registry::Registry;
+use crate::stack::with_room;
+use crate::stand_in::StandIn;
 use farside_core::inspect::{Inspector, Visit};
 use farside_core::site::{Caller, Site};
-use farside_core::sys::lock;
 use farside_core::window::Window;
 use std::ffi::c_int;
 use std::sync::{Arc, Mutex};
@@ -28,48 +28,44 @@ pub struct Attributes {
 pub struct Win {
     pub window: Arc<Window>,
     pub handle: Handle,
+    pub is_stand_in_collective: bool,
     pub group: Handle,
     pub attributes: Attributes,
     pub hints: Mutex<Hints>,
     pub fabric: &'static Fabric,
     inspector: Option<&'static Inspector>,
+    /// Whether its routines may call UCX or an inspector, which need a large stack.
+    has_deep_calls: bool,
 }
 
 impl Win {
-    /// Gives a window of the engine a handle. It takes `group` over.
+    /// Gives a window of the engine the handle of `stand_in`. It takes `group` over.
     pub fn register(
         window: Arc<Window>,
+        stand_in: StandIn,
         fabric: &'static Fabric,
         group: Handle,
         attributes: Attributes,
         hints: Hints,
-    ) -> Result<Handle> {
-        let (mut handle, inspector) =
-            (Handle(0), fabric.hub.engine.world.inspector().map(|inspector| &**inspector));
-        // SAFETY: the communicator is the fabric's, and this thread has it.
-        unsafe {
-            call!(Win_allocate(
-                0,
-                1,
-                host().mpi.INFO_NULL,
-                *lock(&fabric.alone),
-                &mut 0,
-                &mut handle
-            ))
-        }?;
+    ) -> Handle {
+        let inspector = fabric.hub.engine.world.inspector().map(|inspector| &**inspector);
+        let has_deep_calls = inspector.is_some() || fabric.hub.engine.network.is_some();
+        let (is_stand_in_collective, handle) = (stand_in.is_collective, stand_in.keep());
         WINDOWS.insert(
             handle,
             Arc::new(Self {
                 window,
                 handle,
+                is_stand_in_collective,
                 group,
                 attributes,
                 hints: hints.into(),
                 fabric,
                 inspector,
+                has_deep_calls,
             }),
         );
-        Ok(handle)
+        handle
     }
 
     /// A new handle of its group.
@@ -94,8 +90,24 @@ impl Win {
     /// Runs the body of a routine, and returns its code.
     #[inline(always)]
     pub fn run(&self, routine: &'static str, body: impl FnOnce() -> Result<()>) -> c_int {
-        let _visit = self.inspector.and_then(|inspector| Self::enter(inspector, routine));
-        body().map_or_else(|failure| failure.raise(routine, Blamed::Win(self.handle)), |()| 0)
+        if self.has_deep_calls {
+            self.run_deep(routine, body)
+        } else {
+            self.code_of(routine, body())
+        }
+    }
+
+    #[inline(never)]
+    fn run_deep(&self, routine: &'static str, body: impl FnOnce() -> Result<()>) -> c_int {
+        with_room(|| {
+            let _visit = self.inspector.and_then(|inspector| Self::enter(inspector, routine));
+            self.code_of(routine, body())
+        })
+    }
+
+    #[inline(always)]
+    fn code_of(&self, routine: &str, outcome: Result<()>) -> c_int {
+        outcome.map_or_else(|failure| failure.raise(routine, Blamed::Win(self.handle)), |()| 0)
     }
 
     #[cold]

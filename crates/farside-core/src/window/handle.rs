@@ -3,10 +3,10 @@
 use super::access::{Reach, kernel_of};
 use super::context::{Completion, Context};
 use super::create::{Backing, Gather};
-use super::family::Family;
+use super::family::{Epoch, Family};
 use super::hub::Hub;
 use super::operator::{Kernel, Operator};
-use super::regions::Regions;
+use super::regions::{Extent, Regions};
 use super::target::Target;
 use super::transfer::{Space, Transfer};
 use crate::error::{Fault, Result};
@@ -34,10 +34,18 @@ pub struct Window {
     /// How it has locked each rank, and all at once. A view has its parent do that.
     pub(super) locks: Box<[AtomicU8]>,
     pub(super) lock_of_all: AtomicU8,
+    /// False only if no single rank is locked, so that a fence need not look at every rank's lock.
+    pub(super) may_hold_locks: AtomicBool,
     /// Whether a transfer to a rank's direct memory is no more than a copy.
     pub(super) is_plain: bool,
     /// Counts the calls that a polling loop may consist of.
     pub(super) polls: AtomicU32,
+}
+
+/// Whether these bytes are all in the target's direct memory.
+#[inline(always)]
+fn holds(target: &Target, start: usize, len: usize) -> bool {
+    start < target.direct.len() && len <= target.direct.len() - start
 }
 
 impl Window {
@@ -65,7 +73,7 @@ impl Window {
         let locks =
             family.targets.iter().take_while(|_| only.is_none()).map(|_| 0.into()).collect();
         let is_plain = only.is_none() && family.hub.engine.world.inspector().is_none();
-        let (has_duplicates, lock_of_all, polls) = Default::default();
+        let (has_duplicates, lock_of_all, may_hold_locks, polls) = Default::default();
         Arc::new(Self {
             family,
             context,
@@ -76,6 +84,7 @@ impl Window {
             only,
             locks,
             lock_of_all,
+            may_hold_locks,
             is_plain,
             polls,
         })
@@ -147,17 +156,31 @@ impl Window {
     pub fn shared(&self, rank: usize) -> Result<Bytes<'static, Write>> {
         let (target, none) = (self.family.target(rank)?, Bytes::of_mut::<u8>(&mut []));
         let (Space::Handle(key, named, _), Some(near)) = (self.space, &target.near) else {
-            return Ok(target.direct);
+            // All of an adjacent window's memory is one block of the first rank.
+            let owner = if self.family.is_adjacent { self.family.target(0)? } else { target };
+            return self.invalidate_holes(owner, owner.memory).map(|()| target.direct);
         };
-        let extent =
+        let pinned =
             Regions(near.control, &self.hub().pool).pin(key).filter(|_| self.only == Some(rank));
-        Ok(
-            match extent.map(|(extent, _)| target.reach(self.hub(), extent)).transpose()?.flatten()
-            {
-                Some(Reach::Mapped(memory)) => memory.0.part(0, named.len.min(memory.0.len())),
-                _ => none,
-            },
-        )
+        let Some((extent, _)) = pinned else { return Ok(none) };
+        self.invalidate_holes(target, extent)?;
+        Ok(match target.reach(self.hub(), extent)? {
+            Some(Reach::Mapped(memory)) => memory.0.part(0, named.len.min(memory.0.len())),
+            _ => none,
+        })
+    }
+
+    /// It precedes giving the program an address of `target`'s memory. The pool says why.
+    pub(super) fn invalidate_holes(&self, target: &Target, memory: Extent) -> Result<()> {
+        if target.near.is_some() { self.hub().pool.invalidate_holes(memory.place) } else { Ok(()) }
+    }
+
+    /// Where the [shared](Self::shared) bytes of `rank` start, or null if there are none. In an adjacent
+    /// window even a rank with no bytes has an address, from which programs find its neighbours' memory.
+    pub fn base(&self, rank: usize) -> Result<*mut u8> {
+        let bytes = self.shared(rank)?;
+        let has_address = !bytes.is_empty() || self.family.is_adjacent && self.only.is_none();
+        Ok(if has_address { bytes.start() } else { std::ptr::null_mut() })
     }
 
     /// Whether this process's CPU does the transfers to `rank`. Otherwise a thread of that rank may.
@@ -174,16 +197,24 @@ impl Window {
     }
 
     #[inline(always)]
+    pub(super) fn has_locked(&self, rank: usize) -> bool {
+        self.locks.get(rank).is_some_and(|lock| lock.load(Relaxed) != 0)
+            || self.lock_of_all.load(Relaxed) != 0
+    }
+
+    /// Whether an epoch that is known to be open covers `rank`.
+    #[inline(always)]
     pub(super) fn is_open_to(&self, rank: usize) -> bool {
-        let has_locked = |window: &Self| {
-            window.locks.get(rank).is_some_and(|lock| lock.load(Relaxed) != 0)
-                || window.lock_of_all.load(Relaxed) != 0
-        };
-        let family = &self.family;
-        has_locked(self)
-            || family.is_fenced.load(Relaxed)
-            || family.is_started.get(rank).is_some_and(|is| is.load(Relaxed))
-            || self.lineage().any(has_locked)
+        self.has_locked(rank)
+            || self.family.is_in(Epoch::FenceInUse)
+            || self.family.is_started.get(rank).is_some_and(|is| is.load(Relaxed))
+            || self.lineage().any(|window| window.has_locked(rank))
+    }
+
+    /// Counts a valid transfer to `rank` as part of an epoch, and returns whether there is one.
+    #[inline(always)]
+    fn join_epoch(&self, rank: usize) -> bool {
+        self.is_open_to(rank) || self.family.advance(Epoch::FenceCalled, Epoch::FenceInUse)
     }
 
     #[inline]
@@ -194,11 +225,13 @@ impl Window {
                 "this window is of a memory handle of rank {only}, not of rank {rank}"
             )));
         }
-        self.is_open_to(rank).then_some(()).ok_or_else(|| {
-            Fault::Epoch.of(format_args!(
+        (self.is_open_to(rank) || self.family.is_in(Epoch::FenceCalled)).then_some(()).ok_or_else(
+            || {
+                Fault::Epoch.of(format_args!(
                 "no epoch gives access to rank {rank}; lock it, or call a fence or a start first"
             ))
-        })
+            },
+        )
     }
 
     /// The target's bytes, if a put or a get of them is allowed and is no more than a copy.
@@ -211,17 +244,29 @@ impl Window {
     ) -> Option<Bytes<'static, Write>> {
         let target = self.family.targets.get(rank)?;
         let start = (displacement as usize).checked_mul(target.unit)?;
-        if !self.is_plain || !self.is_open_to(rank) || self.family.is_freed.load(Relaxed) {
+        if !self.is_plain || self.family.is_freed.load(Relaxed) {
             None
-        } else if start < target.direct.len() && len <= target.direct.len() - start {
+        } else if self.is_open_to(rank) && holds(target, start, len) {
             Some(target.direct.part(start, len))
         } else {
-            self.attached(target, start, len)
+            self.direct_slowly(rank, start, len)
         }
     }
 
-    /// The same in a region that the target has attached from the pool.
+    /// The same for the first transfer after a fence, and for a dynamic window.
     #[inline(never)]
+    fn direct_slowly(
+        &self,
+        rank: usize,
+        start: usize,
+        len: usize,
+    ) -> Option<Bytes<'static, Write>> {
+        let target = &self.family.targets[rank];
+        let fixed = holds(target, start, len).then(|| target.direct.part(start, len));
+        fixed.or_else(|| self.attached(target, start, len)).filter(|_| self.join_epoch(rank))
+    }
+
+    /// The bytes at `address`, if they are in a region that the target has attached from the pool.
     fn attached(
         &self,
         target: &Target,
@@ -273,6 +318,7 @@ impl Window {
         let counter = notify.map(|index| self.family.counter(transfer.rank, index)).transpose()?;
         // SAFETY: the caller's promise.
         unsafe { self.context.issue(&self.family, transfer, self.space, notify.is_some()) }?;
+        self.join_epoch(transfer.rank);
         let (origin, target) =
             (self.context.origin(&self.family), &self.family.targets[transfer.rank]);
         if counter.is_some() && target.near.is_none() && !matches!(self.space, Space::Fixed) {
