@@ -7,7 +7,7 @@ use std::process::Command;
 use xtask::command::cargo;
 
 fn build(file: &str) -> PathBuf {
-    xtask::run::build(&source(file)).unwrap()
+    xtask::run::build_rust(&source(file)).unwrap()
 }
 
 #[test]

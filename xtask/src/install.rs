@@ -9,9 +9,6 @@ use std::os::unix::fs::{PermissionsExt, symlink};
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-const SONAME: &str = "libshmem.so.1";
-const MPI_SONAME: &str = "libfarside_mpi.so.1";
-
 /// An up-to-date installation in the build directory.
 pub fn stage() -> Result<PathBuf> {
     let prefix = target().join("stage");
@@ -41,48 +38,99 @@ pub(crate) fn pack(parent: &Path, name: &str, file: &Path) -> Result<()> {
     )
 }
 
-/// Builds, and installs under `prefix`.
-pub fn install(prefix: &Path) -> Result<()> {
-    let built = target().join("dist");
-    fs::create_dir_all(&built)?;
-    let turn = File::create(built.join("install.lock"))?;
-    turn.lock()?;
-    let build = |words| {
+/// Just enough of an installation to compile and run a program, in the build directory. It is built in a fraction of
+/// the time, without optimisation. Programs in Rust need no `c_library`.
+pub fn quick_stage(c_library: bool) -> Result<PathBuf> {
+    let prefix = target().join("quick/stage");
+    let build = Build::start("quick", &prefix)?;
+    if c_library {
+        build.c_library("cdylib")?;
+    }
+    build.commands(&["oshrun", "oshcc", "oshcxx"]).map(|()| prefix.clone())
+}
+
+/// One build with a profile of cargo's, and the prefix that it is installed under.
+struct Build<'a> {
+    profile: &'a str,
+    /// Where cargo leaves what it has built.
+    built: PathBuf,
+    prefix: &'a Path,
+    /// Locked, so that tests which run at once take turns.
+    _turn: File,
+}
+
+impl<'a> Build<'a> {
+    fn start(profile: &'a str, prefix: &'a Path) -> Result<Self> {
+        let built = target().join(profile);
+        fs::create_dir_all(&built)?;
+        let turn = File::create(built.join("install.lock"))?;
+        turn.lock()?;
+        Ok(Self { profile, built, prefix, _turn: turn })
+    }
+
+    fn cargo(&self, words: &str) -> Command {
         let mut command = cargo(words);
-        command.args(["--locked", "--profile", "dist", "--target-dir"]).arg(target());
+        command.args(["--locked", "--profile", self.profile, "--target-dir"]).arg(target());
         command
-    };
-    for (words, soname) in [
-        ("rustc -p farside-shmem --crate-type cdylib,staticlib", SONAME),
-        ("rustc -p farside-mpi --crate-type cdylib", MPI_SONAME),
-    ] {
+    }
+
+    fn place(&self, path: &str, bytes: &[u8], mode: u32) -> Result<()> {
+        let path = self.prefix.join(path);
+        replace(&path, bytes, mode).with_context(|| format!("cannot write {}", path.display()))
+    }
+
+    fn link(&self, path: &str, to: &str) -> Result<()> {
+        let link = self.prefix.join(path);
+        if !link.read_link().is_ok_and(|old| old == Path::new(to)) {
+            let _ = fs::remove_file(&link);
+            symlink(to, &link).with_context(|| format!("cannot write {}", link.display()))?;
+        }
+        Ok(())
+    }
+
+    /// Builds a package as these `kinds` of library, and installs the shared one, which is `file`.
+    fn library(&self, package: &str, kinds: &str, file: &str) -> Result<()> {
+        let soname = format!("{file}.1");
         // The libraries have threads and exit handlers, so they must never be unloaded.
         let link = format!("link-arg=-Wl,-soname,{soname},-z,nodelete");
+        let mut command = self.cargo(&format!("rustc -p {package} --crate-type {kinds}"));
         // A routine's fast path then fits one cache line.
-        succeed(build(words).args(["--", "-C", &link, "-C", "llvm-args=-align-all-functions=6"]))?;
+        succeed(command.args(["--", "-C", &link, "-C", "llvm-args=-align-all-functions=6"]))?;
+        self.place(&format!("lib/{soname}"), &fs::read(self.built.join(file))?, 0o755)?;
+        self.link(&format!("lib/{file}"), &soname)
     }
-    succeed(&mut build("build -p farside-cli"))?;
 
-    let place = |path: &str, bytes: &[u8], mode| {
-        let path = prefix.join(path);
-        replace(&path, bytes, mode).with_context(|| format!("cannot write {}", path.display()))
-    };
-    for command in ["oshrun", "oshcc", "oshcxx", "farside"] {
-        place(&format!("bin/{command}"), &fs::read(built.join(command))?, 0o755)?;
+    fn c_library(&self, kinds: &str) -> Result<()> {
+        self.library("farside-shmem", kinds, "libshmem.so")?;
+        let mut headers = farside_shmem_table::headers().into_iter();
+        headers.try_for_each(|(name, text)| {
+            self.place(&format!("include/{name}"), text.as_bytes(), 0o644)
+        })
     }
-    place(&format!("lib/{SONAME}"), &fs::read(built.join("libshmem.so"))?, 0o755)?;
-    place("lib/libshmem.a", &with_weak_routines(&built)?, 0o644)?;
-    place(&format!("lib/{MPI_SONAME}"), &fs::read(built.join("libfarside_mpi.so"))?, 0o755)?;
+
+    fn commands(&self, names: &[&str]) -> Result<()> {
+        succeed(
+            self.cargo("build -p farside-cli").args(names.iter().flat_map(|name| ["--bin", name])),
+        )?;
+        for name in names {
+            self.place(&format!("bin/{name}"), &fs::read(self.built.join(name))?, 0o755)?;
+        }
+        ["bin/oshc++", "bin/oshCC"].into_iter().try_for_each(|link| self.link(link, "oshcxx"))
+    }
+}
+
+/// Builds, and installs under `prefix`.
+pub fn install(prefix: &Path) -> Result<()> {
+    let build = Build::start("dist", prefix)?;
+    build.c_library("cdylib,staticlib")?;
+    build.library("farside-mpi", "cdylib", "libfarside_mpi.so")?;
+    build.commands(&["oshrun", "oshcc", "oshcxx", "farside"])?;
+
+    let (built, place) = (&build.built, |path: &str, bytes: &[u8]| build.place(path, bytes, 0o644));
+    place("lib/libshmem.a", &with_weak_routines(built)?)?;
     for (package, header) in [("mpi", "include/farside_mpi.h"), ("cuda", "include/shmemx_cuda.cuh")]
     {
-        place(
-            header,
-            &fs::read(root().join(format!("crates/farside-{package}/{header}")))?,
-            0o644,
-        )?;
-    }
-    for (name, text) in farside_shmem_table::headers() {
-        place(&format!("include/{name}"), text.as_bytes(), 0o644)?;
+        place(header, &fs::read(root().join(format!("crates/farside-{package}/{header}")))?)?;
     }
     for (directory, name) in [
         ("pkgconfig", "farside.pc"),
@@ -92,22 +140,9 @@ pub fn install(prefix: &Path) -> Result<()> {
     ] {
         let text = fs::read_to_string(root().join("xtask/templates").join(name))?;
         let text = text.replace("@VERSION@", env!("CARGO_PKG_VERSION"));
-        place(&format!("lib/{directory}/{name}"), text.as_bytes(), 0o644)?;
+        place(&format!("lib/{directory}/{name}"), text.as_bytes())?;
     }
-    succeed(Command::new(built.join("farside")).arg("manual").arg(prefix.join("share")))?;
-    for (link, to) in [
-        ("bin/oshc++", "oshcxx"),
-        ("bin/oshCC", "oshcxx"),
-        ("lib/libshmem.so", SONAME),
-        ("lib/libfarside_mpi.so", MPI_SONAME),
-    ] {
-        let link = prefix.join(link);
-        if !link.read_link().is_ok_and(|old| old == Path::new(to)) {
-            let _ = fs::remove_file(&link);
-            symlink(to, &link).with_context(|| format!("cannot write {}", link.display()))?;
-        }
-    }
-    Ok(())
+    succeed(Command::new(built.join("farside")).arg("manual").arg(prefix.join("share")))
 }
 
 /// The static library, in which a profiling tool can replace any routine. Stable Rust cannot make a

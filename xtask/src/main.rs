@@ -14,6 +14,9 @@ enum Task {
         /// The number of PEs
         #[arg(short = 'n', value_name = "N", default_value = "4")]
         pes: String,
+        /// Use the C library as it is installed; it takes minutes to build, and is much faster
+        #[arg(long)]
+        release: bool,
         /// A C, C++ or Rust source file
         file: PathBuf,
         /// The program's arguments
@@ -54,7 +57,9 @@ enum Task {
 
 fn main() -> ExitCode {
     let outcome = match Task::parse() {
-        Task::Run { pes, file, arguments } => xtask::run::run(&pes, &file, &arguments),
+        Task::Run { pes, release, file, arguments } => {
+            xtask::run::run(&pes, release, &file, &arguments)
+        }
         Task::Bench(options) => xtask::bench::bench(&options),
         Task::Compare { directory, rounds } => xtask::bench::compare(&directory, rounds),
         Task::GpuBundle { file } => xtask::gpu::bundle(&file),

@@ -9,40 +9,49 @@ use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-/// Runs the program in `file` on `pes` PEs, in place of this process.
-pub fn run(pes: &str, file: &Path, arguments: &[OsString]) -> Result<()> {
-    let program = build(file)?;
-    let mut oshrun = Command::new(target().join("stage/bin/oshrun"));
+/// Runs the program in `file` on `pes` PEs, in place of this process. Unless the build is to be a `release`, Farside's
+/// C library is not optimised.
+pub fn run(pes: &str, release: bool, file: &Path, arguments: &[OsString]) -> Result<()> {
+    let compiler = compiler(file)?;
+    let prefix =
+        if release { install::stage()? } else { install::quick_stage(compiler.is_some())? };
+    let program = match compiler {
+        Some(compiler) => {
+            let (program, mut command) =
+                (program(file)?, Command::new(prefix.join("bin").join(compiler)));
+            succeed(command.args(["-O2", "-g"]).arg(file.canonicalize()?).arg("-o").arg(&program))?;
+            program
+        }
+        None => build_rust(file)?,
+    };
+    let mut oshrun = Command::new(prefix.join("bin/oshrun"));
     Err(oshrun.args(["-n", pes]).arg(program).args(arguments).exec().into())
 }
 
-/// Builds the product, and then the program in `file`, optimised.
-pub fn build(file: &Path) -> Result<PathBuf> {
+/// The command that compiles `file`, unless that is Rust.
+fn compiler(file: &Path) -> Result<Option<&'static str>> {
     ensure!(file.is_file(), "there is no file {}", file.display());
-    let compiler = match file.extension().and_then(|extension| extension.to_str()) {
+    Ok(match file.extension().and_then(|extension| extension.to_str()) {
         Some("c") => Some("oshcc"),
         Some("cc" | "cpp" | "cxx" | "C") => Some("oshc++"),
         Some("rs") => None,
         _ => bail!("{} does not end in .c, .cc, .cpp, .cxx or .rs", file.display()),
-    };
-    let (bin, directory) = (install::stage()?.join("bin"), target().join("run"));
-    fs::create_dir_all(&directory)?;
-    let (file, name) = (file.canonicalize()?, file.file_name().context("the file has no name")?);
-    let program = directory.join(name).with_added_extension("out");
-    match compiler {
-        Some(compiler) => {
-            let mut command = Command::new(bin.join(compiler));
-            succeed(command.args(["-O2", "-g"]).arg(file).arg("-o").arg(&program))?;
-        }
-        None => build_rust(&file, &directory.join("package"), &program)?,
-    }
-    Ok(program)
+    })
 }
 
-/// Builds `file` as the one program of a package that depends on `farside`.
-fn build_rust(file: &Path, package: &Path, program: &Path) -> Result<()> {
+/// Where the executable of `file` goes.
+fn program(file: &Path) -> Result<PathBuf> {
+    let (directory, name) =
+        (target().join("run"), file.file_name().context("the file has no name")?);
+    fs::create_dir_all(&directory)?;
+    Ok(directory.join(name).with_added_extension("out"))
+}
+
+/// Builds `file` as the one program of a package that depends on `farside`, optimised.
+pub fn build_rust(file: &Path) -> Result<PathBuf> {
+    let (package, program) = (&target().join("run/package"), program(file)?);
     let text = |path: &Path| path.to_str().map(String::from).context("cargo needs UTF-8 paths");
-    let (file, farside) = (text(file)?, text(&root().join("crates/farside"))?);
+    let (file, farside) = (text(&file.canonicalize()?)?, text(&root().join("crates/farside"))?);
     let manifest = toml::toml! {
         [package]
         name = "program"
@@ -61,5 +70,6 @@ fn build_rust(file: &Path, package: &Path, program: &Path) -> Result<()> {
     fs::write(package.join("Cargo.toml"), manifest.to_string())?;
     fs::copy(root().join("Cargo.lock"), package.join("Cargo.lock"))?;
     succeed(cargo("build --release --quiet --target-dir target").current_dir(package))?;
-    install::replace(program, &fs::read(package.join("target/release/program"))?, 0o755)
+    install::replace(&program, &fs::read(package.join("target/release/program"))?, 0o755)?;
+    Ok(program)
 }

@@ -13,23 +13,26 @@ pub fn exports() -> [(&'static str, String); 2] {
             if c.starts_with("shmem") { format!("{ty}({value})") } else { value.to_string() };
         constants += &format!("pub const {name}: {ty} = {value};\n");
     }
-    let twins = |routine: &Routine| export(routine, "") + &export(routine, "p");
-    [("constants.rs", constants), ("exports.rs", routines().iter().map(twins).collect())]
+    [("constants.rs", constants), ("exports.rs", routines().iter().map(export).collect())]
 }
 
-fn export(routine: &Routine, prefix: &str) -> String {
+/// The routine and its profiling twin each get a copy of one function, and share what that does out of line.
+fn export(routine: &Routine) -> String {
+    const PREFIXES: [&str; 2] = ["", "p"];
     let Routine { name, body, .. } = routine;
     if routine.is_written_in_c() {
-        return format!("export_from_c!({prefix}{name}, farside_{name});\n");
+        return PREFIXES
+            .map(|prefix| format!("export_from_c!({prefix}{name}, farside_{name});\n"))
+            .concat();
     }
     let rust = |c| rust_type(c, routine.element.map_or("", |element| element.rust));
     let list: Vec<_> =
         routine.parameters.iter().map(|p| format!("{}: {}", p.name, rust(&p.ty))).collect();
     let (list, returns) = (list.join(", "), rust(&routine.returns));
-    let arguments = routine.arguments();
-    let (context, arguments) = match arguments.strip_prefix("ctx") {
+    let all = routine.arguments();
+    let (context, arguments) = match all.strip_prefix("ctx") {
         Some(rest) if routine.takes_context => ("ctx", rest.trim_start_matches(", ")),
-        _ => ("CTX_DEFAULT", &*arguments),
+        _ => ("CTX_DEFAULT", &*all),
     };
     let mut work = format!("unsafe {{ {body}(call, {arguments}) }}");
     if let Some(signature) = signature(routine) {
@@ -38,10 +41,16 @@ fn export(routine: &Routine, prefix: &str) -> String {
     } else if body == "setup::global_exit" {
         work = format!("stack::with_room(move || {work})");
     }
-    format!(
-        "#[unsafe(no_mangle)] pub unsafe extern \"C\" fn {prefix}{name}({list}) -> {returns} \
-         {{ let call = Call::new(c\"{name}\", {context}); {work} }}\n"
-    )
+    let shared = format!(
+        "#[inline(always)] unsafe fn run_{name}({list}) -> {returns} {{ let call = Call::new(c\"{name}\", {context}); {work} }}\n"
+    );
+    let exported = |prefix| {
+        format!(
+            "#[unsafe(no_mangle)] pub unsafe extern \"C\" fn {prefix}{name}({list}) -> {returns} \
+             {{ unsafe {{ run_{name}({all}) }} }}\n"
+        )
+    };
+    shared + &PREFIXES.map(exported).concat()
 }
 
 /// Whether a routine's path within a node takes nanoseconds, and fits the smallest stack of a thread.

@@ -182,7 +182,7 @@ fn build(options: &Options, source: &Path, scratch: &Path) -> Result<Vec<Column>
 
     let mut columns = vec![column("C", &[oshcc.clone(), words("-O2")?].concat(), &oshrun)?];
     if options.suite == Suite::Yardstick {
-        let rust = Column::new("Rust", &oshrun, &run::build(&source.with_extension("rs"))?);
+        let rust = Column::new("Rust", &oshrun, &run::build_rust(&source.with_extension("rs"))?);
         columns.push(rust.lacking(&["p_static", "histogram_batch"]));
     }
     if options.suite == Suite::Yardstick && options.virtual_nodes.is_none() {
