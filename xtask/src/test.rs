@@ -7,10 +7,11 @@ use anyhow::{Context, Result};
 use std::process::Command;
 
 /// A command that succeeds if something that the tests need is there, and its Debian package.
-const NEEDS: [(&str, &str); 21] = [
+const NEEDS: [(&str, &str); 22] = [
     ("cc --version", "gcc"),
     ("c++ --version", "g++"),
     ("clang --version", "clang"),
+    ("echo 'int main;' | clang -fsanitize=thread -w -xc - -o /dev/null", "libclang-rt-dev"),
     ("gfortran --version", "gfortran"),
     ("objcopy --version", "binutils"),
     ("make --version", "make"),

@@ -5,11 +5,10 @@ use crate::prefix;
 use anyhow::{Result, ensure};
 use farside_core::config;
 use farside_core::sys::stdio::say;
+use object::{Object, ObjectSymbol};
 use std::ffi::OsString;
 use std::fs::File;
 use std::io::ErrorKind;
-use std::mem::offset_of;
-use std::os::unix::fs::FileExt;
 use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::Command;
@@ -34,45 +33,22 @@ fn appended(list: &str, entry: OsString) -> OsString {
     old.into_iter().chain([entry]).collect::<Vec<_>>().join(":".as_ref())
 }
 
-/// The names of the dynamic symbols of a 64-bit ELF file, each followed by a 0.
-fn dynamic_names(path: &Path) -> Option<Vec<u8>> {
-    use libc::{Elf64_Ehdr as Header, Elf64_Shdr as Section};
-    const SHT_DYNSYM: usize = 11;
-    let size = path.metadata().ok().filter(|metadata| metadata.is_file())?.len();
-    let file = File::open(path).ok()?;
-    let read = |offset: usize, len: usize| {
-        let mut bytes = vec![0; Some(len).filter(|&len| len as u64 <= size)?];
-        file.read_exact_at(&mut bytes, offset as u64).ok().map(|()| bytes)
-    };
-    let number = |bytes: &[u8], offset: usize, len: usize| {
-        bytes[offset..][..len].iter().rfold(0, |number, &byte| number << 8 | usize::from(byte))
-    };
-    let header =
-        read(0, size_of::<Header>()).filter(|bytes| bytes.starts_with(b"\x7fELF\x02\x01"))?;
-    let count = number(&header, offset_of!(Header, e_shnum), 2);
-    let table =
-        read(number(&header, offset_of!(Header, e_shoff), 8), count * size_of::<Section>())?;
-    let sections = || table.chunks(size_of::<Section>());
-    let symbols = sections()
-        .find(|section| number(section, offset_of!(Section, sh_type), 4) == SHT_DYNSYM)?;
-    let names = sections().nth(number(symbols, offset_of!(Section, sh_link), 4))?;
-    read(
-        number(names, offset_of!(Section, sh_offset), 8),
-        number(names, offset_of!(Section, sh_size), 8),
-    )
+/// Whether a file is an executable that has or needs a dynamic symbol.
+fn has_symbol(path: &Path, name: &str) -> bool {
+    // Opening an argument that names a pipe would wait for a writer.
+    let Some(file) = path.is_file().then(|| File::open(path).ok()).flatten() else { return false };
+    object::File::parse(&object::ReadCache::new(file))
+        .is_ok_and(|file| file.dynamic_symbols().any(|symbol| symbol.name() == Ok(name)))
 }
 
 /// Whether the command line names a program that is built with ThreadSanitizer. It may follow a
 /// wrapper such as `numactl`.
 fn has_thread_sanitizer(words: &[OsString]) -> bool {
-    const SYMBOL: &[u8] = b"__tsan_init";
     let search_path = std::env::var_os("PATH").unwrap_or_default();
     let on_path = std::env::split_paths(&search_path).map(|directory| directory.join(&words[0]));
-    let programs =
+    let mut programs =
         words.iter().map(PathBuf::from).chain(on_path.filter(|path| path.is_file()).take(1));
-    programs
-        .filter_map(|path| dynamic_names(&path))
-        .any(|names| names.split(|&byte| byte == 0).any(|name| name == SYMBOL))
+    programs.any(|path| has_symbol(&path, "__tsan_init"))
 }
 
 /// Sets what a sanitized program needs to run with the library. The user's own settings win.

@@ -91,7 +91,8 @@ impl Engine {
         if let Some(inspector) = inspector {
             begin_inspection(&inspector, &config, &world, &memory)?;
         }
-        let backing = Backing::new(memory.heap().clone(), network.is_some());
+        let backing =
+            Backing::new(memory.heap().clone(), node.huge_pages.clone(), network.is_some());
         let ledger = Ledger::new(layout, machine_pes, config.commits_heap, backing).into();
         let (agent, released) = (node.agent.clone(), Released::default());
         Ok(Self {

@@ -8,12 +8,12 @@ use crate::failure::{Blamed, Result, call, failure, give, present};
 use crate::handshake;
 use crate::hints::Hints;
 use crate::host::host;
-use crate::stack::with_room;
 use crate::stand_in::StandIn;
 use crate::win::{Attributes, WINDOWS, Win};
 use farside_core::error::Fault;
 use farside_core::sys::bytes::{Bytes, Write};
 use farside_core::sys::foreign::is_readable;
+use farside_core::sys::stack::with_room;
 use farside_core::window::{Backing, Window, Words};
 use std::ffi::c_int;
 

@@ -9,14 +9,13 @@ use crate::comm::Comm;
 use crate::element::kernel;
 use crate::failure::{Result, call, report};
 use crate::host::{host, stop};
-use crate::stack::with_room;
 use farside_core::boot::Launcher;
 use farside_core::config::Config;
 use farside_core::engine::{DELIVERY, Engine};
 use farside_core::error::Error;
+use farside_core::sys::stack::with_room;
 use farside_core::sys::stdio::flush_and_exit;
-use farside_core::sys::{digest, lock};
-use farside_core::team::tag::Kind;
+use farside_core::sys::{descriptor, digest, lock};
 use farside_core::transport::net::Stage;
 use farside_core::window::Hub;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
@@ -60,6 +59,7 @@ extern "C" fn in_child() {
         && let Ok(fabrics) = FABRICS.try_lock()
     {
         fabrics.iter().for_each(|fabric| fabric.hub.pool.unshare());
+        descriptor::close_in_child();
     }
 }
 
@@ -98,6 +98,7 @@ impl Fabric {
             }
         };
         let start = || {
+            let _fillers = descriptor::fill_standard_streams();
             let mut config = Config { heap_size: Some(0), ..Config::from_env()? };
             if !is_world {
                 (config.check, config.reorder, config.trace) = (false, None, None);
@@ -134,9 +135,8 @@ impl Fabric {
         }
         // MPICH 4.0 over TCP may hang as it ends, if one rank begins that while another is still in its barrier.
         // Open MPI may not have sent its last message yet, so it must not be kept waiting.
-        if let Some(network) = network.as_ref().filter(|_| host().abi != Abi::OpenMpi) {
-            self.hub.engine.world.sync(Kind::Finalize)?;
-            network.deliver(DELIVERY);
+        if host().abi != Abi::OpenMpi {
+            self.hub.engine.leave_network()?;
         }
         Ok(())
     }

@@ -2,9 +2,9 @@
 
 use crate::abi::Handle;
 use crate::host::host;
-use crate::stack::with_room;
 use farside_core::error::{Error, Fault};
 use farside_core::site::Site;
+use farside_core::sys::stack::with_room;
 use farside_core::sys::stdio::{await_reader, say};
 use std::ffi::c_int;
 use std::fmt::Display;

@@ -8,8 +8,6 @@
 
 mod abi;
 
-mod stack;
-
 mod loader;
 
 mod host;

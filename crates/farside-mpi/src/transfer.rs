@@ -8,9 +8,9 @@ use crate::element::{function_of, updating_function_of};
 use crate::export::window_routines;
 use crate::failure::{Failure, Result, call, failure, present};
 use crate::host::host;
-use crate::stack::with_room;
 use crate::win::Win;
 use farside_core::sys::bytes::{Access, Bytes, Read, Write};
+use farside_core::sys::stack::with_room;
 use farside_core::window::{Buffer, Class, Function, Layout, Operator, Transfer, Verb};
 use std::ffi::{c_int, c_void};
 

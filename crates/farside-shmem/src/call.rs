@@ -3,12 +3,12 @@
 use crate::constants::*;
 use crate::handle::{ContextHandle, TeamHandle};
 use crate::inspect::{self, Guard};
-use crate::stack;
 use crate::state::{self, CONTEXTS, MAP, NEEDS_STACK, TEAMS};
 use farside_core::context::Context;
 use farside_core::engine::Engine;
 use farside_core::error::{Error, Result};
 use farside_core::memory::map::Column;
+use farside_core::sys::stack;
 
 use farside_core::process;
 use farside_core::sys::bytes::{Access, Bytes};

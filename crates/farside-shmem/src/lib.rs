@@ -32,7 +32,6 @@ mod rma;
 mod session;
 mod setup;
 mod signal;
-mod stack;
 mod state;
 mod team;
 mod watch;
@@ -52,6 +51,7 @@ mod exports {
     use crate::long_double::{LongDouble, export_from_c, jump};
     use crate::operator::Complex;
     use crate::*;
+    use farside_core::sys::stack;
     use farside_cuda::{DeviceHandle, RawStream, Trigger};
     use std::ffi::c_char;
     include!(concat!(env!("OUT_DIR"), "/exports.rs"));

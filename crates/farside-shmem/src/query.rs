@@ -3,10 +3,10 @@
 use crate::call::Call;
 use crate::constants::*;
 use crate::handle::TeamHandle;
-use crate::stack;
 use crate::state::{self, THREAD_LEVEL};
 use farside_core::pe::Shape;
 use farside_core::process;
+use farside_core::sys::stack;
 
 use farside_core::team::Team;
 use farside_core::team::rounds::Member;

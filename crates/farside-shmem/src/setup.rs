@@ -7,6 +7,7 @@ use crate::state::{self, CONTEXTS, IS_CONCURRENT, PLANS, REQUESTS, TEAMS, THREAD
 use farside_core::engine::Engine;
 use farside_core::error::{Error, Result};
 use farside_core::process;
+use farside_core::sys::stack::with_room;
 use farside_core::sys::unwind::has_interrupted_library;
 use farside_core::team::tag::Kind;
 
@@ -88,7 +89,7 @@ pub fn start_pes(call: Call, _npes: i32) {
         if status == 0 {
             DEPTH.fetch_min(1, Relaxed);
             // SAFETY: the program is over.
-            unsafe { finalize(Call::new(c"exit", CTX_DEFAULT)) };
+            with_room(|| unsafe { finalize(Call::new(c"exit", CTX_DEFAULT)) });
         }
     }
     static ONCE: Once = Once::new();

@@ -9,7 +9,7 @@ use nix::sys::socket::{
 };
 use std::hash::BuildHasher;
 use std::io::{self, IoSlice, IoSliceMut};
-use std::os::fd::{AsFd, AsRawFd, FromRawFd, OwnedFd, RawFd};
+use std::os::fd::{AsRawFd, FromRawFd, OwnedFd, RawFd};
 use std::os::linux::net::SocketAddrExt;
 use std::os::unix::net::{SocketAddr, UnixListener, UnixStream};
 
@@ -31,7 +31,7 @@ impl Offer {
 
     /// Gives the file to `peers` processes of this user, and closes the socket.
     pub fn serve(self, file: &SharedFile, mut peers: usize) -> io::Result<()> {
-        let fds = [file.as_fd().as_raw_fd()];
+        let fds = [file.fd()?.as_raw_fd()];
         while peers > 0 {
             let (peer, _) = self.listener.accept()?;
             if is_same_user(&peer)? {

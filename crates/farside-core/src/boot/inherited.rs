@@ -8,7 +8,7 @@ use crate::sys::lock;
 use nix::fcntl::{FcntlArg, FdFlag, fcntl};
 use nix::sys::signal::Signal;
 use std::fs::File;
-use std::os::fd::{AsFd, AsRawFd, FromRawFd};
+use std::os::fd::{AsRawFd, FromRawFd};
 use std::os::unix::fs::FileExt;
 use std::os::unix::process::CommandExt;
 use std::process::Command;
@@ -26,7 +26,7 @@ pub fn bequeath(
     pe: Pe,
     size: usize,
 ) -> std::io::Result<()> {
-    let fd = file.as_fd().try_clone_to_owned()?;
+    let fd = file.fd()?.try_clone_to_owned()?;
     command.env(VARIABLE, format!("{} {} {size}", fd.as_raw_fd(), pe.0));
     // A launcher of the parent is not the PE's.
     command.env_remove("PMI_FD").env("PMI_RANK", pe.0.to_string());

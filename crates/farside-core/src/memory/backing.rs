@@ -25,13 +25,13 @@ pub struct Backing {
     /// Whether pages are kept for good. A network card or a GPU may have pinned them, and would go on using a
     /// page that had been given back.
     keeps_pages: bool,
-    huge_pages: HugePages,
+    huge_pages: Arc<HugePages>,
 }
 
 impl Backing {
     /// No chunk is in use.
-    pub fn new(heap: Arc<Region>, keeps_pages: bool) -> Self {
-        Self { heap, is_used: Vec::new(), keeps_pages, huge_pages: HugePages::default() }
+    pub fn new(heap: Arc<Region>, huge_pages: Arc<HugePages>, keeps_pages: bool) -> Self {
+        Self { heap, is_used: Vec::new(), keeps_pages, huge_pages }
     }
 
     /// Gives no page back any more.

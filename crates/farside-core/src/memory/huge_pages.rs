@@ -3,14 +3,19 @@
 //! Huge pages spare scattered accesses their page walks. Most systems give shared memory only small pages when it
 //! is touched, and make a huge one only on request. So a thread looks now and then at the blocks that still have
 //! small pages, and asks for a huge page wherever half of one has been touched. It ends when no such block is left.
+//!
+//! That work takes the program's CPU. Programs tend to fill their arrays, meet in a barrier, and then do what must be
+//! fast. So a barrier finishes what is due, and the thread does not disturb the phase that follows.
 
 use super::region::Region;
+use crate::sys::cancellation::Uncancellable;
 use crate::sys::executable::is_static;
 use crate::sys::lock;
 use crate::sys::mapping::{HUGE_PAGE, page_size};
 use crate::sys::threads::Own;
 use std::collections::BTreeSet;
 use std::ops::Range;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
@@ -24,66 +29,105 @@ const REFUSALS: u32 = 16;
 
 #[derive(Default)]
 struct Pending {
+    heap: Option<Arc<Region>>,
     /// The offsets in the heap of the huge pages that have not been made.
     offsets: BTreeSet<usize>,
+    refusals: u32,
     has_thread: bool,
 }
 
 /// The huge pages that this PE's heap should get once they are in use.
 #[derive(Default)]
-pub struct HugePages(Arc<Mutex<Pending>>);
+pub struct HugePages {
+    /// Whether a block is new, or is being filled. It is only a hint.
+    may_be_due: AtomicBool,
+    pending: Mutex<Pending>,
+}
 
 impl HugePages {
     /// Adds those that lie wholly within these offsets.
-    pub fn add(&self, heap: &Arc<Region>, offsets: Range<usize>) {
+    pub(super) fn add(self: &Arc<Self>, heap: &Arc<Region>, offsets: Range<usize>) {
         let pages = offsets.start.div_ceil(HUGE_PAGE)..offsets.end / HUGE_PAGE;
-        // A statically linked program could not fork any more once it had a second thread.
-        if pages.is_empty() || is_static() {
+        if pages.is_empty() {
             return;
         }
-        let mut pending = lock(&self.0);
+        let mut pending = lock(&self.pending);
+        pending.heap = Some(heap.clone());
         pending.offsets.extend(pages.map(|page| page * HUGE_PAGE));
-        if !pending.has_thread {
-            let (shared, heap) = (self.0.clone(), heap.clone());
-            pending.has_thread = Own::Pages.start(move || promote(&shared, &heap)).is_ok();
+        self.may_be_due.store(true, Relaxed);
+        // A statically linked program could not fork any more once it had a second thread.
+        if !pending.has_thread && !is_static() {
+            let this = self.clone();
+            pending.has_thread = Own::Pages.start(move || this.watch()).is_ok();
         }
     }
 
     /// Forgets those that overlap these offsets, whose memory is about to be given back.
-    pub fn remove(&self, offsets: Range<usize>) {
+    pub(super) fn remove(&self, offsets: Range<usize>) {
         let overlapping = offsets.start / HUGE_PAGE * HUGE_PAGE..offsets.end;
-        lock(&self.0).offsets.extract_if(overlapping, |_| true).for_each(drop);
+        lock(&self.pending).offsets.extract_if(overlapping, |_| true).for_each(drop);
     }
-}
 
-fn promote(pending: &Mutex<Pending>, heap: &Region) {
-    let (mut pause, mut refusals) = (SHORTEST_PAUSE, 0);
-    loop {
-        std::thread::sleep(pause);
-        let (start, mut has_made_one, mut from) = (Instant::now(), false, 0);
+    /// Makes those that are due, if any may be. Barriers call it.
+    #[inline(always)]
+    pub fn catch_up(&self) {
+        if self.may_be_due.load(Relaxed) {
+            self.make_now();
+        }
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn make_now(&self) {
+        let _uncancellable = Uncancellable::begin();
+        self.may_be_due.store(false, Relaxed);
+        self.make_due();
+    }
+
+    /// Returns whether it made any.
+    fn make_due(&self) -> bool {
+        let (mut has_made_one, mut from) = (false, 0);
         loop {
             // The lock is held for one page at a time, so that an allocation never waits for long.
-            let mut pending = lock(pending);
-            if pending.offsets.is_empty() || refusals == REFUSALS {
-                *pending = Pending::default();
-                return;
-            }
-            let Some(&next) = pending.offsets.range(from..).next() else { break };
+            let Pending { heap, offsets, refusals, .. } = &mut *lock(&self.pending);
+            let Some((heap, &next)) = heap.as_ref().zip(offsets.range(from..).next()) else {
+                break;
+            };
             let Some(touched) = heap.touched(next..heap.own().len(), 1).next() else { break };
             let offset = touched.start / HUGE_PAGE * HUGE_PAGE;
             from = offset + HUGE_PAGE;
-            if pending.offsets.contains(&offset)
-                && heap.resident(offset) * page_size() >= HUGE_PAGE / 2
-            {
-                // A page that is being faulted in at this moment makes the request fail, so it is tried again.
-                let is_made = heap.make_huge(offset);
-                refusals = if is_made { 0 } else { refusals + 1 };
-                has_made_one |= is_made && pending.offsets.remove(&offset);
+            if !offsets.contains(&offset) || heap.resident(offset) * page_size() < HUGE_PAGE / 2 {
+                continue;
+            }
+            // A page that is being faulted in at this moment makes the request fail, so it is tried again later.
+            if heap.make_huge(offset) {
+                (*refusals, has_made_one) = (0, true);
+                self.may_be_due.store(true, Relaxed);
+                offsets.remove(&offset);
+            } else if *refusals < REFUSALS {
+                *refusals += 1;
+            } else {
+                offsets.clear();
             }
         }
-        pause = match has_made_one {
-            true => SHORTEST_PAUSE,
-            false => (2 * pause).min(LONGEST_PAUSE).max(start.elapsed() * IDLE_SHARE),
-        };
+        has_made_one
+    }
+
+    fn watch(&self) {
+        let mut pause = SHORTEST_PAUSE;
+        loop {
+            std::thread::sleep(pause);
+            let start = Instant::now();
+            if self.make_due() {
+                pause = SHORTEST_PAUSE;
+            } else {
+                pause = (2 * pause).min(LONGEST_PAUSE).max(start.elapsed() * IDLE_SHARE);
+            }
+            let mut pending = lock(&self.pending);
+            if pending.offsets.is_empty() {
+                pending.has_thread = false;
+                return;
+            }
+        }
     }
 }

@@ -2,7 +2,7 @@
 
 pub mod allocator;
 pub mod backing;
-mod huge_pages;
+pub mod huge_pages;
 pub mod map;
 pub mod objects;
 pub mod pool;
@@ -14,7 +14,7 @@ pub use region::Offset;
 use crate::error::{Error, Result, cannot};
 use crate::pe::{Home, Pe};
 use crate::sys::bytes::{Access, Bytes, Read, Write};
-use crate::sys::executable::is_on_stack;
+use crate::sys::stack;
 use map::{AddressMap, Column};
 use objects::Objects;
 use region::{Region, Span};
@@ -221,7 +221,7 @@ impl Memory {
             place = "is past the allocated part of the symmetric heap";
         } else if self.through_pointer(address, 0).is_some() {
             place = "is a peer's address, as from shmem_ptr";
-        } else if is_on_stack(address) {
+        } else if stack::bounds().is_some_and(|stack| stack.contains(&address)) {
             place = "is on the stack";
         } else if self.statics.is_none() && statics::is_in_executable(address) {
             return Err(Error::DifferentPrograms { argument, address });

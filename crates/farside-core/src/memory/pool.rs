@@ -18,7 +18,6 @@ use crate::sys::lock;
 use crate::sys::mapping::{Alignment, HUGE_PAGE, Mapping, Sharing, map_over, page_size};
 use std::collections::BTreeMap;
 use std::ops::Range;
-use std::os::fd::AsFd;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::*};
 use std::sync::{Arc, Mutex, OnceLock};
 
@@ -210,7 +209,10 @@ impl Pool {
         len: usize,
     ) -> Result<&'static Mapping> {
         let at = Alignment { offset: 0, align: HUGE_PAGE };
-        let mapping = Mapping::shared(self.file.as_fd(), self.start + place.0, len, at)
+        let mapping = self
+            .file
+            .fd()
+            .and_then(|fd| Mapping::shared(fd, self.start + place.0, len, at))
             .map_err(cannot("map a window's memory"))?;
         Ok(piece.get_or_init(|| {
             lock(&self.mapped).insert(mapping.start(), (len, place));
@@ -221,17 +223,13 @@ impl Pool {
     /// Makes this process's later stores its own. A forked child calls it, so it takes no lock.
     pub fn unshare(&self) {
         self.is_unshared.store(true, Relaxed);
+        let Ok(fd) = self.file.fd() else { return };
         for (index, part) in self.parts.iter().enumerate() {
             for piece in part.get().into_iter().flat_map(|part| part.mapped_pieces()) {
                 let addresses = piece.start()..piece.start() + piece.bytes().len();
                 // SAFETY: the private mapping shows what the shared one did.
                 let _ = unsafe {
-                    map_over(
-                        addresses,
-                        self.file.as_fd(),
-                        self.start + (index << self.bits),
-                        Sharing::Private,
-                    )
+                    map_over(addresses, fd, self.start + (index << self.bits), Sharing::Private)
                 };
             }
         }
@@ -258,7 +256,8 @@ mod tests {
     #[test]
     fn a_large_block_takes_memory_only_where_it_is_touched() {
         let pool = Pool::new(SharedFile::create().unwrap().into(), Home::alone()).unwrap();
-        let taken = || nix::sys::stat::fstat(pool.file.as_fd()).unwrap().st_blocks as usize * 512;
+        let taken =
+            || nix::sys::stat::fstat(pool.file.fd().unwrap()).unwrap().st_blocks as usize * 512;
         let (place, block) = pool.allocate(8 * LARGE, 64).unwrap();
         block.part(0, LARGE).zero();
         assert!((LARGE..2 * LARGE).contains(&taken()));

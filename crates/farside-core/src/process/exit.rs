@@ -6,6 +6,7 @@
 
 use super::state::{EXIT_STATUS, LAUNCHER, USERS, engine, inspector, is_ending_job, is_forked};
 use crate::sys::cancellation::Uncancellable;
+use crate::sys::stack::with_room;
 use crate::sys::stdio::{self, Timer};
 use crate::sys::threads::{self, Own};
 use crate::sys::unwind::has_interrupted_library;
@@ -42,7 +43,7 @@ pub(super) fn watch() {
 /// Has [`begin_exit`] run before the exit handlers that have been registered so far.
 pub(super) fn watch_status() {
     extern "C" fn first(status: c_int, _: *mut c_void) {
-        begin_exit(status & 0xff);
+        with_room(|| begin_exit(status & 0xff));
     }
     on_exit(first);
 }
@@ -111,6 +112,12 @@ pub fn is_exit_interrupting() -> bool {
 
 /// Leaves the job. It runs once, as late in `exit` as UCX and the launcher's library are still there.
 pub extern "C" fn after_handlers() {
+    if engine().is_some() {
+        with_room(leave_job);
+    }
+}
+
+fn leave_job() {
     /// How long a PE that has failed tries to deliver its last messages.
     const LAST_MESSAGES: Duration = Duration::from_millis(500);
     static HAS_RUN: AtomicBool = AtomicBool::new(false);

@@ -85,20 +85,6 @@ fn classify(base: usize, headers: &[libc::Elf64_Phdr]) -> Segments {
     segments
 }
 
-/// Whether `address` is on the calling thread's stack.
-pub fn is_on_stack(address: usize) -> bool {
-    let (mut start, mut len) = (std::ptr::null_mut(), 0);
-    let mut attributes = std::mem::MaybeUninit::uninit();
-    // SAFETY: the attributes are read and destroyed only once the first call has filled them in.
-    unsafe {
-        if libc::pthread_getattr_np(libc::pthread_self(), attributes.as_mut_ptr()) == 0 {
-            libc::pthread_attr_getstack(attributes.as_ptr(), &mut start, &mut len);
-            libc::pthread_attr_destroy(attributes.as_mut_ptr());
-        }
-    }
-    address.wrapping_sub(start.addr()) < len
-}
-
 /// Whether the program is linked statically, so that the C library's state is among its variables.
 pub fn is_static() -> bool {
     // SAFETY: the call has no preconditions. This entry is the address of the loader.

@@ -9,7 +9,7 @@ use nix::sys::stat::{Mode, fchmod};
 use nix::unistd::{Pid, Whence, lseek};
 use std::io;
 use std::ops::Range;
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::fd::{BorrowedFd, OwnedFd};
 use std::sync::atomic::{AtomicUsize, Ordering};
 
 /// A sparse file with no name, which vanishes with the last process that holds it.
@@ -132,11 +132,5 @@ fn byte_lock(index: usize) -> libc::flock {
 impl From<OwnedFd> for SharedFile {
     fn from(fd: OwnedFd) -> Self {
         Self { fd: fd.into(), end: AtomicUsize::new(0) }
-    }
-}
-
-impl AsFd for SharedFile {
-    fn as_fd(&self) -> BorrowedFd<'_> {
-        self.fd().expect("temporary")
     }
 }

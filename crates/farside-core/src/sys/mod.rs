@@ -25,6 +25,7 @@ pub mod procfs;
 pub mod reduce;
 pub mod roster;
 pub mod sanitizer;
+pub mod stack;
 pub mod stdio;
 pub mod strided;
 pub mod symbols;

@@ -130,7 +130,7 @@ fn finish_sleeping(context: &mut libc::ucontext_t) {
     let result = &mut context.uc_mcontext.regs[0];
     #[cfg(not(any(target_arch = "x86_64", target_arch = "aarch64")))]
     let (result, _) = (&mut 0i64, context);
-    if *result as i64 == -i64::from(libc::EINTR) {
+    if *result == -i64::from(libc::EINTR) as _ {
         // SAFETY: it goes on with the thread's own call. With none to resume, it fails with `EINTR` too.
         let resumed = unsafe { libc::syscall(libc::SYS_restart_syscall) };
         *result =

@@ -222,6 +222,7 @@ impl Team {
     #[inline]
     pub fn barrier(&self) -> Result<()> {
         self.complete_for_barrier();
+        self.boards.node().huge_pages.catch_up();
         self.sync(Kind::Barrier)
     }
 

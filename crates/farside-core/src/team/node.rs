@@ -6,6 +6,7 @@ use crate::context::shared::SharedContexts;
 use crate::error::{Error, Result};
 use crate::inspect::Inspector;
 use crate::limits::MAX_TEAMS;
+use crate::memory::huge_pages::HugePages;
 use crate::pe::{Home, Pe};
 use crate::sys::file::SharedFile;
 use crate::sys::lock;
@@ -77,6 +78,8 @@ pub struct Node {
     pub default: Option<Stream>,
     /// The other contexts that a barrier completes.
     pub shared: Arc<SharedContexts>,
+    /// The huge pages that barriers make.
+    pub huge_pages: Arc<HugePages>,
     /// The stream to this PE's own memory, if the job is inspected.
     pub own: Option<Stream>,
     /// Slot by slot, so that the boards of one team tend to share page tables.
@@ -103,6 +106,7 @@ impl Node {
             inspector,
             default: None,
             shared: Arc::default(),
+            huge_pages: Arc::default(),
             own,
             boards,
             free,

@@ -8,6 +8,7 @@ use crate::agent::Duty;
 use crate::engine::Engine;
 use crate::error::Result;
 use crate::memory::pool::{Place, Pool};
+use crate::sys::foreign;
 use crate::sys::waiter::{Awaited, Wait};
 use crate::transport::net::{Line, Service, Topic};
 use std::collections::BTreeMap;
@@ -60,6 +61,7 @@ impl Hub {
             has_private_memory: false.into(),
             exposures,
         }));
+        foreign::admit(engine.waiter().roster().other_processes().map(|id| id.as_raw() as u32));
         engine.network.iter().for_each(|network| network.offer_service(Topic::Windows, hub));
         Ok(hub)
     }

@@ -71,12 +71,11 @@ fn not_open() -> c_int {
 }
 
 unsafe extern "C" fn write(fd: c_int, data: *const c_void, len: usize) -> isize {
-    // SAFETY: the caller keeps the contract of the C library's function.
     if descriptor::is_lost(fd) {
-        not_open() as isize
-    } else {
-        unsafe { libc::write(fd, data, len) }
+        return not_open() as isize;
     }
+    // SAFETY: the caller keeps the contract of the C library's function.
+    unsafe { libc::write(fd, data, len) }
 }
 
 unsafe extern "C" fn close(fd: c_int) -> c_int {

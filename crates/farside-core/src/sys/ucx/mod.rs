@@ -14,6 +14,7 @@ use crate::limits::MAX_STREAMS;
 use crate::sys::bytes::{Bytes, Read, Write};
 use crate::sys::cancellation::Uncancellable;
 use crate::sys::descriptor::{self, Descriptor};
+use crate::sys::stack::with_room;
 use crate::sys::stdio;
 use crate::sys::threads::starting_library;
 use api::*;
@@ -70,6 +71,13 @@ static CANARY: OnceLock<Option<Descriptor>> = OnceLock::new();
 fn check_canary() -> Result<()> {
     let canary = CANARY.get().and_then(Option::as_ref);
     canary.map_or(Ok(()), |canary| canary.get().map(drop).map_err(cannot("go on")))
+}
+
+/// Makes a call of UCX. Those need a large stack, and make system calls in which a thread must not be cancelled.
+#[inline(always)]
+fn enter<T>(call: impl FnOnce() -> T) -> T {
+    let _uncancellable = Uncancellable::begin();
+    with_room(call)
 }
 
 const PLAIN: RequestParam = RequestParam { op_attr_mask: 0, flags: 0, rest: [0; _] };
@@ -129,7 +137,7 @@ impl Worker {
         // Over TCP each stream may need two sockets for each peer. UCX takes no descriptor from a million up.
         let needed = descriptor::limits().0 + (2 * (MAX_STREAMS + 1) * pes) as u64;
         descriptor::allow(needed.min(1_000_000));
-        starting_library(|| Self::start(is_loopback))
+        starting_library(|| enter(|| Self::start(is_loopback)))
     }
 
     fn start(is_loopback: bool) -> Result<Self> {
@@ -237,13 +245,12 @@ impl Worker {
             err_handler: ErrHandler { cb: on_failure, arg: self.events.cast() },
             rest: [0; _],
         };
-        let _uncancellable = Uncancellable::begin();
         self.check_descriptors()?;
         let mut endpoint = null_mut();
         // SAFETY: the caller's promise.
-        self.check("connect", unsafe {
-            (self.api.ucp_ep_create)(self.handle, &params, &mut endpoint)
-        })?;
+        let status =
+            enter(|| unsafe { (self.api.ucp_ep_create)(self.handle, &params, &mut endpoint) });
+        self.check("connect", status)?;
         Ok(Endpoint(endpoint))
     }
 
@@ -257,11 +264,10 @@ impl Worker {
             flags: UCP_AM_SEND_FLAG_EAGER,
             ..PLAIN
         };
-        let _uncancellable = Uncancellable::begin();
         // SAFETY: the caller's promise.
-        Operation(unsafe {
+        Operation(enter(|| unsafe {
             (self.api.ucp_am_send_nbx)(to.0, 0, null(), 0, message.as_ptr(), message.len(), &EAGER)
-        })
+        }))
     }
 
     /// Starts a put.
@@ -275,11 +281,10 @@ impl Worker {
         key: Key,
         source: Bytes<Read>,
     ) -> Operation {
-        let _uncancellable = Uncancellable::begin();
         // SAFETY: the caller's promise.
-        Operation(unsafe {
+        Operation(enter(|| unsafe {
             (self.api.ucp_put_nbx)(to.0, source.start(), source.len(), address, key.0, &PLAIN)
-        })
+        }))
     }
 
     /// Starts a get.
@@ -293,18 +298,16 @@ impl Worker {
         key: Key,
         dest: Bytes<Write>,
     ) -> Operation {
-        let _uncancellable = Uncancellable::begin();
         // SAFETY: the caller's promise.
-        Operation(unsafe {
+        Operation(enter(|| unsafe {
             (self.api.ucp_get_nbx)(from.0, dest.start(), dest.len(), address, key.0, &PLAIN)
-        })
+        }))
     }
 
     /// Starts an operation that ends when the endpoint's earlier puts have arrived.
     pub fn flush(&mut self, endpoint: Endpoint) -> Operation {
-        let _uncancellable = Uncancellable::begin();
         // SAFETY: endpoints are never closed.
-        Operation(unsafe { (self.api.ucp_ep_flush_nbx)(endpoint.0, &PLAIN) })
+        Operation(enter(|| unsafe { (self.api.ucp_ep_flush_nbx)(endpoint.0, &PLAIN) }))
     }
 
     /// How an operation has ended, if it has.
@@ -333,11 +336,13 @@ impl Worker {
         let field_mask = UCP_MEM_MAP_PARAM_FIELD_ADDRESS | UCP_MEM_MAP_PARAM_FIELD_LENGTH;
         let params =
             MemMapParams { field_mask, address: bytes.start(), length: bytes.len(), rest: [0; _] };
-        let _uncancellable = Uncancellable::begin();
         let (mut memory, mut start, mut len) = (null_mut(), null_mut(), 0);
         // SAFETY: the caller's promise; on success UCX lends the key's bytes until they are released.
         unsafe {
-            self.check(ACTION, (self.api.ucp_mem_map)(self.context, &params, &mut memory))?;
+            self.check(
+                ACTION,
+                enter(|| (self.api.ucp_mem_map)(self.context, &params, &mut memory)),
+            )?;
             self.check(
                 ACTION,
                 (self.api.ucp_rkey_pack)(self.context, memory, &mut start, &mut len),
@@ -353,21 +358,20 @@ impl Worker {
     /// # Safety
     /// `packed` came from [`Self::expose`] on the worker at its other end.
     pub unsafe fn unpack(&mut self, endpoint: Endpoint, packed: &[u8]) -> Result<Key> {
-        let _uncancellable = Uncancellable::begin();
         let mut key = null_mut();
         // SAFETY: the caller's promise.
-        self.check("use a key", unsafe {
+        let status = enter(|| unsafe {
             (self.api.ucp_ep_rkey_unpack)(endpoint.0, packed.as_ptr(), &mut key)
-        })?;
+        });
+        self.check("use a key", status)?;
         Ok(Key(key))
     }
 
     /// Moves everything on, adds what has happened to `events`, and returns whether anything did move.
     pub fn progress(&mut self, events: &mut Vec<Event>) -> Result<bool> {
-        let _uncancellable = Uncancellable::begin();
         // SAFETY: the worker is ours, and no callback runs outside a call on it.
         let has_moved = unsafe {
-            let has_moved = (self.api.ucp_worker_progress)(self.handle) != 0;
+            let has_moved = enter(|| (self.api.ucp_worker_progress)(self.handle)) != 0;
             events.append(&mut *self.events);
             has_moved
         };
@@ -389,8 +393,7 @@ impl Worker {
 
     /// Asks to be woken, unless there is work already. Returns whether it did.
     pub fn arm(&mut self) -> bool {
-        let _uncancellable = Uncancellable::begin();
         // SAFETY: the worker is ours.
-        unsafe { (self.api.ucp_worker_arm)(self.handle) == UCS_OK }
+        enter(|| unsafe { (self.api.ucp_worker_arm)(self.handle) }) == UCS_OK
     }
 }

@@ -1,12 +1,15 @@
 //! Running a call on a spare stack, if the calling thread's own is too small.
 //!
 //! A thread may have as little as 16 KiB, of which the C library takes about half. The paths within a node
-//! fit that. UCX, PMIx, the CUDA driver and the reader of debug information do not, so whatever may reach
+//! fit that. UCX, PMIx, MPI libraries, the CUDA driver and the reader of debug information do not, so whatever may reach
 //! them goes through [`with_room`]. A thread with an ordinary stack never switches.
 
+use super::cancellation::Uncancellable;
+use super::mapping::Mapping;
 use std::cell::Cell;
 use std::ffi::c_void;
 use std::mem::{ManuallyDrop, MaybeUninit};
+use std::ops::Range;
 use std::ptr::null_mut;
 
 /// A call stays on its thread's stack if this much of that is free.
@@ -22,25 +25,14 @@ thread_local! {
     static IDLE: Cell<Option<Spare>> = const { Cell::new(None) };
 }
 
-struct Spare(*mut c_void);
+struct Spare(Mapping);
 
 impl Spare {
     fn map() -> Option<Self> {
-        let flags = libc::MAP_PRIVATE | libc::MAP_ANONYMOUS | libc::MAP_STACK;
-        // SAFETY: the mapping is new, and only a part of it is protected.
-        unsafe {
-            let start =
-                libc::mmap(null_mut(), SPARE, libc::PROT_READ | libc::PROT_WRITE, flags, -1, 0);
-            let spare = (start != libc::MAP_FAILED).then(|| Self(start))?;
-            (libc::mprotect(start, GUARD, libc::PROT_NONE) == 0).then_some(spare)
-        }
-    }
-}
-
-impl Drop for Spare {
-    fn drop(&mut self) {
-        // SAFETY: it owns the mapping, and no thread is running on it.
-        unsafe { libc::munmap(self.0, SPARE) };
+        Mapping::private(SPARE)
+            .ok()
+            .filter(|pages| pages.protect(0..GUARD, false).is_ok())
+            .map(Self)
     }
 }
 
@@ -55,19 +47,23 @@ pub fn has_room() -> bool {
 #[cold]
 #[inline(never)]
 fn measure() -> (usize, usize) {
-    let (mut attributes, mut start, mut len) = (MaybeUninit::uninit(), null_mut(), 0);
-    // SAFETY: the attributes are read and destroyed only if the first call has filled them in.
-    let roomy = unsafe {
-        if libc::pthread_getattr_np(libc::pthread_self(), attributes.as_mut_ptr()) == 0 {
-            libc::pthread_attr_getstack(attributes.as_ptr(), &mut start, &mut len);
-            libc::pthread_attr_destroy(attributes.as_mut_ptr());
-            (start.addr() + ROOM, start.addr() + len)
-        } else {
-            (0, usize::MAX)
-        }
-    };
+    let roomy = bounds().map_or((0, usize::MAX), |stack| (stack.start + ROOM, stack.end));
     ROOMY.set(Some(roomy));
     roomy
+}
+
+/// The addresses of the calling thread's own stack, if the system gives them.
+pub fn bounds() -> Option<Range<usize>> {
+    let _uncancellable = Uncancellable::begin();
+    let (mut attributes, mut start, mut len) = (MaybeUninit::uninit(), null_mut(), 0);
+    // SAFETY: the attributes are read and destroyed only if the first call has filled them in.
+    unsafe {
+        (libc::pthread_getattr_np(libc::pthread_self(), attributes.as_mut_ptr()) == 0).then(|| {
+            libc::pthread_attr_getstack(attributes.as_ptr(), &mut start, &mut len);
+            libc::pthread_attr_destroy(attributes.as_mut_ptr());
+            start.addr()..start.addr() + len
+        })
+    }
 }
 
 /// A closure with its type erased. A trait object would give each of thousands of routines a table to relocate.
@@ -104,9 +100,9 @@ unsafe fn dispatch(slot: *mut c_void, entry: Entry) {
     // A thread that is exiting may have lost its variable already.
     let (own, spare) = (ROOMY.get(), IDLE.try_with(Cell::take).ok().flatten().or_else(Spare::map));
     if let Some(spare) = spare {
-        ROOMY.set(Some((spare.0.addr() + GUARD + ROOM, spare.0.addr() + SPARE)));
+        ROOMY.set(Some((spare.0.start() + GUARD + ROOM, spare.0.start() + SPARE)));
         // SAFETY: the caller's promise. The stack is mapped, aligned to a page, and this call's alone.
-        unsafe { call_on(slot, entry, spare.0.byte_add(SPARE)) };
+        unsafe { call_on(slot, entry, spare.0.start() + SPARE) };
         let _ = IDLE.try_with(|idle| idle.set(Some(spare)));
     } else {
         ROOMY.set(Some((0, usize::MAX)));
@@ -121,9 +117,9 @@ unsafe fn dispatch(slot: *mut c_void, entry: Entry) {
 ///
 /// # Safety
 /// That call is sound, and `top` is the aligned end of an unused stack.
+#[cfg(target_arch = "x86_64")]
 #[unsafe(naked)]
-unsafe extern "C" fn call_on(slot: *mut c_void, entry: Entry, top: *mut c_void) {
-    #[cfg(target_arch = "x86_64")]
+unsafe extern "C" fn call_on(slot: *mut c_void, entry: Entry, top: usize) {
     std::arch::naked_asm!(
         ".cfi_startproc",
         "push rbp",
@@ -138,22 +134,11 @@ unsafe extern "C" fn call_on(slot: *mut c_void, entry: Entry, top: *mut c_void) 
         "ret",
         ".cfi_endproc",
     );
-    #[cfg(target_arch = "aarch64")]
-    std::arch::naked_asm!(
-        ".cfi_startproc",
-        "stp x29, x30, [sp, #-16]!",
-        "mov x29, sp",
-        ".cfi_def_cfa x29, 16",
-        ".cfi_offset x29, -16",
-        ".cfi_offset x30, -8",
-        "mov sp, x2",
-        "blr x1",
-        "mov sp, x29",
-        "ldp x29, x30, [sp], #16",
-        ".cfi_def_cfa sp, 0",
-        ".cfi_restore x29",
-        ".cfi_restore x30",
-        "ret",
-        ".cfi_endproc",
-    );
+}
+
+/// Other processors stay on the thread's stack. On AArch64 and POWER, glibc gives that at least 128 KiB.
+#[cfg(not(target_arch = "x86_64"))]
+unsafe fn call_on(slot: *mut c_void, entry: Entry, _top: usize) {
+    // SAFETY: the caller's promise.
+    unsafe { entry(slot) }
 }
