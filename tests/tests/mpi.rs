@@ -294,3 +294,19 @@ fn mistakes_are_shown_by_each_option() {
     let report = trace_report(&program);
     assert!(report.contains("MPI_Put") && report.contains("bugs.c:11"));
 }
+
+#[test]
+fn under_yama_only_the_launchers_descendants_may_attach() {
+    let program = Program::build_for_mpi(MPICH.0, "mpi/ptracer.c", "-rdynamic");
+    for scope in [0, 1] {
+        // Each rank has a wrapper of its own between it and the launcher.
+        let script = format!(
+            r#"mount -t tmpfs none /proc/sys/kernel && mkdir /proc/sys/kernel/yama &&
+            echo {scope} > /proc/sys/kernel/yama/ptrace_scope &&
+            {{ oshrun -n 2 sh -c 'farside mpi "$0"; exit' "$0" & echo $! > launcher; wait $!; }}"#
+        );
+        let out = launch(&script, &program).succeeds().out;
+        let launcher = std::fs::read_to_string(program.directory.path().join("launcher")).unwrap();
+        assert_eq!(out, if scope == 1 { &launcher } else { "0\n" }.repeat(2));
+    }
+}
