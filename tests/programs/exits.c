@@ -35,6 +35,35 @@ static int one_works_on(void) {
     return puts("passed") < 0;
 }
 
+/* Each PE polls for most of the time, and one is always computing. */
+static int token_ring(void) {
+    start();
+    const int ring = pes - 1, laps = 10;
+    for (long lap = 1; me < ring && lap <= laps; lap++) {
+        while (!shmem_long_test(&flag, SHMEM_CMP_GE, lap - (me == 0))) continue;
+        usleep(60000);
+        shmem_long_atomic_set(&flag, lap, (me + 1) % ring);
+    }
+    return me == 0 && puts("passed") < 0;
+}
+
+static void *read_for_good(void *stream) { return fgetc(stream) == EOF ? NULL : stream; }
+
+/* The reader holds its stream's lock while it waits. */
+static int reader(int ends_job) {
+    int ends[2];
+    pthread_t thread;
+    start();
+    CHECK(pipe(ends) == 0);
+    pthread_create(&thread, NULL, read_for_good, fdopen(ends[0], "r"));
+    usleep(100000), putchar('x');
+    shmem_barrier_all();
+    if (ends_job && me == 0) shmem_global_exit(4);
+    return ends_job ? pause() : 0;
+}
+static int reader_at_return(void) { return reader(0); }
+static int reader_at_global_exit(void) { return reader(1); }
+
 static void finalize_late(void) { shmem_barrier_all(), finish(); }
 
 /* The handler is registered before the library's, and PE 0 has already finalized when the others exit. */
@@ -171,6 +200,7 @@ static int cancelled(void) {
 int main(int argc, char **argv) {
 #define CASE(name) if (argc > 1 && !strcmp(argv[1], #name)) return name()
     CASE(broadcast_then_finalize); CASE(all_return); CASE(one_works_on); CASE(early_handler);
+    CASE(token_ring); CASE(reader_at_return); CASE(reader_at_global_exit);
     CASE(needed_in_barrier); CASE(needed_in_active_set); CASE(one_stops); CASE(one_fails);
     CASE(signal_in_atomics); CASE(signal_then_clean_up); CASE(signal_then_barrier); CASE(signal_in_malloc);
     CASE(thread_finalizes); CASE(thread_returns); CASE(cancelled);

@@ -47,6 +47,49 @@ fn pes_may_return_from_main_while_one_works_on_under_each_launcher() {
 }
 
 #[test]
+fn pes_that_have_exited_are_not_taken_for_silent() {
+    let outcome = exits().run_with("--network-timeout 2 --virtual-nodes 4", 12, &["one_works_on"]);
+    assert!(outcome.succeeds().out.contains("passed"));
+}
+
+#[test]
+fn pes_that_poll_for_each_other_go_on_after_one_has_exited() {
+    assert_eq!(
+        exits().run_with("--virtual-nodes 2", 5, &["token_ring"]).succeeds().out,
+        "passed\n"
+    );
+}
+
+#[test]
+fn a_thread_that_is_reading_a_stream_does_not_hold_the_end_up() {
+    let program = exits();
+    for layout in LAYOUTS {
+        assert_eq!(
+            program.run_with(layout, 3, &["reader_at_return"]).succeeds().out,
+            "x".repeat(3)
+        );
+        assert_eq!(
+            program.run_with(layout, 3, &["reader_at_global_exit"]).ends_with(4, &[]).out,
+            "x".repeat(3)
+        );
+    }
+}
+
+#[test]
+fn a_plugin_may_communicate_in_its_destructor() {
+    let plugin = Program::build("programs/destructor.c", &["-shared", "-fPIC"]);
+    let mut command = farside_tests::oshrun(3);
+    command.args([
+        "--virtual-nodes",
+        "3",
+        "python3",
+        "-c",
+        "import ctypes, sys; ctypes.CDLL(sys.argv[1]).join()",
+    ]);
+    assert_eq!(run(command.arg(&plugin.path)).succeeds().out, "passed\n");
+}
+
+#[test]
 fn an_exit_handler_that_is_older_than_init_may_still_communicate() {
     let program = exits();
     for layout in LAYOUTS {
@@ -145,12 +188,10 @@ fn global_exit_flushes_the_standard_streams_of_cxx() {
 fn an_uncaught_python_exception_ends_the_job_and_a_caught_one_does_not() {
     // Like shmem4py, it finalizes as the interpreter ends, before the process has an exit status.
     const SCRIPT: &str = r#"
-import ctypes, sys, time
+import atexit, ctypes, sys, time
 shmem = ctypes.CDLL(sys.argv[1])
-shmem.shmem_malloc.restype = ctypes.c_void_p
 shmem.shmem_init()
-ctypes.pythonapi.Py_AtExit(shmem.shmem_finalize)
-flag = ctypes.c_void_p(shmem.shmem_malloc(8))
+(atexit.register if sys.argv[2] == "uncaught, with atexit" else ctypes.pythonapi.Py_AtExit)(shmem.shmem_finalize)
 def as_a_test_runner():
     try:
         raise ValueError("expected")
@@ -172,11 +213,9 @@ else:
                 .arg(&library)
                 .arg(case))
         };
-        with("uncaught").explains(&[
-            "Traceback",
-            "ValueError: the cause",
-            "the program has failed",
-        ]);
+        for case in ["uncaught", "uncaught, with atexit"] {
+            with(case).explains(&["Traceback", "ValueError: the cause", "the program has failed"]);
+        }
         with("caught").succeeds();
     }
 }

@@ -4,7 +4,7 @@
 mod native;
 mod python;
 
-pub use python::on_uncaught_exception;
+pub use python::{has_uncaught_exception, on_uncaught_exception};
 
 use std::path::Path;
 

@@ -138,13 +138,18 @@ pub fn place() -> Option<&'static str> {
     )
 }
 
+/// Whether this is Python, and it is running its `atexit` handlers because of an uncaught exception.
+pub fn has_uncaught_exception() -> bool {
+    // SAFETY: `enter` holds the lock.
+    Python::enter(|python| unsafe { python.has_failed() }) == Some(true)
+}
+
 /// Has Python call `notify` as it ends, if an uncaught exception is the cause. That is before shmem4py finalizes,
 /// and before the process has an exit status. Outside Python, and after the first call, it does nothing.
 pub fn on_uncaught_exception(notify: fn()) {
     static NOTIFY: OnceLock<fn()> = OnceLock::new();
     unsafe extern "C" fn at_exit(_: Object, _: Object) -> Object {
-        // SAFETY: `enter` holds the lock.
-        if Python::enter(|python| unsafe { python.has_failed() }) == Some(true)
+        if has_uncaught_exception()
             && let Some(notify) = NOTIFY.get()
         {
             notify();

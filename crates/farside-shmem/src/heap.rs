@@ -60,7 +60,7 @@ pub fn realloc(call: Call, address: *mut u8, size: usize) -> *mut u8 {
 
 pub fn free(call: Call, address: *mut u8) {
     // An exit handler may call it after a global exit, when there is nobody to agree with, or inside another call.
-    if !process::is_ending_job() && !process::is_exit_interrupting() {
+    if !process::has_dropped_out() {
         realloc(call, address, 0);
     }
 }

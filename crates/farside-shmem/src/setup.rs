@@ -26,17 +26,12 @@ static ON_LOAD: extern "C" fn() = {
         extern "C" fn in_child() {
             state::close();
         }
-        process::register_handlers();
+        process::watch_forks();
         // SAFETY: the handler is a function of this library, which is never unloaded.
         unsafe { libc::pthread_atfork(None, None, Some(in_child)) };
     }
     on_load
 };
-
-/// Runs after the program's exit handlers and destructors, and before those of the libraries that this one has loaded.
-#[used]
-#[unsafe(link_section = ".fini_array")]
-static ON_UNLOAD: extern "C" fn() = process::after_handlers;
 
 fn start(level: i32) -> Result<()> {
     let engine = state::engine().map_or_else(open, Ok)?;
@@ -102,12 +97,16 @@ pub fn start_pes(call: Call, _npes: i32) {
 
 pub unsafe fn finalize(call: Call) {
     // Exit handlers call this whatever has gone before.
-    if process::is_ending_job() || (process::engine().is_some() && state::engine().is_none()) {
+    if process::has_dropped_out() || (process::engine().is_some() && state::engine().is_none()) {
         return;
     }
     // The interrupted call may hold what finalize needs. The PE then ends like one that never finalizes.
     if has_interrupted_library() {
         return;
+    }
+    // A handler of Python's `atexit` may come before ours.
+    if farside_caller::has_uncaught_exception() {
+        process::begin_exit(1);
     }
     let (engine, _call) = (call.engine(), call.enter(""));
     crate::session::stop_all();

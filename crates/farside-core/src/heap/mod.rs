@@ -157,11 +157,13 @@ impl Heap<'_> {
             .max(self.memory.heap_addresses().len())
             .next_multiple_of(CHUNK);
         // Pinning gives every page its memory, so what does not fit must be refused here.
-        let committed = std::mem::replace(&mut self.ledger.commits, true);
-        let claimed =
-            self.claim(Request::allocate(Purpose::Bytes, len, 1), len, Some(0..len), false);
-        self.ledger.commits = committed;
-        claimed?;
+        let room = available_memory() / self.ledger.machine_pes;
+        let fits = self.ledger.backing.untouched(0..len) <= room;
+        if self.world.extremes(Kind::Heap, fits.into())?[0] == 0 {
+            let reason = "pinning the heap would take more memory than is available".into();
+            return Err(Error::OutOfMemory { bytes: len, reason });
+        }
+        self.claim(Request::allocate(Purpose::Bytes, len, 1), len, Some(0..len), false)?;
         self.ledger.backing.keep_pages();
         // CUDA refuses to copy a block that is pinned only in part, so none may cross the end.
         if len + GRANULE <= self.ledger.layout.capacity

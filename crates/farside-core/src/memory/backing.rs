@@ -58,22 +58,31 @@ impl Backing {
         self.runs(offsets, false).iter().map(Range::len).sum()
     }
 
-    /// Pieces of these offsets that cover all that is not zero. A short range is not worth a system call.
-    fn touched(&self, offsets: Range<usize>) -> impl Iterator<Item = Range<usize>> {
-        let is_short = offsets.len() <= CHUNK;
-        let pieces = (!is_short).then(|| self.heap.touched(offsets.clone(), CHUNK));
-        pieces.into_iter().flatten().chain(is_short.then_some(offsets))
+    /// Calls `visit` for pieces of these offsets that cover all that is not zero.
+    fn each_touched(&self, offsets: Range<usize>, mut visit: impl FnMut(Range<usize>)) {
+        // A short range is not worth a system call.
+        if offsets.len() <= CHUNK {
+            return visit(offsets);
+        }
+        self.huge_pages.while_still(|| self.heap.touched(offsets, CHUNK).for_each(visit));
+    }
+
+    /// About how many of the bytes at these offsets have no memory yet.
+    pub fn untouched(&self, offsets: Range<usize>) -> usize {
+        let mut bytes = offsets.len();
+        self.each_touched(offsets, |piece| bytes -= piece.len());
+        bytes
     }
 
     /// Zeroes these offsets, and leaves untouched pages so.
     pub fn zero(&self, offsets: Range<usize>) {
         for run in self.runs(offsets.clone(), true) {
-            for piece in self.touched(run.start.max(offsets.start)..run.end.min(offsets.end)) {
+            self.each_touched(run.start.max(offsets.start)..run.end.min(offsets.end), |piece| {
                 self.heap
                     .span::<Write>(self.heap.start() + piece.start, piece.len())
                     .local()
                     .zero();
-            }
+            });
         }
     }
 
@@ -83,10 +92,10 @@ impl Backing {
         if offsets.len() > CHUNK {
             self.zero(to..to + offsets.len());
         }
-        for piece in self.touched(offsets.clone()) {
+        self.each_touched(offsets.clone(), |piece| {
             let dest = heap.span::<Write>(start + to + (piece.start - offsets.start), piece.len());
             dest.local().copy_from(heap.span::<Read>(start + piece.start, piece.len()).local());
-        }
+        });
     }
 
     /// Gets memory for the chunks under these offsets that are not in use. Follow it with [`Self::take`] or

@@ -15,7 +15,7 @@ use crate::sys::mapping::{HUGE_PAGE, page_size};
 use crate::sys::threads::Own;
 use std::collections::BTreeSet;
 use std::ops::Range;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
@@ -26,6 +26,9 @@ const LONGEST_PAUSE: Duration = Duration::from_secs(1);
 const IDLE_SHARE: u32 = 200;
 /// After this many refusals in a row, the system is taken to have no huge pages to give.
 const REFUSALS: u32 = 16;
+/// A barrier stops looking after this many huge pages that are touched, but too little.
+const MISSES: usize = 32;
+const NOWHERE: usize = usize::MAX;
 
 #[derive(Default)]
 struct Pending {
@@ -37,11 +40,16 @@ struct Pending {
 }
 
 /// The huge pages that this PE's heap should get once they are in use.
-#[derive(Default)]
 pub struct HugePages {
-    /// Whether a block is new, or is being filled. It is only a hint.
-    may_be_due: AtomicBool,
+    /// The first offset of a block that is new or is being filled, or [`NOWHERE`]. It is only a hint.
+    due_from: AtomicUsize,
     pending: Mutex<Pending>,
+}
+
+impl Default for HugePages {
+    fn default() -> Self {
+        Self { due_from: NOWHERE.into(), pending: Mutex::default() }
+    }
 }
 
 impl HugePages {
@@ -54,7 +62,7 @@ impl HugePages {
         let mut pending = lock(&self.pending);
         pending.heap = Some(heap.clone());
         pending.offsets.extend(pages.map(|page| page * HUGE_PAGE));
-        self.may_be_due.store(true, Relaxed);
+        self.due_from.fetch_min(offsets.start, Relaxed);
         // A statically linked program could not fork any more once it had a second thread.
         if !pending.has_thread && !is_static() {
             let this = self.clone();
@@ -68,10 +76,16 @@ impl HugePages {
         lock(&self.pending).offsets.extract_if(overlapping, |_| true).for_each(drop);
     }
 
+    /// Runs `work` while none is being made. Before Linux 6.4, one that is being made may look like a hole in the file.
+    pub(super) fn while_still<T>(&self, work: impl FnOnce() -> T) -> T {
+        let _pending = lock(&self.pending);
+        work()
+    }
+
     /// Makes those that are due, if any may be. Barriers call it.
     #[inline(always)]
     pub fn catch_up(&self) {
-        if self.may_be_due.load(Relaxed) {
+        if self.due_from.load(Relaxed) != NOWHERE {
             self.make_now();
         }
     }
@@ -80,14 +94,13 @@ impl HugePages {
     #[inline(never)]
     fn make_now(&self) {
         let _uncancellable = Uncancellable::begin();
-        self.may_be_due.store(false, Relaxed);
-        self.make_due();
+        self.make_due(self.due_from.swap(NOWHERE, Relaxed), MISSES);
     }
 
-    /// Returns whether it made any.
-    fn make_due(&self) -> bool {
-        let (mut has_made_one, mut from) = (false, 0);
-        loop {
+    /// Looks at the offsets `from` on, until it has had this many `misses`. Returns whether it made any.
+    fn make_due(&self, mut from: usize, mut misses: usize) -> bool {
+        let mut has_made_one = false;
+        while misses > 0 {
             // The lock is held for one page at a time, so that an allocation never waits for long.
             let Pending { heap, offsets, refusals, .. } = &mut *lock(&self.pending);
             let Some((heap, &next)) = heap.as_ref().zip(offsets.range(from..).next()) else {
@@ -97,12 +110,13 @@ impl HugePages {
             let offset = touched.start / HUGE_PAGE * HUGE_PAGE;
             from = offset + HUGE_PAGE;
             if !offsets.contains(&offset) || heap.resident(offset) * page_size() < HUGE_PAGE / 2 {
+                misses -= 1;
                 continue;
             }
             // A page that is being faulted in at this moment makes the request fail, so it is tried again later.
             if heap.make_huge(offset) {
                 (*refusals, has_made_one) = (0, true);
-                self.may_be_due.store(true, Relaxed);
+                self.due_from.fetch_min(offset, Relaxed);
                 offsets.remove(&offset);
             } else if *refusals < REFUSALS {
                 *refusals += 1;
@@ -118,7 +132,7 @@ impl HugePages {
         loop {
             std::thread::sleep(pause);
             let start = Instant::now();
-            if self.make_due() {
+            if self.make_due(0, usize::MAX) {
                 pause = SHORTEST_PAUSE;
             } else {
                 pause = (2 * pause).min(LONGEST_PAUSE).max(start.elapsed() * IDLE_SHARE);

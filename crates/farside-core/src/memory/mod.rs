@@ -14,6 +14,7 @@ pub use region::Offset;
 use crate::error::{Error, Result, cannot};
 use crate::pe::{Home, Pe};
 use crate::sys::bytes::{Access, Bytes, Read, Write};
+use crate::sys::executable::is_in_executable;
 use crate::sys::stack;
 use map::{AddressMap, Column};
 use objects::Objects;
@@ -223,7 +224,7 @@ impl Memory {
             place = "is a peer's address, as from shmem_ptr";
         } else if stack::bounds().is_some_and(|stack| stack.contains(&address)) {
             place = "is on the stack";
-        } else if self.statics.is_none() && statics::is_in_executable(address) {
+        } else if self.statics.is_none() && is_in_executable(address) {
             return Err(Error::DifferentPrograms { argument, address });
         }
         Err(Error::NotSymmetric { argument, address, place })

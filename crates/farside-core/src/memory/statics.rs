@@ -5,7 +5,7 @@
 
 use super::region::{Region, Span};
 use crate::sys::bytes::{Access, Bytes, Read};
-use crate::sys::executable::{self, Segments, Writable};
+use crate::sys::executable::{Segments, Writable};
 use crate::sys::mapping::{Mapping, Sharing, page_size};
 use crate::sys::pause::with_others_paused;
 use crate::sys::threads::with_signals_blocked;
@@ -27,12 +27,6 @@ pub struct Statics {
 pub fn hull(segments: &Segments) -> Range<usize> {
     let pages = || segments.writable.iter().map(|segment| &segment.pages);
     pages().next().map_or(0, |first| first.start)..pages().next_back().map_or(0, |last| last.end)
-}
-
-/// Whether `address` is that of one of the executable's variables or constants.
-pub(super) fn is_in_executable(address: usize) -> bool {
-    let segments = executable::segments();
-    segments.constant.iter().chain([&hull(&segments)]).any(|range| range.contains(&address))
 }
 
 impl Statics {

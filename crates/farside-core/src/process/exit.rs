@@ -5,10 +5,12 @@
 //! job. A program that exits with 0 and has not finalized has finished its work, and its peers may go on for long.
 
 use super::state::{EXIT_STATUS, LAUNCHER, USERS, engine, inspector, is_ending_job, is_forked};
+use crate::engine::Engine;
 use crate::sys::cancellation::Uncancellable;
 use crate::sys::stack::with_room;
 use crate::sys::stdio::{self, Timer};
 use crate::sys::threads::{self, Own};
+use crate::sys::ucx;
 use crate::sys::unwind::has_interrupted_library;
 use crate::transport::net;
 use std::ffi::{c_int, c_void};
@@ -32,20 +34,26 @@ fn on_exit(handler: extern "C" fn(c_int, *mut c_void)) {
     unsafe { on_exit(handler, null_mut()) };
 }
 
-/// Has [`after_handlers`] run after the exit handlers that are registered from now on.
+/// The last of the destructors of the library or the executable that holds the engine. It runs after the program's exit
+/// handlers and destructors, and before those of libraries that were loaded later, as UCX and PMIx normally are.
+#[used]
+#[unsafe(link_section = ".fini_array.00100")]
+static AFTER_HANDLERS: extern "C" fn() = after_handlers;
+
+/// Has the library act on `exit` before the handlers that have been registered so far.
 pub(super) fn watch() {
-    extern "C" fn last(_: c_int, _: *mut c_void) {
-        after_handlers();
+    extern "C" fn at_exit(status: c_int, argument: *mut c_void) {
+        before_handlers(status, argument);
+        // The later chance is for a program that may yet finalize, and only if UCX is still there then.
+        if USERS.load(SeqCst) == 0 || is_ending_job() || ucx::is_taken_down_first() {
+            after_handlers();
+        }
     }
-    on_exit(last);
+    on_exit(at_exit);
 }
 
-/// Has [`begin_exit`] run before the exit handlers that have been registered so far.
-pub(super) fn watch_status() {
-    extern "C" fn first(status: c_int, _: *mut c_void) {
-        with_room(|| begin_exit(status & 0xff));
-    }
-    on_exit(first);
+extern "C" fn before_handlers(status: c_int, _: *mut c_void) {
+    with_room(|| begin_exit(status & 0xff));
 }
 
 /// Watches the calling thread, which has initialized the library, for `exit` and for its own end.
@@ -54,7 +62,7 @@ pub(super) fn watch_thread() {
     struct BeforeHandlers;
     impl Drop for BeforeHandlers {
         fn drop(&mut self) {
-            watch_status();
+            on_exit(before_handlers);
         }
     }
     thread_local!(static BEFORE_HANDLERS: BeforeHandlers = const { BeforeHandlers });
@@ -106,12 +114,19 @@ pub fn begin_exit(status: i32) {
 }
 
 /// Whether the process is exiting from a signal handler that has interrupted a call of the library.
-pub fn is_exit_interrupting() -> bool {
+fn is_exit_interrupting() -> bool {
     INTERRUPTION.get().is_some()
 }
 
+/// Whether this PE is on its way out, and can no longer take part in collective calls. An exit handler's finalize or
+/// free then does nothing.
+pub fn has_dropped_out() -> bool {
+    let has_exited = |engine: &Engine| engine.waiter().roster().is_gone(engine.me());
+    is_ending_job() || is_exit_interrupting() || engine().is_some_and(has_exited)
+}
+
 /// Leaves the job. It runs once, as late in `exit` as UCX and the launcher's library are still there.
-pub extern "C" fn after_handlers() {
+extern "C" fn after_handlers() {
     if engine().is_some() {
         with_room(leave_job);
     }

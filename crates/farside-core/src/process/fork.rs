@@ -5,13 +5,14 @@ use crate::memory::statics::Snapshot;
 use crate::sys::descriptor;
 use crate::sys::mapping::Sharing;
 use std::cell::Cell;
+use std::sync::Once;
 use std::sync::atomic::Ordering::{Release, SeqCst};
 
 thread_local!(static SNAPSHOT: Cell<Option<Snapshot>> = const { Cell::new(None) });
 
 /// Gives a forked child a copy of the variables, and keeps its writes to the heap its own. The earlier the better:
 /// fork handlers registered before it run in the child while it still shares the parent's variables.
-pub(super) fn watch() {
+pub fn watch_forks() {
     extern "C" fn before() {
         let statics = engine().filter(|_| !is_forked()).and_then(|engine| engine.memory.statics());
         // The variable's first use allocates, which must come before the snapshot.
@@ -36,6 +37,9 @@ pub(super) fn watch() {
         FORKED.store(true, SeqCst);
         INSPECTOR.store(std::ptr::null_mut(), Release);
     }
-    // SAFETY: the handlers are functions of this library, which is never unloaded.
-    unsafe { libc::pthread_atfork(Some(before), Some(in_parent), Some(in_child)) };
+    static ONCE: Once = Once::new();
+    ONCE.call_once(|| {
+        // SAFETY: the handlers are functions of this library, which is never unloaded.
+        unsafe { libc::pthread_atfork(Some(before), Some(in_parent), Some(in_child)) };
+    });
 }

@@ -10,7 +10,8 @@ mod fork;
 mod state;
 
 pub use abort::{end_others, fail, fail_with, report};
-pub use exit::{after_handlers, begin_exit, is_exit_interrupting};
+pub use exit::{begin_exit, has_dropped_out};
+pub use fork::watch_forks;
 pub use state::{engine, inspector, is_ending_job, is_forked, me, visit};
 
 use crate::boot::Launcher;
@@ -25,18 +26,8 @@ use crate::sys::{descriptor, lock};
 use crate::team::tag::{Kind, Tag};
 use crate::transport::net::Stage;
 use state::{ENGINE, INSPECTOR, LAUNCHER, USERS};
+use std::sync::Mutex;
 use std::sync::atomic::Ordering::{Release, SeqCst};
-use std::sync::{Mutex, Once};
-
-/// Registers the handlers for fork and exit. The earlier the better: a fork handler that is registered before runs
-/// in the child while that still shares the parent's variables, and an exit handler runs after the PE has left.
-pub fn register_handlers() {
-    static ONCE: Once = Once::new();
-    ONCE.call_once(|| {
-        fork::watch();
-        exit::watch();
-    });
-}
 
 /// Joins the job, and starts the engine the first time. All PEs call it together.
 pub fn join() -> Result<&'static Engine> {
@@ -76,8 +67,8 @@ fn start() -> Result<&'static Engine> {
     if let Some(inspector) = engine.world.inspector() {
         INSPECTOR.store(std::sync::Arc::as_ptr(inspector).cast_mut(), Release); // Pairs with `inspector`.
     }
-    register_handlers();
-    exit::watch_status();
+    watch_forks();
+    exit::watch();
     announce(engine);
     Ok(engine)
 }

@@ -90,3 +90,13 @@ pub fn is_static() -> bool {
     // SAFETY: the call has no preconditions. This entry is the address of the loader.
     unsafe { libc::getauxval(libc::AT_BASE) == 0 }
 }
+
+/// Whether `address` is in the executable's code, constants or variables.
+pub fn is_in_executable(address: usize) -> bool {
+    let Segments { writable, constant, .. } = segments();
+    writable
+        .iter()
+        .map(|segment| &segment.pages)
+        .chain(&constant)
+        .any(|range| range.contains(&address))
+}

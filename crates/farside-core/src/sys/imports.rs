@@ -12,27 +12,59 @@ use std::ptr::{with_exposed_provenance, with_exposed_provenance_mut};
 /// The name of an imported function, and the address of the function to call in its place.
 pub type Redirection = (&'static CStr, usize);
 
+/// Calls `visit` for the executable and each library, in the order in which they were loaded, with its file's name.
+fn each_loaded(mut visit: impl FnMut(&[u8], &libc::dl_phdr_info)) {
+    type Visit<'a> = &'a mut dyn FnMut(&[u8], &libc::dl_phdr_info);
+    unsafe extern "C" fn each(
+        info: *mut libc::dl_phdr_info,
+        _: usize,
+        visit: *mut c_void,
+    ) -> c_int {
+        // SAFETY: the loader passes a valid description, and `visit` is the reference below.
+        unsafe {
+            let path = CStr::from_ptr((*info).dlpi_name).to_bytes();
+            (*visit.cast::<Visit>())(
+                path.rsplit(|&byte| byte == b'/').next().unwrap_or(path),
+                &*info,
+            );
+        }
+        0
+    }
+    let mut visit: Visit = &mut visit;
+    // SAFETY: the callback uses `visit` only during the call.
+    unsafe { libc::dl_iterate_phdr(Some(each), (&raw mut visit).cast()) };
+}
+
+/// Whether a library whose file name starts with `prefix` was loaded before the one that holds `address`.
+pub fn is_loaded_before(prefix: &str, address: usize) -> bool {
+    let mut is_before = None;
+    each_loaded(|name, library| {
+        // SAFETY: the loader's description of a loaded library is valid.
+        let headers =
+            unsafe { std::slice::from_raw_parts(library.dlpi_phdr, library.dlpi_phnum.into()) };
+        let offset = (address as u64).wrapping_sub(library.dlpi_addr);
+        let holds =
+            |header: &libc::Elf64_Phdr| offset.wrapping_sub(header.p_vaddr) < header.p_memsz;
+        if name.starts_with(prefix.as_bytes()) {
+            is_before.get_or_insert(true);
+        } else if headers.iter().any(holds) {
+            is_before.get_or_insert(false);
+        }
+    });
+    is_before == Some(true)
+}
+
 /// Applies `redirections` to each loaded library whose file name starts with one of `prefixes`.
 ///
 /// # Safety
 /// Each new function has the signature and the contract of the one that it replaces, and is never unloaded.
 pub unsafe fn redirect(prefixes: &[&str], redirections: &[Redirection]) {
-    unsafe extern "C" fn each(info: *mut libc::dl_phdr_info, _: usize, job: *mut c_void) -> c_int {
-        // SAFETY: the loader passes a valid description, `job` is the pair below, and the rest is the promise of
-        // the caller of `redirect`.
-        unsafe {
-            let (prefixes, redirections) = *job.cast::<(&[&str], &[Redirection])>();
-            let path = CStr::from_ptr((*info).dlpi_name).to_bytes();
-            let name = path.rsplit(|&byte| byte == b'/').next().unwrap_or(path);
-            if prefixes.iter().any(|prefix| name.starts_with(prefix.as_bytes())) {
-                redirect_one(&*info, redirections);
-            }
+    each_loaded(|name, library| {
+        if prefixes.iter().any(|prefix| name.starts_with(prefix.as_bytes())) {
+            // SAFETY: the caller's promise.
+            unsafe { redirect_one(library, redirections) };
         }
-        0
-    }
-    let mut job = (prefixes, redirections);
-    // SAFETY: the callback reads `job` only during the call.
-    unsafe { libc::dl_iterate_phdr(Some(each), (&raw mut job).cast()) };
+    });
 }
 
 /// # Safety

@@ -122,7 +122,8 @@ unsafe extern "C" fn on_signal(number: c_int, info: *mut libc::siginfo_t, contex
 }
 
 /// A handler makes `sleep`, `poll` and timed waits return early, which a watchdog thread would take for a time-out.
-/// Until the handler returns, the kernel can still resume such a call, so this does, and passes its result on.
+/// Until the handler returns, the kernel can still resume `nanosleep`, `poll` and futex waits, so this does, and passes
+/// the result on. Other calls fail with `EINTR`.
 fn finish_sleeping(context: &mut libc::ucontext_t) {
     #[cfg(target_arch = "x86_64")]
     let result = &mut context.uc_mcontext.gregs[libc::REG_RAX as usize];

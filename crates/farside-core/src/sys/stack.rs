@@ -69,7 +69,7 @@ pub fn bounds() -> Option<Range<usize>> {
 /// A closure with its type erased. A trait object would give each of thousands of routines a table to relocate.
 type Entry = unsafe extern "C" fn(*mut c_void);
 
-/// Runs `work` on this thread, with at least [`ROOM`] bytes of stack if the system has the memory.
+/// Runs `work` on this thread, with at least 256 KiB of stack if the system has the memory.
 #[inline(always)]
 pub fn with_room<T, F: FnOnce() -> T>(work: F) -> T {
     unsafe extern "C" fn enter<T, F: FnOnce() -> T>(slot: *mut c_void) {

@@ -9,6 +9,7 @@ use std::time::{Duration, Instant};
 
 unsafe extern "C" {
     static stdout: *mut libc::FILE;
+    fn fcloseall() -> c_int;
     fn __fbufsize(stream: *mut libc::FILE) -> usize;
 }
 
@@ -66,7 +67,7 @@ pub fn buffer_by_line() {
     }
 }
 
-/// Flushes every C stream, and C++'s standard streams.
+/// Flushes every C stream, and C++'s standard streams, in a process that is about to exit.
 pub fn flush() {
     for (stream, flush) in [(COUT, FLUSH), (CLOG, FLUSH), (WCOUT, FLUSH_WIDE), (WCLOG, FLUSH_WIDE)]
     {
@@ -76,8 +77,10 @@ pub fn flush() {
             unsafe { flush(stream) };
         }
     }
-    // SAFETY: a null stream means all of them.
-    unsafe { libc::fflush(std::ptr::null_mut()) };
+    // `fflush(NULL)` would wait for a thread that is blocked in `fgets`. In glibc this call does what `exit` does: it
+    // flushes the streams and makes them unbuffered, and exit handlers can still write to them.
+    // SAFETY: the call has no preconditions.
+    unsafe { fcloseall() };
 }
 
 /// Flushes every stream and ends the process without running its exit handlers.

@@ -90,6 +90,8 @@ const YIELD_CROWDED: Duration = Duration::from_millis(2);
 const YIELD_THROTTLED: Duration = Duration::from_micros(50);
 /// How long a PE whose program has failed still waits for its peers. They may be about to fail in the same way.
 const WAIT_AFTER_FAILURE: Duration = Duration::from_secs(1);
+/// With fewer failures between two patrols, the program computes between its tests.
+const TIGHT: u32 = 5000;
 
 /// The waiter of one PE. Any number of threads may use it at once.
 pub struct Waiter {
@@ -228,9 +230,12 @@ impl Waiter {
         /// Failed tests between two looks at the clock.
         const BATCH: u32 = 64;
         thread_local!(static FAILURES: Cell<u32> = const { Cell::new(0) });
-        let failures = if passed { 0 } else { FAILURES.get().wrapping_add(1) };
-        FAILURES.set(failures);
+        let failures = FAILURES.get().wrapping_add(1);
+        FAILURES.set(if passed { 0 } else { failures });
         if passed {
+            if failures > TIGHT {
+                self.roster.set_stalled(Duration::ZERO);
+            }
             return Ok(());
         }
         self.onlooker.iter().for_each(|onlooker| onlooker.failed_test());
@@ -248,8 +253,6 @@ impl Waiter {
 
     #[cold]
     fn kept_failing(&self, failures: u32) -> Result<()> {
-        /// With fewer failures between two patrols, the program computes between its tests.
-        const TIGHT: u32 = 5000;
         thread_local!(static STREAK: Cell<Option<(Patrol, u32)>> = const { Cell::new(None) });
         let fresh = || (Patrol::new(), failures);
         let (mut patrol, since) = STREAK.take().filter(|s| s.1 < failures).unwrap_or_else(fresh);

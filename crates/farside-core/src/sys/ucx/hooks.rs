@@ -4,14 +4,41 @@
 //! replacements each is [adopted](descriptor::adopt) as it is opened, and UCX neither writes to nor closes a number
 //! that has become the program's.
 
-use crate::sys::descriptor;
+use crate::error::{Result, cannot};
+use crate::sys::clock;
+use crate::sys::descriptor::{self, Descriptor};
 use crate::sys::imports::{Redirection, redirect};
 use nix::errno::Errno;
 use std::ffi::{CStr, CString, c_char, c_int, c_uint, c_void};
 use std::os::fd::{FromRawFd, OwnedFd};
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::OnceLock;
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 
 static HAS_RUN_OUT: AtomicBool = AtomicBool::new(false);
+
+/// A descriptor among UCX's. If the program has closed this one, it has closed those too.
+static CANARY: OnceLock<Option<Descriptor>> = OnceLock::new();
+
+/// Fails if the program has closed UCX's descriptors.
+pub fn check_canary() -> Result<()> {
+    let canary = CANARY.get().and_then(Option::as_ref);
+    canary.map_or(Ok(()), |canary| canary.get().map(drop).map_err(cannot("go on")))
+}
+
+/// Whether a socket of UCX's has been closed by the program. A system call for each message would slow TCP, so a good
+/// answer holds for less time than a program needs to open the hundreds of files that reach UCX's numbers.
+fn is_lost_socket(fd: c_int) -> bool {
+    const MICROSECONDS: u64 = 100;
+    static GOOD_UNTIL: AtomicU64 = AtomicU64::new(0);
+    let now = clock::now().as_micros() as u64;
+    if now >= GOOD_UNTIL.load(Relaxed) {
+        if check_canary().is_err() {
+            return descriptor::is_lost(fd);
+        }
+        GOOD_UNTIL.store(now + MICROSECONDS, Relaxed);
+    }
+    false
+}
 
 /// Whether UCX has failed to open a descriptor because the process has too many.
 pub fn has_run_out() -> bool {
@@ -70,16 +97,32 @@ fn not_open() -> c_int {
     -1
 }
 
-unsafe extern "C" fn write(fd: c_int, data: *const c_void, len: usize) -> isize {
-    if descriptor::is_lost(fd) {
-        return not_open() as isize;
-    }
-    // SAFETY: the caller keeps the contract of the C library's function.
-    unsafe { libc::write(fd, data, len) }
+/// Defines each function as the C library's, except that it fails on a descriptor that `is_lost`, and lists them.
+macro_rules! transfers {
+    ($($symbol:literal fn $name:ident($($parameter:ident: $type:ty),*) unless $is_lost:path;)*) => {
+        $(unsafe extern "C" fn $name(fd: c_int, $($parameter: $type),*) -> isize {
+            if $is_lost(fd) {
+                return not_open() as isize;
+            }
+            // SAFETY: the caller keeps the contract of the C library's function.
+            unsafe { libc::$name(fd, $($parameter),*) }
+        })*
+
+        fn transfers() -> Vec<Redirection> {
+            vec![$(($symbol, $name as *const () as usize)),*]
+        }
+    };
+}
+
+transfers! {
+    c"write" fn write(data: *const c_void, len: usize) unless descriptor::is_lost;
+    c"send" fn send(data: *const c_void, len: usize, flags: c_int) unless is_lost_socket;
+    c"sendmsg" fn sendmsg(message: *const libc::msghdr, flags: c_int) unless is_lost_socket;
+    c"recv" fn recv(data: *mut c_void, len: usize, flags: c_int) unless is_lost_socket;
 }
 
 unsafe extern "C" fn close(fd: c_int) -> c_int {
-    // SAFETY: as above.
+    // SAFETY: the caller keeps the contract of the C library's function.
     if descriptor::disown(fd) { unsafe { libc::close(fd) } } else { not_open() }
 }
 
@@ -99,13 +142,9 @@ unsafe extern "C" fn fopen(path: *const c_char, mode: *const c_char) -> *mut lib
 /// AddressSanitizer wraps that function, and guesses the size of a loaded library's thread-local block from the
 /// block's address. In GCC 12 it guesses wrongly for UCX's, and the leak check at exit then crashes.
 pub fn install(tls_get_addr: Option<usize>) {
-    let mut redirections = openers();
-    let others = [
-        (c"pipe", pipe as *const ()),
-        (c"write", write as _),
-        (c"close", close as _),
-        (c"fopen", fopen as _),
-    ];
+    CANARY.get_or_init(|| std::io::pipe().ok().map(|(reader, _)| OwnedFd::from(reader).into()));
+    let mut redirections = [openers(), transfers()].concat();
+    let others = [(c"pipe", pipe as *const ()), (c"close", close as _), (c"fopen", fopen as _)];
     redirections.extend(others.map(|(name, function)| (name, function as usize)));
     redirections.extend(tls_get_addr.map(|function| (c"__tls_get_addr", function)));
     // SAFETY: each has the signature of the function that it replaces, and this library is never unloaded.

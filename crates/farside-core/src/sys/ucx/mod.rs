@@ -9,23 +9,29 @@
 mod api;
 mod hooks;
 
-use crate::error::{Error, Result, cannot};
+use crate::error::{Error, Result};
 use crate::limits::MAX_STREAMS;
 use crate::sys::bytes::{Bytes, Read, Write};
 use crate::sys::cancellation::Uncancellable;
-use crate::sys::descriptor::{self, Descriptor};
+use crate::sys::descriptor;
+use crate::sys::imports;
 use crate::sys::stack::with_room;
 use crate::sys::stdio;
 use crate::sys::threads::starting_library;
 use api::*;
 use std::ffi::{CStr, c_char, c_int, c_uint, c_void};
-use std::os::fd::{BorrowedFd, OwnedFd};
+use std::os::fd::BorrowedFd;
 use std::ptr::{null, null_mut};
-use std::sync::OnceLock;
 
 /// The version of UCX that would be used.
 pub fn version() -> Result<String> {
     Api::get().map(Api::version)
+}
+
+/// Whether UCX's destructors will run before this library's, because UCX was loaded first.
+pub fn is_taken_down_first() -> bool {
+    let ours = is_taken_down_first as *const () as usize;
+    imports::is_loaded_before("libucp.", ours)
 }
 
 /// A connection to one worker.
@@ -64,14 +70,6 @@ unsafe impl Send for Endpoint {}
 unsafe impl Send for Key {}
 // SAFETY: as above.
 unsafe impl Send for Operation {}
-
-/// A descriptor among UCX's. If the program has closed this one, it has closed those too.
-static CANARY: OnceLock<Option<Descriptor>> = OnceLock::new();
-
-fn check_canary() -> Result<()> {
-    let canary = CANARY.get().and_then(Option::as_ref);
-    canary.map_or(Ok(()), |canary| canary.get().map(drop).map_err(cannot("go on")))
-}
 
 /// Makes a call of UCX. Those need a large stack, and make system calls in which a thread must not be cancelled.
 #[inline(always)]
@@ -122,7 +120,7 @@ fn segment_settings() -> &'static [&'static CStr] {
 /// [`segment_settings`] that it has no use for.
 unsafe extern "C" fn on_log(_: *const c_char, _: c_uint, function: *const c_char) -> c_int {
     // UCX aborts after an error on a descriptor that is gone, and would not say why it is gone.
-    if let Err(error) = check_canary() {
+    if let Err(error) = hooks::check_canary() {
         stdio::say(format_args!("farside: network: {error}"));
         stdio::flush_and_exit(1);
     }
@@ -143,7 +141,6 @@ impl Worker {
     fn start(is_loopback: bool) -> Result<Self> {
         let (api, events) = (Api::get()?, Box::into_raw(Box::default()));
         hooks::install(api.tls_get_addr());
-        CANARY.get_or_init(|| std::io::pipe().ok().map(|(reader, _)| OwnedFd::from(reader).into()));
         let mut worker = Self { api, context: null_mut(), handle: null_mut(), events };
         let (mut config, mut context, mut handle) = (null_mut(), null_mut(), null_mut());
         let features = UCP_FEATURE_AM | UCP_FEATURE_RMA | UCP_FEATURE_WAKEUP;
@@ -203,7 +200,7 @@ impl Worker {
 
     /// Fails if the program has closed UCX's descriptors, or if UCX could not open one.
     pub fn check_descriptors(&self) -> Result<()> {
-        check_canary()?;
+        hooks::check_canary()?;
         if hooks::has_run_out() { Err(Error::TooManyFiles(descriptor::limits().0)) } else { Ok(()) }
     }
 

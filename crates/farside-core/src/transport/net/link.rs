@@ -13,9 +13,10 @@ use std::collections::{HashMap, VecDeque};
 
 /// What a link may have waiting to be sent, or to be answered, before its users wait.
 const WINDOW: usize = 256 << 10;
-/// The bytes of RMA that a link may have under way before its users wait. Where UCX emulates RMA, it holds a copy
-/// of them.
+/// The bytes of RMA that UCX may be working on, for one link and for all of a PE's. Where UCX emulates RMA, it holds
+/// a copy of them. Further operations wait their turn in the link.
 pub const RMA_WINDOW: usize = 4 << 20;
+const RMA_TOTAL: usize = 4 * RMA_WINDOW;
 /// What an open question or a transfer counts for in that, besides its data.
 const OVERHEAD: usize = 64;
 
@@ -43,6 +44,25 @@ pub struct Segment {
     pub key: Key,
 }
 
+/// An RMA operation. Its local bytes last until it has ended, and its key covers its remote address.
+pub enum Rma {
+    Put(u64, Key, Bytes<'static, Read>),
+    Get(u64, Key, Bytes<'static, Write>),
+    /// It ends when the earlier puts have arrived, of which the last had this many bytes. The record is then sent.
+    Flush(usize, Option<Record<'static>>),
+}
+
+impl Rma {
+    /// The bytes that have arrived at its end. The end of a put only frees its source.
+    fn bytes(&self) -> usize {
+        match self {
+            Self::Put(..) => 0,
+            Self::Get(_, _, dest) => dest.len(),
+            Self::Flush(bytes, _) => *bytes,
+        }
+    }
+}
+
 pub struct Link {
     pub pe: Pe,
     pub endpoint: Endpoint,
@@ -63,8 +83,9 @@ pub struct Link {
     /// The writes that are known to be done.
     pub writes_done: u64,
 
-    /// RMA operations, each with its bytes and the record that is to follow its end, and those bytes together.
-    flights: VecDeque<(Operation, usize, Option<Record<'static>>)>,
+    /// The RMA operations that have not ended, what UCX has made of the first few, and the bytes of those.
+    flights: VecDeque<Rma>,
+    started: VecDeque<Operation>,
     flight_bytes: usize,
     pub landed: u64,
     pub segments: HashMap<Offset, Segment>,
@@ -83,7 +104,8 @@ impl Link {
     pub fn new(pe: Pe, endpoint: Endpoint, header: Header) -> Self {
         let (sending, sending_bytes, writes, writes_asked, questions, question_bytes) =
             Default::default();
-        let (answers, writes_done, flights, flight_bytes, landed, segments) = Default::default();
+        let (answers, writes_done, flights, started, flight_bytes, landed, segments) =
+            Default::default();
         let (fences, fenced_flights, fenced_writes, is_active, is_dirty) = Default::default();
         let batch = vec![0; HEADER];
         Self {
@@ -100,6 +122,7 @@ impl Link {
             answers,
             writes_done,
             flights,
+            started,
             flight_bytes,
             landed,
             segments,
@@ -117,7 +140,7 @@ impl Link {
         self.batch.len() - HEADER
     }
 
-    /// The RMA operations that have been started.
+    /// The RMA operations that have been launched.
     #[inline]
     pub fn launched(&self) -> u64 {
         self.landed + self.flights.len() as u64
@@ -136,11 +159,6 @@ impl Link {
     /// Whether a question is still to be answered.
     pub fn is_asking(&self) -> bool {
         !self.questions.is_empty()
-    }
-
-    /// Whether another RMA operation may start.
-    pub fn has_room_for_rma(&self) -> bool {
-        self.flight_bytes < RMA_WINDOW
     }
 
     /// Whether everything has been done by the target.
@@ -220,10 +238,29 @@ impl Link {
         Ok(())
     }
 
-    /// Tracks an RMA operation, at whose end this many `bytes` have arrived.
-    pub fn launch(&mut self, operation: Operation, bytes: usize, then: Option<Record<'static>>) {
-        self.flights.push_back((operation, bytes, then));
-        self.flight_bytes += bytes;
+    /// Takes an RMA operation, which [`Self::reap`] starts when its turn has come.
+    ///
+    /// # Safety
+    /// It is as [`Rma`] says.
+    pub unsafe fn launch(&mut self, rma: Rma) {
+        self.flights.push_back(rma);
+    }
+
+    /// Starts the operations that fit the windows. `total` counts the bytes of all links.
+    fn start(&mut self, worker: &mut Worker, total: &mut usize) {
+        for rma in self.flights.range(self.started.len()..) {
+            let is_full = self.flight_bytes >= RMA_WINDOW || *total >= RMA_TOTAL;
+            self.started.push_back(match *rma {
+                Rma::Flush(..) => worker.flush(self.endpoint),
+                _ if is_full => return,
+                // SAFETY: the promise of the caller of `launch`.
+                Rma::Put(to, key, source) => unsafe { worker.put(self.endpoint, to, key, source) },
+                // SAFETY: as above.
+                Rma::Get(from, key, dest) => unsafe { worker.get(self.endpoint, from, key, dest) },
+            });
+            self.flight_bytes += rma.bytes();
+            *total += rma.bytes();
+        }
     }
 
     /// Sends the batch, if it has a record.
@@ -244,8 +281,8 @@ impl Link {
         outcome.unwrap_or(Ok(()))
     }
 
-    /// Notes the operations that have ended, and sends what was waiting for them.
-    pub fn reap(&mut self, worker: &mut Worker) -> Result<()> {
+    /// Notes the operations that have ended, and sends and starts what was waiting for them.
+    pub fn reap(&mut self, worker: &mut Worker, total: &mut usize) -> Result<()> {
         while let Some(outcome) =
             self.sending.front_mut().and_then(|(send, _)| worker.outcome(send))
         {
@@ -253,14 +290,19 @@ impl Link {
                 self.sending.pop_front().map_or(0, |(_, batch)| batch.capacity() + OVERHEAD);
             outcome?;
         }
-        while let Some(outcome) =
-            self.flights.front_mut().and_then(|(flight, ..)| worker.outcome(flight))
-        {
+        loop {
+            self.start(worker, total);
+            let Some(outcome) = self.started.front_mut().and_then(|oldest| worker.outcome(oldest))
+            else {
+                return Ok(());
+            };
             outcome?;
+            self.started.pop_front();
+            let rma = self.flights.pop_front().expect("it has just ended");
             self.landed += 1;
-            let (_, bytes, then) = self.flights.pop_front().expect("it has just ended");
-            self.flight_bytes -= bytes;
-            if let Some(record) = then {
+            self.flight_bytes -= rma.bytes();
+            *total -= rma.bytes();
+            if let Rma::Flush(_, Some(record)) = rma {
                 self.write(record);
                 if self.landed <= self.fenced_flights {
                     self.fenced_writes = self.writes;
@@ -268,6 +310,5 @@ impl Link {
                 self.transmit(worker)?;
             }
         }
-        Ok(())
     }
 }

@@ -46,6 +46,8 @@ pub struct State {
     pub links: Vec<Link>,
     /// The links that hold records, or that UCX is working on.
     active: Vec<usize>,
+    /// The bytes of RMA that UCX is working on.
+    rma_bytes: usize,
     sequencer: Sequencer,
     events: Vec<Event>,
     /// For each segment that has been registered, its length then and the answer that says so.
@@ -72,6 +74,7 @@ impl State {
             streams: Vec::new(),
             links: Vec::new(),
             active: Vec::new(),
+            rma_bytes: 0,
             sequencer: Sequencer::default(),
             events: Vec::new(),
             exposed: HashMap::new(),
@@ -154,6 +157,15 @@ impl State {
         }
     }
 
+    /// Starts the RMA operations that a link has just been given, as far as they fit its window.
+    pub fn start_rma(&mut self, index: usize) {
+        self.activate(index);
+        let link = &mut self.links[index];
+        if let Err(error) = link.reap(&mut self.worker, &mut self.rma_bytes) {
+            self.peers.lose(link.pe, error.to_string());
+        }
+    }
+
     /// Adds a record to the control stream, to go with the next that are sent.
     pub fn tell(&mut self, pe: Pe, record: Record) -> Result<usize> {
         let index = self.link(CONTROL, pe)?;
@@ -167,14 +179,14 @@ impl State {
 
     /// Sends what the links hold, of every stream or of one, and notes what UCX has finished.
     pub fn push(&mut self, only: Option<u16>) {
-        let Self { active, links, worker, peers, streams, .. } = self;
+        let Self { active, links, worker, peers, streams, rma_bytes, .. } = self;
         active.retain(|&index| {
             let link = &mut links[index];
             let sends = only.is_none_or(|s| {
                 streams[usize::from(s)].links.get(link.pe.0) == Some(&(index as u32 + 1))
             });
             let sent = if sends { link.transmit(worker) } else { Ok(()) };
-            let outcome = sent.and_then(|()| link.reap(worker));
+            let outcome = sent.and_then(|()| link.reap(worker, rma_bytes));
             link.is_active = outcome.is_ok() && (link.is_busy() || link.held() > 0);
             outcome.unwrap_or_else(|error| peers.lose(link.pe, error.to_string()));
             link.is_active
@@ -279,16 +291,20 @@ impl State {
         Ok(())
     }
 
-    /// Pings the peers that have been silent, and fails if one is lost.
-    pub fn patrol(&mut self) -> Result<()> {
+    /// Pings the peers that have been silent, and fails if one is lost. The caller follows the heartbeat of `next`
+    /// if that is on this node.
+    pub fn patrol(&mut self, next: Pe) -> Result<()> {
         self.worker.check_descriptors()?;
         // A PE that is about to end opens no connection for this, since its peer may be about to end too.
         let may_connect =
             self.peers.stage == Stage::Running && !self.termination.has_exited(self.home.me());
         for pe in self.peers.round(Instant::now())? {
             let is_connected = self.links_of(CONTROL).any(|index| self.links[index].pe == pe);
-            if !self.home.has(pe) && (is_connected || may_connect) {
+            if is_connected || may_connect && !self.home.has(pe) {
                 self.ping(pe)?;
+            } else if pe != next || !self.home.has(pe) {
+                // Its silence means nothing, since it has not been asked.
+                self.peers.hear(pe);
             }
         }
         Ok(())

@@ -8,7 +8,7 @@
 //! is full, the program waits for anything, or the network's thread ticks.
 
 use super::inbound::Topic;
-use super::link::{Link, Question, RMA_WINDOW, Segment};
+use super::link::{Link, Question, RMA_WINDOW, Rma};
 use super::network::Network;
 use super::state::{BATCH, SEGMENT, State};
 use super::wire::Record;
@@ -18,6 +18,7 @@ use crate::pe::Pe;
 use crate::sys::bytes::{Bytes, Read, Write};
 use crate::sys::lock;
 use crate::sys::turnstile::Guard;
+use crate::sys::ucx::Key;
 use crate::transport::shm::{Atomic, Signal};
 use crate::transport::stream::{Action, Blocks, Carrier, Returns, Stream};
 use std::sync::Arc;
@@ -190,7 +191,7 @@ impl Turn<'_> {
 
     /// Waits for this many RMA operations, or else lets them end later.
     fn land(mut self, flights: u64, returns: Returns) {
-        self.state.activate(self.index);
+        self.state.start_rma(self.index);
         self.wait(|link| returns == Returns::Started || link.landed >= flights).end();
     }
 
@@ -203,12 +204,12 @@ impl Turn<'_> {
     }
 
     /// Calls `transfer` for each part of `len` bytes at `start`, with its offset in them, its length,
-    /// its address and its segment. It waits while the link's window is full.
+    /// its address and its key.
     fn each_segment(
         mut self,
         start: Offset,
         len: usize,
-        mut transfer: impl FnMut(&mut State, usize, usize, u64, Segment),
+        mut transfer: impl FnMut(&mut Link, usize, usize, u64, Key),
     ) -> Self {
         let mut done = 0;
         while done < len {
@@ -221,10 +222,9 @@ impl Turn<'_> {
                 let answers = self.link().ask(Record::Expose { segment }, Question::Key(segment));
                 self = self.wait(|link| link.answers >= answers);
             }
-            self = self.wait(|link| link.has_room_for_rma());
             let known = self.link().segments[&segment];
             assert!(skip + part <= known.len, "the PEs' regions are equally long");
-            transfer(&mut self.state, done, part, known.address + skip as u64, known);
+            transfer(self.link(), done, part, known.address + skip as u64, known.key);
             done += part;
         }
         self
@@ -291,22 +291,18 @@ impl Outlet {
         returns: Returns,
     ) {
         let mut turn = self.turn(pe);
-        let (index, fenced) = (turn.index, turn.link().fenced_writes);
+        let fenced = turn.link().fenced_writes;
         turn.link().confirm(fenced);
         let mut turn = turn.wait(|link| link.writes_done >= fenced).each_segment(
             to,
             source.len(),
-            |state, done, len, address, segment| {
-                let link = &mut state.links[index];
+            |link, done, len, address, key| {
                 // SAFETY: the key covers the part, and `source` lasts until it has landed, by `land` or by
                 // the caller's promise.
-                let put = unsafe {
-                    state.worker.put(link.endpoint, address, segment.key, source.part(done, len))
-                };
-                link.launch(put, 0, None);
-                // The end of a put frees its source. Only a flush says that the part has arrived.
-                let then = signal.filter(|_| done + len == source.len());
-                link.launch(state.worker.flush(link.endpoint), len, then);
+                unsafe {
+                    link.launch(Rma::Put(address, key, source.part(done, len).unbound()));
+                    link.launch(Rma::Flush(len, signal.filter(|_| done + len == source.len())));
+                }
             },
         );
         let puts = turn.link().launched() - 1;
@@ -325,14 +321,9 @@ impl Outlet {
             let answers = turn.link().ask(Record::Get { from, len: dest.len() as u16 }, question);
             return turn.answer(answers, returns);
         }
-        let index = turn.index;
-        let mut turn = turn.each_segment(from, dest.len(), |state, done, len, address, segment| {
-            let link = &mut state.links[index];
+        let mut turn = turn.each_segment(from, dest.len(), |link, done, len, address, key| {
             // SAFETY: as in `put_large`.
-            let get = unsafe {
-                state.worker.get(link.endpoint, address, segment.key, dest.part(done, len))
-            };
-            link.launch(get, len, None);
+            unsafe { link.launch(Rma::Get(address, key, dest.part(done, len).unbound())) };
         });
         let gets = turn.link().launched();
         turn.land(gets, returns);

@@ -187,6 +187,6 @@ impl Thread {
                 state.peers.lose(next, "its process has ended".into());
             }
         }
-        state.patrol()
+        state.patrol(next)
     }
 }
