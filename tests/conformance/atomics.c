@@ -65,9 +65,9 @@ BITWISE_AMO_TYPES(BITWISE)
 
 /* Atomics of every kind, and signals, agree on one word. */
 static void contention(void) {
-    enum { ROUNDS = 20000 };
+    const int rounds = scaled(20000);
     static uint64_t total;
-    for (int i = 0; i < ROUNDS; i++) {
+    for (int i = 0; i < rounds; i++) {
         shmem_uint64_atomic_add(&total, 1, 0);
         shmem_uint64_atomic_fetch_inc(&total, 0);
         shmem_signal_add(&total, 1, 0);
@@ -75,7 +75,7 @@ static void contention(void) {
             guess = found;
     }
     shmem_barrier_all();
-    CHECK(shmem_uint64_atomic_fetch(&total, 0) == 4ul * ROUNDS * pes);
+    CHECK(shmem_uint64_atomic_fetch(&total, 0) == 4ul * rounds * pes);
 }
 
 int main(void) {

@@ -12,7 +12,7 @@ static void random_calls(void) {
     enum { SLOTS = 24 };
     unsigned char *blocks[SLOTS] = {0};
     size_t lens[SLOTS] = {0};
-    for (int round = 0; round < 500; round++) {
+    for (int round = 0; round < scaled(500); round++) {
         int slot = draw(SLOTS), fill = slot + 1;
         size_t len = draw(8) ? draw(1 << draw(20)) + 1 : 0, align = 8ul << draw(14);
         CHECK(is_all(blocks[slot], lens[slot], fill));
@@ -44,7 +44,7 @@ static void random_calls(void) {
 
 /* A peer writes as soon as its call returns, so zeroing or moving must be over by then. */
 static void blocks_are_ready_on_return(void) {
-    for (int round = 0; round < 100; round++) {
+    for (int round = 0; round < scaled(100); round++) {
         enum { COUNT = 20000 };
         long *block = shmem_calloc(COUNT, sizeof *block), *wall = shmem_malloc(64);
         shmem_long_p(block + COUNT - 1, 5, next);

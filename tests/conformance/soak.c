@@ -6,7 +6,7 @@
 #include <pthread.h>
 #include <shmemx.h>
 
-enum { MOST = 11, THREADS = 2, WORDS = 6000, STEPS = 24, COUNTERS = 4 };
+enum { MOST = 16, THREADS = 2, WORDS = 6000, STEPS = 24, COUNTERS = 4 };
 
 /* One PE's memory. Odd rounds use the static one, and even rounds the heap's. */
 typedef struct {
@@ -128,7 +128,7 @@ int main(int argc, char **argv) {
     start_with(SHMEM_THREAD_MULTIPLE);
     CHECK(pes <= MOST);
     seed = argc > 1 ? strtoul(argv[1], NULL, 10) : 1;
-    const unsigned long rounds = argc > 2 ? strtoul(argv[2], NULL, 10) : 20;
+    const unsigned long rounds = argc > 2 ? strtoul(argv[2], NULL, 10) : (unsigned long)scaled(20);
     memory *in_heap = shmem_calloc(1, sizeof(memory));
     dest = shmem_malloc(2 * MOST * WORDS * sizeof(long)), source = dest + MOST * WORDS;
     for (int i = 0; i < 2; i++) models[i] = calloc(pes, sizeof(memory));

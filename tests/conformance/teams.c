@@ -108,7 +108,7 @@ int main(void) {
         near += is_near(pe);
     }
     CHECK(shmem_team_n_pes(SHMEMX_TEAM_NODE) == near && sum_of(SHMEM_TEAM_SHARED, 1) == near);
-    for (int round = 0; round < 200; round++) split_randomly(SHMEM_TEAM_WORLD, world, pes, 2);
+    for (int round = 0; round < scaled(200); round++) split_randomly(SHMEM_TEAM_WORLD, world, pes, 2);
     grids();
     refusals();
     teams_run_out();

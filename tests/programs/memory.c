@@ -57,14 +57,19 @@ static int committed(void) {
     return finish();
 }
 
-static long huge_kib(void) {
+/* A figure in one of the kernel's files about this process. */
+static long figure(const char *path, const char *format) {
     long kib = 0;
     char line[200];
-    FILE *rollup = fopen("/proc/self/smaps_rollup", "r");
-    while (fgets(line, sizeof line, rollup)) sscanf(line, "ShmemPmdMapped: %ld", &kib);
-    fclose(rollup);
+    FILE *file = fopen(path, "r");
+    while (fgets(line, sizeof line, file)) sscanf(line, format, &kib);
+    fclose(file);
     return kib;
 }
+
+static long huge_kib(void) { return figure("/proc/self/smaps_rollup", "ShmemPmdMapped: %ld"); }
+
+static long peak_kib(void) { return figure("/proc/self/status", "VmHWM: %ld"); }
 
 /* The used half of a block gets as many huge pages as a committed block of that size would. The rest gets none. */
 static int huge_pages(void) {
@@ -102,15 +107,6 @@ static int numa(void) {
     check_domain(in_static_data + (1 << 15));
     fprintf(stderr, "PE %d is in domain %d\n", me, domain);
     return finish();
-}
-
-static long peak_kib(void) {
-    long kib = 0;
-    char line[200];
-    FILE *status = fopen("/proc/self/status", "r");
-    while (fgets(line, sizeof line, status)) sscanf(line, "VmHWM: %ld", &kib);
-    fclose(status);
-    return kib;
 }
 
 /* Neither end holds more than a few windows of what is under way, however much that is. */

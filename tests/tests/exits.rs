@@ -64,14 +64,12 @@ fn pes_that_poll_for_each_other_go_on_after_one_has_exited() {
 fn a_thread_that_is_reading_a_stream_does_not_hold_the_end_up() {
     let program = exits();
     for layout in LAYOUTS {
-        assert_eq!(
-            program.run_with(layout, 3, &["reader_at_return"]).succeeds().out,
-            "x".repeat(3)
-        );
-        assert_eq!(
-            program.run_with(layout, 3, &["reader_at_global_exit"]).ends_with(4, &[]).out,
-            "x".repeat(3)
-        );
+        for (case, status) in [("reader_at_return", 0), ("reader_at_global_exit", 4)] {
+            assert_eq!(
+                program.run_with(layout, 3, &[case]).ends_with(status, &[]).sorted_lines(),
+                ["x"; 3]
+            );
+        }
     }
 }
 

@@ -301,7 +301,8 @@ fn under_yama_only_the_launchers_descendants_may_attach() {
     for scope in [0, 1] {
         // Each rank has a wrapper of its own between it and the launcher.
         let script = format!(
-            r#"mount -t tmpfs none /proc/sys/kernel && mkdir /proc/sys/kernel/yama &&
+            r#"mkdir -p kernel/yama kernel/random && cat /proc/sys/kernel/random/boot_id > kernel/random/boot_id &&
+            mount --bind kernel /proc/sys/kernel &&
             echo {scope} > /proc/sys/kernel/yama/ptrace_scope &&
             {{ oshrun -n 2 sh -c 'farside mpi "$0"; exit' "$0" & echo $! > launcher; wait $!; }}"#
         );

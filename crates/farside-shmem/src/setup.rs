@@ -8,7 +8,7 @@ use farside_core::engine::Engine;
 use farside_core::error::{Error, Result};
 use farside_core::process;
 use farside_core::sys::stack::with_room;
-use farside_core::sys::unwind::has_interrupted_library;
+use farside_core::sys::unwind::{self, Interrupted};
 use farside_core::team::tag::Kind;
 
 use std::ffi::c_void;
@@ -101,7 +101,7 @@ pub unsafe fn finalize(call: Call) {
         return;
     }
     // The interrupted call may hold what finalize needs. The PE then ends like one that never finalizes.
-    if has_interrupted_library() {
+    if unwind::interrupted() == Some(Interrupted::Library) {
         return;
     }
     // A handler of Python's `atexit` may come before ours.

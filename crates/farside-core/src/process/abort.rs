@@ -1,6 +1,8 @@
 //! Ending the whole job from one PE, and saying why.
 
-use super::state::{ENDING_JOB, EXIT_STATUS, LAUNCHER, engine, is_ending_job, is_forked, me};
+use super::state::{
+    ENDING_JOB, EXIT_STATUS, EXITS_BY_SIGNAL, LAUNCHER, engine, is_ending_job, is_forked, me,
+};
 use crate::error::Error;
 use crate::site::Site;
 use crate::sys::cancellation::Uncancellable;
@@ -66,6 +68,11 @@ pub fn report(routine: &str, problem: &dyn Display) {
 /// Reports a mistake that the program cannot recover from, and ends the job.
 #[cold]
 pub fn fail(routine: &str, problem: &dyn Display) -> ! {
+    // The signal may have found a peer inside the library. That peer skips what this PE's exit handler is waiting for.
+    if EXITS_BY_SIGNAL.load(SeqCst) && EXIT_STATUS.get() == Some(&0) {
+        LAUNCHER.get().into_iter().for_each(|launcher| launcher.finalize(true));
+        stdio::flush_and_exit(0);
+    }
     // A program that has failed already keeps its own status.
     fail_with(
         EXIT_STATUS.get().copied().filter(|&status| status != 0).unwrap_or(1),

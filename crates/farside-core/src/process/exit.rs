@@ -4,14 +4,16 @@
 //! must not wait for peers if the program has failed. After the handlers, which may still communicate, it leaves the
 //! job. A program that exits with 0 and has not finalized has finished its work, and its peers may go on for long.
 
-use super::state::{EXIT_STATUS, LAUNCHER, USERS, engine, inspector, is_ending_job, is_forked};
+use super::state::{
+    EXIT_STATUS, EXITS_BY_SIGNAL, LAUNCHER, USERS, engine, inspector, is_ending_job, is_forked,
+};
 use crate::engine::Engine;
 use crate::sys::cancellation::Uncancellable;
 use crate::sys::stack::with_room;
 use crate::sys::stdio::{self, Timer};
 use crate::sys::threads::{self, Own};
 use crate::sys::ucx;
-use crate::sys::unwind::has_interrupted_library;
+use crate::sys::unwind::{self, Interrupted};
 use crate::transport::net;
 use std::ffi::{c_int, c_void};
 use std::ptr::null_mut;
@@ -108,7 +110,9 @@ pub fn begin_exit(status: i32) {
     if status != 0 {
         engine.waiter().give_up();
     }
-    if has_interrupted_library() {
+    let interrupted = unwind::interrupted();
+    EXITS_BY_SIGNAL.store(interrupted.is_some(), SeqCst);
+    if interrupted == Some(Interrupted::Library) {
         INTERRUPTION.get_or_init(|| stdio::exit_after(INTERRUPTED_HANDLERS, status));
     }
 }

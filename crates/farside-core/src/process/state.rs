@@ -20,6 +20,8 @@ pub(super) static INSPECTOR: AtomicPtr<Inspector> = AtomicPtr::new(std::ptr::nul
 pub(super) static USERS: AtomicUsize = AtomicUsize::new(0);
 pub(super) static FORKED: AtomicBool = AtomicBool::new(false);
 pub(super) static ENDING_JOB: AtomicBool = AtomicBool::new(false);
+/// Whether it is a signal handler that has called `exit`.
+pub(super) static EXITS_BY_SIGNAL: AtomicBool = AtomicBool::new(false);
 /// The status that the program is exiting with, once it has begun to.
 pub(super) static EXIT_STATUS: OnceLock<i32> = OnceLock::new();
 

@@ -14,6 +14,11 @@ weak! {
     static FIND_LEAKS: extern "C" fn() = "__lsan_enable";
 }
 
+/// Whether the program is built with ThreadSanitizer.
+pub fn has_thread_sanitizer() -> bool {
+    IGNORE_RACES.is_some()
+}
+
 /// While it lasts, the sanitizers ignore this thread.
 pub struct Unsanitized(PhantomData<*const ()>);
 

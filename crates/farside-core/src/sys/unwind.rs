@@ -19,27 +19,37 @@ fn object_of(code: *const c_void) -> *mut c_void {
     }
 }
 
-/// Whether this thread is in a signal handler that has interrupted a call of the library, so that the call may
-/// still hold locks. Where the library is linked into the executable, any handler counts.
-pub fn has_interrupted_library() -> bool {
-    #[derive(Default)]
-    struct Search {
-        is_below_handler: bool,
-        has_found: bool,
-    }
-    unsafe extern "C" fn visit(frame: *mut c_void, search: *mut c_void) -> c_int {
+/// The code that a signal handler has interrupted.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Interrupted {
+    /// The program's own.
+    Program,
+    /// A call of the library, which may still hold locks. Where the library is linked into the executable, the two
+    /// cannot be told apart, and all code counts as this.
+    Library,
+}
+
+/// What has been interrupted, if this thread is in a signal handler.
+pub fn interrupted() -> Option<Interrupted> {
+    unsafe extern "C" fn visit(frame: *mut c_void, found: *mut c_void) -> c_int {
         let mut was_interrupted = 0;
-        // SAFETY: the unwinder passes a valid frame, and `search` is the variable below.
-        let (code, search) = unsafe {
-            (_Unwind_GetIPInfo(frame, &mut was_interrupted), &mut *search.cast::<Search>())
+        // SAFETY: the unwinder passes a valid frame, and `found` is the variable below.
+        let (code, found) = unsafe {
+            (
+                _Unwind_GetIPInfo(frame, &mut was_interrupted),
+                &mut *found.cast::<Option<Interrupted>>(),
+            )
         };
-        search.is_below_handler |= was_interrupted != 0;
-        search.has_found |=
-            search.is_below_handler && object_of(code) == object_of(visit as *const c_void);
+        if was_interrupted != 0 {
+            found.get_or_insert(Interrupted::Program);
+        }
+        if found.is_some() && object_of(code) == object_of(visit as *const c_void) {
+            *found = Some(Interrupted::Library);
+        }
         0
     }
-    let mut search = Search::default();
-    // SAFETY: the callback uses `search` only during the call.
-    unsafe { _Unwind_Backtrace(visit, (&raw mut search).cast()) };
-    search.has_found
+    let mut found: Option<Interrupted> = None;
+    // SAFETY: the callback uses `found` only during the call.
+    unsafe { _Unwind_Backtrace(visit, (&raw mut found).cast()) };
+    found
 }

@@ -202,6 +202,7 @@ impl Waiter {
     }
 
     fn attempt_chores(&self) -> bool {
+        let _uncancellable = Uncancellable::begin();
         let mut has_moved = self.network.get().is_some_and(|network| network.attempt());
         if self.has_chores.load(Relaxed) && !IS_IN_CHORE.replace(true) {
             has_moved |=

@@ -4,6 +4,7 @@
 
 use crate::error::{Error, Result};
 use crate::sys::library::{self, functions};
+use crate::sys::sanitizer::has_thread_sanitizer;
 use std::ffi::{CStr, c_char, c_int, c_uint, c_void};
 use std::sync::OnceLock;
 
@@ -158,8 +159,16 @@ impl Api {
     /// Loads UCX, once.
     pub fn get() -> Result<&'static Self> {
         static API: OnceLock<std::result::Result<Api, String>> = OnceLock::new();
-        // SAFETY: the signatures are the header's, as a test checks.
-        let api = API.get_or_init(|| unsafe { library::load(NAME, Self::find) });
+        let api = API.get_or_init(|| {
+            // UCX's hook on `madvise` takes a lock as a thread exits, when ThreadSanitizer has dropped that thread's
+            // state. UCX installs its hooks as it is loaded, and only this variable stops it.
+            if has_thread_sanitizer() {
+                // SAFETY: both are C strings. Start-up may change the environment, as PMIx's and MPI's also do.
+                unsafe { libc::setenv(c"UCX_MEM_EVENTS".as_ptr(), c"no".as_ptr(), 0) };
+            }
+            // SAFETY: the signatures are the header's, as a test checks.
+            unsafe { library::load(NAME, Self::find) }
+        });
         api.as_ref().map_err(|cause| Error::MissingLibrary {
             need: "a job on several nodes needs UCX 1.13 or later",
             packages: "Debian's libucx0 or conda-forge's ucx",

@@ -8,6 +8,7 @@ use crate::error::{Result, cannot};
 use crate::sys::clock;
 use crate::sys::descriptor::{self, Descriptor};
 use crate::sys::imports::{Redirection, redirect};
+use crate::sys::sanitizer::Unsanitized;
 use nix::errno::Errno;
 use std::ffi::{CStr, CString, c_char, c_int, c_uint, c_void};
 use std::os::fd::{FromRawFd, OwnedFd};
@@ -137,6 +138,13 @@ unsafe extern "C" fn fopen(path: *const c_char, mode: *const c_char) -> *mut lib
     }
 }
 
+/// UCX's destructors destroy a lock that its own thread has used, which ThreadSanitizer would report.
+unsafe extern "C" fn destroy_lock(lock: *mut libc::pthread_rwlock_t) -> c_int {
+    let _unsanitized = Unsanitized::begin();
+    // SAFETY: as above.
+    unsafe { libc::pthread_rwlock_destroy(lock) }
+}
+
 /// Installs them in UCX's libraries. `tls_get_addr` is the loader's own `__tls_get_addr`.
 ///
 /// AddressSanitizer wraps that function, and guesses the size of a loaded library's thread-local block from the
@@ -144,7 +152,12 @@ unsafe extern "C" fn fopen(path: *const c_char, mode: *const c_char) -> *mut lib
 pub fn install(tls_get_addr: Option<usize>) {
     CANARY.get_or_init(|| std::io::pipe().ok().map(|(reader, _)| OwnedFd::from(reader).into()));
     let mut redirections = [openers(), transfers()].concat();
-    let others = [(c"pipe", pipe as *const ()), (c"close", close as _), (c"fopen", fopen as _)];
+    let others = [
+        (c"pipe", pipe as *const ()),
+        (c"close", close as _),
+        (c"fopen", fopen as _),
+        (c"pthread_rwlock_destroy", destroy_lock as _),
+    ];
     redirections.extend(others.map(|(name, function)| (name, function as usize)));
     redirections.extend(tls_get_addr.map(|function| (c"__tls_get_addr", function)));
     // SAFETY: each has the signature of the function that it replaces, and this library is never unloaded.

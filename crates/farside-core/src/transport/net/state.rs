@@ -11,6 +11,7 @@ use crate::error::{Error, Result};
 use crate::memory::{Memory, Offset};
 use crate::pe::{Home, Pe};
 use crate::sys::bytes::Bytes;
+use crate::sys::cancellation::Uncancellable;
 use crate::sys::ucx::{Event, Worker};
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -98,6 +99,8 @@ impl State {
 
     #[cold]
     fn open(&mut self, stream: u16, pe: Pe) -> Result<usize> {
+        // A thread's first hash map makes a system call.
+        let _uncancellable = Uncancellable::begin();
         // The default context shares the control stream's connection. A question and its answer then
         // take one socket, and TCP's acknowledgements ride on them.
         let twin = self.streams.get(usize::from(stream ^ 1)).filter(|_| stream <= 1);
@@ -195,6 +198,7 @@ impl State {
 
     /// Does what has come in, and answers it. Returns whether anything has happened.
     pub fn poll(&mut self) -> Result<bool> {
+        let _uncancellable = Uncancellable::begin();
         let mut events = std::mem::take(&mut self.events);
         let has_moved = self.worker.progress(&mut events)?;
         for event in events.drain(..) {
