@@ -32,8 +32,10 @@ static inline int is_checked(void) { return getenv("FARSIDE_CHECK") != NULL; }
 
 static inline int is_reordered(void) { return getenv("FARSIDE_REORDER") != NULL; }
 
-/* Fewer rounds in a job of many nodes, where each takes milliseconds on a small machine. */
-static inline int scaled(int rounds) { return pes / shmem_team_n_pes(SHMEM_TEAM_SHARED) > 4 ? rounds / 100 + 4 : rounds; }
+/* In a job of many nodes a collective call takes milliseconds on a small machine, so tests repeat less there. */
+static inline int has_many_nodes(void) { return pes / shmem_team_n_pes(SHMEM_TEAM_SHARED) > 4; }
+
+static inline int scaled(int rounds) { return has_many_nodes() ? rounds / 100 + 4 : rounds; }
 
 static inline void start(void) { start_with(SHMEM_THREAD_SINGLE); }
 

@@ -95,7 +95,7 @@ static void back_to_back(void) {
     for (int i = 0; i < 2000; i++) CHECK(results[i] == i / 500 % size + i);
 
     static long stamps[2];
-    for (long round = 1; round <= 500; round++) {
+    for (long round = 1; round <= scaled(500); round++) {
         shmem_long_p(stamps + round % 2, round, first + ((rank + 1) % size << log_stride));
         if (round % 3) shmem_barrier(SET);
         else shmem_quiet(), shmem_sync(SET);

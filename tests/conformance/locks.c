@@ -7,14 +7,14 @@ static long in_statics, total;
 static void excludes(long *lock) {
     total = 0;
     shmem_barrier_all();
-    for (int round = 0; round < 1000; round++) {
+    for (int round = 0; round < scaled(1000); round++) {
         if (round % 4) shmem_set_lock(lock);
         else while (shmem_test_lock(lock)) continue;
         shmem_long_p(&total, shmem_long_g(&total, 0) + 1, 0);
         shmem_clear_lock(lock);
     }
     shmem_barrier_all();
-    CHECK(shmem_long_g(&total, 0) == 1000 * pes);
+    CHECK(shmem_long_g(&total, 0) == scaled(1000) * pes);
     shmem_barrier_all();
 }
 

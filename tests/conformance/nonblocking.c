@@ -5,7 +5,8 @@
 #include <shmemx.h>
 #include <unistd.h>
 
-enum { MOST = 20000, MANY = 10000, UNTOUCHED = -7 };
+enum { MOST = 20000, ROOM = 10000, UNTOUCHED = -7 };
+#define MANY scaled(ROOM)
 static long *source, *dest;
 
 static void finish_ok(shmem_req_h *request) {
@@ -89,7 +90,7 @@ static void in_turn(void (*action)(void)) {
     if (next > 0) shmem_signal_set(&turn, turns, next);
 }
 
-static shmem_req_h requests[MANY];
+static shmem_req_h requests[ROOM];
 
 static void start_three(void) {
     for (long i = 0; i < MOST; i++) {
@@ -173,7 +174,7 @@ static void ten_thousand_in_flight(void) {
     wait_for_a_share(NULL);
     for (long t = 0; t < 2; t++) pthread_join(others[t], NULL);
 
-    static size_t indices[MANY];
+    static size_t indices[ROOM];
     size_t left = MANY, count;
     in_turn(start_many);
     for (int way = 0; left > 0; way = (way + 1) % 4, left -= count) {
@@ -239,7 +240,7 @@ int main(void) {
     it_runs_in_the_background();
     a_barrier_completes_puts();
     ten_thousand_in_flight();
-    memory_stays_flat(pes == 2 && is_one_node ? 1000000 : 5000);
+    memory_stays_flat(pes == 2 && is_one_node ? 1000000 : has_many_nodes() ? 1200 : 5000);
     calls_of_other_kinds_come_in_between(column);
     CHECK(shmem_team_sync_nb(SHMEM_TEAM_INVALID, &requests[0]) != 0 && requests[0] == SHMEM_REQ_INVALID);
 

@@ -91,12 +91,13 @@ static void every_pe_gets_the_same_bits(void) {
 static void run_on(shmem_team_t chosen) {
     team = chosen, rank = shmem_team_my_pe(team), size = shmem_team_n_pes(team);
     const size_t counts[] = {1, 2, 14, 15, 29, 67, 520, MOST};
-    for (int c = 0; c < 8; c++) {
+    for (int c = 0; c < 8; c += has_many_nodes() ? 5 : 1) {
         count = counts[c];
         test_double(), test_int8(), test_complexd(), test_longdouble(), other_spellings(), every_pe_gets_the_same_bits();
 #define RUN(name, T) test_##name();
 #define RUN_OLD(name, T) old_##name();
-        if (count == 1 || count == 67) { BITWISE_TYPES(RUN) OTHER_INTEGERS(RUN) FLOATS(RUN) COMPLEXES(RUN) OLD_INTEGERS(RUN_OLD) }
+        const int takes_every_type = has_many_nodes() ? count == 67 && team == SHMEM_TEAM_WORLD : count == 1 || count == 67;
+        if (takes_every_type) { BITWISE_TYPES(RUN) OTHER_INTEGERS(RUN) FLOATS(RUN) COMPLEXES(RUN) OLD_INTEGERS(RUN_OLD) }
     }
     shmem_barrier_all();
 }

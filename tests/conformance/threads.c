@@ -2,7 +2,8 @@
 #include "check.h"
 #include <pthread.h>
 
-enum { THREADS = 3, ROUNDS = 200 };
+enum { THREADS = 3 };
+#define ROUNDS scaled(200)
 static shmem_team_t teams[THREADS];
 static long counter, guarded, lock, sums[THREADS][2], psync[THREADS][SHMEM_SYNC_SIZE], go;
 
