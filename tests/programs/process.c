@@ -60,6 +60,8 @@ static int closes_all_after_finalize(void) {
     start();
     talk_to_all(SHMEM_CTX_DEFAULT);
     finish();
+    /* UCX is still taking the last messages. */
+    usleep(300000);
     closefrom(3);
     return sleep(1);
 }

@@ -55,7 +55,16 @@ fn export(routine: &Routine) -> String {
 
 /// Whether a routine's path within a node takes nanoseconds, and fits the smallest stack of a thread.
 fn is_short(body: &str) -> bool {
-    let modules = ["active_set", "collective", "completion", "lock", "request", "signal", "watch"];
+    let modules = [
+        "active_set",
+        "collective",
+        "completion",
+        "lock",
+        "nonblocking",
+        "request",
+        "signal",
+        "watch",
+    ];
     let queries = ["team::my_pe", "team::n_pes", "team::translate_pe"];
     queries.contains(&body)
         || body.split_once("::").is_some_and(|(module, _)| modules.contains(&module))

@@ -64,6 +64,10 @@ impl Call {
     /// Runs what a routine does after it has left its fast path.
     #[inline(always)]
     pub fn run_checked<T>(self, body: impl FnOnce() -> T) -> T {
+        // The network makes room itself where it calls UCX.
+        if process::inspector().is_none() {
+            return body();
+        }
         let entered = move || {
             let _call = self.enter_small();
             body()
@@ -293,16 +297,22 @@ impl Call {
 #[cold]
 #[inline(never)]
 fn perform_checked<O: Routed>(address: usize, operation: O, rank: i32, call: Call) -> O::Output {
-    // SAFETY: the routine has not begun, so it holds nothing.
-    unsafe { cancellation::point() };
-    call.run_checked(|| {
-        let (engine, context) = (call.engine(), call.checked_context());
-        // Rust code in this process may have grown the heap.
-        if context.pe(rank as isize).is_ok_and(|pe| engine.waiter().roster().home().has(pe)) {
-            state::refresh_maps(engine);
-        }
-        call.must(context.perform(operation, address, rank as isize))
-    })
+    // A call that waits for a reply has the time for this, and one that is batched does not.
+    if !O::Access::WRITES || size_of::<O::Output>() > 0 {
+        // SAFETY: the routine has not begun, so it holds nothing.
+        unsafe { cancellation::point() };
+    }
+    call.run_checked(
+        #[inline(always)]
+        || {
+            let (engine, context) = (call.engine(), call.checked_context());
+            // Rust code in this process may have grown the heap.
+            if context.pe(rank as isize).is_ok_and(|pe| engine.waiter().roster().home().has(pe)) {
+                state::refresh_maps(engine);
+            }
+            call.must(context.perform(operation, address, rank as isize))
+        },
+    )
 }
 
 /// The bytes in `count` elements. A count that overflows gives a length that no range check passes.

@@ -4,6 +4,7 @@ use crate::call::Call;
 use crate::constants::CTX_DEFAULT;
 use crate::session;
 use crate::state::{CONTEXTS, MAP};
+use farside_core::sys::cancellation;
 use farside_core::transport::route::Route;
 use farside_core::transport::shm;
 use std::collections::BTreeSet;
@@ -15,6 +16,8 @@ fn on_context(call: Call, on_node: fn(), routed: fn(Route)) {
     #[cold]
     #[inline(never)]
     fn checked(call: Call, routed: fn(Route)) {
+        // SAFETY: the routine holds nothing here.
+        unsafe { cancellation::point() };
         call.run_checked(|| {
             if let Some(context) = call.context_or_invalid() {
                 routed(context.route);

@@ -6,6 +6,7 @@ use super::state::{
 use crate::error::Error;
 use crate::site::Site;
 use crate::sys::cancellation::Uncancellable;
+use crate::sys::stack::with_room;
 use crate::sys::stdio::{self, say};
 use crate::team::rounds::Member;
 use std::fmt::Display;
@@ -85,7 +86,9 @@ pub fn fail(routine: &str, problem: &dyn Display) -> ! {
 #[cold]
 pub fn fail_with(status: i32, routine: &str, problem: &dyn Display) -> ! {
     let _uncancellable = Uncancellable::begin();
-    report(routine, problem);
-    end_others(status);
+    with_room(|| {
+        report(routine, problem);
+        end_others(status);
+    });
     stdio::flush_and_exit(status)
 }

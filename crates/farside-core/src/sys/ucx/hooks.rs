@@ -4,7 +4,7 @@
 //! replacements each is [adopted](descriptor::adopt) as it is opened, and UCX neither writes to nor closes a number
 //! that has become the program's.
 
-use crate::error::{Result, cannot};
+use crate::error::{Error, Result, cannot};
 use crate::sys::clock;
 use crate::sys::descriptor::{self, Descriptor};
 use crate::sys::imports::{Redirection, redirect};
@@ -20,8 +20,13 @@ static HAS_RUN_OUT: AtomicBool = AtomicBool::new(false);
 /// A descriptor among UCX's. If the program has closed this one, it has closed those too.
 static CANARY: OnceLock<Option<Descriptor>> = OnceLock::new();
 
-/// Fails if the program has closed UCX's descriptors.
-pub fn check_canary() -> Result<()> {
+/// Fails if the program has closed UCX's descriptors, or if UCX could not open one.
+pub fn check_descriptors() -> Result<()> {
+    check_canary()?;
+    if has_run_out() { Err(Error::TooManyFiles(descriptor::limits().0)) } else { Ok(()) }
+}
+
+fn check_canary() -> Result<()> {
     let canary = CANARY.get().and_then(Option::as_ref);
     canary.map_or(Ok(()), |canary| canary.get().map(drop).map_err(cannot("go on")))
 }

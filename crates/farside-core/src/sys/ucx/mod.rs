@@ -9,6 +9,8 @@
 mod api;
 mod hooks;
 
+pub use hooks::check_descriptors;
+
 use crate::error::{Error, Result};
 use crate::limits::MAX_STREAMS;
 use crate::sys::bytes::{Bytes, Read, Write};
@@ -119,8 +121,8 @@ fn segment_settings() -> &'static [&'static CStr] {
 /// that it has discarded; a real one also reaches [`on_failure`], which knows the PE. And UCX warns of the
 /// [`segment_settings`] that it has no use for.
 unsafe extern "C" fn on_log(_: *const c_char, _: c_uint, function: *const c_char) -> c_int {
-    // UCX aborts after an error on a descriptor that is gone, and would not say why it is gone.
-    if let Err(error) = hooks::check_canary() {
+    // UCX may abort after it has lost a descriptor or failed to get one, and would not say why.
+    if let Err(error) = check_descriptors() {
         stdio::say(format_args!("farside: network: {error}"));
         stdio::flush_and_exit(1);
     }
@@ -193,15 +195,9 @@ impl Worker {
         if status == UCS_OK {
             Ok(())
         } else {
-            self.check_descriptors()?;
+            check_descriptors()?;
             Err(Error::Ucx { action, cause: self.api.explain(status) })
         }
-    }
-
-    /// Fails if the program has closed UCX's descriptors, or if UCX could not open one.
-    pub fn check_descriptors(&self) -> Result<()> {
-        hooks::check_canary()?;
-        if hooks::has_run_out() { Err(Error::TooManyFiles(descriptor::limits().0)) } else { Ok(()) }
     }
 
     /// Turns UCX's messages off or on, unless the user has set their level.
@@ -242,7 +238,7 @@ impl Worker {
             err_handler: ErrHandler { cb: on_failure, arg: self.events.cast() },
             rest: [0; _],
         };
-        self.check_descriptors()?;
+        check_descriptors()?;
         let mut endpoint = null_mut();
         // SAFETY: the caller's promise.
         let status =
@@ -373,7 +369,7 @@ impl Worker {
             has_moved
         };
         if hooks::has_run_out() {
-            self.check_descriptors()?;
+            check_descriptors()?;
         }
         Ok(has_moved || !events.is_empty())
     }

@@ -12,7 +12,7 @@ use crate::memory::{Memory, Offset};
 use crate::pe::{Home, Pe};
 use crate::sys::bytes::Bytes;
 use crate::sys::cancellation::Uncancellable;
-use crate::sys::ucx::{Event, Worker};
+use crate::sys::ucx::{Event, Worker, check_descriptors};
 use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -109,7 +109,7 @@ impl State {
             // SAFETY: each PE published its own worker's address.
             None => unsafe { self.worker.connect(&self.directory.address(pe)) },
         };
-        self.worker.check_descriptors()?;
+        check_descriptors()?;
         let endpoint =
             endpoint.map_err(|error| Error::PeerLost { peer: pe, cause: error.to_string() })?;
         let header = Header { job: self.job, origin: self.home.me().0 as u32, stream, number: 0 };
@@ -298,7 +298,7 @@ impl State {
     /// Pings the peers that have been silent, and fails if one is lost. The caller follows the heartbeat of `next`
     /// if that is on this node.
     pub fn patrol(&mut self, next: Pe) -> Result<()> {
-        self.worker.check_descriptors()?;
+        check_descriptors()?;
         // A PE that is about to end opens no connection for this, since its peer may be about to end too.
         let may_connect =
             self.peers.stage == Stage::Running && !self.termination.has_exited(self.home.me());

@@ -56,7 +56,8 @@ pub fn start(
         nodes,
     });
     network.waiter.connect(network.clone());
-    let thread = Thread { network: network.clone(), next, next_heartbeat: 0 };
+    let thread =
+        Thread { network: network.clone(), next, next_heartbeat: 0, last_patrol: Instant::now() };
     Own::Network.start(move || thread.serve(descriptor)).map_err(cannot(ACTION))?;
     Ok(network)
 }
@@ -92,56 +93,29 @@ struct Thread {
     /// The PE that this one watches, and that PE's last heartbeat if it is on this node.
     next: Pe,
     next_heartbeat: u32,
+    last_patrol: Instant,
 }
 
 impl Thread {
     fn serve(mut self, descriptor: BorrowedFd) {
-        let (network, mut last_look) = (&*self.network.clone(), Instant::now());
-        let roster = network.waiter.roster();
+        let network = &*self.network.clone();
         loop {
             let (mut is_armed, mut limit) = (false, TICK);
             let is_attended = network.is_attended.swap(false, Relaxed);
             // A program that is busy with the network all the time must not keep the patrol out.
-            let is_due = last_look.elapsed() > 64 * TICK;
-            if let Some(mut state) = if is_due || !is_attended {
-                Some(network.lock())
-            } else {
-                network.state.try_claim()
-            } {
-                if network.is_unserved.load(Relaxed) {
-                    return;
-                }
-                // A program that has finalized may close our descriptors. A later init then fails.
-                if state.peers.stage == Stage::Resting && network.alarm.get().is_err() {
+            let is_due = self.last_patrol.elapsed() > 64 * TICK;
+            let must_lock = is_due || !is_attended;
+            if let Some(mut state) =
+                if must_lock { Some(network.lock()) } else { network.state.try_claim() }
+            {
+                let was_active = state.is_active();
+                let Some(has_moved) = self.advance(&mut state, is_due) else {
                     return network.is_unserved.store(true, Relaxed);
-                }
-                let (was_active, has_exited) =
-                    (state.is_active(), network.has_exited.load(Relaxed));
-                if has_exited && !state.termination.has_exited(roster.me()) {
-                    state.exit();
-                    // UCX would report each peer that ends.
-                    state.worker.set_silent(true);
-                }
-                state.push(None);
-                let outcome = state.poll().and_then(|has_moved| {
-                    if is_due {
-                        last_look = Instant::now();
-                        self.patrol(&mut state)?;
-                    }
-                    let is_stalled = state.termination.is_under_way() && roster.is_stalled();
-                    state.terminate(is_stalled).map(|()| has_moved)
-                });
-                // A peer that could not stay is no failure for a program that has finished.
-                let is_over = matches!(outcome, Err(Error::PeerLost { .. }))
-                    || state.termination.is_released() && !state.is_active();
-                if has_exited && is_over {
-                    return network.is_unserved.store(true, Relaxed);
-                }
-                let has_moved = network.must(outcome);
+                };
                 if state.has_ended {
-                    // This PE may be ending the job too, and its exit needs the state.
                     // A program that lingers must not exit before the node's other PEs have been told.
-                    network.is_unserved.store(!has_exited, Relaxed);
+                    network.is_unserved.store(!network.has_exited.load(Relaxed), Relaxed);
+                    // This PE may be ending the job too, and its exit needs the state.
                     drop(state);
                     (network.fatal)(None);
                 }
@@ -160,24 +134,55 @@ impl Thread {
                     limit = limit.min(LOOK * LOOKS / 20);
                 }
             }
-            let Ok(alarm) = network.alarm.get() else {
-                // The patrol finds out why.
-                std::thread::sleep(limit);
-                continue;
-            };
-            let mut fds = [alarm, descriptor].map(|fd| PollFd::new(fd, PollFlags::POLLIN));
-            let _ = ppoll(&mut fds[..1 + usize::from(is_armed)], Some(limit.into()), None);
-            if fds[0].any() == Some(true) {
-                let _ = network.alarm.get().map(|alarm| nix::unistd::read(alarm, &mut [0; 8]));
-                // The program is in a burst, so what it holds can wait for a tick.
-                std::thread::sleep(TICK);
+            self.sleep(descriptor, is_armed, limit);
+        }
+    }
+
+    /// Moves the network on, and returns whether anything happened, or `None` if the thread is to end.
+    fn advance(&mut self, state: &mut State, patrols: bool) -> Option<bool> {
+        let network = &*self.network.clone();
+        let (roster, has_exited) = (network.waiter.roster(), network.has_exited.load(Relaxed));
+        // A program that has finalized may close our descriptors. A later init then fails.
+        let is_closed = state.peers.stage == Stage::Resting && network.alarm.get().is_err();
+        if is_closed || network.is_unserved.load(Relaxed) {
+            return None;
+        }
+        if has_exited && !state.termination.has_exited(roster.me()) {
+            state.exit();
+            // UCX would report each peer that ends.
+            state.worker.set_silent(true);
+        }
+        state.push(None);
+        let outcome = state.poll().and_then(|has_moved| {
+            if patrols {
+                self.patrol(state)?;
             }
+            let is_stalled = state.termination.is_under_way() && roster.is_stalled();
+            state.terminate(is_stalled).map(|()| has_moved)
+        });
+        // A peer that could not stay is no failure for a program that has finished.
+        let is_over = matches!(outcome, Err(Error::PeerLost { .. }))
+            || state.termination.is_released() && !state.is_active();
+        (!has_exited || !is_over).then(|| network.must(outcome))
+    }
+
+    /// Sleeps until the alarm, the `limit`, or UCX's `descriptor` if that `is_armed`.
+    fn sleep(&self, descriptor: BorrowedFd, is_armed: bool, limit: Duration) {
+        // Without the alarm, the next patrol finds out what has become of it.
+        let Ok(alarm) = self.network.alarm.get() else { return std::thread::sleep(limit) };
+        let mut fds = [alarm, descriptor].map(|fd| PollFd::new(fd, PollFlags::POLLIN));
+        let _ = ppoll(&mut fds[..1 + usize::from(is_armed)], Some(limit.into()), None);
+        if fds[0].any() == Some(true) {
+            let _ = self.network.alarm.get().map(|alarm| nix::unistd::read(alarm, &mut [0; 8]));
+            // The program is in a burst, so what it holds can wait for a tick.
+            std::thread::sleep(TICK);
         }
     }
 
     /// Shows that this PE is running, and looks whether its peers are. A PE of this node needs no ping.
     fn patrol(&mut self, state: &mut State) -> Result<()> {
         let (roster, next) = (self.network.waiter.roster(), self.next);
+        self.last_patrol = Instant::now();
         roster.beat();
         if roster.home().has(next) {
             let heartbeat = roster.heartbeat(next);
