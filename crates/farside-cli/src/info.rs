@@ -2,12 +2,13 @@
 
 use crate::{compile, prefix, topology};
 use anyhow::Result;
-use farside_core::config::{self, Config};
+use farside_core::config;
+use farside_core::config::Config;
+use farside_core::kernel::reduce::Vectors;
 use farside_core::limits::{MAX_CONTEXTS, MAX_PES, MAX_TEAMS};
-use farside_core::sys::capacity::{address_space_left, available_memory, total_memory};
-use farside_core::sys::file::SharedFile;
-use farside_core::sys::reduce::Vectors;
-use farside_core::sys::ucx;
+use farside_core::os::file::SharedFile;
+use farside_core::topology::capacity::{address_space_left, available_memory, total_memory};
+use farside_core::transport::ucx;
 use std::io::Write;
 
 /// Prints the report. The status is 1 if a job could not start.

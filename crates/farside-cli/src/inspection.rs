@@ -1,7 +1,8 @@
 //! The options that inspect a job.
 
 use clap::{ArgMatches, Args, Command, FromArgMatches};
-use farside_core::config::{self, Variable};
+use farside_core::config;
+use farside_core::config::Variable;
 use std::ffi::OsString;
 use std::path::PathBuf;
 

@@ -1,32 +1,33 @@
 //! One PE's engine: its memory, its heap and its predefined teams.
 
-use crate::agent::Agent;
-use crate::boot::Seat;
+use crate::bootstrap::Membership;
 use crate::config::Config;
 use crate::error::{Error, Fatal, Result};
-use crate::heap::{Heap, Layout, Ledger, Released, checked_size};
+use crate::heap::{Heap, HeapLayout, Ledger, Released, checked_size};
 use crate::inspect::Inspector;
 use crate::memory::Memory;
 use crate::memory::backing::Backing;
 use crate::memory::objects::Objects;
-use crate::memory::region::Region;
 use crate::memory::statics::{Statics, hull};
-use crate::pe::{Home, Pe};
-use crate::sys::cancellation::Uncancellable;
-use crate::sys::capacity::{address_space_left, total_memory};
-use crate::sys::executable;
-use crate::sys::file::SharedFile;
-use crate::sys::lock;
-use crate::sys::mapping::HUGE_PAGE;
-use crate::sys::roster::Roster;
-use crate::sys::stdio::say;
-use crate::sys::waiter::{Chores, Onlooker, Waiter};
+use crate::memory::symmetric::SymmetricRegion;
+use crate::os::cancellation::Uncancellable;
+use crate::os::executable;
+use crate::os::file::SharedFile;
+use crate::os::mapping::HUGE_PAGE;
+use crate::os::stdio::say;
+use crate::pe::{Locality, Pe};
+use crate::progress::agent::Agent;
+use crate::progress::node_table::NodeTable;
+use crate::progress::waiter::{Chores, WaitObserver, Waiter};
+use crate::protocol;
+use crate::protocol::{Network, Stage};
+use crate::sync::lock;
 use crate::team::Team;
-use crate::team::node::{self, AllBoards, Node, Uplink};
+use crate::team::node::{self, Node, NodeSlots, Uplink};
 use crate::team::rounds::{self, Member};
 use crate::team::tag::{Kind, Tag};
+use crate::topology::capacity::{address_space_left, total_memory};
 use crate::transport::large;
-use crate::transport::net::{self, Network, Stage};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
@@ -40,7 +41,7 @@ pub struct Engine {
     /// The symmetric regions.
     pub memory: Arc<Memory>,
     /// The heap's layout.
-    pub layout: Layout,
+    pub layout: HeapLayout,
     /// The team of all PEs.
     pub world: Team,
     /// The team of the PEs on this node.
@@ -61,30 +62,31 @@ impl Engine {
     /// Starts the engine. All PEs call it together. A failure of the network is `fatal`, and so is a
     /// mistake that the checker finds.
     pub fn start(
-        Seat { home, machine_pes, file, network }: Seat,
+        Membership { locality, machine_pes, file, network }: Membership,
         config: Config,
         fatal: Fatal,
     ) -> Result<Self> {
         let file = Arc::new(file);
-        let roster = Roster::join(file.clone(), home)?;
-        let boards = AllBoards::map(&file, home)?;
-        let inspector = Inspector::new(&config, &file, home, fatal)?;
-        let onlooker = inspector.clone().map(|inspector| inspector as Arc<dyn Onlooker>);
-        let waiter = Arc::new(Waiter::new(roster, onlooker));
-        let start =
-            |(worker, cluster)| net::start(worker, (home, cluster), &waiter, config.timeout, fatal);
+        let node_table = NodeTable::join(file.clone(), locality)?;
+        let team_slots = NodeSlots::map(&file, locality)?;
+        let inspector = Inspector::new(&config, &file, locality, fatal)?;
+        let observer = inspector.clone().map(|inspector| inspector as Arc<dyn WaitObserver>);
+        let waiter = Arc::new(Waiter::new(node_table, observer));
+        let start = |(worker, cluster)| {
+            protocol::start(worker, (locality, cluster), &waiter, config.timeout, fatal)
+        };
         let network = network.map(start).transpose()?;
         let uplink = network.clone().map(|network| Uplink::new(network, inspector.as_deref()));
-        let node = Arc::new(Node::join(boards, waiter.clone(), uplink, inspector.clone()));
-        let world = Team::predefined(&node, home.world(), node::WORLD);
-        let shared = Team::predefined(&node, home.node(), node::SHARED);
+        let node = Arc::new(Node::join(team_slots, waiter.clone(), uplink, inspector.clone()));
+        let world = Team::predefined(&node, locality.world(), node::WORLD);
+        let shared = Team::predefined(&node, locality.node(), node::SHARED);
         rounds::warm_up(&world);
-        let home = if inspector.is_some() { home.inspected() } else { home };
-        let statics = map_statics(&file, &world, home, config.modes())?;
+        let locality = if inspector.is_some() { locality.inspected() } else { locality };
+        let statics = map_statics(&file, &world, locality, config.modes())?;
         waiter.count_cpus(machine_pes);
         let size =
             config.heap_size.map(|size| if config.check { checked_size(size) } else { size });
-        let (heap, layout) = map_heap(&file, &world, home, size)?;
+        let (heap, layout) = map_heap(&file, &world, locality, size)?;
         let memory =
             Arc::new(Memory::new(heap, statics, config.check.then(|| Objects::new(fatal))));
         network.iter().for_each(|network| network.offer(&memory));
@@ -147,16 +149,16 @@ impl Engine {
         let tag = Tag::new(Kind::Init, 1);
         self.world.quiet_all();
         if self.world.extremes(tag, self.agent.is_busy().into())? == [0, 0] {
-            [&self.world, &self.shared].into_iter().for_each(Team::reset_lane);
+            [&self.world, &self.shared].into_iter().for_each(Team::reset_sequence);
         }
         self.world.sync(tag)
     }
 
     /// Runs a barrier that this PE enters when it has nothing more to give its peers.
     pub fn finishing<T>(&self, barrier: impl FnOnce() -> T) -> T {
-        self.waiter().roster().set_finishing(true);
+        self.waiter().node_table().set_finishing(true);
         let outcome = barrier();
-        self.waiter().roster().set_finishing(false);
+        self.waiter().node_table().set_finishing(false);
         outcome
     }
 
@@ -169,7 +171,7 @@ impl Engine {
             self.finishing(|| self.world.extremes(Kind::Finalize, self.agent.is_busy().into()))?;
         self.agent.stop();
         let unfinished = if is_busy == 1 { self.settle()? } else { 0 };
-        [&self.world, &self.shared].into_iter().for_each(Team::reset_lane);
+        [&self.world, &self.shared].into_iter().for_each(Team::reset_sequence);
         self.heap().clear();
         self.leave_network().map(|()| unfinished)
     }
@@ -230,11 +232,11 @@ fn begin_inspection(
 fn map_statics(
     file: &Arc<SharedFile>,
     world: &Team,
-    home: Home,
+    locality: Locality,
     modes: usize,
 ) -> Result<Option<Statics>> {
     let segments = executable::segments();
-    let (bytes, pes) = (hull(&segments).len(), home.node().size());
+    let (bytes, pes) = (hull(&segments).len(), locality.node().size());
     // The job's first exchange also compares the modes, on which the file's later sections depend.
     let figures = [modes as u64, modes as u64, segments.identity, segments.identity];
     let all = world.combine(Kind::Init, figures, |a, b| {
@@ -245,11 +247,8 @@ fn map_statics(
     } else if all != figures {
         return Ok(None);
     }
-    let region = Region::map(file, home, bytes, 1).map_err(|_| Error::NoAddressSpace {
-        what: "the static data",
-        bytes,
-        pes,
-    })?;
+    let region = SymmetricRegion::map(file, locality, bytes, 1)
+        .map_err(|_| Error::NoAddressSpace { what: "the static data", bytes, pes })?;
     Ok(Some(Statics::new(region, segments)))
 }
 
@@ -258,11 +257,11 @@ fn map_statics(
 fn map_heap(
     file: &Arc<SharedFile>,
     world: &Team,
-    home: Home,
+    locality: Locality,
     asked: Option<usize>,
-) -> Result<(Region, Layout)> {
+) -> Result<(SymmetricRegion, HeapLayout)> {
     const SMALLEST: usize = 2 << 20;
-    let pes = home.node().size();
+    let pes = locality.node().size();
     let asked = world.extremes(Kind::Init, asked.map_or(0, |size| size + 1))?[1].checked_sub(1);
     // Half of a limited address space is left for the program, and a quarter of an unlimited one
     // is enough for any job.
@@ -274,8 +273,8 @@ fn map_heap(
         None => world.extremes(Kind::Init, total_memory().min(share).max(SMALLEST))?[0],
     };
     loop {
-        let (layout, end) = (Layout::new(size), file.end());
-        let region = Region::map(file, home, layout.stride(), layout.align);
+        let (layout, end) = (HeapLayout::new(size), file.end());
+        let region = SymmetricRegion::map(file, locality, layout.stride(), layout.align);
         let [all_mapped, _] = world.extremes(Kind::Init, region.is_ok().into())?;
         match region {
             Ok(region) if all_mapped == 1 => return Ok((region, layout)),

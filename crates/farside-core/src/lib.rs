@@ -16,21 +16,29 @@ pub mod config;
 
 pub mod site;
 
-pub mod sys;
+pub mod sync;
 
-pub mod boot;
+pub mod kernel;
+
+pub mod os;
+
+pub mod topology;
+
+pub mod bootstrap;
 
 pub mod memory;
 
+pub mod progress;
+
 pub mod transport;
 
-pub mod inspect;
+pub mod protocol;
 
 pub mod context;
 
-pub mod lock;
+pub mod inspect;
 
-pub mod agent;
+pub mod lock;
 
 pub mod schedule;
 

@@ -3,14 +3,15 @@
 //! Invariant: `next - serving` threads hold or await the lock, and the one whose ticket equals
 //! `serving` holds it. Tickets are drawn in order of arrival, so the lock is fair. Zero is unlocked.
 
+use crate::context::route::{NonFetching, Route, Routed};
 use crate::error::{Error, Result};
 use crate::inspect::Inspector;
-use crate::memory::region::Span;
+use crate::kernel::bytes::{Bytes, Write};
+use crate::memory::symmetric::Span;
 use crate::pe::Pe;
-use crate::sys::atomic::{AtomicU32, Ordering::*, Update};
-use crate::sys::bytes::{Bytes, Write};
-use crate::sys::waiter::{Awaited, Wait};
-use crate::transport::route::{Blind, Route, Routed};
+use crate::progress::waiter::{Awaited, Wait};
+use crate::sync::atomic::Ordering::*;
+use crate::sync::atomic::{AtomicU32, Update};
 use crate::transport::shm::Load;
 use std::marker::PhantomData;
 use std::time::Duration;
@@ -53,12 +54,12 @@ impl<'a> Lock<'a> {
             return Err(Error::LockNotHeld(self.address));
         }
         self.serving.store(ticket.wrapping_add(1), Release); // Pairs with the loads above.
-        waiter.ring_turn(ticket.wrapping_add(1));
+        waiter.notify_turn(ticket.wrapping_add(1));
         Ok(())
     }
 }
 
-/// The same lock in a job of any shape, inspected or not. No bell reaches another node, so waiters poll.
+/// The same lock in a job of any shape, inspected or not. No event count reaches another node, so waiters poll.
 pub struct RoutedLock<'a> {
     /// The default context's.
     pub route: Route<'a>,
@@ -71,7 +72,7 @@ pub struct RoutedLock<'a> {
 impl RoutedLock<'_> {
     /// On the node, an inspector is not shown how the lock works.
     fn perform<O: Routed>(&self, operation: O, target: Span<O::Access>) -> O::Output {
-        match target.near(Pe(0)) {
+        match target.on_node(Pe(0)) {
             Some(bytes) => operation.apply(bytes),
             None => self.route.perform(operation, target, Pe(0)),
         }
@@ -89,7 +90,7 @@ impl RoutedLock<'_> {
         let ticket = self.perform(Update::Add(1u32), self.word.part(0, 4));
         waiter.eventually(Awaited::Anyone, &mut || {
             let ahead = ticket.wrapping_sub(self.serving());
-            if ahead > 4 && self.word.near(Pe(0)).is_none() {
+            if ahead > 4 && self.word.on_node(Pe(0)).is_none() {
                 std::thread::sleep(TURN * ahead);
             }
             ahead == 0
@@ -118,7 +119,7 @@ impl RoutedLock<'_> {
         if both as u32 == (both >> 32) as u32 {
             return Err(Error::LockNotHeld(self.word.local().start().addr()));
         }
-        self.perform(Blind(Update::Add(1u32)), self.word.part(4, 4));
+        self.perform(NonFetching(Update::Add(1u32)), self.word.part(4, 4));
         // This PE's next try must not overtake that.
         self.route.fence();
         self.route.0.into_iter().for_each(|stream| stream.flush());

@@ -7,14 +7,15 @@
 use crate::context::watch;
 use crate::error::{Error, Result};
 use crate::lock::Lock;
-use crate::pe::Shape;
-use crate::sys::atomic::{AtomicU32, AtomicU64, Ordering::*};
-use crate::sys::bell::Bell;
-use crate::sys::errand::Errand;
-use crate::sys::waiter::{Awaited, Wait};
-use crate::team::board::Board;
+use crate::pe::PeSet;
+use crate::progress::waiter::{Awaited, Wait};
+use crate::sync::atomic::Ordering::*;
+use crate::sync::atomic::{AtomicU32, AtomicU64};
+use crate::sync::event_count::EventCount;
+use crate::sync::shared_copy::SharedCopy;
 use crate::team::counters::{self, COUNTERS};
 use crate::team::rounds::{self, Member, Progress};
+use crate::team::sync_slots::SyncSlots;
 use crate::team::tag::{Kind, Tag};
 use crate::transport::shm::{self, Signal};
 use loom::cell::Cell as Plain;
@@ -24,12 +25,12 @@ use std::time::Duration;
 /// The shared memory of a model.
 #[derive(Default)]
 struct Node {
-    bells: [Bell; 3],
-    boards: [Board; 3],
+    event_counts: [EventCount; 3],
+    team_slots: [SyncSlots; 3],
     counters: [[AtomicU64; COUNTERS]; 3],
     words: [AtomicU64; 2],
     lock: [AtomicU32; 2],
-    errand: Errand,
+    shared_copy: SharedCopy,
     data: [Plain<u64>; 3],
 }
 
@@ -43,16 +44,16 @@ struct Pe {
     progress: Progress,
 }
 
-/// It never spins, so every wait that is not over at once goes through the bells.
+/// It never spins, so every wait that is not over at once goes through the event counts.
 impl Wait for Pe {
     fn soon(&self, mut ready: impl FnMut() -> bool) -> bool {
         ready()
     }
 
     fn eventually(&self, awaited: Awaited, ready: &mut dyn FnMut() -> bool) -> Result<()> {
-        let bell = match awaited {
-            Awaited::Peer(pe) => &self.node.bells[pe.0],
-            Awaited::Turn(ticket) => &self.node.bells[ticket as usize % self.size],
+        let event_count = match awaited {
+            Awaited::Peer(pe) => &self.node.event_counts[pe.0],
+            Awaited::Turn(ticket) => &self.node.event_counts[ticket as usize % self.size],
             Awaited::Anyone | Awaited::Flag => {
                 while !ready() {
                     loom::thread::yield_now();
@@ -60,30 +61,30 @@ impl Wait for Pe {
                 return Ok(());
             }
         };
-        while !bell.sleep_unless(&mut *ready, Duration::MAX) {}
+        while !event_count.sleep_unless(&mut *ready, Duration::MAX) {}
         Ok(())
     }
 
-    fn ring_own(&self) {
-        self.node.bells[self.rank].ring();
+    fn notify_own(&self) {
+        self.node.event_counts[self.rank].notify();
     }
 
-    fn ring_turn(&self, ticket: u32) {
-        self.node.bells[ticket as usize % self.size].ring();
+    fn notify_turn(&self, ticket: u32) {
+        self.node.event_counts[ticket as usize % self.size].notify();
     }
 }
 
 impl Member for Pe {
-    fn shape(&self) -> Shape {
-        Shape::world(self.size)
+    fn shape(&self) -> PeSet {
+        PeSet::world(self.size)
     }
 
     fn rank(&self) -> usize {
         self.rank
     }
 
-    fn board(&self, rank: usize) -> &Board {
-        &self.node.boards[rank]
+    fn sync_slots(&self, rank: usize) -> &SyncSlots {
+        &self.node.team_slots[rank]
     }
 
     fn progress(&self) -> &Progress {
@@ -131,14 +132,16 @@ fn model(size: usize, preemptions: usize, program: fn(&Pe), check: fn(&Node)) {
 #[test]
 fn a_bell_wakes_every_sleeper_with_several_ringers() {
     let program = |pe: &Pe| {
-        let (bell, words) = (&pe.node.bells[0], &pe.node.words);
+        let (event_count, words) = (&pe.node.event_counts[0], &pe.node.words);
         // PE 0 wakes PE 1, which wakes PE 2; the first ring may wake both.
         if pe.rank > 0 {
-            while !bell.sleep_unless(|| words[pe.rank - 1].load(Relaxed) == 1, Duration::MAX) {}
+            while !event_count.sleep_unless(|| words[pe.rank - 1].load(Relaxed) == 1, Duration::MAX)
+            {
+            }
         }
         if pe.rank < 2 {
             words[pe.rank].store(1, Relaxed);
-            bell.ring();
+            event_count.notify();
         }
     };
     model(3, 3, program, |node| assert_eq!(node.words[1].load(Relaxed), 1));
@@ -203,7 +206,7 @@ fn a_root_may_reuse_its_source_after_the_reports() {
 fn a_board_can_be_wiped_as_soon_as_its_owner_has_left() {
     let program = |pe: &Pe| {
         rounds::leave(pe).unwrap();
-        pe.board(pe.rank).wipe();
+        pe.sync_slots(pe.rank).wipe();
     };
     model(2, 3, program, |_| {});
 }
@@ -213,8 +216,8 @@ fn a_retired_board_is_wiped_only_after_its_last_reader() {
     let program = |pe: &Pe| {
         pe.trade(1, || rounds::barrier(pe, Kind::Barrier.into()).unwrap());
         rounds::retire(pe);
-        if pe.board(pe.rank).is_deserted(pe.size) {
-            pe.board(pe.rank).wipe();
+        if pe.sync_slots(pe.rank).is_deserted(pe.size) {
+            pe.sync_slots(pe.rank).wipe();
             pe.node.data[pe.rank].set(2);
         }
     };
@@ -275,10 +278,12 @@ fn a_signal_brings_the_payload_of_every_sender_that_it_counts() {
 #[test]
 fn an_errand_is_whole_when_it_returns_whether_a_helper_comes_late_or_fails() {
     let program = |pe: &Pe| {
-        let Node { errand, data, .. } = &*pe.node;
+        let Node { shared_copy, data, .. } = &*pe.node;
         if pe.rank == 1 {
-            errand.help(|[value, ..], piece| (value == 2).then(|| data[piece as usize].set(value)));
-            errand.help(|[value, ..], piece| (value > 0).then(|| data[piece as usize].set(value)));
+            shared_copy
+                .help(|[value, ..], piece| (value == 2).then(|| data[piece as usize].set(value)));
+            shared_copy
+                .help(|[value, ..], piece| (value > 0).then(|| data[piece as usize].set(value)));
             return;
         }
         let is_helper_there = || {
@@ -286,7 +291,7 @@ fn an_errand_is_whole_when_it_returns_whether_a_helper_comes_late_or_fails() {
             true
         };
         for value in 1..=2 {
-            assert!(errand.run(
+            assert!(shared_copy.run(
                 [value; _],
                 2,
                 |piece| data[piece as usize].set(value),

@@ -14,13 +14,13 @@ impl fmt::Display for Pe {
 
 /// The PEs `start + rank * stride`, for each rank below `size`. All are distinct and in the job.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub struct Shape {
+pub struct PeSet {
     start: usize,
     stride: isize,
     size: usize,
 }
 
-impl Shape {
+impl PeSet {
     /// Every PE of a job of `size`, in order.
     pub const fn world(size: usize) -> Self {
         Self { start: 0, stride: 1, size }
@@ -66,7 +66,7 @@ impl Shape {
 
 /// One PE, the run of PEs that share its node, and the size of its job.
 #[derive(Clone, Copy, Debug)]
-pub struct Home {
+pub struct Locality {
     me: u32,
     first: u32,
     len: u32,
@@ -75,7 +75,7 @@ pub struct Home {
     size: u32,
 }
 
-impl Home {
+impl Locality {
     /// Every number counts as a PE of the node.
     pub const EVERYWHERE: Self =
         Self { me: 0, first: 0, len: u32::MAX, direct: u32::MAX, size: u32::MAX };
@@ -104,14 +104,14 @@ impl Home {
 
     /// All PEs.
     #[inline(always)]
-    pub fn world(self) -> Shape {
-        Shape::world(self.size as usize)
+    pub fn world(self) -> PeSet {
+        PeSet::world(self.size as usize)
     }
 
     /// The PEs of the node.
     #[inline(always)]
-    pub fn node(self) -> Shape {
-        Shape { start: self.first as usize, stride: 1, size: self.len as usize }
+    pub fn node(self) -> PeSet {
+        PeSet { start: self.first as usize, stride: 1, size: self.len as usize }
     }
 
     /// This PE's place among those.
@@ -133,7 +133,7 @@ impl Home {
     }
 
     /// Whether all these PEs are.
-    pub fn has_all(self, shape: Shape) -> bool {
+    pub fn has_all(self, shape: PeSet) -> bool {
         self.has(shape.pe(0)) && self.has(shape.pe(shape.size() - 1))
     }
 
@@ -173,7 +173,7 @@ mod tests {
     fn nested_subsets_match_lists() {
         let mut random = fastrand::Rng::with_seed(1);
         for _ in 0..5000 {
-            let mut shape = Shape::world(random.usize(1..40));
+            let mut shape = PeSet::world(random.usize(1..40));
             let mut list: Vec<Pe> = (0..shape.size()).map(Pe).collect();
             for _ in 0..6 {
                 let (start, stride, size) =

@@ -1,25 +1,25 @@
 //! Plans: lists of steps that are prepared once, and run any number of times without their owner.
 //!
-//! A plan's collective steps have a lane of their own. When a plan runs depends on its signals, so
+//! A plan's collective steps have a sequence of their own. When a plan runs depends on its signals, so
 //! members could not agree on its order among the team's other calls.
 
-use crate::agent::{Agent, Effort, Machine, Queue, Request, Stop};
 use crate::error::Result;
 use crate::inspect::Inspector;
-use crate::memory::region::Span;
+use crate::memory::symmetric::Span;
 use crate::pe::Pe;
+use crate::progress::agent::{Agent, Effort, Executor, Queue, Request, Stop};
 use crate::site::Site;
 
-use crate::sys::bytes::{Access, Bytes, Read, Scratch, Write};
-use crate::sys::reduce::Fold;
-use crate::sys::strided::Blocks;
-use crate::sys::waiter::Wait;
+use crate::context::route::{Change, LoadInto, Route};
+use crate::kernel::bytes::{Access, Bytes, Read, Scratch, Write};
+use crate::kernel::reduce::Fold;
+use crate::kernel::strided::Blocks;
+use crate::progress::waiter::Wait;
+use crate::protocol::stream::Stream;
 use crate::team::Team;
-use crate::team::lane::Lane;
-use crate::team::order::{Operator, Order};
-use crate::transport::route::{Change, LoadInto, Route};
+use crate::team::call::{CollectiveCall, Operator};
+use crate::team::sequence::CallSequence;
 use crate::transport::shm::{Atomic, Signal};
-use crate::transport::stream::Stream;
 
 use std::sync::Arc;
 
@@ -58,7 +58,7 @@ pub enum Step {
     /// A quiet.
     Quiet,
     /// A collective call. [`Plan::add_collective`] makes these.
-    Collective(Order),
+    Collective(CollectiveCall),
 }
 
 impl Step {
@@ -82,7 +82,7 @@ struct Runner {
     steps: Vec<Step>,
     /// In an inspected job: the inspector, and where each step was added.
     inspection: Option<(Arc<Inspector>, Vec<&'static Site>)>,
-    lane: Option<Lane>,
+    sequence: Option<CallSequence>,
     run: u64,
     next: usize,
     steps_taken: u64,
@@ -141,7 +141,7 @@ impl Runner {
         let route = Route(self.stream.as_ref());
         match &self.steps[self.next] {
             Step::Collective(order) => {
-                return self.lane.as_mut().expect("it came with a lane").follow(order, effort);
+                return self.sequence.as_mut().expect("it came with a lane").follow(order, effort);
             }
             step if !effort.covers(step.bytes()) => return Ok(Stop::Paused),
             Step::Wait { signal, threshold, stride } => {
@@ -186,8 +186,8 @@ impl Runner {
     }
 }
 
-impl Machine for Runner {
-    type Order = usize;
+impl Executor for Runner {
+    type Work = usize;
     const IS_COLLECTIVE: bool = false;
 
     fn advance(&mut self, runs: &mut usize, effort: Effort) -> Result<Stop> {
@@ -198,17 +198,18 @@ impl Machine for Runner {
     }
 
     fn steps_taken(&self) -> u64 {
-        self.steps_taken + self.lane.as_ref().map_or(0, Lane::steps_taken)
+        self.steps_taken + self.sequence.as_ref().map_or(0, CallSequence::steps_taken)
     }
 
     /// A run counts once it is past its first step. Peers cannot go on with a collective that this
     /// member has left half way, or that such a run will now never reach.
     fn abandon(&mut self) {
         Route(self.stream.as_ref()).quiet();
-        let is_begun = self.next > 0 || self.lane.as_ref().is_some_and(Lane::is_in_call);
+        let is_begun =
+            self.next > 0 || self.sequence.as_ref().is_some_and(CallSequence::is_in_call);
         if is_begun {
             if self.steps[self.next..].iter().any(|step| matches!(step, Step::Collective(_))) {
-                self.lane.iter_mut().for_each(Lane::abandon);
+                self.sequence.iter_mut().for_each(CallSequence::abandon);
             }
             (self.next, self.run) = (0, self.run + 1);
         }
@@ -218,7 +219,7 @@ impl Machine for Runner {
 /// A plan. Dropping it cancels it, and waits for nobody.
 pub struct Plan {
     queue: Arc<Queue<Runner>>,
-    /// The copy of the team whose lane it has.
+    /// The copy of the team whose sequence it has.
     own_team: Option<Team>,
 }
 
@@ -231,7 +232,7 @@ impl Plan {
             stream: team.new_stream(),
             steps: Vec::new(),
             inspection: team.inspector().map(|inspector| (inspector.clone(), Vec::new())),
-            lane: None,
+            sequence: None,
             run: 0,
             next: 0,
             steps_taken: 0,
@@ -247,7 +248,7 @@ impl Plan {
 
     /// Appends a collective call, unless the plan is running. All members of `team`, which is the same
     /// each time, call it together.
-    pub fn add_collective(&mut self, team: &Team, mut order: Order) -> Result<()> {
+    pub fn add_collective(&mut self, team: &Team, mut order: CollectiveCall) -> Result<()> {
         order.note_site();
         self.queue.edit(|_| ())?;
         team.sync(order.tag().in_plan())?;
@@ -256,7 +257,7 @@ impl Plan {
             none => none.insert(team.duplicate()?),
         };
         self.queue.edit(|runner| {
-            runner.lane.get_or_insert_with(|| own_team.new_lane());
+            runner.sequence.get_or_insert_with(|| own_team.new_sequence());
             if order.is_quiet() {
                 runner.push(Step::Quiet);
             }
@@ -295,7 +296,11 @@ impl Plan {
 impl Drop for Plan {
     fn drop(&mut self) {
         // A request or a starter may keep the queue, but the steps' buffers and operators are good only until now.
-        while self.queue.edit(|runner| (runner.steps, runner.lane) = (Vec::new(), None)).is_err() {
+        while self
+            .queue
+            .edit(|runner| (runner.steps, runner.sequence) = (Vec::new(), None))
+            .is_err()
+        {
             self.cancel();
         }
         self.own_team.take().into_iter().for_each(Team::retire);

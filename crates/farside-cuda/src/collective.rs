@@ -5,17 +5,17 @@
 
 use crate::driver::{AT_LEAST, cu};
 use crate::gpu::STAGE;
-use crate::lane::{Deed, address_of};
-use crate::place::Place;
+use crate::location::Location;
 use crate::stream::Stream;
+use crate::stream_queue::{Deed, address_of};
 use farside_core::error::{Error, Result};
-use farside_core::memory::region::Span;
+use farside_core::kernel::bytes::{Read, Write};
+use farside_core::kernel::reduce::ReduceKind;
+use farside_core::memory::symmetric::Span;
 use farside_core::schedule::Call;
-use farside_core::sys::bytes::{Read, Write};
-use farside_core::sys::lock;
-use farside_core::sys::reduce::Reach;
+use farside_core::sync::lock;
 use farside_core::team::Team;
-use farside_core::team::order::{Operator, Order};
+use farside_core::team::call::{CollectiveCall, Operator};
 use farside_core::team::rounds::Member;
 
 /// A collective call that moves data.
@@ -64,31 +64,38 @@ impl Collective<'_> {
         source: Span<'static, Read>,
         len: usize,
         is_strict: bool,
-    ) -> Order {
+    ) -> CollectiveCall {
         let order = match self {
             Self::Broadcast(root) => {
-                Order::new(Call::Broadcast { len, root: root as usize }, dest, source)
+                CollectiveCall::new(Call::Broadcast { len, root: root as usize }, dest, source)
             }
-            Self::Fcollect => Order::new(Call::Fcollect { len }, dest, source),
-            Self::Alltoall => Order::new(Call::Alltoall { len }, dest, source),
-            Self::Reduce(operator) => Order::reduce(dest, source, operator(), Reach::All),
+            Self::Fcollect => CollectiveCall::new(Call::Fcollect { len }, dest, source),
+            Self::Alltoall => CollectiveCall::new(Call::Alltoall { len }, dest, source),
+            Self::Reduce(operator) => {
+                CollectiveCall::reduce(dest, source, operator(), ReduceKind::All)
+            }
         };
         if is_strict { order.strict() } else { order }
     }
 }
 
 impl Stream<'_> {
-    fn join(&self, team: &Team, before: impl Iterator<Item = Deed>, order: Order) -> Result<()> {
+    fn join(
+        &self,
+        team: &Team,
+        before: impl Iterator<Item = Deed>,
+        order: CollectiveCall,
+    ) -> Result<()> {
         let make = |gate| {
             before.chain([Deed::Open, Deed::Await(team.start(order.behind(gate)))]).collect()
         };
         // SAFETY: it is this stream's lane.
-        unsafe { self.lane()?.order(self.raw, make) }
+        unsafe { self.stream_queue()?.order(self.raw, make) }
     }
 
     /// Holds the stream until every member's has got here, if it `is_barrier`, after a quiet.
     pub fn sync(&self, team: &Team, is_barrier: bool) -> Result<()> {
-        self.join(team, self.quieting().filter(|_| is_barrier), Order::sync())
+        self.join(team, self.quieting().filter(|_| is_barrier), CollectiveCall::sync())
     }
 
     /// A call on symmetric arrays whose parts have `len` bytes, of whole elements of 16 bytes at most.
@@ -104,19 +111,20 @@ impl Stream<'_> {
         len: usize,
         is_strict: bool,
     ) -> Result<()> {
-        let (places, size) = (&self.card.places, team.shape().size());
+        let (locations, size) = (&self.device.locations, team.shape().size());
         if let Collective::Broadcast(rank) = call
             && rank as usize >= size
         {
             return Err(Error::NoSuchPe { argument: "PE_root", rank, size });
         }
-        let (parts, memory, me) = (call.parts(size), &places.engine.memory, places.engine.me());
+        let (parts, memory, me) =
+            (call.parts(size), &locations.engine.memory, locations.engine.me());
         let lens = parts.map(|parts| parts.saturating_mul(len));
         match (
-            places.symmetric::<Write>("dest", dest, lens[0], me)?,
-            places.symmetric::<Read>("source", source, lens[1], me)?,
+            locations.symmetric::<Write>("dest", dest, lens[0], me)?,
+            locations.symmetric::<Read>("source", source, lens[1], me)?,
         ) {
-            (Place::Host { .. }, Place::Host { .. }) => {
+            (Location::Host { .. }, Location::Host { .. }) => {
                 let order = call.order(
                     memory.span("dest", dest, lens[0])?,
                     memory.span("source", source, lens[1])?,
@@ -138,14 +146,14 @@ impl Stream<'_> {
         &self,
         team: &Team,
         call: Collective,
-        [to, from]: [Place; 2],
+        [to, from]: [Location; 2],
         len: usize,
         is_strict: bool,
     ) -> Result<()> {
         let ([outputs, inputs], (turn, tickets)) =
-            (call.parts(team.shape().size()), &self.card.stage_turn);
+            (call.parts(team.shape().size()), &self.device.stage_turn);
         let (step, stage) = (call.piece(team.shape().size()), self.gpu.stage);
-        let at = |offset| Place::Host {
+        let at = |offset| Location::Host {
             address: stage.local().start().expose_provenance() + offset,
             is_pinned: true,
         };

@@ -1,7 +1,7 @@
 //! The CUDA driver, which is loaded at run time.
 
 use farside_core::error::{Error, Result};
-use farside_core::sys::library;
+use farside_core::os::library;
 use libloading::os::unix::Library;
 use std::ffi::{CStr, c_char, c_int, c_uint, c_void};
 use std::marker::PhantomData;

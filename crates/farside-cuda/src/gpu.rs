@@ -1,17 +1,17 @@
 //! What all PEs do together: starting, and the device heap.
 
-use crate::card::{Card, DeviceHandle, Newcomer, Offer, Trigger};
+use crate::device::{DeviceHandle, Newcomer, Offer, ReadyDevice, Trigger};
 use crate::driver::{Device, loads_lazily};
 use farside_core::engine::Engine;
 use farside_core::error::{Error, Result};
 use farside_core::heap::Purpose;
+use farside_core::kernel::bytes::{Bytes, Read, Write};
 use farside_core::memory::allocator::Allocator;
-use farside_core::memory::region::Span;
+use farside_core::memory::symmetric::Span;
+use farside_core::os::stdio::say;
 use farside_core::pe::Pe;
 use farside_core::plan::Plan;
-use farside_core::sys::bytes::{Bytes, Read, Write};
-use farside_core::sys::lock;
-use farside_core::sys::stdio::say;
+use farside_core::sync::lock;
 use farside_core::team::tag::{Kind, Tag};
 use std::sync::Mutex;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
@@ -27,7 +27,7 @@ static IS_STARTED: AtomicBool = AtomicBool::new(false);
 pub struct Gpu {
     engine: &'static Engine,
     /// `None` on a PE that has no GPU.
-    card: Option<Card>,
+    device: Option<ReadyDevice>,
     /// A block of the symmetric heap.
     pub(crate) stage: Span<'static, Write>,
     allocator: Mutex<Allocator>,
@@ -85,7 +85,7 @@ impl Gpu {
         IS_STARTED.store(true, Relaxed);
         let stage = engine.memory.span("the stage", address, 2 * STAGE)?;
         let mut gpu =
-            Self { engine, card: None, stage, allocator: Allocator::new(0).into(), arena_len };
+            Self { engine, device: None, stage, allocator: Allocator::new(0).into(), arena_len };
 
         let pinned = engine.heap().pin(PINNED.max(heap_bytes as usize))?;
         let newcomer =
@@ -100,13 +100,13 @@ impl Gpu {
             Bytes::of_mut(&mut offer).copy_from(note.on(pe));
             offer[0]
         };
-        let card = agree(engine, newcomer)?.map(|newcomer| newcomer.meet(offer_of)).transpose();
-        (gpu.card, gpu.allocator) = (agree(engine, card)?, Allocator::new(arena_len).into());
+        let device = agree(engine, newcomer)?.map(|newcomer| newcomer.meet(offer_of)).transpose();
+        (gpu.device, gpu.allocator) = (agree(engine, device)?, Allocator::new(arena_len).into());
         Ok(gpu)
     }
 
-    pub(crate) fn card(&self) -> Result<&Card> {
-        self.card.as_ref().ok_or_else(|| Error::Gpu("this PE has joined without a GPU".into()))
+    pub(crate) fn device(&self) -> Result<&ReadyDevice> {
+        self.device.as_ref().ok_or_else(|| Error::Gpu("this PE has joined without a GPU".into()))
     }
 
     /// Fails unless all PEs make the same call.
@@ -131,14 +131,14 @@ impl Gpu {
             .find(bytes.max(1), ALIGN)
             .ok_or_else(|| Error::OutOfMemory { bytes, reason: reason() })?;
         allocator.take(block.clone());
-        Ok(self.card()?.places.arena.start + block.start)
+        Ok(self.device()?.locations.arena.start + block.start)
     }
 
     /// Frees such a block. All PEs call it together, once their GPUs are through with it.
     pub fn free(&self, address: usize) -> Result<()> {
         let (mut allocator, offset) =
-            (lock(&self.allocator), address.wrapping_sub(self.card()?.places.arena.start));
-        self.card()?.settle()?;
+            (lock(&self.allocator), address.wrapping_sub(self.device()?.locations.arena.start));
+        self.device()?.settle()?;
         self.engine.world.quiet_all();
         self.compare(3, offset, "offsets")?;
         let block = allocator.block(offset).ok_or_else(|| {
@@ -150,24 +150,24 @@ impl Gpu {
 
     /// The address by which this PE's GPU reaches a symmetric byte on `pe`, if it does.
     pub fn pointer(&self, address: usize, pe: isize) -> Option<usize> {
-        let places = &self.card.as_ref()?.places;
-        places.symmetric::<Read>("", address, 1, places.pe(pe).ok()?).ok()?.on_gpu()
+        let locations = &self.device.as_ref()?.locations;
+        locations.symmetric::<Read>("", address, 1, locations.pe(pe).ok()?).ok()?.on_gpu()
     }
 
     /// What a kernel needs in order to communicate. The agent serves kernels from now on.
     pub fn handle(&self) -> Result<DeviceHandle> {
-        self.card().map(Card::handle)
+        self.device().map(ReadyDevice::handle)
     }
 
     /// Appends a step to `plan` that waits for so many arrivals at the trigger, in each run.
     pub fn trigger(&self, plan: &mut Plan, arrivals: u64) -> Result<Trigger> {
-        self.card()?.trigger(plan, arrivals)
+        self.device()?.trigger(plan, arrivals)
     }
 }
 
 impl Drop for Gpu {
     fn drop(&mut self) {
-        self.card = None;
+        self.device = None;
         self.engine.released.insert(self.stage.local().start().addr());
         IS_STARTED.store(false, Relaxed);
     }

@@ -6,17 +6,17 @@
 
 mod driver;
 
-mod place;
+mod location;
 
-mod porter;
+mod staging;
 
-mod carrier;
+mod proxy;
 
 mod ring;
 
-mod lane;
+mod stream_queue;
 
-mod card;
+mod device;
 
 mod gpu;
 
@@ -24,8 +24,8 @@ mod stream;
 
 mod collective;
 
-pub use card::{DeviceHandle, Trigger};
 pub use collective::Collective;
+pub use device::{DeviceHandle, Trigger};
 pub use driver::{RawStream, describe};
 pub use gpu::{ALIGN, Gpu};
 pub use stream::Stream;

@@ -4,14 +4,14 @@
 //! once asked, and `4t + 2` once answered. Whoever is last with it makes it free for `t + SLOTS`. Each move is a
 //! store, since a GPU may have no atomics on the CPU's memory. The agent takes tickets in order.
 
-use crate::carrier::Carrier;
-use crate::place::{Place, Places};
-use farside_core::agent::{Effort, Machine, Stop};
+use crate::location::{Location, Locations};
+use crate::proxy::Proxy;
 use farside_core::context::aligned;
 use farside_core::error::{Error, Result};
+use farside_core::kernel::bytes::{Bytes, Read, Write};
 use farside_core::process;
-use farside_core::sys::atomic::Update;
-use farside_core::sys::bytes::{Bytes, Read, Write};
+use farside_core::progress::agent::{Effort, Executor, Stop};
+use farside_core::sync::atomic::Update;
 use farside_core::transport::shm::Atomic;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::*};
@@ -78,8 +78,8 @@ impl Ring {
 /// What takes the tickets. Its one order never ends.
 pub struct Drain {
     pub ring: Ring,
-    pub places: Arc<Places>,
-    pub carrier: Arc<Carrier>,
+    pub locations: Arc<Locations>,
+    pub proxy: Arc<Proxy>,
 }
 
 impl Drain {
@@ -91,20 +91,20 @@ impl Drain {
         let (address, len, is_answered) = (address as usize, len as usize, kind & ANSWERED != 0);
         let garbled = || Error::Gpu("a kernel has overwritten the ring of requests".into());
         let data = (len <= SLOT - HEAD).then(|| slot.part(HEAD, len)).ok_or_else(garbled)?;
-        let (here, carrier) = (
-            Place::Host { address: data.start().expose_provenance(), is_pinned: true },
-            &self.carrier,
+        let (here, proxy) = (
+            Location::Host { address: data.start().expose_provenance(), is_pinned: true },
+            &self.proxy,
         );
         let there = || {
-            let pe = self.places.pe(pe as isize)?;
+            let pe = self.locations.pe(pe as isize)?;
             match kind & 0xff {
-                GET | LOAD => self.places.symmetric::<Read>("source", address, len, pe),
-                _ => self.places.symmetric::<Write>("dest", address, len, pe),
+                GET | LOAD => self.locations.symmetric::<Read>("source", address, len, pe),
+                _ => self.locations.symmetric::<Write>("dest", address, len, pe),
             }
         };
         let reachable = || {
             there().and_then(|place| {
-                if let Place::Device(_) = place {
+                if let Location::Device(_) = place {
                     Err(Error::Gpu("a transfer runs past the end of the device heap".into()))
                 } else {
                     Ok(place)
@@ -119,23 +119,23 @@ impl Drain {
             )?;
             let word = there()?;
             if kind & ORDERED != 0 {
-                carrier.order_before(word);
+                proxy.order_before(word);
             }
             // SAFETY: both have that length.
-            unsafe { carrier.atomic((word, len), atomic, is_answered.then_some(data)) }
+            unsafe { proxy.atomic((word, len), atomic, is_answered.then_some(data)) }
         };
         let update = |update| atomic(Some(Atomic::Update(update)));
         match kind & 0xff {
             // SAFETY: both have that length.
-            PUT => unsafe { carrier.copy(reachable()?, here, len) },
+            PUT => unsafe { proxy.copy(reachable()?, here, len) },
             // SAFETY: as above.
-            GET => unsafe { carrier.copy(here, reachable()?, len) },
+            GET => unsafe { proxy.copy(here, reachable()?, len) },
             MISTAKE => {
                 return Err(Error::Gpu("sig_op or cmp is not one of its SHMEM_ constants".into()));
             }
             NOTHING => {}
-            FENCE => carrier.fence(),
-            QUIET => carrier.quiet(),
+            FENCE => proxy.fence(),
+            QUIET => proxy.quiet(),
             LOAD => atomic(None)?,
             STORE => atomic(Some(Atomic::Store(value)))?,
             SWAP => atomic(Some(Atomic::Swap(value)))?,
@@ -150,8 +150,8 @@ impl Drain {
     }
 }
 
-impl Machine for Drain {
-    type Order = ();
+impl Executor for Drain {
+    type Work = ();
     const IS_COLLECTIVE: bool = false;
 
     fn advance(&mut self, (): &mut (), effort: Effort) -> Result<Stop> {
@@ -173,7 +173,7 @@ impl Machine for Drain {
                 .store(if is_answered { 4 * ticket + 2 } else { 4 * (ticket + SLOTS) }, Release);
         }
         if self.steps_taken() != first {
-            self.carrier.flush();
+            self.proxy.flush();
         }
         Ok(stop)
     }

@@ -1,18 +1,18 @@
 //! Operations that happen when a CUDA stream reaches them. Enqueuing one waits for nothing.
 
-use crate::card::Card;
+use crate::device::ReadyDevice;
 use crate::driver::{AT_LEAST, Current, EQUAL, RawStream, cu};
 use crate::gpu::Gpu;
-use crate::lane::{BOUNCE, Deed, Lane};
-use crate::place::Place;
-use farside_core::agent::Request;
+use crate::location::Location;
+use crate::stream_queue::{BOUNCE, Deed, StreamQueue};
 use farside_core::context::aligned;
 use farside_core::context::watch::Comparison;
 use farside_core::error::{Error, Result};
+use farside_core::kernel::bytes::{Read, Write};
 use farside_core::pe::Pe;
 use farside_core::plan::Starter;
-use farside_core::sys::atomic::Update;
-use farside_core::sys::bytes::{Read, Write};
+use farside_core::progress::agent::Request;
+use farside_core::sync::atomic::Update;
 use farside_core::transport::shm::{Atomic, Signal};
 use std::sync::MutexGuard;
 
@@ -22,7 +22,7 @@ use std::sync::MutexGuard;
 /// operation, and symmetric memory until that is complete.
 pub struct Stream<'a> {
     pub(crate) gpu: &'a Gpu,
-    pub(crate) card: &'a Card,
+    pub(crate) device: &'a ReadyDevice,
     pub(crate) raw: RawStream,
     current: Current,
 }
@@ -31,8 +31,8 @@ impl Gpu {
     /// # Safety
     /// `raw` is a stream of this PE's GPU, and outlives the result.
     pub unsafe fn stream(&self, raw: RawStream) -> Result<Stream<'_>> {
-        let (card, mut is_capturing) = (self.card()?, 0);
-        let current = card.context.enter()?;
+        let (device, mut is_capturing) = (self.device()?, 0);
+        let current = device.context.enter()?;
         // SAFETY: the caller's promise.
         unsafe { cu!(cuStreamIsCapturing(raw, &mut is_capturing)) }?;
         if is_capturing != 0 {
@@ -42,36 +42,38 @@ impl Gpu {
                 "the stream is capturing a graph, whose replays would not wait; {cure}"
             )));
         }
-        Ok(Stream { gpu: self, card, raw, current })
+        Ok(Stream { gpu: self, device, raw, current })
     }
 }
 
 #[expect(clippy::missing_safety_doc, reason = "the type's comment has it")]
 impl Stream<'_> {
-    pub(crate) fn lane(&self) -> Result<MutexGuard<'_, Lane>> {
+    pub(crate) fn stream_queue(&self) -> Result<MutexGuard<'_, StreamQueue>> {
         let mut id = 0;
         // SAFETY: the stream is live.
-        unsafe { cu!(cuStreamGetId(self.raw, &mut id)) }.and_then(|()| self.card.lanes.of(id))
+        unsafe { cu!(cuStreamGetId(self.raw, &mut id)) }
+            .and_then(|()| self.device.stream_queues.of(id))
     }
 
     fn order(&self, deeds: impl IntoIterator<Item = Deed>) -> Result<()> {
         // SAFETY: it is this stream's lane.
-        unsafe { self.lane()?.order(self.raw, |_| deeds.into_iter().collect()) }
+        unsafe { self.stream_queue()?.order(self.raw, |_| deeds.into_iter().collect()) }
     }
 
     /// A buffer of this process, in any memory.
-    fn local(&self, argument: &'static str, address: usize, len: usize) -> Result<Place> {
-        let (places, heap) = (&self.card.places, self.card.places.engine.memory.heap().own());
+    fn local(&self, argument: &'static str, address: usize, len: usize) -> Result<Location> {
+        let (locations, heap) =
+            (&self.device.locations, self.device.locations.engine.memory.heap().own());
         match () {
-            () if heap.contains(&address) || places.arena.contains(&address) || len == 0 => {
-                places.symmetric::<Read>(argument, address, len, places.engine.me())
+            () if heap.contains(&address) || locations.arena.contains(&address) || len == 0 => {
+                locations.symmetric::<Read>(argument, address, len, locations.engine.me())
             }
             () if address == 0 => Err(Error::NullBuffer { argument, bytes: len }),
             () if len > isize::MAX as usize => {
                 Err(Error::NoBuffer { argument, address, bytes: len })
             }
-            () if self.current.is_device_memory(address)? => Ok(Place::Device(address)),
-            () => Ok(Place::Host { address, is_pinned: false }),
+            () if self.current.is_device_memory(address)? => Ok(Location::Device(address)),
+            () => Ok(Location::Host { address, is_pinned: false }),
         }
     }
 
@@ -80,15 +82,15 @@ impl Stream<'_> {
     /// The stream copies only between device memory and pinned memory. CUDA would make the host wait for any other.
     pub(crate) unsafe fn copy(
         &self,
-        to: Place,
-        from: Place,
+        to: Location,
+        from: Location,
         len: usize,
         mut last: Option<Deed>,
     ) -> Result<()> {
-        let is_device = |place| matches!(place, Place::Device(_));
+        let is_device = |place| matches!(place, Location::Device(_));
         // SAFETY: the caller's promise, and a bounce buffer has room for a part.
         unsafe {
-            let on_stream = |to: Place, from: Place, len| {
+            let on_stream = |to: Location, from: Location, len| {
                 cu!(cuMemcpyAsync(
                     to.on_gpu().unwrap_or(0),
                     from.on_gpu().unwrap_or(0),
@@ -101,25 +103,29 @@ impl Stream<'_> {
             } else if to.on_gpu().and(from.on_gpu()).is_some() {
                 on_stream(to, from, len)?;
             } else {
-                let mut lane = self.lane()?;
+                let mut stream_queue = self.stream_queue()?;
                 for done in (0..len).step_by(BOUNCE) {
-                    let (to, from, part, bounce) =
-                        (to.plus(done), from.plus(done), BOUNCE.min(len - done), lane.bounce);
+                    let (to, from, part, bounce) = (
+                        to.plus(done),
+                        from.plus(done),
+                        BOUNCE.min(len - done),
+                        stream_queue.bounce,
+                    );
                     if is_device(from) {
                         on_stream(bounce, from, part)?;
                         let rest = last.take_if(|_| done + part == len);
-                        lane.order(self.raw, |_| {
+                        stream_queue.order(self.raw, |_| {
                             [Deed::Copy { to, from: bounce, len: part }]
                                 .into_iter()
                                 .chain(rest)
                                 .collect()
                         })?;
                     } else {
-                        lane.order(self.raw, |_| {
+                        stream_queue.order(self.raw, |_| {
                             [Deed::Copy { to: bounce, from, len: part }].into()
                         })?;
                         on_stream(to, bounce, part)?;
-                        lane.mark(self.raw)?;
+                        stream_queue.mark(self.raw)?;
                     }
                 }
             }
@@ -127,10 +133,10 @@ impl Stream<'_> {
         last.map_or(Ok(()), |last| self.order([last]))
     }
 
-    fn signal_word(&self, address: usize, pe: Pe) -> Result<Place> {
+    fn signal_word(&self, address: usize, pe: Pe) -> Result<Location> {
         aligned("sig_addr", address, 8)?;
-        match self.card.places.symmetric::<Write>("sig_addr", address, 8, pe)? {
-            Place::Device(_) | Place::FarDevice(..) => Err(Error::Gpu(format!(
+        match self.device.locations.symmetric::<Write>("sig_addr", address, 8, pe)? {
+            Location::Device(_) | Location::OffNodeDevice(..) => Err(Error::Gpu(format!(
                 "sig_addr {address:#x} is in device memory; a stream's signals are in the symmetric heap"
             ))),
             word => Ok(word),
@@ -138,7 +144,7 @@ impl Stream<'_> {
     }
 
     /// Changes a signal by the stream alone, if that can be done. It comes after the stream's own copies.
-    fn signal_directly(&self, word: Place, signal: Signal) -> Option<Result<()>> {
+    fn signal_directly(&self, word: Location, signal: Signal) -> Option<Result<()>> {
         let (Some(address), Signal::Set(value)) = (word.on_gpu(), signal) else { return None };
         // SAFETY: the word is pinned.
         Some(unsafe { cu!(cuStreamWriteValue64_v2(self.raw, address, value, 0)) })
@@ -153,9 +159,9 @@ impl Stream<'_> {
         signal: Option<(usize, Signal)>,
         pe: isize,
     ) -> Result<()> {
-        let pe = self.card.places.pe(pe)?;
+        let pe = self.device.locations.pe(pe)?;
         let (to, from) = (
-            self.card.places.symmetric::<Write>("dest", dest, len, pe)?,
+            self.device.locations.symmetric::<Write>("dest", dest, len, pe)?,
             self.local("source", source, len)?,
         );
         let signal = signal
@@ -163,7 +169,7 @@ impl Stream<'_> {
             .transpose()?;
         let deed =
             |(word, signal)| Deed::Signal { word, change: change_of(signal), is_ordered: true };
-        let is_streams = [to, from].iter().any(|place| matches!(place, Place::Device(_)))
+        let is_streams = [to, from].iter().any(|place| matches!(place, Location::Device(_)))
             && to.on_gpu().and(from.on_gpu()).is_some();
         // SAFETY: the caller's promise.
         unsafe {
@@ -179,15 +185,19 @@ impl Stream<'_> {
 
     /// Fills `dest` from `source` on `pe`.
     pub unsafe fn get(&self, dest: usize, source: usize, len: usize, pe: isize) -> Result<()> {
-        let from =
-            self.card.places.symmetric::<Read>("source", source, len, self.card.places.pe(pe)?)?;
+        let from = self.device.locations.symmetric::<Read>(
+            "source",
+            source,
+            len,
+            self.device.locations.pe(pe)?,
+        )?;
         // SAFETY: the caller's promise.
         unsafe { self.copy(self.local("dest", dest, len)?, from, len, None) }
     }
 
     /// Changes a signal on `pe`.
     pub unsafe fn signal(&self, address: usize, signal: Signal, pe: isize) -> Result<()> {
-        let word = self.signal_word(address, self.card.places.pe(pe)?)?;
+        let word = self.signal_word(address, self.device.locations.pe(pe)?)?;
         self.signal_directly(word, signal).unwrap_or_else(|| {
             self.order([Deed::Signal { word, change: change_of(signal), is_ordered: false }])
         })
@@ -197,7 +207,7 @@ impl Stream<'_> {
     pub unsafe fn wait(&self, address: usize, comparison: Comparison, value: u64) -> Result<()> {
         /// The stream's comparison is right only while the signal is within 2^63 of the value.
         const SMALL: u64 = 1 << 62;
-        let engine = self.card.places.engine;
+        let engine = self.device.locations.engine;
         let condition = match comparison {
             Comparison::Equal => Some((value, EQUAL)),
             Comparison::AtLeast if value < SMALL => Some((value, AT_LEAST)),
@@ -219,13 +229,13 @@ impl Stream<'_> {
 
     /// What completes the earlier operations of this stream, and of its kernels.
     pub(crate) fn quieting(&self) -> impl Iterator<Item = Deed> + use<> {
-        self.card.ring().map(Deed::Drain).into_iter().chain([Deed::Quiet])
+        self.device.ring().map(Deed::Drain).into_iter().chain([Deed::Quiet])
     }
 
     /// Holds the stream until they are complete.
     pub fn quiet(&self) -> Result<()> {
         // On one node, all that a stream has passed is complete.
-        if self.card.ring().is_none() && self.card.places.engine.network.is_none() {
+        if self.device.ring().is_none() && self.device.locations.engine.network.is_none() {
             Ok(())
         } else {
             self.order(self.quieting())

@@ -11,10 +11,10 @@ use crate::host::host;
 use crate::stand_in::StandIn;
 use crate::win::{Attributes, WINDOWS, Win};
 use farside_core::error::Fault;
-use farside_core::sys::bytes::{Bytes, Write};
-use farside_core::sys::foreign::is_readable;
-use farside_core::sys::stack::with_room;
-use farside_core::window::{Backing, Window, Words};
+use farside_core::kernel::bytes::{Bytes, Write};
+use farside_core::os::cross_memory::is_readable;
+use farside_core::os::stack::with_room;
+use farside_core::window::{Window, WindowMemory, Words};
 use std::ffi::c_int;
 
 /// Where a window's memory comes from, and where its address goes.
@@ -78,7 +78,7 @@ unsafe fn create(
         .and_then(|_| Ok((unsafe { memory(base, size) }?, unit_of(unit)?)));
     let is_alien =
         asked.is_ok() && kind == mpi.WIN_FLAVOR_CREATE && size > 0 && !is_readable(base.addr());
-    let node = fabric.hub.engine.memory.home().node().pe(0).0;
+    let node = fabric.registry.engine.memory.locality().node().pe(0).0;
     let local = StandIn::local(fabric).ok();
     let all = comm.gather(&[[
         asked.is_err().into(),
@@ -102,17 +102,18 @@ unsafe fn create(
     let local = local.filter(|_| all.iter().all(|other| other[5] == 1));
     let Some(stand_in) = local.or_else(|| StandIn::collective(comm).ok()) else { return Ok(false) };
     let backing = match flavour {
-        Flavour::Create(_) => Backing::Given(bytes),
+        Flavour::Create(_) => WindowMemory::Given(bytes),
         Flavour::Shared(_) if all.iter().any(|other| other[3] == 0) => {
-            Backing::Adjacent(bytes.len(), hints.alignment())
+            WindowMemory::Adjacent(bytes.len(), hints.alignment())
         }
         Flavour::Shared(_) | Flavour::Allocate(_) => {
-            Backing::Allocated(bytes.len(), hints.alignment())
+            WindowMemory::Allocated(bytes.len(), hints.alignment())
         }
-        Flavour::Dynamic => Backing::Dynamic,
+        Flavour::Dynamic => WindowMemory::Dynamic,
     };
     let gather = |words: Words| comm.gather(&[words]).map_err(|failure| Fault::Peer.of(failure));
-    let window = Window::create(fabric.hub, (comm.rank, comm.size), &gather, Ok((backing, unit)))?;
+    let window =
+        Window::create(fabric.registry, (comm.rank, comm.size), &gather, Ok((backing, unit)))?;
     let (base, mut group) = (if out.is_some() { window.base(comm.rank)? } else { base }, Handle(0));
     let attributes = Attributes {
         base: base.expose_provenance(),

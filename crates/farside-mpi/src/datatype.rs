@@ -5,9 +5,9 @@ use crate::element::{class_of, kernel};
 use crate::failure::{Failure, Result, call, failure};
 use crate::host::{copy_nothing, host};
 use crate::registry::Registry;
-use farside_core::sys::lock;
-use farside_core::sys::stack::with_room;
-use farside_core::window::{Class, Element, Function, Kernel, Layout, Operator};
+use farside_core::os::stack::with_room;
+use farside_core::sync::lock;
+use farside_core::window::{AccumulateOp, Class, Element, Function, Kernel, Layout};
 use std::ffi::{c_int, c_void};
 use std::ptr::null_mut;
 use std::sync::{Arc, Mutex};
@@ -349,7 +349,7 @@ impl Datatype {
         let dense =
             if layout.is_contiguous() && layout.hull() == (0..extent) { layout.size() } else { 0 };
         let sum = element
-            .and_then(|element| kernel(Operator { element, function: Function::Sum }))
+            .and_then(|element| kernel(AccumulateOp { element, function: Function::Sum }))
             .map(|kernel| (host().mpi.SUM, kernel));
         Ok(Self { dense, element, sum, is_predefined: class.is_some(), layout, extent })
     }

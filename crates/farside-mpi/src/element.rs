@@ -3,8 +3,9 @@
 use crate::abi::Handle;
 use crate::failure::{Result, failure};
 use crate::host::host;
-use farside_core::sys::reduce::Compiled;
-use farside_core::window::{self, Class, Element, Function, Kernel, Operator};
+use farside_core::kernel::reduce::Compiled;
+use farside_core::window;
+use farside_core::window::{AccumulateOp, Class, Element, Function, Kernel};
 
 /// The class of a predefined datatype. Its name is the same on every host, where its handle is not.
 pub fn class_of(name: &str) -> Class {
@@ -74,7 +75,7 @@ pub fn updating_function_of(op: Handle) -> Result<Function> {
 }
 
 /// The engine's kernels, and those of `kernels.c`.
-pub fn kernel(operator: Operator) -> Option<Kernel> {
+pub fn kernel(operator: AccumulateOp) -> Option<Kernel> {
     macro_rules! compiled {
         ($($class:ident $size:literal $function:ident: $name:ident;)*) => {
             match (operator.element, operator.function) {

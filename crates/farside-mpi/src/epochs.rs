@@ -5,7 +5,7 @@ use crate::export::window_routines;
 use crate::failure::{Result, call, failure, give};
 use crate::host::host;
 use crate::win::Win;
-use farside_core::window::Lock;
+use farside_core::window::LockType;
 use std::ffi::c_int;
 
 /// The ranks in the window of a group's members.
@@ -41,7 +41,7 @@ fn check_assertions(assertions: c_int, allowed: c_int) -> Result<()> {
 }
 
 #[inline(always)]
-fn lock_of(kind: c_int, assertions: c_int) -> Result<Lock> {
+fn lock_of(kind: c_int, assertions: c_int) -> Result<LockType> {
     let mpi = &host().mpi;
     check_assertions(assertions, mpi.MODE_NOCHECK)?;
     match kind {
@@ -49,8 +49,8 @@ fn lock_of(kind: c_int, assertions: c_int) -> Result<Lock> {
             ERR_LOCKTYPE,
             "lock type {kind} is neither MPI_LOCK_EXCLUSIVE nor MPI_LOCK_SHARED"
         )),
-        _ if assertions & mpi.MODE_NOCHECK != 0 => Ok(Lock::Unchecked),
-        _ => Ok(if kind == mpi.LOCK_EXCLUSIVE { Lock::Exclusive } else { Lock::Shared }),
+        _ if assertions & mpi.MODE_NOCHECK != 0 => Ok(LockType::Unchecked),
+        _ => Ok(if kind == mpi.LOCK_EXCLUSIVE { LockType::Exclusive } else { LockType::Shared }),
     }
 }
 

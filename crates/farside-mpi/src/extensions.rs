@@ -9,8 +9,8 @@ use crate::host::host;
 use crate::stand_in::StandIn;
 use crate::transfer::{Here, There, get_directly, put_directly, transfer};
 use crate::win::{Attributes, WINDOWS, Win};
-use farside_core::sys::lock;
-use farside_core::window::{MemoryHandle, Operator, Window};
+use farside_core::sync::lock;
+use farside_core::window::{AccumulateOp, MemoryHandle, Window};
 use std::ffi::c_int;
 use std::sync::Arc;
 
@@ -150,7 +150,7 @@ unsafe extern "C" fn MPIX_Win_query_progress(
             let element = Datatype::of(datatype, &win.fabric.alone)?.element;
             if operation == ACCUMULATE {
                 let element = element.ok_or_else(|| failure!(ERR_TYPE, "an accumulate's datatype must consist of one predefined type"))?;
-                win.window.supports(Operator { element, function: function_of(op)? })?;
+                win.window.supports(AccumulateOp { element, function: function_of(op)? })?;
             }
             give(progress, if win.window.reaches(rank as usize)? { HARDWARE } else { AGENT })
         })

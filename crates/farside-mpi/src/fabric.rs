@@ -9,20 +9,22 @@ use crate::comm::Comm;
 use crate::element::kernel;
 use crate::failure::{Result, call, report};
 use crate::host::{host, stop};
-use farside_core::boot::Launcher;
+use farside_core::bootstrap::Launcher;
 use farside_core::config::Config;
 use farside_core::engine::{DELIVERY, Engine};
 use farside_core::error::Error;
-use farside_core::sys::stack::with_room;
-use farside_core::sys::stdio::flush_and_exit;
-use farside_core::sys::{descriptor, digest, lock};
-use farside_core::transport::net::Stage;
-use farside_core::window::Hub;
+use farside_core::kernel::hash::digest;
+use farside_core::os::descriptor;
+use farside_core::os::stack::with_room;
+use farside_core::os::stdio::flush_and_exit;
+use farside_core::protocol::Stage;
+use farside_core::sync::lock;
+use farside_core::window::WindowRegistry;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{LazyLock, Mutex, OnceLock};
 
 pub struct Fabric {
-    pub hub: &'static Hub,
+    pub registry: &'static WindowRegistry,
     /// The same on its processes, and on no others.
     name: u64,
     /// Communicators of all its processes, and of this one alone. One thread at a time uses the second,
@@ -48,7 +50,7 @@ extern "C" fn at_exit() {
     {
         fabrics
             .iter()
-            .flat_map(|fabric| &fabric.hub.engine.network)
+            .flat_map(|fabric| &fabric.registry.engine.network)
             .for_each(|network| network.dismiss());
     }
 }
@@ -58,7 +60,7 @@ extern "C" fn in_child() {
     if !IS_FORKED.swap(true, Relaxed)
         && let Ok(fabrics) = FABRICS.try_lock()
     {
-        fabrics.iter().for_each(|fabric| fabric.hub.pool.unshare());
+        fabrics.iter().for_each(|fabric| fabric.registry.pool.unshare());
         descriptor::close_in_child();
     }
 }
@@ -66,7 +68,7 @@ extern "C" fn in_child() {
 /// Whether `comm` has a process from outside `MPI_COMM_WORLD`, such as a spawned one, which may not have Farside.
 pub fn has_strangers(comm: Comm) -> Result<bool> {
     let Some(world) = WORLD.get() else { return Ok(false) };
-    Ok(comm.size_with_world()? > world.hub.engine.memory.home().world().size())
+    Ok(comm.size_with_world()? > world.registry.engine.memory.locality().world().size())
 }
 
 impl Fabric {
@@ -106,12 +108,12 @@ impl Fabric {
             let seat = Launcher::of(Box::new(bootstrap)).seat(config.virtual_nodes)?;
             let engine = &*Box::leak(Box::new(Engine::start(seat, config, on_fatal)?));
             engine.network.iter().for_each(|network| network.enter(Stage::Hosted));
-            Hub::start(engine, kernel, courtesy)
+            WindowRegistry::start(engine, kernel, courtesy)
         };
         // The other processes may be waiting in the engine, where an error cannot reach them.
-        let hub = start()
+        let registry = start()
             .unwrap_or_else(|error| stop(&format_args!("cannot start the windows: {error}")));
-        let fabric = &*Box::leak(Box::new(Self { hub, name, all, alone }));
+        let fabric = &*Box::leak(Box::new(Self { registry, name, all, alone }));
         lock(&FABRICS).push(fabric);
         // SAFETY: the handlers are functions of this library, which is never unloaded.
         unsafe {
@@ -123,7 +125,7 @@ impl Fabric {
 
     /// Gives back what the host has lent it. All its processes call it together, as MPI ends.
     pub fn finalize(&self) -> Result<()> {
-        let network = &self.hub.engine.network;
+        let network = &self.registry.engine.network;
         network.iter().for_each(|network| network.deliver(DELIVERY));
         network.iter().for_each(|network| network.enter(Stage::Resting));
         HAS_FINALIZED.store(true, Relaxed);
@@ -136,7 +138,7 @@ impl Fabric {
         // MPICH 4.0 over TCP may hang as it ends, if one rank begins that while another is still in its barrier.
         // Open MPI may not have sent its last message yet, so it must not be kept waiting.
         if host().abi != Abi::OpenMpi {
-            self.hub.engine.leave_network()?;
+            self.registry.engine.leave_network()?;
         }
         Ok(())
     }

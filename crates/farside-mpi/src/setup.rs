@@ -10,8 +10,8 @@ use crate::hints::Hints;
 use crate::host::{copy_nothing, host, stop};
 use crate::stand_in::with_local_windows;
 use crate::win::WINDOWS;
-use farside_core::memory::pool::Place;
-use farside_core::sys::mapping::HUGE_PAGE;
+use farside_core::memory::pool::PoolOffset;
+use farside_core::os::mapping::HUGE_PAGE;
 use std::ffi::{c_int, c_void};
 use std::ptr::null_mut;
 
@@ -55,7 +55,7 @@ unsafe fn allocate(world: &Fabric, size: isize, info: Handle, base: *mut *mut u8
     unsafe {
         let align =
             Hints::default().with(info, true)?.alignment().max(if len >= 64 { 64 } else { 1 });
-        give(base, world.hub.pool.allocate(len, align)?.1.start())
+        give(base, world.registry.pool.allocate(len, align)?.1.start())
     }
 }
 
@@ -68,8 +68,8 @@ routines! {
             .map_or_else(|failure| failure.raise(routine.0, Blamed::Comm(host().mpi.COMM_WORLD)), |()| 0),
         None => routine.1(),
     };
-    MPI_Free_mem(base: *mut u8) |routine| match WORLD.get().map(|world| (&world.hub.pool, world.hub.pool.locate(base.addr(), 0))) {
-        None | Some((_, Place::PRIVATE)) => routine.1(),
+    MPI_Free_mem(base: *mut u8) |routine| match WORLD.get().map(|world| (&world.registry.pool, world.registry.pool.locate(base.addr(), 0))) {
+        None | Some((_, PoolOffset::PRIVATE)) => routine.1(),
         Some((pool, place)) if pool.free(place) => 0,
         Some(_) => failure!(ERR_BASE, "{base:?} is not the start of a block from MPI_Alloc_mem")
             .raise(routine.0, Blamed::Comm(host().mpi.COMM_WORLD)),

@@ -9,9 +9,9 @@ use crate::export::window_routines;
 use crate::failure::{Failure, Result, call, failure, present};
 use crate::host::host;
 use crate::win::Win;
-use farside_core::sys::bytes::{Access, Bytes, Read, Write};
-use farside_core::sys::stack::with_room;
-use farside_core::window::{Buffer, Class, Function, Layout, Operator, Transfer, Verb};
+use farside_core::kernel::bytes::{Access, Bytes, Read, Write};
+use farside_core::os::stack::with_room;
+use farside_core::window::{AccumulateOp, Buffer, Class, Function, Layout, Transfer, Verb};
 use std::ffi::{c_int, c_void};
 
 /// A null buffer is `MPI_BOTTOM` if its datatype has addresses, and none of those is in the first page.
@@ -113,7 +113,7 @@ pub unsafe fn transfer(
                         "an accumulate's datatypes must all consist of one predefined type"
                     )
                 })?;
-                Verb::Accumulate(Operator { element, function })
+                Verb::Accumulate(AccumulateOp { element, function })
             }
             _ if source.is_some() => Verb::Put,
             _ => Verb::Get,
@@ -165,7 +165,7 @@ unsafe fn fold_directly(
         Some((sum, kernel)) if op.clean() == sum => kernel,
         _ => win
             .window
-            .kernel(Operator { element: datatype.element?, function: function_of(op).ok()? })?,
+            .kernel(AccumulateOp { element: datatype.element?, function: function_of(op).ok()? })?,
     };
     win.window.accumulate_directly((there.0 as usize, there.1), kernel, bytes, result)
 }
@@ -214,7 +214,7 @@ unsafe fn compare_and_swap(
         operand.part(0, len).copy_from(Bytes::<Read>::new(new, len));
         operand.part(len, len).copy_from(Bytes::<Read>::new(expected, len));
         let transfer = Transfer {
-            verb: Verb::Accumulate(Operator { element, function: Function::CompareSwap }),
+            verb: Verb::Accumulate(AccumulateOp { element, function: Function::CompareSwap }),
             source: Some(Buffer::whole(operand.readable())),
             result: Some(Buffer::whole(Bytes::new(result, len))),
             rank: rank as usize,

@@ -6,9 +6,9 @@ use crate::failure::{Blamed, Result, call};
 use crate::hints::Hints;
 use crate::registry::Registry;
 use crate::stand_in::StandIn;
-use farside_core::inspect::{Inspector, Visit};
+use farside_core::inspect::{CallGuard, Inspector};
+use farside_core::os::stack::with_room;
 use farside_core::site::{Caller, Site};
-use farside_core::sys::stack::with_room;
 use farside_core::window::Window;
 use std::ffi::c_int;
 use std::sync::{Arc, Mutex};
@@ -48,8 +48,8 @@ impl Win {
         attributes: Attributes,
         hints: Hints,
     ) -> Handle {
-        let inspector = fabric.hub.engine.world.inspector().map(|inspector| &**inspector);
-        let has_deep_calls = inspector.is_some() || fabric.hub.engine.network.is_some();
+        let inspector = fabric.registry.engine.world.inspector().map(|inspector| &**inspector);
+        let has_deep_calls = inspector.is_some() || fabric.registry.engine.network.is_some();
         let (is_stand_in_collective, handle) = (stand_in.is_collective, stand_in.keep());
         WINDOWS.insert(
             handle,
@@ -100,7 +100,7 @@ impl Win {
     #[inline(never)]
     fn run_deep(&self, routine: &'static str, body: impl FnOnce() -> Result<()>) -> c_int {
         with_room(|| {
-            let _visit = self.inspector.and_then(|inspector| Self::enter(inspector, routine));
+            let _call = self.inspector.and_then(|inspector| Self::enter(inspector, routine));
             self.code_of(routine, body())
         })
     }
@@ -112,7 +112,7 @@ impl Win {
 
     #[cold]
     #[inline(never)]
-    fn enter(inspector: &'static Inspector, routine: &'static str) -> Option<Visit<'static>> {
+    fn enter(inspector: &'static Inspector, routine: &'static str) -> Option<CallGuard<'static>> {
         let place =
             || if inspector.checks() || inspector.traces() { farside_caller::place() } else { "" };
         inspector.enter(|| Site::of(routine, "", Caller::Named(place())))

@@ -6,7 +6,7 @@ use crate::constants::SYNC_SIZE;
 use crate::operator::Operator;
 use crate::state::IS_CONCURRENT;
 use farside_core::collective::{ActiveSet, Group, SYNC_WORDS};
-use farside_core::sys::reduce::Reach;
+use farside_core::kernel::reduce::ReduceKind;
 use farside_core::team::rounds::Member;
 use farside_core::team::tag::Kind;
 use farside_core::transport::shm;
@@ -86,6 +86,6 @@ pub fn reduce<T, O: Operator<T>>(
     let count = usize::try_from(count)
         .unwrap_or_else(|_| call.fail(format!("nreduce {count} is negative")));
     on_set(call, [start, log_stride, size], sync, &|group| {
-        Buffers::new(call, dest, source).reduce(group, count, &O::kernel(), Reach::All);
+        Buffers::new(call, dest, source).reduce(group, count, &O::kernel(), ReduceKind::All);
     });
 }

@@ -1,9 +1,9 @@
 //! Atomic memory operations.
 
 use crate::call::Call;
-use farside_core::sys::atomic::{Integer, Scalar, Update};
-use farside_core::sys::bytes::Bytes;
-use farside_core::transport::route::{Fetch, Later};
+use farside_core::context::route::{Fetch, Nonblocking};
+use farside_core::kernel::bytes::Bytes;
+use farside_core::sync::atomic::{Integer, Scalar, Update};
 use farside_core::transport::shm::{Load, Store, Swap};
 use std::marker::PhantomData;
 
@@ -27,7 +27,7 @@ macro_rules! fetching {
         pub unsafe fn $nbi<T: $bound>(call: Call, old: *mut T, address: $pointer, $($value: T,)* pe: i32) {
             call.require("fetch", old, 1);
             // SAFETY: the C contract.
-            let fetch = unsafe { Later::new(Fetch::<$kind<T>>($operation, Bytes::new(old.cast(), size_of::<T>()))) };
+            let fetch = unsafe { Nonblocking::new(Fetch::<$kind<T>>($operation, Bytes::new(old.cast(), size_of::<T>()))) };
             call.perform(fetch, address, pe);
         }
     };

@@ -8,14 +8,14 @@ use farside_core::context::Context;
 use farside_core::engine::Engine;
 use farside_core::error::{Error, Result};
 use farside_core::memory::map::Column;
-use farside_core::sys::stack;
+use farside_core::os::stack;
 
+use farside_core::context::route::{Route, Routed};
+use farside_core::kernel::bytes::{Access, Bytes};
+use farside_core::os::cancellation;
 use farside_core::process;
-use farside_core::sys::bytes::{Access, Bytes};
-use farside_core::sys::cancellation;
 use farside_core::team::Team;
 use farside_core::team::rounds::Member;
-use farside_core::transport::route::{Route, Routed};
 use farside_core::transport::shm::Operation;
 use std::convert::Infallible;
 use std::ffi::{CStr, c_char};
@@ -307,7 +307,10 @@ fn perform_checked<O: Routed>(address: usize, operation: O, rank: i32, call: Cal
         || {
             let (engine, context) = (call.engine(), call.checked_context());
             // Rust code in this process may have grown the heap.
-            if context.pe(rank as isize).is_ok_and(|pe| engine.waiter().roster().home().has(pe)) {
+            if context
+                .pe(rank as isize)
+                .is_ok_and(|pe| engine.waiter().node_table().locality().has(pe))
+            {
                 state::refresh_maps(engine);
             }
             call.must(context.perform(operation, address, rank as isize))

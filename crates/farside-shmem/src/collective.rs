@@ -3,12 +3,13 @@
 use crate::call::Call;
 use crate::handle::TeamHandle;
 use crate::operator::Operator;
-use farside_core::collective::{self, Group};
+use farside_core::collective;
+use farside_core::collective::Group;
 use farside_core::error::{Error, Result};
-use farside_core::memory::region::Span;
-use farside_core::sys::bytes::{Access, Read, Write};
-use farside_core::sys::reduce::{Fold, Reach};
-use farside_core::sys::strided::Blocks;
+use farside_core::kernel::bytes::{Access, Read, Write};
+use farside_core::kernel::reduce::{Fold, ReduceKind};
+use farside_core::kernel::strided::Blocks;
+use farside_core::memory::symmetric::Span;
 use farside_core::team::rounds;
 use farside_core::team::tag::Kind;
 
@@ -92,7 +93,7 @@ impl Buffers {
     }
 
     #[inline(never)]
-    pub fn reduce(&self, group: Group, count: usize, fold: &dyn Fold, reach: Reach) {
+    pub fn reduce(&self, group: Group, count: usize, fold: &dyn Fold, reach: ReduceKind) {
         self.call.must(collective::reduce(group, self.span(count), self.span(count), fold, reach));
     }
 }
@@ -187,7 +188,7 @@ macro_rules! reductions {
             source: *const T,
             count: usize,
         ) -> i32 {
-            Buffers::new(call, dest, source).reduce(group(call, team), count, &O::kernel(), Reach::$reach);
+            Buffers::new(call, dest, source).reduce(group(call, team), count, &O::kernel(), ReduceKind::$reach);
             0
         }
     )*};

@@ -4,8 +4,8 @@ use crate::call::Call;
 use crate::constants::CTX_DEFAULT;
 use crate::session;
 use crate::state::{CONTEXTS, MAP};
-use farside_core::sys::cancellation;
-use farside_core::transport::route::Route;
+use farside_core::context::route::Route;
+use farside_core::os::cancellation;
 use farside_core::transport::shm;
 use std::collections::BTreeSet;
 

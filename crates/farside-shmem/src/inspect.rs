@@ -2,9 +2,9 @@
 
 use crate::constants::{THREAD_MULTIPLE, THREAD_SERIALIZED};
 use crate::state::{self, THREAD_LEVEL};
-use farside_core::inspect::{Inspector, Visit};
+use farside_core::inspect::{CallGuard, Inspector};
 use farside_core::site::{Caller, Site};
-use farside_core::sys::lock;
+use farside_core::sync::lock;
 use std::cell::Cell;
 use std::sync::Mutex;
 use std::sync::atomic::Ordering::Relaxed;
@@ -21,7 +21,7 @@ pub fn claim_main_thread() {
 
 /// Ends the call when it is dropped.
 pub struct Guard {
-    _visit: Visit<'static>,
+    _call: CallGuard<'static>,
     is_sole: bool,
 }
 
@@ -48,22 +48,22 @@ pub fn enter(
             ""
         }
     };
-    let visit = inspector.enter(|| Site::of(routine, signature, Caller::Named(place())))?;
+    let guard = inspector.enter(|| Site::of(routine, signature, Caller::Named(place())))?;
     let level = THREAD_LEVEL.load(Relaxed);
     let is_limited = inspector.checks() && level < THREAD_MULTIPLE && state::engine().is_some();
     let name = ["SINGLE", "FUNNELED", "SERIALIZED", "MULTIPLE"][level as usize];
     let cure = "ask shmem_init_thread for a higher level";
     if is_limited && level < THREAD_SERIALIZED && !IS_MAIN.get() {
-        inspector.object_to(format_args!(
+        inspector.report_mistake(format_args!(
             "the thread level is SHMEM_THREAD_{name}, but this is not the thread that initialized; {cure}"
         ));
     }
     if let Some(other) =
         is_limited.then(|| lock(&SOLE).replace(Site::current_or_unknown())).flatten()
     {
-        inspector.object_to(format_args!(
+        inspector.report_mistake(format_args!(
             "the thread level is SHMEM_THREAD_{name}, but another thread is in {other}; {cure}"
         ));
     }
-    Some(Guard { _visit: visit, is_sole: is_limited })
+    Some(Guard { _call: guard, is_sole: is_limited })
 }

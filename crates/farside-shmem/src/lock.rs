@@ -3,9 +3,9 @@
 use crate::call::Call;
 use crate::state::MAP;
 use farside_core::context::aligned;
+use farside_core::context::route::Route;
 use farside_core::lock::{Lock, RoutedLock};
 use farside_core::pe::Pe;
-use farside_core::transport::route::Route;
 use farside_core::transport::shm::Store;
 
 /// The lock at `address`, or else its form for a job that has streams.

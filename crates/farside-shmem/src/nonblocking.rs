@@ -6,7 +6,7 @@ use crate::handle::{RequestHandle, TeamHandle};
 use crate::orders::collectives;
 use crate::request;
 use farside_core::error::Result;
-use farside_core::team::order::Order;
+use farside_core::team::call::CollectiveCall;
 use farside_core::team::rounds::Member;
 
 /// A bad argument ends the job, as in the blocking call: the other members would wait for good.
@@ -15,7 +15,7 @@ unsafe fn start(
     call: Call,
     team: TeamHandle,
     out: *mut RequestHandle,
-    make: &dyn Fn(usize) -> Result<Order>,
+    make: &dyn Fn(usize) -> Result<CollectiveCall>,
 ) -> i32 {
     // SAFETY: the C contract.
     let out = unsafe { out.as_mut() };
@@ -26,7 +26,7 @@ unsafe fn start(
     };
     match (make(team.shape().size()), out) {
         (Ok(order), Some(out)) => *out = request::issue(call, team.start(order)),
-        (Ok(order), None) => team.entrust(order),
+        (Ok(order), None) => team.start_without_request(order),
         (Err(error), _) => call.fail(error),
     }
     0
@@ -36,12 +36,12 @@ collectives!(team: TeamHandle, out: *mut RequestHandle, => start);
 
 pub unsafe fn sync(call: Call, team: TeamHandle, out: *mut RequestHandle) -> i32 {
     // SAFETY: the C contract.
-    unsafe { start(call, team, out, &|_| Ok(Order::sync())) }
+    unsafe { start(call, team, out, &|_| Ok(CollectiveCall::sync())) }
 }
 
 pub unsafe fn barrier(call: Call, team: TeamHandle, out: *mut RequestHandle) -> i32 {
     // SAFETY: the C contract.
-    unsafe { start(call, team, out, &|_| Ok(Order::barrier())) }
+    unsafe { start(call, team, out, &|_| Ok(CollectiveCall::barrier())) }
 }
 
 pub unsafe fn sync_all(call: Call, out: *mut RequestHandle) -> i32 {

@@ -1,7 +1,7 @@
 //! The reduction operators.
 
-use farside_core::sys::atomic::Integer;
-use farside_core::sys::reduce::{Arithmetic, Elementwise, Fold, Ordered};
+use farside_core::kernel::reduce::{Arithmetic, Elementwise, Fold, Ordered};
+use farside_core::sync::atomic::Integer;
 use std::ops::{Add, BitAnd, BitOr, BitXor, Mul, Sub};
 
 /// An operator on elements of type `T`.

@@ -2,36 +2,36 @@
 
 use crate::collective::Buffers;
 use farside_core::error::{Error, Result};
+use farside_core::kernel::reduce::ReduceKind;
 use farside_core::schedule::Call;
-use farside_core::sys::reduce::Reach;
-use farside_core::team::order::{Operator, Order, Spacing};
+use farside_core::team::call::{CollectiveCall, Operator, Spacing};
 
 #[inline(never)]
-pub fn broadcast(buffers: Buffers, size: usize, count: usize, root: i32) -> Result<Order> {
+pub fn broadcast(buffers: Buffers, size: usize, count: usize, root: i32) -> Result<CollectiveCall> {
     if root as usize >= size {
         return Err(Error::NoSuchPe { argument: "PE_root", rank: root as isize, size });
     }
     let (dest, source) = (buffers.try_span(count)?, buffers.try_span(count)?);
-    Ok(Order::new(Call::Broadcast { len: dest.len(), root: root as usize }, dest, source))
+    Ok(CollectiveCall::new(Call::Broadcast { len: dest.len(), root: root as usize }, dest, source))
 }
 
 #[inline(never)]
-pub fn collect(buffers: Buffers, _: usize, count: usize) -> Result<Order> {
+pub fn collect(buffers: Buffers, _: usize, count: usize) -> Result<CollectiveCall> {
     let source = buffers.try_span(count)?;
-    Ok(Order::new(Call::Collect { len: source.len() }, buffers.room()?, source))
+    Ok(CollectiveCall::new(Call::Collect { len: source.len() }, buffers.room()?, source))
 }
 
 #[inline(never)]
-pub fn fcollect(buffers: Buffers, size: usize, count: usize) -> Result<Order> {
+pub fn fcollect(buffers: Buffers, size: usize, count: usize) -> Result<CollectiveCall> {
     let (dest, source) = (buffers.try_span(count.saturating_mul(size))?, buffers.try_span(count)?);
-    Ok(Order::new(Call::Fcollect { len: source.len() }, dest, source))
+    Ok(CollectiveCall::new(Call::Fcollect { len: source.len() }, dest, source))
 }
 
 #[inline(never)]
-pub fn alltoall(buffers: Buffers, size: usize, count: usize) -> Result<Order> {
+pub fn alltoall(buffers: Buffers, size: usize, count: usize) -> Result<CollectiveCall> {
     let total = count.saturating_mul(size);
     let (dest, source) = (buffers.try_span(total)?, buffers.try_span(total)?);
-    Ok(Order::new(Call::Alltoall { len: count * buffers.element }, dest, source))
+    Ok(CollectiveCall::new(Call::Alltoall { len: count * buffers.element }, dest, source))
 }
 
 #[inline(never)]
@@ -41,15 +41,21 @@ pub fn alltoalls(
     dst: isize,
     sst: isize,
     count: usize,
-) -> Result<Order> {
+) -> Result<CollectiveCall> {
     let (dest, source) = buffers.spaced(count.saturating_mul(size), dst, sst)?;
     let spacing = Spacing { dest: dst as usize, source: sst as usize, element: buffers.element };
-    Ok(Order::new(Call::Alltoall { len: count * buffers.element }, dest, source).spaced(spacing))
+    Ok(CollectiveCall::new(Call::Alltoall { len: count * buffers.element }, dest, source)
+        .spaced(spacing))
 }
 
 #[inline(never)]
-pub fn reduce(buffers: Buffers, count: usize, operator: Operator, reach: Reach) -> Result<Order> {
-    Ok(Order::reduce(buffers.try_span(count)?, buffers.try_span(count)?, operator, reach))
+pub fn reduce(
+    buffers: Buffers,
+    count: usize,
+    operator: Operator,
+    reach: ReduceKind,
+) -> Result<CollectiveCall> {
+    Ok(CollectiveCall::reduce(buffers.try_span(count)?, buffers.try_span(count)?, operator, reach))
 }
 
 /// Defines each collective's routine, given what comes before the buffers, what comes after the
@@ -84,7 +90,7 @@ macro_rules! collectives {
             call: Call, $first: $first_type, dest: *mut T, source: *const T, count: usize, $($last: $last_type)?
         ) -> i32 {
             let buffers = $crate::collective::Buffers::new(call, dest, source);
-            let reach = farside_core::sys::reduce::Reach::$reach;
+            let reach = farside_core::kernel::reduce::ReduceKind::$reach;
             let make = |_| $crate::orders::reduce(buffers, count, O::boxed(), reach);
             // SAFETY: the C contract.
             unsafe { $submit(call, $first, $($last,)? &make) }

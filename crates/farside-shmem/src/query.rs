@@ -4,9 +4,9 @@ use crate::call::Call;
 use crate::constants::*;
 use crate::handle::TeamHandle;
 use crate::state::{self, THREAD_LEVEL};
-use farside_core::pe::Shape;
+use farside_core::os::stack;
+use farside_core::pe::PeSet;
 use farside_core::process;
-use farside_core::sys::stack;
 
 use farside_core::team::Team;
 use farside_core::team::rounds::Member;
@@ -41,11 +41,11 @@ pub fn ptr(call: Call, address: *const u8, pe: i32) -> *mut u8 {
 }
 
 pub fn team_ptr(call: Call, team: TeamHandle, address: *const u8, rank: i32) -> *mut u8 {
-    let twin = |shape: Shape| {
+    let twin = |shape: PeSet| {
         let span = call.engine().memory.byte(address.addr())?;
         let pe = shape
             .get(rank as usize)
-            .filter(|&pe| call.engine().waiter().roster().home().has(pe))?;
+            .filter(|&pe| call.engine().waiter().node_table().locality().has(pe))?;
         if let Some(inspector) = process::inspector() {
             stack::with_room(|| inspector.expose(pe));
         }
@@ -81,5 +81,5 @@ pub unsafe fn name(call: Call, name: *mut c_char) {
 
 /// Seconds since a fixed moment, which is the same for the PEs of a node.
 pub fn wtime(_: Call) -> f64 {
-    farside_core::sys::clock::now().as_secs_f64()
+    farside_core::os::clock::now().as_secs_f64()
 }

@@ -4,9 +4,9 @@ use crate::call::Call;
 use crate::constants::{ERR_CANCELLED, ERR_FAILED, ERR_NO_REQUEST, PENDING, REQ_INVALID};
 use crate::handle::RequestHandle;
 use crate::state::REQUESTS;
-use farside_core::agent::{Outcome, Request};
 use farside_core::error::Error;
 use farside_core::limits::MAX_REQUESTS;
+use farside_core::progress::agent::{Outcome, Request};
 
 /// The handle of every operation that succeeded as it started. It takes no slot.
 const SUCCEEDED: RequestHandle = RequestHandle(1);
@@ -26,7 +26,7 @@ pub fn object_to_leaks() {
     if let Some(inspector) = farside_core::process::inspector()
         && let Some(site) = REQUESTS.values().next().and_then(|request| request.site)
     {
-        inspector.object_to(format_args!(
+        inspector.report_mistake(format_args!(
             "the request of {site} is leaked; wait for it, or pass no request pointer"
         ));
     }

@@ -2,10 +2,10 @@
 
 use crate::call::Call;
 use crate::constants::CTX_DEFAULT;
-use farside_core::sys::atomic::Scalar;
-use farside_core::sys::bytes::{Access, Bytes, Read, Write};
-use farside_core::sys::strided::Blocks;
-use farside_core::transport::route::{Later, Routed};
+use farside_core::context::route::{Nonblocking, Routed};
+use farside_core::kernel::bytes::{Access, Bytes, Read, Write};
+use farside_core::kernel::strided::Blocks;
+use farside_core::sync::atomic::Scalar;
 use farside_core::transport::shm::{Get, Load, Put, Store, Strided};
 use std::marker::PhantomData;
 
@@ -68,14 +68,14 @@ pub unsafe fn get<T>(call: Call, dest: *mut T, source: *const T, count: usize, p
 #[inline(always)]
 pub unsafe fn put_nbi<T>(call: Call, dest: *mut T, source: *const T, count: usize, pe: i32) {
     // SAFETY: the C contract.
-    let put = unsafe { Later::new(Put(call.local(source, count))) };
+    let put = unsafe { Nonblocking::new(Put(call.local(source, count))) };
     transfer(call, put, dest.cast(), pe);
 }
 
 #[inline(always)]
 pub unsafe fn get_nbi<T>(call: Call, dest: *mut T, source: *const T, count: usize, pe: i32) {
     // SAFETY: the C contract.
-    let get = unsafe { Later::new(Get(call.local(dest, count))) };
+    let get = unsafe { Nonblocking::new(Get(call.local(dest, count))) };
     transfer(call, get, source.cast(), pe);
 }
 

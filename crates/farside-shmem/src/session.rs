@@ -5,8 +5,8 @@ use crate::constants::{CTX_DEFAULT, CTX_SESSION_BATCH};
 use crate::handle::ContextHandle;
 use crate::state::CONTEXTS;
 use farside_core::context::batch::Batch;
-use farside_core::sys::atomic::{Integer, Update};
-use farside_core::transport::route::Blind;
+use farside_core::context::route::NonFetching;
+use farside_core::sync::atomic::{Integer, Update};
 use farside_core::transport::shm::bits;
 
 /// The default context has none, since every collective would then have to drain it.
@@ -50,11 +50,11 @@ pub fn update<T: Integer>(call: Call, update: Update<T>, address: *mut T, pe: i3
     fn batched<T: Integer>(address: *mut T, update: Update<T>, pe: i32, call: Call, batch: &Batch) {
         let word = call.find(&update, address.addr(), pe);
         if !word.is_some_and(|word| batch.hold(word, update.map(bits))) {
-            call.perform(Blind(update), address, pe);
+            call.perform(NonFetching(update), address, pe);
         }
     }
     match batch(call) {
         Some(batch) => batched(address, update, pe, call, batch),
-        None => call.perform(Blind(update), address, pe),
+        None => call.perform(NonFetching(update), address, pe),
     }
 }

@@ -6,9 +6,10 @@ use crate::request;
 use crate::state::{self, CONTEXTS, IS_CONCURRENT, PLANS, REQUESTS, TEAMS, THREAD_LEVEL};
 use farside_core::engine::Engine;
 use farside_core::error::{Error, Result};
+use farside_core::os::stack::with_room;
+use farside_core::os::unwind;
+use farside_core::os::unwind::Interrupted;
 use farside_core::process;
-use farside_core::sys::stack::with_room;
-use farside_core::sys::unwind::{self, Interrupted};
 use farside_core::team::tag::Kind;
 
 use std::ffi::c_void;
@@ -128,7 +129,7 @@ pub unsafe fn finalize(call: Call) {
 }
 
 pub fn global_exit(_: Call, status: i32) -> ! {
-    farside_core::sys::stdio::flush();
+    farside_core::os::stdio::flush();
     process::end_others(status);
     // SAFETY: `exit` runs the program's own handlers.
     unsafe { libc::exit(status) }

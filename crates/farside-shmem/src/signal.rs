@@ -4,10 +4,11 @@ use crate::call::Call;
 use crate::constants::{SIGNAL_ADD, SIGNAL_SET};
 use crate::watch;
 use farside_core::error::Error;
+use farside_core::kernel::bytes::{Bytes, Read};
 use farside_core::memory::map::Column;
-use farside_core::sys::bytes::{Bytes, Read};
-use farside_core::transport::shm::{self, Put, Signal};
-use farside_core::transport::stream::Returns;
+use farside_core::protocol::stream::Returns;
+use farside_core::transport::shm;
+use farside_core::transport::shm::{Put, Signal};
 
 #[inline(always)]
 pub unsafe fn put<T, const IS_BLOCKING: bool>(

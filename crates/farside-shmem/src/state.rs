@@ -2,16 +2,16 @@
 
 use crate::constants::THREAD_SINGLE;
 use crate::handle::{Handles, TeamHandle};
-use farside_core::agent::Request;
 use farside_core::context::batch::Batch;
 use farside_core::engine::Engine;
 use farside_core::limits::{MAX_CONTEXTS, MAX_PLANS, MAX_REQUESTS, MAX_TEAMS};
 use farside_core::memory::map::AddressMap;
-use farside_core::pe::Shape;
+use farside_core::pe::PeSet;
 use farside_core::plan::Plan;
-use farside_core::sys::lock;
+use farside_core::progress::agent::Request;
+use farside_core::protocol::stream::Stream;
+use farside_core::sync::lock;
 use farside_core::team::Team;
-use farside_core::transport::stream::Stream;
 use std::sync::atomic::{AtomicBool, AtomicI32, AtomicPtr, Ordering::*};
 use std::sync::{Mutex, MutexGuard, OnceLock};
 
@@ -46,7 +46,7 @@ pub struct CreatedContext {
     pub stream: Option<Stream>,
     pub batch: OnceLock<Batch>,
     pub is_shared: bool,
-    pub shape: Shape,
+    pub shape: PeSet,
     pub team: TeamHandle,
 }
 
@@ -54,7 +54,7 @@ pub static CONTEXTS: Handles<CreatedContext, MAX_CONTEXTS> = Handles::new();
 
 pub struct CreatedPlan {
     pub plan: Mutex<Plan>,
-    pub shape: Shape,
+    pub shape: PeSet,
     pub team: TeamHandle,
 }
 

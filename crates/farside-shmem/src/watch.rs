@@ -4,13 +4,14 @@ use crate::call::{Call, bytes_of};
 use crate::constants::*;
 use crate::state::MAP;
 use farside_core::context::aligned;
-use farside_core::context::watch::{self, Comparison, Conditions};
+use farside_core::context::watch;
+use farside_core::context::watch::{Comparison, Conditions};
+use farside_core::kernel::bytes::{Bytes, Read};
 use farside_core::memory::map::Column;
+use farside_core::os::cancellation;
 use farside_core::process;
-use farside_core::sys::atomic::Integer;
-use farside_core::sys::bytes::{Bytes, Read};
-use farside_core::sys::cancellation;
-use farside_core::sys::waiter::{Awaited, Wait};
+use farside_core::progress::waiter::{Awaited, Wait};
+use farside_core::sync::atomic::Integer;
 
 #[inline]
 pub fn comparison(call: Call, cmp: i32) -> Comparison {

@@ -1,8 +1,9 @@
 //! The atomic operations, as values for a plan's steps.
 
 use crate::number::{Atomic, AtomicInteger};
-use farside_core::sys::atomic::Update;
-use farside_core::transport::shm::{self, bits};
+use farside_core::sync::atomic::Update;
+use farside_core::transport::shm;
+use farside_core::transport::shm::bits;
 use std::marker::PhantomData;
 
 /// What an atomic step of a [`Plan`](crate::Plan) does. Each is the [`RemoteCell`](crate::RemoteCell) method of its

@@ -6,8 +6,8 @@
 use crate::error::{InRoutine, Result};
 use farside_core::engine::Engine;
 use farside_core::heap::Purpose;
-use farside_core::memory::region::Span;
-use farside_core::sys::bytes::Write;
+use farside_core::kernel::bytes::Write;
+use farside_core::memory::symmetric::Span;
 
 /// Objects start on a cache line of their own.
 pub const LINE: usize = 64;

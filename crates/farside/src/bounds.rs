@@ -1,12 +1,12 @@
 //! Checking the program's ranks, indices and lengths.
 
-use farside_core::pe::{Pe, Shape};
+use farside_core::pe::{Pe, PeSet};
 use std::ops::{Bound, Range, RangeBounds};
 
 /// The member of `rank`, which the program gave.
 #[inline(always)]
 #[track_caller]
-pub fn member(shape: Shape, rank: usize) -> Pe {
+pub fn member(shape: PeSet, rank: usize) -> Pe {
     #[cold]
     #[inline(never)]
     #[track_caller]

@@ -11,17 +11,18 @@ use crate::bounds::member;
 use crate::error::{Error, ErrorKind, InRoutine, Result};
 use crate::inspect;
 use bytemuck::Pod;
+use farside_core::context::route::Route;
 use farside_core::context::watch;
 use farside_core::engine::Engine;
 use farside_core::heap::Purpose;
-use farside_core::memory::region::Span;
+use farside_core::kernel::bytes::{Bytes, Write};
+use farside_core::memory::symmetric::Span;
 use farside_core::pe::Pe;
-use farside_core::sys::atomic::Update;
-use farside_core::sys::bytes::{Bytes, Write};
+use farside_core::sync::atomic::Update;
 use farside_core::team::rounds::Member;
 use farside_core::team::tag::{Kind, Tag};
-use farside_core::transport::route::Route;
-use farside_core::transport::shm::{self, Signal};
+use farside_core::transport::shm;
+use farside_core::transport::shm::Signal;
 use std::fmt;
 use std::marker::PhantomData;
 use std::ops::{Deref, DerefMut};
@@ -220,7 +221,7 @@ impl<T: Pod> Sender<'_, T> {
             }
             None => crate::place::put_signal(
                 "Sender::send",
-                self.0.route().far(room.offset(), peer),
+                self.0.route().off_node(room.offset(), peer),
                 source,
                 word.offset(),
                 signal,

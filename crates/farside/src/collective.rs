@@ -7,11 +7,13 @@ use crate::inspect;
 use crate::slice::Slice;
 use crate::team::Team;
 use bytemuck::Pod;
-use farside_core::collective::{self, Group};
+use farside_core::collective;
+use farside_core::collective::Group;
 
-use farside_core::sys::bytes::Bytes;
-use farside_core::sys::reduce::{Elementwise, Reach};
-use farside_core::team::rounds::{self, Member};
+use farside_core::kernel::bytes::Bytes;
+use farside_core::kernel::reduce::{Elementwise, ReduceKind};
+use farside_core::team::rounds;
+use farside_core::team::rounds::Member;
 
 /// The words in the largest value that a collective takes by value.
 pub(crate) const VALUE_WORDS: usize = 8;
@@ -198,7 +200,7 @@ impl Team<'_> {
         routine: &str,
         (dest, source): (Slice<T>, Slice<T>),
         operator: impl Fn(T, T) -> T,
-        reach: Reach,
+        reach: ReduceKind,
     ) -> Result<()> {
         let (dest, source) = (dest.span(), source.span().readable());
         collective::reduce(self.group(), dest, source, &kernel(operator), reach).in_routine(routine)
@@ -210,7 +212,7 @@ impl Team<'_> {
         routine: &str,
         value: T,
         operator: impl Fn(T, T) -> T,
-        reach: Reach,
+        reach: ReduceKind,
     ) -> Result<T> {
         rounds::prepare(self.core());
         let (mut value, fold) = ([value], &kernel(operator));
@@ -237,7 +239,7 @@ macro_rules! reductions {
             ) -> Result<()> {
                 let _call = inspect::enter_on::<T>(concat!("Team::", stringify!($of_slices)));
                 let routine = concat!("Team::", stringify!($of_slices));
-                self.fold(routine, pair(dest, source, 1), operator, Reach::$reach)
+                self.fold(routine, pair(dest, source, 1), operator, ReduceKind::$reach)
             }
 
             #[doc = concat!("Combines the `value`s of ", $whose, ".", $more)]
@@ -245,7 +247,7 @@ macro_rules! reductions {
             #[track_caller]
             pub fn $of_value<T: Pod>(&self, value: T, operator: impl Fn(T, T) -> T + Sync) -> Result<T> {
                 let _call = inspect::enter_on::<T>(concat!("Team::", stringify!($of_value)));
-                self.fold_value(concat!("Team::", stringify!($of_value)), value, operator, Reach::$reach)
+                self.fold_value(concat!("Team::", stringify!($of_value)), value, operator, ReduceKind::$reach)
             }
         )*}
     };

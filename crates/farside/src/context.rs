@@ -6,10 +6,10 @@ use crate::remote::Remote;
 use crate::signal::{Signal, SignalOp};
 use crate::slice::Slice;
 use bytemuck::Pod;
+use farside_core::context::route::Route;
 use farside_core::engine::Engine;
-use farside_core::pe::Shape;
-use farside_core::transport::route::Route;
-use farside_core::transport::stream::Stream;
+use farside_core::pe::PeSet;
+use farside_core::protocol::stream::Stream;
 use std::fmt;
 use std::marker::PhantomData;
 
@@ -45,13 +45,13 @@ pub struct Private(PhantomData<*const ()>);
 /// ```
 pub struct Context<'j, S = Shared> {
     engine: &'j Engine,
-    shape: Shape,
+    shape: PeSet,
     stream: Option<Stream>,
     sharing: PhantomData<S>,
 }
 
 impl<'j, S> Context<'j, S> {
-    pub(crate) fn new(engine: &'j Engine, shape: Shape, stream: Option<Stream>) -> Self {
+    pub(crate) fn new(engine: &'j Engine, shape: PeSet, stream: Option<Stream>) -> Self {
         Self { engine, shape, stream, sharing: PhantomData }
     }
 

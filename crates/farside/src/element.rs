@@ -5,11 +5,11 @@ use crate::inspect;
 use crate::number::{Atomic, AtomicInteger};
 use crate::place::{self, Place};
 use bytemuck::{Pod, cast};
+use farside_core::context::route::{NonFetching, Routed};
 use farside_core::context::watch;
 use farside_core::engine::Engine;
-use farside_core::sys::atomic::{Scalar, Update};
-use farside_core::sys::bytes::Bytes;
-use farside_core::transport::route::{Blind, Routed};
+use farside_core::kernel::bytes::Bytes;
+use farside_core::sync::atomic::{Scalar, Update};
 use farside_core::transport::shm::{Get, Load, Put, Store, Swap};
 use std::fmt;
 use std::marker::PhantomData;
@@ -125,8 +125,10 @@ impl<T: Atomic> RemoteCell<'_, T> {
         const ROUTINE: &str = "RemoteCell::wait_until";
         let (memory, pe) = (&self.engine.memory, self.place.pe);
         // On the node even an inspected wait reads the word itself, since a wait races with nothing.
-        let near =
-            self.place.offset().and_then(|offset| memory.twin(offset, size_of::<T>()).near(pe));
+        let near = self
+            .place
+            .offset()
+            .and_then(|offset| memory.span_at(offset, size_of::<T>()).on_node(pe));
         let _call = match near {
             Some(word) => inspect::enter_watching::<T::AsScalar, 1>(ROUTINE, || [word.readable()]),
             None => inspect::enter(ROUTINE),
@@ -149,7 +151,7 @@ macro_rules! updates {
         #[inline(always)]
         #[track_caller]
         pub fn $blind(&self, value: T) {
-            self.perform(concat!("RemoteCell::", stringify!($blind)), Blind(Update::<T::AsInteger>::$update(cast(value))));
+            self.perform(concat!("RemoteCell::", stringify!($blind)), NonFetching(Update::<T::AsInteger>::$update(cast(value))));
         }
     )*};
 }

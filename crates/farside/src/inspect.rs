@@ -1,39 +1,39 @@
 //! Telling the inspector, if the job has one, which call of the program this thread is in.
 
 use bytemuck::Pod;
-use farside_core::inspect::Visit;
+use farside_core::inspect::CallGuard;
+use farside_core::kernel::bytes::{Bytes, Read};
 use farside_core::process;
 use farside_core::site::{Caller, Site};
-use farside_core::sys::bytes::{Bytes, Read};
 use std::fmt::Debug;
 use std::panic::Location;
 
 /// Begins a call, which lasts until the result is dropped.
 #[inline(always)]
 #[track_caller]
-pub fn enter(routine: &'static str) -> Option<Visit<'static>> {
+pub fn enter(routine: &'static str) -> Option<CallGuard<'static>> {
     enter_signed(routine, "")
 }
 
 /// The same, for a collective call on `T`s.
 #[inline(always)]
 #[track_caller]
-pub fn enter_on<T>(routine: &'static str) -> Option<Visit<'static>> {
+pub fn enter_on<T>(routine: &'static str) -> Option<CallGuard<'static>> {
     enter_signed(routine, std::any::type_name::<T>())
 }
 
 /// The same, for a collective call whose members must agree on `signature`.
 #[inline(always)]
 #[track_caller]
-pub fn enter_signed(routine: &'static str, signature: &'static str) -> Option<Visit<'static>> {
+pub fn enter_signed(routine: &'static str, signature: &'static str) -> Option<CallGuard<'static>> {
     let caller = Caller::Rust(Location::caller());
-    process::visit(|| Site::of(routine, signature, caller))
+    process::enter_call(|| Site::of(routine, signature, caller))
 }
 
 /// Begins a call whose line is not known, such as a drop.
 #[inline(always)]
-pub fn enter_unplaced(routine: &'static str) -> Option<Visit<'static>> {
-    process::visit(|| Site::of(routine, "", Caller::Named("")))
+pub fn enter_unplaced(routine: &'static str) -> Option<CallGuard<'static>> {
+    process::enter_call(|| Site::of(routine, "", Caller::Named("")))
 }
 
 /// Begins a call that waits for or tests these `words` of `T`s.
@@ -42,8 +42,8 @@ pub fn enter_unplaced(routine: &'static str) -> Option<Visit<'static>> {
 pub fn enter_watching<'a, T: Pod + Debug, const N: usize>(
     routine: &'static str,
     words: impl FnOnce() -> [Bytes<'a, Read>; N],
-) -> Option<Visit<'static>> {
-    let (visit, inspector) = (enter(routine), process::inspector()?);
+) -> Option<CallGuard<'static>> {
+    let (guard, inspector) = (enter(routine), process::inspector()?);
     words().into_iter().for_each(|words| inspector.watch_at::<T>(words));
-    visit
+    guard
 }

@@ -3,11 +3,12 @@
 use crate::block::Block;
 use crate::error::{InRoutine, Result};
 use crate::inspect;
+use farside_core::context::route::Route;
 use farside_core::engine::Engine;
 use farside_core::heap::Purpose;
-use farside_core::lock::{self, RoutedLock};
+use farside_core::lock;
+use farside_core::lock::RoutedLock;
 use farside_core::pe::Pe;
-use farside_core::transport::route::Route;
 use std::fmt;
 use std::marker::PhantomData;
 

@@ -4,8 +4,8 @@
 //! the users' type parameters.
 
 use bytemuck::Pod;
-use farside_core::sys::atomic::{Integer, Scalar};
-use farside_core::sys::reduce::Ordered;
+use farside_core::kernel::reduce::Ordered;
+use farside_core::sync::atomic::{Integer, Scalar};
 
 mod sealed {
     use super::*;

@@ -5,11 +5,11 @@ use crate::collective::{is_one_word, kernel, pair, parts};
 use crate::slice::Slice;
 use crate::team::Team;
 use bytemuck::Pod;
-use farside_core::memory::region::Span;
+use farside_core::kernel::bytes::{Bytes, Read, Write};
+use farside_core::kernel::reduce::{Fold, ReduceKind};
+use farside_core::memory::symmetric::Span;
 use farside_core::schedule::Call;
-use farside_core::sys::bytes::{Bytes, Read, Write};
-use farside_core::sys::reduce::{Fold, Reach};
-use farside_core::team::order::{Operator, Order, Spacing, Value};
+use farside_core::team::call::{CollectiveCall, Operator, Spacing, Value};
 use farside_core::team::rounds::Member;
 use std::marker::PhantomData;
 use std::sync::Arc;
@@ -41,8 +41,8 @@ pub fn operator<'a, T: Pod>(
 #[inline]
 fn on<'a, T: Pod>(
     (dest, source): (Slice<'a, T>, Slice<'a, T>),
-    make: impl FnOnce(Span<'static, Write>, Span<'static, Read>) -> Order,
-) -> Borrowing<'a, Order> {
+    make: impl FnOnce(Span<'static, Write>, Span<'static, Read>) -> CollectiveCall,
+) -> Borrowing<'a, CollectiveCall> {
     // SAFETY: this module's callers put the buffers in the order alone, and the result keeps `'a`.
     Borrowing(
         unsafe { make(dest.span().unbound(), source.span().readable().unbound()) }.strict(),
@@ -52,17 +52,23 @@ fn on<'a, T: Pod>(
 
 fn on_value<'a, T: Pod>(
     value: T,
-    make: impl FnOnce(Span<'static, Write>, Span<'static, Read>) -> Order,
-) -> (Borrowing<'a, Order>, Arc<Value>) {
+    make: impl FnOnce(Span<'static, Write>, Span<'static, Read>) -> CollectiveCall,
+) -> (Borrowing<'a, CollectiveCall>, Arc<Value>) {
     is_one_word::<T>();
     let place = Arc::<Value>::default();
     place.bytes(size_of::<T>()).copy_from(Bytes::of(&[value]));
     // SAFETY: this module's callers put the buffers in the order alone.
-    (Borrowing(unsafe { Order::by_value(&place, size_of::<T>(), make) }, PhantomData), place)
+    (
+        Borrowing(unsafe { CollectiveCall::by_value(&place, size_of::<T>(), make) }, PhantomData),
+        place,
+    )
 }
 
-pub fn sync<'a>(is_quiet: bool) -> Borrowing<'a, Order> {
-    Borrowing(if is_quiet { Order::barrier() } else { Order::sync() }, PhantomData)
+pub fn sync<'a>(is_quiet: bool) -> Borrowing<'a, CollectiveCall> {
+    Borrowing(
+        if is_quiet { CollectiveCall::barrier() } else { CollectiveCall::sync() },
+        PhantomData,
+    )
 }
 
 #[inline]
@@ -72,10 +78,10 @@ pub fn broadcast<'a, T: Pod>(
     dest: Slice<'a, T>,
     source: Slice<'a, T>,
     root: usize,
-) -> Borrowing<'a, Order> {
+) -> Borrowing<'a, CollectiveCall> {
     member(team.core().shape(), root);
     on(pair(dest, source, 1), |dest, source| {
-        Order::new(Call::Broadcast { len: dest.len(), root }, dest, source)
+        CollectiveCall::new(Call::Broadcast { len: dest.len(), root }, dest, source)
     })
 }
 
@@ -84,10 +90,10 @@ pub fn broadcast_value<'a, T: Pod>(
     team: &Team,
     value: T,
     root: usize,
-) -> (Borrowing<'a, Order>, Arc<Value>) {
+) -> (Borrowing<'a, CollectiveCall>, Arc<Value>) {
     member(team.core().shape(), root);
     on_value(value, |dest, source| {
-        Order::new(Call::Broadcast { len: dest.len(), root }, dest, source)
+        CollectiveCall::new(Call::Broadcast { len: dest.len(), root }, dest, source)
     })
 }
 
@@ -96,9 +102,9 @@ pub fn fcollect<'a, T: Pod>(
     team: &Team,
     dest: Slice<'a, T>,
     source: Slice<'a, T>,
-) -> Borrowing<'a, Order> {
+) -> Borrowing<'a, CollectiveCall> {
     on(pair(dest, source, team.size()), |dest, source| {
-        Order::new(Call::Fcollect { len: source.len() }, dest, source)
+        CollectiveCall::new(Call::Fcollect { len: source.len() }, dest, source)
     })
 }
 
@@ -106,10 +112,10 @@ pub fn fcollect<'a, T: Pod>(
 pub fn collect<'a, T: Pod>(
     dest: Slice<'a, T>,
     source: Slice<'a, T>,
-) -> (Borrowing<'a, Order>, Arc<Value>) {
+) -> (Borrowing<'a, CollectiveCall>, Arc<Value>) {
     let total = Arc::default();
     let order = on((dest, source), |dest, source| {
-        Order::new(Call::Collect { len: source.len() }, dest, source).reporting_to(&total)
+        CollectiveCall::new(Call::Collect { len: source.len() }, dest, source).reporting_to(&total)
     });
     (order, total)
 }
@@ -120,13 +126,15 @@ pub fn alltoall<'a, T: Pod>(
     team: &Team,
     dest: (Slice<'a, T>, usize),
     source: (Slice<'a, T>, usize),
-) -> Borrowing<'a, Order> {
+) -> Borrowing<'a, CollectiveCall> {
     let len =
         parts(team.size(), (dest.0.len(), dest.1), (source.0.len(), source.1)) * size_of::<T>();
     let spacing = Spacing { dest: dest.1, source: source.1, element: size_of::<T>() };
-    on((dest.0, source.0), |dest, source| match Order::new(Call::Alltoall { len }, dest, source) {
-        order if (spacing.dest, spacing.source) == (1, 1) => order,
-        order => order.spaced(spacing),
+    on((dest.0, source.0), |dest, source| {
+        match CollectiveCall::new(Call::Alltoall { len }, dest, source) {
+            order if (spacing.dest, spacing.source) == (1, 1) => order,
+            order => order.spaced(spacing),
+        }
     })
 }
 
@@ -136,15 +144,17 @@ pub fn reduce<'a, T: Pod>(
     dest: Slice<'a, T>,
     source: Slice<'a, T>,
     operator: Borrowing<'a, Operator>,
-    reach: Reach,
-) -> Borrowing<'a, Order> {
-    on(pair(dest, source, 1), |dest, source| Order::reduce(dest, source, operator.0, reach))
+    reach: ReduceKind,
+) -> Borrowing<'a, CollectiveCall> {
+    on(pair(dest, source, 1), |dest, source| {
+        CollectiveCall::reduce(dest, source, operator.0, reach)
+    })
 }
 
 pub fn reduce_value<'a, T: Pod>(
     value: T,
     operator: Borrowing<'a, Operator>,
-    reach: Reach,
-) -> (Borrowing<'a, Order>, Arc<Value>) {
-    on_value(value, |dest, source| Order::reduce(dest, source, operator.0, reach))
+    reach: ReduceKind,
+) -> (Borrowing<'a, CollectiveCall>, Arc<Value>) {
+    on_value(value, |dest, source| CollectiveCall::reduce(dest, source, operator.0, reach))
 }

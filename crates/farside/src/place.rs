@@ -1,13 +1,13 @@
 //! Where a view's elements are: in reach of loads and stores, or only of a stream.
 
 use crate::inspect;
+use farside_core::context::route::{Route, Routed, StreamTarget};
+use farside_core::kernel::bytes::{Access, Bytes, Read, Write};
 use farside_core::memory::Offset;
-use farside_core::memory::region::Span;
+use farside_core::memory::symmetric::Span;
 use farside_core::pe::Pe;
-use farside_core::sys::bytes::{Access, Bytes, Read, Write};
-use farside_core::transport::route::{Far, Route, Routed};
+use farside_core::protocol::stream::Stream;
 use farside_core::transport::shm::Signal;
-use farside_core::transport::stream::Stream;
 
 /// The start of symmetric memory on one PE, through one context. It stays on its thread.
 #[derive(Clone, Copy)]
@@ -25,7 +25,7 @@ impl<'a> Place<'a> {
             Some(bytes) => Self { pe, start: bytes.start(), stream: None },
             None => {
                 std::hint::cold_path();
-                let Far { stream, offset, .. } = route().far(span.offset(), pe);
+                let StreamTarget { stream, offset, .. } = route().off_node(span.offset(), pe);
                 Self {
                     pe,
                     start: std::ptr::without_provenance_mut(offset.0 as usize),
@@ -61,7 +61,7 @@ impl<'a> Place<'a> {
         self,
         len: usize,
         align: usize,
-    ) -> Result<Bytes<'a, A>, Far<'a>> {
+    ) -> Result<Bytes<'a, A>, StreamTarget<'a>> {
         match self.stream {
             // SAFETY: the caller's promise.
             None => Ok(unsafe {
@@ -69,7 +69,7 @@ impl<'a> Place<'a> {
                 Bytes::new(self.start, len)
             }),
             Some(stream) => {
-                Err(Far { stream, pe: self.pe, offset: Offset(self.start.addr() as u64) })
+                Err(StreamTarget { stream, pe: self.pe, offset: Offset(self.start.addr() as u64) })
             }
         }
     }
@@ -81,13 +81,13 @@ impl<'a> Place<'a> {
 #[track_caller]
 pub fn put_signal(
     routine: &'static str,
-    far: Far,
+    off_node: StreamTarget,
     source: Bytes<Read>,
     word: Offset,
     signal: Signal,
 ) {
     let _call = inspect::enter(routine);
-    far.put_signal(source, word, signal);
+    off_node.put_signal(source, word, signal);
 }
 
 /// Applies `operation` to what [`Place::bytes`] has found.
@@ -96,17 +96,17 @@ pub fn put_signal(
 pub fn perform<O: Routed>(
     routine: &'static str,
     operation: O,
-    target: Result<Bytes<O::Access>, Far>,
+    target: Result<Bytes<O::Access>, StreamTarget>,
 ) -> O::Output {
     #[cold]
     #[inline(never)]
     #[track_caller]
-    fn send<O: Routed>(routine: &'static str, operation: O, far: Far) -> O::Output {
+    fn send<O: Routed>(routine: &'static str, operation: O, off_node: StreamTarget) -> O::Output {
         let _call = inspect::enter(routine);
-        operation.send(far)
+        operation.send(off_node)
     }
     match target {
         Ok(bytes) => operation.apply(bytes),
-        Err(far) => send(routine, operation, far),
+        Err(off_node) => send(routine, operation, off_node),
     }
 }

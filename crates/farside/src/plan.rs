@@ -14,12 +14,13 @@ use crate::slice::Slice;
 use crate::strides::Strides;
 use crate::team::Team;
 use bytemuck::Pod;
-use farside_core::agent;
-use farside_core::memory::region::Span;
-use farside_core::plan::{self, Step, Target};
-use farside_core::sys::bytes::{Access, Read, Write};
-use farside_core::sys::reduce::Reach;
-use farside_core::team::order::Order;
+use farside_core::kernel::bytes::{Access, Read, Write};
+use farside_core::kernel::reduce::ReduceKind;
+use farside_core::memory::symmetric::Span;
+use farside_core::plan;
+use farside_core::plan::{Step, Target};
+use farside_core::progress::agent;
+use farside_core::team::call::CollectiveCall;
 use farside_core::team::rounds::Member;
 use farside_core::transport::shm;
 use std::fmt;
@@ -292,7 +293,7 @@ impl<'a> Plan<'a> {
 /// It fails if the members add different ones, or if a PE is in too many teams: a plan with such
 /// steps counts as one.
 impl<'a> Plan<'a> {
-    fn push_collective(&mut self, order: Borrowing<'a, Order>) -> Result<&mut Self> {
+    fn push_collective(&mut self, order: Borrowing<'a, CollectiveCall>) -> Result<&mut Self> {
         // SAFETY: the module's invariant.
         let order = unsafe { order.unbind() };
         self.core.add_collective(self.team.core(), order).in_routine("Plan").map(|()| self)
@@ -388,7 +389,7 @@ macro_rules! reductions {
             ) -> Result<&mut Self> {
                 let _call = inspect::enter_on::<T>(concat!("Plan::", stringify!($name)));
                 let operator = order::operator(operator);
-                self.push_collective(order::reduce(dest.into(), source.into(), operator, Reach::$reach))
+                self.push_collective(order::reduce(dest.into(), source.into(), operator, ReduceKind::$reach))
             }
         )*}
     };

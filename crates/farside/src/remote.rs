@@ -7,10 +7,11 @@ use crate::place::{self, Place};
 use crate::signal::{Signal, SignalOp};
 use crate::strides::Strides;
 use bytemuck::Pod;
+use farside_core::context::route::{Routed, StreamTarget};
 use farside_core::engine::Engine;
-use farside_core::sys::bytes::{Access, Bytes, Read, Write};
-use farside_core::transport::route::{Far, Routed};
-use farside_core::transport::shm::{self, Get, Put, Strided};
+use farside_core::kernel::bytes::{Access, Bytes, Read, Write};
+use farside_core::transport::shm;
+use farside_core::transport::shm::{Get, Put, Strided};
 use std::fmt;
 use std::marker::PhantomData;
 
@@ -48,7 +49,7 @@ impl<'a, T: Pod> Remote<'a, T> {
         &self,
         offset: usize,
         count: usize,
-    ) -> Result<Bytes<'a, A>, Far<'a>> {
+    ) -> Result<Bytes<'a, A>, StreamTarget<'a>> {
         check_range(offset, count, self.len);
         // SAFETY: the elements are among those that `new`'s caller vouched for.
         unsafe { self.place.plus(offset * size_of::<T>()).bytes(count * size_of::<T>(), 1) }
@@ -118,9 +119,9 @@ impl<'a, T: Pod> Remote<'a, T> {
         let (word, change) = (signal.word(), change.in_engine());
         match self.bytes(offset, source.len()) {
             Ok(dest) => shm::put_signal(dest, Bytes::of(source), word.on(self.place.pe), change),
-            Err(far) => place::put_signal(
+            Err(off_node) => place::put_signal(
                 "Remote::put_with_signal",
-                far,
+                off_node,
                 Bytes::of(source),
                 word.offset(),
                 change,

@@ -3,9 +3,9 @@
 use crate::error::{Error, Result};
 use crate::inspect;
 use bytemuck::Pod;
-use farside_core::agent;
-use farside_core::sys::bytes::Bytes;
-use farside_core::team::order::Value;
+use farside_core::kernel::bytes::Bytes;
+use farside_core::progress::agent;
+use farside_core::team::call::Value;
 use std::fmt;
 use std::marker::PhantomData;
 use std::sync::Arc;

@@ -6,7 +6,7 @@ use crate::job::Job;
 use crate::panic;
 use farside_core::engine::Engine;
 use farside_core::process;
-use farside_core::sys::lock;
+use farside_core::sync::lock;
 use farside_core::team::tag::Kind;
 use std::cell::Cell;
 use std::sync::Mutex;

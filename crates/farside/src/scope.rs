@@ -14,15 +14,16 @@ use crate::signal::{Signal, SignalOp};
 use crate::slice::Slice;
 use crate::team::Team;
 use bytemuck::Pod;
-use farside_core::agent;
+use farside_core::context::route::{Fetch, Nonblocking};
 use farside_core::error::Error as Cause;
-use farside_core::sys::atomic::Update;
-use farside_core::sys::bytes::{Bytes, Write};
-use farside_core::sys::reduce::Reach;
-use farside_core::team::order::{Order, Value};
-use farside_core::transport::route::{Fetch, Later};
-use farside_core::transport::shm::{self, Get, Put};
-use farside_core::transport::stream::{Action, Stream};
+use farside_core::kernel::bytes::{Bytes, Write};
+use farside_core::kernel::reduce::ReduceKind;
+use farside_core::progress::agent;
+use farside_core::protocol::stream::{Action, Stream};
+use farside_core::sync::atomic::Update;
+use farside_core::team::call::{CollectiveCall, Value};
+use farside_core::transport::shm;
+use farside_core::transport::shm::{Get, Put};
 use std::cell::RefCell;
 use std::collections::BTreeMap;
 use std::convert::identity;
@@ -124,7 +125,7 @@ impl<'scope> Scope<'scope, '_> {
     pub fn put<T: Pod>(&self, dest: Remote<'scope, T>, offset: usize, source: &'scope [T]) {
         self.cover(dest.place());
         // SAFETY: the buffer is borrowed until the scope's end, which is a quiet of the stream.
-        dest.perform("Scope::put", offset, unsafe { Later::new(Put(Bytes::of(source))) });
+        dest.perform("Scope::put", offset, unsafe { Nonblocking::new(Put(Bytes::of(source))) });
     }
 
     /// Starts [`Remote::get`].
@@ -133,7 +134,7 @@ impl<'scope> Scope<'scope, '_> {
     pub fn get<T: Pod>(&self, source: Remote<'scope, T>, offset: usize, dest: &'scope mut [T]) {
         self.cover(source.place());
         // SAFETY: as in `put`.
-        source.perform("Scope::get", offset, unsafe { Later::new(Get(Bytes::of_mut(dest))) });
+        source.perform("Scope::get", offset, unsafe { Nonblocking::new(Get(Bytes::of_mut(dest))) });
     }
 
     /// Starts [`Remote::put_with_signal`].
@@ -148,13 +149,13 @@ impl<'scope> Scope<'scope, '_> {
         change: SignalOp,
     ) {
         self.cover(dest.place());
-        let Err(far) = dest.bytes::<Write>(offset, source.len()) else {
+        let Err(off_node) = dest.bytes::<Write>(offset, source.len()) else {
             return dest.put_with_signal(offset, source, signal, change);
         };
         let signal = Some((signal.word().offset(), change.in_engine()));
         let _call = inspect::enter("Scope::put_with_signal");
         // SAFETY: as in `put`.
-        unsafe { far.start(Action::Put(Bytes::of(source), signal)) }
+        unsafe { off_node.start(Action::Put(Bytes::of(source), signal)) }
     }
 
     /// Starts [`RemoteCell::fetch_add`], whose result goes to `old`.
@@ -170,7 +171,9 @@ impl<'scope> Scope<'scope, '_> {
         let (add, old) =
             (Update::<T::AsInteger>::Add(bytemuck::cast(value)), std::slice::from_mut(old));
         // SAFETY: as in `put`.
-        cell.perform("Scope::fetch_add", unsafe { Later::new(Fetch(add, Bytes::of_mut(old))) });
+        cell.perform("Scope::fetch_add", unsafe {
+            Nonblocking::new(Fetch(add, Bytes::of_mut(old)))
+        });
     }
 }
 
@@ -216,7 +219,7 @@ impl<'scope> Scope<'scope, '_> {
     fn submit<T: Pod>(
         &self,
         team: &Team,
-        order: Borrowing<'scope, Order>,
+        order: Borrowing<'scope, CollectiveCall>,
         value: Option<Arc<Value>>,
         convert: fn(T) -> T,
     ) -> Request<'scope, T> {
@@ -227,7 +230,7 @@ impl<'scope> Scope<'scope, '_> {
     }
 
     #[inline]
-    fn plain(&self, team: &Team, order: Borrowing<'scope, Order>) -> Request<'scope> {
+    fn plain(&self, team: &Team, order: Borrowing<'scope, CollectiveCall>) -> Request<'scope> {
         self.submit(team, order, None, identity)
     }
 
@@ -340,7 +343,7 @@ macro_rules! reductions {
             ) -> Request<'scope> {
                 let _call = inspect::enter_on::<T>(concat!("Scope::", stringify!($of_slices)));
                 let operator = order::operator(operator);
-                self.plain(team, order::reduce(dest.into(), source.into(), operator, Reach::$reach))
+                self.plain(team, order::reduce(dest.into(), source.into(), operator, ReduceKind::$reach))
             }
 
             #[doc = concat!("[`Team::", stringify!($of_value), "`], as a [nonblocking collective](#collectives).")]
@@ -352,7 +355,7 @@ macro_rules! reductions {
                 operator: impl Fn(T, T) -> T + Send + Sync + 'scope,
             ) -> Request<'scope, T> {
                 let _call = inspect::enter_on::<T>(concat!("Scope::", stringify!($of_value)));
-                let (order, value) = order::reduce_value(value, order::operator(operator), Reach::$reach);
+                let (order, value) = order::reduce_value(value, order::operator(operator), ReduceKind::$reach);
                 self.submit(team, order, Some(value), identity)
             }
         )*}

@@ -4,14 +4,14 @@ use crate::block::{Block, LINE};
 use crate::bounds::member;
 use crate::error::{InRoutine, Result};
 use crate::inspect;
+use farside_core::context::route::Route;
 use farside_core::context::watch;
 use farside_core::engine::Engine;
 use farside_core::heap::Purpose;
-use farside_core::memory::region::Span;
+use farside_core::kernel::bytes::{Bytes, Write};
+use farside_core::memory::symmetric::Span;
 use farside_core::pe::Pe;
 use farside_core::process;
-use farside_core::sys::bytes::{Bytes, Write};
-use farside_core::transport::route::Route;
 use farside_core::transport::shm;
 use std::fmt;
 use std::sync::Arc;
@@ -82,7 +82,7 @@ impl<'j> Signal<'j> {
     #[inline(always)]
     #[track_caller]
     pub(crate) fn send_to(&self, routine: &'static str, pe: Pe, change: SignalOp, route: Route) {
-        let target = self.word.direct(pe).ok_or_else(|| route.far(self.word.offset(), pe));
+        let target = self.word.direct(pe).ok_or_else(|| route.off_node(self.word.offset(), pe));
         crate::place::perform(routine, change.in_engine(), target);
     }
 

@@ -21,7 +21,7 @@ mod words;
 use crate::topology::{self, Level};
 use crate::trace;
 use anyhow::{Context, Result, ensure};
-use farside_core::sys::stdio::say;
+use farside_core::os::stdio::say;
 use options::Options;
 use placement::Placement;
 use program::Program;

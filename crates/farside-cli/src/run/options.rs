@@ -7,7 +7,7 @@ use crate::topology::Level;
 use clap::{Args, CommandFactory, Parser};
 use farside_core::config;
 use farside_core::limits::{MAX_JOB, MAX_PES};
-use farside_core::sys::stdio::say;
+use farside_core::os::stdio::say;
 use std::ffi::{OsStr, OsString};
 use std::fmt::Display;
 use std::os::unix::ffi::OsStrExt;

@@ -52,13 +52,13 @@ pub fn find(calls: &[Call]) -> Vec<Cause> {
         if event.wrote.pe != NOBODY {
             words.entry((event.wrote.pe, event.wrote.offset)).or_default().calls.push(index);
         }
-        last_to_enter.insert(event.meeting, index);
+        last_to_enter.insert(event.collective, index);
     }
     let mut causes = Vec::new();
     for (of, Call { event, .. }) in calls.iter().enumerate().filter(|(_, call)| call.event.end != 0)
     {
-        if event.meeting != 0 {
-            let by = last_to_enter[&event.meeting];
+        if event.collective != 0 {
+            let by = last_to_enter[&event.collective];
             causes.extend((by != of && calls[by].event.start <= event.end).then_some(Cause {
                 by,
                 of,

@@ -7,7 +7,7 @@ mod timeline;
 
 use anyhow::{Context, Result};
 use farside_core::inspect::trace::is_log;
-use farside_core::sys::stdio::say;
+use farside_core::os::stdio::say;
 use recording::Recording;
 use std::fs::{self, File};
 use std::io::{BufWriter, Write};

@@ -2,20 +2,21 @@
 
 use crate::context::aligned;
 use crate::error::{Error, Result};
-use crate::inspect::{Inspector, Meeting, Share};
-use crate::memory::region::Span;
+use crate::inspect::{CollectiveId, Contribution, Inspector};
+use crate::kernel::bytes::{Bytes, Write};
+use crate::kernel::hash::digest;
+use crate::kernel::reduce::{Elementwise, ReduceKind};
+use crate::memory::symmetric::Span;
 use crate::memory::{Memory, Offset};
-use crate::pe::{Pe, Shape};
+use crate::pe::{Pe, PeSet};
+use crate::progress::waiter::Waiter;
 use crate::schedule::Call;
-use crate::sys::atomic::{AtomicU64, Ordering::Relaxed};
-use crate::sys::bytes::{Bytes, Write};
-use crate::sys::digest;
-use crate::sys::reduce::{Elementwise, Reach};
-use crate::sys::waiter::Waiter;
+use crate::sync::atomic::AtomicU64;
+use crate::sync::atomic::Ordering::Relaxed;
+use crate::team::call::Operands;
 use crate::team::counters::{self, COUNTERS};
-use crate::team::lane::Lane;
-use crate::team::order::Operands;
 use crate::team::rounds::{self, Member};
+use crate::team::sequence::CallSequence;
 use crate::team::tag::{Kind, Tag};
 use crate::team::{Team, widen};
 use std::cell::RefCell;
@@ -25,29 +26,31 @@ pub const SYNC_WORDS: usize = COUNTERS + 2;
 
 /// PEs that have no team, and synchronise through an array that the program gives.
 pub struct ActiveSet<'a> {
-    shape: Shape,
+    shape: PeSet,
     rank: usize,
     sync: Span<'a, Write>,
     waiter: &'a Waiter,
     /// What runs its call, if it spans nodes. `pSync` is then only a name.
-    lane: Option<Box<RefCell<Lane>>>,
+    sequence: Option<Box<RefCell<CallSequence>>>,
     inspector: Option<&'a Inspector>,
 }
 
 impl<'a> ActiveSet<'a> {
     /// The PEs of `shape`, with the zeroed symmetric array at `sync`.
-    pub fn new(memory: &'a Memory, world: &'a Team, shape: Shape, sync: usize) -> Result<Self> {
+    pub fn new(memory: &'a Memory, world: &'a Team, shape: PeSet, sync: usize) -> Result<Self> {
         let waiter = &*world.agent().waiter;
-        let rank = shape.rank_of(waiter.roster().me()).ok_or(Error::NotAMember)?;
+        let rank = shape.rank_of(waiter.node_table().me()).ok_or(Error::NotAMember)?;
         aligned("pSync", sync, 8)?;
         let sync = memory.span("pSync", sync, SYNC_WORDS * 8)?;
-        let lane = world.passing_lane(shape, rank, sync.offset()).map(|lane| Box::new(lane.into()));
+        let sequence = world
+            .active_set_sequence(shape, rank, sync.offset())
+            .map(|sequence| Box::new(sequence.into()));
         Ok(Self {
             shape,
             rank,
             sync,
             waiter,
-            lane,
+            sequence,
             inspector: world.inspector().map(|inspector| &**inspector),
         })
     }
@@ -86,7 +89,7 @@ impl<'a> ActiveSet<'a> {
             });
         }
         let (call, buffer) = (
-            Call::Reduce { len: 16, element: 16, reach: Reach::All },
+            Call::Reduce { len: 16, element: 16, reach: ReduceKind::All },
             Span::private(Bytes::of_mut(&mut ends)),
         );
         // SAFETY: any bytes make words.
@@ -99,11 +102,16 @@ impl<'a> ActiveSet<'a> {
     }
 
     #[inline(never)]
-    fn meet(&self, inspector: &Inspector, tag: Tag, share: Share) -> Result<()> {
+    fn inspect_collective(
+        &self,
+        inspector: &Inspector,
+        tag: Tag,
+        share: Contribution,
+    ) -> Result<()> {
         let Self { shape, rank, .. } = *self;
         let name = digest((shape, self.sync.offset()));
-        let meeting = Meeting { shape, rank, name, number: inspector.count_call(name) };
-        inspector.meet(meeting, tag, share, &|word| self.extremes(word))
+        let id = CollectiveId { shape, rank, name, number: inspector.count_call(name) };
+        inspector.inspect_collective(id, tag, share, &|word| self.extremes(word))
     }
 }
 
@@ -133,18 +141,22 @@ impl<'a> Group<'a> {
     pub(super) fn spans_nodes(self) -> bool {
         match self {
             Self::Team(team) | Self::Strict(team) => team.spans_nodes(),
-            Self::Set(set) => set.lane.is_some(),
+            Self::Set(set) => set.sequence.is_some(),
         }
     }
 
     /// Shows a call to the job's inspector, if it has one.
     #[inline(always)]
-    pub(super) fn meet<'s>(self, tag: Tag, share: impl FnOnce() -> Share<'s>) -> Result<()> {
+    pub(super) fn inspect_collective<'s>(
+        self,
+        tag: Tag,
+        share: impl FnOnce() -> Contribution<'s>,
+    ) -> Result<()> {
         match self {
-            Self::Team(team) | Self::Strict(team) => team.meet(tag, share),
-            Self::Set(set) => {
-                set.inspector.map_or(Ok(()), |inspector| set.meet(inspector, tag, share()))
-            }
+            Self::Team(team) | Self::Strict(team) => team.inspect_collective(tag, share),
+            Self::Set(set) => set
+                .inspector
+                .map_or(Ok(()), |inspector| set.inspect_collective(inspector, tag, share())),
         }
     }
 
@@ -154,7 +166,7 @@ impl<'a> Group<'a> {
         match self {
             Self::Team(team) | Self::Strict(team) => team.run(operands),
             Self::Set(set) => set
-                .lane
+                .sequence
                 .as_ref()
                 .expect("it spans nodes")
                 .borrow_mut()
@@ -169,7 +181,7 @@ impl<'a> Group<'a> {
     }
 
     #[inline]
-    fn shape(self) -> Shape {
+    fn shape(self) -> PeSet {
         match self {
             Self::Team(team) | Self::Strict(team) => team.shape(),
             Self::Set(set) => set.shape,
@@ -205,11 +217,11 @@ impl<'a> Group<'a> {
     pub fn sync(self, tag: impl Into<Tag>) -> Result<()> {
         let tag = tag.into();
         if let Self::Set(_) = self {
-            self.meet(tag, Share::default)?;
+            self.inspect_collective(tag, Contribution::default)?;
         }
         match self {
             Self::Team(team) | Self::Strict(team) => team.sync(tag),
-            Self::Set(set) if set.lane.is_some() => {
+            Self::Set(set) if set.sequence.is_some() => {
                 self.run(&Operands::new(Call::Sync, tag, None, &set.sync.readable()))
             }
             Self::Set(set) => set.barrier(),
@@ -237,7 +249,7 @@ impl<'a> Group<'a> {
                 let round = rounds::publish(team, tag, &words)?;
                 let outcome = work(&|rank| {
                     let mut words = [0; 2];
-                    team.board(rank).cell(round).read(&mut words);
+                    team.sync_slots(rank).cell(round).read(&mut words);
                     words
                 });
                 team.sync(tag).and(outcome)

@@ -3,17 +3,18 @@
 use super::Group;
 use super::overlap::{Source, scatter};
 use crate::error::{Error, Result};
-use crate::inspect::Share;
+use crate::inspect::Contribution;
+use crate::kernel::bytes::{Bytes, Read, Scratch, Write};
+use crate::kernel::strided;
+use crate::kernel::strided::Blocks;
 use crate::memory::Offset;
-use crate::memory::region::Span;
+use crate::memory::symmetric::Span;
 use crate::schedule::Call;
-use crate::sys::bytes::{Bytes, Read, Scratch, Write};
-use crate::sys::strided::{self, Blocks};
 use crate::team::Team;
-use crate::team::board::WORDS;
-use crate::team::order::{Operands, Spacing};
+use crate::team::call::{Operands, Spacing};
 use crate::team::overlap::bytes_before;
 use crate::team::rounds::{self, Member};
+use crate::team::sync_slots::WORDS;
 use crate::team::tag::{Kind, Tag};
 
 /// The bytes that fit a post.
@@ -37,9 +38,13 @@ pub fn broadcast(
     let root = root as usize;
     let tag = Tag::new(Kind::Broadcast, len).from_root(root);
     let tag = group.tag(tag, dest.map_or(LOCAL, |dest| dest.offset()), source.offset());
-    group.meet(tag, || {
+    group.inspect_collective(tag, || {
         let source = (root == group.rank()).then(|| source.local());
-        Share { source, dest: dest.map(|dest| dest.local()), sent: source.map_or(0, Bytes::len) }
+        Contribution {
+            source,
+            dest: dest.map(|dest| dest.local()),
+            sent: source.map_or(0, Bytes::len),
+        }
     })?;
     if group.spans_nodes() {
         return group.run(&Operands::new(
@@ -75,9 +80,9 @@ pub fn broadcast_as<const N: usize>(
     root: usize,
 ) -> Result<()> {
     let tag = tag.from_root(root);
-    team.meet(tag, || Share {
+    team.inspect_collective(tag, || Contribution {
         sent: if root == team.rank() { value.len() } else { 0 },
-        ..Share::default()
+        ..Contribution::default()
     })?;
     if team.spans_nodes() {
         let (call, value) = (Call::Broadcast { len: value.len(), root }, Span::private(value));
@@ -140,7 +145,11 @@ fn broadcast_bytes(
 pub fn fcollect(group: Group, dest: Span<Write>, source: Bytes<Read>) -> Result<()> {
     let (len, tag) =
         (source.len(), group.tag(Tag::new(Kind::Fcollect, source.len()), dest.offset(), LOCAL));
-    group.meet(tag, || Share { source: Some(source), dest: Some(dest.local()), sent: len })?;
+    group.inspect_collective(tag, || Contribution {
+        source: Some(source),
+        dest: Some(dest.local()),
+        sent: len,
+    })?;
     if group.spans_nodes() {
         return group.run(&Operands::new(
             Call::Fcollect { len },
@@ -179,7 +188,7 @@ fn fcollect_by_post(team: &Team, tag: Tag, dest: Bytes<Write>, source: Bytes<Rea
     Bytes::of_mut(&mut words).part(0, len).copy_from(source);
     let round = rounds::publish(team, tag, &words[..len.div_ceil(8)])?;
     for rank in 0..team.shape().size() {
-        team.board(rank).cell(round).read(&mut words[..len.div_ceil(8)]);
+        team.sync_slots(rank).cell(round).read(&mut words[..len.div_ceil(8)]);
         dest.part(rank * len, len).copy_from(Bytes::of(&words).part(0, len));
     }
     Ok(())
@@ -188,7 +197,11 @@ fn fcollect_by_post(team: &Team, tag: Tag, dest: Bytes<Write>, source: Bytes<Rea
 /// Like [`fcollect`], for any lengths. Returns the total, which `dest` must have room for.
 pub fn collect(group: Group, dest: Span<Write>, source: Bytes<Read>) -> Result<usize> {
     let tag = group.tag(Kind::Collect.into(), dest.offset(), LOCAL);
-    group.meet(tag, || Share { source: Some(source), dest: None, sent: source.len() })?;
+    group.inspect_collective(tag, || Contribution {
+        source: Some(source),
+        dest: None,
+        sent: source.len(),
+    })?;
     if group.spans_nodes() {
         let (call, source, mut total) =
             (Call::Collect { len: source.len() }, Span::private(source), [0]);
@@ -231,7 +244,11 @@ fn spread(group: Group, dest: Span<Write>, offset: usize, source: Bytes<Read>) {
 pub fn alltoall(group: Group, dest: Span<Write>, source: Bytes<Read>) -> Result<()> {
     let len = source.len() / group.size();
     let tag = group.tag(Tag::new(Kind::Alltoall, len), dest.offset(), LOCAL);
-    group.meet(tag, || Share { source: Some(source), dest: Some(dest.local()), sent: len })?;
+    group.inspect_collective(tag, || Contribution {
+        source: Some(source),
+        dest: Some(dest.local()),
+        sent: len,
+    })?;
     if group.spans_nodes() {
         return group.run(&Operands::new(
             Call::Alltoall { len },
@@ -259,7 +276,10 @@ pub fn alltoall_strided(
     element: usize,
 ) -> Result<()> {
     let tag = group.tag(Tag::new(Kind::Alltoall, count * element), dest.offset(), LOCAL);
-    group.meet(tag, || Share { sent: count * element, ..Share::default() })?;
+    group.inspect_collective(tag, || Contribution {
+        sent: count * element,
+        ..Contribution::default()
+    })?;
     let spacing = Spacing { dest: dest_stride, source: source_stride, element };
     if group.spans_nodes() {
         let (call, source) = (Call::Alltoall { len: count * element }, Span::private(source));

@@ -5,17 +5,17 @@
 
 use super::Group;
 use crate::error::Result;
-use crate::inspect::Share;
-use crate::memory::region::Span;
+use crate::inspect::Contribution;
+use crate::kernel::bytes::{Bytes, Read, Write};
+use crate::kernel::combine::combine;
+use crate::kernel::reduce::{Fold, ReduceKind};
+use crate::memory::symmetric::Span;
 use crate::schedule::{Call, share};
-use crate::sys::bytes::{Bytes, Read, Write};
-use crate::sys::combine::combine;
-use crate::sys::reduce::{Fold, Reach};
 use crate::team::Team;
-use crate::team::board::WORDS;
 use crate::team::butterfly::levels;
-use crate::team::order::Operands;
+use crate::team::call::Operands;
 use crate::team::rounds;
+use crate::team::sync_slots::WORDS;
 use crate::team::tag::Tag;
 
 /// Combines the members' `source` arrays into `dest`, which is as long.
@@ -25,10 +25,10 @@ pub fn reduce(
     dest: Span<Write>,
     source: Span<Read>,
     fold: &dyn Fold,
-    reach: Reach,
+    reach: ReduceKind,
 ) -> Result<()> {
     let tag = group.tag(Tag::of_reduction(reach, source.len()), dest.offset(), source.offset());
-    group.meet(tag, || Share {
+    group.inspect_collective(tag, || Contribution {
         source: Some(source.local()),
         dest: Some(dest.local()),
         sent: 0,
@@ -50,10 +50,10 @@ pub fn reduce_private<const N: usize>(
     team: &Team,
     value: Bytes<Write>,
     fold: &dyn Fold,
-    reach: Reach,
+    reach: ReduceKind,
 ) -> Result<()> {
     let tag = Tag::of_reduction(reach, value.len());
-    team.meet(tag, Share::default)?;
+    team.inspect_collective(tag, Contribution::default)?;
     if team.spans_nodes() {
         return by_schedule(
             Group::Team(team),
@@ -74,7 +74,7 @@ fn by_schedule(
     dest: Span<Write>,
     source: Span<Read>,
     fold: &dyn Fold,
-    reach: Reach,
+    reach: ReduceKind,
 ) -> Result<()> {
     let call = Call::Reduce { len: source.len(), element: fold.element_size(), reach };
     group.run(&Operands { operator: Some(fold), ..Operands::new(call, tag, Some(&dest), &source) })
@@ -87,7 +87,7 @@ fn reduce_bytes(
     dest: Span<Write>,
     source: Span<Read>,
     fold: &dyn Fold,
-    reach: Reach,
+    reach: ReduceKind,
 ) -> Result<()> {
     let (len, size) = (source.len(), group.size());
     // Both arrays are symmetric, so every member then works in place.
@@ -120,7 +120,7 @@ fn by_post<const N: usize>(
     dest: Bytes<Write>,
     source: Bytes<Read>,
     fold: &dyn Fold,
-    reach: Reach,
+    reach: ReduceKind,
 ) -> Result<()> {
     let len = source.len();
     let add = |left: &mut [u64; N], right: &[u64; N]| {
@@ -129,16 +129,16 @@ fn by_post<const N: usize>(
     };
     let mut total = [0; N];
     Bytes::of_mut(&mut total).part(0, len).copy_from(source);
-    let mut prefix = (reach == Reach::Inclusive).then_some(total);
+    let mut prefix = (reach == ReduceKind::Inclusive).then_some(total);
     rounds::exchange(team, tag, &mut total, len.div_ceil(8), add, |part| match &mut prefix {
-        _ if reach == Reach::All => {}
+        _ if reach == ReduceKind::All => {}
         Some(prefix) => {
             let nearer = std::mem::replace(prefix, *part);
             add(prefix, &nearer);
         }
         None => prefix = Some(*part),
     })?;
-    if reach != Reach::All {
+    if reach != ReduceKind::All {
         total = prefix.unwrap_or([0; N]);
     }
     dest.copy_from(Bytes::of(&total).part(0, len));
@@ -153,7 +153,7 @@ fn by_slices(
     dest: Span<Write>,
     source: Span<Read>,
     fold: &dyn Fold,
-    reach: Reach,
+    reach: ReduceKind,
 ) -> Result<()> {
     let mine = share(source.len(), fold.element_size(), group.size(), group.rank());
     let (dest, source) = (dest.part(mine.start, mine.len()), source.part(mine.start, mine.len()));

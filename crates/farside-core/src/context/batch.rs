@@ -5,12 +5,12 @@
 //! `tail` to `head`, in order. While the batch is open the agent looks in, so nothing is held for long.
 
 use super::shared::SharedContexts;
-use crate::agent::{Agent, Effort, Machine, Queue, Stop};
+use crate::context::route::NonFetching;
 use crate::error::Result;
-use crate::sys::atomic::Update;
-use crate::sys::bytes::{Bytes, Write, prefetch};
-use crate::sys::lock;
-use crate::transport::route::Blind;
+use crate::kernel::bytes::{Bytes, Write, prefetch};
+use crate::progress::agent::{Agent, Effort, Executor, Queue, Stop};
+use crate::sync::atomic::Update;
+use crate::sync::lock;
 use crate::transport::shm::Operation;
 use std::cell::Cell;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::*};
@@ -55,8 +55,8 @@ impl Ring {
         let held = (self.tail.load(Relaxed)..end).filter_map(|at| self.slots[at % SLOTS].get());
         for (word, update) in held {
             match word.len() {
-                4 => Blind(update.map(|bits| bits as u32)).apply(word),
-                _ => Blind(update).apply(word),
+                4 => NonFetching(update.map(|bits| bits as u32)).apply(word),
+                _ => NonFetching(update).apply(word),
             }
         }
         self.tail.fetch_max(end, Release);
@@ -74,8 +74,8 @@ struct Sweeper {
     seen: usize,
 }
 
-impl Machine for Sweeper {
-    type Order = ();
+impl Executor for Sweeper {
+    type Work = ();
     const IS_COLLECTIVE: bool = false;
 
     fn advance(&mut self, (): &mut (), _: Effort) -> Result<Stop> {

@@ -4,30 +4,31 @@
 //! whenever the map finds nothing.
 
 pub mod batch;
+pub mod route;
 pub mod shared;
 pub mod watch;
 
 use crate::error::{Error, Result};
+use crate::kernel::bytes::{Bytes, Read};
 use crate::memory::Memory;
-use crate::memory::region::Span;
-use crate::pe::{Pe, Shape};
-use crate::sys::bytes::{Bytes, Read};
-use crate::transport::route::{Route, Routed};
+use crate::memory::symmetric::Span;
+use crate::pe::{Pe, PeSet};
+use crate::protocol::stream::{Action, Returns};
 use crate::transport::shm::{Operation, Put, Signal};
-use crate::transport::stream::{Action, Returns};
+use route::{Route, Routed};
 
 /// A stream of operations on the PEs of one team.
 #[derive(Clone, Copy)]
 pub struct Context<'a> {
     memory: &'a Memory,
-    shape: Shape,
+    shape: PeSet,
     /// The way that its operations take.
     pub route: Route<'a>,
 }
 
 impl<'a> Context<'a> {
     /// A context whose ranks are those of `shape`.
-    pub fn new(memory: &'a Memory, shape: Shape, route: Route<'a>) -> Self {
+    pub fn new(memory: &'a Memory, shape: PeSet, route: Route<'a>) -> Self {
         Self { memory, shape, route }
     }
 
@@ -67,7 +68,7 @@ impl<'a> Context<'a> {
         match self.route.0.filter(|_| word.direct(pe).is_none()) {
             // SAFETY: the caller's promise.
             Some(stream) => unsafe {
-                stream.carry(
+                stream.issue(
                     pe,
                     dest.offset(),
                     Action::Put(source, Some((word.offset(), signal))),

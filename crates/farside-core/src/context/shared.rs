@@ -8,8 +8,8 @@
 use super::batch::Ring;
 use crate::memory::Offset;
 use crate::pe::Pe;
-use crate::sys::lock;
-use crate::transport::stream::{Action, Blocks, Carrier, Returns, Stream};
+use crate::protocol::stream::{Action, Blocks, Returns, Stream, StreamLayer};
+use crate::sync::lock;
 use std::sync::atomic::{AtomicBool, Ordering::*};
 use std::sync::{Arc, Mutex};
 
@@ -97,10 +97,10 @@ impl Tracked {
     }
 }
 
-impl Carrier for Tracked {
-    unsafe fn carry(&self, pe: Pe, offset: Offset, action: Action, returns: Returns) {
+impl StreamLayer for Tracked {
+    unsafe fn issue(&self, pe: Pe, offset: Offset, action: Action, returns: Returns) {
         // SAFETY: the caller's promise.
-        unsafe { self.entry.stream.carry(pe, offset, action, returns) };
+        unsafe { self.entry.stream.issue(pe, offset, action, returns) };
         // Pairs with the store in `list`.
         if !self.entry.is_listed.load(Acquire) {
             self.list();

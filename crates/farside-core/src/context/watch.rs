@@ -4,7 +4,7 @@
 //! torn value, and what the writer ordered before that value is visible once it passes.
 
 use crate::error::Result;
-use crate::sys::waiter::{Awaited, Wait};
+use crate::progress::waiter::{Awaited, Wait};
 use std::cell::Cell;
 
 /// How a word is compared with a value.

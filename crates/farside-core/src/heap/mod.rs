@@ -13,12 +13,12 @@ use crate::error::{Error, Result};
 use crate::memory::Memory;
 use crate::memory::allocator::{Allocator, GRANULE};
 use crate::memory::backing::{Backing, CHUNK};
-use crate::memory::region::Region;
-use crate::sys::cancellation::Uncancellable;
-use crate::sys::capacity::{available_memory, is_overcommit_off, memory_limit};
-use crate::sys::lock;
-use crate::sys::mapping::HUGE_PAGE;
+use crate::memory::symmetric::SymmetricRegion;
+use crate::os::cancellation::Uncancellable;
+use crate::os::mapping::HUGE_PAGE;
+use crate::sync::lock;
 use crate::team::Team;
+use crate::topology::capacity::{available_memory, is_overcommit_off, memory_limit};
 
 use crate::team::tag::{Kind, Tag};
 use quarantine::Quarantine;
@@ -36,14 +36,14 @@ const TRIM: usize = 32 << 20;
 
 /// How the heap is laid out, the same on every PE.
 #[derive(Clone, Copy, Debug)]
-pub struct Layout {
+pub struct HeapLayout {
     /// The bytes that each PE can allocate.
     pub capacity: usize,
     /// On every PE, its own heap starts at a multiple of this.
     pub align: usize,
 }
 
-impl Layout {
+impl HeapLayout {
     /// The layout for a heap of at least `size` bytes.
     pub fn new(size: usize) -> Self {
         let align = (size / 8).next_power_of_two().clamp(HUGE_PAGE, 1 << 30);
@@ -60,7 +60,7 @@ impl Layout {
 
 /// One PE's private record of the heap.
 pub struct Ledger {
-    layout: Layout,
+    layout: HeapLayout,
     /// The PEs that share this machine's memory.
     machine_pes: usize,
     /// Whether each block gets all its memory at once, and not as it is touched.
@@ -72,7 +72,7 @@ pub struct Ledger {
 
 impl Ledger {
     /// An empty heap.
-    pub fn new(layout: Layout, machine_pes: usize, commits: bool, backing: Backing) -> Self {
+    pub fn new(layout: HeapLayout, machine_pes: usize, commits: bool, backing: Backing) -> Self {
         Self {
             layout,
             machine_pes,
@@ -211,7 +211,7 @@ impl Heap<'_> {
         self.memory.objects().into_iter().for_each(|objects| objects.clear());
     }
 
-    fn region(&self) -> &Region {
+    fn region(&self) -> &SymmetricRegion {
         self.memory.heap()
     }
 
@@ -293,7 +293,7 @@ impl Heap<'_> {
         let room = request.agree(self.world, room as u64)? as usize;
         let refusal = |reason| Err(Error::OutOfMemory { bytes, reason });
         let Some(block) = block else {
-            let Layout { capacity, align } = layout;
+            let HeapLayout { capacity, align } = layout;
             return refusal(format!(
                 "the heap holds {capacity} bytes, and aligns to {align} at most"
             ));

@@ -110,7 +110,10 @@ impl Request {
             if theirs != self {
                 let (mine, theirs) = (self.describe(), theirs.describe());
                 let error = Error::UnequalRequests { mine, peer: Pe(pe as usize), theirs };
-                world.inspector().into_iter().for_each(|inspector| inspector.object_to(&error));
+                world
+                    .inspector()
+                    .into_iter()
+                    .for_each(|inspector| inspector.report_mistake(&error));
                 return Err(error);
             }
         }

@@ -3,27 +3,31 @@
 //! While any is on, no PE counts as directly reachable. The faces' fast paths then fail the test that
 //! they make anyway, and every operation of the program takes a stream.
 
+mod call;
 mod check;
-mod meeting;
+mod collective;
+mod direct;
+mod reorder;
+mod shared_mutex;
 mod stream;
 pub mod trace;
-mod visit;
 
-pub use meeting::{Meeting, Share};
-pub use visit::{Visit, Watch, await_request};
+pub use call::{CallGuard, Watch, await_request};
+pub use collective::{CollectiveId, Contribution};
 
 use crate::config::Config;
 use crate::error::{Fatal, Result};
+use crate::kernel::hash::digest;
 use crate::memory::{LateMemory, Memory, Offset};
-use crate::pe::{Home, Pe};
+use crate::os::file::SharedFile;
+use crate::os::stdio::say;
+use crate::pe::{Locality, Pe};
 use crate::site::Site;
-use crate::sys::file::SharedFile;
-use crate::sys::stdio::say;
-use crate::sys::vault::Vaults;
-use crate::sys::{digest, lock};
-use crate::transport::reorder::Reorder;
+use crate::sync::lock;
 use crate::transport::shm::Signal;
 use check::Checker;
+use reorder::Reorder;
+use shared_mutex::SharedMutexes;
 use std::collections::{BTreeMap, BTreeSet};
 use std::fmt::Display;
 use std::sync::{Arc, Mutex};
@@ -31,13 +35,13 @@ use trace::Tracer;
 
 /// One PE's inspection.
 pub struct Inspector {
-    home: Home,
+    locality: Locality,
     memory: LateMemory,
     checker: Option<Checker>,
     tracer: Option<Tracer>,
     reorder: Option<Arc<Reorder>>,
     /// Whether some PE of the node has said that reordering holds a context across a barrier.
-    has_explained_barrier: Vaults,
+    has_explained_barrier: SharedMutexes,
     /// The peers whose memory the program has a pointer to.
     exposed: Mutex<BTreeSet<Pe>>,
     /// How many calls each active set has made, by its name.
@@ -49,21 +53,23 @@ impl Inspector {
     pub fn new(
         config: &Config,
         file: &SharedFile,
-        home: Home,
+        locality: Locality,
         fatal: Fatal,
     ) -> Result<Option<Arc<Self>>> {
         if config.modes() == 0 {
             return Ok(None);
         }
         let (memory, exposed, active_sets): (LateMemory, _, _) = Default::default();
-        let checker =
-            config.check.then(|| Checker::new(file, home, memory.clone(), fatal)).transpose()?;
+        let checker = config
+            .check
+            .then(|| Checker::new(file, locality, memory.clone(), fatal))
+            .transpose()?;
         let tracer =
-            config.trace.as_ref().map(|directory| Tracer::new(directory, home)).transpose()?;
+            config.trace.as_ref().map(|directory| Tracer::new(directory, locality)).transpose()?;
         let reorder = config.reorder.map(|_| Reorder::start()).transpose()?;
-        let has_explained_barrier = Vaults::map(file, 1, 1)?;
+        let has_explained_barrier = SharedMutexes::map(file, 1, 1)?;
         Ok(Some(Arc::new(Self {
-            home,
+            locality,
             memory,
             checker,
             tracer,
@@ -76,7 +82,7 @@ impl Inspector {
 
     /// Begins. All PEs give the same `seed`, and the same number for the `job`.
     pub fn offer(&self, memory: &Arc<Memory>, seed: u64, job: u64) {
-        self.reorder.iter().for_each(|reorder| reorder.seed(digest((seed, self.home.me()))));
+        self.reorder.iter().for_each(|reorder| reorder.seed(digest((seed, self.locality.me()))));
         self.tracer.iter().for_each(|tracer| tracer.name_job(job));
         self.memory.set(memory);
     }
@@ -117,18 +123,18 @@ impl Inspector {
     /// Logs that it has waited for such a word of this PE, which is this far past its threshold.
     pub fn trace_wait(&self, name: Offset, surplus: u64) {
         if let Some(tracer) = &self.tracer {
-            tracer.saw(0, self.home.me(), name, 8);
+            tracer.saw(0, self.locality.me(), name, 8);
             tracer.passed_threshold(surplus);
         }
     }
 
     /// Logs that it is a collective call of no team, which all members know by `key`.
-    pub fn trace_meeting(&self, key: u64) {
+    pub fn trace_collective(&self, key: u64) {
         self.tracer.iter().for_each(|tracer| tracer.met(key));
     }
 
     /// Ends the job, if mistakes are looked for.
-    pub fn object_to(&self, problem: impl Display) {
+    pub fn report_mistake(&self, problem: impl Display) {
         if let Some(checker) = &self.checker {
             checker.refuse(problem);
         }
@@ -167,7 +173,7 @@ impl Inspector {
                 "farside: {} enters {site} with outstanding operations on a context that it created. \
                  Without --reorder Farside's barrier completes them, but the standard does not promise \
                  that. If the program relies on it, call {quiet} on that context before the barrier.",
-                self.home.me()
+                self.locality.me()
             ));
         }
     }
@@ -175,7 +181,7 @@ impl Inspector {
     /// Notes that the program can store into the memory of `pe` from now on. Earlier fences order
     /// those stores too.
     pub fn expose(&self, pe: Pe) {
-        if pe != self.home.me() && lock(&self.exposed).insert(pe) {
+        if pe != self.locality.me() && lock(&self.exposed).insert(pe) {
             self.checker.iter().for_each(|checker| checker.expose(pe));
             self.deliver();
         }

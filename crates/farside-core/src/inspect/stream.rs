@@ -1,15 +1,15 @@
 //! The streams of an inspected job.
 
 use super::Inspector;
+use super::call::number;
 use super::check::Account;
-use super::visit::number;
+use crate::inspect::direct::Direct;
+use crate::kernel::bytes::prefetch;
 use crate::memory::Offset;
 use crate::pe::Pe;
-use crate::sys::bytes::prefetch;
-use crate::sys::lock;
-use crate::transport::direct::Direct;
+use crate::protocol::stream::{Action, Blocks, Returns, Stream, StreamLayer, get_one_by_one};
+use crate::sync::lock;
 use crate::transport::shm::Atomic;
-use crate::transport::stream::{Action, Blocks, Carrier, Returns, Stream, get_one_by_one};
 use std::sync::Arc;
 
 struct Inspected {
@@ -19,18 +19,18 @@ struct Inspected {
 }
 
 impl Inspector {
-    fn direct(&self, far: Option<Stream>) -> Stream {
-        Stream(Arc::new(Direct { memory: self.memory.clone(), far }))
+    fn direct(&self, off_node: Option<Stream>) -> Stream {
+        Stream(Arc::new(Direct { memory: self.memory.clone(), off_node }))
     }
 
-    /// A stream for a context or a plan. `far` reaches the other nodes. It `is_shared` if it belongs
+    /// A stream for a context or a plan. `off_node` reaches the other nodes. It `is_shared` if it belongs
     /// to a context that barriers complete although the standard does not promise it.
-    pub fn stream(self: &Arc<Self>, far: Option<Stream>, is_shared: bool) -> Stream {
+    pub fn stream(self: &Arc<Self>, off_node: Option<Stream>, is_shared: bool) -> Stream {
         let account = self.checker.as_ref().map_or(Account::OWN, |checker| checker.open(is_shared));
         Stream(Arc::new(Inspected {
             inspector: self.clone(),
             account,
-            below: self.weakened(self.direct(far), is_shared),
+            below: self.weakened(self.direct(off_node), is_shared),
         }))
     }
 
@@ -82,18 +82,22 @@ impl Inspected {
     }
 }
 
-impl Carrier for Inspected {
-    unsafe fn carry(&self, pe: Pe, offset: Offset, action: Action, returns: Returns) {
+impl StreamLayer for Inspected {
+    unsafe fn issue(&self, pe: Pe, offset: Offset, action: Action, returns: Returns) {
         self.trace(pe, offset, action);
         let Some(checker) = &self.inspector.checker else {
             // SAFETY: the caller's promise.
-            return unsafe { self.below.carry(pe, offset, action, returns) };
+            return unsafe { self.below.issue(pe, offset, action, returns) };
         };
         // Fetching the target's line then overlaps the check.
         if let (Action::Atomic(len, ..), memory) = (action, self.inspector.memory.get()) {
-            memory.twin(offset, len).near(pe).into_iter().for_each(|word| prefetch(word.start()));
+            memory
+                .span_at(offset, len)
+                .on_node(pe)
+                .into_iter()
+                .for_each(|word| prefetch(word.start()));
         }
-        if super::visit::is_in_step() {
+        if super::call::is_in_step() {
             self.inspector.memory.get().check_bounds("the target", offset, action.extent());
         }
         checker.before(self.account, pe, offset, action, returns);
@@ -109,7 +113,7 @@ impl Carrier for Inspected {
         let returns = if let Some((_, false)) = lent { Returns::Done } else { returns };
         // SAFETY: the caller's promise covers both.
         unsafe {
-            self.below.carry(pe, offset, action, returns);
+            self.below.issue(pe, offset, action, returns);
             lent.into_iter()
                 .for_each(|(buffer, is_source)| checker.lend(self.account, pe, buffer, is_source));
         }
@@ -129,7 +133,7 @@ impl Carrier for Inspected {
 
     /// A fence orders the program's own stores too, and nothing can hold those back.
     fn fence(&self) {
-        let (me, exposed) = (self.inspector.home.me(), lock(&self.inspector.exposed).clone());
+        let (me, exposed) = (self.inspector.locality.me(), lock(&self.inspector.exposed).clone());
         let takes_stores = |pe| pe == me || exposed.contains(&pe);
         if let Some(checker) = &self.inspector.checker {
             checker.fence(self.account, &|pe| !exposed.is_empty() && takes_stores(pe));

@@ -4,9 +4,9 @@
 //! its memory before the program gets the block. Every PE makes the same calls, so all agree on which chunks are in use.
 
 use super::huge_pages::HugePages;
-use super::region::Region;
-use crate::sys::bytes::{Read, Write};
-use crate::sys::mapping::HUGE_PAGE;
+use super::symmetric::SymmetricRegion;
+use crate::kernel::bytes::{Read, Write};
+use crate::os::mapping::HUGE_PAGE;
 use std::io;
 use std::ops::Range;
 use std::sync::Arc;
@@ -19,7 +19,7 @@ const DUMPED: usize = 32 << 20;
 
 /// Which parts of the heap may have memory.
 pub struct Backing {
-    heap: Arc<Region>,
+    heap: Arc<SymmetricRegion>,
     /// For each chunk, whether a block has had it since its memory was last given back. The others hold zeros.
     is_used: Vec<bool>,
     /// Whether pages are kept for good. A network card or a GPU may have pinned them, and would go on using a
@@ -30,7 +30,7 @@ pub struct Backing {
 
 impl Backing {
     /// No chunk is in use.
-    pub fn new(heap: Arc<Region>, huge_pages: Arc<HugePages>, keeps_pages: bool) -> Self {
+    pub fn new(heap: Arc<SymmetricRegion>, huge_pages: Arc<HugePages>, keeps_pages: bool) -> Self {
         Self { heap, is_used: Vec::new(), keeps_pages, huge_pages }
     }
 
@@ -58,13 +58,13 @@ impl Backing {
         self.runs(offsets, false).iter().map(Range::len).sum()
     }
 
-    /// Calls `visit` for pieces of these offsets that cover all that is not zero.
-    fn each_touched(&self, offsets: Range<usize>, mut visit: impl FnMut(Range<usize>)) {
+    /// Calls `enter_call` for pieces of these offsets that cover all that is not zero.
+    fn each_touched(&self, offsets: Range<usize>, mut enter_call: impl FnMut(Range<usize>)) {
         // A short range is not worth a system call.
         if offsets.len() <= CHUNK {
-            return visit(offsets);
+            return enter_call(offsets);
         }
-        self.huge_pages.while_still(|| self.heap.touched(offsets, CHUNK).for_each(visit));
+        self.huge_pages.while_still(|| self.heap.touched(offsets, CHUNK).for_each(enter_call));
     }
 
     /// About how many of the bytes at these offsets have no memory yet.

@@ -7,12 +7,12 @@
 //! That work takes the program's CPU. Programs tend to fill their arrays, meet in a barrier, and then do what must be
 //! fast. So a barrier finishes what is due, and the thread does not disturb the phase that follows.
 
-use super::region::Region;
-use crate::sys::cancellation::Uncancellable;
-use crate::sys::executable::is_static;
-use crate::sys::lock;
-use crate::sys::mapping::{HUGE_PAGE, page_size};
-use crate::sys::threads::Own;
+use super::symmetric::SymmetricRegion;
+use crate::os::cancellation::Uncancellable;
+use crate::os::executable::is_static;
+use crate::os::mapping::{HUGE_PAGE, page_size};
+use crate::os::threads::Own;
+use crate::sync::lock;
 use std::collections::BTreeSet;
 use std::ops::Range;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
@@ -32,7 +32,7 @@ const NOWHERE: usize = usize::MAX;
 
 #[derive(Default)]
 struct Pending {
-    heap: Option<Arc<Region>>,
+    heap: Option<Arc<SymmetricRegion>>,
     /// The offsets in the heap of the huge pages that have not been made.
     offsets: BTreeSet<usize>,
     refusals: u32,
@@ -54,7 +54,7 @@ impl Default for HugePages {
 
 impl HugePages {
     /// Adds those that lie wholly within these offsets.
-    pub(super) fn add(self: &Arc<Self>, heap: &Arc<Region>, offsets: Range<usize>) {
+    pub(super) fn add(self: &Arc<Self>, heap: &Arc<SymmetricRegion>, offsets: Range<usize>) {
         let pages = offsets.start.div_ceil(HUGE_PAGE)..offsets.end / HUGE_PAGE;
         if pages.is_empty() {
             return;

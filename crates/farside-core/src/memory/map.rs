@@ -4,10 +4,10 @@
 //! initialized. So the same check catches those, and sends the call to the slow path. The lookup is
 //! three loads; in a loop of stores, each further one was measured to cost a third of the store.
 
-use super::region::Region;
+use super::symmetric::SymmetricRegion;
+use crate::kernel::bytes::{Access, Bytes};
 use crate::limits::MAX_PES;
-use crate::pe::Home;
-use crate::sys::bytes::{Access, Bytes};
+use crate::pe::Locality;
 use std::ops::Range;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
@@ -54,8 +54,8 @@ impl AddressMap {
     }
 
     /// Enters these addresses of a region. While calls are running, they may only grow at the end.
-    pub(super) fn set(&self, column: Column, region: &Region, addresses: Range<usize>) {
-        let (first, count) = (region.home().node().pe(0).0, region.home().node().size());
+    pub(super) fn set(&self, column: Column, region: &SymmetricRegion, addresses: Range<usize>) {
+        let (first, count) = (region.locality().node().pe(0).0, region.locality().node().size());
         let twins = self.twins[first.min(ROWS)..(first + count).min(ROWS)]
             .iter()
             .map(|row| &row[column as usize]);
@@ -72,9 +72,9 @@ impl AddressMap {
         }
     }
 
-    pub(super) fn activate(&self, home: Home) {
-        self.rows.store(home.world().size().min(ROWS), Relaxed);
-        self.pes.store(if home.is_whole() { home.world().size() } else { 0 }, Relaxed);
+    pub(super) fn activate(&self, locality: Locality) {
+        self.rows.store(locality.world().size().min(ROWS), Relaxed);
+        self.pes.store(if locality.is_whole() { locality.world().size() } else { 0 }, Relaxed);
     }
 
     /// Makes the map find nothing.

@@ -6,27 +6,27 @@ pub mod huge_pages;
 pub mod map;
 pub mod objects;
 pub mod pool;
-pub mod region;
 pub mod statics;
+pub mod symmetric;
 
-pub use region::Offset;
+pub use symmetric::Offset;
 
 use crate::error::{Error, Result, cannot};
-use crate::pe::{Home, Pe};
-use crate::sys::bytes::{Access, Bytes, Read, Write};
-use crate::sys::executable::is_in_executable;
-use crate::sys::stack;
+use crate::kernel::bytes::{Access, Bytes, Read, Write};
+use crate::os::executable::is_in_executable;
+use crate::os::stack;
+use crate::pe::{Locality, Pe};
 use map::{AddressMap, Column};
 use objects::Objects;
-use region::{Region, Span};
 use statics::Statics;
 use std::ops::Range;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, OnceLock};
+use symmetric::{Span, SymmetricRegion};
 
 /// The symmetric regions, as one PE sees them.
 pub struct Memory {
-    heap: Arc<Region>,
+    heap: Arc<SymmetricRegion>,
     /// The end of the last chunk that a block has ever reached. Accesses are checked against this and
     /// not against blocks, which is cheap, and lets through the small overruns of existing programs.
     heap_extent: AtomicUsize,
@@ -60,14 +60,14 @@ impl LateMemory {
 
 impl Memory {
     /// Takes over the regions.
-    pub fn new(heap: Region, statics: Option<Statics>, objects: Option<Objects>) -> Self {
+    pub fn new(heap: SymmetricRegion, statics: Option<Statics>, objects: Option<Objects>) -> Self {
         // Reading a page allocates it, and tools such as Valgrind read all that they can.
         let _ = heap.open(0);
         Self { heap: heap.into(), heap_extent: AtomicUsize::new(0), statics, objects }
     }
 
     /// The symmetric heap.
-    pub fn heap(&self) -> &Arc<Region> {
+    pub fn heap(&self) -> &Arc<SymmetricRegion> {
         &self.heap
     }
 
@@ -77,8 +77,8 @@ impl Memory {
     }
 
     /// This PE and its node.
-    pub fn home(&self) -> Home {
-        self.heap.home()
+    pub fn locality(&self) -> Locality {
+        self.heap.locality()
     }
 
     /// The program's objects, if the job is checked.
@@ -105,7 +105,7 @@ impl Memory {
 
     /// Brings a fast path's map up to date.
     pub fn describe(&self, map: &AddressMap) {
-        if !self.home().is_direct(self.home().me()) {
+        if !self.locality().is_direct(self.locality().me()) {
             return;
         }
         map.set(Column::Heap, &self.heap, self.heap_addresses());
@@ -114,7 +114,7 @@ impl Memory {
         {
             map.set(Column::Statics, statics.region(), addresses);
         }
-        map.activate(self.heap.home());
+        map.activate(self.heap.locality());
     }
 
     /// The symmetric object of `len` bytes at `address`, which an error calls `argument`.
@@ -164,13 +164,13 @@ impl Memory {
     /// The same, for bytes at an offset.
     pub fn check_bounds(&self, argument: &str, offset: Offset, len: usize) {
         if len > 0 {
-            self.object_end(argument, self.twin(offset, 1).local().start().addr(), len);
+            self.object_end(argument, self.span_at(offset, 1).local().start().addr(), len);
         }
     }
 
     /// The object at an offset that came from a span of this memory.
     #[inline]
-    pub fn twin(&self, offset: Offset, len: usize) -> Span<'_, Write> {
+    pub fn span_at(&self, offset: Offset, len: usize) -> Span<'_, Write> {
         match (offset.0.checked_sub(Offset::STATICS.0), &self.statics) {
             (Some(skip), Some(statics)) => {
                 statics.region().span(statics.region().start() + skip as usize, len)

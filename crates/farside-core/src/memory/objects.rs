@@ -1,10 +1,10 @@
 //! The program's symmetric objects, as the checker knows them: their exact bounds, and their names.
 
 use crate::error::{Error, Fatal};
+use crate::os::executable;
+use crate::os::symbols::Symbols;
 use crate::site::Site;
-use crate::sys::executable;
-use crate::sys::lock;
-use crate::sys::symbols::Symbols;
+use crate::sync::lock;
 use std::collections::BTreeMap;
 use std::sync::{Mutex, MutexGuard, OnceLock};
 

@@ -10,12 +10,12 @@
 
 use super::allocator::Allocator;
 use crate::error::{Error, Result, cannot};
-use crate::pe::Home;
-use crate::sys::bytes::{Bytes, Write};
-use crate::sys::capacity::available_memory;
-use crate::sys::file::SharedFile;
-use crate::sys::lock;
-use crate::sys::mapping::{Alignment, HUGE_PAGE, Mapping, Sharing, map_over, page_size};
+use crate::kernel::bytes::{Bytes, Write};
+use crate::os::file::SharedFile;
+use crate::os::mapping::{Alignment, HUGE_PAGE, Mapping, Sharing, map_over, page_size};
+use crate::pe::Locality;
+use crate::sync::lock;
+use crate::topology::capacity::available_memory;
 use std::collections::BTreeMap;
 use std::ops::Range;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::*};
@@ -29,9 +29,9 @@ const LARGE: usize = 8 << 20;
 
 /// Where a byte of the pool is, in a form that is the same on the whole node.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Place(pub usize);
+pub struct PoolOffset(pub usize);
 
-impl Place {
+impl PoolOffset {
     /// Stands for memory outside the pool.
     pub const PRIVATE: Self = Self(0);
 }
@@ -72,26 +72,26 @@ pub struct Pool {
     allocator: Mutex<Allocator>,
     parts: Box<[OnceLock<Box<Part>>]>,
     /// The length and the place of the piece at each address.
-    mapped: Mutex<BTreeMap<usize, (usize, Place)>>,
+    mapped: Mutex<BTreeMap<usize, (usize, PoolOffset)>>,
     /// Whether this is a forked child, whose pieces are private and whose holes would be the parent's.
     is_unshared: AtomicBool,
 }
 
 impl Pool {
     /// Takes what is left of the file, whose other sections have all been mapped.
-    pub fn new(file: Arc<SharedFile>, home: Home) -> Result<Self> {
-        let pes = home.node().size();
+    pub fn new(file: Arc<SharedFile>, locality: Locality) -> Result<Self> {
+        let pes = locality.node().size();
         let share = file.room().saturating_sub(HUGE_PAGE) / pes;
         let too_small = Error::NoAddressSpace { what: "the windows", bytes: 1 << SHORTEST, pes };
         let bits =
             share.checked_ilog2().filter(|&bits| bits >= SHORTEST).ok_or(too_small)?.min(LONGEST);
         let mut allocator = Allocator::new(1 << bits);
-        // No block may be at `Place::PRIVATE`, and the first word counts the holes.
+        // No block may be at `PoolOffset::PRIVATE`, and the first word counts the holes.
         allocator.take(0..page_size());
         Ok(Self {
             start: file.end().next_multiple_of(HUGE_PAGE),
             file,
-            own: home.index() << bits,
+            own: locality.index() << bits,
             bits,
             allocator: allocator.into(),
             parts: (0..pes).map(|_| OnceLock::new()).collect(),
@@ -101,20 +101,20 @@ impl Pool {
     }
 
     /// Sets `len` bytes aside, with no memory behind them yet. `align` is a power of two.
-    pub fn reserve(&self, len: usize, align: usize) -> Result<Place> {
+    pub fn reserve(&self, len: usize, align: usize) -> Result<PoolOffset> {
         let mut allocator = lock(&self.allocator);
         let fits = align <= HUGE_PAGE && (len < LARGE || len <= available_memory());
         let block =
             allocator.find(len.max(1), align).filter(|_| fits).ok_or(Error::PoolExhausted(len))?;
         allocator.take(block.clone());
-        Ok(Place(self.own + block.start))
+        Ok(PoolOffset(self.own + block.start))
     }
 
     /// Backs reserved bytes with memory near this PE, so that touching them cannot fail later.
     ///
     /// A large block gets its pages as they are touched instead. MPI programs count on that: some make
     /// hundreds of windows of which they use a small part.
-    pub fn commit(&self, Place(place): Place, len: usize) -> Result<()> {
+    pub fn commit(&self, PoolOffset(place): PoolOffset, len: usize) -> Result<()> {
         let end = self.start + place + len;
         // Its last byte makes the file long enough.
         self.file
@@ -123,7 +123,11 @@ impl Pool {
     }
 
     /// Reserves, commits and maps a block. Its bytes may hold anything.
-    pub fn allocate(&self, len: usize, align: usize) -> Result<(Place, Bytes<'static, Write>)> {
+    pub fn allocate(
+        &self,
+        len: usize,
+        align: usize,
+    ) -> Result<(PoolOffset, Bytes<'static, Write>)> {
         let place = self.reserve(len, align)?;
         let bytes = self.commit(place, len).and_then(|()| self.view(place, len));
         let bytes = bytes.inspect_err(|_| _ = self.free(place))?;
@@ -133,7 +137,7 @@ impl Pool {
     }
 
     /// Frees this PE's block at `place`, and returns whether there was one.
-    pub fn free(&self, Place(place): Place) -> bool {
+    pub fn free(&self, PoolOffset(place): PoolOffset) -> bool {
         let mut allocator = lock(&self.allocator);
         let block = allocator.block(place.wrapping_sub(self.own)).filter(|block| block.start > 0);
         let Some(block) = block else { return false };
@@ -147,7 +151,7 @@ impl Pool {
     /// Gives the memory at these offsets of this PE's part back to the system.
     fn punch_hole(&self, offsets: Range<usize>) {
         // The count must lie within the file, and peers must not miss a hole.
-        let own = Place(self.own);
+        let own = PoolOffset(self.own);
         let Ok(holes) = self.commit(own, size_of::<u64>()).and_then(|()| self.holes(own)) else {
             return;
         };
@@ -158,15 +162,15 @@ impl Pool {
     }
 
     /// The number of holes that have been punched in the part that `place` is in.
-    fn holes(&self, Place(place): Place) -> Result<&'static AtomicU64> {
-        Ok(&self.view(Place(place >> self.bits << self.bits), size_of::<u64>())?.words()[0])
+    fn holes(&self, PoolOffset(place): PoolOffset) -> Result<&'static AtomicU64> {
+        Ok(&self.view(PoolOffset(place >> self.bits << self.bits), size_of::<u64>())?.words()[0])
     }
 
     /// Readies an address of a peer's block for the program, which may pass it to a library that registers
     /// memory. Peers share only the number of their holes, so a new one invalidates the peer's whole part.
-    pub fn invalidate_holes(&self, place: Place) -> Result<()> {
+    pub fn invalidate_holes(&self, place: PoolOffset) -> Result<()> {
         let is_own = place.0 >> self.bits == self.own >> self.bits;
-        if place == Place::PRIVATE || is_own || self.is_unshared.load(Relaxed) {
+        if place == PoolOffset::PRIVATE || is_own || self.is_unshared.load(Relaxed) {
             return Ok(());
         }
         let (part, holes) = (self.part(place), self.holes(place)?.load(Acquire));
@@ -179,25 +183,25 @@ impl Pool {
     }
 
     #[inline]
-    fn part(&self, Place(place): Place) -> &Part {
+    fn part(&self, PoolOffset(place): PoolOffset) -> &Part {
         self.parts[place >> self.bits].get_or_init(Box::default)
     }
 
     /// The `len` bytes at a place of any PE of the node.
     #[inline]
-    pub fn view(&self, place: Place, len: usize) -> Result<Bytes<'static, Write>> {
+    pub fn view(&self, place: PoolOffset, len: usize) -> Result<Bytes<'static, Write>> {
         let skip = place.0 & ((1 << self.bits) - 1);
         Ok(self.piece(place, skip + len)?.bytes().part(skip, len))
     }
 
     /// The mapping that holds the first `len` bytes of the part that `place` is in.
     #[inline]
-    fn piece(&self, Place(place): Place, len: usize) -> Result<&'static Mapping> {
+    fn piece(&self, PoolOffset(place): PoolOffset, len: usize) -> Result<&'static Mapping> {
         let (index, bits) = (place >> self.bits, len.next_power_of_two().ilog2().max(SHORTEST));
-        let piece = &self.part(Place(place)).pieces[(bits - SHORTEST) as usize];
+        let piece = &self.part(PoolOffset(place)).pieces[(bits - SHORTEST) as usize];
         match piece.get() {
             Some(mapping) => Ok(mapping),
-            None => self.map(piece, Place(index << self.bits), 1 << bits),
+            None => self.map(piece, PoolOffset(index << self.bits), 1 << bits),
         }
     }
 
@@ -205,7 +209,7 @@ impl Pool {
     fn map(
         &self,
         piece: &OnceLock<&'static Mapping>,
-        place: Place,
+        place: PoolOffset,
         len: usize,
     ) -> Result<&'static Mapping> {
         let at = Alignment { offset: 0, align: HUGE_PAGE };
@@ -236,15 +240,15 @@ impl Pool {
     }
 
     /// The place of `len` bytes at an address of this process.
-    pub fn locate(&self, address: usize, len: usize) -> Place {
+    pub fn locate(&self, address: usize, len: usize) -> PoolOffset {
         let mapped = lock(&self.mapped);
         match mapped.range(..=address).next_back() {
-            Some((start, &(room, Place(place))))
+            Some((start, &(room, PoolOffset(place))))
                 if (address - start).saturating_add(len.max(1)) <= room =>
             {
-                Place(place + (address - start))
+                PoolOffset(place + (address - start))
             }
-            _ => Place::PRIVATE,
+            _ => PoolOffset::PRIVATE,
         }
     }
 }
@@ -255,7 +259,7 @@ mod tests {
 
     #[test]
     fn a_large_block_takes_memory_only_where_it_is_touched() {
-        let pool = Pool::new(SharedFile::create().unwrap().into(), Home::alone()).unwrap();
+        let pool = Pool::new(SharedFile::create().unwrap().into(), Locality::alone()).unwrap();
         let taken =
             || nix::sys::stat::fstat(pool.file.fd().unwrap()).unwrap().st_blocks as usize * 512;
         let (place, block) = pool.allocate(8 * LARGE, 64).unwrap();

@@ -3,12 +3,12 @@
 //! Their pages are copied into the node's file, which is then mapped in their place. The program
 //! keeps its addresses, and a peer reaches the variables as fast as it reaches the heap.
 
-use super::region::{Region, Span};
-use crate::sys::bytes::{Access, Bytes, Read};
-use crate::sys::executable::{Segments, Writable};
-use crate::sys::mapping::{Mapping, Sharing, page_size};
-use crate::sys::pause::with_others_paused;
-use crate::sys::threads::with_signals_blocked;
+use super::symmetric::{Span, SymmetricRegion};
+use crate::kernel::bytes::{Access, Bytes, Read};
+use crate::os::executable::{Segments, Writable};
+use crate::os::mapping::{Mapping, Sharing, page_size};
+use crate::os::pause::with_others_paused;
+use crate::os::threads::with_signals_blocked;
 use std::fs::File;
 use std::io;
 use std::ops::Range;
@@ -18,7 +18,7 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 /// The static data of every PE.
 pub struct Statics {
-    region: Region,
+    region: SymmetricRegion,
     segments: Segments,
     is_shared: AtomicBool,
 }
@@ -31,12 +31,12 @@ pub fn hull(segments: &Segments) -> Range<usize> {
 
 impl Statics {
     /// Sets `region`, whose parts are as long as the [`hull`], aside for the program's variables.
-    pub fn new(region: Region, segments: Segments) -> Self {
+    pub fn new(region: SymmetricRegion, segments: Segments) -> Self {
         let region = region.known_at(hull(&segments).start);
         Self { region, segments, is_shared: AtomicBool::new(false) }
     }
 
-    pub(super) fn region(&self) -> &Region {
+    pub(super) fn region(&self) -> &SymmetricRegion {
         &self.region
     }
 
@@ -135,12 +135,12 @@ impl Statics {
 /// A copy of each run of variables, where there was memory for it.
 pub struct Snapshot(Vec<Option<Mapping>>);
 
-/// Calls `visit` for each page that may hold anything but zeros. Reading a huge `.bss` to find out would take long,
+/// Calls `enter_call` for each page that may hold anything but zeros. Reading a huge `.bss` to find out would take long,
 /// so this asks the kernel's `pagemap`, and assumes so of every page if the kernel will not say.
 fn each_touched_page(
     segment: &Writable,
     pagemap: Option<&File>,
-    mut visit: impl FnMut(usize) -> io::Result<()>,
+    mut enter_call: impl FnMut(usize) -> io::Result<()>,
 ) -> io::Result<()> {
     const PRESENT_OR_SWAPPED: u64 = 3 << 62;
     const BATCH: usize = 256;
@@ -152,7 +152,7 @@ fn each_touched_page(
         });
         for (address, entry) in (first..segment.pages.end).step_by(page).zip(&entries) {
             if !is_known || address < segment.zeros_from || entry & PRESENT_OR_SWAPPED != 0 {
-                visit(address)?;
+                enter_call(address)?;
             }
         }
     }

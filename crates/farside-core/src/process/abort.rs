@@ -4,10 +4,11 @@ use super::state::{
     ENDING_JOB, EXIT_STATUS, EXITS_BY_SIGNAL, LAUNCHER, engine, is_ending_job, is_forked, me,
 };
 use crate::error::Error;
+use crate::os::cancellation::Uncancellable;
+use crate::os::stack::with_room;
+use crate::os::stdio;
+use crate::os::stdio::say;
 use crate::site::Site;
-use crate::sys::cancellation::Uncancellable;
-use crate::sys::stack::with_room;
-use crate::sys::stdio::{self, say};
 use crate::team::rounds::Member;
 use std::fmt::Display;
 use std::sync::atomic::Ordering::SeqCst;
@@ -23,7 +24,7 @@ pub(super) fn on_fatal(failure: Option<&Error>) -> ! {
     if !is_ending_job() {
         engine()
             .into_iter()
-            .flat_map(|engine| engine.waiter().roster().other_processes())
+            .flat_map(|engine| engine.waiter().node_table().other_processes())
             .for_each(stdio::end);
         stdio::leave();
     }
@@ -47,7 +48,7 @@ pub fn end_others(status: i32) {
     }
     if let Some(engine) = engine().filter(|engine| engine.world.shape().size() > 1) {
         std::thread::sleep(LAST_WORDS);
-        engine.waiter().roster().other_processes().for_each(stdio::end);
+        engine.waiter().node_table().other_processes().for_each(stdio::end);
         engine.network.iter().for_each(|network| network.end_others());
     }
     // This kind would drop what the PEs have not flushed and what it has not read, so it hears last.

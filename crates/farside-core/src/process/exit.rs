@@ -8,13 +8,16 @@ use super::state::{
     EXIT_STATUS, EXITS_BY_SIGNAL, LAUNCHER, USERS, engine, inspector, is_ending_job, is_forked,
 };
 use crate::engine::Engine;
-use crate::sys::cancellation::Uncancellable;
-use crate::sys::stack::with_room;
-use crate::sys::stdio::{self, Timer};
-use crate::sys::threads::{self, Own};
-use crate::sys::ucx;
-use crate::sys::unwind::{self, Interrupted};
-use crate::transport::net;
+use crate::os::cancellation::Uncancellable;
+use crate::os::stack::with_room;
+use crate::os::stdio;
+use crate::os::stdio::Timer;
+use crate::os::threads;
+use crate::os::threads::Own;
+use crate::os::unwind;
+use crate::os::unwind::Interrupted;
+use crate::protocol;
+use crate::transport::ucx;
 use std::ffi::{c_int, c_void};
 use std::ptr::null_mut;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
@@ -125,7 +128,7 @@ fn is_exit_interrupting() -> bool {
 /// Whether this PE is on its way out, and can no longer take part in collective calls. An exit handler's finalize or
 /// free then does nothing.
 pub fn has_dropped_out() -> bool {
-    let has_exited = |engine: &Engine| engine.waiter().roster().is_gone(engine.me());
+    let has_exited = |engine: &Engine| engine.waiter().node_table().is_gone(engine.me());
     is_ending_job() || is_exit_interrupting() || engine().is_some_and(has_exited)
 }
 
@@ -158,8 +161,8 @@ fn leave_job() {
     }
     if let Some(network) = &engine.network {
         if has_finished {
-            engine.waiter().roster().set_exited();
-            net::linger(network);
+            engine.waiter().node_table().set_exited();
+            protocol::linger(network);
         } else if is_in_job && !is_exit_interrupting() {
             // Peers still need the messages of the last barrier, to get as far as their own error messages.
             network.deliver(LAST_MESSAGES);

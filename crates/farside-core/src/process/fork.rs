@@ -2,8 +2,8 @@
 
 use super::state::{FORKED, INSPECTOR, engine, is_forked};
 use crate::memory::statics::Snapshot;
-use crate::sys::descriptor;
-use crate::sys::mapping::Sharing;
+use crate::os::descriptor;
+use crate::os::mapping::Sharing;
 use std::cell::Cell;
 use std::sync::Once;
 use std::sync::atomic::Ordering::{Release, SeqCst};

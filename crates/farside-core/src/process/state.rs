@@ -1,8 +1,9 @@
 //! What the threads of a process know about its engine.
 
-use crate::boot::{self, Launcher};
+use crate::bootstrap;
+use crate::bootstrap::Launcher;
 use crate::engine::Engine;
-use crate::inspect::{Inspector, Visit};
+use crate::inspect::{CallGuard, Inspector};
 use crate::pe::Pe;
 use crate::site::Site;
 use std::sync::OnceLock;
@@ -41,7 +42,7 @@ pub fn inspector() -> Option<&'static Inspector> {
 
 /// Begins a call of the program, if the job is inspected and this thread is in none.
 #[inline(always)]
-pub fn visit(site: impl FnOnce() -> &'static Site) -> Option<Visit<'static>> {
+pub fn enter_call(site: impl FnOnce() -> &'static Site) -> Option<CallGuard<'static>> {
     inspector().and_then(|inspector| {
         std::hint::cold_path();
         inspector.enter(site)
@@ -60,5 +61,5 @@ pub fn is_ending_job() -> bool {
 
 /// The PE that this process is or will be.
 pub fn me() -> Pe {
-    engine().map_or_else(boot::expected_pe, Engine::me)
+    engine().map_or_else(bootstrap::expected_pe, Engine::me)
 }

@@ -4,10 +4,10 @@
 
 use super::patterns::Builder;
 use super::placement::Among;
-use super::step::Place::{Dest, Source};
+use super::step::BufferOffset::{Dest, Source};
 use super::step::Register::Total;
-use super::step::Step;
-use crate::sys::reduce::Reach;
+use super::step::ScheduleStep;
+use crate::kernel::reduce::ReduceKind;
 use std::ops::Range;
 
 /// Part `index` of `len` bytes of elements, cut into `parts`. Parts of whole cache lines keep members
@@ -75,12 +75,12 @@ impl Builder<'_> {
 
     /// Each member takes one slice of the array, for all. Nobody else touches the slice, which makes
     /// working in place safe.
-    pub fn bulk_reduce(&mut self, len: usize, element: usize, reach: Reach) {
+    pub fn bulk_reduce(&mut self, len: usize, element: usize, reach: ReduceKind) {
         let combine = |this: &mut Self, among, workers, of_dest| {
             let index = this.placement.index(workers, this.rank).expect("it is a worker");
             let slice = share(len, element, this.placement.count(workers), index);
             if !slice.is_empty() {
-                this.push(Step::Combine {
+                this.push(ScheduleStep::Combine {
                     among,
                     of_dest,
                     offset: slice.start,
@@ -91,7 +91,7 @@ impl Builder<'_> {
             this.barrier();
         };
         self.barrier();
-        if !self.spans_nodes() || reach != Reach::All {
+        if !self.spans_nodes() || reach != ReduceKind::All {
             return combine(self, Among::Team, Among::Team, false);
         }
         combine(self, self.node(), self.node(), false);
@@ -113,13 +113,13 @@ impl Builder<'_> {
 
     /// The lengths are not known here, so every member gets every part from its owner.
     pub fn collect(&mut self, len: usize) {
-        let own_length = Step::Set { register: Total, word: len as u64 };
+        let own_length = ScheduleStep::Set { register: Total, word: len as u64 };
         self.push(own_length);
-        self.prefix(8, Reach::Exclusive);
+        self.prefix(8, ReduceKind::Exclusive);
         self.push(own_length);
-        // The second word is the lane's, which finds with it whether some `source` lies in `dest`.
+        // The second word is the sequence's, which finds with it whether some `source` lies in `dest`.
         self.total(16);
-        self.push(Step::Locate);
+        self.push(ScheduleStep::Locate);
         self.put_to_all(Among::Team, 0, len);
         self.barrier();
     }

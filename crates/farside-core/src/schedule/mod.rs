@@ -16,7 +16,7 @@ mod step;
 
 pub use bulk::share;
 pub use placement::{Among, Placement};
-pub use step::{Call, PAYLOAD, Place, REGISTERS, Register, Schedule, Step};
+pub use step::{BufferOffset, Call, PAYLOAD, REGISTERS, Register, Schedule, ScheduleStep};
 
 impl Schedule {
     /// Becomes what the member of `rank` does for `call`.

@@ -3,7 +3,7 @@
 
 use super::placement::{Among, Placement};
 use super::step::Register::{self, *};
-use super::step::{Place, Schedule, Step};
+use super::step::{BufferOffset, Schedule, ScheduleStep};
 use std::ops::Range;
 
 /// The members that meet at one level. Their messages overlap, so a wide level is cheap.
@@ -26,32 +26,32 @@ impl<'a> Builder<'a> {
         Self { schedule, placement, rank }
     }
 
-    pub fn push(&mut self, step: Step) {
+    pub fn push(&mut self, step: ScheduleStep) {
         self.schedule.steps.push(step);
     }
 
-    pub fn copy(&mut self, to: Place, from: Place, len: usize) {
+    pub fn copy(&mut self, to: BufferOffset, from: BufferOffset, len: usize) {
         if len > 0 {
-            self.push(Step::Copy { to, from, len });
+            self.push(ScheduleStep::Copy { to, from, len });
         }
     }
 
     pub fn assign(&mut self, to: Register, from: Register, len: usize) {
-        self.copy(Place::Scratch(to, 0), Place::Scratch(from, 0), len);
+        self.copy(BufferOffset::Scratch(to, 0), BufferOffset::Scratch(from, 0), len);
     }
 
     pub fn fold(&mut self, out: Register, left: Register, right: Register, len: usize) {
         if len > 0 {
-            self.push(Step::Fold { out, left, right, len });
+            self.push(ScheduleStep::Fold { out, left, right, len });
         }
     }
 
     pub fn send(&mut self, to: usize, data: Register, len: usize) {
-        self.push(Step::Send { round: self.schedule.rounds, to, data, len });
+        self.push(ScheduleStep::Send { round: self.schedule.rounds, to, data, len });
     }
 
     pub fn receive(&mut self, from: usize, data: Register, len: usize) {
-        self.push(Step::Receive { round: self.schedule.rounds, from, data, len });
+        self.push(ScheduleStep::Receive { round: self.schedule.rounds, from, data, len });
     }
 
     /// The members on this one's node.

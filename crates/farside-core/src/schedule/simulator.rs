@@ -1,7 +1,7 @@
 //! Runs every member's steps in a random order, on memory that objects to being touched out of turn.
 
 use super::*;
-use crate::sys::reduce::Reach;
+use crate::kernel::reduce::ReduceKind;
 use std::collections::HashMap;
 
 /// Composes maps `x -> ax + b` of bytes, which is associative and not commutative.
@@ -20,13 +20,13 @@ fn add_words(left: &[u8], right: &[u8]) -> Vec<u8> {
         .collect()
 }
 
-fn folded(operands: &[Vec<u8>], reach: Reach) -> Vec<Vec<u8>> {
+fn folded(operands: &[Vec<u8>], reach: ReduceKind) -> Vec<Vec<u8>> {
     let mut totals = vec![operands[0].clone()];
     operands[1..].iter().for_each(|next| totals.push(compose(&totals[totals.len() - 1], next)));
     match reach {
-        Reach::All => vec![totals[totals.len() - 1].clone(); totals.len()],
-        Reach::Inclusive => totals,
-        Reach::Exclusive => {
+        ReduceKind::All => vec![totals[totals.len() - 1].clone(); totals.len()],
+        ReduceKind::Inclusive => totals,
+        ReduceKind::Exclusive => {
             [vec![vec![0; operands[0].len()]], totals[..totals.len() - 1].into()].concat()
         }
     }
@@ -65,13 +65,13 @@ struct Team<'a> {
 }
 
 impl Team<'_> {
-    fn bytes(&mut self, me: usize, place: Place, len: usize) -> &mut [u8] {
+    fn bytes(&mut self, me: usize, place: BufferOffset, len: usize) -> &mut [u8] {
         let (rank, offset) = match place {
-            Place::Scratch(register, at) => {
+            BufferOffset::Scratch(register, at) => {
                 return &mut self.members[me].registers[register as usize][at..at + len];
             }
-            Place::Source(rank, offset) => (rank, offset),
-            Place::Dest(rank, offset) => (rank, offset + self.members[me].shift),
+            BufferOffset::Source(rank, offset) => (rank, offset),
+            BufferOffset::Dest(rank, offset) => (rank, offset + self.members[me].shift),
         };
         self.moved[me] += if rank == me { 0 } else { len };
         let nodes = [me, rank].map(|rank| self.placement.node_of(rank));
@@ -79,51 +79,51 @@ impl Team<'_> {
         let owner = &mut self.members[rank];
         let is_inside = owner.next.is_some_and(|next| next < owner.schedule.steps.len());
         assert!(is_inside, "rank {me} touches {place:?} while its owner is not in the call");
-        let is_dest = self.is_in_place || matches!(place, Place::Dest(..));
+        let is_dest = self.is_in_place || matches!(place, BufferOffset::Dest(..));
         &mut (if is_dest { &mut owner.dest } else { &mut owner.source })[offset..offset + len]
     }
 
     /// Takes a step, or returns whom it waits for.
-    fn take(&mut self, me: usize, step: Step) -> Result<(), usize> {
-        let register = |register| Place::Scratch(register, 0);
+    fn take(&mut self, me: usize, step: ScheduleStep) -> Result<(), usize> {
+        let register = |register| BufferOffset::Scratch(register, 0);
         match step {
-            Step::Send { round, to, data, len } => {
+            ScheduleStep::Send { round, to, data, len } => {
                 let data = self.bytes(me, register(data), len).to_vec();
                 let message = self.messages.entry((me, round)).or_insert((data.clone(), vec![]));
                 assert_eq!(message.0, data);
                 message.1.push(to);
             }
-            Step::Receive { round, from, data, len } => {
+            ScheduleStep::Receive { round, from, data, len } => {
                 let (message, readers) = self.messages.get_mut(&(from, round)).ok_or(from)?;
                 readers.swap_remove(readers.iter().position(|&to| to == me).ok_or(from)?);
                 self.members[me].registers[data as usize][..len].copy_from_slice(message);
             }
-            Step::Copy { to, from, len } => {
+            ScheduleStep::Copy { to, from, len } => {
                 let data = self.bytes(me, from, len).to_vec();
                 self.bytes(me, to, len).copy_from_slice(&data);
             }
-            Step::Set { register, word } => {
+            ScheduleStep::Set { register, word } => {
                 let register = &mut self.members[me].registers[register as usize];
                 register.fill(0);
                 register[..8].copy_from_slice(&word.to_ne_bytes());
             }
-            Step::Fold { out, left, right, len } => {
+            ScheduleStep::Fold { out, left, right, len } => {
                 let [left, right] =
                     [left, right].map(|r| self.bytes(me, register(r), len).to_vec());
                 let result = (self.fold)(&left, &right);
                 self.bytes(me, register(out), len).copy_from_slice(&result);
             }
-            Step::Combine { among, of_dest, offset, len, reach } => {
+            ScheduleStep::Combine { among, of_dest, offset, len, reach } => {
                 let ranks = (0..self.placement.count(among)).map(|i| self.placement.rank(among, i));
                 let ranks: Vec<_> = ranks.collect();
-                let from = if of_dest { Place::Dest } else { Place::Source };
+                let from = if of_dest { BufferOffset::Dest } else { BufferOffset::Source };
                 let operands: Vec<_> =
                     ranks.iter().map(|&r| self.bytes(me, from(r, offset), len).to_vec()).collect();
                 for (rank, result) in ranks.into_iter().zip(folded(&operands, reach)) {
-                    self.bytes(me, Place::Dest(rank, offset), len).copy_from_slice(&result);
+                    self.bytes(me, BufferOffset::Dest(rank, offset), len).copy_from_slice(&result);
                 }
             }
-            Step::Locate => {
+            ScheduleStep::Locate => {
                 let member = &mut self.members[me];
                 let word = |r: Register| {
                     usize::from_ne_bytes(member.registers[r as usize].as_chunks().0[0])
@@ -194,8 +194,8 @@ fn simulate(call: Call, placement: &Placement, random: &mut fastrand::Rng) -> Co
         let mut schedule = Schedule::default();
         schedule.make(call_of(rank), placement, rank);
         let messages = schedule.steps.iter().filter_map(|step| match *step {
-            Step::Send { round, .. } => Some((round, false)),
-            Step::Receive { round, .. } => Some((round, true)),
+            ScheduleStep::Send { round, .. } => Some((round, false)),
+            ScheduleStep::Receive { round, .. } => Some((round, true)),
             _ => None,
         });
         assert!(messages.is_sorted());
@@ -224,7 +224,7 @@ fn simulate(call: Call, placement: &Placement, random: &mut fastrand::Rng) -> Co
 }
 
 fn reductions(len: usize) -> [Call; 3] {
-    [Reach::All, Reach::Inclusive, Reach::Exclusive].map(|reach| Call::Reduce {
+    [ReduceKind::All, ReduceKind::Inclusive, ReduceKind::Exclusive].map(|reach| Call::Reduce {
         len,
         element: 2,
         reach,

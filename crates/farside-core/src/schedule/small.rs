@@ -3,10 +3,10 @@
 
 use super::patterns::Builder;
 use super::placement::Among;
-use super::step::Place::{Dest, Scratch, Source};
+use super::step::BufferOffset::{Dest, Scratch, Source};
 use super::step::Register::{self, *};
-use super::step::Step;
-use crate::sys::reduce::Reach;
+use super::step::ScheduleStep;
+use crate::kernel::reduce::ReduceKind;
 
 impl Builder<'_> {
     /// Folds the `Total`s on this node into its first member's.
@@ -45,13 +45,14 @@ impl Builder<'_> {
     }
 
     /// Scans the `Total`s into `Saved`.
-    pub fn prefix(&mut self, len: usize, reach: Reach) {
-        let has_part = reach == Reach::Inclusive || self.rank > self.placement.rank(self.node(), 0);
+    pub fn prefix(&mut self, len: usize, reach: ReduceKind) {
+        let has_part =
+            reach == ReduceKind::Inclusive || self.rank > self.placement.rank(self.node(), 0);
         self.scan(self.node(), len);
         match reach {
-            Reach::Inclusive => self.assign(Saved, Total, len),
+            ReduceKind::Inclusive => self.assign(Saved, Total, len),
             _ if has_part => self.assign(Saved, Prefix, len),
-            _ => self.push(Step::Set { register: Saved, word: 0 }),
+            _ => self.push(ScheduleStep::Set { register: Saved, word: 0 }),
         }
         if self.spans_nodes() {
             // The last member of a node now has that node's total.
@@ -81,21 +82,21 @@ impl Builder<'_> {
         self.copy(Dest(self.rank, 0), Scratch(Total, 0), len);
     }
 
-    pub fn small_reduce(&mut self, len: usize, reach: Reach) {
+    pub fn small_reduce(&mut self, len: usize, reach: ReduceKind) {
         self.copy(Scratch(Total, 0), Source(self.rank, 0), len);
-        if reach == Reach::All {
+        if reach == ReduceKind::All {
             self.total(len)
         } else {
             self.prefix(len, reach)
         }
-        let result = if reach == Reach::All { Total } else { Saved };
+        let result = if reach == ReduceKind::All { Total } else { Saved };
         self.copy(Dest(self.rank, 0), Scratch(result, 0), len);
     }
 
     /// Each member brings zeros around its own part, so the sum is all the parts.
     pub fn small_fcollect(&mut self, len: usize) {
         let whole = len * self.placement.size();
-        self.push(Step::Set { register: Total, word: 0 });
+        self.push(ScheduleStep::Set { register: Total, word: 0 });
         self.copy(Scratch(Total, self.rank * len), Source(self.rank, 0), len);
         self.total(whole.next_multiple_of(8));
         self.copy(Dest(self.rank, 0), Scratch(Total, 0), whole);

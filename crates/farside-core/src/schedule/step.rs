@@ -1,7 +1,7 @@
 //! What a schedule is made of.
 
 use super::placement::Among;
-use crate::sys::reduce::Reach;
+use crate::kernel::reduce::ReduceKind;
 
 /// The most bytes in a message, and the bytes in a register.
 pub const PAYLOAD: usize = 112;
@@ -12,7 +12,7 @@ pub const PAYLOAD: usize = 112;
 pub enum Call {
     Sync,
     Broadcast { len: usize, root: usize },
-    Reduce { len: usize, element: usize, reach: Reach },
+    Reduce { len: usize, element: usize, reach: ReduceKind },
     Fcollect { len: usize },
     Collect { len: usize },
     Alltoall { len: usize },
@@ -47,7 +47,7 @@ pub const REGISTERS: usize = Register::Saved as usize + 1;
 
 /// Where a copy starts: a buffer and an offset in bytes, counted as if no buffer had a stride.
 #[derive(Clone, Copy, Debug)]
-pub enum Place {
+pub enum BufferOffset {
     /// In the `source` of a rank.
     Source(usize, usize),
     /// In the `dest` of a rank.
@@ -59,20 +59,20 @@ pub enum Place {
 /// One thing that a member does. Only `Receive` can wait.
 #[derive(Clone, Copy, Debug)]
 #[expect(missing_docs, reason = "each variant's comment names its fields")]
-pub enum Step {
+pub enum ScheduleStep {
     /// Sends the first `len` bytes of a register `to` a rank, after this member's earlier copies.
     Send { round: usize, to: usize, data: Register, len: usize },
     /// Waits for a rank's message.
     Receive { round: usize, from: usize, data: Register, len: usize },
     /// A put, a get or a local copy.
-    Copy { to: Place, from: Place, len: usize },
-    /// Fills a register with one word and then zeros. In a collect, the lane supplies a second word.
+    Copy { to: BufferOffset, from: BufferOffset, len: usize },
+    /// Fills a register with one word and then zeros. In a collect, the sequence supplies a second word.
     Set { register: Register, word: u64 },
     /// `out = left op right`. A call with no operator of its own adds words, except that a collect
     /// takes the least of the second words.
     Fold { out: Register, left: Register, right: Register, len: usize },
     /// Folds one slice of several members' `source`s, or of their `dest`s, into each one's `dest`.
-    Combine { among: Among, of_dest: bool, offset: usize, len: usize, reach: Reach },
+    Combine { among: Among, of_dest: bool, offset: usize, len: usize, reach: ReduceKind },
     /// Checks that `dest` has room for `Total` bytes, and moves later copies to it up by `Saved`.
     Locate,
 }
@@ -81,7 +81,7 @@ pub enum Step {
 #[derive(Default)]
 pub struct Schedule {
     /// What it does, in order.
-    pub steps: Vec<Step>,
+    pub steps: Vec<ScheduleStep>,
     /// The rounds of the call.
     pub rounds: usize,
     /// Whether no member can finish before all have begun.

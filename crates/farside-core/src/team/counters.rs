@@ -6,9 +6,10 @@
 
 use crate::error::Result;
 use crate::limits::MAX_PES;
-use crate::pe::Shape;
-use crate::sys::atomic::{AtomicU64, Ordering::*};
-use crate::sys::waiter::{Awaited, Wait};
+use crate::pe::PeSet;
+use crate::progress::waiter::{Awaited, Wait};
+use crate::sync::atomic::AtomicU64;
+use crate::sync::atomic::Ordering::*;
 
 /// The counters that each member needs.
 pub const COUNTERS: usize =
@@ -16,7 +17,7 @@ pub const COUNTERS: usize =
 
 /// Returns once every member has entered. `counter(rank, k)` is counter `k` of a member.
 pub fn barrier<'a>(
-    shape: Shape,
+    shape: PeSet,
     rank: usize,
     waiter: &impl Wait,
     counter: impl Fn(usize, usize) -> &'a AtomicU64,
@@ -24,7 +25,7 @@ pub fn barrier<'a>(
     let size = shape.size();
     for k in 0..size.next_power_of_two().ilog2() as usize {
         counter((rank + (1 << k)) % size, k).fetch_add(1, Release); // Pairs with the load below.
-        waiter.ring_own();
+        waiter.notify_own();
         let (own, sender) = (counter(rank, k), shape.pe((rank + size - (1 << k)) % size));
         waiter.until(Awaited::Peer(sender), || own.load(Acquire) != 0)?;
         own.fetch_sub(1, Relaxed);

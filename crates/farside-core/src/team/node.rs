@@ -1,24 +1,24 @@
 //! What all teams of a PE share: its agent, its network, and the boards of every PE on the node.
 
-use super::board::Board;
-use crate::agent::Agent;
+use super::sync_slots::SyncSlots;
 use crate::context::shared::SharedContexts;
 use crate::error::{Error, Result};
 use crate::inspect::Inspector;
 use crate::limits::MAX_TEAMS;
 use crate::memory::huge_pages::HugePages;
-use crate::pe::{Home, Pe};
-use crate::sys::file::SharedFile;
-use crate::sys::lock;
-use crate::sys::mapping::{Alignment, Atomics, SharedArray};
-use crate::transport::net::{Network, Streams};
-use crate::transport::stream::Stream;
+use crate::os::file::SharedFile;
+use crate::os::mapping::{Alignment, Atomics, SharedArray};
+use crate::pe::{Locality, Pe};
+use crate::progress::agent::Agent;
+use crate::protocol::stream::Stream;
+use crate::protocol::{Network, Streams};
+use crate::sync::lock;
 
-use crate::sys::waiter::Waiter;
+use crate::progress::waiter::Waiter;
 use std::sync::{Arc, Mutex};
 
-/// A member's boards for one team: that of its blocking calls, and that of its lane.
-pub(super) type Pair = [Board; 2];
+/// A member's boards for one team: that of its blocking calls, and that of its sequence.
+pub(super) type Pair = [SyncSlots; 2];
 
 // SAFETY: a board is made of `AtomicU64`s.
 unsafe impl Atomics for Pair {}
@@ -55,12 +55,12 @@ impl Uplink {
 }
 
 /// The boards of every PE on the node.
-pub struct AllBoards(SharedArray<Pair>);
+pub struct NodeSlots(SharedArray<Pair>);
 
-impl AllBoards {
+impl NodeSlots {
     /// Maps them as the file's next section.
-    pub fn map(file: &SharedFile, home: Home) -> Result<Self> {
-        let (bytes, pes) = (MAX_TEAMS * size_of::<Pair>(), home.node().size());
+    pub fn map(file: &SharedFile, locality: Locality) -> Result<Self> {
+        let (bytes, pes) = (MAX_TEAMS * size_of::<Pair>(), locality.node().size());
         let no_room = |_| Error::NoAddressSpace { what: "the teams", bytes, pes };
         Ok(Self(file.map_section(bytes * pes, Alignment::ANY).map_err(no_room)?.0.into()))
     }
@@ -83,7 +83,7 @@ pub struct Node {
     /// The stream to this PE's own memory, if the job is inspected.
     pub own: Option<Stream>,
     /// Slot by slot, so that the boards of one team tend to share page tables.
-    boards: SharedArray<Pair>,
+    team_slots: SharedArray<Pair>,
     free: Mutex<Vec<Slot>>,
     /// Slots that peers may still be reading, each with its team's size.
     retired: Mutex<Vec<(Slot, usize)>>,
@@ -92,7 +92,7 @@ pub struct Node {
 impl Node {
     /// Joins the node. It does not wait for the others.
     pub fn join(
-        AllBoards(boards): AllBoards,
+        NodeSlots(team_slots): NodeSlots,
         waiter: Arc<Waiter>,
         uplink: Option<Uplink>,
         inspector: Option<Arc<Inspector>>,
@@ -108,7 +108,7 @@ impl Node {
             shared: Arc::default(),
             huge_pages: Arc::default(),
             own,
-            boards,
+            team_slots,
             free,
             retired: Mutex::default(),
         };
@@ -128,25 +128,25 @@ impl Node {
         self.stream_over(self.uplink.as_ref().map(tracked), true)
     }
 
-    fn stream_over(&self, far: Option<Stream>, is_shared: bool) -> Option<Stream> {
+    fn stream_over(&self, off_node: Option<Stream>, is_shared: bool) -> Option<Stream> {
         match &self.inspector {
-            Some(inspector) => Some(inspector.stream(far, is_shared)),
-            None => far,
+            Some(inspector) => Some(inspector.stream(off_node, is_shared)),
+            None => off_node,
         }
     }
 
     /// This PE and its node.
-    pub fn home(&self) -> Home {
-        self.agent.waiter.roster().home()
+    pub fn locality(&self) -> Locality {
+        self.agent.waiter.node_table().locality()
     }
 
     fn pair(&self, pe: Pe, slot: Slot) -> &Pair {
-        let index = self.home().index_of(pe).expect("it is on this node");
-        &self.boards[usize::from(slot) * self.home().node().size() + index]
+        let index = self.locality().index_of(pe).expect("it is on this node");
+        &self.team_slots[usize::from(slot) * self.locality().node().size() + index]
     }
 
     fn own_pair(&self, slot: Slot) -> &Pair {
-        self.pair(self.agent.waiter.roster().me(), slot)
+        self.pair(self.agent.waiter.node_table().me(), slot)
     }
 
     pub(super) fn take_slot(&self) -> Option<Slot> {
@@ -164,7 +164,7 @@ impl Node {
 
     /// Frees a slot whose board no peer is reading.
     pub(super) fn free_slot(&self, slot: Slot) {
-        self.own_pair(slot).iter().for_each(Board::wipe);
+        self.own_pair(slot).iter().for_each(SyncSlots::wipe);
         lock(&self.free).push(slot);
     }
 }
@@ -172,18 +172,23 @@ impl Node {
 /// The boards of one team's members, looked up once. This member's own stand in for those on other
 /// nodes.
 #[derive(Clone)]
-pub(super) struct Boards {
+pub(super) struct TeamSlots {
     node: Arc<Node>,
     waiter: Arc<Waiter>,
     /// They live as long as `node`, and are never lent for longer.
-    boards: Box<[&'static Pair]>,
+    team_slots: Box<[&'static Pair]>,
 }
 
-impl Boards {
+impl TeamSlots {
     pub fn new(node: &Arc<Node>, members: impl Iterator<Item = (Pe, Slot)>) -> Self {
         // SAFETY: the node's mapping never moves, and `self.node` keeps it for as long as they are lent.
-        let boards = members.map(|(pe, slot)| unsafe { &*std::ptr::from_ref(node.pair(pe, slot)) });
-        Self { node: node.clone(), waiter: node.agent.waiter.clone(), boards: boards.collect() }
+        let team_slots =
+            members.map(|(pe, slot)| unsafe { &*std::ptr::from_ref(node.pair(pe, slot)) });
+        Self {
+            node: node.clone(),
+            waiter: node.agent.waiter.clone(),
+            team_slots: team_slots.collect(),
+        }
     }
 
     #[inline(always)]
@@ -192,18 +197,18 @@ impl Boards {
     }
 
     #[inline(always)]
-    pub fn get(&self, rank: usize) -> &Board {
-        &self.boards[rank][0]
+    pub fn get(&self, rank: usize) -> &SyncSlots {
+        &self.team_slots[rank][0]
     }
 
     #[inline(always)]
     pub fn pair(&self, rank: usize) -> &Pair {
-        self.boards[rank]
+        self.team_slots[rank]
     }
 
     #[inline(always)]
-    pub fn is_near(&self, pe: Pe) -> bool {
-        self.waiter.roster().home().has(pe)
+    pub fn is_on_node(&self, pe: Pe) -> bool {
+        self.waiter.node_table().locality().has(pe)
     }
 
     #[inline(always)]

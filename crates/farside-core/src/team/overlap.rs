@@ -1,13 +1,13 @@
-//! How a lane runs a call whose `dest` overlaps its `source`.
+//! How a sequence runs a call whose `dest` overlaps its `source`.
 //!
 //! A schedule touches a member's buffers only between that member's first step and its last. So a member
 //! can prepare its own buffers before the first step, or finish them after the last, and no peer need know.
 
-use super::order::{Operands, Spacing};
+use super::call::{Operands, Spacing};
 use crate::error::Result;
-use crate::memory::region::Span;
+use crate::kernel::bytes::{Bytes, Read, Scratch, Write};
+use crate::memory::symmetric::Span;
 use crate::schedule::Call;
-use crate::sys::bytes::{Bytes, Read, Scratch, Write};
 
 /// What one member does about an overlap.
 pub enum Overlap {

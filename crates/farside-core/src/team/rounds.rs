@@ -6,22 +6,22 @@
 //! - A member that has posted round `r` has finished reading all earlier rounds.
 //! - `settled` is a round that every member is known to have posted.
 //! - Round `r` takes the cell of round `r - RING`, and is posted only if that is below `settled`.
-//! - A member rings its bell after a post that others read, before it gives way or returns. It does
-//!   not ring at once, because the bell's fence would keep its reads from overlapping its write.
+//! - A member rings its event count after a post that others read, before it gives way or returns. It does
+//!   not ring at once, because the event count's fence would keep its reads from overlapping its write.
 //!
 //! An exchange settles its first round. In a broadcast or a report, some members wait for nobody, so
 //! those settle nothing.
 
-use super::board::{Board, RING};
 use super::butterfly::{levels, sources};
 use super::counters;
+use super::sync_slots::{RING, SyncSlots};
 use super::tag::{Kind, Tag};
 use crate::error::{Error, Result};
 use crate::limits::MAX_PES;
-use crate::pe::Shape;
-use crate::sys::atomic::Ordering::Relaxed;
+use crate::pe::PeSet;
+use crate::sync::atomic::Ordering::Relaxed;
 
-use crate::sys::waiter::{Awaited, Wait};
+use crate::progress::waiter::{Awaited, Wait};
 
 /// The rounds of the largest team's barrier.
 const LEVELS: u64 = levels(if cfg!(loom) { 4 } else { MAX_PES }) as u64;
@@ -37,11 +37,11 @@ pub struct Progress {
 /// One member's side of a team. The models supply their own.
 pub trait Member {
     /// The team's PEs.
-    fn shape(&self) -> Shape;
+    fn shape(&self) -> PeSet;
     /// This member's rank.
     fn rank(&self) -> usize;
     /// The board of a member.
-    fn board(&self, rank: usize) -> &Board;
+    fn sync_slots(&self, rank: usize) -> &SyncSlots;
     /// This member's progress.
     fn progress(&self) -> &Progress;
     /// This PE's waiter.
@@ -52,7 +52,7 @@ pub trait Member {
 /// post behind the time that taking the line back from a waiting peer needs anyway.
 #[inline(always)]
 pub fn prepare(member: &impl Member) {
-    member.board(member.rank()).cell(member.progress().posted.load(Relaxed) + 1).prepare();
+    member.sync_slots(member.rank()).cell(member.progress().posted.load(Relaxed) + 1).prepare();
 }
 
 /// Takes now the page faults that this member's first lap of the ring would meet.
@@ -60,7 +60,7 @@ pub fn warm_up(member: &impl Member) {
     let (size, rank) = (member.shape().size(), member.rank());
     (0..levels(size))
         .flat_map(|level| sources(size, rank, level))
-        .for_each(|source| member.board(source).touch());
+        .for_each(|source| member.sync_slots(source).touch());
 }
 
 /// Returns once every member has entered.
@@ -96,7 +96,7 @@ pub fn exchange<const N: usize>(
             }
             if index == 0 { *value = part } else { fold(value, &part) }
         }
-        member.waiter().ring_own();
+        member.waiter().notify_own();
     }
     member.progress().settled.store(first, Relaxed);
     Ok(())
@@ -106,7 +106,7 @@ pub fn exchange<const N: usize>(
 /// this member's next call.
 pub fn publish(member: &impl Member, tag: Tag, words: &[u64]) -> Result<u64> {
     let round = member.progress().posted.load(Relaxed) + 1;
-    member.board(member.rank()).cell(round).write(words);
+    member.sync_slots(member.rank()).cell(round).write(words);
     barrier(member, tag).map(|()| round)
 }
 
@@ -115,7 +115,7 @@ pub fn publish(member: &impl Member, tag: Tag, words: &[u64]) -> Result<u64> {
 pub fn broadcast(member: &impl Member, tag: Tag, root: usize, words: &mut [u64]) -> Result<()> {
     make_room(member, tag)?;
     if member.rank() == root {
-        post(member, tag, words).map(|_| member.waiter().ring_own())
+        post(member, tag, words).map(|_| member.waiter().notify_own())
     } else {
         // Only a member that is out of step reads this post.
         read(member, root, post(member, tag, &[])?, tag, words).map(|()| prepare(member))
@@ -133,7 +133,7 @@ pub fn report(member: &impl Member, tag: Tag, root: usize) -> Result<()> {
     if member.rank() == root {
         (0..size).try_for_each(|source| read(member, source, round, tag, &mut []))
     } else {
-        member.waiter().ring_own();
+        member.waiter().notify_own();
         Ok(())
     }
 }
@@ -152,25 +152,25 @@ fn make_room(member: &impl Member, tag: Tag) -> Result<()> {
 pub fn leave(member: &impl Member) -> Result<()> {
     barrier(member, Kind::Destroy.into())?;
     // That cannot tell whether a peer has finished reading its last round; this can.
-    let counter = |rank, k| &member.board(rank).farewell[k];
+    let counter = |rank, k| &member.sync_slots(rank).farewell[k];
     counters::barrier(member.shape(), member.rank(), member.waiter(), counter)
 }
 
 /// Gives the team up without waiting. Members that go on with it get an error.
 pub fn retire(member: &impl Member) {
-    member.board(member.rank()).retire();
-    member.waiter().ring_own();
-    (0..member.shape().size()).for_each(|rank| member.board(rank).desert());
+    member.sync_slots(member.rank()).retire();
+    member.waiter().notify_own();
+    (0..member.shape().size()).for_each(|rank| member.sync_slots(rank).desert());
 }
 
 #[inline(always)]
 fn post(member: &impl Member, tag: Tag, words: &[u64]) -> Result<u64> {
-    let board = member.board(member.rank());
-    if board.is_closed() {
+    let sync_slots = member.sync_slots(member.rank());
+    if sync_slots.is_closed() {
         return Err(Error::TeamBroken(member.shape().pe(member.rank())));
     }
     let round = member.progress().posted.load(Relaxed) + 1;
-    board.post(round, tag, words);
+    sync_slots.post(round, tag, words);
     member.progress().posted.store(round, Relaxed);
     Ok(round)
 }
@@ -183,7 +183,7 @@ fn read(
     tag: Tag,
     words: &mut [u64],
 ) -> Result<()> {
-    let cell = member.board(source).cell(round);
+    let cell = member.sync_slots(source).cell(round);
     if !member.waiter().soon(|| cell.holds(round)) || cell.tag() != tag {
         await_post(member, source, round, tag)?;
     }
@@ -193,16 +193,16 @@ fn read(
 
 #[inline(never)]
 fn await_post(member: &impl Member, source: usize, round: u64, tag: Tag) -> Result<()> {
-    let (board, peer) = (member.board(source), member.shape().pe(source));
-    let cell = board.cell(round);
-    member.waiter().ring_own();
+    let (sync_slots, peer) = (member.sync_slots(source), member.shape().pe(source));
+    let cell = sync_slots.cell(round);
+    member.waiter().notify_own();
     member
         .waiter()
-        .eventually(Awaited::Peer(peer), &mut || cell.holds(round) || board.is_closed())?;
+        .eventually(Awaited::Peer(peer), &mut || cell.holds(round) || sync_slots.is_closed())?;
     if cell.holds(round) && cell.tag() == tag {
         return Ok(());
     }
-    member.board(member.rank()).break_off();
-    member.waiter().ring_own();
-    Err(board.disagreement(peer, round, tag))
+    member.sync_slots(member.rank()).break_off();
+    member.waiter().notify_own();
+    Err(sync_slots.disagreement(peer, round, tag))
 }

@@ -7,8 +7,8 @@ use super::rounds::{self, Member};
 use super::tag::{Kind, Tag};
 use super::{BLOCKING, NONBLOCKING, Team};
 use crate::error::{Error, Result};
-use crate::pe::Shape;
-use crate::sys::digest;
+use crate::kernel::hash::digest;
+use crate::pe::PeSet;
 use std::sync::atomic::Ordering::Relaxed;
 
 impl Team {
@@ -46,7 +46,7 @@ impl Team {
     }
 
     /// All members call it with the same `arguments`, and with equal or disjoint shapes.
-    fn split(&self, arguments: [isize; 3], shape: Shape) -> Result<Option<Team>> {
+    fn split(&self, arguments: [isize; 3], shape: PeSet) -> Result<Option<Team>> {
         match self.try_split(arguments, shape) {
             // That was a barrier, so the teams that these members have retired are now free.
             Err(Error::TooManyTeams) => self.try_split(arguments, shape),
@@ -54,17 +54,17 @@ impl Team {
         }
     }
 
-    fn try_split(&self, arguments: [isize; 3], shape: Shape) -> Result<Option<Team>> {
+    fn try_split(&self, arguments: [isize; 3], shape: PeSet) -> Result<Option<Team>> {
         let rank = shape.rank_of(self.shape.pe(self.rank));
-        let slot = rank.and_then(|_| self.boards.node().take_slot());
+        let slot = rank.and_then(|_| self.team_slots.node().take_slot());
         // No member starts the split after the next before all have finished this one.
         let number = self.splits.fetch_add(1, Relaxed);
-        let published = |rank| &self.board(rank).slots[number as usize % 2];
+        let published = |rank| &self.sync_slots(rank).slots[number as usize % 2];
         published(self.rank).store(slot.map_or(0, u64::from), Relaxed);
         let (tag, is_exhausted) =
             (Tag::new(Kind::Split, digest(arguments) as usize), rank.is_some() && slot.is_none());
         if self.extremes(tag, is_exhausted.into())? != [0, 0] {
-            slot.into_iter().for_each(|slot| self.boards.node().free_slot(slot));
+            slot.into_iter().for_each(|slot| self.team_slots.node().free_slot(slot));
             return Err(Error::TooManyTeams);
         }
         let slot_of = |rank| {
@@ -72,17 +72,17 @@ impl Team {
                 as Slot
         };
         Ok(rank.map(|rank| {
-            Self::new(self.boards.node(), shape, rank, digest((self.name, number)), slot_of)
+            Self::new(self.team_slots.node(), shape, rank, digest((self.name, number)), slot_of)
         }))
     }
 
     /// Destroys a team that came from a split, after its nonblocking calls. All members call it.
     pub fn destroy(self) -> Result<()> {
-        let started = self.lane.get().map_or(0, |lane| lane.started());
+        let started = self.sequence.get().map_or(0, |sequence| sequence.started());
         match self.extremes(Kind::Destroy, started as usize)? {
             [_, 0] => {}
             // How they ended shows in their requests.
-            [least, most] if least == most => _ = self.lane().request(started - 1).wait(),
+            [least, most] if least == most => _ = self.sequence().request(started - 1).wait(),
             [least, most] => return Err(Error::UnequalStarts { least, most }),
         }
         if self.spans_nodes() {
@@ -96,23 +96,23 @@ impl Team {
     /// Gives up a team that came from a split, without waiting. It is destroyed once all members have.
     pub fn retire(self) {
         self.stop_lane();
-        self.boards.pair(self.rank)[NONBLOCKING].retire();
+        self.team_slots.pair(self.rank)[NONBLOCKING].retire();
         rounds::retire(&self);
-        self.boards.node().retire_slot(self.slot, self.shape.size());
+        self.team_slots.node().retire_slot(self.slot, self.shape.size());
     }
 
     /// Destroys a team that came from a split, and that no member is using or will use.
     pub fn abandon(self) {
         self.stop_lane();
-        self.boards.node().free_slot(self.slot);
+        self.team_slots.node().free_slot(self.slot);
     }
 
     fn stop_lane(&self) {
-        self.lane.get().into_iter().for_each(|lane| lane.cancel());
-        for uplink in self.boards.node().uplink.iter().filter(|_| self.spans_nodes()) {
+        self.sequence.get().into_iter().for_each(|sequence| sequence.cancel());
+        for uplink in self.team_slots.node().uplink.iter().filter(|_| self.spans_nodes()) {
             [BLOCKING, NONBLOCKING]
                 .into_iter()
-                .for_each(|which| uplink.network.close(self.name_of_lane(which), true));
+                .for_each(|which| uplink.network.close(self.sequence_id(which), true));
         }
     }
 }

@@ -1,7 +1,7 @@
 //! What a PE believes a collective call to be. Peers compare tags, to find programs out of step.
 
+use crate::kernel::reduce::ReduceKind;
 use crate::memory::Offset;
-use crate::sys::reduce::Reach;
 use std::fmt;
 
 /// A kind of collective call.
@@ -68,11 +68,11 @@ impl Tag {
 
     /// A reduction or a scan of `len` bytes.
     #[inline]
-    pub fn of_reduction(reach: Reach, len: usize) -> Self {
+    pub fn of_reduction(reach: ReduceKind, len: usize) -> Self {
         let kind = match reach {
-            Reach::All => Kind::Reduce,
-            Reach::Inclusive => Kind::InclusiveScan,
-            Reach::Exclusive => Kind::ExclusiveScan,
+            ReduceKind::All => Kind::Reduce,
+            ReduceKind::Inclusive => Kind::InclusiveScan,
+            ReduceKind::Exclusive => Kind::ExclusiveScan,
         };
         Self::new(kind, len)
     }

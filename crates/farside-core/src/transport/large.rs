@@ -1,13 +1,13 @@
 //! Large puts on a node, which a target that is waiting helps to copy.
 //!
-//! The origin offers the copy as an errand and starts on it, so a target that is busy costs nothing.
+//! The origin offers the copy as an shared copy and starts on it, so a target that is busy costs nothing.
 //! What the target copies lands in its own cache, where it will want it.
 
+use crate::kernel::bytes::{Bytes, Read, Write};
 use crate::memory::{Memory, Offset};
 use crate::pe::Pe;
-use crate::sys::bytes::{Bytes, Read, Write};
-use crate::sys::errand::Description;
-use crate::sys::waiter::{Chores, Waiter};
+use crate::progress::waiter::{Chores, Waiter};
+use crate::sync::shared_copy::Description;
 use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
@@ -54,38 +54,39 @@ impl Copier {
         /// A piece that takes longer is held up.
         const PROMPT: Duration = Duration::from_micros(200);
         let (Self { memory, waiter }, len) = (self, source.len());
-        let (roster, (origin, from)) =
-            (waiter.roster(), memory.locate(source.start().addr(), len)?);
+        let (node_table, (origin, from)) =
+            (waiter.node_table(), memory.locate(source.start().addr(), len)?);
         let (target, to) = memory.locate(dest.start().addr(), len)?;
-        if origin != roster.me() || target == origin || memory.at(from, len).is_none() {
+        if origin != node_table.me() || target == origin || memory.at(from, len).is_none() {
             return None;
         }
         let mut since = None;
         let is_helper_there = || {
             since.get_or_insert_with(Instant::now).elapsed() < PROMPT || {
                 std::thread::sleep(PROMPT);
-                !roster.is_gone(target)
+                !node_table.is_gone(target)
             }
         };
         let description = [to.0, from.0, len as u64, origin.0 as u64];
         let work = |piece| copy_piece(dest, source, piece);
         let pieces = len.div_ceil(PIECE).try_into().ok()?;
-        roster.errand(target).run(description, pieces, work, is_helper_there).then_some(())
+        node_table.shared_copy(target).run(description, pieces, work, is_helper_there).then_some(())
     }
 
     /// It gives `None` if this PE's heap has not yet grown that far.
     fn help(&self, [to, from, len, origin]: Description, piece: u32) -> Option<()> {
         let (len, origin) = (len as usize, Pe(origin as usize));
         let (dest, _) = self.memory.at(Offset(to), len).zip(self.memory.at(Offset(from), len))?;
-        copy_piece(dest, self.memory.twin(Offset(from), len).readable().on(origin), piece);
+        copy_piece(dest, self.memory.span_at(Offset(from), len).readable().on(origin), piece);
         Some(())
     }
 }
 
 impl Chores for Copier {
     fn attempt(&self) -> bool {
-        let roster = self.waiter.roster();
-        let errand = roster.errand(roster.me());
-        errand.is_open() && errand.help(|description, piece| self.help(description, piece))
+        let node_table = self.waiter.node_table();
+        let shared_copy = node_table.shared_copy(node_table.me());
+        shared_copy.is_open()
+            && shared_copy.help(|description, piece| self.help(description, piece))
     }
 }

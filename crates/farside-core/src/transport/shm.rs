@@ -4,9 +4,10 @@
 //! and reads acquire; a fence, a quiet or a put-with-signal supplies the release that they pair with.
 
 use super::large;
-use crate::sys::atomic::{AtomicU64, Integer, Ordering, Scalar, Update, fence};
-use crate::sys::bytes::{Access, Bytes, Read, Write, prefetch};
-use crate::sys::strided::{self, Blocks};
+use crate::kernel::bytes::{Access, Bytes, Read, Write, prefetch};
+use crate::kernel::strided;
+use crate::kernel::strided::Blocks;
+use crate::sync::atomic::{AtomicU64, Integer, Ordering, Scalar, Update, fence};
 use std::marker::PhantomData;
 
 /// Something done to the bytes of a symmetric object on one PE.

@@ -2,11 +2,12 @@
 
 use super::control::Control;
 use super::layout::{Layout, Run};
-use super::operator::{Function, Kernel, Kernels, Operator};
+use super::operator::{AccumulateOp, Function, Kernel, Kernels};
 use crate::error::{Fault, Result, cannot};
-use crate::sys::bytes::{Access, Bytes, Read, Write};
-use crate::sys::foreign::Foreign;
-use crate::sys::strided::{self, Blocks};
+use crate::kernel::bytes::{Access, Bytes, Read, Write};
+use crate::kernel::strided;
+use crate::kernel::strided::Blocks;
+use crate::os::cross_memory::CrossMemory;
 
 /// What a transfer does at its target.
 #[derive(Clone, Copy, Debug)]
@@ -16,7 +17,7 @@ pub enum Verb {
     /// It reads.
     Get,
     /// It combines atomically, and may read what was there.
-    Accumulate(Operator),
+    Accumulate(AccumulateOp),
 }
 
 impl Verb {
@@ -25,7 +26,7 @@ impl Verb {
     pub(super) fn reading(self) -> Self {
         match self {
             Self::Accumulate(operator) => {
-                Self::Accumulate(Operator { function: Function::Keep, ..operator })
+                Self::Accumulate(AccumulateOp { function: Function::Keep, ..operator })
             }
             _ => Self::Get,
         }
@@ -41,8 +42,8 @@ impl Verb {
     #[inline]
     pub(super) fn operand(self, len: usize) -> usize {
         match self {
-            Self::Get | Self::Accumulate(Operator { function: Function::Keep, .. }) => 0,
-            Self::Accumulate(Operator { function: Function::CompareSwap, .. }) => 2 * len,
+            Self::Get | Self::Accumulate(AccumulateOp { function: Function::Keep, .. }) => 0,
+            Self::Accumulate(AccumulateOp { function: Function::CompareSwap, .. }) => 2 * len,
             _ => len,
         }
     }
@@ -103,13 +104,13 @@ fn packed(runs: &[Run]) -> impl Iterator<Item = (Run, Run)> {
 
 /// How this process reaches a target's memory.
 #[derive(Clone, Copy)]
-pub enum Reach<'a> {
+pub enum DirectAccess<'a> {
     Mapped(Mapped<'a, Write>),
     /// The runs that it is given are in a window of that process.
-    Foreign(Foreign),
+    CrossMemory(CrossMemory),
 }
 
-impl Reach<'_> {
+impl DirectAccess<'_> {
     fn ranges(runs: &[Run]) -> impl Iterator<Item = (usize, usize)> {
         runs.iter().flat_map(|run| run.blocks()).map(|(start, len)| (start as usize, len))
     }
@@ -119,7 +120,7 @@ impl Reach<'_> {
             Self::Mapped(memory) => {
                 packed(runs).for_each(|(run, twin)| copy_run(Mapped(dest, 0), twin, memory, run))
             }
-            Self::Foreign(process) => process
+            Self::CrossMemory(process) => process
                 .read(Self::ranges(runs), dest)
                 .map_err(cannot("read the target's memory"))?,
         }
@@ -132,7 +133,7 @@ impl Reach<'_> {
                 packed(runs).for_each(|(run, twin)| copy_run(memory, run, Mapped(source, 0), twin))
             }
             // SAFETY: a window's memory is offered to its ranks.
-            Self::Foreign(process) => unsafe { process.write(Self::ranges(runs), source) }
+            Self::CrossMemory(process) => unsafe { process.write(Self::ranges(runs), source) }
                 .map_err(cannot("write the target's memory"))?,
         }
         Ok(())
@@ -200,8 +201,8 @@ impl Reach<'_> {
 
 /// The kernel of an operator that computes, or `None` for one that only moves bytes.
 #[inline]
-pub fn kernel_of(kernels: Kernels, operator: Operator) -> Result<Option<Kernel>> {
-    let Operator { element, function } = operator;
+pub fn kernel_of(kernels: Kernels, operator: AccumulateOp) -> Result<Option<Kernel>> {
+    let AccumulateOp { element, function } = operator;
     match function {
         Function::Replace | Function::Keep | Function::CompareSwap => Ok(None),
         _ => kernels(operator).map(Some).ok_or_else(|| {

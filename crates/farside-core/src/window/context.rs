@@ -1,14 +1,14 @@
 //! A window's context: the transfers that one flush completes. Each duplicate has its own.
 
-use super::family::Family;
+use super::group::WindowGroup;
 use super::pending::{self, Issued};
 use super::refusals::{refusal, ticket};
 use super::target::Origin;
 use super::transfer::{Space, Transfer, Trip};
 use crate::error::Result;
 use crate::inspect::Inspector;
-use crate::sys::lock;
-use crate::transport::net::Line;
+use crate::protocol::Line;
+use crate::sync::lock;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex};
 
@@ -24,20 +24,20 @@ pub enum Completion {
 /// The transfers that are not complete, and what shuffles them.
 type Pending = Mutex<(Vec<Issued>, fastrand::Rng)>;
 
-pub struct Context {
+pub struct WindowContext {
     number: u64,
     line: Option<Arc<Line>>,
     inspection: Option<(&'static Inspector, Pending)>,
 }
 
-impl Context {
-    pub fn new(family: &Family, line: Option<Arc<Line>>) -> Self {
-        let inspection = family.hub.engine.world.inspector().map(|inspector| {
+impl WindowContext {
+    pub fn new(group: &WindowGroup, line: Option<Arc<Line>>) -> Self {
+        let inspection = group.registry.engine.world.inspector().map(|inspector| {
             (&**inspector, Mutex::new((Vec::new(), fastrand::Rng::with_seed(inspector.new_seed()))))
         });
-        let spans_nodes = family.targets.iter().any(|target| target.near.is_none());
+        let spans_nodes = group.targets.iter().any(|target| target.on_node.is_none());
         Self {
-            number: family.hub.contexts.fetch_add(1, Relaxed) + 1,
+            number: group.registry.contexts.fetch_add(1, Relaxed) + 1,
             line: line.filter(|_| spans_nodes),
             inspection,
         }
@@ -50,13 +50,13 @@ impl Context {
     }
 
     #[inline(always)]
-    pub fn origin<'a>(&'a self, family: &'a Family) -> Origin<'a> {
-        Origin { hub: family.hub, line: self.line.as_deref(), context: self.number }
+    pub fn origin<'a>(&'a self, group: &'a WindowGroup) -> Origin<'a> {
+        Origin { registry: group.registry, line: self.line.as_deref(), context: self.number }
     }
 
     #[inline]
-    fn trip<'a>(&'a self, family: &'a Family, rank: usize, space: Space) -> Result<Trip<'a>> {
-        Ok(Trip { origin: self.origin(family), target: family.target(rank)?, space, is_dry: false })
+    fn trip<'a>(&'a self, group: &'a WindowGroup, rank: usize, space: Space) -> Result<Trip<'a>> {
+        Ok(Trip { origin: self.origin(group), target: group.target(rank)?, space, is_dry: false })
     }
 
     /// Starts a transfer. One that `is_urgent` is never held back.
@@ -66,18 +66,18 @@ impl Context {
     #[inline]
     pub unsafe fn issue(
         &self,
-        family: &Family,
+        group: &WindowGroup,
         transfer: &Transfer,
         space: Space,
         is_urgent: bool,
     ) -> Result<()> {
-        let trip = self.trip(family, transfer.rank, space)?;
+        let trip = self.trip(group, transfer.rank, space)?;
         // SAFETY: the caller's promise.
         unsafe {
             if self.inspection.is_none() {
                 trip.make(transfer)
             } else {
-                self.inspect(family, trip, transfer, is_urgent)
+                self.inspect(group, trip, transfer, is_urgent)
             }
         }
     }
@@ -87,7 +87,7 @@ impl Context {
     #[cold]
     unsafe fn inspect(
         &self,
-        family: &Family,
+        group: &WindowGroup,
         trip: Trip,
         transfer: &Transfer,
         is_urgent: bool,
@@ -119,20 +119,20 @@ impl Context {
         );
         let mut pending = lock(pending);
         if let Some(race) = pending.0.iter().find_map(|earlier| earlier.race_with(&issued)) {
-            inspector.object_to(race);
+            inspector.report_mistake(race);
         }
         // Whoever sees a notification knows that its transfer is complete, with no flush.
         pending.0.extend((!is_urgent).then_some(issued));
         let excess = pending.0.len().saturating_sub(pending::MOST);
-        pending.0.drain(..excess).try_for_each(|oldest| self.end(family, inspector, oldest))
+        pending.0.drain(..excess).try_for_each(|oldest| self.end(group, inspector, oldest))
     }
 
-    fn end(&self, family: &Family, inspector: &Inspector, mut issued: Issued) -> Result<()> {
-        issued.verify().unwrap_or_else(|race| inspector.object_to(race));
+    fn end(&self, group: &WindowGroup, inspector: &Inspector, mut issued: Issued) -> Result<()> {
+        issued.verify().unwrap_or_else(|race| inspector.report_mistake(race));
         // SAFETY: the transfer has not been completed, and whoever does that waits for the line.
         let make = |trip: Trip| unsafe { trip.make(&issued.transfer) };
         if issued.is_held {
-            self.trip(family, issued.transfer.rank, issued.space).and_then(make)
+            self.trip(group, issued.transfer.rank, issued.space).and_then(make)
         } else {
             Ok(())
         }
@@ -142,18 +142,19 @@ impl Context {
     #[inline(never)]
     pub fn complete(
         &self,
-        family: &Family,
+        group: &WindowGroup,
         rank: Option<usize>,
         completion: Completion,
     ) -> Result<()> {
-        let outcome = self.settle(family, rank, completion);
-        let refusers = family.hub.refusals.take(self.number, |pe| family.is_chosen(rank, pe));
+        let outcome = self.settle(group, rank, completion);
+        let refusers = group.registry.refusals.take(self.number, |pe| group.is_chosen(rank, pe));
         if refusers.is_empty() { outcome } else { Err(refusal()) }
     }
 
     /// Completes all transfers, and leaves it to a flush of `heir` to report those that were refused.
-    pub fn hand_over(&self, family: &Family, heir: &Self) {
-        let (refusals, _) = (&family.hub.refusals, self.settle(family, None, Completion::Remote));
+    pub fn hand_over(&self, group: &WindowGroup, heir: &Self) {
+        let (refusals, _) =
+            (&group.registry.refusals, self.settle(group, None, Completion::Remote));
         if self.number != heir.number {
             refusals
                 .take(self.number, |_| true)
@@ -163,22 +164,27 @@ impl Context {
     }
 
     #[inline]
-    fn settle(&self, family: &Family, rank: Option<usize>, completion: Completion) -> Result<()> {
+    fn settle(
+        &self,
+        group: &WindowGroup,
+        rank: Option<usize>,
+        completion: Completion,
+    ) -> Result<()> {
         let mut outcome = Ok(());
         if let Some((inspector, pending)) = &self.inspection {
             let (pending, random) = &mut *lock(pending);
             let ends = |issued: &mut Issued| {
                 rank.is_none_or(|rank| rank == issued.transfer.rank) && {
-                    issued.verify().unwrap_or_else(|race| inspector.object_to(race));
+                    issued.verify().unwrap_or_else(|race| inspector.report_mistake(race));
                     completion == Completion::Remote || !issued.outlives_buffers()
                 }
             };
             for issued in pending::shuffled(pending.extract_if(.., ends).collect(), random) {
-                outcome = outcome.and(self.end(family, inspector, issued));
+                outcome = outcome.and(self.end(group, inspector, issued));
             }
         }
         if let Some(line) = &self.line {
-            let chosen = |pe| family.is_chosen(rank, pe);
+            let chosen = |pe| group.is_chosen(rank, pe);
             if completion == Completion::Local {
                 line.await_answers(&chosen)
             } else {

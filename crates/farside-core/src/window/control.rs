@@ -3,7 +3,7 @@
 //! Invariant: every accumulate on that rank's memory, by whichever process or thread, holds this block's
 //! latch. So accumulates of any type and length are atomic with each other.
 
-use crate::sys::bytes::{Bytes, Write};
+use crate::kernel::bytes::{Bytes, Write};
 use std::sync::atomic::{AtomicU64, Ordering::*};
 
 /// The index of a word. Each group starts on a pair of cache lines of its own.

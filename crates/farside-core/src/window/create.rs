@@ -1,18 +1,18 @@
 //! Making a window. Its ranks exchange cards, and all succeed or all fail.
 
-use super::access::Reach;
+use super::access::DirectAccess;
+use super::attachments::Extent;
 use super::control::Control;
 use super::exposure::Exposure;
-use super::family::Family;
-use super::hub::Hub;
-use super::regions::Extent;
-use super::target::{Near, Target};
+use super::group::WindowGroup;
+use super::registry::WindowRegistry;
+use super::target::{OnNode, Target};
 use crate::error::{Error, Fault, Result};
-use crate::memory::pool::Place;
+use crate::kernel::bytes::{Bytes, Write};
+use crate::memory::pool::PoolOffset;
+use crate::os::cross_memory::CrossMemory;
+use crate::os::mapping::page_size;
 use crate::pe::Pe;
-use crate::sys::bytes::{Bytes, Write};
-use crate::sys::foreign::Foreign;
-use crate::sys::mapping::page_size;
 use bytemuck::{Pod, Zeroable};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
@@ -25,7 +25,7 @@ pub type Gather<'a> = &'a dyn Fn(Words) -> Result<Vec<Words>>;
 
 /// Where a rank's memory comes from. All ranks give the same kind.
 #[derive(Clone, Copy)]
-pub enum Backing {
+pub enum WindowMemory {
     /// So many bytes from the pool, at a multiple of this power of two.
     Allocated(usize, usize),
     /// The same, with each rank's right after the last one's. All ranks are on one node.
@@ -45,7 +45,7 @@ struct Card {
     process: usize,
     cookie: [usize; 2],
     control: usize,
-    desk: usize,
+    request_slot: usize,
     address: usize,
     len: usize,
     place: usize,
@@ -71,78 +71,81 @@ fn tell(figure: usize) -> Words {
 
 /// The place of all ranks' adjacent memory, its length, and where this rank's starts in it.
 fn lay_out(
-    hub: &Hub,
+    registry: &WindowRegistry,
     (rank, gather): (usize, Gather),
     (len, align): (usize, usize),
-    blocks: &mut Vec<Place>,
-) -> Result<(Place, usize, usize)> {
+    blocks: &mut Vec<PoolOffset>,
+) -> Result<(PoolOffset, usize, usize)> {
     let lens = share(gather, Ok(tell(len)))?;
     let sum =
         |ranks: &[Words]| ranks.iter().fold(0usize, |sum, words| sum.saturating_add(words[1]));
     let reserve = || {
-        hub.pool.reserve(sum(&lens), align.max(page_size())).inspect(|&place| blocks.push(place))
+        registry
+            .pool
+            .reserve(sum(&lens), align.max(page_size()))
+            .inspect(|&place| blocks.push(place))
     };
-    let place = (rank == 0).then(reserve).unwrap_or(Ok(Place::PRIVATE));
+    let place = (rank == 0).then(reserve).unwrap_or(Ok(PoolOffset::PRIVATE));
     Ok((
-        Place(share(gather, place.map(|place| tell(place.0)))?[0][1]),
+        PoolOffset(share(gather, place.map(|place| tell(place.0)))?[0][1]),
         sum(&lens),
         sum(&lens[..rank]),
     ))
 }
 
-impl Family {
+impl WindowGroup {
     /// `wish` is this rank's memory and its unit, or the reason why it has none. If one rank's is adjacent,
     /// so is every rank's, and none has failed.
     pub(super) fn create(
-        hub: &'static Hub,
+        registry: &'static WindowRegistry,
         (rank, size): (usize, usize),
         gather: Gather,
-        wish: Result<(Backing, usize)>,
+        wish: Result<(WindowMemory, usize)>,
     ) -> Result<Self> {
         let mut blocks = Vec::new();
         let adjacent = match wish {
-            Ok((Backing::Adjacent(len, align), _)) => {
-                Some(lay_out(hub, (rank, gather), (len, align), &mut blocks)?)
+            Ok((WindowMemory::Adjacent(len, align), _)) => {
+                Some(lay_out(registry, (rank, gather), (len, align), &mut blocks)?)
             }
             _ => None,
         };
         // One view of it all, so that the ranks' addresses here are adjacent too.
-        let whole = || adjacent.map(|(place, len, _)| hub.pool.view(place, len)).transpose();
+        let whole = || adjacent.map(|(place, len, _)| registry.pool.view(place, len)).transpose();
         let expose = |(backing, unit)| {
-            let (place, control) = hub.pool.allocate(Control::len(size), 128)?;
+            let (place, control) = registry.pool.allocate(Control::len(size), 128)?;
             blocks.push(place);
             control.zero();
             let bytes = match (backing, adjacent.zip(whole()?)) {
-                (Backing::Adjacent(len, _), Some(((Place(start), _, skip), whole))) => {
-                    hub.pool.commit(Place(start + skip), len)?;
+                (WindowMemory::Adjacent(len, _), Some(((PoolOffset(start), _, skip), whole))) => {
+                    registry.pool.commit(PoolOffset(start + skip), len)?;
                     Some(whole.part(skip, len))
                 }
-                (Backing::Allocated(len, align), _) => {
-                    let (place, bytes) = hub.pool.allocate(
+                (WindowMemory::Allocated(len, align), _) => {
+                    let (place, bytes) = registry.pool.allocate(
                         len,
                         align.max(if len < page_size() { 128 } else { page_size() }),
                     )?;
                     blocks.push(place);
                     Some(bytes)
                 }
-                (Backing::Given(bytes), _) => Some(bytes),
+                (WindowMemory::Given(bytes), _) => Some(bytes),
                 _ => None,
             };
-            let memory = bytes.map(|bytes| extent_of(hub, bytes)).transpose()?;
+            let memory = bytes.map(|bytes| extent_of(registry, bytes)).transpose()?;
             let (number, control) = (fastrand::u64(1..), Control::new(control));
             let (blocks, book) = (std::mem::take(&mut blocks), Default::default());
             Ok((Arc::new(Exposure { number, control, memory, blocks, book }), place, unit))
         };
         let side = wish.and_then(expose);
-        blocks.into_iter().for_each(|block| _ = hub.pool.free(block));
+        blocks.into_iter().for_each(|block| _ = registry.pool.free(block));
         let exposure = side.as_ref().ok().map(|side| side.0.clone());
-        exposure.iter().for_each(|exposure| hub.enter(exposure));
+        exposure.iter().for_each(|exposure| registry.enter(exposure));
 
         let connect = || {
             let cards = share(
                 gather,
                 side.map(|(exposure, control, unit)| {
-                    bytemuck::cast(card_of(hub, &exposure, control, unit))
+                    bytemuck::cast(card_of(registry, &exposure, control, unit))
                 }),
             )?;
             let cards: &[Card] = bytemuck::cast_slice(&cards);
@@ -150,7 +153,7 @@ impl Family {
             let next_target = |card: &Card| {
                 let adjacent = whole.map(|whole| whole.part(skip, card.len));
                 skip = skip.saturating_add(card.len);
-                target_of(hub, card, cards, adjacent)
+                target_of(registry, card, cards, adjacent)
             };
             let (targets, verdict) = match cards.iter().map(next_target).collect() {
                 Ok(targets) => (targets, Ok(tell(0))),
@@ -160,10 +163,10 @@ impl Family {
         };
         match (connect(), exposure) {
             (Ok(targets), Some(exposure)) => {
-                Ok(Self::new(hub, rank, exposure, targets, adjacent.is_some()))
+                Ok(Self::new(registry, rank, exposure, targets, adjacent.is_some()))
             }
             (outcome, exposure) => {
-                exposure.iter().for_each(|exposure| hub.remove(exposure));
+                exposure.iter().for_each(|exposure| registry.remove(exposure));
                 Err(outcome.err().expect("a rank with no side has failed"))
             }
         }
@@ -171,29 +174,40 @@ impl Family {
 }
 
 /// Describes memory of this PE that is about to be exposed. Peers may need the agent to reach it.
-pub(super) fn extent_of(hub: &'static Hub, bytes: Bytes<Write>) -> Result<Extent> {
+pub(super) fn extent_of(registry: &'static WindowRegistry, bytes: Bytes<Write>) -> Result<Extent> {
     let (address, len) = (bytes.start().expose_provenance(), bytes.len());
     if address.checked_add(len).is_none_or(|end| end > isize::MAX as usize) {
         return Err(Fault::Argument
             .of(format_args!("{len} bytes at {address:#x} are past the address space")));
     }
-    let place = hub.pool.locate(address, len);
-    if place == Place::PRIVATE && len > 0 && hub.engine.memory.home().node().size() > 1 {
-        hub.open_desk()?;
+    let place = registry.pool.locate(address, len);
+    if place == PoolOffset::PRIVATE
+        && len > 0
+        && registry.engine.memory.locality().node().size() > 1
+    {
+        registry.open_request_slot()?;
     }
     Ok(Extent { address, len, place })
 }
 
-fn card_of(hub: &Hub, exposure: &Exposure, control: Place, unit: usize) -> Card {
+fn card_of(
+    registry: &WindowRegistry,
+    exposure: &Exposure,
+    control: PoolOffset,
+    unit: usize,
+) -> Card {
     let Extent { address, len, place } =
-        exposure.memory.unwrap_or(Extent { address: 0, len: 0, place: Place::PRIVATE });
+        exposure.memory.unwrap_or(Extent { address: 0, len: 0, place: PoolOffset::PRIVATE });
     Card {
         number: exposure.number as usize,
-        pe: hub.engine.me().0,
+        pe: registry.engine.me().0,
         process: std::process::id() as usize,
-        cookie: [hub.cookie.as_ptr().expose_provenance(), hub.cookie.load(Relaxed) as usize],
+        cookie: [
+            registry.cookie.as_ptr().expose_provenance(),
+            registry.cookie.load(Relaxed) as usize,
+        ],
         control: control.0,
-        desk: hub.desk.0.0,
+        request_slot: registry.request_slot.0.0,
         address,
         len,
         place: place.0,
@@ -204,7 +218,7 @@ fn card_of(hub: &Hub, exposure: &Exposure, control: Place, unit: usize) -> Card 
 
 /// `adjacent` is the rank's part of the one view that an adjacent window has.
 fn target_of(
-    hub: &Hub,
+    registry: &WindowRegistry,
     card: &Card,
     cards: &[Card],
     adjacent: Option<Bytes<'static, Write>>,
@@ -212,20 +226,25 @@ fn target_of(
     if card.is_dynamic != cards[0].is_dynamic {
         return Err(Fault::Peer.of("some ranks make a dynamic window, and others do not"));
     }
-    let near = |()| {
-        let control = Control::new(hub.pool.view(Place(card.control), Control::len(cards.len()))?);
-        let process = Foreign::reach(card.process as u32, card.cookie[0], card.cookie[1] as u64);
-        Ok::<_, Error>(Near { control, desk: Place(card.desk), process })
+    let on_node = |()| {
+        let control =
+            Control::new(registry.pool.view(PoolOffset(card.control), Control::len(cards.len()))?);
+        let process =
+            CrossMemory::reach(card.process as u32, card.cookie[0], card.cookie[1] as u64);
+        Ok::<_, Error>(OnNode { control, request_slot: PoolOffset(card.request_slot), process })
     };
-    let (pe, memory) =
-        (Pe(card.pe), Extent { address: card.address, len: card.len, place: Place(card.place) });
-    let near = hub.engine.memory.home().has(pe).then_some(()).map(near).transpose()?;
+    let (pe, memory) = (
+        Pe(card.pe),
+        Extent { address: card.address, len: card.len, place: PoolOffset(card.place) },
+    );
+    let on_node =
+        registry.engine.memory.locality().has(pe).then_some(()).map(on_node).transpose()?;
     let (direct, known) = (Bytes::of_mut::<u8>(&mut []), Default::default());
     let mut target =
-        Target { direct, unit: card.unit, near, pe, number: card.number as u64, memory, known };
-    match (adjacent, target.reach(hub, memory)?) {
+        Target { direct, unit: card.unit, on_node, pe, number: card.number as u64, memory, known };
+    match (adjacent, target.reach(registry, memory)?) {
         (Some(part), _) => target.direct = part,
-        (_, Some(Reach::Mapped(mapped))) => target.direct = mapped.0,
+        (_, Some(DirectAccess::Mapped(mapped))) => target.direct = mapped.0,
         _ => {}
     }
     Ok(target)

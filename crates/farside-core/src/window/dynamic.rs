@@ -1,14 +1,15 @@
 //! Memory that joins a window after it has been made: attached regions, and memory handles.
 
-use super::access::Reach;
+use super::access::DirectAccess;
+use super::attachments::{AttachmentTable, Attachments, Extent, Key};
 use super::create::extent_of;
 use super::handle::Window;
-use super::regions::{Book, Extent, Key, Regions};
 use super::transfer::Space;
 use crate::error::{Fault, Result};
-use crate::memory::pool::Place;
-use crate::sys::bytes::{Bytes, Write};
-use crate::sys::{digest, lock};
+use crate::kernel::bytes::{Bytes, Write};
+use crate::kernel::hash::digest;
+use crate::memory::pool::PoolOffset;
+use crate::sync::lock;
 use bytemuck::{Pod, Zeroable};
 use std::sync::Arc;
 
@@ -37,10 +38,13 @@ impl MemoryHandle {
 }
 
 impl Window {
-    fn edit<T>(&self, work: impl FnOnce(&mut Book, Regions) -> Result<T>) -> Result<T> {
-        let exposure = &self.family.exposure;
-        self.family.target(self.rank())?;
-        work(&mut lock(&exposure.book), Regions(exposure.control, &self.hub().pool))
+    fn edit<T>(
+        &self,
+        work: impl FnOnce(&mut AttachmentTable, Attachments) -> Result<T>,
+    ) -> Result<T> {
+        let exposure = &self.group.exposure;
+        self.group.target(self.rank())?;
+        work(&mut lock(&exposure.book), Attachments(exposure.control, &self.registry().pool))
     }
 
     /// Whether its displacements are the addresses of attached regions.
@@ -53,7 +57,7 @@ impl Window {
         let (Space::Handle(key, ..), true) = (self.space, self.only == Some(self.rank())) else {
             return Ok(None);
         };
-        let pinned = Regions(self.family.exposure.control, &self.hub().pool).pin(key);
+        let pinned = Attachments(self.group.exposure.control, &self.registry().pool).pin(key);
         pinned
             .map(|(_, pin)| Some(pin))
             .ok_or_else(|| Fault::Range.of("the memory handle has been released"))
@@ -68,7 +72,7 @@ impl Window {
     /// Lets peers reach `memory` by its addresses. It lasts until it has been detached.
     pub fn attach(&self, memory: Bytes<'static, Write>) -> Result<()> {
         self.must_be_dynamic()?;
-        self.edit(|book, regions| book.attach(regions, extent_of(self.hub(), memory)?))
+        self.edit(|book, regions| book.attach(regions, extent_of(self.registry(), memory)?))
     }
 
     /// Ends that for the region that starts at `address`.
@@ -80,19 +84,21 @@ impl Window {
     /// What `rank` has attached from `address` on, if this process can load and store it. Otherwise none.
     pub fn shared_at(&self, rank: usize, address: usize) -> Result<Bytes<'static, Write>> {
         self.must_be_dynamic()?;
-        let target = self.family.target(rank)?;
+        let target = self.group.target(rank)?;
         let missing =
             || Fault::Range.of(format_args!("rank {rank} has attached nothing at {address:#x}"));
-        let region = target.find(self.family.origin(), address, true)?.ok_or_else(missing)?;
+        let region = target.find(self.group.origin(), address, true)?.ok_or_else(missing)?;
         self.invalidate_holes(target, region)?;
-        Ok(match target.reach(self.hub(), region)? {
-            Some(Reach::Mapped(memory)) => memory.part(address as isize, region.end() - address),
+        Ok(match target.reach(self.registry(), region)? {
+            Some(DirectAccess::Mapped(memory)) => {
+                memory.part(address as isize, region.end() - address)
+            }
             _ => Bytes::of_mut::<u8>(&mut []),
         })
     }
 
     fn seal(&self, MemoryHandle { rank, key, address, len, .. }: MemoryHandle) -> Option<u64> {
-        Some(digest((self.family.targets.get(rank)?.number, key, address, len)))
+        Some(digest((self.group.targets.get(rank)?.number, key, address, len)))
     }
 
     fn verified(&self, handle: MemoryHandle) -> Result<Key> {
@@ -105,7 +111,7 @@ impl Window {
 
     /// Makes a handle of `memory`, which lasts until that has been revoked.
     pub fn grant(&self, memory: Bytes<'static, Write>) -> Result<MemoryHandle> {
-        let extent = extent_of(self.hub(), memory)?;
+        let extent = extent_of(self.registry(), memory)?;
         let Key(number, token) = self.edit(|book, regions| book.grant(regions, extent))?;
         let handle = MemoryHandle {
             rank: self.rank(),
@@ -139,7 +145,7 @@ impl Window {
             return Err(Fault::Range
                 .of(format_args!("the memory handle has {} bytes, not {len}", handle.len)));
         }
-        let extent = Extent { address: handle.address, len, place: Place::PRIVATE };
+        let extent = Extent { address: handle.address, len, place: PoolOffset::PRIVATE };
         Ok(self.child(self.context.clone(), (Space::Handle(key, extent, unit), Some(handle.rank))))
     }
 }

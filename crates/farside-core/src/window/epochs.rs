@@ -6,7 +6,7 @@
 
 use super::context::Completion;
 use super::control::{Change, Word};
-use super::family::Epoch;
+use super::group::Epoch;
 use super::handle::Window;
 use crate::error::{Fault, Result};
 use crate::transport::shm::complete_writes;
@@ -14,7 +14,7 @@ use std::sync::atomic::Ordering::Relaxed;
 
 /// How a rank is locked.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Lock {
+pub enum LockType {
     /// Together with other shared locks.
     Shared = 1,
     /// Alone.
@@ -38,14 +38,14 @@ impl Window {
     }
 
     #[inline(always)]
-    fn acquire(&self, rank: usize, lock: Lock) -> Result<()> {
-        let (target, origin) = (self.family.target(rank)?, self.context.origin(&self.family));
-        if lock == Lock::Unchecked {
+    fn acquire(&self, rank: usize, lock: LockType) -> Result<()> {
+        let (target, origin) = (self.group.target(rank)?, self.context.origin(&self.group));
+        if lock == LockType::Unchecked {
             return Ok(());
         }
         let before = target.fetch_add(origin, Word::REQUESTS, STEPS[lock as usize])?;
-        let mask = if lock == Lock::Exclusive { u64::MAX } else { u32::MAX.into() };
-        self.hub().wait(|| {
+        let mask = if lock == LockType::Exclusive { u64::MAX } else { u32::MAX.into() };
+        self.registry().wait(|| {
             target
                 .fetch_add(origin, Word::RELEASES, 0)
                 .is_ok_and(|releases| (releases ^ before) & mask == 0)
@@ -56,8 +56,8 @@ impl Window {
     fn release(&self, rank: usize, lock: u8) -> Result<()> {
         match STEPS[usize::from(lock) % 4] {
             0 => complete_writes(),
-            step => self.family.target(rank)?.signal(
-                self.context.origin(&self.family),
+            step => self.group.target(rank)?.signal(
+                self.context.origin(&self.group),
                 Word::RELEASES,
                 Change::Add(step),
             )?,
@@ -72,7 +72,7 @@ impl Window {
         match () {
             () if self.context.is_prompt() => Ok(()),
             () if self.has_duplicates.load(Relaxed) => self.complete_all(rank),
-            () => self.context.complete(&self.family, rank, Completion::Remote),
+            () => self.context.complete(&self.group, rank, Completion::Remote),
         }
     }
 
@@ -82,9 +82,9 @@ impl Window {
 
     /// Waits for the lock of `rank`.
     #[inline]
-    pub fn lock(&self, rank: usize, lock: Lock) -> Result<()> {
+    pub fn lock(&self, rank: usize, lock: LockType) -> Result<()> {
         let window = self.holder();
-        window.family.target(rank)?;
+        window.group.target(rank)?;
         if window.locks[rank].load(Relaxed) | window.lock_of_all.load(Relaxed) != 0 {
             return Err(Fault::Epoch.of(format_args!("rank {rank} is locked already")));
         }
@@ -96,7 +96,7 @@ impl Window {
     #[inline]
     pub fn unlock(&self, rank: usize) -> Result<()> {
         let window = self.holder();
-        window.family.target(rank)?;
+        window.group.target(rank)?;
         let lock = window.locks[rank].load(Relaxed);
         if lock == 0 {
             return Err(Fault::Epoch.of(format_args!("rank {rank} is not locked")));
@@ -107,7 +107,7 @@ impl Window {
     }
 
     /// Locks every rank, in order. `lock` is not exclusive.
-    pub fn lock_all(&self, lock: Lock) -> Result<()> {
+    pub fn lock_all(&self, lock: LockType) -> Result<()> {
         let window = self.holder();
         if window.holds_a_lock() {
             return Err(Fault::Epoch.of("some rank is locked already"));
@@ -125,7 +125,7 @@ impl Window {
         }
         let outcome = window.complete_epoch(None);
         window.lock_of_all.store(0, Relaxed);
-        let ranks = if lock == Lock::Unchecked as u8 { 1 } else { self.size() };
+        let ranks = if lock == LockType::Unchecked as u8 { 1 } else { self.size() };
         (0..ranks).try_for_each(|rank| window.release(rank, lock)).and(outcome)
     }
 
@@ -135,7 +135,7 @@ impl Window {
         // The buffers are freed whatever else is wrong.
         let is_prompt = self.context.is_prompt() || rank.is_some_and(|rank| rank >= self.size());
         let outcome =
-            if is_prompt { Ok(()) } else { self.context.complete(&self.family, rank, completion) };
+            if is_prompt { Ok(()) } else { self.context.complete(&self.group, rank, completion) };
         rank.map_or(Ok(()), |rank| self.admit(rank)).and(outcome)
     }
 
@@ -160,7 +160,7 @@ impl Window {
     #[inline(always)]
     fn complete_directly(&self, rank: usize, completion: Completion) -> Option<()> {
         let is_open = self.is_plain && rank < self.locks.len() && self.has_locked(rank);
-        if !is_open || !self.context.is_prompt() || self.family.is_freed.load(Relaxed) {
+        if !is_open || !self.context.is_prompt() || self.group.is_freed.load(Relaxed) {
             return None;
         }
         if completion == Completion::Remote {
@@ -186,30 +186,30 @@ impl Window {
     #[inline]
     pub fn barrier(&self) -> Result<()> {
         self.must_be_original()?;
-        self.family.advance(Epoch::FenceInUse, Epoch::FenceCalled);
-        self.complete_all(None).and(self.family.barrier())
+        self.group.advance(Epoch::FenceInUse, Epoch::FenceCalled);
+        self.complete_all(None).and(self.group.barrier())
     }
 
     /// The same, and then every rank may be accessed if it `opens` an epoch.
     #[inline]
     pub fn fence(&self, opens: bool) -> Result<()> {
         self.barrier()
-            .inspect(|()| self.family.enter(if opens { Epoch::FenceCalled } else { Epoch::None }))
+            .inspect(|()| self.group.enter(if opens { Epoch::FenceCalled } else { Epoch::None }))
     }
 
     /// Opens an exposure epoch for these origins.
     pub fn post(&self, origins: &[usize]) -> Result<()> {
-        self.family.post(origins)
+        self.group.post(origins)
     }
 
     /// Ends it if they have all completed, or if it `blocks`, once they have.
     pub fn end_exposure(&self, blocks: bool) -> Result<bool> {
-        self.family.end_exposure(blocks)
+        self.group.end_exposure(blocks)
     }
 
     /// Opens an access epoch, once these targets have posted.
     pub fn start(&self, targets: Vec<usize>) -> Result<()> {
-        self.family.start(targets)
+        self.group.start(targets)
     }
 
     /// Ends it. Its targets have heard by then: programs test for that once, after a barrier of their own.
@@ -218,27 +218,27 @@ impl Window {
         let has_one_line =
             self.is_plain && !self.is_derived() && !self.has_duplicates.load(Relaxed);
         let outcome = if has_one_line { Ok(()) } else { self.complete_all(None) };
-        outcome.and(self.family.complete()).and(self.complete_all(None))
+        outcome.and(self.group.complete()).and(self.complete_all(None))
     }
 
     /// Completes its transfers, so that it can be dropped. Unless it is derived, all ranks call it together,
     /// and no peer touches this rank's memory afterwards.
     pub fn close(&self) -> Result<()> {
-        if self.is_derived() && self.family.is_freed.load(Relaxed) {
+        if self.is_derived() && self.group.is_freed.load(Relaxed) {
             return Ok(());
-        } else if self.holds_a_lock() || !self.is_derived() && self.family.is_active() {
+        } else if self.holds_a_lock() || !self.is_derived() && self.group.is_active() {
             return Err(Fault::Epoch.of("an epoch is still open; close it first"));
         }
         match self.is_derived() {
-            true => self.context.complete(&self.family, None, Completion::Remote),
-            false => self.complete_all(None).and_then(|()| self.family.free()),
+            true => self.context.complete(&self.group, None, Completion::Remote),
+            false => self.complete_all(None).and_then(|()| self.group.free()),
         }
     }
 
     /// Gives the memory of a closed window back to the pool.
     pub fn dispose(&self) {
-        if !self.is_derived() && self.family.is_freed.load(Relaxed) {
-            self.hub().remove(&self.family.exposure);
+        if !self.is_derived() && self.group.is_freed.load(Relaxed) {
+            self.registry().remove(&self.group.exposure);
         }
     }
 }

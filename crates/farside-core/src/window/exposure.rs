@@ -1,12 +1,12 @@
 //! This PE's side of one window, and the requests that it serves for peers that cannot reach it.
 
-use super::access::{Mapped, Reach, Verb};
+use super::access::{DirectAccess, Mapped, Verb};
+use super::attachments::{AttachmentTable, Attachments, Extent, Key};
 use super::control::{Change, Control, Word};
 use super::layout::Run;
-use super::operator::{Class, Element, Function, Kernels, Operator};
-use super::regions::{Book, Extent, Key, Regions};
-use crate::memory::pool::{Place, Pool};
-use crate::sys::bytes::{Bytes, Read, Write};
+use super::operator::{AccumulateOp, Class, Element, Function, Kernels};
+use crate::kernel::bytes::{Bytes, Read, Write};
+use crate::memory::pool::{Pool, PoolOffset};
 use bytemuck::{CheckedBitPattern, NoUninit};
 use std::sync::Mutex;
 
@@ -46,7 +46,7 @@ pub struct Head {
     figures: [u64; 2],
     runs: u16,
     kind: Kind,
-    operator: Operator,
+    operator: AccumulateOp,
     fetches: bool,
     spare: u8,
 }
@@ -54,7 +54,7 @@ pub struct Head {
 impl<'a> Request<'a> {
     /// Its bytes up to its data, and its data.
     pub fn encode(self, window: u64, ticket: u64) -> (Vec<u8>, Bytes<'a, Read>) {
-        let operator = Operator {
+        let operator = AccumulateOp {
             element: Element { class: Class::Opaque, size: 1 },
             function: Function::Keep,
         };
@@ -112,8 +112,8 @@ pub struct Exposure {
     /// Its memory, unless the window is dynamic.
     pub memory: Option<Extent>,
     /// The blocks of the pool that end with it.
-    pub blocks: Vec<Place>,
-    pub book: Mutex<Book>,
+    pub blocks: Vec<PoolOffset>,
+    pub book: Mutex<AttachmentTable>,
 }
 
 /// Bytes of this PE that a window holds.
@@ -129,7 +129,7 @@ pub unsafe fn own<'a>(extent: Extent) -> Mapped<'a, Write> {
 }
 
 /// An extent that holds these runs, if every byte of them is attached. Their origin may have known other regions.
-fn attached(regions: Regions, runs: &[Run]) -> Option<Extent> {
+fn attached(regions: Attachments, runs: &[Run]) -> Option<Extent> {
     let hulls =
         runs.iter().map(|run| run.hull().filter(|hull| hull.start >= 0 && run.count <= REQUEST.0));
     let hull =
@@ -147,7 +147,7 @@ fn attached(regions: Regions, runs: &[Run]) -> Option<Extent> {
             next = region.end();
         }
     }
-    Some(Extent { address: hull.start as usize, len: hull.len(), place: Place::PRIVATE })
+    Some(Extent { address: hull.start as usize, len: hull.len(), place: PoolOffset::PRIVATE })
 }
 
 impl Exposure {
@@ -159,7 +159,7 @@ impl Exposure {
         mut rest: &[u8],
         answer: &mut Vec<u8>,
     ) -> Option<()> {
-        let (regions, [first, second]) = (Regions(self.control, pool), head.figures);
+        let (regions, [first, second]) = (Attachments(self.control, pool), head.figures);
         let verb = match head.kind {
             Kind::Put => Verb::Put,
             Kind::Get => Verb::Get,
@@ -201,7 +201,7 @@ impl Exposure {
         let reply = head.fetches.then(|| Bytes::of_mut(answer));
         // SAFETY: it is the memory of the window, is pinned, or is attached, and no rank may detach what a
         // transfer is using.
-        Reach::Mapped(unsafe { own(extent) })
+        DirectAccess::Mapped(unsafe { own(extent) })
             .apply((self.control, kernels), verb, (&runs, len), Bytes::of(rest), reply)
             .ok()
     }
@@ -210,24 +210,24 @@ impl Exposure {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::pe::Home;
-    use crate::sys::file::SharedFile;
+    use crate::os::file::SharedFile;
+    use crate::pe::Locality;
     use crate::window::operator::kernel;
 
     #[test]
     fn no_request_reaches_outside_the_window() {
-        let pool = Pool::new(SharedFile::create().unwrap().into(), Home::alone()).unwrap();
+        let pool = Pool::new(SharedFile::create().unwrap().into(), Locality::alone()).unwrap();
         let (mut memory, mut random, mut served) =
             (vec![0u8; 3000], fastrand::Rng::with_seed(13), 0);
         let address = memory[1000..].as_mut_ptr().expose_provenance();
         let exposure = Exposure {
             number: 1,
             control: Control::new(pool.allocate(Control::len(1), 128).unwrap().1),
-            memory: Some(Extent { address, len: 1000, place: Place::PRIVATE }),
+            memory: Some(Extent { address, len: 1000, place: PoolOffset::PRIVATE }),
             blocks: Vec::new(),
             book: Mutex::default(),
         };
-        let or = Operator {
+        let or = AccumulateOp {
             element: Element { class: Class::Unsigned, size: 2 },
             function: Function::Or,
         };

@@ -1,28 +1,28 @@
 //! A window as one of its ranks holds it, and its transfers.
 
-use super::access::{Reach, kernel_of};
-use super::context::{Completion, Context};
-use super::create::{Backing, Gather};
-use super::family::{Epoch, Family};
-use super::hub::Hub;
-use super::operator::{Kernel, Operator};
-use super::regions::{Extent, Regions};
+use super::access::{DirectAccess, kernel_of};
+use super::attachments::{Attachments, Extent};
+use super::context::{Completion, WindowContext};
+use super::create::{Gather, WindowMemory};
+use super::group::{Epoch, WindowGroup};
+use super::operator::{AccumulateOp, Kernel};
+use super::registry::WindowRegistry;
 use super::target::Target;
 use super::transfer::{Space, Transfer};
 use crate::error::{Fault, Result};
-use crate::memory::pool::Place;
-use crate::sys::bytes::{Bytes, Read, Write};
-use crate::sys::lock;
-use crate::transport::net::Topic;
+use crate::kernel::bytes::{Bytes, Read, Write};
+use crate::memory::pool::PoolOffset;
+use crate::protocol::Topic;
+use crate::sync::lock;
 use std::sync::atomic::{AtomicBool, AtomicU8, AtomicU32, Ordering::*};
 use std::sync::{Arc, Mutex, Weak};
 
-type Contexts = Arc<Mutex<Vec<Weak<Context>>>>;
+type Contexts = Arc<Mutex<Vec<Weak<WindowContext>>>>;
 
 /// A window, a duplicate of one, or the view of one memory handle. Any thread may use it.
 pub struct Window {
-    pub(super) family: Arc<Family>,
-    pub(super) context: Arc<Context>,
+    pub(super) group: Arc<WindowGroup>,
+    pub(super) context: Arc<WindowContext>,
     /// The contexts of the family.
     pub(super) contexts: Contexts,
     /// The window that it was made from, whose epochs cover it too.
@@ -52,30 +52,29 @@ impl Window {
     /// Makes one. All its ranks call it together, with their `place`: a rank, and the number of ranks.
     /// `wish` is this rank's memory and its unit, or the reason why all must fail.
     pub fn create(
-        hub: &'static Hub,
+        registry: &'static WindowRegistry,
         place: (usize, usize),
         gather: Gather,
-        wish: Result<(Backing, usize)>,
+        wish: Result<(WindowMemory, usize)>,
     ) -> Result<Arc<Self>> {
-        let family = Arc::new(Family::create(hub, place, gather, wish)?);
-        let context = Arc::new(Context::new(&family, hub.line.clone()));
-        let space = if family.exposure.memory.is_some() { Space::Fixed } else { Space::Attached };
+        let group = Arc::new(WindowGroup::create(registry, place, gather, wish)?);
+        let context = Arc::new(WindowContext::new(&group, registry.line.clone()));
+        let space = if group.exposure.memory.is_some() { Space::Fixed } else { Space::Attached };
         let contexts = Arc::new(Mutex::new(vec![Arc::downgrade(&context)]));
-        Ok(Self::new((family, contexts), context, None, (space, None)))
+        Ok(Self::new((group, contexts), context, None, (space, None)))
     }
 
     fn new(
-        (family, contexts): (Arc<Family>, Contexts),
-        context: Arc<Context>,
+        (group, contexts): (Arc<WindowGroup>, Contexts),
+        context: Arc<WindowContext>,
         parent: Option<Arc<Self>>,
         (space, only): (Space, Option<usize>),
     ) -> Arc<Self> {
-        let locks =
-            family.targets.iter().take_while(|_| only.is_none()).map(|_| 0.into()).collect();
-        let is_plain = only.is_none() && family.hub.engine.world.inspector().is_none();
+        let locks = group.targets.iter().take_while(|_| only.is_none()).map(|_| 0.into()).collect();
+        let is_plain = only.is_none() && group.registry.engine.world.inspector().is_none();
         let (has_duplicates, lock_of_all, may_hold_locks, polls) = Default::default();
         Arc::new(Self {
-            family,
+            group,
             context,
             contexts,
             parent,
@@ -92,18 +91,18 @@ impl Window {
 
     pub(super) fn child(
         self: &Arc<Self>,
-        context: Arc<Context>,
+        context: Arc<WindowContext>,
         sight: (Space, Option<usize>),
     ) -> Arc<Self> {
-        Self::new((self.family.clone(), self.contexts.clone()), context, Some(self.clone()), sight)
+        Self::new((self.group.clone(), self.contexts.clone()), context, Some(self.clone()), sight)
     }
 
     /// The same memory, with a context and locks of its own. It waits for nobody.
     pub fn duplicate(self: &Arc<Self>) -> Result<Arc<Self>> {
-        self.family.target(self.rank())?;
-        let context = Arc::new(Context::new(
-            &self.family,
-            self.hub().engine.world.new_line(Topic::Windows).map(Arc::new),
+        self.group.target(self.rank())?;
+        let context = Arc::new(WindowContext::new(
+            &self.group,
+            self.registry().engine.world.new_line(Topic::Windows).map(Arc::new),
         ));
         let mut contexts = lock(&self.contexts);
         contexts.retain(|context| context.strong_count() > 0);
@@ -118,22 +117,22 @@ impl Window {
         std::iter::successors(Some(self), |window| window.parent.as_deref())
     }
 
-    /// The hub that it belongs to.
+    /// The registry that it belongs to.
     #[inline]
-    pub fn hub(&self) -> &'static Hub {
-        self.family.hub
+    pub fn registry(&self) -> &'static WindowRegistry {
+        self.group.registry
     }
 
     /// This PE's rank.
     #[inline]
     pub fn rank(&self) -> usize {
-        self.family.rank
+        self.group.rank
     }
 
     /// The number of ranks.
     #[inline]
     pub fn size(&self) -> usize {
-        self.family.targets.len()
+        self.group.targets.len()
     }
 
     /// Whether it has been made from another.
@@ -143,7 +142,7 @@ impl Window {
 
     /// The bytes that `rank` has in it, and that rank's unit.
     pub fn measure(&self, rank: usize) -> Result<(usize, usize)> {
-        let target = self.family.target(rank)?;
+        let target = self.group.target(rank)?;
         Ok(match self.space {
             Space::Handle(_, extent, unit) => {
                 (if self.only == Some(rank) { extent.len } else { 0 }, unit)
@@ -154,46 +153,54 @@ impl Window {
 
     /// Those bytes, if this process can load and store them, and otherwise none.
     pub fn shared(&self, rank: usize) -> Result<Bytes<'static, Write>> {
-        let (target, none) = (self.family.target(rank)?, Bytes::of_mut::<u8>(&mut []));
-        let (Space::Handle(key, named, _), Some(near)) = (self.space, &target.near) else {
+        let (target, none) = (self.group.target(rank)?, Bytes::of_mut::<u8>(&mut []));
+        let (Space::Handle(key, named, _), Some(on_node)) = (self.space, &target.on_node) else {
             // All of an adjacent window's memory is one block of the first rank.
-            let owner = if self.family.is_adjacent { self.family.target(0)? } else { target };
+            let owner = if self.group.is_adjacent { self.group.target(0)? } else { target };
             return self.invalidate_holes(owner, owner.memory).map(|()| target.direct);
         };
-        let pinned =
-            Regions(near.control, &self.hub().pool).pin(key).filter(|_| self.only == Some(rank));
+        let pinned = Attachments(on_node.control, &self.registry().pool)
+            .pin(key)
+            .filter(|_| self.only == Some(rank));
         let Some((extent, _)) = pinned else { return Ok(none) };
         self.invalidate_holes(target, extent)?;
-        Ok(match target.reach(self.hub(), extent)? {
-            Some(Reach::Mapped(memory)) => memory.0.part(0, named.len.min(memory.0.len())),
+        Ok(match target.reach(self.registry(), extent)? {
+            Some(DirectAccess::Mapped(memory)) => memory.0.part(0, named.len.min(memory.0.len())),
             _ => none,
         })
     }
 
     /// It precedes giving the program an address of `target`'s memory. The pool says why.
     pub(super) fn invalidate_holes(&self, target: &Target, memory: Extent) -> Result<()> {
-        if target.near.is_some() { self.hub().pool.invalidate_holes(memory.place) } else { Ok(()) }
+        if target.on_node.is_some() {
+            self.registry().pool.invalidate_holes(memory.place)
+        } else {
+            Ok(())
+        }
     }
 
     /// Where the [shared](Self::shared) bytes of `rank` start, or null if there are none. In an adjacent
     /// window even a rank with no bytes has an address, from which programs find its neighbours' memory.
     pub fn base(&self, rank: usize) -> Result<*mut u8> {
         let bytes = self.shared(rank)?;
-        let has_address = !bytes.is_empty() || self.family.is_adjacent && self.only.is_none();
+        let has_address = !bytes.is_empty() || self.group.is_adjacent && self.only.is_none();
         Ok(if has_address { bytes.start() } else { std::ptr::null_mut() })
     }
 
     /// Whether this process's CPU does the transfers to `rank`. Otherwise a thread of that rank may.
     pub fn reaches(&self, rank: usize) -> Result<bool> {
-        let target = self.family.target(rank)?;
+        let target = self.group.target(rank)?;
         let is_all_shared = !self.is_dynamic() && self.shared(rank)?.len() == self.measure(rank)?.0;
         Ok(rank == self.rank()
-            || target.near.as_ref().is_some_and(|near| near.process.is_some() || is_all_shared))
+            || target
+                .on_node
+                .as_ref()
+                .is_some_and(|on_node| on_node.process.is_some() || is_all_shared))
     }
 
     /// Fails unless accumulates can use `operator`.
-    pub fn supports(&self, operator: Operator) -> Result<()> {
-        kernel_of(self.hub().kernels, operator).map(drop)
+    pub fn supports(&self, operator: AccumulateOp) -> Result<()> {
+        kernel_of(self.registry().kernels, operator).map(drop)
     }
 
     #[inline(always)]
@@ -206,26 +213,26 @@ impl Window {
     #[inline(always)]
     pub(super) fn is_open_to(&self, rank: usize) -> bool {
         self.has_locked(rank)
-            || self.family.is_in(Epoch::FenceInUse)
-            || self.family.is_started.get(rank).is_some_and(|is| is.load(Relaxed))
+            || self.group.is_in(Epoch::FenceInUse)
+            || self.group.is_started.get(rank).is_some_and(|is| is.load(Relaxed))
             || self.lineage().any(|window| window.has_locked(rank))
     }
 
     /// Counts a valid transfer to `rank` as part of an epoch, and returns whether there is one.
     #[inline(always)]
     fn join_epoch(&self, rank: usize) -> bool {
-        self.is_open_to(rank) || self.family.advance(Epoch::FenceCalled, Epoch::FenceInUse)
+        self.is_open_to(rank) || self.group.advance(Epoch::FenceCalled, Epoch::FenceInUse)
     }
 
     #[inline]
     pub(super) fn admit(&self, rank: usize) -> Result<()> {
-        self.family.target(rank)?;
+        self.group.target(rank)?;
         if let Some(only) = self.only.filter(|&only| only != rank) {
             return Err(Fault::Rank.of(format_args!(
                 "this window is of a memory handle of rank {only}, not of rank {rank}"
             )));
         }
-        (self.is_open_to(rank) || self.family.is_in(Epoch::FenceCalled)).then_some(()).ok_or_else(
+        (self.is_open_to(rank) || self.group.is_in(Epoch::FenceCalled)).then_some(()).ok_or_else(
             || {
                 Fault::Epoch.of(format_args!(
                 "no epoch gives access to rank {rank}; lock it, or call a fence or a start first"
@@ -242,9 +249,9 @@ impl Window {
         displacement: isize,
         len: usize,
     ) -> Option<Bytes<'static, Write>> {
-        let target = self.family.targets.get(rank)?;
+        let target = self.group.targets.get(rank)?;
         let start = (displacement as usize).checked_mul(target.unit)?;
-        if !self.is_plain || self.family.is_freed.load(Relaxed) {
+        if !self.is_plain || self.group.is_freed.load(Relaxed) {
             None
         } else if self.is_open_to(rank) && holds(target, start, len) {
             Some(target.direct.part(start, len))
@@ -261,7 +268,7 @@ impl Window {
         start: usize,
         len: usize,
     ) -> Option<Bytes<'static, Write>> {
-        let target = &self.family.targets[rank];
+        let target = &self.group.targets[rank];
         let fixed = holds(target, start, len).then(|| target.direct.part(start, len));
         fixed.or_else(|| self.attached(target, start, len)).filter(|_| self.join_epoch(rank))
     }
@@ -273,16 +280,17 @@ impl Window {
         address: usize,
         len: usize,
     ) -> Option<Bytes<'static, Write>> {
-        let (near, pool) = (target.near.as_ref().filter(|_| self.is_dynamic())?, &self.hub().pool);
-        let region = Regions(near.control, pool).find(address)?;
-        (region.place != Place::PRIVATE && len <= region.end() - address).then_some(())?;
-        pool.view(Place(region.place.0 + (address - region.address)), len).ok()
+        let (on_node, pool) =
+            (target.on_node.as_ref().filter(|_| self.is_dynamic())?, &self.registry().pool);
+        let region = Attachments(on_node.control, pool).find(address)?;
+        (region.place != PoolOffset::PRIVATE && len <= region.end() - address).then_some(())?;
+        pool.view(PoolOffset(region.place.0 + (address - region.address)), len).ok()
     }
 
     /// The kernel of an operator, if it is one that computes.
     #[inline(always)]
-    pub fn kernel(&self, operator: Operator) -> Option<Kernel> {
-        (self.hub().kernels)(operator)
+    pub fn kernel(&self, operator: AccumulateOp) -> Option<Kernel> {
+        (self.registry().kernels)(operator)
     }
 
     /// Does a short accumulate on such bytes, and returns whether it did.
@@ -300,7 +308,7 @@ impl Window {
         let target = self.direct(rank, displacement, len)?;
         let mut old = [std::mem::MaybeUninit::uninit(); SHORT];
         let old = Bytes::of_uninit(&mut old).part(0, len);
-        self.family.targets[rank].near.as_ref()?.control.latched(|| {
+        self.group.targets[rank].on_node.as_ref()?.control.latched(|| {
             result.into_iter().for_each(|_| old.copy_from(target));
             kernel.fold(target, target.readable(), source);
         });
@@ -315,17 +323,17 @@ impl Window {
     #[inline]
     pub unsafe fn start_transfer(&self, transfer: &Transfer, notify: Option<usize>) -> Result<()> {
         self.admit(transfer.rank)?;
-        let counter = notify.map(|index| self.family.counter(transfer.rank, index)).transpose()?;
+        let counter = notify.map(|index| self.group.counter(transfer.rank, index)).transpose()?;
         // SAFETY: the caller's promise.
-        unsafe { self.context.issue(&self.family, transfer, self.space, notify.is_some()) }?;
+        unsafe { self.context.issue(&self.group, transfer, self.space, notify.is_some()) }?;
         self.join_epoch(transfer.rank);
         let (origin, target) =
-            (self.context.origin(&self.family), &self.family.targets[transfer.rank]);
-        if counter.is_some() && target.near.is_none() && !matches!(self.space, Space::Fixed) {
+            (self.context.origin(&self.group), &self.group.targets[transfer.rank]);
+        if counter.is_some() && target.on_node.is_none() && !matches!(self.space, Space::Fixed) {
             // Another node may refuse it, and must then not be notified.
-            self.context.complete(&self.family, Some(transfer.rank), Completion::Remote)?;
+            self.context.complete(&self.group, Some(transfer.rank), Completion::Remote)?;
         }
-        counter.map_or(Ok(()), |counter| self.family.signal(origin, target, counter))
+        counter.map_or(Ok(()), |counter| self.group.signal(origin, target, counter))
     }
 
     /// Each rank makes its duplicates alone, so nothing pairs one with another rank's.
@@ -344,7 +352,7 @@ impl Window {
         }
         let contexts: Vec<_> = lock(&self.contexts).iter().filter_map(Weak::upgrade).collect();
         let outcomes =
-            contexts.iter().map(|context| context.complete(&self.family, rank, Completion::Remote));
+            contexts.iter().map(|context| context.complete(&self.group, rank, Completion::Remote));
         outcomes.collect::<Vec<_>>().into_iter().collect()
     }
 
@@ -354,7 +362,7 @@ impl Window {
         let polls = self.polls.load(Relaxed).wrapping_add(1);
         self.polls.store(polls, Relaxed);
         if polls.is_multiple_of(1024) {
-            self.hub().give_way();
+            self.registry().give_way();
         }
     }
 }
@@ -362,8 +370,8 @@ impl Window {
 impl Drop for Window {
     /// A duplicate's context ends with it, and its parent's epoch can no longer complete that.
     fn drop(&mut self) {
-        if let Some(parent) = self.parent.as_ref().filter(|_| !self.family.is_freed.load(Relaxed)) {
-            self.context.hand_over(&self.family, &parent.context);
+        if let Some(parent) = self.parent.as_ref().filter(|_| !self.group.is_freed.load(Relaxed)) {
+            self.context.hand_over(&self.group, &parent.context);
         }
     }
 }

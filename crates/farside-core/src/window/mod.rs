@@ -10,7 +10,7 @@ mod operator;
 
 mod control;
 
-mod regions;
+mod attachments;
 
 mod access;
 
@@ -18,13 +18,13 @@ mod exposure;
 
 mod refusals;
 
-mod desk;
+mod request_slot;
 
-mod hub;
+mod registry;
 
 mod target;
 
-mod family;
+mod group;
 
 mod create;
 
@@ -46,11 +46,11 @@ mod dynamic;
 
 pub use access::Verb;
 pub use control::most_counters;
-pub use create::{Backing, Gather, Words};
+pub use create::{Gather, WindowMemory, Words};
 pub use dynamic::MemoryHandle;
-pub use epochs::Lock;
+pub use epochs::LockType;
 pub use handle::Window;
-pub use hub::Hub;
 pub use layout::Layout;
-pub use operator::{Class, Element, Function, Kernel, Kernels, Operator, kernel};
+pub use operator::{AccumulateOp, Class, Element, Function, Kernel, Kernels, kernel};
+pub use registry::WindowRegistry;
 pub use transfer::{Buffer, Transfer};

@@ -4,7 +4,7 @@
 //! rank resets it.
 
 use super::control::{Change, Word, most_counters};
-use super::family::Family;
+use super::group::WindowGroup;
 use super::handle::Window;
 use crate::error::{Fault, Result};
 use std::sync::atomic::Ordering::*;
@@ -18,25 +18,25 @@ impl Window {
         index: usize,
         copy: impl FnOnce() -> Option<()>,
     ) -> Option<()> {
-        let counter = self.family.known_counter(rank, index)?;
-        let near = self.family.targets[rank].near.as_ref()?;
-        copy().map(|()| _ = near.control.change(counter, Change::Add(1)))
+        let counter = self.group.known_counter(rank, index)?;
+        let on_node = self.group.targets[rank].on_node.as_ref()?;
+        copy().map(|()| _ = on_node.control.change(counter, Change::Add(1)))
     }
 
     /// Gives this rank `count` notification counters, all at 0. All ranks call it together.
     pub fn set_counters(&self, count: usize) -> Result<()> {
         self.must_be_original()?;
-        self.complete_all(None).and(self.family.set_counters(count))
+        self.complete_all(None).and(self.group.set_counters(count))
     }
 
     /// The counters that `rank` has.
     pub fn counters(&self, rank: usize) -> Result<usize> {
-        self.family.counters(rank)
+        self.group.counters(rank)
     }
 
     /// A counter of this rank. If it `resets`, the counter goes back to 0 in the same step.
     pub fn notifications(&self, index: usize, resets: bool) -> Result<u64> {
-        let counter = self.family.exposure.control.word(self.family.counter(self.rank(), index)?);
+        let counter = self.group.exposure.control.word(self.group.counter(self.rank(), index)?);
         self.poll();
         // Either pairs with `Control::change`.
         Ok(if resets { counter.swap(0, AcqRel) } else { counter.load(Acquire) })
@@ -44,11 +44,11 @@ impl Window {
 
     /// Waits until it is at least `threshold`, and returns it.
     pub fn await_notifications(&self, index: usize, threshold: u64) -> Result<u64> {
-        self.family.await_word(self.family.counter(self.rank(), index)?, threshold)
+        self.group.await_word(self.group.counter(self.rank(), index)?, threshold)
     }
 }
 
-impl Family {
+impl WindowGroup {
     /// Gives this rank `count` notification counters at 0. It is a barrier, even if `count` is refused.
     fn set_counters(&self, count: usize) -> Result<()> {
         let (size, control) = (self.targets.len(), self.exposure.control);

@@ -1,6 +1,6 @@
 //! The operators of accumulates, in a form that a target's PE can be told.
 
-use crate::sys::reduce::{Arithmetic, Elementwise, Fold, Ordered};
+use crate::kernel::reduce::{Arithmetic, Elementwise, Fold, Ordered};
 use bytemuck::{CheckedBitPattern, NoUninit};
 
 /// What sort of value an element is.
@@ -68,7 +68,7 @@ pub enum Function {
 /// A function on elements of one type.
 #[derive(Clone, Copy, Debug, NoUninit, CheckedBitPattern)]
 #[repr(C)]
-pub struct Operator {
+pub struct AccumulateOp {
     /// The type.
     pub element: Element,
     /// The function.
@@ -79,7 +79,7 @@ pub struct Operator {
 pub type Kernel = &'static (dyn Fold + Sync);
 
 /// Finds an operator's kernel, if its function computes and suits its type.
-pub type Kernels = fn(Operator) -> Option<Kernel>;
+pub type Kernels = fn(AccumulateOp) -> Option<Kernel>;
 
 /// A function of two numbers as a kernel. It has no size, so nothing is allocated.
 #[inline(always)]
@@ -109,7 +109,9 @@ fn indexed<T: Copy + PartialOrd + 'static, I: Copy + PartialOrd + 'static>(
 /// The [`Kernels`] for the types that Rust has. It is inline, so that only a face with windows compiles
 /// them.
 #[inline]
-pub fn kernel(Operator { element: Element { class, size }, function }: Operator) -> Option<Kernel> {
+pub fn kernel(
+    AccumulateOp { element: Element { class, size }, function }: AccumulateOp,
+) -> Option<Kernel> {
     use Function::*;
     macro_rules! integer {
         ($unsigned:ty, $signed:ty) => {

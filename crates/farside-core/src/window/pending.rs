@@ -5,8 +5,8 @@
 
 use super::access::Verb;
 use super::transfer::{Buffer, Space, Transfer};
+use crate::kernel::bytes::{Access, Bytes};
 use crate::site::Site;
-use crate::sys::bytes::{Access, Bytes};
 use std::mem::MaybeUninit;
 use std::ops::Range;
 

@@ -2,7 +2,7 @@
 
 use crate::error::{Error, Fault};
 use crate::pe::Pe;
-use crate::sys::lock;
+use crate::sync::lock;
 use std::collections::BTreeSet;
 use std::sync::Mutex;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};

@@ -3,7 +3,7 @@
 //! The engine itself needs none of them, and the Rust API allows the overlaps. A duplicate is outside the
 //! standard: its locks are its own, and it may be flushed in any epoch that covers it.
 
-use super::family::Epoch;
+use super::group::Epoch;
 use super::handle::Window;
 use crate::error::{Error, Fault, Result};
 use std::sync::atomic::Ordering::Relaxed;
@@ -17,7 +17,7 @@ impl Window {
     /// Fails if a fence has yet to complete transfers. It precedes a post and a free.
     #[inline]
     pub fn check_no_fence_epoch(&self) -> Result<()> {
-        if self.family.is_in(Epoch::FenceInUse) && !self.is_derived() {
+        if self.group.is_in(Epoch::FenceInUse) && !self.is_derived() {
             return Err(refuse(
                 "transfers have followed the last fence; end that epoch with a fence first",
             ));
@@ -38,12 +38,12 @@ impl Window {
     /// Fails unless a lock may be taken. A fence that a lock follows has opened no epoch.
     #[inline]
     pub fn prepare_lock(&self) -> Result<()> {
-        if self.family.is_in(Epoch::None) || self.holder().is_derived() {
+        if self.group.is_in(Epoch::None) || self.holder().is_derived() {
             return Ok(());
-        } else if self.family.is_in(Epoch::Started) {
+        } else if self.group.is_in(Epoch::Started) {
             return Err(refuse("a start has opened an access epoch; complete it first"));
         }
-        self.holder().check_no_fence_epoch().map(|()| self.family.enter(Epoch::None))
+        self.holder().check_no_fence_epoch().map(|()| self.group.enter(Epoch::None))
     }
 
     /// Fails unless a start may be called.
@@ -55,7 +55,7 @@ impl Window {
     #[inline]
     pub fn check_fence(&self) -> Result<()> {
         self.must_be_original()?;
-        if self.family.is_active() {
+        if self.group.is_active() {
             return Err(refuse("a start or a post has opened an epoch; end it first"));
         }
         self.check_no_locks()
@@ -72,7 +72,7 @@ impl Window {
             return Ok(());
         }
         // A rank that does not exist is the more telling error.
-        rank.map(|rank| self.family.target(rank)).transpose()?;
+        rank.map(|rank| self.group.target(rank)).transpose()?;
         Err(refuse(
             "a flush needs a lock of its target; only a fence or a complete ends other transfers",
         ))

@@ -1,20 +1,20 @@
 //! One rank of a window, as this PE reaches it.
 
-use super::access::{Mapped, Reach};
+use super::access::{DirectAccess, Mapped};
+use super::attachments::{Attachments, Extent};
 use super::control::{Change, Control, Word};
-use super::desk::Desk;
 use super::exposure::{REQUEST, Request, own};
-use super::hub::Hub;
 use super::refusals::{refusal, ticket};
-use super::regions::{Extent, Regions};
+use super::registry::WindowRegistry;
+use super::request_slot::RequestSlot;
 use crate::error::Result;
-use crate::memory::pool::Place;
+use crate::kernel::bytes::{Bytes, Write};
+use crate::memory::pool::PoolOffset;
+use crate::os::cross_memory::CrossMemory;
 use crate::pe::Pe;
-use crate::sys::bytes::{Bytes, Write};
-use crate::sys::foreign::Foreign;
-use crate::sys::lock;
-use crate::transport::net::Line;
-use crate::transport::stream::Returns;
+use crate::protocol::Line;
+use crate::protocol::stream::Returns;
+use crate::sync::lock;
 use std::collections::BTreeMap;
 use std::sync::Mutex;
 use std::sync::atomic::Ordering::Relaxed;
@@ -24,11 +24,11 @@ use std::time::Duration;
 const REMEMBERED: usize = 1 << 18;
 
 /// What a rank of this node has.
-pub struct Near {
+pub struct OnNode {
     pub control: Control,
-    pub desk: Place,
+    pub request_slot: PoolOffset,
     /// `None` if the system keeps this process out of that one.
-    pub process: Option<Foreign>,
+    pub process: Option<CrossMemory>,
 }
 
 pub struct Target {
@@ -36,7 +36,7 @@ pub struct Target {
     pub direct: Bytes<'static, Write>,
     /// The bytes in one step of a displacement.
     pub unit: usize,
-    pub near: Option<Near>,
+    pub on_node: Option<OnNode>,
     pub pe: Pe,
     /// The window's number there.
     pub number: u64,
@@ -49,7 +49,7 @@ pub struct Target {
 /// What this PE's requests go out with.
 #[derive(Clone, Copy)]
 pub struct Origin<'a> {
-    pub hub: &'static Hub,
+    pub registry: &'static WindowRegistry,
     pub line: Option<&'a Line>,
     /// The number of their context, or 0.
     pub context: u64,
@@ -58,15 +58,23 @@ pub struct Origin<'a> {
 impl Target {
     /// How this process reaches some of its memory, if it does.
     #[inline]
-    pub fn reach(&self, hub: &Hub, extent: Extent) -> Result<Option<Reach<'static>>> {
-        Ok(match &self.near {
+    pub fn reach(
+        &self,
+        registry: &WindowRegistry,
+        extent: Extent,
+    ) -> Result<Option<DirectAccess<'static>>> {
+        Ok(match &self.on_node {
             // SAFETY: a transfer names only memory that is in the window until the transfer is complete.
-            _ if self.pe == hub.engine.me() => Some(Reach::Mapped(unsafe { own(extent) })),
-            Some(_) if extent.place != Place::PRIVATE => Some(Reach::Mapped(Mapped(
-                hub.pool.view(extent.place, extent.len)?,
+            _ if self.pe == registry.engine.me() => {
+                Some(DirectAccess::Mapped(unsafe { own(extent) }))
+            }
+            Some(_) if extent.place != PoolOffset::PRIVATE => Some(DirectAccess::Mapped(Mapped(
+                registry.pool.view(extent.place, extent.len)?,
                 extent.address as isize,
             ))),
-            near => near.as_ref().and_then(|near| near.process).map(Reach::Foreign),
+            on_node => {
+                on_node.as_ref().and_then(|on_node| on_node.process).map(DirectAccess::CrossMemory)
+            }
         })
     }
 
@@ -83,9 +91,9 @@ impl Target {
     ) -> Result<()> {
         let ((head, data), waiter) = (
             request.encode(self.number, ticket(origin.context, self.pe)),
-            origin.hub.engine.waiter(),
+            origin.registry.engine.waiter(),
         );
-        let Some(near) = &self.near else {
+        let Some(on_node) = &self.on_node else {
             // SAFETY: the caller's promise.
             unsafe {
                 origin.line.expect("the job has a network").call(
@@ -97,9 +105,14 @@ impl Target {
             };
             return Ok(());
         };
-        let desk = Desk(origin.hub.pool.view(near.desk, Desk::LEN)?);
-        let is_done =
-            desk.ask(waiter, || waiter.roster().ring_agent_of(self.pe), (&head, data), answer)?;
+        let request_slot =
+            RequestSlot(origin.registry.pool.view(on_node.request_slot, RequestSlot::LEN)?);
+        let is_done = request_slot.ask(
+            waiter,
+            || waiter.node_table().wake_agent_of(self.pe),
+            (&head, data),
+            answer,
+        )?;
         is_done.then_some(()).ok_or_else(refusal)
     }
 
@@ -116,23 +129,25 @@ impl Target {
         const CALL: Duration = Duration::from_nanos(1000);
         const BLOCK: Duration = Duration::from_nanos(300);
         const WAKE: Duration = Duration::from_micros(30);
-        /// The desk copies three times.
+        /// The request slot copies three times.
         const BLOCK_BYTES: usize = 1024;
-        let desk =
-            self.near.as_ref().and_then(|near| origin.hub.pool.view(near.desk, Desk::LEN).ok());
-        let Some(desk) = desk.map(Desk).filter(|_| len <= REQUEST.0.min(blocks * BLOCK_BYTES))
+        let request_slot = self.on_node.as_ref().and_then(|on_node| {
+            origin.registry.pool.view(on_node.request_slot, RequestSlot::LEN).ok()
+        });
+        let Some(request_slot) =
+            request_slot.map(RequestSlot).filter(|_| len <= REQUEST.0.min(blocks * BLOCK_BYTES))
         else {
             return false;
         };
         let patience = CALL + BLOCK * blocks as u32;
-        (patience > WAKE || desk.attendants().load(Relaxed) > 0) && {
+        (patience > WAKE || request_slot.attendants().load(Relaxed) > 0) && {
             let (head, data) = request.encode(self.number, ticket(origin.context, self.pe));
             let ring = || {
                 if patience > WAKE {
-                    origin.hub.engine.waiter().roster().ring_agent_of(self.pe)
+                    origin.registry.engine.waiter().node_table().wake_agent_of(self.pe)
                 }
             };
-            desk.offer(patience, ring, (&head, data), answer)
+            request_slot.offer(patience, ring, (&head, data), answer)
         }
     }
 
@@ -149,8 +164,8 @@ impl Target {
     /// Adds to a word of its control block, and returns what that held.
     #[inline(always)]
     pub fn fetch_add(&self, origin: Origin, word: Word, value: u64) -> Result<u64> {
-        match &self.near {
-            Some(near) => Ok(near.control.change(word, Change::Add(value))),
+        match &self.on_node {
+            Some(on_node) => Ok(on_node.control.change(word, Change::Add(value))),
             None => self.query(origin, Request::Change(word, Change::Add(value))).map(|[old]| old),
         }
     }
@@ -158,8 +173,8 @@ impl Target {
     /// Changes such a word, after the earlier transfers to it. It waits for nothing.
     #[inline(always)]
     pub fn signal(&self, origin: Origin, word: Word, change: Change) -> Result<()> {
-        match (&self.near, origin.line) {
-            (Some(near), _) => _ = near.control.change(word, change),
+        match (&self.on_node, origin.line) {
+            (Some(on_node), _) => _ = on_node.control.change(word, change),
             (None, line) => {
                 self.query::<0>(origin, Request::Change(word, change))?;
                 line.into_iter().for_each(Line::flush);
@@ -172,14 +187,14 @@ impl Target {
     /// that was attached earlier.
     #[inline]
     pub fn find(&self, origin: Origin, address: usize, fresh: bool) -> Result<Option<Extent>> {
-        match &self.near {
-            Some(near) => Ok(Regions(near.control, &origin.hub.pool).find(address)),
+        match &self.on_node {
+            Some(on_node) => Ok(Attachments(on_node.control, &origin.registry.pool).find(address)),
             None => self.find_far(origin, address, fresh),
         }
     }
 
     fn find_far(&self, origin: Origin, address: usize, fresh: bool) -> Result<Option<Extent>> {
-        let extent = |(&address, &len)| Extent { address, len, place: Place::PRIVATE };
+        let extent = |(&address, &len)| Extent { address, len, place: PoolOffset::PRIVATE };
         let known = lock(&self.known).range(..=address).next_back().map(extent);
         if let Some(region) = known.filter(|region| address < region.end() && !fresh) {
             return Ok(Some(region));
@@ -196,6 +211,6 @@ impl Target {
             known.remove(&old);
         }
         known.extend((len > 0).then_some((start, len)));
-        Ok((len > 0).then_some(Extent { address: start, len, place: Place::PRIVATE }))
+        Ok((len > 0).then_some(Extent { address: start, len, place: PoolOffset::PRIVATE }))
     }
 }

@@ -1,14 +1,14 @@
 //! A transfer, from the origin's buffers to the memory that its target names.
 
-use super::access::{self, Mapped, Reach, Verb, kernel_of};
+use super::access::{self, DirectAccess, Mapped, Verb, kernel_of};
+use super::attachments::{Attachments, Extent, Key};
 use super::exposure::{REQUEST, Request};
 use super::layout::{Layout, Run};
-use super::regions::{Extent, Key, Regions};
 use super::target::{Origin, Target};
 use crate::error::{Error, Fault, Result};
-use crate::sys::bytes::{Access, Bytes, Read, Write};
-use crate::sys::mapping::is_mapped;
-use crate::transport::stream::Returns;
+use crate::kernel::bytes::{Access, Bytes, Read, Write};
+use crate::os::mapping::is_mapped;
+use crate::protocol::stream::Returns;
 use std::mem::MaybeUninit;
 use std::ops::Range;
 
@@ -147,21 +147,22 @@ impl Trip<'_> {
     pub unsafe fn make(self, transfer: &Transfer) -> Result<()> {
         let (written, fetched) = transfer.lens()?;
         if let Verb::Accumulate(operator) = transfer.verb {
-            kernel_of(self.origin.hub.kernels, operator)?;
+            kernel_of(self.origin.registry.kernels, operator)?;
         }
         if transfer.target.size() == 0 {
             return Ok(());
         }
         let (rank, mut _pin) = (transfer.rank, None);
-        let (key, extent, unit) = match (self.space, &self.target.near) {
+        let (key, extent, unit) = match (self.space, &self.target.on_node) {
             (Space::Fixed, _) => (Key::default(), Some(self.target.memory), self.target.unit),
             (Space::Attached, _) => (Key::default(), None, 1),
             (Space::Handle(key, extent, unit), None) => (key, Some(extent), unit),
-            (Space::Handle(key, named, unit), Some(near)) => {
+            (Space::Handle(key, named, unit), Some(on_node)) => {
                 let stale =
                     || Fault::Range.of(format_args!("rank {rank} has released this memory handle"));
-                let (extent, pin) =
-                    Regions(near.control, &self.origin.hub.pool).pin(key).ok_or_else(stale)?;
+                let (extent, pin) = Attachments(on_node.control, &self.origin.registry.pool)
+                    .pin(key)
+                    .ok_or_else(stale)?;
                 _pin = Some(pin);
                 (key, Some(Extent { len: extent.len.min(named.len), ..extent }), unit)
             }
@@ -185,19 +186,19 @@ impl Trip<'_> {
             None => self.region(layout.hull(), is_split(layout))?,
         };
         let pieces = if extent.is_none() { self.pieces(layout, transfer)? } else { Vec::new() };
-        let carry = |verb, len, source, result| match extent {
+        let issue = |verb, len, source, result| match extent {
             _ if self.is_dry || len == 0 => Ok(()),
             // SAFETY: the caller's promise.
             Some(extent) => unsafe {
-                self.carry((key, extent), verb, (layout, len), source, result)
+                self.issue((key, extent), verb, (layout, len), source, result)
             },
             None => self.carry_pieces(&pieces, verb, len, source, result),
         };
         if written < fetched {
-            carry(transfer.verb.reading(), fetched, None, transfer.result.as_ref())?;
+            issue(transfer.verb.reading(), fetched, None, transfer.result.as_ref())?;
         }
         // The elements that it changes are fetched again, in the same atomic step.
-        carry(transfer.verb, written, transfer.source.as_ref(), transfer.result.as_ref())
+        issue(transfer.verb, written, transfer.source.as_ref(), transfer.result.as_ref())
     }
 
     /// The attached region that holds all these addresses. Unless it must be `fresh`, the target may yet refuse them.
@@ -286,7 +287,7 @@ impl Trip<'_> {
     /// # Safety
     /// As for [`Self::make`].
     #[inline]
-    unsafe fn carry(
+    unsafe fn issue(
         self,
         (key, extent): (Key, Extent),
         verb: Verb,
@@ -294,11 +295,11 @@ impl Trip<'_> {
         source: Option<&Buffer<Read>>,
         result: Option<&Buffer<Write>>,
     ) -> Result<()> {
-        match (verb, source, result, self.target.reach(self.origin.hub, extent)?) {
-            (Verb::Put, Some(source), _, Some(Reach::Mapped(memory))) => {
+        match (verb, source, result, self.target.reach(self.origin.registry, extent)?) {
+            (Verb::Put, Some(source), _, Some(DirectAccess::Mapped(memory))) => {
                 access::copy((memory, layout), (source.memory, &source.layout), len)
             }
-            (Verb::Get, _, Some(result), Some(Reach::Mapped(memory))) => {
+            (Verb::Get, _, Some(result), Some(DirectAccess::Mapped(memory))) => {
                 access::copy((result.memory, &result.layout), (memory, layout), len)
             }
             // SAFETY: the caller's promise, or `with_packed` waits.
@@ -364,11 +365,12 @@ impl Trip<'_> {
         data: Bytes<Read>,
         reply: Option<Bytes<Write>>,
     ) -> Result<()> {
-        let reach = self.target.reach(self.origin.hub, extent)?.zip(self.target.near.as_ref());
+        let reach =
+            self.target.reach(self.origin.registry, extent)?.zip(self.target.on_node.as_ref());
         let limits = match (reach, verb) {
             _ if len == 0 => return Ok(()),
             (None, _) => REQUEST,
-            (Some((Reach::Foreign(_), _)), _) if !layout.is_contiguous() => REQUEST,
+            (Some((DirectAccess::CrossMemory(_), _)), _) if !layout.is_contiguous() => REQUEST,
             (_, Verb::Accumulate(_)) => LATCHED,
             _ => PLAIN,
         };
@@ -380,13 +382,13 @@ impl Trip<'_> {
             let request = Request::Access { key, verb, fetches: reply.is_some(), runs, data };
             let size = || (part.len(), runs.iter().map(|run| run.count).sum());
             match reach {
-                Some((Reach::Foreign(_), _))
+                Some((DirectAccess::CrossMemory(_), _))
                     if self.target.offer(self.origin, request, size(), reply) =>
                 {
                     Ok(())
                 }
-                Some((reach, near)) => reach.apply(
-                    (near.control, self.origin.hub.kernels),
+                Some((reach, on_node)) => reach.apply(
+                    (on_node.control, self.origin.registry.kernels),
                     verb,
                     (runs, part.len()),
                     data,

@@ -4,7 +4,7 @@ use super::edit::{add as add_step, local};
 use crate::call::Call;
 use crate::handle::PlanHandle;
 use farside_core::plan::Step;
-use farside_core::sys::atomic::{Integer, Scalar, Update};
+use farside_core::sync::atomic::{Integer, Scalar, Update};
 use farside_core::transport::shm::{Atomic, bits};
 
 unsafe fn change<T>(

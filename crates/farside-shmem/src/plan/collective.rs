@@ -6,12 +6,12 @@ use crate::constants::ERR_FAILED;
 use crate::handle::PlanHandle;
 use crate::orders::collectives;
 use farside_core::error::{Error, Result};
-use farside_core::team::order::Order;
+use farside_core::team::call::CollectiveCall;
 
 /// A mistake ends the job, since the other members would wait for good. Running out of teams does
 /// not: all get that failure.
 #[inline(never)]
-unsafe fn add(call: Call, plan: PlanHandle, make: &dyn Fn(usize) -> Result<Order>) -> i32 {
+unsafe fn add(call: Call, plan: PlanHandle, make: &dyn Fn(usize) -> Result<CollectiveCall>) -> i32 {
     let Some(created) = find(call, plan) else { return ERR_FAILED };
     let order = call.must(make(created.shape.size()));
     match created.plan().add_collective(call.team(created.team), order) {
@@ -24,10 +24,10 @@ collectives!(plan: PlanHandle, => add);
 
 pub unsafe fn sync(call: Call, plan: PlanHandle) -> i32 {
     // SAFETY: the C contract.
-    unsafe { add(call, plan, &|_| Ok(Order::sync())) }
+    unsafe { add(call, plan, &|_| Ok(CollectiveCall::sync())) }
 }
 
 pub unsafe fn barrier(call: Call, plan: PlanHandle) -> i32 {
     // SAFETY: the C contract.
-    unsafe { add(call, plan, &|_| Ok(Order::barrier())) }
+    unsafe { add(call, plan, &|_| Ok(CollectiveCall::barrier())) }
 }

@@ -5,11 +5,11 @@ use crate::constants::{ERR_FAILED, PLAN_INVALID};
 use crate::handle::PlanHandle;
 use crate::state::{CreatedPlan, PLANS};
 use farside_core::context::Context;
+use farside_core::context::route::Route;
 use farside_core::error::{Error, Result};
-use farside_core::memory::region::Span;
+use farside_core::kernel::bytes::{Access, Bytes};
+use farside_core::memory::symmetric::Span;
 use farside_core::plan::{Step, Target};
-use farside_core::sys::bytes::{Access, Bytes};
-use farside_core::transport::route::Route;
 
 /// The plan of a handle, or `None` for `SHMEMX_PLAN_INVALID`.
 pub fn find(call: Call, plan: PlanHandle) -> Option<&'static CreatedPlan> {

@@ -6,8 +6,8 @@ use crate::handle::PlanHandle;
 use crate::operator::Operator;
 use crate::signal;
 use farside_core::context::aligned;
+use farside_core::kernel::strided::Blocks;
 use farside_core::plan::{Step, Target};
-use farside_core::sys::strided::Blocks;
 
 pub fn wait(call: Call, plan: PlanHandle, word: *const u64, threshold: u64, stride: u64) -> i32 {
     add(call, plan, &|_| {

@@ -12,7 +12,7 @@ use crate::team::{Team, signed};
 use bytemuck::Pod;
 use farside_core::context::watch::Comparison;
 use farside_core::plan::Starter;
-use farside_core::team::order::Operator;
+use farside_core::team::call::Operator;
 use farside_cuda::Collective;
 use std::cell::RefCell;
 use std::fmt;

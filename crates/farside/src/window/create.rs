@@ -7,22 +7,23 @@ use crate::inspect;
 use crate::team::Team;
 use bytemuck::Pod;
 use farside_core::error::Error as Cause;
-use farside_core::sys::bytes::Bytes;
-use farside_core::sys::lock;
+use farside_core::kernel::bytes::Bytes;
+use farside_core::sync::lock;
 use farside_core::team::rounds;
 use farside_core::team::tag::{Kind, Tag};
-use farside_core::window::{self, Backing, Hub, Words};
+use farside_core::window;
+use farside_core::window::{WindowMemory, WindowRegistry, Words};
 use farside_core::{collective, process};
 use std::mem::ManuallyDrop;
 use std::sync::{Arc, Mutex};
 
 /// The process's hub, which starts with its first window.
-fn hub() -> Result<&'static Hub, Cause> {
-    static HUB: Mutex<Option<&Hub>> = Mutex::new(None);
-    let (mut hub, engine) = (lock(&HUB), process::engine().ok_or(Cause::Forked)?);
-    match *hub {
-        Some(hub) => Ok(hub),
-        None => Ok(*hub.insert(Hub::start(engine, window::kernel, || ())?)),
+fn registry() -> Result<&'static WindowRegistry, Cause> {
+    static REGISTRY: Mutex<Option<&WindowRegistry>> = Mutex::new(None);
+    let (mut registry, engine) = (lock(&REGISTRY), process::engine().ok_or(Cause::Forked)?);
+    match *registry {
+        Some(registry) => Ok(registry),
+        None => Ok(*registry.insert(WindowRegistry::start(engine, window::kernel, || ())?)),
     }
 }
 
@@ -49,11 +50,11 @@ impl<'j> Team<'j> {
         Ok(all)
     }
 
-    fn open(&self, routine: &str, backing: Backing) -> Result<Arc<window::Window>> {
+    fn open(&self, routine: &str, backing: WindowMemory) -> Result<Arc<window::Window>> {
         // Peers would wait for a member that returned here.
-        let hub = hub().or_end_job(routine);
+        let registry = registry().or_end_job(routine);
         window::Window::create(
-            hub,
+            registry,
             (self.rank(), self.size()),
             &|mine| self.gather(mine),
             Ok((backing, 1)),
@@ -65,7 +66,8 @@ impl<'j> Team<'j> {
     #[track_caller]
     pub fn window<T: Pod>(&self, len: usize) -> Result<Window<'j, T>> {
         let _call = inspect::enter_on::<T>("Team::window");
-        let backing = Backing::Allocated(len.saturating_mul(element_size::<T>()), align_of::<T>());
+        let backing =
+            WindowMemory::Allocated(len.saturating_mul(element_size::<T>()), align_of::<T>());
         let core = self.open("Team::window", backing)?;
         core.shared(self.rank())
             .and_then(|own| (own.zero(), core.barrier()).1)
@@ -80,7 +82,7 @@ impl<'j> Team<'j> {
         let _call = inspect::enter_on::<T>("Team::window_from");
         let mut elements = ManuallyDrop::new(elements);
         // SAFETY: only the window's free takes the vector out again. After an error nothing does.
-        let backing = Backing::Given(unsafe { exposed(&mut elements) });
+        let backing = WindowMemory::Given(unsafe { exposed(&mut elements) });
         Ok(Window::new(self.open("Team::window_from", backing)?, elements))
     }
 
@@ -89,7 +91,7 @@ impl<'j> Team<'j> {
     pub fn dynamic_window<T: Pod>(&self) -> Result<Window<'j, T>> {
         let _call = inspect::enter_on::<T>("Team::dynamic_window");
         Ok(Window::new(
-            self.open("Team::dynamic_window", Backing::Dynamic)?,
+            self.open("Team::dynamic_window", WindowMemory::Dynamic)?,
             ManuallyDrop::default(),
         ))
     }

@@ -5,7 +5,8 @@ use crate::error::{InRoutine, Result};
 use crate::inspect;
 use bytemuck::Pod;
 use farside_core::error::Error as Cause;
-use farside_core::window::{self, Lock};
+use farside_core::window;
+use farside_core::window::LockType;
 use std::fmt;
 use std::marker::PhantomData;
 use std::mem::ManuallyDrop;
@@ -85,7 +86,7 @@ impl<T: Pod> Window<'_, T> {
     #[inline]
     #[track_caller]
     pub fn lock_exclusive(&self, rank: usize) -> Result<Epoch<'_>> {
-        self.call("Window::lock_exclusive", |core| core.lock(rank, Lock::Exclusive))
+        self.call("Window::lock_exclusive", |core| core.lock(rank, LockType::Exclusive))
             .map(|()| self.epoch(Kind::Lock(rank)))
     }
 
@@ -93,14 +94,14 @@ impl<T: Pod> Window<'_, T> {
     #[inline]
     #[track_caller]
     pub fn lock_shared(&self, rank: usize) -> Result<Epoch<'_>> {
-        self.call("Window::lock_shared", |core| core.lock(rank, Lock::Shared))
+        self.call("Window::lock_shared", |core| core.lock(rank, LockType::Shared))
             .map(|()| self.epoch(Kind::Lock(rank)))
     }
 
     /// Takes a shared lock of every rank.
     #[track_caller]
     pub fn lock_all(&self) -> Result<Epoch<'_>> {
-        self.call("Window::lock_all", |core| core.lock_all(Lock::Shared))
+        self.call("Window::lock_all", |core| core.lock_all(LockType::Shared))
             .map(|()| self.epoch(Kind::LockOfAll))
     }
 

@@ -7,8 +7,8 @@ use crate::error::{InRoutine, Result};
 use crate::inspect;
 use bytemuck::Pod;
 use farside_core::error::{Error as Cause, Fault};
-use farside_core::memory::pool::Place;
-use farside_core::sys::bytes::{Bytes, Write};
+use farside_core::kernel::bytes::{Bytes, Write};
+use farside_core::memory::pool::PoolOffset;
 use farside_core::window;
 use std::cell::RefCell;
 use std::fmt;
@@ -28,7 +28,7 @@ pub struct Window<'j, T> {
     /// The vector that it was made from.
     given: ManuallyDrop<Vec<T>>,
     /// The blocks that have been attached.
-    blocks: RefCell<Vec<Place>>,
+    blocks: RefCell<Vec<PoolOffset>>,
     job: PhantomData<&'j ()>,
 }
 
@@ -100,7 +100,7 @@ impl<T: Pod> Window<'_, T> {
     /// # Errors
     /// If there is no memory, or the window is not dynamic or is a duplicate.
     pub fn attach(&self, len: usize) -> Result<usize> {
-        let (pool, size) = (&self.core.hub().pool, element_size::<T>());
+        let (pool, size) = (&self.core.registry().pool, element_size::<T>());
         let attach = || {
             if self.core.is_derived() {
                 return Err(Fault::Flavour.of("attach to the window that this one was made from"));
@@ -201,7 +201,7 @@ impl<T: Pod> Window<'_, T> {
         let _call = inspect::enter("Window::free");
         self.core.close().in_routine("Window::free")?;
         self.core.dispose();
-        self.blocks.take().into_iter().for_each(|block| _ = self.core.hub().pool.free(block));
+        self.blocks.take().into_iter().for_each(|block| _ = self.core.registry().pool.free(block));
         Ok(ManuallyDrop::into_inner(self.given))
     }
 }

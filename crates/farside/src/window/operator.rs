@@ -1,7 +1,8 @@
 //! What accumulates take.
 
 use bytemuck::Pod;
-use farside_core::window::{self, Class, Function};
+use farside_core::window;
+use farside_core::window::{Class, Function};
 
 mod sealed {
     pub trait Element {
@@ -59,7 +60,7 @@ pub enum Operator {
 
 impl Operator {
     #[inline]
-    pub(super) fn on<T: Element>(self) -> window::Operator {
+    pub(super) fn on<T: Element>(self) -> window::AccumulateOp {
         applied::<T>(match self {
             Self::Sum => Function::Sum,
             Self::Product => Function::Product,
@@ -77,7 +78,7 @@ impl Operator {
 }
 
 #[inline]
-pub(super) fn applied<T: Element>(function: Function) -> window::Operator {
+pub(super) fn applied<T: Element>(function: Function) -> window::AccumulateOp {
     let element = window::Element { class: T::CLASS, size: size_of::<T>() as u8 };
-    window::Operator { element, function }
+    window::AccumulateOp { element, function }
 }

@@ -5,7 +5,7 @@ use super::operator::{Element, Operator, applied};
 use crate::error::Result;
 use crate::number::AtomicInteger;
 use bytemuck::Pod;
-use farside_core::sys::bytes::{Bytes, Read, Write};
+use farside_core::kernel::bytes::{Bytes, Read, Write};
 use farside_core::window::{Buffer, Function, Layout, Transfer, Verb};
 
 /// The origin's side of a transfer: what it brings, and where the target's contents go.

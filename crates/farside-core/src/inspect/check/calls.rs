@@ -1,9 +1,9 @@
 //! Finding members that make different collective calls.
 
 use crate::error::Result;
-use crate::pe::{Pe, Shape};
-use crate::sys::file::SharedFile;
-use crate::sys::vault::{Text, Vaults};
+use crate::inspect::shared_mutex::{SharedMutexes, Text};
+use crate::os::file::SharedFile;
+use crate::pe::{Pe, PeSet};
 use bytemuck::{Pod, Zeroable};
 
 type Description = Text<384>;
@@ -20,7 +20,7 @@ fn differ((pe, call): (Pe, Description), (other, others_call): (Pe, Description)
 
 /// Compares the `digest`s of a blocking call. If they differ, every member gets the same explanation.
 pub fn compare(
-    (shape, rank): (Shape, usize),
+    (shape, rank): (PeSet, usize),
     digest: u64,
     describe: impl Fn() -> String,
     extremes: Extremes,
@@ -52,13 +52,13 @@ struct Entry {
 
 /// The recent nonblocking calls of a node, as their first members described them. These calls must not
 /// wait for each other to start.
-pub struct Register(Vaults);
+pub struct Register(SharedMutexes);
 
 const ENTRIES: usize = 1 << 10;
 
 impl Register {
     pub fn new(file: &SharedFile) -> Result<Self> {
-        Vaults::map(file, ENTRIES, size_of::<Entry>()).map(Self)
+        SharedMutexes::map(file, ENTRIES, size_of::<Entry>()).map(Self)
     }
 
     /// Compares a member's `digest` of the call that `key` names with the first one's.

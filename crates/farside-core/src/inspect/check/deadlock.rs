@@ -5,10 +5,11 @@
 //! wait will ever end.
 
 use crate::error::Result;
-use crate::pe::{Home, Pe};
-use crate::sys::file::SharedFile;
-use crate::sys::threads::{self, Activity};
-use crate::sys::vault::{Text, Vaults};
+use crate::inspect::shared_mutex::{SharedMutexes, Text};
+use crate::os::file::SharedFile;
+use crate::os::threads;
+use crate::os::threads::Activity;
+use crate::pe::{Locality, Pe};
 use bytemuck::{Pod, Zeroable};
 use std::collections::BTreeMap;
 use std::fmt::Write;
@@ -28,8 +29,8 @@ struct Stall {
 }
 
 pub struct Deadlock {
-    home: Home,
-    stalls: Vaults,
+    locality: Locality,
+    stalls: SharedMutexes,
     /// By thread: what it waits for, and whether it has looked since `looks` last grew.
     waits: BTreeMap<i32, (String, bool)>,
     moves: u64,
@@ -38,9 +39,9 @@ pub struct Deadlock {
 }
 
 impl Deadlock {
-    pub fn new(file: &SharedFile, home: Home) -> Result<Self> {
-        let stalls = Vaults::map(file, home.world().size(), size_of::<Stall>())?;
-        Ok(Self { home, stalls, waits: BTreeMap::new(), moves: 0, baseline: Vec::new() })
+    pub fn new(file: &SharedFile, locality: Locality) -> Result<Self> {
+        let stalls = SharedMutexes::map(file, locality.world().size(), size_of::<Stall>())?;
+        Ok(Self { locality, stalls, waits: BTreeMap::new(), moves: 0, baseline: Vec::new() })
     }
 
     fn stall<T>(&self, pe: Pe, work: impl FnOnce(&mut Stall) -> T) -> T {
@@ -50,7 +51,7 @@ impl Deadlock {
     /// Notes that this thread's wait is over.
     pub fn woke(&mut self) {
         if !self.waits.is_empty() && self.waits.remove(&threads::id()).is_some() {
-            self.stall(self.home.me(), |stall| stall.changes += 1);
+            self.stall(self.locality.me(), |stall| stall.changes += 1);
         }
     }
 
@@ -68,17 +69,17 @@ impl Deadlock {
             }
         }
         let waits: Vec<_> = self.waits.values().map(|(wait, _)| wait.as_str()).collect();
-        self.stall(self.home.me(), |stall| {
+        self.stall(self.locality.me(), |stall| {
             stall.changes += u64::from(has_changed);
             stall.looks += u64::from(is_complete);
             stall.waits = Text::new(&waits.join("; and in another thread, "));
         });
         self.waits.values_mut().filter(|_| is_complete).for_each(|wait| wait.1 = false);
-        (self.home.me() == Pe(0)).then(|| self.judge())?
+        (self.locality.me() == Pe(0)).then(|| self.judge())?
     }
 
     fn judge(&mut self) -> Option<String> {
-        let pes = (0..self.home.world().size()).map(Pe);
+        let pes = (0..self.locality.world().size()).map(Pe);
         let now: Vec<_> =
             pes.clone().map(|pe| self.stall(pe, |stall| (stall.changes, stall.looks))).collect();
         if !now.iter().map(|pair| pair.0).eq(self.baseline.iter().map(|pair| pair.0)) {

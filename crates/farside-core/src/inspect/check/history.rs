@@ -5,9 +5,9 @@
 //! passes on what it knows with every word that it writes, and in every collective call. A fence by itself
 //! completes nothing, and never orders a get.
 
-use super::knowledge::{Clock, Facts, join};
 use super::shadow::{ATOMIC, Access, PROMPT, Shadow, WRITES};
-use crate::sys::vault::Contents;
+use super::vector_clock::{Clock, Facts, join};
+use crate::inspect::shared_mutex::Contents;
 use bytemuck::{Pod, Zeroable};
 
 /// A PE's contexts are told apart up to this many. Those that share a number share their fences.

@@ -4,28 +4,29 @@
 
 mod calls;
 mod deadlock;
-mod flood;
 mod history;
-mod knowledge;
-mod loans;
 mod operations;
+mod pending_buffers;
 mod races;
+mod repeats;
 mod shadow;
+mod vector_clock;
 mod verdict;
 
 pub use calls::Extremes;
 pub use operations::Account;
 
 use crate::error::{Error, Fatal, Result};
+use crate::inspect::shared_mutex::{SharedMutexes, Text};
+use crate::kernel::hash::digest;
 use crate::memory::{LateMemory, Offset};
-use crate::pe::{Home, Pe, Shape};
+use crate::os::file::SharedFile;
+use crate::os::stdio::say;
+use crate::pe::{Locality, Pe, PeSet};
 use crate::site::Site;
-use crate::sys::file::SharedFile;
-use crate::sys::stdio::say;
-use crate::sys::vault::{Text, Vaults};
-use crate::sys::{digest, lock};
+use crate::sync::lock;
 use deadlock::Deadlock;
-use loans::Loans;
+use pending_buffers::PendingBuffers;
 use races::Races;
 use std::collections::BTreeMap;
 use std::fmt::Display;
@@ -40,21 +41,21 @@ const PATIENCE: Duration = Duration::from_secs(5);
 
 /// One PE's checker.
 pub struct Checker {
-    home: Home,
+    locality: Locality,
     memory: LateMemory,
     fatal: Fatal,
     /// Each PE's sites, in words.
-    sites: Vaults,
+    sites: SharedMutexes,
     register: calls::Register,
     /// Whether some PE of the node has found a mistake.
-    is_refused: Vaults,
+    is_refused: SharedMutexes,
     state: Mutex<State>,
     deadlock: Option<Mutex<Deadlock>>,
 }
 
 struct State {
     races: Option<Races>,
-    loans: Loans,
+    buffers: PendingBuffers,
     /// The locks that this PE holds, and where it took them.
     locks: BTreeMap<u64, &'static Site>,
     /// Which sites its peers can name.
@@ -63,35 +64,41 @@ struct State {
 }
 
 impl Checker {
-    pub fn new(file: &SharedFile, home: Home, memory: LateMemory, fatal: Fatal) -> Result<Self> {
-        let finds_races = home.is_whole() && home.world().size() <= races::MAX_PES;
-        if home.me() == Pe(0) && !home.is_whole() {
+    pub fn new(
+        file: &SharedFile,
+        locality: Locality,
+        memory: LateMemory,
+        fatal: Fatal,
+    ) -> Result<Self> {
+        let finds_races = locality.is_whole() && locality.world().size() <= races::MAX_PES;
+        if locality.me() == Pe(0) && !locality.is_whole() {
             say(format_args!(
                 "farside: races and deadlocks are not checked in a job of several nodes"
             ));
-        } else if home.me() == Pe(0) && !finds_races {
+        } else if locality.me() == Pe(0) && !finds_races {
             say(format_args!(
                 "farside: races are not checked in a job of over {} PEs",
                 races::MAX_PES
             ));
         }
-        let races = finds_races.then(|| Races::new(file, home)).transpose()?;
+        let races = finds_races.then(|| Races::new(file, locality)).transpose()?;
         let deadlock =
-            home.is_whole().then(|| Deadlock::new(file, home)).transpose()?.map(Mutex::new);
-        let sites = Vaults::map(
+            locality.is_whole().then(|| Deadlock::new(file, locality)).transpose()?.map(Mutex::new);
+        let sites = SharedMutexes::map(
             file,
-            if finds_races { home.world().size() } else { 0 },
+            if finds_races { locality.world().size() } else { 0 },
             SITES * size_of::<SiteText>(),
         )?;
-        let (loans, locks) = Default::default();
-        let state = State { races, loans, locks, published: vec![false; SITES], streams: 0 }.into();
+        let (buffers, locks) = Default::default();
+        let state =
+            State { races, buffers, locks, published: vec![false; SITES], streams: 0 }.into();
         Ok(Self {
-            home,
+            locality,
             memory,
             fatal,
             sites,
             register: calls::Register::new(file)?,
-            is_refused: Vaults::map(file, 1, 1)?,
+            is_refused: SharedMutexes::map(file, 1, 1)?,
             state,
             deadlock,
         })
@@ -120,7 +127,7 @@ impl Checker {
     pub fn name(&self, offset: Offset, len: usize) -> String {
         let memory = self.memory.get();
         let objects = memory.objects().expect("a checked job knows its objects");
-        objects.name(memory.twin(offset, len).local().start().addr(), len)
+        objects.name(memory.span_at(offset, len).local().start().addr(), len)
     }
 
     /// Notes that a wait or a test has read these bytes.
@@ -131,14 +138,14 @@ impl Checker {
     /// Notes that every context is complete.
     pub fn quiet_all(&self) {
         self.with_races(Races::quiet_all);
-        let outcome = lock(&self.state).loans.end_all();
+        let outcome = lock(&self.state).buffers.end_all();
         self.must(outcome);
     }
 
     /// Notes a barrier, so that a report can say when the program has relied on it for a shared context.
     pub fn note_barrier(&self) {
         self.with_races(Races::note_barrier);
-        lock(&self.state).loans.note_barrier();
+        lock(&self.state).buffers.note_barrier();
     }
 
     /// Notes that this PE may go on to store through `shmem_ptr`.
@@ -165,10 +172,10 @@ impl Checker {
     }
 
     /// Compares a blocking collective call, which `key` names, and synchronises the members' clocks.
-    pub fn meet(
+    pub fn inspect_collective(
         &self,
         key: u64,
-        member: (Shape, usize),
+        member: (PeSet, usize),
         call: impl Display,
         extremes: Extremes,
     ) -> Result<()> {
@@ -191,7 +198,7 @@ impl Checker {
         let (site, call) = (Site::current_or_unknown(), call.to_string());
         let describe = || format!("{site}: {call}");
         let problem =
-            self.register.enter(key, self.home.me(), digest((&call, site.signature)), describe);
+            self.register.enter(key, self.locality.me(), digest((&call, site.signature)), describe);
         self.must(problem.map_or(Ok(()), Err));
         self.with_races(|races| races.offer(key));
     }

@@ -3,12 +3,12 @@
 use super::races::{Race, Touch};
 use super::shadow::{ATOMIC, Access, FILLS, PROMPT, WRITES};
 use super::{Checker, SITES, SiteText, State};
+use crate::kernel::bytes::{Bytes, Read};
 use crate::memory::Offset;
 use crate::pe::Pe;
+use crate::protocol::stream::{Action, Returns};
 use crate::site::Site;
-use crate::sys::bytes::{Bytes, Read};
-use crate::sys::lock;
-use crate::transport::stream::{Action, Returns};
+use crate::sync::lock;
 
 /// What the checker calls one stream.
 #[derive(Clone, Copy)]
@@ -116,7 +116,7 @@ impl Checker {
     /// The buffer lasts until then.
     pub unsafe fn lend(&self, account: Account, pe: Pe, buffer: Bytes<Read>, is_source: bool) {
         // SAFETY: the caller's promise.
-        let outcome = lock(&self.state).loans.lend(
+        let outcome = lock(&self.state).buffers.lend(
             (account.number, account.is_shared),
             pe,
             unsafe { buffer.unbound() },
@@ -134,16 +134,16 @@ impl Checker {
     }
 
     pub fn free_sources(&self, account: Account) {
-        let outcome = lock(&self.state).loans.end(account.number, |_, is_source| is_source);
+        let outcome = lock(&self.state).buffers.end(account.number, |_, is_source| is_source);
         self.must(outcome);
     }
 
     /// Gets from any PE fill buffers on this one, so this one always counts as chosen.
     pub fn quiet(&self, account: Account, chosen: &dyn Fn(Pe) -> bool) {
         self.with_races(|races| {
-            races.quiet(account.context, &|pe| pe == self.home.me() || chosen(pe))
+            races.quiet(account.context, &|pe| pe == self.locality.me() || chosen(pe))
         });
-        let outcome = lock(&self.state).loans.end(account.number, |pe, _| chosen(pe));
+        let outcome = lock(&self.state).buffers.end(account.number, |pe, _| chosen(pe));
         self.must(outcome);
     }
 
@@ -155,7 +155,7 @@ impl Checker {
         let index = site.index.min(SITES - 1);
         if !std::mem::replace(&mut published[index], true) {
             let text = if index == site.index { site.to_string() } else { "some routine".into() };
-            self.sites.with(self.home.me().0, |mut texts| {
+            self.sites.with(self.locality.me().0, |mut texts| {
                 texts.take(SITES)[index] = SiteText::new(&text)
             });
         }

@@ -3,15 +3,15 @@
 //! A PE's threads and plans count as one sequence. That can hide a race but never makes one up, and the
 //! checker need not see how they synchronise.
 
-use super::flood::Flood;
 use super::history::{BULK, CONTEXTS, History, word_at, word_count};
-use super::knowledge::join;
+use super::repeats::Repeats;
 use super::shadow::{ATOMIC, Access, PROMPT, WRITES};
+use super::vector_clock::join;
 use crate::error::Result;
+use crate::inspect::shared_mutex::SharedMutexes;
 use crate::memory::Offset;
-use crate::pe::{Home, Pe};
-use crate::sys::file::SharedFile;
-use crate::sys::vault::Vaults;
+use crate::os::file::SharedFile;
+use crate::pe::{Locality, Pe};
 
 /// Clocks take room for every pair of PEs.
 pub const MAX_PES: usize = 256;
@@ -68,24 +68,24 @@ pub struct Races {
     me: usize,
     clock: Vec<u64>,
     contexts: Vec<Context>,
-    histories: Vaults,
-    hubs: Vaults,
-    flood: Flood,
+    histories: SharedMutexes,
+    hubs: SharedMutexes,
+    flood: Repeats,
 }
 
 impl Races {
-    pub fn new(file: &SharedFile, home: Home) -> Result<Self> {
-        let (me, pes) = (home.me().0, home.world().size());
+    pub fn new(file: &SharedFile, locality: Locality) -> Result<Self> {
+        let (me, pes) = (locality.me().0, locality.world().size());
         let clock = (0..pes).map(|pe| (pe == me).into()).collect();
-        let histories = Vaults::map(file, pes, History::bytes(pes))?;
-        let hubs = Vaults::map(file, HUBS + 1, 8 * pes)?;
+        let histories = SharedMutexes::map(file, pes, History::bytes(pes))?;
+        let hubs = SharedMutexes::map(file, HUBS + 1, 8 * pes)?;
         Ok(Self {
             me,
             clock,
             contexts: vec![Context::default(); CONTEXTS],
             histories,
             hubs,
-            flood: Flood::new(file, pes * word_count(pes))?,
+            flood: Repeats::new(file, pes * word_count(pes))?,
         })
     }
 

@@ -3,7 +3,7 @@
 //! Totals are exact. Events lie in a ring, which keeps the latest. Only the version of Farside that
 //! wrote a log reads it.
 
-use crate::sys::vault::{Contents, Text, Vaults};
+use crate::inspect::shared_mutex::{Contents, SharedMutexes, Text};
 use bytemuck::{Pod, Zeroable};
 
 /// The sites that a PE tells apart. The last stands for all the rest.
@@ -100,7 +100,7 @@ pub struct Event {
     /// The bytes that it moved.
     pub bytes: u64,
     /// Not 0 in a blocking collective call, and then the same on every member.
-    pub meeting: u64,
+    pub collective: u64,
     /// The word that it wrote, which a wait may be for.
     pub wrote: Words,
     /// What it added to that word, or 0.
@@ -147,7 +147,7 @@ impl<'a> Log<'a> {
 
     /// The bytes of its file.
     pub fn file_bytes(pes: usize) -> usize {
-        Vaults::stride(Self::bytes(pes))
+        SharedMutexes::stride(Self::bytes(pes))
     }
 
     #[inline]
@@ -159,7 +159,7 @@ impl<'a> Log<'a> {
     /// The log in a file's words, unless they are not a whole one of this version.
     pub fn read(file: &'a mut [u64]) -> Option<Self> {
         let (len, bytes) = (size_of_val(file), bytemuck::cast_slice_mut(file));
-        let contents: &mut [u8] = bytes.get_mut(crate::sys::vault::LOCK_BYTES..)?;
+        let contents: &mut [u8] = bytes.get_mut(crate::inspect::shared_mutex::LOCK_BYTES..)?;
         let Header { version, pe, pes, .. } =
             *bytemuck::from_bytes(contents.get(..size_of::<Header>())?);
         (version.to_string() == Header::current_version()

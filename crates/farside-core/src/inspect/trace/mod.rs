@@ -3,12 +3,12 @@
 pub mod log;
 
 use crate::error::{Error, Result};
+use crate::inspect::shared_mutex::{SharedMutexes, Text};
 use crate::memory::Offset;
-use crate::pe::{Home, Pe};
+use crate::os::mapping::{Alignment, Mapping};
+use crate::pe::{Locality, Pe};
 use crate::site::Site;
-use crate::sys::atomic::Update;
-use crate::sys::mapping::{Alignment, Mapping};
-use crate::sys::vault::{Text, Vaults};
+use crate::sync::atomic::Update;
 use crate::transport::shm::Atomic;
 use log::{Event, Header, Log, NO_THRESHOLD, NOBODY, SITES, SIZES, Words};
 use std::cell::Cell;
@@ -66,15 +66,15 @@ fn edit(change: impl FnOnce(&mut Open)) {
 
 /// One PE's tracer.
 pub struct Tracer {
-    log: Vaults,
+    log: SharedMutexes,
     pes: usize,
     threads: AtomicU16,
 }
 
 impl Tracer {
-    pub(super) fn new(directory: &Path, home: Home) -> Result<Self> {
+    pub(super) fn new(directory: &Path, locality: Locality) -> Result<Self> {
         let (path, pes) =
-            (directory.join(NAME.join(&home.me().0.to_string())), home.world().size());
+            (directory.join(NAME.join(&locality.me().0.to_string())), locality.world().size());
         let map = || {
             std::fs::create_dir_all(directory)?;
             // A job that is still running keeps its own.
@@ -85,13 +85,14 @@ impl Tracer {
             Mapping::shared(file.as_fd(), 0, Log::file_bytes(pes), Alignment::ANY)
         };
         let mapping = map().map_err(|source| Error::NoTrace { path: path.clone(), source })?;
-        let tracer = Self { log: Vaults::new(mapping, Log::bytes(pes)), pes, threads: 0.into() };
+        let tracer =
+            Self { log: SharedMutexes::new(mapping, Log::bytes(pes)), pes, threads: 0.into() };
         let words: Vec<_> =
             std::env::args_os().map(|word| word.to_string_lossy().into_owned()).collect();
         tracer.with(|Log { header, .. }| {
             (header.version, header.command) =
                 (Text::new(&Header::current_version()), Text::new(&words.join(" ")));
-            (header.pe, header.pes, header.opened) = (home.me().0 as u32, pes as u32, now());
+            (header.pe, header.pes, header.opened) = (locality.me().0 as u32, pes as u32, now());
         });
         Ok(tracer)
     }
@@ -118,7 +119,7 @@ impl Tracer {
             end: 0,
             blocked: 0,
             bytes: 0,
-            meeting: 0,
+            collective: 0,
             wrote,
             added: 0,
             stored: 0,
@@ -203,7 +204,7 @@ impl Tracer {
 
     pub(super) fn met(&self, key: u64) {
         edit(|Open { event, .. }| {
-            event.meeting = if event.meeting == 0 { key | 1 } else { event.meeting }
+            event.collective = if event.collective == 0 { key | 1 } else { event.collective }
         });
     }
 

@@ -1,0 +1,226 @@
+//! How a process finds its job: alone, through a launcher that speaks PMI-1 or PMIx, or from its parent.
+
+mod connection;
+mod detect;
+mod directory;
+mod exchange;
+mod handoff;
+mod inherited;
+mod mapping;
+#[expect(non_snake_case, reason = "the functions have MPI's names")]
+mod mpi;
+mod nodes;
+mod pmi;
+#[expect(non_snake_case, reason = "the functions have PMIx's names")]
+mod pmix;
+mod slurm;
+pub mod wire;
+
+pub use directory::Directory;
+pub use exchange::Exchange;
+pub use inherited::pass_job_to;
+
+use crate::config::number;
+use crate::error::{Error, Result, cannot};
+use crate::limits::MAX_JOB;
+use crate::os::file::SharedFile;
+use crate::os::stdio::say;
+use crate::pe::{Locality, Pe};
+use crate::transport::ucx::Worker;
+use detect::Protocol;
+use mpi::Mpi;
+use std::hash::BuildHasher;
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+
+/// A PE's place in its job: all that an engine needs to start.
+pub struct Membership {
+    /// This PE and its node.
+    pub locality: Locality,
+    /// The PEs on this machine, which may be those of several nodes.
+    pub machine_pes: usize,
+    /// The node's shared memory.
+    pub file: SharedFile,
+    /// The way to the other nodes, if there are any.
+    pub network: Option<(Worker, Cluster)>,
+}
+
+/// What a PE knows of a job on several nodes.
+pub struct Cluster {
+    /// A random number that only this job's PEs know.
+    pub job: u64,
+    /// The first PE of each node, and then the job's size.
+    pub nodes: Vec<usize>,
+    /// The PEs' addresses.
+    pub directory: Directory,
+}
+
+/// Whoever started this process.
+#[derive(Default)]
+pub struct Launcher {
+    exchange: Option<Box<dyn Exchange>>,
+    has_finalized: AtomicBool,
+    /// Why the job must not start. It is reported once the launcher can be asked to end the job.
+    refusal: Option<&'static str>,
+    /// Whether this PE has still to look for an MPI library that was loaded after init.
+    awaits_mpi: AtomicBool,
+}
+
+impl Launcher {
+    /// Connects to the launcher that the environment names, if it names one.
+    pub fn connect() -> Result<Self> {
+        let protocol = detect::innermost();
+        // A parent that leaves its children a job removes PMI_FD, but not other launchers' variables.
+        if protocol != Some(Protocol::PmiFd)
+            && let Some(inherited) = inherited::Inherited::connect()?
+        {
+            return Ok(Self::of(Box::new(inherited)));
+        }
+        let Some(protocol) = protocol else {
+            detect::check_alone()?;
+            return Ok(Self::default());
+        };
+        if protocol == Protocol::Pmix && !protocol.is_offered() {
+            detect::check_alone()?;
+        }
+        let mpi = Mpi::find();
+        let mismatch = mpi.as_ref().and_then(|mpi| Some((mpi.mismatch()?, mpi.is_initialized)));
+        let exchange: Box<dyn Exchange> = match protocol {
+            Protocol::PmiFd => {
+                Box::new(pmi::Pmi::on_fd(mpi.as_ref().is_some_and(Mpi::has_pmi_session))?)
+            }
+            Protocol::PmiPort => Box::new(pmi::Pmi::on_port()?),
+            Protocol::Pmix => Box::new(pmix::Pmix::connect()?),
+        };
+        let ((me, size), mut launcher) = (exchange.place()?, Self::of(exchange));
+        let speaks = me == Pe(0) && size > 1;
+        match mismatch {
+            Some((problem, true)) if size > 1 => launcher.refusal = Some(problem),
+            // A program may be linked to MPI and never use it.
+            Some((problem, false)) if speaks => {
+                say(format_args!("farside: if this program calls MPI_Init: {problem}"));
+            }
+            _ => launcher.awaits_mpi = (speaks && mpi.is_none()).into(),
+        }
+        Ok(launcher)
+    }
+
+    /// Takes another library of the process as the launcher.
+    pub fn of(exchange: Box<dyn Exchange>) -> Self {
+        Self { exchange: Some(exchange), ..Self::default() }
+    }
+
+    /// Whether there is a launcher.
+    pub fn is_present(&self) -> bool {
+        self.exchange.is_some()
+    }
+
+    /// Meets the other PEs. All call it together.
+    pub fn seat(&self, virtual_nodes: Option<usize>) -> Result<Membership> {
+        if let Some(problem) = self.refusal {
+            return Err(Error::Launcher(problem.into()));
+        }
+        let create = || SharedFile::create().map_err(cannot("create shared memory"));
+        let Some(exchange) = self.exchange.as_deref() else {
+            return Ok(Membership {
+                locality: Locality::alone(),
+                machine_pes: 1,
+                file: create()?,
+                network: None,
+            });
+        };
+        let (me, size) = exchange.place()?;
+        if me.0 >= size || size > MAX_JOB {
+            return Err(Error::Launcher(format!(
+                "a job has 1 to {MAX_JOB} PEs, so there is no {me} of {size}"
+            )));
+        }
+        let machines = exchange.machines(size)?;
+        let nodes = nodes::cut(&machines, virtual_nodes)?;
+        let next = nodes.partition_point(|&first| first <= me.0);
+        let locality = Locality::new(me, nodes[next - 1]..nodes[next], size);
+        let machine_pes = machines.iter().filter(|&&machine| machine == machines[me.0]).count();
+
+        let worker = (!locality.is_whole()).then(|| Worker::new(size, machine_pes == size));
+        let mut worker = worker.transpose()?;
+        if let Some(worker) = &mut worker {
+            Directory::publish(exchange, &worker.address()?)?;
+            exchange.put("job", &std::hash::RandomState::new().hash_one(()).to_string())?;
+        }
+        let file = if locality.index() == 0 {
+            let failed = cannot("hand shared memory to the other PEs");
+            let (file, offer) = (create()?, handoff::Offer::open().map_err(&failed)?);
+            exchange.put("node", offer.name())?;
+            exchange.fence()?;
+            offer.serve(&file, locality.node().size() - 1).map_err(failed)?;
+            file
+        } else {
+            exchange.fence()?;
+            handoff::collect(&exchange.get(locality.node().pe(0), "node")?).map_err(cannot(
+                "get shared memory from the first PE that the launcher put on this machine",
+            ))?
+        };
+        let cluster = |worker| {
+            let job = exchange
+                .get(Pe(0), "job")?
+                .parse()
+                .map_err(|_| Error::Launcher("the job's name is damaged".into()))?;
+            Ok((
+                worker,
+                Cluster { job, nodes, directory: Directory::gather(exchange, &file, locality)? },
+            ))
+        };
+        let network = worker.map(cluster).transpose()?;
+        exchange.started()?;
+        Ok(Membership { locality, machine_pes, network, file })
+    }
+
+    /// Says that this process has finished with the job, and may exit with any status. Most launchers
+    /// take that as final, so they hear it only when the process `is_exiting`.
+    pub fn finalize(&self, is_exiting: bool) {
+        if self.awaits_mpi.swap(false, SeqCst)
+            && let Some(problem) =
+                Mpi::find().filter(|mpi| mpi.is_initialized).and_then(|mpi| mpi.mismatch())
+        {
+            say(format_args!("farside: {problem}"));
+        }
+        if let Some(exchange) =
+            self.exchange.as_ref().filter(|exchange| is_exiting || exchange.can_resume())
+            && !self.has_finalized.swap(true, SeqCst)
+        {
+            exchange.finalize();
+        }
+    }
+
+    /// Whether it lets a job go on after a process has exited with 0 and without a [`Self::finalize`].
+    pub fn allows_early_exit(&self) -> bool {
+        self.exchange.as_ref().is_none_or(|exchange| exchange.can_resume())
+    }
+
+    /// Takes back a finalize.
+    pub fn resume(&self) -> Result<()> {
+        let exchange = self.exchange.as_ref().filter(|exchange| exchange.can_resume());
+        exchange
+            .filter(|_| self.has_finalized.swap(false, SeqCst))
+            .map_or(Ok(()), |exchange| exchange.resume())
+    }
+
+    /// Whether [`Self::abort`] leaves the PEs no time to exit by themselves.
+    pub fn kills_at_once(&self) -> bool {
+        self.exchange.as_ref().is_some_and(|exchange| exchange.kills_at_once())
+    }
+
+    /// Asks for the job to be ended with `status`.
+    pub fn abort(&self, status: i32) {
+        self.exchange.iter().for_each(|exchange| exchange.abort(status));
+    }
+}
+
+/// The PE that this process is or will be, for messages before the job has started.
+pub fn expected_pe() -> Pe {
+    let name = match detect::innermost() {
+        Some(Protocol::Pmix) => "PMIX_RANK",
+        Some(Protocol::PmiPort) => "PMI_ID",
+        _ => "PMI_RANK",
+    };
+    Pe(number(name).ok().flatten().unwrap_or(0))
+}

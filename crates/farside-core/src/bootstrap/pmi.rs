@@ -1,0 +1,231 @@
+//! The client's end of PMI-1, which `oshrun`, Hydra and `srun --mpi=pmi2` speak.
+//!
+//! An MPI library in the process talks to the same launcher. Only `oshrun` counts inits and finalizes, so
+//! under any other launcher the library that opens the session also closes it.
+
+use super::connection::{Connection, Port};
+use super::detect::variable;
+use super::exchange::Exchange;
+use super::wire::{Message, STORE_PREFIX};
+use super::{mapping, slurm};
+use crate::config::number;
+use crate::error::{Error, Result, cannot};
+use crate::pe::Pe;
+use crate::sync::lock;
+use std::io;
+use std::os::fd::{OwnedFd, RawFd};
+use std::os::linux::net::SocketAddrExt;
+use std::os::unix::net::{SocketAddr, UnixStream};
+use std::sync::Mutex;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+
+const INIT: &str = "cmd=init pmi_version=1 pmi_subversion=1";
+/// Slurm answers an init at once, or never.
+const SLURM_PATIENCE_MS: u16 = 20_000;
+
+pub struct Pmi {
+    connection: Mutex<Connection>,
+    /// The value of `PMI_FD`, if that is how the launcher is reached.
+    pmi_fd: Option<RawFd>,
+    me: Pe,
+    size: usize,
+    store: String,
+    /// Whether the session is ours to close.
+    owns_session: bool,
+    /// Whether every PE has joined. It guards no other data.
+    has_started: AtomicBool,
+}
+
+impl Pmi {
+    /// Connects through `PMI_FD`. `mpi_has_session` says that an MPI library has sent the init.
+    pub fn on_fd(mpi_has_session: bool) -> Result<Self> {
+        let fd = number("PMI_FD")?.unwrap_or(usize::MAX);
+        let raw = RawFd::try_from(fd).unwrap_or(-1);
+        let connection = Connection::share(raw).map_err(|error| match error.raw_os_error() {
+            Some(libc::EBADF) => Error::Launcher(format!(
+                "PMI_FD={fd} is not open; a wrapper must leave it open, and a program that a PE \
+                 starts must unset PMI_FD and PMI_SIZE to run alone"
+            )),
+            _ => cannot("use PMI_FD")(error),
+        })?;
+        let missing = || Error::Launcher("PMI_FD is set, but PMI_RANK or PMI_SIZE is not".into());
+        let (me, size) = number("PMI_RANK")?.zip(number("PMI_SIZE")?).ok_or_else(missing)?;
+        Self { pmi_fd: Some(raw), size, ..Self::new(connection, me, !mpi_has_session) }.open()
+    }
+
+    /// Connects through `PMI_PORT`. Hydra knows a process by one connection, so MPI's is used if there is one.
+    pub fn on_port() -> Result<Self> {
+        let port = Port::parse(variable("PMI_PORT").unwrap_or_default())?;
+        let missing = || Error::Launcher("PMI_PORT is set, but PMI_ID is not".into());
+        let id = number("PMI_ID")?.ok_or_else(missing)?;
+        let mut pmi = match port.other_connection() {
+            Some(fd) => {
+                Self::new(Connection::share(fd).map_err(cannot("use PMI_PORT"))?, id, false)
+            }
+            None => Self::new(port.connect()?, id, true),
+        };
+        pmi.ask(&format!("cmd=initack pmiid={id}"), "cmd")?;
+        // Three more lines follow the answer.
+        let settings = [pmi.receive()?, pmi.receive()?, pmi.receive()?].concat();
+        let setting = |key| Message(&settings).get(key)?.parse().ok();
+        let (me, size) = setting("rank").zip(setting("size")).ok_or_else(|| {
+            Error::Launcher(format!("the launcher gave no rank and size in {settings:?}"))
+        })?;
+        (pmi.me, pmi.size) = (Pe(me), size);
+        pmi.open()
+    }
+
+    fn new(connection: Connection, me: usize, owns_session: bool) -> Self {
+        let (pmi_fd, size, store, has_started) = Default::default();
+        Self {
+            connection: connection.into(),
+            pmi_fd,
+            me: Pe(me),
+            size,
+            store,
+            owns_session,
+            has_started,
+        }
+    }
+
+    fn open(mut self) -> Result<Self> {
+        if self.owns_session {
+            self.ask_first(INIT, "cmd")?;
+        }
+        self.store = self.ask_first("cmd=get_my_kvsname", "kvsname")?;
+        if self.is_oshrun() && !self.owns_session {
+            self.owns_session = true;
+            self.resume()?;
+        }
+        Ok(self)
+    }
+
+    fn is_oshrun(&self) -> bool {
+        self.store.starts_with(STORE_PREFIX)
+    }
+
+    fn is_slurm(&self) -> bool {
+        slurm::owns(&self.store)
+    }
+
+    /// The connection. If the program has closed it, `oshrun` takes a new one at the store's name.
+    fn connection(&self) -> io::Result<Connection> {
+        let mut connection = lock(&self.connection);
+        if connection.fd().is_err() && self.is_oshrun() {
+            let socket = UnixStream::connect_addr(&SocketAddr::from_abstract_name(&self.store)?)?;
+            *connection = OwnedFd::from(socket).into();
+            connection.send(format!("cmd=reconnect rank={}\n", self.me.0).as_bytes())?;
+            connection.receive()?;
+        }
+        Ok(*connection)
+    }
+
+    fn send(&self, request: &str) -> Result<()> {
+        let sent = self.connection().and_then(|to| to.send(format!("{request}\n").as_bytes()));
+        sent.map_err(cannot("write to the launcher"))
+    }
+
+    fn receive(&self) -> Result<String> {
+        self.connection().and_then(|from| from.receive()).map_err(cannot("read from the launcher"))
+    }
+
+    /// One field of the answer to a request that has been sent.
+    fn answer(&self, request: &str, field: &str) -> Result<String> {
+        let line = self.receive()?;
+        let answer = Message(&line);
+        let value = answer.get(field).filter(|_| answer.get("rc").is_none_or(|rc| rc == "0"));
+        value.map(String::from).ok_or_else(|| {
+            Error::Launcher(format!("the launcher answered {request:?} with {:?}", line.trim_end()))
+        })
+    }
+
+    /// Sends a request and returns one field of the answer.
+    fn ask(&self, request: &str, field: &str) -> Result<String> {
+        self.send(request).and_then(|()| self.answer(request, field))
+    }
+
+    /// The same, while the session may be one that we cannot share.
+    fn ask_first(&self, request: &str, field: &str) -> Result<String> {
+        self.send(request)?;
+        if variable("PMI_JOBID").is_some()
+            && matches!(slurm::readable([*lock(&self.connection)], SLURM_PATIENCE_MS), Ok([false]))
+        {
+            return Err(Error::Launcher(
+                "Slurm does not answer on PMI_FD, which another library or program has used; an MPI \
+                 library must be linked dynamically and speak PMI-1, or else use srun --mpi=pmix"
+                    .into(),
+            ));
+        }
+        self.answer(request, field)
+    }
+
+    fn read(&self, key: &str) -> Result<String> {
+        self.ask(&format!("cmd=get kvsname={} key={key}", self.store), "value")
+    }
+}
+
+impl Exchange for Pmi {
+    fn place(&self) -> Result<(Pe, usize)> {
+        Ok((self.me, self.size))
+    }
+
+    fn machines(&self, size: usize) -> Result<Vec<u32>> {
+        let text = self.read("PMI_process_mapping")?;
+        mapping::machines(&text, size)
+            .ok_or_else(|| Error::Launcher(format!("cannot read the launcher's mapping {text:?}")))
+    }
+
+    fn put(&self, key: &str, value: &str) -> Result<()> {
+        let (store, me) = (&self.store, self.me.0);
+        self.ask(&format!("cmd=put kvsname={store} key=farside-{me}-{key} value={value}"), "cmd")
+            .map(drop)
+    }
+
+    fn fence(&self) -> Result<()> {
+        self.ask("cmd=barrier_in", "cmd").map(drop)
+    }
+
+    fn get(&self, pe: Pe, key: &str) -> Result<String> {
+        self.read(&format!("farside-{}-{key}", pe.0))
+    }
+
+    fn started(&self) -> Result<()> {
+        self.has_started.store(true, Relaxed);
+        match self.pmi_fd {
+            Some(fd) if self.is_slurm() && self.owns_session => {
+                slurm::start_proxy(*lock(&self.connection), fd).map_err(cannot("share PMI_FD"))
+            }
+            _ => Ok(()),
+        }
+    }
+
+    fn finalize(&self) {
+        if self.owns_session {
+            // Under Slurm the proxy may take the answer, but Slurm then closes the socket.
+            let _ = self.ask("cmd=finalize", "cmd");
+        }
+    }
+
+    fn can_resume(&self) -> bool {
+        self.is_oshrun()
+    }
+
+    fn resume(&self) -> Result<()> {
+        self.ask(INIT, "cmd").map(drop)
+    }
+
+    fn kills_at_once(&self) -> bool {
+        !self.is_oshrun() && !self.is_slurm()
+    }
+
+    fn abort(&self, status: i32) {
+        let request = format!("cmd=abort exitcode={status}\n");
+        // PEs that have started end each other, and Slurm's abort would replace their statuses by 137.
+        let can_wait = self.is_slurm() && self.has_started.load(Relaxed);
+        if let Ok(connection) = self.connection()
+            && !(can_wait && slurm::abort_later(connection, request.as_bytes()).is_ok())
+        {
+            let _ = connection.send(request.as_bytes());
+        }
+    }
+}

@@ -1,0 +1,108 @@
+//! The buffers that `_nbi` calls own. Each must hold the same bytes when it is given back.
+
+use super::verdict::BARRIER_NOTE;
+use crate::kernel::bytes::{Bytes, Read};
+use crate::os::mapping::is_mapped;
+use crate::pe::Pe;
+use crate::site::Site;
+use std::collections::{BTreeMap, VecDeque};
+
+/// A context remembers this many. It checks older ones early, and forgets them.
+const MOST: usize = 1 << 14;
+
+struct PendingBuffer {
+    buffer: Bytes<'static, Read>,
+    digest: u64,
+    site: &'static Site,
+    pe: Pe,
+    is_source: bool,
+    /// The barriers that this PE had entered before it, if its context is shared.
+    barriers: Option<u64>,
+}
+
+impl PendingBuffer {
+    /// The first and the last page of the buffer, at the least size that pages have.
+    fn pages(&self) -> [usize; 2] {
+        [0, self.buffer.len().saturating_sub(1)]
+            .map(|offset| (self.buffer.start().addr() + offset) >> 12)
+    }
+
+    /// `free` may have given the buffer back to the system, unless it is on the `mapped` pages. This
+    /// PE has entered `barriers` by now.
+    fn verify(&self, mapped: &mut [usize; 2], barriers: u64) -> Result<(), String> {
+        let is_gone =
+            std::mem::replace(mapped, self.pages()) != self.pages() && !is_mapped(self.buffer);
+        if !is_gone && self.buffer.digest() == self.digest {
+            return Ok(());
+        }
+        let (role, cure) = match self.is_source {
+            true => ("source", "a quiet or shmem_local_complete"),
+            false => ("destination", "a quiet"),
+        };
+        let (site, what) = (self.site, if is_gone { "freed" } else { "changed" });
+        let has_met_barrier = self.barriers.is_some_and(|before| before < barriers);
+        let note = if has_met_barrier { format!("{BARRIER_NOTE} ") } else { String::new() };
+        Err(format!(
+            "race: the {role} buffer of {site} was {what} while that call owned it\n  \
+             {note}Cure: call {cure} on its context before the buffer is used again."
+        ))
+    }
+}
+
+fn verify_all(
+    buffers: impl IntoIterator<Item = PendingBuffer>,
+    barriers: u64,
+) -> Result<(), String> {
+    let mut mapped = [usize::MAX; 2];
+    buffers.into_iter().try_for_each(|pending| pending.verify(&mut mapped, barriers))
+}
+
+/// The loans of one PE.
+#[derive(Default)]
+pub struct PendingBuffers {
+    /// Those of each stream, by its number.
+    by_stream: BTreeMap<u64, VecDeque<PendingBuffer>>,
+    barriers: u64,
+}
+
+impl PendingBuffers {
+    pub fn note_barrier(&mut self) {
+        self.barriers += 1;
+    }
+
+    /// Notes that the current call owns `buffer`, as it is now, for an operation on `pe`.
+    pub fn lend(
+        &mut self,
+        (stream, is_shared): (u64, bool),
+        pe: Pe,
+        buffer: Bytes<'static, Read>,
+        is_source: bool,
+    ) -> Result<(), String> {
+        let (buffers, site) =
+            (self.by_stream.entry(stream).or_default(), Site::current_or_unknown());
+        let barriers = is_shared.then_some(self.barriers);
+        buffers.push_back(PendingBuffer {
+            buffer,
+            digest: buffer.digest(),
+            site,
+            pe,
+            is_source,
+            barriers,
+        });
+        let early = if buffers.len() > MOST { MOST / 8 } else { 0 };
+        verify_all(buffers.drain(..early), self.barriers)
+    }
+
+    /// Ends the loans that are `chosen`, by their PE and whether they are sources.
+    pub fn end(&mut self, stream: u64, chosen: impl Fn(Pe, bool) -> bool) -> Result<(), String> {
+        let Some(buffers) = self.by_stream.remove(&stream) else { return Ok(()) };
+        let (ended, kept): (VecDeque<_>, _) =
+            buffers.into_iter().partition(|pending| chosen(pending.pe, pending.is_source));
+        self.by_stream.extend((!kept.is_empty()).then_some((stream, kept)));
+        verify_all(ended, self.barriers)
+    }
+
+    pub fn end_all(&mut self) -> Result<(), String> {
+        verify_all(std::mem::take(&mut self.by_stream).into_values().flatten(), self.barriers)
+    }
+}

@@ -1,0 +1,59 @@
+//! The stream under an inspected context: loads and stores on this node, and the network beyond it.
+
+use crate::memory::{LateMemory, Offset};
+use crate::pe::Pe;
+use crate::protocol::stream::{Action, Blocks, Returns, Stream, StreamLayer, get_one_by_one};
+use crate::transport::shm;
+use crate::transport::shm::{Get, Operation};
+
+/// It holds nothing back.
+pub struct Direct {
+    /// What offsets are in.
+    pub memory: LateMemory,
+    /// What reaches other nodes, if there are any.
+    pub off_node: Option<Stream>,
+}
+
+impl StreamLayer for Direct {
+    unsafe fn issue(&self, pe: Pe, offset: Offset, action: Action, returns: Returns) {
+        let memory = self.memory.get();
+        let Some(target) = memory.span_at(offset, action.extent()).on_node(pe) else {
+            let off_node = self.off_node.as_ref().expect("a job of several nodes has streams");
+            // SAFETY: the caller's promise.
+            return unsafe { off_node.issue(pe, offset, action, returns) };
+        };
+        match action {
+            Action::Put(source, None) => target.copy_from(source),
+            Action::Put(source, Some((word, signal))) => {
+                shm::put_signal(target, source, memory.span_at(word, 8).on(pe), signal);
+            }
+            Action::Get(dest) | Action::Load(dest) => Get(dest).apply(target.readable()),
+            Action::Atomic(_, atomic, old) => atomic.apply(target, old),
+        }
+    }
+
+    fn get_blocks(&self, pe: Pe, blocks: &mut Blocks) {
+        match self.off_node.as_ref().filter(|_| !self.memory.get().locality().has(pe)) {
+            Some(off_node) => off_node.get_blocks(pe, blocks),
+            None => get_one_by_one(self, pe, blocks),
+        }
+    }
+
+    fn fence(&self) {
+        shm::order_writes();
+        self.off_node.iter().for_each(|off_node| off_node.fence());
+    }
+
+    fn flush(&self) {
+        self.off_node.iter().for_each(|off_node| off_node.flush());
+    }
+
+    fn free_sources(&self) {
+        self.off_node.iter().for_each(|off_node| off_node.free_sources());
+    }
+
+    fn quiet_on(&self, chosen: &dyn Fn(Pe) -> bool) {
+        shm::complete_writes();
+        self.off_node.iter().for_each(|off_node| off_node.quiet_on(chosen));
+    }
+}

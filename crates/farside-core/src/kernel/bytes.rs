@@ -1,0 +1,262 @@
+//! Ranges of memory that other PEs may be reading or writing.
+//!
+//! This is the boundary around racing copies. Such memory never gets a Rust reference, other than
+//! to an atomic. Bulk copies move it as uninitialised bytes through raw pointers, and no address or
+//! branch of the engine depends on those bytes, apart from the checker's comparisons. So a program that
+//! races gets a mixture of old and new bytes, as it would from a network card, and nothing worse.
+
+use crate::sync::atomic::Scalar;
+use bytemuck::Pod;
+use std::marker::PhantomData;
+use std::mem::MaybeUninit;
+use std::ops::Range;
+
+/// Whether a range may be written.
+pub trait Access: Copy + 'static {
+    /// True for [`Write`].
+    const WRITES: bool;
+}
+
+/// Marks a range that is only read.
+#[derive(Clone, Copy)]
+pub struct Read;
+
+/// Marks a range that is read and written.
+#[derive(Clone, Copy)]
+pub struct Write;
+
+impl Access for Read {
+    const WRITES: bool = false;
+}
+
+impl Access for Write {
+    const WRITES: bool = true;
+}
+
+/// A range of bytes that stays mapped for `'a`.
+#[derive(Clone, Copy)]
+pub struct Bytes<'a, A> {
+    start: *mut u8,
+    len: usize,
+    access: PhantomData<(&'a (), A)>,
+}
+
+// SAFETY: it is an address and a length, and every access through it allows for races.
+unsafe impl<A> Send for Bytes<'_, A> {}
+// SAFETY: as above.
+unsafe impl<A> Sync for Bytes<'_, A> {}
+
+impl<'a, A: Access> Bytes<'a, A> {
+    /// The `len` bytes at `start`.
+    ///
+    /// # Safety
+    /// Unless `len` is 0, they allow access `A` for `'a`, and no Rust reference forbids it.
+    #[inline(always)]
+    pub unsafe fn new(start: *const u8, len: usize) -> Self {
+        Self { start: start.cast_mut(), len, access: PhantomData }
+    }
+
+    /// The first byte.
+    #[inline(always)]
+    pub fn start(self) -> *mut u8 {
+        self.start
+    }
+
+    /// The number of bytes.
+    #[inline(always)]
+    pub fn len(self) -> usize {
+        self.len
+    }
+
+    /// Whether there are none.
+    #[inline(always)]
+    pub fn is_empty(self) -> bool {
+        self.len == 0
+    }
+
+    /// The `len` bytes from `offset` on. Panics if they are not all inside.
+    #[inline(always)]
+    pub fn part(self, offset: usize, len: usize) -> Self {
+        assert!(offset <= self.len && len <= self.len - offset);
+        Self { start: self.start.wrapping_add(offset), len, ..self }
+    }
+
+    /// Whether some byte is in both ranges.
+    #[inline(always)]
+    pub fn overlaps<B: Access>(self, other: Bytes<B>) -> bool {
+        let (start, other_start) = (self.start.addr(), other.start.addr());
+        start.max(other_start) < (start + self.len).min(other_start + other.len)
+    }
+
+    /// Whether they overlap, and start at different addresses.
+    #[inline(always)]
+    pub fn overlaps_shifted<B: Access>(self, other: Bytes<B>) -> bool {
+        self.start != other.start && self.overlaps(other)
+    }
+
+    /// The same range, for any time.
+    ///
+    /// # Safety
+    /// The result is not used after `'a`.
+    #[inline(always)]
+    pub unsafe fn unbound(self) -> Bytes<'static, A> {
+        Bytes { start: self.start, len: self.len, access: PhantomData }
+    }
+
+    /// The same range, for reading.
+    #[inline(always)]
+    pub fn readable(self) -> Bytes<'a, Read> {
+        Bytes { start: self.start, len: self.len, access: PhantomData }
+    }
+
+    /// Gives `each` a private copy of one piece after another, with the piece's offset.
+    fn pieces(self, mut each: impl FnMut(usize, &[u8])) {
+        let mut piece = [0u8; 1024];
+        for offset in (0..self.len).step_by(piece.len()) {
+            let len = piece.len().min(self.len - offset);
+            Bytes::of_mut(&mut piece[..len]).copy_from(self.part(offset, len));
+            each(offset, &piece[..len]);
+        }
+    }
+
+    /// A hash of what it holds.
+    pub fn digest(self) -> u64 {
+        let mut digest = 0;
+        self.pieces(|_, piece| digest = xxhash_rust::xxh3::xxh3_64_with_seed(piece, digest));
+        digest
+    }
+
+    /// Whether it holds the same as a range of its length.
+    pub fn equals(self, other: Bytes<Read>) -> bool {
+        let mut is_equal = true;
+        self.pieces(|offset, mine| {
+            other.part(offset, mine.len()).pieces(|_, theirs| is_equal &= mine == theirs)
+        });
+        is_equal
+    }
+
+    #[inline(always)]
+    fn overlay<T: Scalar>(self) -> &'a T::Atomic {
+        assert!(self.len == size_of::<T>() && self.start.addr().is_multiple_of(size_of::<T>()));
+        // SAFETY: the range is mapped for `'a`, and has the size and alignment that `Scalar`
+        // promises are all an atomic needs.
+        unsafe { &*self.start.cast() }
+    }
+
+    /// Reads the range, which is one aligned `T`, with an acquiring load.
+    #[inline(always)]
+    pub fn load<T: Scalar>(self) -> T {
+        T::load(self.overlay::<T>(), crate::sync::atomic::Ordering::Acquire)
+    }
+}
+
+impl<'a> Bytes<'a, Read> {
+    /// The range, which is one aligned word, for loads.
+    pub fn as_atomic(self) -> &'a std::sync::atomic::AtomicU64 {
+        assert!(self.len == 8 && self.start.addr().is_multiple_of(8));
+        // SAFETY: the range is mapped for `'a`, and has an atomic's size and alignment.
+        unsafe { &*self.start.cast() }
+    }
+
+    /// The memory of a private slice.
+    #[inline(always)]
+    pub fn of<T>(slice: &'a [T]) -> Self {
+        // SAFETY: the borrow keeps it readable.
+        unsafe { Self::new(slice.as_ptr().cast(), size_of_val(slice)) }
+    }
+}
+
+impl<'a> Bytes<'a, Write> {
+    /// The memory of a private slice.
+    #[inline(always)]
+    pub fn of_mut<T: Pod>(slice: &'a mut [T]) -> Self {
+        // SAFETY: the borrow is exclusive, and any bits make plain data.
+        unsafe { Self::new(slice.as_mut_ptr().cast(), size_of_val(slice)) }
+    }
+
+    /// Private scratch memory.
+    #[inline(always)]
+    pub fn of_uninit(slice: &'a mut [MaybeUninit<u8>]) -> Self {
+        // SAFETY: the borrow is exclusive, and the slice may hold anything.
+        unsafe { Self::new(slice.as_mut_ptr().cast(), slice.len()) }
+    }
+
+    /// The range, which is one aligned `T`, as an atomic.
+    #[inline(always)]
+    pub fn atomic<T: Scalar>(self) -> &'a T::Atomic {
+        self.overlay::<T>()
+    }
+
+    /// The range, which is aligned, as atomic words.
+    #[inline]
+    pub fn words(self) -> &'a [std::sync::atomic::AtomicU64] {
+        assert!(self.start.addr().is_multiple_of(8) && !self.start.is_null());
+        // SAFETY: the range is mapped for `'a`, and atomics allow any bits and any writer.
+        unsafe { std::slice::from_raw_parts(self.start.cast(), self.len / 8) }
+    }
+
+    /// Copies a range of the same length, which may overlap this one. A later release store orders
+    /// the whole copy, at every size. A copy of 1, 2, 4 or 8 bytes is a single store.
+    #[inline(always)]
+    pub fn copy_from<A: Access>(self, source: Bytes<'_, A>) {
+        assert!(self.len == source.len);
+        // SAFETY: both ranges hold `len` bytes and allow the access.
+        unsafe { super::copy::copy(self.start, source.start, self.len) }
+    }
+
+    /// Copies one piece of a range of the same length, in the way that suits the whole. The ranges are apart.
+    pub fn copy_piece_from(self, source: Bytes<'_, Read>, piece: Range<usize>) {
+        assert!(self.len == source.len);
+        assert!(self.start.addr().abs_diff(source.start.addr()) >= self.len);
+        let (to, from) =
+            (self.part(piece.start, piece.len()), source.part(piece.start, piece.len()));
+        if self.len < super::copy::UNCACHED {
+            return to.copy_from(from);
+        }
+        // SAFETY: both pieces hold `len` bytes, allow the access, and are apart.
+        unsafe { super::copy::stream(to.start, from.start, to.len) }
+    }
+
+    /// Sets every byte to 0.
+    pub fn zero(self) {
+        // SAFETY: the range is writable, and an empty write needs no valid pointer.
+        unsafe { self.start.write_bytes(0, self.len) }
+    }
+}
+
+/// Private memory on the heap, which starts on a cache line and holds anything at first.
+pub struct Scratch(Vec<MaybeUninit<u8>>);
+
+impl Scratch {
+    const ALIGN: usize = 64;
+
+    /// Room for `len` bytes.
+    pub fn new(len: usize) -> Self {
+        Self(Box::new_uninit_slice(len + Self::ALIGN).into_vec())
+    }
+
+    /// A copy of `source`.
+    pub fn copy_of(source: Bytes<Read>) -> Self {
+        let mut copy = Self::new(source.len());
+        copy.bytes().copy_from(source);
+        copy
+    }
+
+    /// Its bytes. They stay where they are when it moves.
+    pub fn bytes(&mut self) -> Bytes<'_, Write> {
+        let all = Bytes::of_uninit(&mut self.0);
+        all.part(all.start.addr().wrapping_neg() % Self::ALIGN, all.len - Self::ALIGN)
+    }
+}
+
+/// Starts to fetch the cache line at `address` for writing.
+#[inline(always)]
+pub fn prefetch<T>(address: *const T) {
+    // SAFETY: a prefetch changes nothing and never faults; a CPU without this one ignores it.
+    unsafe {
+        #[cfg(target_arch = "x86_64")]
+        std::arch::asm!("prefetchw [{}]", in(reg) address.addr(), options(nostack, nomem, preserves_flags));
+        #[cfg(target_arch = "aarch64")]
+        std::arch::asm!("prfm pstl1keep, [{}]", in(reg) address.addr(), options(nostack, nomem, preserves_flags));
+    }
+}

@@ -1,0 +1,12 @@
+//! The hash by which PEs name things to each other, such as teams and collective calls.
+
+use std::hash::{Hash, Hasher};
+use xxhash_rust::xxh3::Xxh3Default;
+
+/// XXH3-64 of the bytes that `value` gives to a hasher. The algorithm is specified, so PEs that were built by
+/// different compilers agree on the hash of a tuple of integers.
+pub fn digest(value: impl Hash) -> u64 {
+    let mut hasher = Xxh3Default::new();
+    value.hash(&mut hasher);
+    hasher.finish()
+}

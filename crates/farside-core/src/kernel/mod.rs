@@ -1,0 +1,8 @@
+//! The loops that copy, reduce and hash memory which other PEs may be using.
+
+pub mod bytes;
+pub mod combine;
+mod copy;
+pub mod hash;
+pub mod reduce;
+pub mod strided;

@@ -1,0 +1,151 @@
+//! Reaching the private memory of another process, through the kernel.
+
+use super::descriptor::Descriptor;
+use super::procfs::common_ancestor;
+use crate::kernel::bytes::{Access, Bytes, Read, Write};
+use nix::errno::Errno;
+use std::fs::File;
+use std::io;
+use std::os::fd::{AsRawFd, BorrowedFd, OwnedFd};
+use std::os::unix::fs::FileExt;
+use std::sync::OnceLock;
+
+/// The most ranges that one call takes.
+const RANGES: usize = 1024;
+
+/// Up to this length, a process's `mem` file takes 0.6 of the time of those calls. It copies twice.
+const SHORT: usize = 1024;
+
+/// Some processes' `mem` files, which are opened on first use. Each slot stays with the first that needs it.
+static FILES: [OnceLock<(libc::pid_t, Option<Descriptor>)>; 64] = [const { OnceLock::new() }; _];
+
+/// Another process of this user: its id, and the address and the value of a word that tells it from others.
+#[derive(Clone, Copy)]
+pub struct CrossMemory(libc::pid_t, usize, u64);
+
+impl CrossMemory {
+    /// The process with this id, if the system lets this one read and write it, and it has the word
+    /// `cookie` at `address`. In another namespace the id may be some other process's.
+    pub fn reach(id: u32, address: usize, cookie: u64) -> Option<Self> {
+        let (process, mut seen) = (Self(id as libc::pid_t, address, cookie), [0u64]);
+        let word = || [(address, 8)].into_iter();
+        // SAFETY: it is the word that was offered, and it keeps its value.
+        unsafe {
+            process.attach(word(), Bytes::of_mut(&mut seen)).ok().filter(|()| seen == [cookie])?;
+            process.attach(word(), Bytes::of(&seen)).ok().map(|()| process)
+        }
+    }
+
+    fn file(self) -> Option<BorrowedFd<'static>> {
+        let (Self(id, address, cookie), mut seen) = (self, [0; 8]);
+        let mut open = || {
+            let file =
+                File::options().read(true).write(true).open(format!("/proc/{id}/mem")).ok()?;
+            file.read_exact_at(&mut seen, address as u64).ok()?;
+            (seen == cookie.to_ne_bytes()).then(|| OwnedFd::from(file).into())
+        };
+        let (owner, file) = FILES[id as usize % FILES.len()].get_or_init(|| (id, open()));
+        file.as_ref().filter(|_| *owner == id)?.get().ok()
+    }
+
+    /// Fills `dest` from these addresses and lengths of the process.
+    pub fn read(
+        self,
+        ranges: impl Iterator<Item = (usize, usize)>,
+        dest: Bytes<Write>,
+    ) -> io::Result<()> {
+        // SAFETY: `dest` is writable, and reading harms no process.
+        unsafe { self.transfer(ranges, dest) }
+    }
+
+    /// Copies `source` to them.
+    ///
+    /// # Safety
+    /// The process has offered those bytes to its peers.
+    pub unsafe fn write(
+        self,
+        ranges: impl Iterator<Item = (usize, usize)>,
+        source: Bytes<Read>,
+    ) -> io::Result<()> {
+        // SAFETY: the caller's promise.
+        unsafe { self.transfer(ranges, source) }
+    }
+
+    /// It reads the process if it may write `local`.
+    #[inline]
+    unsafe fn transfer<A: Access>(
+        self,
+        ranges: impl Iterator<Item = (usize, usize)>,
+        local: Bytes<A>,
+    ) -> io::Result<()> {
+        let mut ranges = ranges.peekable();
+        if let Some(&(address, len)) =
+            ranges.peek().filter(|first| first.1 == local.len() && first.1 <= SHORT)
+            && let Some(file) = self.file()
+        {
+            let (file, here, there) =
+                (file.as_raw_fd(), local.start().cast(), address as libc::off_t);
+            // SAFETY: `local` has that length, and the caller vouches for the range.
+            let moved = unsafe {
+                if A::WRITES {
+                    libc::pread(file, here, len, there)
+                } else {
+                    libc::pwrite(file, here, len, there)
+                }
+            };
+            if moved == len as isize {
+                return Ok(());
+            }
+        }
+        // SAFETY: the caller's promise.
+        unsafe { self.attach(ranges, local) }
+    }
+
+    /// The same by cross-memory attach, which takes less than 2 GiB at once.
+    unsafe fn attach<A: Access>(
+        self,
+        mut ranges: impl Iterator<Item = (usize, usize)>,
+        local: Bytes<A>,
+    ) -> io::Result<()> {
+        let call = if A::WRITES { libc::process_vm_readv } else { libc::process_vm_writev };
+        let vector = |(address, iov_len)| libc::iovec {
+            iov_base: std::ptr::with_exposed_provenance_mut(address),
+            iov_len,
+        };
+        let mut done = 0;
+        while done < local.len() {
+            let there: Vec<_> = ranges.by_ref().take(RANGES).map(vector).collect();
+            let here = local.part(done, there.iter().map(|range| range.iov_len).sum());
+            let here = libc::iovec { iov_base: here.start().cast(), iov_len: here.len() };
+            // SAFETY: `here` is within `local`, and the caller vouches for `there`.
+            let moved = Errno::result(unsafe {
+                call(self.0, &here, 1, there.as_ptr(), there.len() as _, 0)
+            })?;
+            if moved == 0 || moved as usize != here.iov_len {
+                return Err(Errno::EFAULT.into());
+            }
+            done += here.iov_len;
+        }
+        Ok(())
+    }
+}
+
+/// Lets the node's other processes reach this one where Yama allows that only to a process's ancestors. The right goes
+/// to the launcher that they all descend from, and so to its descendants, and not to every process of the user.
+pub fn admit(peers: impl Iterator<Item = u32>) {
+    let scope = std::fs::read_to_string("/proc/sys/kernel/yama/ptrace_scope");
+    if scope.is_ok_and(|scope| scope.trim() == "1")
+        && let Some(launcher) = common_ancestor(peers)
+    {
+        // SAFETY: the request takes a process id, and touches no memory.
+        unsafe { libc::prctl(libc::PR_SET_PTRACER, libc::c_ulong::from(launcher), 0, 0, 0) };
+    }
+}
+
+/// Whether this process can read the byte at `address`. It cannot if that is a GPU's.
+pub fn is_readable(address: usize) -> bool {
+    // SAFETY: the kernel checks the address, and only reads there.
+    io::pipe().map_or(true, |(_reader, writer)| unsafe {
+        libc::write(writer.as_raw_fd(), std::ptr::with_exposed_provenance(address), 1) == 1
+    })
+}

@@ -1,0 +1,242 @@
+//! Owned ranges of the address space.
+
+use crate::kernel::bytes::{Bytes, Write};
+use libc::{MAP_ANONYMOUS, MAP_FIXED, MAP_NORESERVE, MAP_PRIVATE, MAP_SHARED, c_int, c_void};
+use std::io;
+use std::marker::PhantomData;
+use std::ops::{Deref, Range};
+use std::os::fd::{AsRawFd, BorrowedFd};
+
+const READ_WRITE: c_int = libc::PROT_READ | libc::PROT_WRITE;
+
+/// The bytes in a huge page, where pages are 4 KiB.
+pub const HUGE_PAGE: usize = 2 << 20;
+
+/// Whether all these bytes are still in the address space.
+pub fn is_mapped(bytes: Bytes<crate::kernel::bytes::Read>) -> bool {
+    let lead = bytes.start().addr() % page_size();
+    // SAFETY: with this flag the call only looks the pages up.
+    unsafe {
+        libc::msync(bytes.start().wrapping_sub(lead).cast(), lead + bytes.len(), libc::MS_ASYNC)
+            == 0
+    }
+}
+
+/// The bytes in a page.
+pub fn page_size() -> usize {
+    // SAFETY: the call has no preconditions.
+    unsafe { libc::sysconf(libc::_SC_PAGESIZE) as usize }
+}
+
+/// Asks that the byte at `offset` of a mapping lie at a multiple of `align`.
+#[derive(Clone, Copy)]
+pub struct Alignment {
+    /// A whole number of pages.
+    pub offset: usize,
+    /// A power of two.
+    pub align: usize,
+}
+
+impl Alignment {
+    /// Any page will do.
+    pub const ANY: Self = Self { offset: 0, align: 1 };
+}
+
+/// Readable and writable pages, unmapped on drop.
+pub struct Mapping {
+    start: usize,
+    len: usize,
+}
+
+impl Mapping {
+    /// Private zeroed pages, which cost nothing until touched.
+    pub fn private(len: usize) -> io::Result<Self> {
+        Self::anonymous(len, READ_WRITE)
+    }
+
+    fn anonymous(len: usize, protection: c_int) -> io::Result<Self> {
+        let flags = MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE;
+        // SAFETY: the kernel picks unused addresses.
+        let start = checked(unsafe { libc::mmap(pointer(0), len, protection, flags, -1, 0) })?;
+        Ok(Self { start, len })
+    }
+
+    /// Whole pages of a file, shared. Core dumps leave them out, since
+    /// dumping an untouched page would allocate it.
+    pub fn shared(fd: BorrowedFd, offset: usize, len: usize, at: Alignment) -> io::Result<Self> {
+        let room = Self::anonymous(len + at.align.saturating_sub(page_size()), libc::PROT_NONE)?;
+        let start = (room.start + at.offset).next_multiple_of(at.align) - at.offset;
+        let end = start + len;
+        let margins = [room.start..start, end..room.start + room.len];
+        std::mem::forget(room);
+        margins
+            .into_iter()
+            .for_each(|margin| drop(Self { start: margin.start, len: margin.len() }));
+        let mapping = Self { start, len };
+        // SAFETY: `mapping` owns these addresses, and nothing uses them yet.
+        unsafe { map_over(start..end, fd, offset, Sharing::Shared) }?;
+        mapping.advise(0..len, libc::MADV_DONTDUMP);
+        Ok(mapping)
+    }
+
+    /// The lowest address.
+    #[inline]
+    pub fn start(&self) -> usize {
+        self.start
+    }
+
+    /// All of the pages.
+    #[inline]
+    pub fn bytes(&self) -> Bytes<'_, Write> {
+        // SAFETY: they stay mapped while `self` is borrowed, and only atomics refer to them.
+        unsafe { Bytes::new(pointer(self.start).cast(), self.len) }
+    }
+
+    /// Allows or forbids access to the pages at these offsets.
+    pub fn protect(&self, offsets: Range<usize>, allows: bool) -> io::Result<()> {
+        let protection = if allows { READ_WRITE } else { libc::PROT_NONE };
+        // SAFETY: it changes no contents, and a forbidden access is a crash and nothing worse.
+        let status = unsafe {
+            libc::mprotect(pointer(self.start + offsets.start), offsets.len(), protection)
+        };
+        Ok(nix::errno::Errno::result(status).map(drop)?)
+    }
+
+    /// Has core dumps include the pages at these offsets.
+    pub fn dump(&self, offsets: Range<usize>) {
+        self.advise(offsets, libc::MADV_DODUMP);
+    }
+
+    /// Has core dumps leave them out again.
+    pub fn undump(&self, offsets: Range<usize>) {
+        self.advise(offsets, libc::MADV_DONTDUMP);
+    }
+
+    /// Asks for the huge page at this offset to be made, and returns whether it was. One of its pages
+    /// must exist.
+    pub fn make_huge(&self, offset: usize) -> bool {
+        self.advise(offset..offset + HUGE_PAGE, libc::MADV_COLLAPSE)
+    }
+
+    /// How many of the small pages in the huge page at this offset have memory.
+    pub fn resident(&self, offset: usize) -> usize {
+        // No page is shorter than 4 KiB.
+        let mut pages = [0u8; HUGE_PAGE / 4096];
+        // SAFETY: the call writes one byte for each page.
+        unsafe { libc::mincore(pointer(self.start + offset), HUGE_PAGE, pages.as_mut_ptr()) };
+        pages.iter().filter(|&page| page & 1 == 1).count()
+    }
+
+    /// Gives the memory of these pages of a shared file back to the system, and returns whether it did. They then
+    /// read as zeros. UCX and MPI libraries watch this call, and drop the pages from their registration caches.
+    pub fn remove(&self, offsets: Range<usize>) -> bool {
+        assert!(offsets.end <= self.len);
+        // SAFETY: the pages are this mapping's, and are only ever lent as bytes that others may change.
+        unsafe {
+            libc::madvise(pointer(self.start + offsets.start), offsets.len(), libc::MADV_REMOVE)
+                == 0
+        }
+    }
+
+    fn advise(&self, offsets: Range<usize>, advice: c_int) -> bool {
+        // SAFETY: the advice given here changes no contents. It is a hint, so failure is harmless.
+        unsafe { libc::madvise(pointer(self.start + offsets.start), offsets.len(), advice) == 0 }
+    }
+
+    /// Moves the pages to `address`, for good.
+    ///
+    /// # Safety
+    /// The process can go on with them in place of what is there.
+    pub unsafe fn move_to(self, address: usize) -> io::Result<()> {
+        let flags = libc::MREMAP_MAYMOVE | libc::MREMAP_FIXED;
+        let (from, to) = (pointer(self.start), pointer(address));
+        // UCX 1.13 hooks the C library's `mremap`, and loses the last argument.
+        // SAFETY: `self` owns the source, and the caller vouches for the destination.
+        checked(unsafe { libc::syscall(libc::SYS_mremap, from, self.len, self.len, flags, to) }
+            as *mut c_void)?;
+        std::mem::forget(self);
+        Ok(())
+    }
+}
+
+impl Drop for Mapping {
+    fn drop(&mut self) {
+        if self.len > 0 {
+            // SAFETY: `self` owns the pages, and every borrow of them has ended.
+            unsafe { libc::munmap(pointer(self.start), self.len) };
+        }
+    }
+}
+
+/// Whether writes to a mapping reach its file.
+#[derive(Clone, Copy)]
+pub enum Sharing {
+    /// They do.
+    Shared,
+    /// They go to this process's own copy of the page.
+    Private,
+}
+
+/// Replaces the pages at `addresses` with those of a file.
+///
+/// # Safety
+/// The process can go on with the file's contents in place of what is there.
+pub unsafe fn map_over(
+    addresses: Range<usize>,
+    fd: BorrowedFd,
+    offset: usize,
+    sharing: Sharing,
+) -> io::Result<()> {
+    let flags = MAP_FIXED
+        | match sharing {
+            Sharing::Shared => MAP_SHARED,
+            Sharing::Private => MAP_PRIVATE | MAP_NORESERVE,
+        };
+    let (start, len) = (pointer(addresses.start), addresses.len());
+    // SAFETY: the caller's promise.
+    checked(unsafe { libc::mmap(start, len, READ_WRITE, flags, fd.as_raw_fd(), offset as i64) })?;
+    Ok(())
+}
+
+fn pointer(address: usize) -> *mut c_void {
+    std::ptr::with_exposed_provenance_mut(address)
+}
+
+fn checked(start: *mut c_void) -> io::Result<usize> {
+    if start == libc::MAP_FAILED {
+        return Err(io::Error::last_os_error());
+    }
+    Ok(start.expose_provenance())
+}
+
+/// A type that can live in memory which other processes write.
+///
+/// # Safety
+/// It consists of atomic integers alone.
+pub unsafe trait Atomics: Sync {}
+
+// SAFETY: it is one.
+unsafe impl Atomics for std::sync::atomic::AtomicU64 {}
+
+/// A mapping viewed as an array.
+pub struct SharedArray<T> {
+    mapping: Mapping,
+    elements: PhantomData<T>,
+}
+
+impl<T: Atomics> From<Mapping> for SharedArray<T> {
+    fn from(mapping: Mapping) -> Self {
+        Self { mapping, elements: PhantomData }
+    }
+}
+
+impl<T: Atomics> Deref for SharedArray<T> {
+    type Target = [T];
+
+    #[inline]
+    fn deref(&self) -> &[T] {
+        let Mapping { start, len } = self.mapping;
+        // SAFETY: the pages are aligned and stay mapped, and atomics allow any bits and any writer.
+        unsafe { std::slice::from_raw_parts(pointer(start).cast(), len / size_of::<T>()) }
+    }
+}

@@ -1,0 +1,7 @@
+//! Waiting, and the work that goes on while a thread waits or the program computes.
+
+pub mod agent;
+mod liveness;
+pub mod node_table;
+pub mod polling_mutex;
+pub mod waiter;

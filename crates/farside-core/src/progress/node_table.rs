@@ -1,0 +1,248 @@
+//! Who is on the node: its CPUs, and each PE's event counts and shared copy, and whether it is alive or stalled.
+
+use crate::error::{Result, cannot};
+use crate::os::clock::now;
+use crate::os::file::SharedFile;
+use crate::os::mapping::{Alignment, Atomics, SharedArray};
+use crate::os::procfs;
+use crate::os::procfs::Stat;
+use crate::pe::{Locality, Pe};
+use crate::sync::atomic::Ordering::Relaxed;
+use crate::sync::atomic::{AtomicU32, AtomicU64};
+use crate::sync::event_count::EventCount;
+use crate::sync::shared_copy::SharedCopy;
+use crate::topology::capacity::cpu_quota;
+use nix::unistd::Pid;
+use std::sync::Arc;
+use std::time::Duration;
+
+const CPU_WORDS: usize = libc::CPU_SETSIZE as usize / 64;
+
+/// Its own pair of cache lines, since CPUs fetch lines in pairs.
+#[repr(C, align(128))]
+struct Entry {
+    event_count: EventCount,
+    /// Its agent sleeps on this.
+    agent_events: EventCount,
+    /// 1 if it has started work and not come back to wait for it.
+    neglected: AtomicU32,
+    /// 1 while it is in the first barrier of finalize.
+    finishing: AtomicU32,
+    /// 0 until the PE has joined.
+    process: AtomicU32,
+    /// When that process started.
+    started: AtomicU64,
+    /// 1 once its program has exited without finalizing, though the process may stay to serve other nodes.
+    exited: AtomicU32,
+    /// Its network thread counts its rounds here.
+    heartbeat: AtomicU32,
+    /// The control group that limits its CPU time, or 0.
+    cpu_group: AtomicU64,
+    /// The PE counts as stalled until this time, in milliseconds of the node's monotonic clock.
+    stalled_until: AtomicU64,
+    cpus: [AtomicU64; CPU_WORDS],
+    shared_copy: SharedCopy,
+}
+
+// SAFETY: every field is made of atomic integers.
+unsafe impl Atomics for Entry {}
+
+/// This PE's view of the node's PEs.
+pub struct NodeTable {
+    locality: Locality,
+    file: Arc<SharedFile>,
+    entries: SharedArray<Entry>,
+    /// How many CPUs this PE's control group can keep busy, if that is limited.
+    cpu_quota: Option<f64>,
+}
+
+impl NodeTable {
+    /// Enters this PE.
+    pub fn join(file: Arc<SharedFile>, locality: Locality) -> Result<Self> {
+        let size = locality.node().size();
+        let (mapping, _) = file
+            .map_section(size * size_of::<Entry>(), Alignment::ANY)
+            .map_err(cannot("map the node's shared memory"))?;
+        file.claim(locality.index()).map_err(cannot("lock the node's shared memory"))?;
+        let entries = SharedArray::<Entry>::from(mapping);
+        // The first entry gathers the CPUs of all.
+        for cpu in crate::topology::cpus::allowed() {
+            entries[0].cpus[cpu / 64].fetch_or(1 << (cpu % 64), Relaxed);
+        }
+        let (own, process, quota) = (&entries[locality.index()], std::process::id(), cpu_quota());
+        own.cpu_group.store(quota.as_ref().map_or(0, |quota| quota.group), Relaxed);
+        own.started.store(Stat::of(process).map_or(0, |stat| stat.started), Relaxed);
+        own.process.store(process, Relaxed);
+        Ok(Self { locality, file, entries, cpu_quota: quota.map(|quota| quota.cpus) })
+    }
+
+    /// This PE.
+    #[inline]
+    pub fn me(&self) -> Pe {
+        self.locality.me()
+    }
+
+    /// This PE and its node.
+    #[inline]
+    pub fn locality(&self) -> Locality {
+        self.locality
+    }
+
+    #[inline(always)]
+    fn own(&self) -> &Entry {
+        &self.entries[self.locality.index()]
+    }
+
+    fn entry(&self, pe: Pe) -> Option<&Entry> {
+        self.entries.get(self.locality.index_of(pe)?)
+    }
+
+    /// The number of PEs on the node.
+    #[inline]
+    pub fn size(&self) -> usize {
+        self.locality.node().size()
+    }
+
+    /// How many CPUs the PEs that have joined can run on, together.
+    pub fn cpus(&self) -> usize {
+        self.entries[0].cpus.iter().map(|word| word.load(Relaxed).count_ones() as usize).sum()
+    }
+
+    /// How many CPUs' worth of time this PE gets if the node's PEs in its control group share their quota equally.
+    pub fn cpu_share(&self) -> f64 {
+        let group = self.own().cpu_group.load(Relaxed);
+        let members =
+            self.entries[..self.size()].iter().filter(|e| e.cpu_group.load(Relaxed) == group);
+        self.cpu_quota.map_or(f64::INFINITY, |cpus| cpus / members.count() as f64)
+    }
+
+    /// The event count that `pe` rings after it writes for a collective.
+    #[inline]
+    pub fn event_count(&self, pe: Pe) -> &EventCount {
+        &self.entry(pe).expect("it is on this node").event_count
+    }
+
+    /// This PE's.
+    #[inline(always)]
+    pub fn own_events(&self) -> &EventCount {
+        &self.own().event_count
+    }
+
+    /// The shared copy that the waiting threads of `pe` help with.
+    #[inline]
+    pub fn shared_copy(&self, pe: Pe) -> &SharedCopy {
+        &self.entry(pe).expect("it is on this node").shared_copy
+    }
+
+    /// Has this PE's agent sleep until it is woken, for `limit` at most, unless it is `ready`.
+    pub fn agent_sleeps_unless(&self, ready: impl FnOnce() -> bool, limit: Duration) {
+        self.own().agent_events.sleep_unless(ready, limit);
+    }
+
+    /// Wakes this PE's agent.
+    pub fn wake_agent(&self) {
+        self.own().agent_events.notify();
+    }
+
+    /// Wakes the agent of a PE of the node.
+    pub fn wake_agent_of(&self, pe: Pe) {
+        self.entry(pe).into_iter().for_each(|entry| entry.agent_events.notify());
+    }
+
+    /// Says whether a peer that waits for this PE should wake its agent. It is only a hint.
+    #[inline]
+    pub fn set_neglected(&self, is_neglected: bool) {
+        self.own().neglected.store(is_neglected.into(), Relaxed);
+    }
+
+    /// Wakes the agent of `pe`, once, if that PE has left work to it.
+    pub fn nudge(&self, pe: Pe) {
+        let Some(Entry { agent_events, neglected, .. }) = self.entry(pe) else { return };
+        if neglected.load(Relaxed) == 1 && neglected.swap(0, Relaxed) == 1 {
+            agent_events.notify();
+        }
+    }
+
+    /// The process of another PE of the node, while it runs. A process that closes its descriptors loses its claim on
+    /// the file, so without a claim we look for the process itself.
+    fn process(&self, index: usize) -> Option<Pid> {
+        self.file.claimant(index).ok().flatten().or_else(|| {
+            let Entry { process, started, .. } = &self.entries[index];
+            let process = process.load(Relaxed);
+            (process != std::process::id() && procfs::is_running(process, started.load(Relaxed)))
+                .then(|| Pid::from_raw(process as i32))
+        })
+    }
+
+    /// The processes of the other PEs that are alive.
+    pub fn other_processes(&self) -> impl Iterator<Item = Pid> {
+        (0..self.size()).filter_map(|index| self.process(index))
+    }
+
+    /// Whether `pe` joined this node and its process has ended since.
+    pub fn has_ended(&self, pe: Pe) -> bool {
+        // A process cannot see its own claims, and tests run several PEs in one.
+        let Some(index) = self.locality.index_of(pe) else { return false };
+        let process = self.entries[index].process.load(Relaxed);
+        ![0, std::process::id()].contains(&process) && self.process(index).is_none()
+    }
+
+    /// Whether `pe` is on this node and will make no more calls, because its program or its process has ended.
+    pub fn is_gone(&self, pe: Pe) -> bool {
+        self.entry(pe).is_some_and(|entry| entry.exited.load(Relaxed) == 1) || self.has_ended(pe)
+    }
+
+    /// Tells the others that this PE's program has exited without finalizing.
+    pub fn set_exited(&self) {
+        self.own().exited.store(1, Relaxed);
+    }
+
+    /// Shows that this PE's network thread is running. Only that thread calls it.
+    pub fn beat(&self) {
+        self.own().heartbeat.store(self.own().heartbeat.load(Relaxed).wrapping_add(1), Relaxed);
+    }
+
+    /// A count that changes while the network thread of a PE of the node is running.
+    pub fn heartbeat(&self, pe: Pe) -> u32 {
+        self.entry(pe).map_or(0, |entry| entry.heartbeat.load(Relaxed))
+    }
+
+    /// Whether this PE has said that it is getting nowhere.
+    pub fn is_stalled(&self) -> bool {
+        self.own().stalled_until.load(Relaxed) > now().as_millis() as u64
+    }
+
+    /// Tells the others that this PE is getting nowhere. That holds for `period`.
+    pub fn set_stalled(&self, period: Duration) {
+        self.own().stalled_until.store((now() + period).as_millis() as u64, Relaxed);
+    }
+
+    /// Says whether this PE is waiting for the others to finish.
+    pub fn set_finishing(&self, is_finishing: bool) {
+        self.own().finishing.store(is_finishing.into(), Relaxed);
+    }
+
+    /// A PE that is waiting for the others to finish, if all are stalled.
+    pub fn finishing_while_all_stall(&self) -> Option<Pe> {
+        let now = now().as_millis() as u64;
+        let entries = &self.entries[..self.size()];
+        let all_stall = entries.iter().all(|entry| entry.stalled_until.load(Relaxed) > now);
+        entries
+            .iter()
+            .position(|entry| all_stall && entry.finishing.load(Relaxed) == 1)
+            .map(|index| self.locality.node().pe(index))
+    }
+
+    /// A PE that is gone, if every PE that is not gone is stalled.
+    pub fn gone_while_all_stall(&self) -> Option<Pe> {
+        let now = now().as_millis() as u64;
+        let stalls =
+            |pe: &Pe| self.entry(*pe).is_some_and(|entry| entry.stalled_until.load(Relaxed) > now);
+        let mut others = (0..self.size())
+            .map(|index| self.locality.node().pe(index))
+            .filter(|pe| !stalls(pe))
+            .peekable();
+        let first = *others.peek()?;
+        others.all(|pe| self.is_gone(pe)).then_some(first)
+    }
+}

@@ -1,0 +1,207 @@
+//! Carrying a sequence's messages: as posts on the sender's board within a node, and by mail between nodes.
+//!
+//! Every member posts on its board in a call's first round, so a peer can see whether it is in the
+//! same call. Mail says which call it is of, and a member that has waited long sends a probe that does.
+
+use super::node::TeamSlots;
+use super::sync_slots::SyncSlots;
+use super::tag::Tag;
+use crate::error::{Error, Result};
+use crate::kernel::bytes::Bytes;
+use crate::pe::PeSet;
+use crate::progress::agent::{Effort, Stop};
+use crate::progress::waiter::Wait;
+use crate::protocol::{Envelope, Network, Trouble};
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+/// One member's side of a sequence's messages.
+pub struct Messages {
+    pub shape: PeSet,
+    pub rank: usize,
+    /// The team's boards, and which of each pair is this sequence's. Without them, all goes by mail, and
+    /// calls are not numbered.
+    team_slots: Option<(TeamSlots, usize)>,
+    /// The network and the sequence's name on it, if members are on other nodes.
+    mail: Option<(Arc<Network>, u64)>,
+    /// The rounds of the calls that have finished.
+    pub base: u64,
+    /// The last round that this member has posted.
+    posted: u64,
+    /// The round that it is waiting for, and when it will next probe.
+    probe: Option<(u64, Instant)>,
+}
+
+impl Messages {
+    pub fn new(
+        shape: PeSet,
+        rank: usize,
+        team_slots: Option<(TeamSlots, usize)>,
+        mail: Option<(Arc<Network>, u64)>,
+    ) -> Self {
+        Self { shape, rank, team_slots, mail, base: 0, posted: 0, probe: None }
+    }
+
+    /// The board of a member on this node.
+    #[inline(always)]
+    fn sync_slots(&self, rank: usize) -> Option<&SyncSlots> {
+        let (team_slots, which) = self.team_slots.as_ref()?;
+        (self.mail.is_none() || team_slots.is_on_node(self.shape.pe(rank)))
+            .then(|| &team_slots.pair(rank)[*which])
+    }
+
+    /// Whether it has given up.
+    #[inline(always)]
+    pub fn is_closed(&self) -> bool {
+        self.sync_slots(self.rank).is_some_and(SyncSlots::is_closed)
+    }
+
+    /// Gives up, so that members that wait for this one get an error instead of a hang.
+    pub fn break_off(&self) {
+        self.sync_slots(self.rank).into_iter().for_each(SyncSlots::break_off);
+        self.mail.iter().for_each(|(network, sequence)| network.close(*sequence, false));
+    }
+
+    /// Starts afresh, under another name. No member may be in a call.
+    pub fn reset(&mut self, name: u64) {
+        self.sync_slots(self.rank).into_iter().for_each(SyncSlots::wipe);
+        self.mail
+            .iter_mut()
+            .for_each(|(network, sequence)| network.close(std::mem::replace(sequence, name), true));
+        (self.base, self.posted) = (0, 0);
+    }
+
+    /// Ends a call of this many rounds.
+    #[inline(always)]
+    pub fn finish(&mut self, rounds: usize) {
+        self.base += rounds as u64;
+        self.sync_slots(self.rank)
+            .into_iter()
+            .for_each(|sync_slots| sync_slots.cell(self.base + 1).prepare());
+    }
+
+    #[inline(always)]
+    fn post(&mut self, round: usize, tag: Tag, words: &[u64]) {
+        let number = self.base + 1 + round as u64;
+        if self.posted < number {
+            self.posted = number;
+            self.sync_slots(self.rank)
+                .into_iter()
+                .for_each(|sync_slots| sync_slots.post(number, tag.at_step(round), words));
+        }
+    }
+
+    fn envelope(&self, tag: Tag) -> (&Network, Envelope) {
+        let (network, sequence) = self.mail.as_ref().expect("a member without a board gets mail");
+        (network, Envelope { sequence: *sequence, base: self.base, tag: tag.0 })
+    }
+
+    #[inline(always)]
+    pub fn send(&mut self, round: usize, to: usize, tag: Tag, words: &[u64]) {
+        if round > 0 {
+            self.post(0, tag, &[]);
+        }
+        if self.sync_slots(to).is_some() {
+            return self.post(round, tag, words);
+        }
+        let (network, envelope) = self.envelope(tag);
+        network.post(self.shape.pe(to), envelope, round as u8, Bytes::of(words));
+    }
+
+    #[inline(always)]
+    pub fn receive(
+        &mut self,
+        (round, from): (usize, usize),
+        tag: Tag,
+        words: &mut [u64],
+        effort: Effort,
+    ) -> Result<Stop> {
+        self.post(0, tag, &[]);
+        let number = self.base + 1 + round as u64;
+        let (Some(sync_slots), Some((team_slots, _))) = (self.sync_slots(from), &self.team_slots)
+        else {
+            return self.collect((round, from), tag, words);
+        };
+        let cell = sync_slots.cell(number);
+        let has_come = match effort {
+            Effort::Patient => team_slots.waiter().soon(|| cell.holds(number)),
+            _ => cell.holds(number),
+        };
+        if has_come && cell.tag() == tag.at_step(round) {
+            cell.read(words);
+            return Ok(Stop::Done);
+        } else if !has_come && effort == Effort::Light {
+            return Ok(Stop::For(self.shape.pe(from)));
+        }
+        self.missed((round, from), tag)
+    }
+
+    /// Finds out why a post was not there.
+    #[inline(never)]
+    fn missed(&mut self, (round, from): (usize, usize), tag: Tag) -> Result<Stop> {
+        let (sync_slots, peer) =
+            (self.sync_slots(from).expect("it is on this node"), self.shape.pe(from));
+        let (is_closed, number) =
+            (sync_slots.is_closed(), |round: usize| self.base + 1 + round as u64);
+        let cell =
+            |round| Some(sync_slots.cell(number(round))).filter(|cell| cell.holds(number(round)));
+        let differs =
+            |&round: &usize| cell(round).is_some_and(|cell| cell.tag() != tag.at_step(round));
+        match [0, round].into_iter().find(differs) {
+            None if !is_closed || cell(round).is_some() => {}
+            found => {
+                let round = found.unwrap_or(round);
+                return Err(sync_slots.disagreement(peer, number(round), tag.at_step(round)));
+            }
+        }
+        // No post will come by mail in this round, but a probe that differs may have.
+        if self.mail.is_some() {
+            self.collect((round, from), tag, &mut [])
+        } else {
+            Ok(Stop::For(peer))
+        }
+    }
+
+    #[inline(never)]
+    fn collect(
+        &mut self,
+        (round, from): (usize, usize),
+        tag: Tag,
+        words: &mut [u64],
+    ) -> Result<Stop> {
+        const FIRST_PROBE: Duration = Duration::from_millis(100);
+        const NEXT_PROBE: Duration = Duration::from_secs(1);
+        let ((network, envelope), peer, is_numbered) =
+            (self.envelope(tag), self.shape.pe(from), self.team_slots.is_some());
+        match network.collect(peer, envelope, round as u8, is_numbered) {
+            Ok(Some(data)) if data.len() == size_of_val(words) => {
+                Bytes::of_mut(words).copy_from(Bytes::of(&data));
+                return Ok(Stop::Done);
+            }
+            Ok(Some(_)) => return Err(Error::Malformed(peer)),
+            Ok(None) => {}
+            Err(Trouble::Differs(peer, theirs)) => {
+                return Err(Error::OutOfStep {
+                    mine: tag.to_string(),
+                    peer,
+                    theirs: Tag(theirs).to_string(),
+                });
+            }
+            Err(Trouble::Closed { is_retired: true }) => {
+                return Err(Error::PeerLeft { mine: tag.to_string(), peer });
+            }
+            Err(Trouble::Closed { .. }) => return Err(Error::TeamBroken(peer)),
+        }
+        if is_numbered && self.sync_slots(from).is_none() {
+            let (number, now) = (self.base + round as u64, Instant::now());
+            self.probe = Some(match self.probe.filter(|probe| probe.0 == number) {
+                Some((_, due)) if due <= now => {
+                    network.probe(peer, envelope);
+                    (number, now + NEXT_PROBE)
+                }
+                probe => probe.unwrap_or((number, now + FIRST_PROBE)),
+            });
+        }
+        Ok(Stop::For(peer))
+    }
+}

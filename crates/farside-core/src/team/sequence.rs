@@ -1,0 +1,367 @@
+//! A sequence: one sequence of collective calls that run as schedules.
+//!
+//! Calls run one at a time and count their rounds on from the last call's, so the boards are all the
+//! shared state, however many calls are pending.
+//!
+//! Invariants:
+//! - Every member has finished reading the rounds up to `settled`.
+//! - No round past `settled + RING` is posted, and there is always room left for a barrier. A call
+//!   that would take that room runs one first.
+
+use super::call::{CollectiveCall, Operands};
+use super::copies::Copies;
+use super::messages::Messages;
+use super::overlap::{self, Overlap};
+use super::sync_slots::RING;
+use crate::error::{Error, Result};
+use crate::inspect::{CollectiveId, Inspector};
+use crate::kernel::bytes::{Bytes, Scratch};
+use crate::kernel::reduce::ReduceKind;
+use crate::progress::agent::{Effort, Executor, Stop};
+use crate::progress::waiter::{Awaited, Wait, Waiter};
+use crate::protocol::stream::Stream;
+use crate::schedule::{
+    BufferOffset, Call, PAYLOAD, Placement, REGISTERS, Register, Schedule, ScheduleStep,
+};
+use std::sync::Arc;
+
+const KEPT: usize = 6;
+const BARRIER: usize = 0;
+
+/// One member's side of a sequence.
+pub struct CallSequence {
+    messages: Messages,
+    copies: Copies,
+    placement: Placement,
+    settled: u64,
+    /// The barrier's schedule, and those of recent calls, since a program's loop repeats a few.
+    schedules: [(Call, Schedule); KEPT],
+    /// Which of them is running, and which was made last.
+    current: usize,
+    newest: usize,
+    /// Whether the barrier that is running only makes room for the call.
+    is_making_room: bool,
+    /// The next step, or `None` between calls.
+    next: Option<usize>,
+    steps_taken: u64,
+    /// Why the call moves no data. It still runs to its end, which keeps the members of a
+    /// blocking call in step. A nonblocking one fails its queue.
+    shortfall: Option<Error>,
+    /// What it does about the running call's `dest` overlapping its `source`.
+    overlap: Option<Overlap>,
+    /// Whether the running collect has found such an overlap on some member. It then moves no data, and
+    /// every member runs it again from a copy of its `source`.
+    must_repeat: bool,
+    registers: [[u64; PAYLOAD / 8]; REGISTERS],
+    /// What is told of its orders, and the call that is running or comes next.
+    inspection: Option<(Arc<Inspector>, CollectiveId)>,
+}
+
+impl CallSequence {
+    pub(super) fn new(
+        messages: Messages,
+        mut placement: Placement,
+        stream: Option<Stream>,
+    ) -> Self {
+        let mut schedules = std::array::from_fn(|_| (Call::Sync, Schedule::default()));
+        let mut rounds = |call, placement: &Placement| {
+            schedules[BARRIER].1.make(call, placement, messages.rank);
+            schedules[BARRIER].1.rounds
+        };
+        // Only a huge team on very uneven nodes has two levels that the ring cannot hold.
+        let longest = [
+            Call::Collect { len: 0 },
+            Call::Reduce { len: 2 * PAYLOAD, element: 1, reach: ReduceKind::All },
+        ];
+        if placement.nodes() > 1
+            && longest.iter().any(|&call| {
+                rounds(call, &placement) + 2 * rounds(Call::Sync, &placement) > RING as usize
+            })
+        {
+            placement = Placement::new([placement.size()]);
+        }
+        rounds(Call::Sync, &placement);
+        Self {
+            copies: Copies::new(messages.shape, stream),
+            messages,
+            placement,
+            settled: 0,
+            schedules,
+            current: BARRIER,
+            newest: BARRIER,
+            is_making_room: false,
+            next: None,
+            steps_taken: 0,
+            shortfall: None,
+            overlap: None,
+            must_repeat: false,
+            registers: Default::default(),
+            inspection: None,
+        }
+    }
+
+    /// The same sequence, whose orders an inspector sees. All members give it the same name.
+    pub(super) fn inspected_by(self, inspector: Option<(Arc<Inspector>, u64)>) -> Self {
+        let (shape, rank) = (self.messages.shape, self.messages.rank);
+        let inspection = inspector
+            .map(|(inspector, name)| (inspector, CollectiveId { shape, rank, name, number: 0 }));
+        Self { inspection, ..self }
+    }
+
+    /// Whether it is in a call.
+    pub fn is_in_call(&self) -> bool {
+        self.next.is_some()
+    }
+
+    /// Starts afresh, under another name. No member may be in a call.
+    pub(super) fn reset(&mut self, name: u64) {
+        self.messages.reset(name);
+        self.settled = 0;
+        self.inspection.iter_mut().for_each(|(_, id)| (id.name, id.number) = (name, 0));
+    }
+
+    #[inline]
+    fn begin(&mut self, call: Call) -> Result<()> {
+        if self.messages.is_closed() {
+            return Err(Error::TeamBroken(self.messages.shape.pe(self.messages.rank)));
+        }
+        let kept = self.schedules.iter().position(|(kept, _)| *kept == call);
+        let index = kept.unwrap_or_else(|| self.make_schedule(call));
+        let rounds = |index: usize| self.schedules[index].1.rounds as u64;
+        self.is_making_room =
+            self.messages.base + rounds(index) + rounds(BARRIER) > self.settled + RING;
+        (self.current, self.copies.shift) = (if self.is_making_room { BARRIER } else { index }, 0);
+        Ok(())
+    }
+
+    #[inline(never)]
+    fn make_schedule(&mut self, call: Call) -> usize {
+        self.newest = self.newest % (KEPT - 1) + 1;
+        let barrier_rounds = self.schedules[BARRIER].1.rounds;
+        let (kept, schedule) = &mut self.schedules[self.newest];
+        *kept = call;
+        schedule.make(call, &self.placement, self.messages.rank);
+        assert!(schedule.rounds + 2 * barrier_rounds <= RING as usize);
+        self.newest
+    }
+
+    /// Runs a call to its end.
+    pub fn complete(&mut self, operands: &Operands, waiter: &Waiter) -> Result<()> {
+        let mut outcome = self.run(operands, Effort::Patient);
+        while let Ok(Stop::For(_)) = outcome {
+            let before = self.steps_taken;
+            let waited = waiter.eventually(Awaited::Anyone, &mut || {
+                outcome = self.run(operands, Effort::Full);
+                self.steps_taken != before || !matches!(outcome, Ok(Stop::For(_)))
+            });
+            outcome = waited.and(outcome);
+        }
+        if self.is_in_call() {
+            self.abandon();
+        }
+        outcome.map(drop)
+    }
+
+    /// Goes on with an order, or begins it.
+    #[inline]
+    pub fn follow(&mut self, order: &CollectiveCall, effort: Effort) -> Result<Stop> {
+        if self.inspection.is_some() {
+            self.follow_inspected(order, effort)
+        } else {
+            self.run(&order.operands(), effort)
+        }
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn follow_inspected(&mut self, order: &CollectiveCall, effort: Effort) -> Result<Stop> {
+        let (inspector, id) = self.inspection.clone().expect("it is inspected");
+        let operands = order.operands();
+        if !self.is_in_call() {
+            let sent = operands.call.sent_by(id.rank);
+            inspector.on_behalf(order.site(), false, || inspector.begin(id, operands.tag, sent));
+        }
+        let outcome = self.run(&operands, effort);
+        if let Err(error @ Error::OutOfStep { .. }) = &outcome {
+            inspector.on_behalf(order.site(), false, || inspector.report_mistake(error));
+        }
+        if !self.is_in_call() {
+            inspector.finish(id);
+            self.inspection.iter_mut().for_each(|(_, id)| id.number += 1);
+        }
+        outcome
+    }
+
+    /// Goes on with a call, or begins it. Its buffers last until it is done or abandoned.
+    #[inline]
+    fn run(&mut self, operands: &Operands, effort: Effort) -> Result<Stop> {
+        if !self.is_in_call() {
+            self.overlap = Overlap::prepare(operands, self.messages.rank, self.placement.size())?;
+        }
+        if self.overlap.is_none() {
+            let stop = self.run_steps(operands, effort)?;
+            if self.is_in_call() || !std::mem::take(&mut self.must_repeat) {
+                return Ok(stop);
+            }
+            self.overlap = Some(Overlap::Copied(Scratch::copy_of(operands.source.local())));
+        }
+        self.run_overlapping(operands, effort)
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn run_overlapping(&mut self, operands: &Operands, effort: Effort) -> Result<Stop> {
+        let mut overlap = self.overlap.take().expect("the call has an overlap");
+        let outcome = overlap.apply(operands, |operands| self.run_steps(operands, effort));
+        if self.is_in_call() {
+            self.overlap = Some(overlap);
+        } else if outcome.is_ok() {
+            overlap.finish(operands);
+        }
+        outcome
+    }
+
+    #[inline]
+    fn run_steps(&mut self, operands: &Operands, effort: Effort) -> Result<Stop> {
+        loop {
+            let next = match self.next {
+                Some(next) => next,
+                None => self.begin(operands.call).map(|()| *self.next.insert(0))?,
+            };
+            let schedule = &self.schedules[self.current].1;
+            let step = schedule.steps.get(next).copied();
+            // A message, like the end, says that this member's copies are done.
+            if self.copies.is_copying && matches!(step, None | Some(ScheduleStep::Send { .. })) {
+                if effort == Effort::Light {
+                    return Ok(Stop::Paused);
+                }
+                self.copies.settle();
+            }
+            if let Some(step) = step {
+                match self.take(step, operands, effort)? {
+                    Stop::Done => {
+                        (self.next, self.steps_taken) = (Some(next + 1), self.steps_taken + 1)
+                    }
+                    stop => return Ok(stop),
+                }
+                continue;
+            }
+            if schedule.is_barrier {
+                self.settled = self.messages.base;
+            }
+            self.messages.finish(schedule.rounds);
+            self.next = None;
+            if !self.is_making_room {
+                return self.shortfall.take().map_or(Ok(Stop::Done), Err);
+            }
+        }
+    }
+
+    #[inline(always)]
+    fn take(&mut self, step: ScheduleStep, operands: &Operands, effort: Effort) -> Result<Stop> {
+        // Steps between buffers may wait for another node, however short they are.
+        let is_deferred =
+            |len| !effort.covers(if self.copies.is_off_node() { usize::MAX } else { len });
+        match step {
+            ScheduleStep::Send { round, to, data, len } => {
+                self.messages.send(
+                    round,
+                    to,
+                    operands.tag,
+                    &self.registers[data as usize][..len.div_ceil(8)],
+                );
+            }
+            ScheduleStep::Receive { round, from, data, len } => {
+                let words = &mut self.registers[data as usize][..len.div_ceil(8)];
+                return self.messages.receive((round, from), operands.tag, words, effort);
+            }
+            ScheduleStep::Copy { .. } if self.shortfall.is_some() || self.must_repeat => {}
+            ScheduleStep::Copy { to, from, len } => {
+                if !matches!(
+                    (to, from),
+                    (BufferOffset::Scratch(..), _) | (_, BufferOffset::Scratch(..))
+                ) && is_deferred(len)
+                {
+                    return Ok(Stop::Paused);
+                }
+                self.copies.copy(
+                    operands,
+                    Bytes::of_mut(self.registers.as_flattened_mut()),
+                    [to, from],
+                    len,
+                )?;
+            }
+            ScheduleStep::Set { register, word } => {
+                self.registers[register as usize] =
+                    std::array::from_fn(|i| if i == 0 { word } else { 0 });
+                if let (Call::Collect { .. }, Some(dest)) = (operands.call, operands.dest) {
+                    self.registers[register as usize][1] =
+                        overlap::bytes_before(dest.local(), operands.source.local());
+                }
+            }
+            ScheduleStep::Fold { out, left, right, len } => {
+                self.fold(operands, [out, left, right], len)
+            }
+            ScheduleStep::Combine { len, .. } if is_deferred(len) => return Ok(Stop::Paused),
+            ScheduleStep::Combine { among, of_dest, offset, len, reach } => {
+                let ranks: Vec<_> = (0..self.placement.count(among))
+                    .map(|i| self.placement.rank(among, i))
+                    .collect();
+                let own = self.placement.index(among, self.messages.rank).unwrap_or(0);
+                self.copies.combine(operands, (&ranks, own), of_dest, offset..offset + len, reach);
+            }
+            ScheduleStep::Locate => {
+                let [total, shift] =
+                    [Register::Total, Register::Saved].map(|r| self.registers[r as usize][0]);
+                let (room, bytes) = (operands.dest.map_or(0, |dest| dest.len()), total as usize);
+                self.shortfall = (bytes > room).then_some(Error::DestTooShort { room, bytes });
+                self.must_repeat =
+                    bytes <= room && total > self.registers[Register::Total as usize][1];
+                operands.total.iter().for_each(|place| place.copy_from(Bytes::of(&[total])));
+                self.copies.shift = shift as usize;
+            }
+        }
+        Ok(Stop::Done)
+    }
+
+    #[inline(always)]
+    fn fold(&mut self, operands: &Operands, registers: [Register; 3], len: usize) {
+        let [out, left, right] = registers.map(|register| register as usize);
+        let Some(operator) = operands.operator else {
+            let least = self.registers[left][1].min(self.registers[right][1]);
+            let sum = |i: usize| self.registers[left][i].wrapping_add(self.registers[right][i]);
+            self.registers[out] = std::array::from_fn(sum);
+            if let Call::Collect { .. } = operands.call {
+                self.registers[out][1] = least;
+            }
+            return;
+        };
+        let all = Bytes::of_mut(self.registers.as_flattened_mut());
+        let [out, left, right] = [out, left, right].map(|index| all.part(index * PAYLOAD, len));
+        operator.fold(out, left.readable(), right.readable());
+    }
+}
+
+impl Executor for CallSequence {
+    type Work = CollectiveCall;
+    const IS_COLLECTIVE: bool = true;
+
+    #[inline]
+    fn advance(&mut self, order: &mut CollectiveCall, effort: Effort) -> Result<Stop> {
+        match order.closed_gate() {
+            Some((word, value)) => Ok(Stop::Until(word, value)),
+            None => self.follow(order, effort),
+        }
+    }
+
+    #[inline]
+    fn steps_taken(&self) -> u64 {
+        self.steps_taken
+    }
+
+    fn abandon(&mut self) {
+        self.copies.settle();
+        self.messages.break_off();
+        (self.next, self.shortfall, self.overlap, self.must_repeat) = (None, None, None, false);
+    }
+}

@@ -1,0 +1,171 @@
+//! Replacements for some of the C library's functions, which only UCX's own calls reach.
+//!
+//! UCX opens sockets when it likes, also on a thread of its own, and leaves them to be inherited. With these
+//! replacements each is [adopted](descriptor::adopt) as it is opened, and UCX neither writes to nor closes a number
+//! that has become the program's.
+
+use crate::error::{Error, Result, cannot};
+use crate::os::clock;
+use crate::os::descriptor;
+use crate::os::descriptor::Descriptor;
+use crate::os::imports::{Redirection, redirect};
+use crate::os::sanitizer::Unsanitized;
+use nix::errno::Errno;
+use std::ffi::{CStr, CString, c_char, c_int, c_uint, c_void};
+use std::os::fd::{FromRawFd, OwnedFd};
+use std::sync::OnceLock;
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
+
+static HAS_RUN_OUT: AtomicBool = AtomicBool::new(false);
+
+/// A descriptor among UCX's. If the program has closed this one, it has closed those too.
+static CANARY: OnceLock<Option<Descriptor>> = OnceLock::new();
+
+/// Fails if the program has closed UCX's descriptors, or if UCX could not open one.
+pub fn check_descriptors() -> Result<()> {
+    check_canary()?;
+    if has_run_out() { Err(Error::TooManyFiles(descriptor::limits().0)) } else { Ok(()) }
+}
+
+fn check_canary() -> Result<()> {
+    let canary = CANARY.get().and_then(Option::as_ref);
+    canary.map_or(Ok(()), |canary| canary.get().map(drop).map_err(cannot("go on")))
+}
+
+/// Whether a socket of UCX's has been closed by the program. A system call for each message would slow TCP, so a good
+/// answer holds for less time than a program needs to open the hundreds of files that reach UCX's numbers.
+fn is_lost_socket(fd: c_int) -> bool {
+    const MICROSECONDS: u64 = 100;
+    static GOOD_UNTIL: AtomicU64 = AtomicU64::new(0);
+    let now = clock::now().as_micros() as u64;
+    if now >= GOOD_UNTIL.load(Relaxed) {
+        if check_canary().is_err() {
+            return descriptor::is_lost(fd);
+        }
+        GOOD_UNTIL.store(now + MICROSECONDS, Relaxed);
+    }
+    false
+}
+
+/// Whether UCX has failed to open a descriptor because the process has too many.
+pub fn has_run_out() -> bool {
+    HAS_RUN_OUT.load(Relaxed)
+}
+
+/// # Safety
+/// `result` is what a call that opens a descriptor has just returned.
+unsafe fn adopted(result: c_int) -> c_int {
+    if result < 0 {
+        HAS_RUN_OUT.fetch_or(Errno::last() == Errno::EMFILE, Relaxed);
+        return result;
+    }
+    // SAFETY: the caller's promise.
+    descriptor::adopt(unsafe { OwnedFd::from_raw_fd(result) })
+}
+
+/// Defines each function as a call that opens a descriptor, and lists the functions.
+macro_rules! openers {
+    ($($symbol:literal fn $name:ident($($parameter:ident: $type:ty),*) = $call:expr;)*) => {
+        $(unsafe extern "C" fn $name($($parameter: $type),*) -> c_int {
+            // SAFETY: the caller keeps the contract of the C library's function.
+            unsafe { adopted($call) }
+        })*
+
+        fn openers() -> Vec<Redirection> {
+            vec![$(($symbol, $name as *const () as usize)),*]
+        }
+    };
+}
+
+openers! {
+    c"socket" fn socket(domain: c_int, kind: c_int, protocol: c_int) =
+        libc::socket(domain, kind | libc::SOCK_CLOEXEC, protocol);
+    c"accept" fn accept(listener: c_int, address: *mut libc::sockaddr, len: *mut libc::socklen_t) =
+        libc::accept4(listener, address, len, libc::SOCK_CLOEXEC);
+    c"epoll_create" fn epoll_create(_size: c_int) = libc::epoll_create1(libc::EPOLL_CLOEXEC);
+    c"eventfd" fn eventfd(count: c_uint, flags: c_int) = libc::eventfd(count, flags | libc::EFD_CLOEXEC);
+    c"timerfd_create" fn timerfd_create(clock: c_int, flags: c_int) =
+        libc::timerfd_create(clock, flags | libc::TFD_CLOEXEC);
+}
+
+unsafe extern "C" fn pipe(ends: *mut [c_int; 2]) -> c_int {
+    // SAFETY: the caller gives room for two descriptors, which the call opens unless it fails.
+    unsafe {
+        if libc::pipe2(ends.cast(), libc::O_CLOEXEC) != 0 {
+            return adopted(-1);
+        }
+        *ends = (*ends).map(|end| adopted(end));
+    }
+    0
+}
+
+fn not_open() -> c_int {
+    Errno::EBADF.set();
+    -1
+}
+
+/// Defines each function as the C library's, except that it fails on a descriptor that `is_lost`, and lists them.
+macro_rules! transfers {
+    ($($symbol:literal fn $name:ident($($parameter:ident: $type:ty),*) unless $is_lost:path;)*) => {
+        $(unsafe extern "C" fn $name(fd: c_int, $($parameter: $type),*) -> isize {
+            if $is_lost(fd) {
+                return not_open() as isize;
+            }
+            // SAFETY: the caller keeps the contract of the C library's function.
+            unsafe { libc::$name(fd, $($parameter),*) }
+        })*
+
+        fn transfers() -> Vec<Redirection> {
+            vec![$(($symbol, $name as *const () as usize)),*]
+        }
+    };
+}
+
+transfers! {
+    c"write" fn write(data: *const c_void, len: usize) unless descriptor::is_lost;
+    c"send" fn send(data: *const c_void, len: usize, flags: c_int) unless is_lost_socket;
+    c"sendmsg" fn sendmsg(message: *const libc::msghdr, flags: c_int) unless is_lost_socket;
+    c"recv" fn recv(data: *mut c_void, len: usize, flags: c_int) unless is_lost_socket;
+}
+
+unsafe extern "C" fn close(fd: c_int) -> c_int {
+    // SAFETY: the caller keeps the contract of the C library's function.
+    if descriptor::disown(fd) { unsafe { libc::close(fd) } } else { not_open() }
+}
+
+/// `/proc/net` belongs to the main thread, and is gone after that thread's `pthread_exit`. UCX would then abort.
+unsafe extern "C" fn fopen(path: *const c_char, mode: *const c_char) -> *mut libc::FILE {
+    // SAFETY: as above.
+    unsafe {
+        let name = CStr::from_ptr(path).to_bytes().strip_prefix(b"/proc/net/");
+        let own =
+            name.and_then(|name| CString::new([b"/proc/thread-self/net/", name].concat()).ok());
+        libc::fopen(own.as_ref().map_or(path, |own| own.as_ptr()), mode)
+    }
+}
+
+/// UCX's destructors destroy a lock that its own thread has used, which ThreadSanitizer would report.
+unsafe extern "C" fn destroy_lock(lock: *mut libc::pthread_rwlock_t) -> c_int {
+    let _unsanitized = Unsanitized::begin();
+    // SAFETY: as above.
+    unsafe { libc::pthread_rwlock_destroy(lock) }
+}
+
+/// Installs them in UCX's libraries. `tls_get_addr` is the loader's own `__tls_get_addr`.
+///
+/// AddressSanitizer wraps that function, and guesses the size of a loaded library's thread-local block from the
+/// block's address. In GCC 12 it guesses wrongly for UCX's, and the leak check at exit then crashes.
+pub fn install(tls_get_addr: Option<usize>) {
+    CANARY.get_or_init(|| std::io::pipe().ok().map(|(reader, _)| OwnedFd::from(reader).into()));
+    let mut redirections = [openers(), transfers()].concat();
+    let others = [
+        (c"pipe", pipe as *const ()),
+        (c"close", close as _),
+        (c"fopen", fopen as _),
+        (c"pthread_rwlock_destroy", destroy_lock as _),
+    ];
+    redirections.extend(others.map(|(name, function)| (name, function as usize)));
+    redirections.extend(tls_get_addr.map(|function| (c"__tls_get_addr", function)));
+    // SAFETY: each has the signature of the function that it replaces, and this library is never unloaded.
+    unsafe { redirect(&["libucs", "libuct", "libucp"], &redirections) };
+}
