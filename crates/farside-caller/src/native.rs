@@ -1,6 +1,6 @@
 //! The line of a compiled program, from its stack and its debug information.
 
-use farside_core::sync::lock;
+use farside_core::api::lock;
 use std::collections::BTreeMap;
 use std::ffi::{CString, c_void};
 use std::sync::Mutex;

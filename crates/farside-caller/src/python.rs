@@ -1,6 +1,6 @@
 //! What a Python program is doing, where the process is Python's interpreter.
 
-use farside_core::sync::lock;
+use farside_core::api::lock;
 use std::collections::BTreeMap;
 use std::ffi::{CStr, c_char, c_int, c_void};
 use std::path::Path;

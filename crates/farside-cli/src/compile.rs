@@ -104,7 +104,7 @@ pub fn main(language: Language) -> Result<u8> {
             "incdirs" => vec![include],
             "libdirs" => vec![lib],
             "libs" => vec!["shmem".into(), "m".into()],
-            "version" => vec!["Farside".into(), farside_core::VERSION.into()],
+            "version" => vec!["Farside".into(), farside_core::api::VERSION.into()],
             _ => bail!(
                 "--showme:{part}: ask for compile, link, command, incdirs, libdirs, libs or version"
             ),

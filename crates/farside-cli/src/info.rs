@@ -2,13 +2,11 @@
 
 use crate::{compile, prefix, topology};
 use anyhow::Result;
-use farside_core::config;
-use farside_core::config::Config;
-use farside_core::kernel::reduce::Vectors;
-use farside_core::limits::{MAX_CONTEXTS, MAX_PES, MAX_TEAMS};
-use farside_core::os::file::SharedFile;
-use farside_core::topology::capacity::{address_space_left, available_memory, total_memory};
-use farside_core::transport::ucx;
+use farside_core::api::config::{self, Config};
+use farside_core::api::limits::{MAX_CONTEXTS, MAX_PES, MAX_TEAMS};
+use farside_core::api::{
+    self, SharedFile, Vectors, address_space_left, available_memory, total_memory,
+};
 use std::io::Write;
 
 /// Prints the report. The status is 1 if a job could not start.
@@ -19,7 +17,7 @@ pub fn main() -> Result<u8> {
     let (shared, config) = (SharedFile::create(), Config::from_env());
     let status = (shared.is_err() || config.is_err()).into();
     let rows = [
-        ("Version", format!("Farside {}, OpenSHMEM 1.6", farside_core::VERSION)),
+        ("Version", format!("Farside {}, OpenSHMEM 1.6", farside_core::api::VERSION)),
         (
             "Installed in",
             prefix::find().map_or_else(|e| e.to_string(), |p| p.display().to_string()),
@@ -32,7 +30,7 @@ pub fn main() -> Result<u8> {
         ),
         (
             "Between nodes",
-            ucx::version()
+            api::ucx_version()
                 .map_or_else(|e| format!("none: {e}"), |version| format!("UCX {version}")),
         ),
         (

@@ -1,8 +1,7 @@
 //! The options that inspect a job.
 
 use clap::{ArgMatches, Args, Command, FromArgMatches};
-use farside_core::config;
-use farside_core::config::Variable;
+use farside_core::api::config::{self, Variable};
 use std::ffi::OsString;
 use std::path::PathBuf;
 

@@ -10,7 +10,7 @@ pub mod run;
 mod topology;
 pub mod trace;
 
-use farside_core::os::stdio::say;
+use farside_core::api::say;
 use std::process::ExitCode;
 
 /// Turns a command's outcome into its exit status, and reports an error under the command's name.

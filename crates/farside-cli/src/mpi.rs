@@ -3,8 +3,7 @@
 use crate::inspection::Inspection;
 use crate::prefix;
 use anyhow::{Result, ensure};
-use farside_core::config;
-use farside_core::os::stdio::say;
+use farside_core::api::{config, say};
 use object::{Object, ObjectSymbol};
 use std::ffi::OsString;
 use std::fs::File;

@@ -1,7 +1,7 @@
 //! The cores of this machine, and how they are shared out among PEs.
 
 use clap::ValueEnum;
-use farside_core::topology::cpus;
+use farside_core::api::cpus;
 use std::fmt;
 
 /// A kind of object that holds CPUs, from the smallest to the largest. The names are hwloc's.

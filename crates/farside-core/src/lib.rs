@@ -6,58 +6,57 @@
 #[cfg(not(all(target_os = "linux", target_pointer_width = "64")))]
 compile_error!("Farside runs on 64-bit Linux");
 
-pub mod limits;
+mod limits;
 
-pub mod pe;
+mod pe;
 
-pub mod error;
+mod error;
 
-pub mod config;
+mod config;
 
-pub mod site;
+mod site;
 
-pub mod sync;
+mod sync;
 
-pub mod kernel;
+mod kernel;
 
-pub mod os;
+mod os;
 
-pub mod topology;
+mod topology;
 
-pub mod bootstrap;
+mod bootstrap;
 
-pub mod memory;
+mod memory;
 
-pub mod progress;
+mod progress;
 
-pub mod transport;
+mod transport;
 
-pub mod protocol;
+mod protocol;
 
-pub mod context;
+mod context;
 
-pub mod inspect;
+mod inspect;
 
-pub mod lock;
+mod lock;
 
-pub mod schedule;
+mod schedule;
 
-pub mod team;
+mod team;
 
-pub mod collective;
+mod collective;
 
-pub mod plan;
+mod plan;
 
-pub mod heap;
+mod heap;
 
-pub mod engine;
+mod engine;
 
-pub mod window;
+mod window;
 
-pub mod process;
+mod process;
+
+pub mod api;
 
 #[cfg(all(test, loom))]
 mod models;
-
-/// The version of Farside.
-pub const VERSION: &str = env!("CARGO_PKG_VERSION");

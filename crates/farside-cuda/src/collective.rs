@@ -8,15 +8,10 @@ use crate::gpu::STAGE;
 use crate::location::Location;
 use crate::stream::Stream;
 use crate::stream_queue::{Deed, address_of};
-use farside_core::error::{Error, Result};
-use farside_core::kernel::bytes::{Read, Write};
-use farside_core::kernel::reduce::ReduceKind;
-use farside_core::memory::symmetric::Span;
-use farside_core::schedule::Call;
-use farside_core::sync::lock;
-use farside_core::team::Team;
-use farside_core::team::call::{CollectiveCall, Operator};
-use farside_core::team::rounds::Member;
+use farside_core::api::{
+    Call, CollectiveCall, Error, Member, Operator, Read, ReduceKind, Result, Span, Team, Write,
+    lock,
+};
 
 /// A collective call that moves data.
 #[derive(Clone, Copy)]

@@ -7,16 +7,10 @@ use crate::ring::{Drain, Ring};
 use crate::staging::{self, Staging};
 use crate::stream_queue::StreamQueues;
 use bytemuck::{Pod, Zeroable};
-use farside_core::engine::Engine;
-use farside_core::error::{Error, Result};
-use farside_core::kernel::bytes::{Bytes, Write};
-use farside_core::memory::Offset;
-use farside_core::os::mapping::page_size;
-use farside_core::pe::Pe;
-use farside_core::plan::{Plan, Step};
-use farside_core::progress::agent::Queue;
-use farside_core::progress::waiter::{Awaited, Wait};
-use farside_core::protocol::Topic;
+use farside_core::api::{
+    Awaited, Bytes, Engine, Error, Offset, Pe, Plan, Queue, Result, Step, Topic, Wait, Write,
+    page_size,
+};
 use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering::*};
 use std::sync::{Arc, Mutex, OnceLock};
 

@@ -1,7 +1,6 @@
 //! The CUDA driver, which is loaded at run time.
 
-use farside_core::error::{Error, Result};
-use farside_core::os::library;
+use farside_core::api::{Error, Result, library};
 use libloading::os::unix::Library;
 use std::ffi::{CStr, c_char, c_int, c_uint, c_void};
 use std::marker::PhantomData;

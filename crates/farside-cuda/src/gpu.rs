@@ -2,17 +2,10 @@
 
 use crate::device::{DeviceHandle, Newcomer, Offer, ReadyDevice, Trigger};
 use crate::driver::{Device, loads_lazily};
-use farside_core::engine::Engine;
-use farside_core::error::{Error, Result};
-use farside_core::heap::Purpose;
-use farside_core::kernel::bytes::{Bytes, Read, Write};
-use farside_core::memory::allocator::Allocator;
-use farside_core::memory::symmetric::Span;
-use farside_core::os::stdio::say;
-use farside_core::pe::Pe;
-use farside_core::plan::Plan;
-use farside_core::sync::lock;
-use farside_core::team::tag::{Kind, Tag};
+use farside_core::api::{
+    Allocator, Bytes, Engine, Error, Kind, Pe, Plan, Purpose, Read, Result, Span, Tag, Write, lock,
+    say,
+};
 use std::sync::Mutex;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 

@@ -1,10 +1,6 @@
 //! Where an address leads, and so who can reach it.
 
-use farside_core::engine::Engine;
-use farside_core::error::{Error, Result};
-use farside_core::kernel::bytes::Access;
-use farside_core::memory::Offset;
-use farside_core::pe::Pe;
+use farside_core::api::{Access, Engine, Error, Offset, Pe, Result};
 use std::ops::Range;
 
 /// The start of some bytes.

@@ -5,14 +5,10 @@
 
 use crate::location::Location;
 use crate::staging;
-use farside_core::context::route::{Change, LoadInto, Route, Routed};
-use farside_core::engine::Engine;
-use farside_core::error::{Error, Result};
-use farside_core::kernel::bytes::{Access, Bytes, Read, Write};
-use farside_core::protocol::stream::Stream;
-use farside_core::protocol::{Line, Topic};
-use farside_core::transport::shm;
-use farside_core::transport::shm::{Atomic, Get, Put};
+use farside_core::api::{
+    self, Access, Atomic, Bytes, Change, Engine, Error, Get, Line, LoadInto, Put, Read, Result,
+    Route, Routed, Stream, Topic, Write,
+};
 
 pub struct Proxy {
     stream: Option<Stream>,
@@ -98,7 +94,7 @@ impl Proxy {
 
     /// Orders the earlier writes to the PE of `word` before a change of it.
     pub fn order_before(&self, word: Location) {
-        shm::order_writes();
+        api::order_writes();
         if let Location::OffNode(pe, _) = word {
             self.line.iter().for_each(|line| line.quiet_on(&|other| other == pe));
             self.route().fence();

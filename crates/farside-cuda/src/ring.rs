@@ -6,13 +6,9 @@
 
 use crate::location::{Location, Locations};
 use crate::proxy::Proxy;
-use farside_core::context::aligned;
-use farside_core::error::{Error, Result};
-use farside_core::kernel::bytes::{Bytes, Read, Write};
-use farside_core::process;
-use farside_core::progress::agent::{Effort, Executor, Stop};
-use farside_core::sync::atomic::Update;
-use farside_core::transport::shm::Atomic;
+use farside_core::api::{
+    Atomic, Bytes, Effort, Error, Executor, Read, Result, Stop, Update, Write, aligned, process,
+};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::*};
 

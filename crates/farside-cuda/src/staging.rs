@@ -3,12 +3,7 @@
 //! The target's network does them in a CUDA context of its own, so that none queues behind the program's work.
 
 use crate::driver::{Context, cu};
-use farside_core::error::{Error, Result};
-use farside_core::kernel::bytes::{Bytes, Read, Write};
-use farside_core::pe::Pe;
-use farside_core::process;
-use farside_core::protocol::stream::Returns;
-use farside_core::protocol::{Line, Service};
+use farside_core::api::{Bytes, Error, Line, Pe, Read, Result, Returns, Service, Write, process};
 use std::ops::Range;
 
 /// The most bytes in one request.

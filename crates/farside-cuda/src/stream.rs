@@ -5,15 +5,9 @@ use crate::driver::{AT_LEAST, Current, EQUAL, RawStream, cu};
 use crate::gpu::Gpu;
 use crate::location::Location;
 use crate::stream_queue::{BOUNCE, Deed, StreamQueue};
-use farside_core::context::aligned;
-use farside_core::context::watch::Comparison;
-use farside_core::error::{Error, Result};
-use farside_core::kernel::bytes::{Read, Write};
-use farside_core::pe::Pe;
-use farside_core::plan::Starter;
-use farside_core::progress::agent::Request;
-use farside_core::sync::atomic::Update;
-use farside_core::transport::shm::{Atomic, Signal};
+use farside_core::api::{
+    Atomic, Comparison, Error, Pe, Read, Request, Result, Signal, Starter, Update, Write, aligned,
+};
 use std::sync::MutexGuard;
 
 /// A stream, for as long as one thread enqueues on it. PEs are those of the world.

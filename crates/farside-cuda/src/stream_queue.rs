@@ -7,14 +7,10 @@ use crate::driver::{AT_LEAST, RawStream, cu};
 use crate::location::Location;
 use crate::proxy::Proxy;
 use crate::ring::Ring;
-use farside_core::context::watch::Comparison;
-use farside_core::error::{Error, Result};
-use farside_core::kernel::bytes::{Bytes, Read, Write};
-use farside_core::plan::Starter;
-use farside_core::process;
-use farside_core::progress::agent::{Agent, Effort, Executor, Queue, Request, Stop};
-use farside_core::sync::lock;
-use farside_core::transport::shm::Atomic;
+use farside_core::api::{
+    Agent, Atomic, Bytes, Comparison, Effort, Error, Executor, Queue, Read, Request, Result,
+    Starter, Stop, Write, lock, process,
+};
 use std::collections::VecDeque;
 use std::sync::atomic::{AtomicU64, Ordering::*};
 use std::sync::{Arc, Mutex, MutexGuard};

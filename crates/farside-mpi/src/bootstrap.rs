@@ -2,11 +2,7 @@
 
 use crate::comm::Comm;
 use crate::failure::Result;
-use farside_core::bootstrap::Exchange;
-use farside_core::error::Error;
-use farside_core::kernel::hash::digest;
-use farside_core::pe::Pe;
-use farside_core::sync::lock;
+use farside_core::api::{Error, Exchange, Pe, digest, lock};
 use std::collections::HashMap;
 use std::sync::Mutex;
 

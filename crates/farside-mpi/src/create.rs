@@ -10,11 +10,9 @@ use crate::hints::Hints;
 use crate::host::host;
 use crate::stand_in::StandIn;
 use crate::win::{Attributes, WINDOWS, Win};
-use farside_core::error::Fault;
-use farside_core::kernel::bytes::{Bytes, Write};
-use farside_core::os::cross_memory::is_readable;
-use farside_core::os::stack::with_room;
-use farside_core::window::{Window, WindowMemory, Words};
+use farside_core::api::stack::with_room;
+use farside_core::api::window::{Window, WindowMemory, Words};
+use farside_core::api::{Bytes, Fault, Write, is_readable};
 use std::ffi::c_int;
 
 /// Where a window's memory comes from, and where its address goes.

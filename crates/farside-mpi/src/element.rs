@@ -3,9 +3,8 @@
 use crate::abi::Handle;
 use crate::failure::{Result, failure};
 use crate::host::host;
-use farside_core::kernel::reduce::Compiled;
-use farside_core::window;
-use farside_core::window::{AccumulateOp, Class, Element, Function, Kernel};
+use farside_core::api::Compiled;
+use farside_core::api::window::{self, AccumulateOp, Class, Element, Function, Kernel};
 
 /// The class of a predefined datatype. Its name is the same on every host, where its handle is not.
 pub fn class_of(name: &str) -> Class {

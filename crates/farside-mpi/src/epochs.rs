@@ -5,7 +5,7 @@ use crate::export::window_routines;
 use crate::failure::{Result, call, failure, give};
 use crate::host::host;
 use crate::win::Win;
-use farside_core::window::LockType;
+use farside_core::api::window::LockType;
 use std::ffi::c_int;
 
 /// The ranks in the window of a group's members.
@@ -56,18 +56,18 @@ fn lock_of(kind: c_int, assertions: c_int) -> Result<LockType> {
 
 /// Does `work` on a rank, unless that is `MPI_PROC_NULL`.
 #[inline(always)]
-fn on(rank: c_int, work: impl FnOnce(usize) -> farside_core::error::Result<()>) -> Result<()> {
+fn on(rank: c_int, work: impl FnOnce(usize) -> farside_core::api::Result<()>) -> Result<()> {
     if rank < 0 && rank == host().mpi.PROC_NULL { Ok(()) } else { Ok(work(rank as usize)?) }
 }
 
 #[inline(always)]
-fn flush(win: &Win, rank: Option<usize>) -> farside_core::error::Result<()> {
+fn flush(win: &Win, rank: Option<usize>) -> farside_core::api::Result<()> {
     win.window.check_flush(rank)?;
     win.window.flush(rank)
 }
 
 #[inline(always)]
-fn flush_local(win: &Win, rank: Option<usize>) -> farside_core::error::Result<()> {
+fn flush_local(win: &Win, rank: Option<usize>) -> farside_core::api::Result<()> {
     win.window.check_flush(rank)?;
     win.window.flush_local(rank)
 }

@@ -9,8 +9,8 @@ use crate::host::host;
 use crate::stand_in::StandIn;
 use crate::transfer::{Here, There, get_directly, put_directly, transfer};
 use crate::win::{Attributes, WINDOWS, Win};
-use farside_core::sync::lock;
-use farside_core::window::{AccumulateOp, MemoryHandle, Window};
+use farside_core::api::lock;
+use farside_core::api::window::{AccumulateOp, MemoryHandle, Window};
 use std::ffi::c_int;
 use std::sync::Arc;
 

@@ -9,17 +9,12 @@ use crate::comm::Comm;
 use crate::element::kernel;
 use crate::failure::{Result, call, report};
 use crate::host::{host, stop};
-use farside_core::bootstrap::Launcher;
-use farside_core::config::Config;
-use farside_core::engine::{DELIVERY, Engine};
-use farside_core::error::Error;
-use farside_core::kernel::hash::digest;
-use farside_core::os::descriptor;
-use farside_core::os::stack::with_room;
-use farside_core::os::stdio::flush_and_exit;
-use farside_core::protocol::Stage;
-use farside_core::sync::lock;
-use farside_core::window::WindowRegistry;
+use farside_core::api::config::Config;
+use farside_core::api::stack::with_room;
+use farside_core::api::window::WindowRegistry;
+use farside_core::api::{
+    DELIVERY, Engine, Error, Launcher, Stage, descriptor, digest, flush_and_exit, lock,
+};
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{LazyLock, Mutex, OnceLock};
 

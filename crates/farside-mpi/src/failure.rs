@@ -2,10 +2,8 @@
 
 use crate::abi::Handle;
 use crate::host::host;
-use farside_core::error::{Error, Fault};
-use farside_core::os::stack::with_room;
-use farside_core::os::stdio::{await_reader, say};
-use farside_core::site::Site;
+use farside_core::api::stack::with_room;
+use farside_core::api::{Error, Fault, Site, await_reader, say};
 use std::ffi::c_int;
 use std::fmt::Display;
 
@@ -107,7 +105,7 @@ impl From<Error> for Failure {
 /// Says what went wrong in `routine`, with its line if that is known.
 pub fn report(routine: &str, problem: &dyn Display) {
     let site = Site::current().map_or(routine.into(), Site::to_string);
-    say(format_args!("rank {}: {site}: {problem}", farside_core::bootstrap::expected_pe().0));
+    say(format_args!("rank {}: {site}: {problem}", farside_core::api::expected_pe().0));
     // The host may abort next, and its launcher would drop what it has not read.
     await_reader();
 }

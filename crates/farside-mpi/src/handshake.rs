@@ -7,7 +7,7 @@ use crate::abi::Handle;
 use crate::comm::Comm;
 use crate::failure::{Result, call, report};
 use crate::host::{host, stop};
-use farside_core::config::{Config, NETWORK_TIMEOUT};
+use farside_core::api::config::{Config, NETWORK_TIMEOUT};
 use std::ffi::c_int;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::{Duration, Instant};

@@ -99,7 +99,7 @@ impl Hints {
     /// # Safety
     /// There is room for a handle.
     pub unsafe fn export(&self, place: *mut Handle) -> Result<()> {
-        let version = CString::new(farside_core::VERSION).unwrap_or_default();
+        let version = CString::new(farside_core::api::VERSION).unwrap_or_default();
         let values =
             KEYS.iter().map(|key| key.name).zip(&self.0).chain([(c"farside_version", &version)]);
         // SAFETY: the caller's promise.

@@ -2,7 +2,7 @@
 
 use crate::abi::{Abi, Constants, Handle};
 use crate::loader::{Library, file_of, find_anywhere};
-use farside_core::os::stdio::{flush_and_exit, say};
+use farside_core::api::{flush_and_exit, say};
 use std::ffi::{CStr, CString, c_char, c_int, c_void};
 use std::sync::OnceLock;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};

@@ -6,7 +6,7 @@ use crate::export::{routines, window_routines};
 use crate::failure::{Result, give, present};
 use crate::host::host;
 use crate::win::{WINDOWS, Win};
-use farside_core::sync::lock;
+use farside_core::api::lock;
 use std::ffi::c_int;
 
 /// A predefined attribute, as C gets it and as Fortran does.

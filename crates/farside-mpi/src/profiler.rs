@@ -6,7 +6,7 @@
 
 use crate::host::host;
 use crate::loader::{Library, file_of, loaded_files, mentions, own_file};
-use farside_core::os::stack::with_room;
+use farside_core::api::stack::with_room;
 use std::ffi::{CStr, CString};
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{LazyLock, OnceLock};

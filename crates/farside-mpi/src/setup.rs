@@ -10,8 +10,7 @@ use crate::hints::Hints;
 use crate::host::{copy_nothing, host, stop};
 use crate::stand_in::with_local_windows;
 use crate::win::WINDOWS;
-use farside_core::memory::pool::PoolOffset;
-use farside_core::os::mapping::HUGE_PAGE;
+use farside_core::api::{HUGE_PAGE, PoolOffset};
 use std::ffi::{c_int, c_void};
 use std::ptr::null_mut;
 

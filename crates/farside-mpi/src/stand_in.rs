@@ -8,7 +8,7 @@ use crate::comm::Comm;
 use crate::fabric::Fabric;
 use crate::failure::{Result, call, failure};
 use crate::host::host;
-use farside_core::sync::lock;
+use farside_core::api::lock;
 
 /// A window of the host, which is freed on drop unless it has been [kept](Self::keep).
 pub struct StandIn {

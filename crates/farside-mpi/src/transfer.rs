@@ -9,9 +9,9 @@ use crate::export::window_routines;
 use crate::failure::{Failure, Result, call, failure, present};
 use crate::host::host;
 use crate::win::Win;
-use farside_core::kernel::bytes::{Access, Bytes, Read, Write};
-use farside_core::os::stack::with_room;
-use farside_core::window::{AccumulateOp, Buffer, Class, Function, Layout, Transfer, Verb};
+use farside_core::api::stack::with_room;
+use farside_core::api::window::{AccumulateOp, Buffer, Class, Function, Layout, Transfer, Verb};
+use farside_core::api::{Access, Bytes, Read, Write};
 use std::ffi::{c_int, c_void};
 
 /// A null buffer is `MPI_BOTTOM` if its datatype has addresses, and none of those is in the first page.

@@ -6,10 +6,9 @@ use crate::failure::{Blamed, Result, call};
 use crate::hints::Hints;
 use crate::registry::Registry;
 use crate::stand_in::StandIn;
-use farside_core::inspect::{CallGuard, Inspector};
-use farside_core::os::stack::with_room;
-use farside_core::site::{Caller, Site};
-use farside_core::window::Window;
+use farside_core::api::stack::with_room;
+use farside_core::api::window::Window;
+use farside_core::api::{CallGuard, Caller, Inspector, Site};
 use std::ffi::c_int;
 use std::sync::{Arc, Mutex};
 

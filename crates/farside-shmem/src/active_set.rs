@@ -5,11 +5,8 @@ use crate::collective::Buffers;
 use crate::constants::SYNC_SIZE;
 use crate::operator::Operator;
 use crate::state::IS_CONCURRENT;
-use farside_core::collective::{ActiveSet, Group, SYNC_WORDS};
-use farside_core::kernel::reduce::ReduceKind;
-use farside_core::team::rounds::Member;
-use farside_core::team::tag::Kind;
-use farside_core::transport::shm;
+use farside_core::api::collective::{ActiveSet, Group, SYNC_WORDS};
+use farside_core::api::{self, Kind, Member, ReduceKind};
 use std::sync::atomic::Ordering::Relaxed;
 
 const _: () = assert!(SYNC_WORDS <= SYNC_SIZE as usize);
@@ -39,7 +36,7 @@ pub fn sync(call: Call, start: i32, log_stride: i32, size: i32, sync: *mut i64) 
 pub fn barrier(call: Call, start: i32, log_stride: i32, size: i32, words: *mut i64) {
     call.engine().world.complete_for_barrier();
     // A set of one has nobody to signal, and so no fence of its own.
-    shm::complete_writes();
+    api::complete_writes();
     sync(call, start, log_stride, size, words);
 }
 

@@ -1,10 +1,7 @@
 //! Atomic memory operations.
 
 use crate::call::Call;
-use farside_core::context::route::{Fetch, Nonblocking};
-use farside_core::kernel::bytes::Bytes;
-use farside_core::sync::atomic::{Integer, Scalar, Update};
-use farside_core::transport::shm::{Load, Store, Swap};
+use farside_core::api::{Bytes, Fetch, Integer, Load, Nonblocking, Scalar, Store, Swap, Update};
 use std::marker::PhantomData;
 
 /// A routine that returns the old value, its nonblocking form, and the form that returns nothing.

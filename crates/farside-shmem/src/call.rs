@@ -4,19 +4,11 @@ use crate::constants::*;
 use crate::handle::{ContextHandle, TeamHandle};
 use crate::inspect::{self, Guard};
 use crate::state::{self, CONTEXTS, MAP, NEEDS_STACK, TEAMS};
-use farside_core::context::Context;
-use farside_core::engine::Engine;
-use farside_core::error::{Error, Result};
-use farside_core::memory::map::Column;
-use farside_core::os::stack;
+use farside_core::api::{
+    Access, Bytes, Column, Context, Engine, Error, Member, Operation, Result, Route, Routed, Team,
+    cancellation, process, stack,
+};
 
-use farside_core::context::route::{Route, Routed};
-use farside_core::kernel::bytes::{Access, Bytes};
-use farside_core::os::cancellation;
-use farside_core::process;
-use farside_core::team::Team;
-use farside_core::team::rounds::Member;
-use farside_core::transport::shm::Operation;
 use std::convert::Infallible;
 use std::ffi::{CStr, c_char};
 use std::fmt::Display;

@@ -3,15 +3,10 @@
 use crate::call::Call;
 use crate::handle::TeamHandle;
 use crate::operator::Operator;
-use farside_core::collective;
-use farside_core::collective::Group;
-use farside_core::error::{Error, Result};
-use farside_core::kernel::bytes::{Access, Read, Write};
-use farside_core::kernel::reduce::{Fold, ReduceKind};
-use farside_core::kernel::strided::Blocks;
-use farside_core::memory::symmetric::Span;
-use farside_core::team::rounds;
-use farside_core::team::tag::Kind;
+use farside_core::api::collective::{self, Group};
+use farside_core::api::{
+    self, Access, Blocks, Error, Fold, Kind, Read, ReduceKind, Result, Span, Write,
+};
 
 /// A collective's arrays, with their type reduced to its size.
 #[derive(Clone, Copy)]
@@ -117,7 +112,7 @@ pub fn sync(call: Call, team: TeamHandle) -> i32 {
 #[inline(always)]
 fn group(call: Call, team: TeamHandle) -> Group<'static> {
     let team = call.team(team);
-    rounds::prepare(team);
+    api::prepare(team);
     Group::Team(team)
 }
 

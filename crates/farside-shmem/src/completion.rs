@@ -4,9 +4,7 @@ use crate::call::Call;
 use crate::constants::CTX_DEFAULT;
 use crate::session;
 use crate::state::{CONTEXTS, MAP};
-use farside_core::context::route::Route;
-use farside_core::os::cancellation;
-use farside_core::transport::shm;
+use farside_core::api::{self, Route, cancellation};
 use std::collections::BTreeSet;
 
 /// Runs `on_node` in a job of one node, and `routed` in any other, unless the context is
@@ -34,12 +32,12 @@ fn on_context(call: Call, on_node: fn(), routed: fn(Route)) {
 
 #[inline(always)]
 pub fn fence(call: Call) {
-    on_context(call, shm::order_writes, |route| route.fence());
+    on_context(call, api::order_writes, |route| route.fence());
 }
 
 #[inline(always)]
 pub fn quiet(call: Call) {
-    on_context(call, shm::complete_writes, |route| route.quiet());
+    on_context(call, api::complete_writes, |route| route.quiet());
 }
 
 /// A CPU cannot complete its writes to some PEs alone, so on the node this completes them all.
@@ -51,7 +49,7 @@ pub unsafe fn pe_quiet(call: Call, ranks: *const i32, count: usize) {
             .iter()
             .map(|&rank| call.must(context.pe(rank as isize)));
         session::drain(call);
-        shm::complete_writes();
+        api::complete_writes();
         match context.route.0 {
             Some(stream) => {
                 let pes: BTreeSet<_> = pes.collect();

@@ -5,8 +5,8 @@ use crate::constants::*;
 use crate::handle::{ContextHandle, TeamHandle};
 use crate::session;
 use crate::state::{CONTEXTS, CreatedContext};
-use farside_core::limits::MAX_CONTEXTS;
-use farside_core::team::rounds::Member;
+use farside_core::api::Member;
+use farside_core::api::limits::MAX_CONTEXTS;
 
 fn is_valid(mut call: Call, context: ContextHandle) -> bool {
     call.context = context;

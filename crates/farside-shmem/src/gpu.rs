@@ -6,8 +6,7 @@ use crate::handle::{PlanHandle, RequestHandle, TeamHandle};
 use crate::operator::Operator;
 use crate::plan::edit::{find, status};
 use crate::state;
-use farside_core::error::{Error, Result};
-use farside_core::team::Team;
+use farside_core::api::{Error, Result, Team};
 use farside_cuda::{Collective, DeviceHandle, Gpu, RawStream, Stream, Trigger};
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, PoisonError, RwLock};
@@ -58,7 +57,7 @@ pub fn malloc(call: Call, size: usize) -> *mut u8 {
 }
 
 pub fn free(call: Call, block: *mut u8) {
-    if !block.is_null() && !farside_core::process::is_ending_job() {
+    if !block.is_null() && !farside_core::api::process::is_ending_job() {
         call.must(gpu(call).and_then(|gpu| gpu.free(block.addr())));
     }
 }
@@ -112,7 +111,7 @@ fn team(call: Call, team: TeamHandle) -> Result<&'static Team> {
     call.team_or_invalid(team).ok_or_else(|| Error::Gpu("the team is SHMEM_TEAM_INVALID".into()))
 }
 
-fn starter(call: Call, plan: PlanHandle) -> Result<farside_core::plan::Starter> {
+fn starter(call: Call, plan: PlanHandle) -> Result<farside_core::api::Starter> {
     find(call, plan)
         .map(|created| created.plan().starter())
         .ok_or_else(|| Error::Gpu("it has no plan to work on".into()))

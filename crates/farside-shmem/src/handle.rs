@@ -2,7 +2,7 @@
 //! C sees pointers, but they are numbers that name a slot and one use
 //! of it, so a stale or wild handle is an error and never a crash.
 
-use farside_core::sync::lock;
+use farside_core::api::lock;
 use std::sync::atomic::{AtomicPtr, AtomicUsize, Ordering::*};
 use std::sync::{Mutex, MutexGuard};
 

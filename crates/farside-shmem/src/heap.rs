@@ -2,10 +2,7 @@
 
 use crate::call::Call;
 use crate::state;
-use farside_core::error::{Error, Result};
-use farside_core::heap::{Heap, Purpose};
-use farside_core::pe::Pe;
-use farside_core::process;
+use farside_core::api::{Error, Heap, Pe, Purpose, Result, process};
 use std::ptr::null_mut;
 
 /// Makes one collective call.

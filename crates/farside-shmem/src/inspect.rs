@@ -2,9 +2,7 @@
 
 use crate::constants::{THREAD_MULTIPLE, THREAD_SERIALIZED};
 use crate::state::{self, THREAD_LEVEL};
-use farside_core::inspect::{CallGuard, Inspector};
-use farside_core::site::{Caller, Site};
-use farside_core::sync::lock;
+use farside_core::api::{CallGuard, Caller, Inspector, Site, lock};
 use std::cell::Cell;
 use std::sync::Mutex;
 use std::sync::atomic::Ordering::Relaxed;

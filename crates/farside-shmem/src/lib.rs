@@ -51,7 +51,7 @@ mod exports {
     use crate::long_double::{LongDouble, export_from_c, jump};
     use crate::operator::Complex;
     use crate::*;
-    use farside_core::os::stack;
+    use farside_core::api::stack;
     use farside_cuda::{DeviceHandle, RawStream, Trigger};
     use std::ffi::c_char;
     include!(concat!(env!("OUT_DIR"), "/exports.rs"));

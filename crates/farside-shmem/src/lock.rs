@@ -2,11 +2,7 @@
 
 use crate::call::Call;
 use crate::state::MAP;
-use farside_core::context::aligned;
-use farside_core::context::route::Route;
-use farside_core::lock::{Lock, RoutedLock};
-use farside_core::pe::Pe;
-use farside_core::transport::shm::Store;
+use farside_core::api::{Lock, Pe, Route, RoutedLock, Store, aligned};
 
 /// The lock at `address`, or else its form for a job that has streams.
 #[inline(always)]
@@ -20,7 +16,9 @@ fn lock(call: Call, address: *mut i64) -> Result<Lock<'static>, RoutedLock<'stat
     call.must(aligned("lock", address, 8));
     match engine.world.route() {
         Route(None) => Ok(Lock::in_word(word.on(Pe(0)), address)),
-        route => Err(RoutedLock { route, word, inspector: farside_core::process::inspector() }),
+        route => {
+            Err(RoutedLock { route, word, inspector: farside_core::api::process::inspector() })
+        }
     }
 }
 

@@ -3,7 +3,7 @@
 use crate::call::Call;
 use crate::operator::{Max, Min, Operator, Prod, Sum};
 use crate::rma;
-use farside_core::kernel::reduce::{Compiled, Fold};
+use farside_core::api::{Compiled, Fold};
 
 /// Its bytes, of which `long_double.c` checks the number.
 #[repr(C)]

@@ -5,9 +5,7 @@ use crate::constants::{ERR_FAILED, REQ_INVALID, TEAM_WORLD};
 use crate::handle::{RequestHandle, TeamHandle};
 use crate::orders::collectives;
 use crate::request;
-use farside_core::error::Result;
-use farside_core::team::call::CollectiveCall;
-use farside_core::team::rounds::Member;
+use farside_core::api::{CollectiveCall, Member, Result};
 
 /// A bad argument ends the job, as in the blocking call: the other members would wait for good.
 #[inline(never)]

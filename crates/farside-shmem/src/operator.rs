@@ -1,7 +1,6 @@
 //! The reduction operators.
 
-use farside_core::kernel::reduce::{Arithmetic, Elementwise, Fold, Ordered};
-use farside_core::sync::atomic::Integer;
+use farside_core::api::{Arithmetic, Elementwise, Fold, Integer, Ordered};
 use std::ops::{Add, BitAnd, BitOr, BitXor, Mul, Sub};
 
 /// An operator on elements of type `T`.

@@ -1,10 +1,7 @@
 //! Collective calls as orders, for nonblocking routines and plans alike.
 
 use crate::collective::Buffers;
-use farside_core::error::{Error, Result};
-use farside_core::kernel::reduce::ReduceKind;
-use farside_core::schedule::Call;
-use farside_core::team::call::{CollectiveCall, Operator, Spacing};
+use farside_core::api::{Call, CollectiveCall, Error, Operator, ReduceKind, Result, Spacing};
 
 #[inline(never)]
 pub fn broadcast(buffers: Buffers, size: usize, count: usize, root: i32) -> Result<CollectiveCall> {
@@ -90,7 +87,7 @@ macro_rules! collectives {
             call: Call, $first: $first_type, dest: *mut T, source: *const T, count: usize, $($last: $last_type)?
         ) -> i32 {
             let buffers = $crate::collective::Buffers::new(call, dest, source);
-            let reach = farside_core::kernel::reduce::ReduceKind::$reach;
+            let reach = farside_core::api::ReduceKind::$reach;
             let make = |_| $crate::orders::reduce(buffers, count, O::boxed(), reach);
             // SAFETY: the C contract.
             unsafe { $submit(call, $first, $($last,)? &make) }

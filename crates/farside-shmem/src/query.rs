@@ -4,12 +4,8 @@ use crate::call::Call;
 use crate::constants::*;
 use crate::handle::TeamHandle;
 use crate::state::{self, THREAD_LEVEL};
-use farside_core::os::stack;
-use farside_core::pe::PeSet;
-use farside_core::process;
+use farside_core::api::{Member, PeSet, Team, process, stack};
 
-use farside_core::team::Team;
-use farside_core::team::rounds::Member;
 use std::ffi::c_char;
 use std::sync::atomic::Ordering::Relaxed;
 
@@ -81,5 +77,5 @@ pub unsafe fn name(call: Call, name: *mut c_char) {
 
 /// Seconds since a fixed moment, which is the same for the PEs of a node.
 pub fn wtime(_: Call) -> f64 {
-    farside_core::os::clock::now().as_secs_f64()
+    farside_core::api::clock::now().as_secs_f64()
 }

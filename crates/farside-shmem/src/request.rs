@@ -4,9 +4,8 @@ use crate::call::Call;
 use crate::constants::{ERR_CANCELLED, ERR_FAILED, ERR_NO_REQUEST, PENDING, REQ_INVALID};
 use crate::handle::RequestHandle;
 use crate::state::REQUESTS;
-use farside_core::error::Error;
-use farside_core::limits::MAX_REQUESTS;
-use farside_core::progress::agent::{Outcome, Request};
+use farside_core::api::limits::MAX_REQUESTS;
+use farside_core::api::{Error, Outcome, Request};
 
 /// The handle of every operation that succeeded as it started. It takes no slot.
 const SUCCEEDED: RequestHandle = RequestHandle(1);
@@ -23,7 +22,7 @@ pub fn issue(call: Call, request: Option<Request>) -> RequestHandle {
 
 /// Ends a checked job if this PE is finalizing with a request that it has not finished.
 pub fn object_to_leaks() {
-    if let Some(inspector) = farside_core::process::inspector()
+    if let Some(inspector) = farside_core::api::process::inspector()
         && let Some(site) = REQUESTS.values().next().and_then(|request| request.site)
     {
         inspector.report_mistake(format_args!(

@@ -2,11 +2,9 @@
 
 use crate::call::Call;
 use crate::constants::CTX_DEFAULT;
-use farside_core::context::route::{Nonblocking, Routed};
-use farside_core::kernel::bytes::{Access, Bytes, Read, Write};
-use farside_core::kernel::strided::Blocks;
-use farside_core::sync::atomic::Scalar;
-use farside_core::transport::shm::{Get, Load, Put, Store, Strided};
+use farside_core::api::{
+    Access, Blocks, Bytes, Get, Load, Nonblocking, Put, Read, Routed, Scalar, Store, Strided, Write,
+};
 use std::marker::PhantomData;
 
 #[inline(always)]

@@ -4,10 +4,7 @@ use crate::call::Call;
 use crate::constants::{CTX_DEFAULT, CTX_SESSION_BATCH};
 use crate::handle::ContextHandle;
 use crate::state::CONTEXTS;
-use farside_core::context::batch::Batch;
-use farside_core::context::route::NonFetching;
-use farside_core::sync::atomic::{Integer, Update};
-use farside_core::transport::shm::bits;
+use farside_core::api::{Batch, Integer, NonFetching, Update, bits};
 
 /// The default context has none, since every collective would then have to drain it.
 #[inline(always)]

@@ -4,13 +4,9 @@ use crate::call::Call;
 use crate::constants::*;
 use crate::request;
 use crate::state::{self, CONTEXTS, IS_CONCURRENT, PLANS, REQUESTS, TEAMS, THREAD_LEVEL};
-use farside_core::engine::Engine;
-use farside_core::error::{Error, Result};
-use farside_core::os::stack::with_room;
-use farside_core::os::unwind;
-use farside_core::os::unwind::Interrupted;
-use farside_core::process;
-use farside_core::team::tag::Kind;
+use farside_core::api::stack::with_room;
+use farside_core::api::unwind::{self, Interrupted};
+use farside_core::api::{Engine, Error, Kind, Result, process};
 
 use std::ffi::c_void;
 use std::sync::Once;
@@ -129,7 +125,7 @@ pub unsafe fn finalize(call: Call) {
 }
 
 pub fn global_exit(_: Call, status: i32) -> ! {
-    farside_core::os::stdio::flush();
+    farside_core::api::flush();
     process::end_others(status);
     // SAFETY: `exit` runs the program's own handlers.
     unsafe { libc::exit(status) }

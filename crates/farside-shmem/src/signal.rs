@@ -3,12 +3,7 @@
 use crate::call::Call;
 use crate::constants::{SIGNAL_ADD, SIGNAL_SET};
 use crate::watch;
-use farside_core::error::Error;
-use farside_core::kernel::bytes::{Bytes, Read};
-use farside_core::memory::map::Column;
-use farside_core::protocol::stream::Returns;
-use farside_core::transport::shm;
-use farside_core::transport::shm::{Put, Signal};
+use farside_core::api::{self, Bytes, Column, Error, Put, Read, Returns, Signal};
 
 #[inline(always)]
 pub unsafe fn put<T, const IS_BLOCKING: bool>(
@@ -29,7 +24,7 @@ pub unsafe fn put<T, const IS_BLOCKING: bool>(
         && let Some(dest) = call.find_in(Column::Heap, &Put(source), dest.addr(), pe)
         && let Some(word) = call.find(&signal, word.addr(), pe)
     {
-        return shm::put_signal(dest, source, word, signal);
+        return api::put_signal(dest, source, word, signal);
     }
     std::hint::cold_path();
     // SAFETY: the C contract.
@@ -48,7 +43,7 @@ unsafe fn put_bytes<const IS_BLOCKING: bool>(
 ) {
     let signal = call.must(signal(operator, value));
     match (call.find(&Put(source), dest, pe), call.find(&signal, word, pe)) {
-        (Some(dest), Some(word)) => shm::put_signal(dest, source, word, signal),
+        (Some(dest), Some(word)) => api::put_signal(dest, source, word, signal),
         _ => call.run_checked(move || {
             let (context, returns) = (
                 call.checked_context(),

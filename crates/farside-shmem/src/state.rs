@@ -2,16 +2,8 @@
 
 use crate::constants::THREAD_SINGLE;
 use crate::handle::{Handles, TeamHandle};
-use farside_core::context::batch::Batch;
-use farside_core::engine::Engine;
-use farside_core::limits::{MAX_CONTEXTS, MAX_PLANS, MAX_REQUESTS, MAX_TEAMS};
-use farside_core::memory::map::AddressMap;
-use farside_core::pe::PeSet;
-use farside_core::plan::Plan;
-use farside_core::progress::agent::Request;
-use farside_core::protocol::stream::Stream;
-use farside_core::sync::lock;
-use farside_core::team::Team;
+use farside_core::api::limits::{MAX_CONTEXTS, MAX_PLANS, MAX_REQUESTS, MAX_TEAMS};
+use farside_core::api::{AddressMap, Batch, Engine, PeSet, Plan, Request, Stream, Team, lock};
 use std::sync::atomic::{AtomicBool, AtomicI32, AtomicPtr, Ordering::*};
 use std::sync::{Mutex, MutexGuard, OnceLock};
 

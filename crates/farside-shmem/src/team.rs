@@ -4,10 +4,8 @@ use crate::call::Call;
 use crate::constants::*;
 use crate::handle::TeamHandle;
 use crate::state::{CONTEXTS, SplitTeam, TEAMS};
-use farside_core::error::{Error, Result};
-use farside_core::limits::MAX_TEAMS;
-use farside_core::team::Team;
-use farside_core::team::rounds::Member;
+use farside_core::api::limits::MAX_TEAMS;
+use farside_core::api::{Error, Member, Result, Team};
 
 /// A `shmem_team_config_t`.
 #[repr(C)]

@@ -3,15 +3,10 @@
 use crate::call::{Call, bytes_of};
 use crate::constants::*;
 use crate::state::MAP;
-use farside_core::context::aligned;
-use farside_core::context::watch;
-use farside_core::context::watch::{Comparison, Conditions};
-use farside_core::kernel::bytes::{Bytes, Read};
-use farside_core::memory::map::Column;
-use farside_core::os::cancellation;
-use farside_core::process;
-use farside_core::progress::waiter::{Awaited, Wait};
-use farside_core::sync::atomic::Integer;
+use farside_core::api::{
+    self, Awaited, Bytes, Column, Comparison, Conditions, Integer, Read, Wait, aligned,
+    cancellation, process,
+};
 
 #[inline]
 pub fn comparison(call: Call, cmp: i32) -> Comparison {
@@ -68,7 +63,7 @@ pub fn wait<T: Integer>(
         .into_iter()
         .for_each(|inspector| inspector.compare(comparison.symbol(), Bytes::of(&[value])));
     let passes = move |seen| comparison.holds(seen, value);
-    call.must(watch::wait_until(call.engine().waiter(), move || word.load(), passes))
+    call.must(api::wait_until(call.engine().waiter(), move || word.load(), passes))
 }
 
 pub fn wait_until<T: Integer>(call: Call, address: *mut T, cmp: i32, value: T) {

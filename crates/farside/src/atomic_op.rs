@@ -1,26 +1,24 @@
 //! The atomic operations, as values for a plan's steps.
 
 use crate::number::{Atomic, AtomicInteger};
-use farside_core::sync::atomic::Update;
-use farside_core::transport::shm;
-use farside_core::transport::shm::bits;
+use farside_core::api::{self, Update, bits};
 use std::marker::PhantomData;
 
 /// What an atomic step of a [`Plan`](crate::Plan) does. Each is the [`RemoteCell`](crate::RemoteCell) method of its
 /// name.
 #[derive(Clone, Copy, Debug)]
-pub struct AtomicOp<T>(pub(crate) shm::Atomic, PhantomData<T>);
+pub struct AtomicOp<T>(pub(crate) api::Atomic, PhantomData<T>);
 
 impl<T: Atomic> AtomicOp<T> {
     /// Writes `value`. In [`Plan::fetch_atomic`](crate::Plan::fetch_atomic) it is a swap.
     pub fn store(value: T) -> Self {
-        Self(shm::Atomic::Store(bits(value)), PhantomData)
+        Self(api::Atomic::Store(bits(value)), PhantomData)
     }
 }
 
 impl<T: AtomicInteger> AtomicOp<T> {
     fn update(update: Update<T>) -> Self {
-        Self(shm::Atomic::Update(update.map(bits)), PhantomData)
+        Self(api::Atomic::Update(update.map(bits)), PhantomData)
     }
 
     /// Writes `new` if the element holds `current`.

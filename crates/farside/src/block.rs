@@ -4,10 +4,7 @@
 //! any PE can name it.
 
 use crate::error::{InRoutine, Result};
-use farside_core::engine::Engine;
-use farside_core::heap::Purpose;
-use farside_core::kernel::bytes::Write;
-use farside_core::memory::symmetric::Span;
+use farside_core::api::{Engine, Purpose, Span, Write};
 
 /// Objects start on a cache line of their own.
 pub const LINE: usize = 64;

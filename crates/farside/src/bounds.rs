@@ -1,6 +1,6 @@
 //! Checking the program's ranks, indices and lengths.
 
-use farside_core::pe::{Pe, PeSet};
+use farside_core::api::{Pe, PeSet};
 use std::ops::{Bound, Range, RangeBounds};
 
 /// The member of `rank`, which the program gave.

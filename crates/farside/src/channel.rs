@@ -11,18 +11,9 @@ use crate::bounds::member;
 use crate::error::{Error, ErrorKind, InRoutine, Result};
 use crate::inspect;
 use bytemuck::Pod;
-use farside_core::context::route::Route;
-use farside_core::context::watch;
-use farside_core::engine::Engine;
-use farside_core::heap::Purpose;
-use farside_core::kernel::bytes::{Bytes, Write};
-use farside_core::memory::symmetric::Span;
-use farside_core::pe::Pe;
-use farside_core::sync::atomic::Update;
-use farside_core::team::rounds::Member;
-use farside_core::team::tag::{Kind, Tag};
-use farside_core::transport::shm;
-use farside_core::transport::shm::Signal;
+use farside_core::api::{
+    self, Bytes, Engine, Kind, Member, Pe, Purpose, Route, Signal, Span, Tag, Update, Write,
+};
 use std::fmt;
 use std::marker::PhantomData;
 use std::ops::{Deref, DerefMut};
@@ -67,7 +58,7 @@ impl<T: Pod> End<'_, T> {
     #[inline(always)]
     fn raise(&self, routine: &'static str, offset: usize, to: u64) {
         let word = self.block.span.part(offset, 8);
-        shm::order_writes();
+        api::order_writes();
         match word.direct(self.peer) {
             Some(word) => Signal::Set(to).send_bare(word.atomic::<u64>()),
             None => {
@@ -112,7 +103,7 @@ impl<T: Pod> End<'_, T> {
         let _call = inspect::enter_watching::<u64, 2>(routine, || words.map(Bytes::readable));
         let waiter = self.block.engine.waiter();
         if waits {
-            return watch::wait_until(waiter, poll, |found| found.is_some()).or_end_job(routine);
+            return api::wait_until(waiter, poll, |found| found.is_some()).or_end_job(routine);
         }
         let found = poll();
         waiter.tested(found.is_some()).or_end_job(routine);
@@ -217,7 +208,7 @@ impl<T: Pod> Sender<'_, T> {
         let (signal, peer) = (self.signal(message.len()), self.0.peer);
         match word.direct(peer) {
             Some(word) => {
-                shm::put_signal(room.part(0, source.len()).on(peer), source, word, signal)
+                api::put_signal(room.part(0, source.len()).on(peer), source, word, signal)
             }
             None => crate::place::put_signal(
                 "Sender::send",

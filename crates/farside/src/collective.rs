@@ -7,13 +7,8 @@ use crate::inspect;
 use crate::slice::Slice;
 use crate::team::Team;
 use bytemuck::Pod;
-use farside_core::collective;
-use farside_core::collective::Group;
-
-use farside_core::kernel::bytes::Bytes;
-use farside_core::kernel::reduce::{Elementwise, ReduceKind};
-use farside_core::team::rounds;
-use farside_core::team::rounds::Member;
+use farside_core::api::collective::{self, Group};
+use farside_core::api::{self, Bytes, Elementwise, Member, ReduceKind};
 
 /// The words in the largest value that a collective takes by value.
 pub(crate) const VALUE_WORDS: usize = 8;
@@ -94,7 +89,7 @@ pub(crate) fn parts(size: usize, dest: (usize, usize), source: (usize, usize)) -
 impl Team<'_> {
     #[inline(always)]
     fn group(&self) -> Group<'_> {
-        rounds::prepare(self.core());
+        api::prepare(self.core());
         Group::Strict(self.core())
     }
 
@@ -119,7 +114,7 @@ impl Team<'_> {
     #[track_caller]
     pub fn broadcast_value<T: Pod>(&self, value: T, root: usize) -> Result<T> {
         let _call = inspect::enter_on::<T>("Team::broadcast_value");
-        rounds::prepare(self.core());
+        api::prepare(self.core());
         member(self.core().shape(), root);
         let mut value = [value];
         let bytes = Bytes::of_mut(&mut value);
@@ -214,7 +209,7 @@ impl Team<'_> {
         operator: impl Fn(T, T) -> T,
         reach: ReduceKind,
     ) -> Result<T> {
-        rounds::prepare(self.core());
+        api::prepare(self.core());
         let (mut value, fold) = ([value], &kernel(operator));
         let bytes = Bytes::of_mut(&mut value);
         let outcome = match is_one_word::<T>() {

@@ -6,10 +6,7 @@ use crate::remote::Remote;
 use crate::signal::{Signal, SignalOp};
 use crate::slice::Slice;
 use bytemuck::Pod;
-use farside_core::context::route::Route;
-use farside_core::engine::Engine;
-use farside_core::pe::PeSet;
-use farside_core::protocol::stream::Stream;
+use farside_core::api::{Engine, PeSet, Route, Stream};
 use std::fmt;
 use std::marker::PhantomData;
 

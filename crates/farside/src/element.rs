@@ -5,12 +5,9 @@ use crate::inspect;
 use crate::number::{Atomic, AtomicInteger};
 use crate::place::{self, Place};
 use bytemuck::{Pod, cast};
-use farside_core::context::route::{NonFetching, Routed};
-use farside_core::context::watch;
-use farside_core::engine::Engine;
-use farside_core::kernel::bytes::Bytes;
-use farside_core::sync::atomic::{Scalar, Update};
-use farside_core::transport::shm::{Get, Load, Put, Store, Swap};
+use farside_core::api::{
+    self, Bytes, Engine, Get, Load, NonFetching, Put, Routed, Scalar, Store, Swap, Update,
+};
 use std::fmt;
 use std::marker::PhantomData;
 
@@ -134,7 +131,7 @@ impl<T: Atomic> RemoteCell<'_, T> {
             None => inspect::enter(ROUTINE),
         };
         let load = || near.map_or_else(|| self.load(), |word| cast(word.load::<T::AsScalar>()));
-        watch::wait_until(self.engine.waiter(), load, condition).or_end_job(ROUTINE)
+        api::wait_until(self.engine.waiter(), load, condition).or_end_job(ROUTINE)
     }
 }
 

@@ -1,7 +1,6 @@
 //! The errors that a caller can handle, and the end of the job for those that it cannot.
 
-use farside_core::error::{Error as Cause, Fault};
-use farside_core::process;
+use farside_core::api::{Error as Cause, Fault, process};
 use std::fmt;
 
 /// The result of a call that can fail.

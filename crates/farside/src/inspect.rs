@@ -1,10 +1,7 @@
 //! Telling the inspector, if the job has one, which call of the program this thread is in.
 
 use bytemuck::Pod;
-use farside_core::inspect::CallGuard;
-use farside_core::kernel::bytes::{Bytes, Read};
-use farside_core::process;
-use farside_core::site::{Caller, Site};
+use farside_core::api::{Bytes, CallGuard, Caller, Read, Site, process};
 use std::fmt::Debug;
 use std::panic::Location;
 

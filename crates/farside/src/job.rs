@@ -10,10 +10,7 @@ use crate::signal::Signal;
 use crate::slice::Slice;
 use crate::team::Team;
 use bytemuck::Pod;
-use farside_core::engine::Engine;
-use farside_core::heap::Purpose;
-use farside_core::process;
-use farside_core::team::rounds::Member;
+use farside_core::api::{Engine, Member, Purpose, process};
 use std::fmt;
 
 /// This PE's hold on the job, which [`run`](crate::run) lends.

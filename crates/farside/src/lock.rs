@@ -3,12 +3,7 @@
 use crate::block::Block;
 use crate::error::{InRoutine, Result};
 use crate::inspect;
-use farside_core::context::route::Route;
-use farside_core::engine::Engine;
-use farside_core::heap::Purpose;
-use farside_core::lock;
-use farside_core::lock::RoutedLock;
-use farside_core::pe::Pe;
+use farside_core::api::{self, Engine, Pe, Purpose, Route, RoutedLock};
 use std::fmt;
 use std::marker::PhantomData;
 
@@ -35,13 +30,13 @@ impl<'j> Lock<'j> {
 
     /// The lock, or else its form for a job that has streams.
     #[inline(always)]
-    fn tickets(&self) -> Result<lock::Lock<'_>, RoutedLock<'_>> {
+    fn tickets(&self) -> Result<api::Lock<'_>, RoutedLock<'_>> {
         match self.0.engine.world.route() {
-            Route(None) => Ok(lock::Lock::in_word(self.0.span.on(Pe(0)), self.0.address())),
+            Route(None) => Ok(api::Lock::in_word(self.0.span.on(Pe(0)), self.0.address())),
             route => Err(RoutedLock {
                 route,
                 word: self.0.span,
-                inspector: farside_core::process::inspector(),
+                inspector: farside_core::api::process::inspector(),
             }),
         }
     }

@@ -4,8 +4,7 @@
 //! the users' type parameters.
 
 use bytemuck::Pod;
-use farside_core::kernel::reduce::Ordered;
-use farside_core::sync::atomic::{Integer, Scalar};
+use farside_core::api::{Integer, Ordered, Scalar};
 
 mod sealed {
     use super::*;

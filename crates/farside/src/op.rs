@@ -9,7 +9,7 @@
 
 use crate::number::Number;
 use bytemuck::cast;
-use farside_core::kernel::reduce::{Arithmetic, Ordered};
+use farside_core::api::{Arithmetic, Ordered};
 use std::ops::{BitAnd, BitOr, BitXor};
 
 /// The sum. Integers wrap.

@@ -5,12 +5,10 @@ use crate::collective::{is_one_word, kernel, pair, parts};
 use crate::slice::Slice;
 use crate::team::Team;
 use bytemuck::Pod;
-use farside_core::kernel::bytes::{Bytes, Read, Write};
-use farside_core::kernel::reduce::{Fold, ReduceKind};
-use farside_core::memory::symmetric::Span;
-use farside_core::schedule::Call;
-use farside_core::team::call::{CollectiveCall, Operator, Spacing, Value};
-use farside_core::team::rounds::Member;
+use farside_core::api::{
+    Bytes, Call, CollectiveCall, Fold, Member, Operator, Read, ReduceKind, Spacing, Span, Value,
+    Write,
+};
 use std::marker::PhantomData;
 use std::sync::Arc;
 

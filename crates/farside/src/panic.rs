@@ -1,6 +1,6 @@
 //! How a panic ends a job of several PEs.
 
-use farside_core::process;
+use farside_core::api::process;
 use std::sync::Once;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 

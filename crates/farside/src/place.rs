@@ -1,13 +1,9 @@
 //! Where a view's elements are: in reach of loads and stores, or only of a stream.
 
 use crate::inspect;
-use farside_core::context::route::{Route, Routed, StreamTarget};
-use farside_core::kernel::bytes::{Access, Bytes, Read, Write};
-use farside_core::memory::Offset;
-use farside_core::memory::symmetric::Span;
-use farside_core::pe::Pe;
-use farside_core::protocol::stream::Stream;
-use farside_core::transport::shm::Signal;
+use farside_core::api::{
+    Access, Bytes, Offset, Pe, Read, Route, Routed, Signal, Span, Stream, StreamTarget, Write,
+};
 
 /// The start of symmetric memory on one PE, through one context. It stays on its thread.
 #[derive(Clone, Copy)]

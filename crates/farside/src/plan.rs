@@ -14,15 +14,9 @@ use crate::slice::Slice;
 use crate::strides::Strides;
 use crate::team::Team;
 use bytemuck::Pod;
-use farside_core::kernel::bytes::{Access, Read, Write};
-use farside_core::kernel::reduce::ReduceKind;
-use farside_core::memory::symmetric::Span;
-use farside_core::plan;
-use farside_core::plan::{Step, Target};
-use farside_core::progress::agent;
-use farside_core::team::call::CollectiveCall;
-use farside_core::team::rounds::Member;
-use farside_core::transport::shm;
+use farside_core::api::{
+    self, Access, CollectiveCall, Member, Read, ReduceKind, Span, Step, Target, Write,
+};
 use std::fmt;
 
 /// A list of steps that is prepared once, and then runs any number of times without its owner.
@@ -59,22 +53,22 @@ use std::fmt;
 /// # }).unwrap();
 /// ```
 pub struct Plan<'a> {
-    core: plan::Plan,
+    core: api::Plan,
     team: &'a Team<'a>,
 }
 
 impl<'a> Plan<'a> {
     /// A plan of no steps. It is local: other members need not have one.
     pub fn new(team: &'a Team<'_>) -> Self {
-        Self { core: plan::Plan::new(team.core()), team }
+        Self { core: api::Plan::new(team.core()), team }
     }
 
-    pub(crate) fn start(&self, runs: usize) -> agent::Request {
+    pub(crate) fn start(&self, runs: usize) -> api::Request {
         self.core.start(runs)
     }
 
     #[cfg(feature = "cuda")]
-    pub(crate) fn starter(&self) -> plan::Starter {
+    pub(crate) fn starter(&self) -> api::Starter {
         self.core.starter()
     }
 
@@ -236,7 +230,7 @@ impl<'a> Plan<'a> {
         let _call = inspect::enter("Plan::fetch_atomic");
         let (word, old) = (self.on(one(cell.into()), rank), self.here(one(old.into())).0.local());
         let atomic = match atomic.0 {
-            shm::Atomic::Store(bits) => shm::Atomic::Swap(bits),
+            api::Atomic::Store(bits) => api::Atomic::Swap(bits),
             atomic => atomic,
         };
         self.push(Step::Atomic { word, atomic, old: Some(old) })

@@ -7,11 +7,9 @@ use crate::place::{self, Place};
 use crate::signal::{Signal, SignalOp};
 use crate::strides::Strides;
 use bytemuck::Pod;
-use farside_core::context::route::{Routed, StreamTarget};
-use farside_core::engine::Engine;
-use farside_core::kernel::bytes::{Access, Bytes, Read, Write};
-use farside_core::transport::shm;
-use farside_core::transport::shm::{Get, Put, Strided};
+use farside_core::api::{
+    self, Access, Bytes, Engine, Get, Put, Read, Routed, StreamTarget, Strided, Write,
+};
 use std::fmt;
 use std::marker::PhantomData;
 
@@ -118,7 +116,7 @@ impl<'a, T: Pod> Remote<'a, T> {
     pub fn put_with_signal(&self, offset: usize, source: &[T], signal: &Signal, change: SignalOp) {
         let (word, change) = (signal.word(), change.in_engine());
         match self.bytes(offset, source.len()) {
-            Ok(dest) => shm::put_signal(dest, Bytes::of(source), word.on(self.place.pe), change),
+            Ok(dest) => api::put_signal(dest, Bytes::of(source), word.on(self.place.pe), change),
             Err(off_node) => place::put_signal(
                 "Remote::put_with_signal",
                 off_node,

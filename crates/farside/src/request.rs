@@ -3,9 +3,7 @@
 use crate::error::{Error, Result};
 use crate::inspect;
 use bytemuck::Pod;
-use farside_core::kernel::bytes::Bytes;
-use farside_core::progress::agent;
-use farside_core::team::call::Value;
+use farside_core::api::{self, Bytes, Value};
 use std::fmt;
 use std::marker::PhantomData;
 use std::sync::Arc;
@@ -16,7 +14,7 @@ use std::sync::Arc;
 /// Threads may wait for different requests at once, in any order.
 pub struct Request<'scope, T = ()> {
     /// `None` if it succeeded as it started.
-    pending: Option<agent::Request>,
+    pending: Option<api::Request>,
     value: Option<Arc<Value>>,
     /// Makes the result out of what the engine has left in `value`.
     convert: fn(T) -> T,
@@ -26,7 +24,7 @@ pub struct Request<'scope, T = ()> {
 impl<T: Pod> Request<'_, T> {
     #[inline]
     pub(crate) fn new(
-        pending: Option<agent::Request>,
+        pending: Option<api::Request>,
         value: Option<Arc<Value>>,
         convert: fn(T) -> T,
     ) -> Self {
@@ -64,7 +62,7 @@ impl<T: Pod> Request<'_, T> {
         let _call = inspect::enter("Request::wait_any");
         let pending = requests.iter().filter_map(|request| request.pending.as_ref());
         let done = requests.iter().position(|request| request.pending.is_none());
-        done.or_else(|| agent::Request::any(pending, true))
+        done.or_else(|| api::Request::any(pending, true))
     }
 }
 

@@ -4,10 +4,7 @@ use crate::error::{Error, ErrorKind, InRoutine, Result};
 use crate::inspect;
 use crate::job::Job;
 use crate::panic;
-use farside_core::engine::Engine;
-use farside_core::process;
-use farside_core::sync::lock;
-use farside_core::team::tag::Kind;
+use farside_core::api::{Engine, Kind, lock, process};
 use std::cell::Cell;
 use std::sync::Mutex;
 
@@ -52,7 +49,7 @@ pub fn run<T, E: From<Error>>(program: impl FnOnce(&Job) -> Result<T, E>) -> Res
     Ok(output)
 }
 
-fn enter(joined: &mut Option<&'static Engine>) -> farside_core::error::Result<&'static Engine> {
+fn enter(joined: &mut Option<&'static Engine>) -> farside_core::api::Result<&'static Engine> {
     let engine = match *joined {
         Some(engine) if !process::is_forked() => engine,
         _ => *joined.insert(process::join()?),
@@ -62,7 +59,7 @@ fn enter(joined: &mut Option<&'static Engine>) -> farside_core::error::Result<&'
     engine.renew().map(|()| engine)
 }
 
-fn leave(engine: &Engine) -> farside_core::error::Result<()> {
+fn leave(engine: &Engine) -> farside_core::api::Result<()> {
     engine.finishing(|| engine.world.sync(Kind::Finalize))?;
     // C code may go on with the heap.
     engine.heap().free_released()?;

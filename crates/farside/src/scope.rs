@@ -14,16 +14,10 @@ use crate::signal::{Signal, SignalOp};
 use crate::slice::Slice;
 use crate::team::Team;
 use bytemuck::Pod;
-use farside_core::context::route::{Fetch, Nonblocking};
-use farside_core::error::Error as Cause;
-use farside_core::kernel::bytes::{Bytes, Write};
-use farside_core::kernel::reduce::ReduceKind;
-use farside_core::progress::agent;
-use farside_core::protocol::stream::{Action, Stream};
-use farside_core::sync::atomic::Update;
-use farside_core::team::call::{CollectiveCall, Value};
-use farside_core::transport::shm;
-use farside_core::transport::shm::{Get, Put};
+use farside_core::api::{
+    self, Action, Bytes, CollectiveCall, Error as Cause, Fetch, Get, Nonblocking, Put, ReduceKind,
+    Stream, Update, Value, Write,
+};
 use std::cell::RefCell;
 use std::collections::BTreeMap;
 use std::convert::identity;
@@ -70,7 +64,7 @@ pub fn nonblocking<'env, R>(
 }
 
 /// For each queue, the latest request that a scope has started. The earlier ones end before it.
-type Latest = RefCell<BTreeMap<usize, agent::Request>>;
+type Latest = RefCell<BTreeMap<usize, api::Request>>;
 
 /// However a scope ends, nothing that it started outlasts it.
 struct Closer<'a>(&'a Latest, &'a RefCell<Vec<Stream>>);
@@ -78,7 +72,7 @@ struct Closer<'a>(&'a Latest, &'a RefCell<Vec<Stream>>);
 impl Closer<'_> {
     fn wait(&self) -> Result<()> {
         // They stay listed until all have ended, in case this unwinds.
-        let outcomes: Vec<_> = self.0.borrow().values().map(agent::Request::wait).collect();
+        let outcomes: Vec<_> = self.0.borrow().values().map(api::Request::wait).collect();
         self.0.borrow_mut().clear();
         let mut causes = outcomes.into_iter().filter_map(Result::err);
         let cause = causes.find(|cause| !matches!(**cause, Cause::Cancelled));
@@ -88,10 +82,10 @@ impl Closer<'_> {
 
 impl Drop for Closer<'_> {
     fn drop(&mut self) {
-        self.0.borrow().values().for_each(agent::Request::give_up);
+        self.0.borrow().values().for_each(api::Request::give_up);
         self.1.borrow().iter().for_each(Stream::quiet);
         let _ = self.wait();
-        shm::complete_writes();
+        api::complete_writes();
     }
 }
 
@@ -179,7 +173,7 @@ impl<'scope> Scope<'scope, '_> {
 
 impl<'scope> Scope<'scope, '_> {
     #[inline]
-    fn keep(&self, request: &agent::Request) {
+    fn keep(&self, request: &api::Request) {
         self.latest.borrow_mut().insert(request.queue(), request.clone());
     }
 

@@ -4,15 +4,7 @@ use crate::block::{Block, LINE};
 use crate::bounds::member;
 use crate::error::{InRoutine, Result};
 use crate::inspect;
-use farside_core::context::route::Route;
-use farside_core::context::watch;
-use farside_core::engine::Engine;
-use farside_core::heap::Purpose;
-use farside_core::kernel::bytes::{Bytes, Write};
-use farside_core::memory::symmetric::Span;
-use farside_core::pe::Pe;
-use farside_core::process;
-use farside_core::transport::shm;
+use farside_core::api::{self, Bytes, Engine, Pe, Purpose, Route, Span, Write, process};
 use std::fmt;
 use std::sync::Arc;
 
@@ -28,10 +20,10 @@ pub enum SignalOp {
 
 impl SignalOp {
     #[inline(always)]
-    pub(crate) fn in_engine(self) -> shm::Signal {
+    pub(crate) fn in_engine(self) -> api::Signal {
         match self {
-            Self::Set(value) => shm::Signal::Set(value),
-            Self::Add(value) => shm::Signal::Add(value),
+            Self::Set(value) => api::Signal::Set(value),
+            Self::Add(value) => api::Signal::Add(value),
         }
     }
 }
@@ -127,7 +119,7 @@ impl<'j> Signal<'j> {
     pub fn wait_until(&self, condition: impl Fn(u64) -> bool) -> u64 {
         let word = self.word.local();
         let _call = inspect::enter_watching::<u64, 1>("Signal::wait_until", || [word.readable()]);
-        watch::wait_until(self.engine.waiter(), || word.load(), condition)
+        api::wait_until(self.engine.waiter(), || word.load(), condition)
             .or_end_job("Signal::wait_until")
     }
 

@@ -1,7 +1,7 @@
 //! The shape of a strided transfer.
 
 use crate::bounds::check_range;
-use farside_core::kernel::strided::Blocks;
+use farside_core::api::Blocks;
 
 /// Equal blocks at equal distances, on this PE and on the target. All figures count elements.
 ///

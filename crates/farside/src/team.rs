@@ -3,17 +3,14 @@
 use crate::context::Context;
 use crate::error::{InRoutine, Result};
 use crate::inspect;
-use farside_core::engine::Engine;
-use farside_core::team;
-use farside_core::team::rounds::Member;
-use farside_core::team::tag::Kind;
+use farside_core::api::{self, Engine, Kind, Member};
 use std::fmt;
 use std::marker::PhantomData;
 use std::mem::ManuallyDrop;
 
 enum Core<'j> {
-    Predefined(&'j team::Team),
-    Split(ManuallyDrop<Box<team::Team>>),
+    Predefined(&'j api::Team),
+    Split(ManuallyDrop<Box<api::Team>>),
 }
 
 /// A group of PEs that this PE belongs to, numbered by rank from 0.
@@ -34,16 +31,16 @@ enum Core<'j> {
 pub struct Team<'j>(Core<'j>, &'j Engine, PhantomData<std::cell::Cell<()>>);
 
 impl<'j> Team<'j> {
-    pub(crate) fn predefined(engine: &'j Engine, team: &'j team::Team) -> Self {
+    pub(crate) fn predefined(engine: &'j Engine, team: &'j api::Team) -> Self {
         Self(Core::Predefined(team), engine, PhantomData)
     }
 
-    fn split(&self, team: team::Team) -> Self {
+    fn split(&self, team: api::Team) -> Self {
         Self(Core::Split(ManuallyDrop::new(Box::new(team))), self.1, PhantomData)
     }
 
     #[inline(always)]
-    pub(crate) fn core(&self) -> &team::Team {
+    pub(crate) fn core(&self) -> &api::Team {
         match &self.0 {
             Core::Predefined(team) => team,
             Core::Split(team) => team,
@@ -69,7 +66,7 @@ impl<'j> Team<'j> {
 
     /// The rank of `pe`, if it is a member.
     pub fn rank_of(&self, pe: usize) -> Option<usize> {
-        self.core().shape().rank_of(farside_core::pe::Pe(pe.min(isize::MAX as usize)))
+        self.core().shape().rank_of(farside_core::api::Pe(pe.min(isize::MAX as usize)))
     }
 
     /// Makes a context that numbers PEs by this team's ranks.

@@ -3,11 +3,8 @@
 
 use crate::error::Result;
 use crate::job::Job;
-use farside_core::bootstrap;
-use farside_core::limits::MAX_PES;
-use farside_core::os::file::SharedFile;
-use farside_core::pe::Pe;
-use farside_core::process;
+use farside_core::api::limits::MAX_PES;
+use farside_core::api::{self, Pe, SharedFile, process};
 use std::cell::Cell;
 use std::io::{self, Read};
 use std::process::{Child, Command, Stdio};
@@ -112,7 +109,7 @@ fn supervise(size: usize, call: &str) -> io::Result<(Option<String>, String)> {
         let mut command = Command::new(std::env::current_exe()?);
         command.args(&arguments).env(CALL, call);
         command.stdin(Stdio::null()).stdout(Stdio::null()).stderr(sink.try_clone()?);
-        bootstrap::pass_job_to(&mut command, &file, pe, size)?;
+        api::pass_job_to(&mut command, &file, pe, size)?;
         pes.0.push((pe, command.spawn()?));
     }
     drop(sink);

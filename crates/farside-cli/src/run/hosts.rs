@@ -1,7 +1,7 @@
 //! Reading lists of hosts, as Open MPI, Hydra and Slurm write them.
 
 use anyhow::{Context, Result, bail, ensure};
-use farside_core::limits::MAX_JOB;
+use farside_core::api::limits::MAX_JOB;
 use std::io::Read;
 use std::net::Ipv6Addr;
 use std::path::Path;

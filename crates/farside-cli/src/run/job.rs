@@ -5,7 +5,7 @@ use super::signals::{ENDING, Signals};
 use super::spawn::Process;
 use super::stopped;
 use anyhow::Result;
-use farside_core::os::stdio::say;
+use farside_core::api::say;
 use nix::sys::epoll::{Epoll, EpollCreateFlags, EpollEvent, EpollFlags, EpollTimeout};
 use nix::sys::signal::{Signal, Signal::*, killpg, raise};
 use std::collections::HashMap;

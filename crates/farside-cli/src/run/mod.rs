@@ -21,7 +21,7 @@ mod words;
 use crate::topology::{self, Level};
 use crate::trace;
 use anyhow::{Context, Result, ensure};
-use farside_core::os::stdio::say;
+use farside_core::api::say;
 use options::Options;
 use placement::Placement;
 use program::Program;
@@ -33,7 +33,7 @@ pub fn main() -> Result<u8> {
     let Placement { counts, blocks } = placement::place(&options)?;
     let directory = options.trace_directory();
     if let Some(directory) = &directory {
-        options.set(farside_core::config::TRACE.name, trace::prepare(directory)?);
+        options.set(farside_core::api::config::TRACE.name, trace::prepare(directory)?);
     }
     let programs: Vec<_> =
         options.apps().zip(counts).map(|(app, pes)| Program::new(&options, app, pes)).collect();

@@ -3,7 +3,7 @@
 
 use super::sink::{PROMPT, Sink};
 use super::tags::{Style, Tagger};
-use farside_core::os::stdio::say;
+use farside_core::api::say;
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use nix::sys::epoll::{Epoll, EpollCreateFlags, EpollEvent, EpollFlags, EpollTimeout};
 use nix::sys::stat::fstat;

@@ -3,8 +3,8 @@
 use super::hosts::{Host, List};
 use super::options::{App, Options, refuse};
 use anyhow::{Context, Result, ensure};
-use farside_core::limits::{MAX_JOB, MAX_PES};
-use farside_core::os::stdio::say;
+use farside_core::api::limits::{MAX_JOB, MAX_PES};
+use farside_core::api::say;
 use std::collections::HashMap;
 
 /// Consecutive PEs on one host.

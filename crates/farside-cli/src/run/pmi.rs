@@ -1,6 +1,6 @@
 //! The launcher's end of PMI-1.
 
-use farside_core::bootstrap::wire::{MAX_LINE, Message, STORE_PREFIX};
+use farside_core::api::pmi::{MAX_LINE, Message, STORE_PREFIX};
 use nix::sys::socket::{ControlMessageOwned, MsgFlags, getsockopt, recvmsg, sockopt};
 use std::collections::HashMap;
 use std::hash::BuildHasher;

@@ -1,7 +1,7 @@
 //! Which call ended each wait.
 
 use super::recording::Call;
-use farside_core::inspect::trace::log::{Event, NO_THRESHOLD, NOBODY, Words};
+use farside_core::api::trace_log::{Event, NO_THRESHOLD, NOBODY, Words};
 use std::collections::{BTreeMap, HashMap};
 
 /// Of a wait on a longer array, only this many written words are searched.

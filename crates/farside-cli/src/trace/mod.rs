@@ -6,8 +6,7 @@ mod report;
 mod timeline;
 
 use anyhow::{Context, Result};
-use farside_core::inspect::trace::is_log;
-use farside_core::os::stdio::say;
+use farside_core::api::{is_log, say};
 use recording::Recording;
 use std::fs::{self, File};
 use std::io::{BufWriter, Write};

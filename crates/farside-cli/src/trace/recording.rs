@@ -1,7 +1,7 @@
 //! All the logs of one job, added up.
 
 use anyhow::{Context, Result, bail};
-use farside_core::inspect::trace::log::{Event, Header, Log, SIZES};
+use farside_core::api::trace_log::{Event, Header, Log, SIZES};
 use std::collections::BTreeMap;
 use std::io::Read;
 use std::path::{Path, PathBuf};

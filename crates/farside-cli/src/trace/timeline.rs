@@ -2,7 +2,7 @@
 
 use super::causes::Cause;
 use super::recording::{Call, Recording};
-use farside_core::inspect::trace::log::NOBODY;
+use farside_core::api::trace_log::NOBODY;
 use serde_json::{Value, json};
 use std::io::{Result, Write};
 

@@ -12,7 +12,7 @@ mod shared_mutex;
 mod stream;
 pub mod trace;
 
-pub use call::{CallGuard, Watch, await_request};
+pub use call::{CallGuard, await_request};
 pub use collective::{CollectiveId, Contribution};
 
 use crate::config::Config;

@@ -79,7 +79,7 @@ fn announce(engine: &Engine) {
     let Config { version, info, debug, .. } = engine.config;
     if engine.me() == Pe(0) && (version || info) {
         let variables = if info { config::describe() } else { String::new() };
-        let text = format!("Farside {}, OpenSHMEM 1.6\n{variables}", crate::VERSION);
+        let text = format!("Farside {}, OpenSHMEM 1.6\n{variables}", env!("CARGO_PKG_VERSION"));
         let _ = std::io::Write::write_all(&mut std::io::stdout(), text.as_bytes());
     }
     if debug {

@@ -15,7 +15,7 @@ mod small;
 mod step;
 
 pub use bulk::share;
-pub use placement::{Among, Placement};
+pub use placement::Placement;
 pub use step::{BufferOffset, Call, PAYLOAD, REGISTERS, Register, Schedule, ScheduleStep};
 
 impl Schedule {

@@ -58,7 +58,6 @@ pub enum BufferOffset {
 
 /// One thing that a member does. Only `Receive` can wait.
 #[derive(Clone, Copy, Debug)]
-#[expect(missing_docs, reason = "each variant's comment names its fields")]
 pub enum ScheduleStep {
     /// Sends the first `len` bytes of a register `to` a rank, after this member's earlier copies.
     Send { round: usize, to: usize, data: Register, len: usize },

@@ -3,9 +3,7 @@
 use super::edit::{add as add_step, local};
 use crate::call::Call;
 use crate::handle::PlanHandle;
-use farside_core::plan::Step;
-use farside_core::sync::atomic::{Integer, Scalar, Update};
-use farside_core::transport::shm::{Atomic, bits};
+use farside_core::api::{Atomic, Integer, Scalar, Step, Update, bits};
 
 unsafe fn change<T>(
     call: Call,

@@ -5,8 +5,7 @@ use crate::call::Call;
 use crate::constants::ERR_FAILED;
 use crate::handle::PlanHandle;
 use crate::orders::collectives;
-use farside_core::error::{Error, Result};
-use farside_core::team::call::CollectiveCall;
+use farside_core::api::{CollectiveCall, Error, Result};
 
 /// A mistake ends the job, since the other members would wait for good. Running out of teams does
 /// not: all get that failure.

@@ -4,12 +4,7 @@ use crate::call::Call;
 use crate::constants::{ERR_FAILED, PLAN_INVALID};
 use crate::handle::PlanHandle;
 use crate::state::{CreatedPlan, PLANS};
-use farside_core::context::Context;
-use farside_core::context::route::Route;
-use farside_core::error::{Error, Result};
-use farside_core::kernel::bytes::{Access, Bytes};
-use farside_core::memory::symmetric::Span;
-use farside_core::plan::{Step, Target};
+use farside_core::api::{Access, Bytes, Context, Error, Result, Route, Span, Step, Target};
 
 /// The plan of a handle, or `None` for `SHMEMX_PLAN_INVALID`.
 pub fn find(call: Call, plan: PlanHandle) -> Option<&'static CreatedPlan> {
@@ -51,7 +46,7 @@ impl Checker {
         len: usize,
         rank: i32,
     ) -> Result<Target<A>> {
-        farside_core::context::aligned(argument, address, len)?;
+        farside_core::api::aligned(argument, address, len)?;
         self.remote(argument, address, len, rank)
     }
 }

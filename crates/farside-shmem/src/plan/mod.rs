@@ -10,9 +10,8 @@ use crate::constants::{ERR_FAILED, PLAN_INVALID, REQ_INVALID};
 use crate::handle::{PlanHandle, RequestHandle, TeamHandle};
 use crate::request;
 use crate::state::{CreatedPlan, PLANS};
-use farside_core::limits::MAX_PLANS;
-use farside_core::plan::Plan;
-use farside_core::team::rounds::Member;
+use farside_core::api::limits::MAX_PLANS;
+use farside_core::api::{Member, Plan};
 
 pub unsafe fn create(call: Call, team: TeamHandle, out: *mut PlanHandle) -> i32 {
     if let failure @ Err(_) = edit::present("plan", out.cast(), size_of::<PlanHandle>()) {

@@ -5,9 +5,7 @@ use crate::call::{Call, bytes_of};
 use crate::handle::PlanHandle;
 use crate::operator::Operator;
 use crate::signal;
-use farside_core::context::aligned;
-use farside_core::kernel::strided::Blocks;
-use farside_core::plan::{Step, Target};
+use farside_core::api::{Blocks, Step, Target, aligned};
 
 pub fn wait(call: Call, plan: PlanHandle, word: *const u64, threshold: u64, stride: u64) -> i32 {
     add(call, plan, &|_| {

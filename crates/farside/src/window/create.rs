@@ -6,14 +6,8 @@ use crate::error::{InRoutine, Result};
 use crate::inspect;
 use crate::team::Team;
 use bytemuck::Pod;
-use farside_core::error::Error as Cause;
-use farside_core::kernel::bytes::Bytes;
-use farside_core::sync::lock;
-use farside_core::team::rounds;
-use farside_core::team::tag::{Kind, Tag};
-use farside_core::window;
-use farside_core::window::{WindowMemory, WindowRegistry, Words};
-use farside_core::{collective, process};
+use farside_core::api::window::{self, WindowMemory, WindowRegistry, Words};
+use farside_core::api::{self, Bytes, Error as Cause, Kind, Tag, collective, lock, process};
 use std::mem::ManuallyDrop;
 use std::sync::{Arc, Mutex};
 
@@ -38,7 +32,7 @@ impl<'j> Team<'j> {
         let mut all = vec![mine; self.size()];
         for (root, words) in all.iter_mut().enumerate() {
             for part in words.chunks_mut(PART) {
-                rounds::prepare(self.core());
+                api::prepare(self.core());
                 collective::broadcast_as::<PART>(
                     self.core(),
                     Tag::new(Kind::Heap, 4),

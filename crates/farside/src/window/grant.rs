@@ -3,7 +3,7 @@
 use super::handle::{Window, exposed};
 use crate::error::Result;
 use bytemuck::{Pod, Zeroable};
-use farside_core::window;
+use farside_core::api::window;
 use std::fmt;
 use std::mem::ManuallyDrop;
 

@@ -1,8 +1,7 @@
 //! What accumulates take.
 
 use bytemuck::Pod;
-use farside_core::window;
-use farside_core::window::{Class, Function};
+use farside_core::api::window::{self, Class, Function};
 
 mod sealed {
     pub trait Element {

@@ -5,8 +5,8 @@ use super::operator::{Element, Operator, applied};
 use crate::error::Result;
 use crate::number::AtomicInteger;
 use bytemuck::Pod;
-use farside_core::kernel::bytes::{Bytes, Read, Write};
-use farside_core::window::{Buffer, Function, Layout, Transfer, Verb};
+use farside_core::api::window::{Buffer, Function, Layout, Transfer, Verb};
+use farside_core::api::{Bytes, Read, Write};
 
 /// The origin's side of a transfer: what it brings, and where the target's contents go.
 type Buffers<'a> = (Option<Bytes<'a, Read>>, Option<Bytes<'a, Write>>);

@@ -40,7 +40,7 @@ pub struct Header {
 impl Header {
     /// What [`Self::version`] is in a log that can be read.
     pub fn current_version() -> String {
-        format!("Farside {} log", crate::VERSION)
+        format!("Farside {} log", env!("CARGO_PKG_VERSION"))
     }
 }
 

@@ -1,0 +1,94 @@
+//! All that the other crates may import from the engine. Every other module is private.
+
+pub use crate::error::{Error, Fault, Result};
+pub use crate::pe::{Pe, PeSet};
+/// The environment variables.
+pub mod config {
+    pub use crate::config::*;
+}
+/// The fixed limits.
+pub mod limits {
+    pub use crate::limits::*;
+}
+
+/// The version of Farside.
+pub const VERSION: &str = env!("CARGO_PKG_VERSION");
+
+// Starting and ending a job.
+pub use crate::bootstrap::wire as pmi;
+pub use crate::bootstrap::{Exchange, Launcher, expected_pe, pass_job_to};
+pub use crate::engine::{DELIVERY, Engine};
+/// The one engine of a process: joining and leaving the job, fork, exit and abort.
+pub mod process {
+    pub use crate::process::*;
+}
+pub use crate::protocol::Stage;
+pub use crate::transport::ucx::version as ucx_version;
+
+// Memory.
+pub use crate::heap::{Heap, Purpose};
+pub use crate::kernel::bytes::{Access, Bytes, Read, Write};
+pub use crate::kernel::strided::Blocks;
+pub use crate::memory::Offset;
+pub use crate::memory::allocator::Allocator;
+pub use crate::memory::map::{AddressMap, Column};
+pub use crate::memory::pool::PoolOffset;
+pub use crate::memory::symmetric::Span;
+
+// Puts, gets, atomics and signals.
+pub use crate::context::batch::Batch;
+pub use crate::context::route::{
+    Change, Fetch, LoadInto, NonFetching, Nonblocking, Route, Routed, StreamTarget,
+};
+pub use crate::context::{Context, aligned};
+pub use crate::protocol::stream::{Action, Returns, Stream};
+pub use crate::protocol::{Line, Service, Topic};
+pub use crate::sync::atomic::{Integer, Scalar, Update};
+pub use crate::transport::shm::{
+    Atomic, Get, Load, Operation, Put, Signal, Store, Strided, Swap, bits, complete_writes,
+    order_writes, put_signal,
+};
+
+// Waits and locks.
+pub use crate::context::watch::{Comparison, Conditions, wait_until};
+pub use crate::lock::{Lock, RoutedLock};
+pub use crate::progress::waiter::{Awaited, Wait};
+
+// Teams and collectives.
+/// Blocking collectives.
+pub mod collective {
+    pub use crate::collective::*;
+}
+pub use crate::kernel::reduce::{
+    Arithmetic, Compiled, Elementwise, Fold, Ordered, ReduceKind, Vectors,
+};
+pub use crate::schedule::Call;
+pub use crate::team::Team;
+pub use crate::team::call::{CollectiveCall, Operator, Spacing, Value};
+pub use crate::team::rounds::{Member, prepare};
+pub use crate::team::tag::{Kind, Tag};
+
+// Plans, and other work for the agent.
+pub use crate::plan::{Plan, Starter, Step, Target};
+pub use crate::progress::agent::{Agent, Effort, Executor, Outcome, Queue, Request, Stop};
+
+/// MPI's windows.
+pub mod window {
+    pub use crate::window::*;
+}
+
+// The checker and the tracer.
+pub use crate::inspect::trace::{is_log, log as trace_log};
+pub use crate::inspect::{CallGuard, Inspector};
+pub use crate::site::{Caller, Site};
+
+// The process and the machine.
+pub use crate::kernel::hash::digest;
+pub use crate::os::cross_memory::is_readable;
+pub use crate::os::file::SharedFile;
+pub use crate::os::mapping::{HUGE_PAGE, page_size};
+pub use crate::os::stdio::{await_reader, flush, flush_and_exit, say};
+pub use crate::os::{cancellation, clock, descriptor, library, stack, unwind};
+pub use crate::sync::lock;
+pub use crate::topology::capacity::{address_space_left, available_memory, total_memory};
+pub use crate::topology::cpus;
