@@ -22,7 +22,10 @@ impl From<OwnedFd> for Connection {
 impl Connection {
     /// A duplicate of a descriptor that an MPI library may use too, and may close when it finalizes.
     /// Programs that this PE runs inherit neither, so they cannot speak in its name.
-    pub fn share(fd: RawFd) -> io::Result<Self> {
+    ///
+    /// # Safety
+    /// `fd` is the launcher's socket, or is not open.
+    pub unsafe fn share(fd: RawFd) -> io::Result<Self> {
         // SAFETY: on a descriptor that is not open, the call just fails.
         nix::Error::result(unsafe { libc::fcntl(fd, libc::F_SETFD, libc::FD_CLOEXEC) })?;
         // SAFETY: the descriptor is open, and it is the launcher's socket, which is there for this use.

@@ -8,6 +8,7 @@ use crate::sync::lock;
 use nix::fcntl::{FcntlArg, FdFlag, fcntl};
 use nix::sys::signal::Signal;
 use std::fs::File;
+use std::mem::ManuallyDrop;
 use std::os::fd::{AsRawFd, FromRawFd};
 use std::os::unix::fs::FileExt;
 use std::os::unix::process::CommandExt;
@@ -40,7 +41,8 @@ pub fn pass_job_to(
 }
 
 pub struct Inherited {
-    file: File,
+    /// Never closed, since a second [`Self::connect`] would find the same descriptor.
+    file: ManuallyDrop<File>,
     me: Pe,
     size: usize,
     /// This PE's fences, and its words.
@@ -58,9 +60,9 @@ impl Inherited {
             let name = std::fs::read_link(format!("/proc/self/fd/{fd}")).ok()?;
             name.to_str()?.starts_with("/memfd:farside").then_some(())?;
             // SAFETY: it is open, and the parent left it for this use alone.
-            let file = unsafe { File::from_raw_fd(fd.into()) };
+            let file = ManuallyDrop::new(unsafe { File::from_raw_fd(fd.into()) });
             // The flag keeps programs that this PE runs from taking its seat.
-            fcntl(&file, FcntlArg::F_SETFD(FdFlag::FD_CLOEXEC)).ok()?;
+            fcntl(&*file, FcntlArg::F_SETFD(FdFlag::FD_CLOEXEC)).ok()?;
             Some(Self { file, me: Pe(me.into()), size: size.into(), own: Mutex::default() })
         };
         let expected = "a seat in a job; unset it in programs that a PE of a test starts";

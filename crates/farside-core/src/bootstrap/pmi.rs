@@ -41,7 +41,8 @@ impl Pmi {
     pub fn on_fd(mpi_has_session: bool) -> Result<Self> {
         let fd = number("PMI_FD")?.unwrap_or(usize::MAX);
         let raw = RawFd::try_from(fd).unwrap_or(-1);
-        let connection = Connection::share(raw).map_err(|error| match error.raw_os_error() {
+        // SAFETY: by the protocol, `PMI_FD` names the launcher's socket.
+        let connection = unsafe { Connection::share(raw) }.map_err(|error| match error.raw_os_error() {
             Some(libc::EBADF) => Error::Launcher(format!(
                 "PMI_FD={fd} is not open; a wrapper must leave it open, and a program that a PE \
                  starts must unset PMI_FD and PMI_SIZE to run alone"
@@ -60,7 +61,9 @@ impl Pmi {
         let id = number("PMI_ID")?.ok_or_else(missing)?;
         let mut pmi = match port.other_connection() {
             Some(fd) => {
-                Self::new(Connection::share(fd).map_err(cannot("use PMI_PORT"))?, id, false)
+                // SAFETY: the descriptor is connected to the launcher's port.
+                let connection = unsafe { Connection::share(fd) };
+                Self::new(connection.map_err(cannot("use PMI_PORT"))?, id, false)
             }
             None => Self::new(port.connect()?, id, true),
         };
@@ -193,7 +196,10 @@ impl Exchange for Pmi {
         self.has_started.store(true, Relaxed);
         match self.pmi_fd {
             Some(fd) if self.is_slurm() && self.owns_session => {
-                slurm::start_proxy(*lock(&self.connection), fd).map_err(cannot("share PMI_FD"))
+                // SAFETY: the session is ours, so no MPI library has taken `PMI_FD`, and our own
+                // connection is a duplicate.
+                unsafe { slurm::start_proxy(*lock(&self.connection), fd) }
+                    .map_err(cannot("share PMI_FD"))
             }
             _ => Ok(()),
         }

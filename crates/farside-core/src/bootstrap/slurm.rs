@@ -37,9 +37,12 @@ pub fn readable<const N: usize>(
 
 /// Puts a proxy for `launcher` at the descriptor `pmi_fd`, for an MPI library that initializes later.
 /// The proxy answers init and finalize itself, and passes all else on. The caller reads no more answers.
-pub fn start_proxy(launcher: Connection, pmi_fd: RawFd) -> io::Result<()> {
+///
+/// # Safety
+/// Nothing in this process owns `pmi_fd`, whose file is replaced.
+pub unsafe fn start_proxy(launcher: Connection, pmi_fd: RawFd) -> io::Result<()> {
     let (ours, theirs) = UnixStream::pair()?;
-    // SAFETY: `pmi_fd` is the launcher's socket, which nothing in this process has used or owns.
+    // SAFETY: the caller's promise.
     nix::Error::result(unsafe { libc::dup3(theirs.as_raw_fd(), pmi_fd, libc::O_CLOEXEC) })?;
     let library = Connection::from(OwnedFd::from(ours));
     let serve = move || -> io::Result<()> {

@@ -4,6 +4,9 @@
 //! to an atomic. Bulk copies move it as uninitialised bytes through raw pointers, and no address or
 //! branch of the engine depends on those bytes, apart from the checker's comparisons. So a program that
 //! races gets a mixture of old and new bytes, as it would from a network card, and nothing worse.
+//!
+//! Invariant: every byte of a [`Bytes`] is initialised by the time that it is read. Each safe
+//! constructor ensures this by itself, and each unsafe one leaves it to its caller.
 
 use crate::sync::atomic::Scalar;
 use bytemuck::Pod;
@@ -51,6 +54,8 @@ impl<'a, A: Access> Bytes<'a, A> {
     ///
     /// # Safety
     /// Unless `len` is 0, they allow access `A` for `'a`, and no Rust reference forbids it.
+    /// Each byte is initialised before it is read. Memory that comes from a C program, the kernel or
+    /// a device counts as initialised.
     #[inline(always)]
     pub unsafe fn new(start: *const u8, len: usize) -> Self {
         Self { start: start.cast_mut(), len, access: PhantomData }
@@ -151,8 +156,11 @@ impl<'a, A: Access> Bytes<'a, A> {
 }
 
 impl<'a> Bytes<'a, Read> {
-    /// The range, which is one aligned word, for loads.
-    pub fn as_atomic(self) -> &'a std::sync::atomic::AtomicU64 {
+    /// The range as an atomic. Panics unless the range is one aligned 64-bit word.
+    ///
+    /// # Safety
+    /// The result is only loaded from, since the memory may be read-only.
+    pub unsafe fn as_atomic(self) -> &'a std::sync::atomic::AtomicU64 {
         assert!(self.len == 8 && self.start.addr().is_multiple_of(8));
         // SAFETY: the range is mapped for `'a`, and has an atomic's size and alignment.
         unsafe { &*self.start.cast() }
@@ -160,9 +168,26 @@ impl<'a> Bytes<'a, Read> {
 
     /// The memory of a private slice.
     #[inline(always)]
-    pub fn of<T>(slice: &'a [T]) -> Self {
-        // SAFETY: the borrow keeps it readable.
+    pub fn of<T: Pod>(slice: &'a [T]) -> Self {
+        // SAFETY: the borrow keeps the slice readable, and a `Pod` type has no padding.
         unsafe { Self::new(slice.as_ptr().cast(), size_of_val(slice)) }
+    }
+
+    /// The memory of atomic words, which other threads or a device may go on writing.
+    #[inline(always)]
+    pub fn of_atomics(words: &'a [std::sync::atomic::AtomicU64]) -> Self {
+        // SAFETY: the borrow keeps the words readable, and all their bytes are initialised.
+        unsafe { Self::new(words.as_ptr().cast(), size_of_val(words)) }
+    }
+
+    /// The memory of a private buffer that started uninitialised and has been filled since.
+    ///
+    /// # Safety
+    /// Every byte of `slice` is initialised.
+    #[inline(always)]
+    pub unsafe fn of_filled(slice: &'a [MaybeUninit<u8>]) -> Self {
+        // SAFETY: the borrow keeps the slice readable, and the caller has initialised it.
+        unsafe { Self::new(slice.as_ptr().cast(), slice.len()) }
     }
 }
 
@@ -174,10 +199,14 @@ impl<'a> Bytes<'a, Write> {
         unsafe { Self::new(slice.as_mut_ptr().cast(), size_of_val(slice)) }
     }
 
-    /// Private scratch memory.
+    /// The memory of a private buffer that may be uninitialised.
+    ///
+    /// # Safety
+    /// No byte is read through the result before that byte has been written. Loading, hashing,
+    /// comparing, folding and copying from the range all count as reads.
     #[inline(always)]
-    pub fn of_uninit(slice: &'a mut [MaybeUninit<u8>]) -> Self {
-        // SAFETY: the borrow is exclusive, and the slice may hold anything.
+    pub unsafe fn of_uninit(slice: &'a mut [MaybeUninit<u8>]) -> Self {
+        // SAFETY: the borrow is exclusive, and the caller writes each byte before reading it.
         unsafe { Self::new(slice.as_mut_ptr().cast(), slice.len()) }
     }
 
@@ -230,21 +259,26 @@ pub struct Scratch(Vec<MaybeUninit<u8>>);
 impl Scratch {
     const ALIGN: usize = 64;
 
-    /// Room for `len` bytes.
-    pub fn new(len: usize) -> Self {
-        Self(Box::new_uninit_slice(len + Self::ALIGN).into_vec())
+    /// Room for `len` uninitialised bytes.
+    ///
+    /// # Safety
+    /// No byte of [`Self::bytes`] is read before it has been written, as for [`Bytes::of_uninit`].
+    pub unsafe fn new(len: usize) -> Self {
+        Self(Box::new_uninit_slice(len.saturating_add(Self::ALIGN)).into_vec())
     }
 
     /// A copy of `source`.
     pub fn copy_of(source: Bytes<Read>) -> Self {
-        let mut copy = Self::new(source.len());
+        // SAFETY: the next line writes every byte.
+        let mut copy = unsafe { Self::new(source.len()) };
         copy.bytes().copy_from(source);
         copy
     }
 
     /// Its bytes. They stay where they are when it moves.
     pub fn bytes(&mut self) -> Bytes<'_, Write> {
-        let all = Bytes::of_uninit(&mut self.0);
+        // SAFETY: only the aligned part is handed out, and the contract of `new` covers that part.
+        let all = unsafe { Bytes::of_uninit(&mut self.0) };
         all.part(all.start.addr().wrapping_neg() % Self::ALIGN, all.len - Self::ALIGN)
     }
 }

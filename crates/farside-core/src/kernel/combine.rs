@@ -17,15 +17,19 @@ pub fn combine<'a>(
     reach: ReduceKind,
 ) {
     let (whole, element) = (source(own).len(), fold.element_size());
+    // A fold skips a partial element, which would leave bytes of a scratch tile unwritten.
+    assert!(whole.is_multiple_of(element));
     let tile = (TILE / element).max(1) * element;
     // The nearest `dest` can hold a reduction's running total, unless it is an operand still to come.
     let is_free = own < 2 || dest(own).start() != source(own).start();
     // Two tiles would not fit the smallest stack of a thread.
-    let mut scratch = match reach {
-        ReduceKind::All if !is_free => Some(Scratch::new(tile.min(whole))),
-        ReduceKind::Exclusive => Some(Scratch::new(2 * tile.min(whole))),
-        _ => None,
+    let tiles = match reach {
+        ReduceKind::All if !is_free => 1,
+        ReduceKind::Exclusive => 2,
+        _ => 0,
     };
+    // SAFETY: below, each scratch tile is the output of a copy or a fold before it is an input.
+    let mut scratch = (tiles > 0).then(|| unsafe { Scratch::new(tiles * tile.min(whole)) });
     let scratch = scratch.as_mut().map(Scratch::bytes);
 
     for offset in (0..whole).step_by(tile) {

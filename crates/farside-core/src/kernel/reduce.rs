@@ -16,7 +16,11 @@ pub enum ReduceKind {
 }
 
 /// Combines arrays element by element.
-pub trait Fold {
+///
+/// # Safety
+/// [`Self::fold`] writes every whole element of `out`, and reads `out` only where it is an operand.
+/// Callers rely on that to fold into uninitialised memory.
+pub unsafe trait Fold {
     /// The bytes in one element.
     fn element_size(&self) -> usize;
     /// Sets each element of `out` to `left op right`. All are equally long, and `out` either is an
@@ -31,14 +35,17 @@ impl<T: Copy, F: Fn(T, T) -> T> Elementwise<T, F> {
     /// Folds with `operator`.
     ///
     /// # Safety
-    /// Any bytes make a valid `T`.
+    /// Any bytes make a valid `T`, and `T` has no padding.
     pub unsafe fn new(operator: F) -> Self {
         Self(operator, PhantomData)
     }
 
     /// Folds `count` elements, `N` at a time, and returns how many that covered.
+    ///
+    /// # Safety
+    /// `left` and `right` are readable and `out` is writable for `count` elements, at any alignment.
     #[inline(always)]
-    fn each<const N: usize>(
+    unsafe fn each<const N: usize>(
         &self,
         out: *mut T,
         left: *const T,
@@ -48,7 +55,7 @@ impl<T: Copy, F: Fn(T, T) -> T> Elementwise<T, F> {
         let (out, left, right) =
             (out.cast::<[T; N]>(), left.cast::<[T; N]>(), right.cast::<[T; N]>());
         for i in 0..count / N {
-            // SAFETY: `fold` counted the elements of all three ranges, and `new` vouches for their bytes.
+            // SAFETY: the caller vouches for the three ranges, and `new` for their bytes.
             unsafe {
                 let (mut values, right) =
                     (left.add(i).read_unaligned(), right.add(i).read_unaligned());
@@ -64,47 +71,63 @@ impl<T: Copy, F: Fn(T, T) -> T> Elementwise<T, F> {
     }
 
     /// Batches of 64 bytes are what the compiler turns into vector instructions.
+    ///
+    /// # Safety
+    /// As for [`Self::each`].
     #[inline(always)]
-    fn run(&self, out: *mut T, left: *const T, right: *const T, count: usize) {
-        let done = match size_of::<T>() {
-            1 => self.each::<64>(out, left, right, count),
-            2 => self.each::<32>(out, left, right, count),
-            3..8 => self.each::<16>(out, left, right, count),
-            8..16 => self.each::<8>(out, left, right, count),
-            16 => self.each::<4>(out, left, right, count),
-            _ => 0,
-        };
-        let (left, right) = (left.wrapping_add(done), right.wrapping_add(done));
-        self.each::<1>(out.wrapping_add(done), left, right, count - done);
+    unsafe fn run(&self, out: *mut T, left: *const T, right: *const T, count: usize) {
+        // SAFETY: the caller's promise. The last call covers only the elements that are left.
+        unsafe {
+            let done = match size_of::<T>() {
+                1 => self.each::<64>(out, left, right, count),
+                2 => self.each::<32>(out, left, right, count),
+                3..8 => self.each::<16>(out, left, right, count),
+                8..16 => self.each::<8>(out, left, right, count),
+                16 => self.each::<4>(out, left, right, count),
+                _ => 0,
+            };
+            let (left, right) = (left.wrapping_add(done), right.wrapping_add(done));
+            self.each::<1>(out.wrapping_add(done), left, right, count - done);
+        }
     }
 
+    /// # Safety
+    /// As for [`Self::each`], and the CPU has the enabled features.
     #[cfg(target_arch = "x86_64")]
     #[target_feature(enable = "avx2")]
-    fn run_avx2(&self, out: *mut T, left: *const T, right: *const T, count: usize) {
-        self.run(out, left, right, count);
+    unsafe fn run_avx2(&self, out: *mut T, left: *const T, right: *const T, count: usize) {
+        // SAFETY: the caller's promise.
+        unsafe { self.run(out, left, right, count) };
     }
 
+    /// # Safety
+    /// As for [`Self::each`], and the CPU has the enabled features.
     #[cfg(target_arch = "x86_64")]
     #[target_feature(enable = "avx512f,avx512bw,avx512dq,avx512vl")]
-    fn run_avx512(&self, out: *mut T, left: *const T, right: *const T, count: usize) {
-        self.run(out, left, right, count);
+    unsafe fn run_avx512(&self, out: *mut T, left: *const T, right: *const T, count: usize) {
+        // SAFETY: the caller's promise.
+        unsafe { self.run(out, left, right, count) };
     }
 
+    /// # Safety
+    /// As for [`Self::each`].
     #[inline(never)]
-    fn run_widest(&self, out: *mut T, left: *const T, right: *const T, count: usize) {
+    unsafe fn run_widest(&self, out: *mut T, left: *const T, right: *const T, count: usize) {
         #[cfg(target_arch = "x86_64")]
         match Vectors::detect() {
-            // SAFETY: the CPU has the features.
+            // SAFETY: the caller's promise, and the CPU has the features.
             Vectors::Avx512 => return unsafe { self.run_avx512(out, left, right, count) },
-            // SAFETY: the CPU has the feature.
+            // SAFETY: the caller's promise, and the CPU has the feature.
             Vectors::Avx2 => return unsafe { self.run_avx2(out, left, right, count) },
             Vectors::Baseline => {}
         }
-        self.run(out, left, right, count);
+        // SAFETY: the caller's promise.
+        unsafe { self.run(out, left, right, count) };
     }
 }
 
-impl<T: Copy, F: Fn(T, T) -> T> Fold for Elementwise<T, F> {
+// SAFETY: `each` writes every element of `out`, and reads only the operands.
+unsafe impl<T: Copy, F: Fn(T, T) -> T> Fold for Elementwise<T, F> {
     fn element_size(&self) -> usize {
         size_of::<T>()
     }
@@ -113,10 +136,13 @@ impl<T: Copy, F: Fn(T, T) -> T> Fold for Elementwise<T, F> {
         assert!(left.len() == out.len() && right.len() == out.len());
         let count = out.len() / size_of::<T>();
         let [out, left, right] = [out.start(), left.start(), right.start()].map(<*mut u8>::cast);
-        if count == 1 {
-            self.each::<1>(out, left, right, 1);
-        } else {
-            self.run_widest(out, left, right, count);
+        // SAFETY: all three ranges hold `count` elements, and `out` is writable.
+        unsafe {
+            if count == 1 {
+                self.each::<1>(out, left, right, 1);
+            } else {
+                self.run_widest(out, left, right, count);
+            }
         }
     }
 }
@@ -131,13 +157,15 @@ impl Compiled {
     /// Folds elements of `size` bytes with `kernel`.
     ///
     /// # Safety
-    /// It takes any bytes at any alignment, and touches no more elements than it is told.
+    /// `kernel` accepts any bytes at any alignment. It writes exactly `count` elements of `out`,
+    /// and reads only that many of each operand.
     pub const unsafe fn new(size: usize, kernel: Kernel) -> Self {
         Self(size, kernel)
     }
 }
 
-impl Fold for Compiled {
+// SAFETY: the contract of `Compiled::new`.
+unsafe impl Fold for Compiled {
     fn element_size(&self) -> usize {
         self.0
     }
@@ -187,8 +215,11 @@ impl Vectors {
     }
 }
 
-/// A number that can be summed and multiplied. Integers wrap. Any bytes make a valid one.
-pub trait Arithmetic: Copy + 'static {
+/// A number that can be summed and multiplied. Integers wrap.
+///
+/// # Safety
+/// Any bytes make a valid value, and the type has no padding.
+pub unsafe trait Arithmetic: Copy + 'static {
     /// The sum.
     fn sum(self, other: Self) -> Self;
     /// The product.
@@ -205,7 +236,8 @@ pub trait Ordered: Arithmetic {
 
 macro_rules! numbers {
     ($sum:path, $prod:path, $($number:ty),*) => {$(
-        impl Arithmetic for $number {
+        // SAFETY: it is a primitive integer or float.
+        unsafe impl Arithmetic for $number {
             #[inline(always)]
             fn sum(self, other: Self) -> Self {
                 $sum(self, other)

@@ -93,7 +93,8 @@ impl AddressMap {
     /// The twin on `pe` of `len` bytes at `address`, which must be in `column` and be a multiple of `align`.
     ///
     /// # Safety
-    /// The memory that described this map lives for `'a`.
+    /// The memory that described this map lives for `'a`. `align` is a power of two, and is at most
+    /// 16 if it equals `len`, or else at most a page.
     #[inline(always)]
     pub unsafe fn find<'a, A: Access>(
         &self,

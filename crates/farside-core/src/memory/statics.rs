@@ -25,13 +25,14 @@ pub struct Statics {
 
 /// The addresses from a program's first variable to its last.
 pub fn hull(segments: &Segments) -> Range<usize> {
-    let pages = || segments.writable.iter().map(|segment| &segment.pages);
+    let pages = || segments.writable().iter().map(|segment| &segment.pages);
     pages().next().map_or(0, |first| first.start)..pages().next_back().map_or(0, |last| last.end)
 }
 
 impl Statics {
     /// Sets `region`, whose parts are as long as the [`hull`], aside for the program's variables.
     pub fn new(region: SymmetricRegion, segments: Segments) -> Self {
+        assert!(hull(&segments).len() <= region.stride());
         let region = region.known_at(hull(&segments).start);
         Self { region, segments, is_shared: AtomicBool::new(false) }
     }
@@ -44,7 +45,7 @@ impl Statics {
     pub fn shared(&self) -> impl Iterator<Item = Range<usize>> {
         let is_shared = self.is_shared.load(Relaxed);
         self.segments
-            .writable
+            .writable()
             .iter()
             .filter(move |_| is_shared)
             .map(|segment| segment.pages.clone())
@@ -56,7 +57,7 @@ impl Statics {
         address: usize,
         len: usize,
     ) -> Option<Option<Span<'_, A>>> {
-        let range = self.segments.constant.iter().find(|range| range.contains(&address))?;
+        let range = self.segments.constant().iter().find(|range| range.contains(&address))?;
         let allowed = !A::WRITES && len <= range.end - address;
         Some(allowed.then(|| self.region.span_of_constant(address, len)))
     }
@@ -70,12 +71,13 @@ impl Statics {
         // allocator, and in a statically linked program the allocator's own state is among the variables.
         let pagemap = File::open("/proc/self/pagemap").ok();
         let move_one = |segment: &Writable| {
-            each_touched_page(segment, pagemap.as_ref(), |page| self.save(page))?;
+            // SAFETY: each page is one of the segment's.
+            each_touched_page(segment, pagemap.as_ref(), |page| unsafe { self.save(page) })?;
             // SAFETY: the file now holds what the pages hold. No other thread and no signal handler is running.
             unsafe { self.region.map_own(segment.pages.clone(), Sharing::Shared) }
         };
         let moved = with_signals_blocked(|| {
-            with_others_paused(|| self.segments.writable.iter().try_for_each(move_one))
+            with_others_paused(|| self.segments.writable().iter().try_for_each(move_one))
         });
         self.is_shared.store(moved.is_ok(), Relaxed);
         moved
@@ -83,7 +85,10 @@ impl Statics {
 
     /// Copies a page to the file unless it is all zeros. It avoids the C library's wrappers, in which
     /// AddressSanitizer would object to reading the gaps between variables.
-    fn save(&self, page: usize) -> io::Result<()> {
+    ///
+    /// # Safety
+    /// `page` is the address of a page in one of the writable segments.
+    unsafe fn save(&self, page: usize) -> io::Result<()> {
         let (words, len) = (std::ptr::with_exposed_provenance::<u64>(page), page_size());
         // SAFETY: the page belongs to a loaded segment.
         if (0..len / 8).all(|word| unsafe { words.add(word).read_volatile() } == 0) {
@@ -98,7 +103,7 @@ impl Statics {
     /// A private copy of the variables, for a child that is about to be forked.
     pub fn snapshot(&self) -> Snapshot {
         // In a statically linked program the copy holds the allocator's state, so allocate first.
-        let mut copies = Vec::with_capacity(self.segments.writable.len());
+        let mut copies = Vec::with_capacity(self.segments.writable().len());
         copies.extend(self.shared().map(|pages| self.copy_of(pages).ok()));
         Snapshot(copies)
     }

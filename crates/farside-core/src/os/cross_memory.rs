@@ -26,10 +26,14 @@ pub struct CrossMemory(libc::pid_t, usize, u64);
 impl CrossMemory {
     /// The process with this id, if the system lets this one read and write it, and it has the word
     /// `cookie` at `address`. In another namespace the id may be some other process's.
-    pub fn reach(id: u32, address: usize, cookie: u64) -> Option<Self> {
+    ///
+    /// # Safety
+    /// A peer has offered the word at `address` for this probe, which writes `cookie` back to it. The
+    /// word does not change during the call.
+    pub unsafe fn reach(id: u32, address: usize, cookie: u64) -> Option<Self> {
         let (process, mut seen) = (Self(id as libc::pid_t, address, cookie), [0u64]);
         let word = || [(address, 8)].into_iter();
-        // SAFETY: it is the word that was offered, and it keeps its value.
+        // SAFETY: the caller's promise. The write leaves the word's value as it was.
         unsafe {
             process.attach(word(), Bytes::of_mut(&mut seen)).ok().filter(|()| seen == [cookie])?;
             process.attach(word(), Bytes::of(&seen)).ok().map(|()| process)

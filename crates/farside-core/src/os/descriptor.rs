@@ -52,8 +52,11 @@ pub fn disown(fd: RawFd) -> bool {
     lock(&ADOPTED).remove(&fd).is_none_or(|opened| identity(fd) == Some(opened))
 }
 
-/// Closes every adopted descriptor. A forked child calls it, and uses none of them afterwards.
-pub fn close_in_child() {
+/// Closes every adopted descriptor.
+///
+/// # Safety
+/// This process is a newly forked child, and uses no adopted descriptor that it borrowed earlier.
+pub unsafe fn close_in_child() {
     // A thread that held the lock does not exist in the child.
     let Ok(adopted) = ADOPTED.try_lock() else { return };
     for (&fd, _) in adopted.iter().filter(|&(&fd, &opened)| identity(fd) == Some(opened)) {

@@ -10,10 +10,21 @@ pub struct Segments {
     pub base: usize,
     /// A hash of its layout and its build id, which tells it from other executables.
     pub identity: u64,
-    /// Pages that the program can write, ascending.
-    pub writable: Vec<Writable>,
+    // The ranges are private, because unsafe code trusts them to be loaded.
+    writable: Vec<Writable>,
+    constant: Vec<Range<usize>>,
+}
+
+impl Segments {
+    /// The pages that the program can write, ascending.
+    pub fn writable(&self) -> &[Writable] {
+        &self.writable
+    }
+
     /// Constants, code, and what the loader has protected after relocating it.
-    pub constant: Vec<Range<usize>>,
+    pub fn constant(&self) -> &[Range<usize>] {
+        &self.constant
+    }
 }
 
 /// A run of writable pages.

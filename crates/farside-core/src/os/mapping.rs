@@ -42,7 +42,18 @@ impl Alignment {
     pub const ANY: Self = Self { offset: 0, align: 1 };
 }
 
-/// Readable and writable pages, unmapped on drop.
+/// The `madvise` requests that are sound on any part of a [`Mapping`].
+#[derive(Clone, Copy)]
+#[repr(i32)]
+enum Advice {
+    Dump = libc::MADV_DODUMP,
+    DontDump = libc::MADV_DONTDUMP,
+    Collapse = libc::MADV_COLLAPSE,
+    Remove = libc::MADV_REMOVE,
+}
+
+/// Readable and writable pages, unmapped on drop. `mmap` refuses a length of 0, so a mapping is never
+/// empty, and it starts at a page boundary other than null.
 pub struct Mapping {
     start: usize,
     len: usize,
@@ -62,10 +73,13 @@ impl Mapping {
     }
 
     /// Whole pages of a file, shared. Core dumps leave them out, since
-    /// dumping an untouched page would allocate it.
+    /// dumping an untouched page would allocate it. Panics if `at` breaks the rules of its fields.
     pub fn shared(fd: BorrowedFd, offset: usize, len: usize, at: Alignment) -> io::Result<Self> {
-        let room = Self::anonymous(len + at.align.saturating_sub(page_size()), libc::PROT_NONE)?;
-        let start = (room.start + at.offset).next_multiple_of(at.align) - at.offset;
+        // Any other alignment could put the fixed mapping below outside the reserved addresses.
+        assert!(at.align.is_power_of_two() && at.offset.is_multiple_of(page_size()));
+        let slack = at.align.saturating_sub(page_size());
+        let room = Self::anonymous(len.saturating_add(slack), libc::PROT_NONE)?;
+        let start = room.start + room.start.wrapping_add(at.offset).wrapping_neg() % at.align;
         let end = start + len;
         let margins = [room.start..start, end..room.start + room.len];
         std::mem::forget(room);
@@ -75,7 +89,7 @@ impl Mapping {
         let mapping = Self { start, len };
         // SAFETY: `mapping` owns these addresses, and nothing uses them yet.
         unsafe { map_over(start..end, fd, offset, Sharing::Shared) }?;
-        mapping.advise(0..len, libc::MADV_DONTDUMP);
+        mapping.undump(0..len);
         Ok(mapping)
     }
 
@@ -92,55 +106,70 @@ impl Mapping {
         unsafe { Bytes::new(pointer(self.start).cast(), self.len) }
     }
 
-    /// Allows or forbids access to the pages at these offsets.
-    pub fn protect(&self, offsets: Range<usize>, allows: bool) -> io::Result<()> {
-        let protection = if allows { READ_WRITE } else { libc::PROT_NONE };
-        // SAFETY: it changes no contents, and a forbidden access is a crash and nothing worse.
-        let status = unsafe {
-            libc::mprotect(pointer(self.start + offsets.start), offsets.len(), protection)
-        };
+    /// The address and the length of these offsets. Panics if they are not all inside the mapping,
+    /// and so does every method that takes offsets.
+    fn locate(&self, offsets: Range<usize>) -> (*mut c_void, usize) {
+        let bytes = self.bytes().part(offsets.start, offsets.len());
+        (bytes.start().cast(), bytes.len())
+    }
+
+    /// Makes the pages at these offsets readable and writable again.
+    pub fn allow_access(&self, offsets: Range<usize>) -> io::Result<()> {
+        let (start, len) = self.locate(offsets);
+        // SAFETY: the pages are this mapping's, and the call changes no contents.
+        let status = unsafe { libc::mprotect(start, len, READ_WRITE) };
+        Ok(nix::errno::Errno::result(status).map(drop)?)
+    }
+
+    /// Makes any access to the pages at these offsets raise SIGSEGV.
+    ///
+    /// # Safety
+    /// No reference points into the pages, and none is made before [`Self::allow_access`].
+    pub unsafe fn forbid_access(&self, offsets: Range<usize>) -> io::Result<()> {
+        let (start, len) = self.locate(offsets);
+        // SAFETY: the pages are this mapping's, and the caller vouches that nothing refers to them.
+        let status = unsafe { libc::mprotect(start, len, libc::PROT_NONE) };
         Ok(nix::errno::Errno::result(status).map(drop)?)
     }
 
     /// Has core dumps include the pages at these offsets.
     pub fn dump(&self, offsets: Range<usize>) {
-        self.advise(offsets, libc::MADV_DODUMP);
+        self.advise(offsets, Advice::Dump);
     }
 
     /// Has core dumps leave them out again.
     pub fn undump(&self, offsets: Range<usize>) {
-        self.advise(offsets, libc::MADV_DONTDUMP);
+        self.advise(offsets, Advice::DontDump);
     }
 
     /// Asks for the huge page at this offset to be made, and returns whether it was. One of its pages
     /// must exist.
     pub fn make_huge(&self, offset: usize) -> bool {
-        self.advise(offset..offset + HUGE_PAGE, libc::MADV_COLLAPSE)
+        self.advise(offset..offset + HUGE_PAGE, Advice::Collapse)
     }
 
     /// How many of the small pages in the huge page at this offset have memory.
     pub fn resident(&self, offset: usize) -> usize {
         // No page is shorter than 4 KiB.
         let mut pages = [0u8; HUGE_PAGE / 4096];
+        let (start, len) = self.locate(offset..offset + HUGE_PAGE);
         // SAFETY: the call writes one byte for each page.
-        unsafe { libc::mincore(pointer(self.start + offset), HUGE_PAGE, pages.as_mut_ptr()) };
+        unsafe { libc::mincore(start, len, pages.as_mut_ptr()) };
         pages.iter().filter(|&page| page & 1 == 1).count()
     }
 
     /// Gives the memory of these pages of a shared file back to the system, and returns whether it did. They then
     /// read as zeros. UCX and MPI libraries watch this call, and drop the pages from their registration caches.
     pub fn remove(&self, offsets: Range<usize>) -> bool {
-        assert!(offsets.end <= self.len);
-        // SAFETY: the pages are this mapping's, and are only ever lent as bytes that others may change.
-        unsafe {
-            libc::madvise(pointer(self.start + offsets.start), offsets.len(), libc::MADV_REMOVE)
-                == 0
-        }
+        self.advise(offsets, Advice::Remove)
     }
 
-    fn advise(&self, offsets: Range<usize>, advice: c_int) -> bool {
-        // SAFETY: the advice given here changes no contents. It is a hint, so failure is harmless.
-        unsafe { libc::madvise(pointer(self.start + offsets.start), offsets.len(), advice) == 0 }
+    /// Returns whether the kernel took the advice.
+    fn advise(&self, offsets: Range<usize>, advice: Advice) -> bool {
+        let (start, len) = self.locate(offsets);
+        // SAFETY: the pages are this mapping's, and stay accessible. `Remove` zeroes them as a peer's
+        // put could, which is allowed because they are only handed out as `Bytes` or as atomics.
+        unsafe { libc::madvise(start, len, advice as c_int) == 0 }
     }
 
     /// Moves the pages to `address`, for good.
@@ -226,6 +255,8 @@ pub struct SharedArray<T> {
 
 impl<T: Atomics> From<Mapping> for SharedArray<T> {
     fn from(mapping: Mapping) -> Self {
+        // A mapping is aligned to a page, and no page is shorter than 4 KiB.
+        const { assert!(size_of::<T>() > 0 && align_of::<T>() <= 4096) };
         Self { mapping, elements: PhantomData }
     }
 }
@@ -238,5 +269,62 @@ impl<T: Atomics> Deref for SharedArray<T> {
         let Mapping { start, len } = self.mapping;
         // SAFETY: the pages are aligned and stay mapped, and atomics allow any bits and any writer.
         unsafe { std::slice::from_raw_parts(pointer(start).cast(), len / size_of::<T>()) }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use std::os::fd::AsFd;
+    use std::panic::catch_unwind;
+    use std::sync::atomic::AtomicU64;
+
+    fn shared(len: usize, at: Alignment) -> io::Result<Mapping> {
+        Mapping::shared(tempfile::tempfile()?.as_fd(), 0, len, at)
+    }
+
+    #[test]
+    fn offsets_outside_the_mapping_are_refused() {
+        let page = page_size();
+        let mapping = Mapping::private(page).unwrap();
+        assert!(mapping.allow_access(0..page).is_ok() && mapping.allow_access(page..page).is_ok());
+        for offsets in [0..page + 1, page..2 * page, usize::MAX - page..usize::MAX] {
+            assert!(catch_unwind(|| mapping.allow_access(offsets.clone())).is_err());
+            // SAFETY: nothing refers to the mapping.
+            assert!(catch_unwind(|| unsafe { mapping.forbid_access(offsets.clone()) }).is_err());
+            assert!(catch_unwind(|| mapping.dump(offsets.clone())).is_err());
+            assert!(catch_unwind(|| mapping.undump(offsets.clone())).is_err());
+            assert!(catch_unwind(|| mapping.remove(offsets.clone())).is_err());
+        }
+        assert!(catch_unwind(|| mapping.make_huge(0)).is_err());
+        assert!(catch_unwind(|| mapping.resident(0)).is_err());
+    }
+
+    #[test]
+    fn a_valid_alignment_is_met_and_any_other_is_refused() {
+        let page = page_size();
+        for offset in [0, page, HUGE_PAGE + 3 * page, page.wrapping_neg()] {
+            let mapping = shared(page, Alignment { offset, align: HUGE_PAGE }).unwrap();
+            assert!(mapping.start().wrapping_add(offset).is_multiple_of(HUGE_PAGE));
+        }
+        for (offset, align) in [(0, 0), (0, page + 1), (8, HUGE_PAGE)] {
+            assert!(catch_unwind(|| shared(page, Alignment { offset, align })).is_err());
+        }
+    }
+
+    #[test]
+    fn a_mapping_is_never_empty_and_its_length_never_wraps() {
+        assert!(Mapping::private(0).is_err());
+        for at in [Alignment::ANY, Alignment { offset: 0, align: HUGE_PAGE }] {
+            assert!(shared(0, at).is_err() && shared(page_size().wrapping_neg(), at).is_err());
+        }
+    }
+
+    #[test]
+    fn an_array_holds_only_whole_elements() {
+        for (bytes, elements) in [(7, 0), (8, 1), (23, 2)] {
+            let array = SharedArray::<AtomicU64>::from(Mapping::private(bytes).unwrap());
+            assert_eq!(array.len(), elements);
+        }
     }
 }

@@ -49,7 +49,8 @@ pub fn with_others_paused<R>(work: impl FnOnce() -> R) -> R {
     }
     EARLIER.store(earlier.handler, SeqCst);
     let flags = earlier.flags | (libc::SA_SIGINFO | libc::SA_RESTART | libc::SA_NODEFER) as u64;
-    install(&Action { handler: on_signal as Handler as usize, flags, ..earlier });
+    // SAFETY: the action differs from glibc's only in a handler of the same type, and its flags.
+    unsafe { install(&Action { handler: on_signal as Handler as usize, flags, ..earlier }) };
     let me = threads::id();
     for attempt in 1..=ATTEMPTS {
         // The list is freed only after the threads have been released.
@@ -66,7 +67,8 @@ pub fn with_others_paused<R>(work: impl FnOnce() -> R) -> R {
             let outcome = work();
             release();
             // glibc's handler ignores a signal of ours that arrives late.
-            install(&earlier);
+            // SAFETY: this is the action that glibc had installed.
+            unsafe { install(&earlier) };
             return outcome;
         }
         release();
@@ -74,8 +76,10 @@ pub fn with_others_paused<R>(work: impl FnOnce() -> R) -> R {
     unreachable!("the last attempt returns")
 }
 
-fn install(action: &Action) {
-    // SAFETY: the action is glibc's, or differs from that only in a handler of the same type and its flags.
+/// # Safety
+/// `action` holds a [`Handler`] that does glibc's work for the signal, and glibc's restorer.
+unsafe fn install(action: &Action) {
+    // SAFETY: the caller's promise.
     unsafe { libc::syscall(libc::SYS_rt_sigaction, SIGSETXID, action, null_mut::<Action>(), 8) };
 }
 

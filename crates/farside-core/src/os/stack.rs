@@ -29,10 +29,10 @@ struct Spare(Mapping);
 
 impl Spare {
     fn map() -> Option<Self> {
-        Mapping::private(SPARE)
-            .ok()
-            .filter(|pages| pages.protect(0..GUARD, false).is_ok())
-            .map(Self)
+        let pages = Mapping::private(SPARE).ok()?;
+        // SAFETY: the mapping is new, and is only ever used as a stack.
+        unsafe { pages.forbid_access(0..GUARD) }.ok()?;
+        Some(Self(pages))
     }
 }
 

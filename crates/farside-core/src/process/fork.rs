@@ -33,7 +33,8 @@ pub fn watch_forks() {
             }
             let _ = memory.heap().map_own(memory.heap().own(), Sharing::Private);
         }
-        descriptor::close_in_child();
+        // SAFETY: this is the new child, which never calls the engine or UCX.
+        unsafe { descriptor::close_in_child() };
         FORKED.store(true, SeqCst);
         INSPECTOR.store(std::ptr::null_mut(), Release);
     }

@@ -15,16 +15,16 @@ impl Futex {
     /// Sleeps if the word holds `expected`. It may return early, so the caller checks again.
     pub fn wait(&self, expected: u32, limit: Duration) {
         let limit = nix::sys::time::TimeSpec::from_duration(limit);
-        self.call(libc::FUTEX_WAIT, expected, limit.as_ref());
+        let limit: &libc::timespec = limit.as_ref();
+        // SAFETY: the kernel only reads the word and the limit, which outlive the call.
+        unsafe {
+            libc::syscall(libc::SYS_futex, self.word.as_ptr(), libc::FUTEX_WAIT, expected, limit)
+        };
     }
 
     pub fn wake_all(&self) {
-        self.call(libc::FUTEX_WAKE, i32::MAX as u32, std::ptr::null());
-    }
-
-    fn call(&self, operation: libc::c_int, value: u32, limit: *const libc::timespec) {
-        // SAFETY: the kernel only reads the word and the limit, which outlive the call.
-        unsafe { libc::syscall(libc::SYS_futex, self.word.as_ptr(), operation, value, limit) };
+        // SAFETY: the kernel uses only the word's address.
+        unsafe { libc::syscall(libc::SYS_futex, self.word.as_ptr(), libc::FUTEX_WAKE, i32::MAX) };
     }
 }
 

@@ -155,7 +155,10 @@ unsafe extern "C" fn destroy_lock(lock: *mut libc::pthread_rwlock_t) -> c_int {
 ///
 /// AddressSanitizer wraps that function, and guesses the size of a loaded library's thread-local block from the
 /// block's address. In GCC 12 it guesses wrongly for UCX's, and the leak check at exit then crashes.
-pub fn install(tls_get_addr: Option<usize>) {
+///
+/// # Safety
+/// `tls_get_addr` is `None` or the address of that function.
+pub unsafe fn install(tls_get_addr: Option<usize>) {
     CANARY.get_or_init(|| std::io::pipe().ok().map(|(reader, _)| OwnedFd::from(reader).into()));
     let mut redirections = [openers(), transfers()].concat();
     let others = [
