@@ -151,7 +151,8 @@ impl Runner {
                 let spins = effort == Effort::Patient;
                 if !(is_reached() || spins && self.agent.waiter.soon(is_reached)) {
                     return Ok(Stop::Until(
-                        signal.as_atomic(),
+                        // SAFETY: the agent only loads the word that it waits for.
+                        unsafe { signal.as_atomic() },
                         threshold.try_into().unwrap_or(u64::MAX),
                     ));
                 }

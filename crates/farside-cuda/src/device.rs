@@ -248,7 +248,7 @@ impl ReadyDevice {
             .0
             .get(index..=index)
             .ok_or_else(|| Error::Gpu(format!("a PE can make {TRIGGERS} triggers")))?;
-        plan.add(Step::Wait { signal: Bytes::of(word), threshold: 1, stride: 1 })?;
+        plan.add(Step::Wait { signal: Bytes::of_atomics(word), threshold: 1, stride: 1 })?;
         Ok(Trigger {
             counters: self.control + 128 + 16 * index,
             signal: word.as_ptr().expose_provenance(),

@@ -56,7 +56,8 @@ extern "C" fn in_child() {
         && let Ok(fabrics) = FABRICS.try_lock()
     {
         fabrics.iter().for_each(|fabric| fabric.registry.pool.unshare());
-        descriptor::close_in_child();
+        // SAFETY: this is the new child, which never calls the engine or UCX.
+        unsafe { descriptor::close_in_child() };
     }
 }
 

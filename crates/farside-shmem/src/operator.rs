@@ -41,7 +41,8 @@ operators! {
 #[repr(C)]
 pub struct Complex<T>(T, T);
 
-impl<T: Arithmetic + Add<Output = T> + Sub<Output = T> + Mul<Output = T>> Arithmetic
+// SAFETY: it is two values of one such type, so it has no padding either.
+unsafe impl<T: Arithmetic + Add<Output = T> + Sub<Output = T> + Mul<Output = T>> Arithmetic
     for Complex<T>
 {
     #[inline(always)]

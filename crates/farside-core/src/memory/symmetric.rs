@@ -108,10 +108,13 @@ impl SymmetricRegion {
     pub(super) fn open(&self, len: usize) -> io::Result<()> {
         let len = len.min(self.stride);
         if len == 0 {
-            return self.view.protect(0..self.locality.node().size() * self.stride, false);
+            let all = 0..self.locality.node().size() * self.stride;
+            // SAFETY: only `Memory::new` passes 0, before any span exists. It then hands out spans
+            // only of what has been opened.
+            return unsafe { self.view.forbid_access(all) };
         }
         (0..self.locality.node().size())
-            .try_for_each(|pe| self.view.protect(pe * self.stride..pe * self.stride + len, true))
+            .try_for_each(|pe| self.view.allow_access(pe * self.stride..pe * self.stride + len))
     }
 
     /// Where these offsets of this PE's part lie in the view. They are cut off at the part's end.

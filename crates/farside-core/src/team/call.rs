@@ -60,7 +60,8 @@ impl Spacing {
     pub fn pack(self, source: Bytes<Read>, count: usize) -> Result<Scratch> {
         let packed = Blocks::new(count, 1, 1, self.element)?;
         let spaced = Blocks::new(count, 1, self.source as isize, self.element)?;
-        let mut copy = Scratch::new(packed.extent());
+        // SAFETY: the blocks have no gaps, so the copy below writes every byte.
+        let mut copy = unsafe { Scratch::new(packed.extent()) };
         strided::copy(copy.bytes(), packed, source.part(0, spaced.extent()), spaced);
         Ok(copy)
     }

@@ -139,7 +139,8 @@ impl Copies {
             .map_or(usize::MAX, |room| (room / element).max(1) * element)
             .min(bytes.len());
         let mut staging = Box::new_uninit_slice(off_node.len() * batch);
-        let staging = Bytes::of_uninit(&mut staging);
+        // SAFETY: a get fills each staged piece before that piece is read.
+        let staging = unsafe { Bytes::of_uninit(&mut staging) };
         for offset in bytes.clone().step_by(batch) {
             let len = batch.min(bytes.end - offset);
             let (dest, source) = (dest.part(offset, len), source.part(offset, len));

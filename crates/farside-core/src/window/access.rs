@@ -175,7 +175,8 @@ impl DirectAccess<'_> {
             // Programs do give one buffer as both the operand and the reply, so that is written last.
             (kernel, _, function) => {
                 let mut scratch = Box::new_uninit_slice(2 * len);
-                let scratch = Bytes::of_uninit(&mut scratch);
+                // SAFETY: `gather` fills `old`, and the fold fills `new`, before either is read.
+                let scratch = unsafe { Bytes::of_uninit(&mut scratch) };
                 let (old, new) = (scratch.part(0, len), scratch.part(len, len));
                 control.latched(|| {
                     self.gather(runs, old)?;

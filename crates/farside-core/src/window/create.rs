@@ -229,8 +229,10 @@ fn target_of(
     let on_node = |()| {
         let control =
             Control::new(registry.pool.view(PoolOffset(card.control), Control::len(cards.len()))?);
-        let process =
-            CrossMemory::reach(card.process as u32, card.cookie[0], card.cookie[1] as u64);
+        // SAFETY: the peer offers this word for the probe, and never changes it.
+        let process = unsafe {
+            CrossMemory::reach(card.process as u32, card.cookie[0], card.cookie[1] as u64)
+        };
         Ok::<_, Error>(OnNode { control, request_slot: PoolOffset(card.request_slot), process })
     };
     let (pe, memory) = (

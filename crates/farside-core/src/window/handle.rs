@@ -307,7 +307,8 @@ impl Window {
         let len = Some(source.len()).filter(|&len| len <= SHORT)?;
         let target = self.direct(rank, displacement, len)?;
         let mut old = [std::mem::MaybeUninit::uninit(); SHORT];
-        let old = Bytes::of_uninit(&mut old).part(0, len);
+        // SAFETY: `old` is read only if there is a `result`, and then it has been filled first.
+        let old = unsafe { Bytes::of_uninit(&mut old) }.part(0, len);
         self.group.targets[rank].on_node.as_ref()?.control.latched(|| {
             result.into_iter().for_each(|_| old.copy_from(target));
             kernel.fold(target, target.readable(), source);

@@ -28,7 +28,10 @@ pub struct Issued {
 }
 
 fn digest<A: Access>(buffer: &Option<Buffer<A>>) -> u64 {
-    buffer.as_ref().map_or(0, |buffer| Bytes::of(&buffer.pack(buffer.size())).digest())
+    let Some(buffer) = buffer else { return 0 };
+    let packed = buffer.pack(buffer.size());
+    // SAFETY: `pack` has written every byte.
+    unsafe { Bytes::of_filled(&packed) }.digest()
 }
 
 /// What has happened to a buffer since it had this digest, if anything has.
@@ -107,8 +110,8 @@ impl Issued {
         }
         if self.is_held && self.copy.is_none() {
             let copy = self.copy.insert(source.pack(source.size()));
-            // SAFETY: the copy's bytes stay where they are for as long as the transfer.
-            self.transfer.source = Some(Buffer::whole(unsafe { Bytes::of(copy).unbound() }));
+            // SAFETY: `pack` has written the copy's bytes, which stay in place for as long as the transfer.
+            self.transfer.source = Some(Buffer::whole(unsafe { Bytes::of_filled(copy).unbound() }));
         }
         true
     }

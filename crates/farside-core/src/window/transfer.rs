@@ -56,7 +56,8 @@ impl<'a, A: Access> Buffer<'a, A> {
     pub(super) fn pack(&self, len: usize) -> Box<[MaybeUninit<u8>]> {
         let mut packed = Box::new_uninit_slice(len);
         access::copy(
-            (Mapped(Bytes::of_uninit(&mut packed), 0), &Layout::bytes(len)),
+            // SAFETY: the range is only written.
+            (Mapped(unsafe { Bytes::of_uninit(&mut packed) }, 0), &Layout::bytes(len)),
             (self.memory, &self.layout),
             len,
         );
@@ -328,7 +329,8 @@ impl Trip<'_> {
             }
             Some(source) => {
                 packed = source.pack(verb.operand(len));
-                Bytes::of(&packed)
+                // SAFETY: `pack` has written every byte.
+                unsafe { Bytes::of_filled(&packed) }
             }
             None => Bytes::of::<u8>(&[]),
         };
@@ -336,7 +338,8 @@ impl Trip<'_> {
             Some(result) if waits || !result.layout.is_contiguous() => {
                 // A target that refuses leaves these bytes as they are.
                 unpacked = result.pack(len);
-                let reply = Bytes::of_uninit(&mut unpacked);
+                // SAFETY: `pack` has written every byte.
+                let reply = unsafe { Bytes::of_uninit(&mut unpacked) };
                 let outcome = work(data, Some(reply));
                 self.origin
                     .line

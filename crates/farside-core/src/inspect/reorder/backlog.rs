@@ -49,7 +49,8 @@ pub struct Backlog {
 
 fn copy_of(source: Bytes<Read>) -> Box<[MaybeUninit<u8>]> {
     let mut copy = Box::new_uninit_slice(source.len());
-    Bytes::of_uninit(&mut copy).copy_from(source);
+    // SAFETY: the range is only written.
+    unsafe { Bytes::of_uninit(&mut copy) }.copy_from(source);
     copy
 }
 
@@ -160,7 +161,8 @@ impl Backlog {
         held.payload.into_iter().for_each(|payload| self.deliver(payload));
         self.copied -= held.copy.as_ref().map_or(0, |copy| copy.len());
         let action = match &mut held.copy {
-            Some(copy) => Action::Put(Bytes::of_uninit(copy).readable(), None),
+            // SAFETY: `copy_of` has written every byte.
+            Some(copy) => Action::Put(unsafe { Bytes::of_filled(copy) }, None),
             None => held.action,
         };
         self.pass(key.0, held.offset, action, held.fenced);

@@ -142,7 +142,8 @@ impl Worker {
 
     fn start(is_loopback: bool) -> Result<Self> {
         let (api, events) = (Api::get()?, Box::into_raw(Box::default()));
-        hooks::install(api.tls_get_addr());
+        // SAFETY: the address is the one that the loader gives for `__tls_get_addr`.
+        unsafe { hooks::install(api.tls_get_addr()) };
         let mut worker = Self { api, context: null_mut(), handle: null_mut(), events };
         let (mut config, mut context, mut handle) = (null_mut(), null_mut(), null_mut());
         let features = UCP_FEATURE_AM | UCP_FEATURE_RMA | UCP_FEATURE_WAKEUP;
