@@ -8,11 +8,11 @@ use std::time::Duration;
 
 /// An environment variable that the library reads.
 pub struct Variable {
-    /// Its name.
+    /// The variable's name.
     pub name: &'static str,
     /// The deprecated name, read when `name` is unset.
     pub alias: &'static str,
-    /// What it does.
+    /// What the variable does, as `SHMEM_INFO` prints it.
     pub meaning: &'static str,
 }
 
@@ -88,20 +88,22 @@ pub const VARIABLES: [Variable; 10] = [
     TRACE,
 ];
 
-/// The value of a variable. One that is empty or blank, as a job script's `NAME=$UNSET` leaves it, counts as unset.
+/// The value of a variable. An empty or blank value counts as unset, since that is what a job
+/// script's `NAME=$UNSET` gives.
 pub fn value_of(name: &str) -> Option<OsString> {
     std::env::var_os(name).filter(|value| !value.as_encoded_bytes().trim_ascii().is_empty())
 }
 
 impl Variable {
-    /// The name under which it is set, and its value.
+    /// The variable's value if it is set, and which of its two names was used.
     fn read(&self) -> Option<(&'static str, String)> {
         [self.name, self.alias]
             .into_iter()
             .find_map(|name| Some((name, value_of(name)?.to_string_lossy().into_owned())))
     }
 
-    /// Its value, if it is set. A value that `parse` refuses is not what is `expected`.
+    /// The parsed value, if the variable is set. If `parse` refuses the value, the error says what
+    /// was `expected`.
     fn parse<T>(
         &self,
         parse: impl Fn(&str) -> Option<T>,
@@ -127,15 +129,16 @@ pub struct Config {
     pub info: bool,
     /// Print debugging messages.
     pub debug: bool,
-    /// How many nodes to make of one machine.
+    /// How many virtual nodes to split one machine into.
     pub virtual_nodes: Option<usize>,
-    /// How long a PE on another node may be silent, unless that is for ever.
+    /// How long a PE on another node may be silent. `None` means for ever.
     pub timeout: Option<Duration>,
     /// Look for the program's mistakes.
     pub check: bool,
-    /// Reorder operations, from this seed or from a random one.
+    /// `Some` if operations are to be reordered. The inner value is the seed, or `None` for a
+    /// random seed.
     pub reorder: Option<Option<u64>>,
-    /// Where to write a log.
+    /// The directory for the trace's logs.
     pub trace: Option<PathBuf>,
 }
 
@@ -160,7 +163,7 @@ impl Config {
         })
     }
 
-    /// A bit for each way in which the job is inspected.
+    /// A bit for each of `--check`, `--reorder` and `--trace` that is on.
     pub fn modes(&self) -> usize {
         usize::from(self.check)
             | usize::from(self.reorder.is_some()) << 1
@@ -168,8 +171,8 @@ impl Config {
     }
 }
 
-/// The directory that a value of `FARSIDE_TRACE` names. `0` and the other words for off name none, and `./0` names
-/// that directory.
+/// The directory that a value of `FARSIDE_TRACE` names. `0`, `off`, `no` and `false` turn tracing
+/// off. A directory with such a name is written like `./0`.
 pub fn parse_trace(value: OsString) -> Option<PathBuf> {
     (value.to_str().and_then(parse_switch) != Some(false)).then(|| value.into())
 }
@@ -182,7 +185,8 @@ fn parse_switch(text: &str) -> Option<bool> {
     }
 }
 
-/// Whether to reorder, and if so, the seed unless it is to be random. Every number is a seed.
+/// Parses a value of `FARSIDE_REORDER` as [`Config::reorder`], or gives `None` if it is invalid.
+/// Every number is a seed, even 0.
 pub fn parse_reorder(text: &str) -> Option<Option<Option<u64>>> {
     match text.trim().parse() {
         Ok(seed) => Some(Some(Some(seed))),
@@ -214,7 +218,8 @@ pub fn parse_seconds(text: &str) -> Option<Duration> {
     Duration::try_from_secs_f64(seconds).ok().filter(|_| seconds < 1e9)
 }
 
-/// A number, then perhaps k, m, g or t. The standard ignores what follows that letter.
+/// Parses a number with an optional suffix k, m, g or t. As the standard says, whatever follows
+/// that letter is ignored.
 fn parse_size(text: &str) -> Option<usize> {
     const UNITS: &str = "kmgt";
     let text = text.to_ascii_lowercase();

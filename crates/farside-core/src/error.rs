@@ -1,5 +1,5 @@
-//! What can go wrong. A message names the value and the way out; the face that reports it adds
-//! the PE and the routine.
+//! The engine's errors. A message names the offending value and the remedy. The front end that
+//! reports an error adds the PE and the routine.
 
 use crate::limits::{MAX_PES, MAX_TEAMS};
 use crate::pe::Pe;
@@ -8,8 +8,8 @@ use std::io;
 /// The result of an engine call.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
-/// Ends this process, where an error cannot be handed to the program. With no error, it ends quietly
-/// because another PE has ended the job.
+/// A function that ends this process, for an error that cannot be returned to the program. Given
+/// `None`, it ends the process quietly, because another PE has ended the job.
 pub type Fatal = fn(Option<&Error>) -> !;
 
 /// Why an engine call failed.
@@ -140,11 +140,11 @@ pub enum Error {
 /// What is wrong with a call on a window.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Fault {
-    /// It names bytes that the target does not have in the window.
+    /// The call names bytes that are outside the target's part of the window.
     Range,
-    /// Its data does not fit the buffer that gets it.
+    /// The data does not fit the receiving buffer.
     Truncate,
-    /// It does not suit the epochs that are open.
+    /// The call is not allowed in the epochs that are open.
     Epoch,
     /// The rank does not exist.
     Rank,
@@ -152,18 +152,18 @@ pub enum Fault {
     Operator,
     /// The region overlaps another, or is not attached.
     Attach,
-    /// It is for another kind of window.
+    /// The call is for another kind of window.
     Flavour,
-    /// The window is gone.
+    /// The window has been freed.
     Freed,
-    /// Another rank has failed in it.
+    /// The call has failed on another rank.
     Peer,
     /// Some other argument is wrong.
     Argument,
 }
 
 impl Fault {
-    /// The error, with its message.
+    /// An error of this kind, with `problem` as its message.
     #[cold]
     pub fn of(self, problem: impl std::fmt::Display) -> Error {
         Error::Window(self, problem.to_string())

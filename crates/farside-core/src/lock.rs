@@ -1,7 +1,8 @@
 //! The distributed lock: a ticket lock in the two halves of PE 0's copy of a 64-bit word.
 //!
-//! Invariant: `next - serving` threads hold or await the lock, and the one whose ticket equals
-//! `serving` holds it. Tickets are drawn in order of arrival, so the lock is fair. Zero is unlocked.
+//! Invariant: `next - serving` threads hold or await the lock, and the thread whose ticket equals
+//! `serving` holds it. Tickets are drawn in order of arrival, so the lock is fair. A word of zero
+//! is an unlocked lock.
 
 use crate::context::route::{NonFetching, Route, Routed};
 use crate::error::{Error, Result};
@@ -24,7 +25,7 @@ pub struct Lock<'a> {
 }
 
 impl<'a> Lock<'a> {
-    /// The lock in `word`, which is PE 0's twin of `address`.
+    /// The lock in `word`, which is PE 0's copy of the word at `address`.
     #[inline(always)]
     pub fn in_word(word: Bytes<'a, Write>, address: usize) -> Self {
         let half = |offset| word.part(offset, 4).atomic::<u32>();
@@ -46,7 +47,7 @@ impl<'a> Lock<'a> {
         self.next.compare_exchange(ticket, ticket.wrapping_add(1), Relaxed, Relaxed).is_ok()
     }
 
-    /// Passes the lock on, after everything that this thread has written.
+    /// Releases the lock. The next holder sees everything that this thread has written.
     #[inline]
     pub fn release(&self, waiter: &impl Wait) -> Result<()> {
         let ticket = self.serving.load(Relaxed);
@@ -59,18 +60,20 @@ impl<'a> Lock<'a> {
     }
 }
 
-/// The same lock in a job of any shape, inspected or not. No event count reaches another node, so waiters poll.
+/// The same lock for any job, including one that has several nodes or is inspected. An event count
+/// cannot wake a thread on another node, so waiters poll.
 pub struct RoutedLock<'a> {
-    /// The default context's.
+    /// The default context's route.
     pub route: Route<'a>,
     /// The lock's aligned word.
     pub word: Span<'a, Write>,
-    /// What is told of its holders.
+    /// The inspector, which is told who awaits, takes and releases the lock.
     pub inspector: Option<&'a Inspector>,
 }
 
 impl RoutedLock<'_> {
-    /// On the node, an inspector is not shown how the lock works.
+    /// Applies `operation` to PE 0's copy of `target`. If PE 0 is on this node, this bypasses the
+    /// route, so that an inspector does not see the lock's own atomics.
     fn perform<O: Routed>(&self, operation: O, target: Span<O::Access>) -> O::Output {
         match target.on_node(Pe(0)) {
             Some(bytes) => operation.apply(bytes),
@@ -84,18 +87,23 @@ impl RoutedLock<'_> {
 
     /// Waits for this thread's turn.
     pub fn acquire(&self, waiter: &impl Wait) -> Result<()> {
-        /// The least that each holder ahead will take. Asking sooner would only hold them up.
-        const TURN: Duration = Duration::from_micros(10);
-        self.inspector.iter().for_each(|inspector| inspector.await_lock(self.word.offset()));
+        /// The least time that each waiter ahead will hold the lock. Polling PE 0 sooner would only
+        /// slow those waiters down.
+        const MIN_HOLD_TIME: Duration = Duration::from_micros(10);
+        if let Some(inspector) = self.inspector {
+            inspector.await_lock(self.word.offset());
+        }
         let ticket = self.perform(Update::Add(1u32), self.word.part(0, 4));
         waiter.eventually(Awaited::Anyone, &mut || {
             let ahead = ticket.wrapping_sub(self.serving());
             if ahead > 4 && self.word.on_node(Pe(0)).is_none() {
-                std::thread::sleep(TURN * ahead);
+                std::thread::sleep(MIN_HOLD_TIME * ahead);
             }
             ahead == 0
         })?;
-        self.inspector.iter().for_each(|inspector| inspector.locked(self.word.offset()));
+        if let Some(inspector) = self.inspector {
+            inspector.locked(self.word.offset());
+        }
         Ok(())
     }
 
@@ -104,25 +112,28 @@ impl RoutedLock<'_> {
         let ticket = self.serving();
         let draw = Update::CompareSwap(ticket, ticket.wrapping_add(1));
         let is_held = self.perform(draw, self.word.part(0, 4)) == ticket;
-        self.inspector
-            .iter()
-            .filter(|_| is_held)
-            .for_each(|inspector| inspector.locked(self.word.offset()));
+        if is_held && let Some(inspector) = self.inspector {
+            inspector.locked(self.word.offset());
+        }
         is_held
     }
 
-    /// Passes the lock on, once the context's puts are complete.
+    /// Releases the lock, once the context's puts are complete.
     pub fn release(&self) -> Result<()> {
         self.route.quiet();
-        self.inspector.iter().for_each(|inspector| inspector.unlocking(self.word.offset()));
+        if let Some(inspector) = self.inspector {
+            inspector.unlocking(self.word.offset());
+        }
         let both = self.perform(Load::<u64>(PhantomData), self.word.readable());
         if both as u32 == (both >> 32) as u32 {
             return Err(Error::LockNotHeld(self.word.local().start().addr()));
         }
         self.perform(NonFetching(Update::Add(1u32)), self.word.part(4, 4));
-        // This PE's next try must not overtake that.
+        // This PE's next attempt to take the lock must not overtake the release.
         self.route.fence();
-        self.route.0.into_iter().for_each(|stream| stream.flush());
+        if let Some(stream) = self.route.0 {
+            stream.flush();
+        }
         Ok(())
     }
 }

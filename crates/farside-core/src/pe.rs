@@ -1,4 +1,4 @@
-//! PE numbers, and the strided sets of them that teams and active sets are.
+//! PE numbers, and strided sets of PEs, which describe teams and active sets.
 
 use std::fmt;
 
@@ -51,8 +51,8 @@ impl PeSet {
         (distance % self.stride == 0 && rank < self.size).then_some(rank)
     }
 
-    /// The members of ranks `start + i * stride` for `i` below `size`, unless that names no rank,
-    /// a rank twice, or a rank that does not exist.
+    /// The members of ranks `start + i * stride` for `i` below `size`. `None` if that set is empty,
+    /// repeats a rank, or includes a rank that does not exist.
     pub fn subset(&self, start: isize, stride: isize, size: isize) -> Option<Self> {
         let stride = if size == 1 { 1 } else { stride };
         if size < 1 || stride == 0 {
@@ -64,23 +64,24 @@ impl PeSet {
     }
 }
 
-/// One PE, the run of PEs that share its node, and the size of its job.
+/// Where a PE is in its job: its number, the run of PEs that share its node, and the job's size.
 #[derive(Clone, Copy, Debug)]
 pub struct Locality {
     me: u32,
     first: u32,
     len: u32,
-    /// `len`, or 0 if the program's operations must all take a stream.
+    /// How many PEs the program reaches with plain loads and stores: `len`, or 0 if the job is
+    /// inspected and every operation must go through a stream.
     direct: u32,
     size: u32,
 }
 
 impl Locality {
-    /// Every number counts as a PE of the node.
+    /// A locality in which every PE number counts as on-node.
     pub const EVERYWHERE: Self =
         Self { me: 0, first: 0, len: u32::MAX, direct: u32::MAX, size: u32::MAX };
 
-    /// `me` is in `node`, which is among the first `size` PEs.
+    /// The locality of `me`, which is in `node`, in a job of `size` PEs.
     pub fn new(me: Pe, node: std::ops::Range<usize>, size: usize) -> Self {
         Self {
             me: me.0 as u32,
@@ -114,13 +115,13 @@ impl Locality {
         PeSet { start: self.first as usize, stride: 1, size: self.len as usize }
     }
 
-    /// This PE's place among those.
+    /// This PE's index among the PEs of the node.
     #[inline(always)]
     pub fn index(self) -> usize {
         (self.me - self.first) as usize
     }
 
-    /// The place of `pe` among those, if it is one.
+    /// The index of `pe` among the PEs of the node, or `None` if it is off-node.
     #[inline(always)]
     pub fn index_of(self, pe: Pe) -> Option<usize> {
         Some(pe.0.wrapping_sub(self.first as usize)).filter(|&index| index < self.len as usize)
@@ -132,9 +133,9 @@ impl Locality {
         self.index_of(pe).is_some()
     }
 
-    /// Whether all these PEs are.
-    pub fn has_all(self, shape: PeSet) -> bool {
-        self.has(shape.pe(0)) && self.has(shape.pe(shape.size() - 1))
+    /// Whether all the `members` are on the node.
+    pub fn has_all(self, members: PeSet) -> bool {
+        self.has(members.pe(0)) && self.has(members.pe(members.size() - 1))
     }
 
     /// Whether the job has no other node.
@@ -147,7 +148,7 @@ impl Locality {
         Self { first: 0, len: self.size, direct: self.size, ..self }
     }
 
-    /// The same PE, whose program reaches no PE directly.
+    /// The same PE in an inspected job, where the program reaches no PE directly.
     pub fn inspected(self) -> Self {
         Self { direct: 0, ..self }
     }
@@ -158,7 +159,7 @@ impl Locality {
         pe.0.wrapping_sub(self.first as usize) < self.direct as usize
     }
 
-    /// The place of a PE of the node.
+    /// Like [`Self::index_of`], for a PE that is known to be on the node.
     #[inline(always)]
     pub fn place_of(self, pe: Pe) -> usize {
         pe.0.wrapping_sub(self.first as usize)
@@ -173,8 +174,8 @@ mod tests {
     fn nested_subsets_match_lists() {
         let mut random = fastrand::Rng::with_seed(1);
         for _ in 0..5000 {
-            let mut shape = PeSet::world(random.usize(1..40));
-            let mut list: Vec<Pe> = (0..shape.size()).map(Pe).collect();
+            let mut set = PeSet::world(random.usize(1..40));
+            let mut list: Vec<Pe> = (0..set.size()).map(Pe).collect();
             for _ in 0..6 {
                 let (start, stride, size) =
                     (random.isize(-1..20), random.isize(-4..5), random.isize(-1..8));
@@ -182,13 +183,13 @@ mod tests {
                     .map(|i| list.get((start + i * stride) as usize).copied())
                     .collect::<Option<_>>()
                     .filter(|_| size == 1 || (size > 1 && stride != 0));
-                let subset = shape.subset(start, stride, size);
+                let subset = set.subset(start, stride, size);
                 assert_eq!(subset.map(|s| (0..s.size()).map(|r| s.pe(r)).collect()), expected);
                 if let (Some(subset), Some(expected)) = (subset, expected) {
-                    (shape, list) = (subset, expected);
+                    (set, list) = (subset, expected);
                 }
                 for pe in (0..40).map(Pe) {
-                    assert_eq!(shape.rank_of(pe), list.iter().position(|&p| p == pe));
+                    assert_eq!(set.rank_of(pe), list.iter().position(|&p| p == pe));
                 }
             }
         }

@@ -1,4 +1,5 @@
-//! Sites: where the program calls the library. They are known only while the job is inspected.
+//! Call sites: the places where the program calls the library. They are known only while the job is
+//! inspected.
 
 use std::cell::Cell;
 use std::collections::BTreeMap;
@@ -11,7 +12,8 @@ use std::sync::{Mutex, PoisonError};
 pub enum Caller {
     /// Rust code.
     Rust(&'static Location<'static>),
-    /// A place in words, which is empty if it is unknown. One place is always the same string.
+    /// A description of the place, or an empty string if the place is unknown. Sites are told apart
+    /// by the string's address, so one place must always pass the same string.
     Named(&'static str),
 }
 
@@ -19,27 +21,29 @@ pub enum Caller {
 pub struct Site {
     /// Sites are numbered from 0, in the order in which this process first met them.
     pub index: usize,
-    /// The routine.
+    /// The name of the routine that is called.
     pub routine: &'static str,
     /// What else the members of a collective call must agree on, such as a type and an operator.
     pub signature: &'static str,
-    /// A file and a line, or less.
+    /// The caller's file and line, or as much of that as is known.
     pub place: String,
 }
 
-type Key = (usize, usize, usize, usize, usize);
-const RECENT: usize = 64;
+/// The address and length of the routine's name, those of the signature, and the place's address.
+type SiteKey = (usize, usize, usize, usize, usize);
+const CACHE_SLOTS: usize = 64;
 
 thread_local! {
     static CURRENT: Cell<Option<&'static Site>> = const { Cell::new(None) };
-    static CACHE: [Cell<Option<(Key, &'static Site)>>; RECENT] =
-        const { [const { Cell::new(None) }; RECENT] };
+    static CACHE: [Cell<Option<(SiteKey, &'static Site)>>; CACHE_SLOTS] =
+        const { [const { Cell::new(None) }; CACHE_SLOTS] };
 }
 
 impl Site {
-    /// The site of a call. Sites last as long as the process, and a program has only so many.
+    /// The site of a call. Sites are never freed, which is harmless because a program has a bounded
+    /// number of them.
     pub fn of(routine: &'static str, signature: &'static str, caller: Caller) -> &'static Self {
-        static ALL: Mutex<BTreeMap<Key, &Site>> = Mutex::new(BTreeMap::new());
+        static ALL: Mutex<BTreeMap<SiteKey, &Site>> = Mutex::new(BTreeMap::new());
         let place = match caller {
             Caller::Rust(location) => std::ptr::from_ref(location).addr(),
             Caller::Named(place) => place.as_ptr().addr(),
@@ -47,7 +51,7 @@ impl Site {
         let [first, second] = [routine, signature].map(|text| text.as_ptr().addr());
         let key = (first, routine.len(), second, signature.len(), place);
         CACHE.with(|cache| {
-            let entry = &cache[(first ^ (place / 8)) % RECENT];
+            let entry = &cache[(first ^ (place / 8)) % CACHE_SLOTS];
             if let Some((_, site)) = entry.get().filter(|(known, _)| *known == key) {
                 return site;
             }
@@ -65,19 +69,20 @@ impl Site {
         })
     }
 
-    /// The call that this thread is in.
+    /// The site of the library call that this thread is in.
     #[inline]
     pub fn current() -> Option<&'static Self> {
         CURRENT.get()
     }
 
-    /// Says which call this thread is in.
+    /// Records which library call this thread is in.
     #[inline]
     pub(crate) fn set_current(site: Option<&'static Self>) {
         CURRENT.set(site);
     }
 
-    /// The same as [`Self::current`], with a stand-in for the library's own work.
+    /// Like [`Self::current`], but gives a site named "the library" outside any call of the
+    /// program.
     pub fn current_or_unknown() -> &'static Self {
         Self::current().unwrap_or_else(|| Self::of("the library", "", Caller::Named("")))
     }

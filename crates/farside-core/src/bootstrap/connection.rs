@@ -9,7 +9,7 @@ use std::mem::ManuallyDrop;
 use std::net::{IpAddr, Ipv4Addr, SocketAddr, TcpStream};
 use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd, OwnedFd, RawFd};
 
-/// It stays open until the process ends, or the program closes it.
+/// A PMI-1 socket. It stays open until the process ends or the program closes it.
 #[derive(Clone, Copy)]
 pub struct Connection(&'static Descriptor);
 
@@ -20,19 +20,21 @@ impl From<OwnedFd> for Connection {
 }
 
 impl Connection {
-    /// A duplicate of a descriptor that an MPI library may use too, and may close when it finalizes.
-    /// Programs that this PE runs inherit neither, so they cannot speak in its name.
+    /// Duplicates a descriptor that an MPI library may use too, and may close when it finalizes.
+    /// Both descriptors are closed on exec, so a program that this PE runs cannot talk to the
+    /// launcher as this PE.
     ///
     /// # Safety
     /// `fd` is the launcher's socket, or is not open.
     pub unsafe fn share(fd: RawFd) -> io::Result<Self> {
         // SAFETY: on a descriptor that is not open, the call just fails.
         nix::Error::result(unsafe { libc::fcntl(fd, libc::F_SETFD, libc::FD_CLOEXEC) })?;
-        // SAFETY: the descriptor is open, and it is the launcher's socket, which is there for this use.
+        // SAFETY: the descriptor is open, and it is the launcher's socket, which is there for this
+        // use.
         Ok(unsafe { BorrowedFd::borrow_raw(fd) }.try_clone_to_owned()?.into())
     }
 
-    /// Its descriptor, unless the program has closed that.
+    /// The socket's descriptor. Fails if the program has closed it.
     pub fn fd(&self) -> io::Result<RawFd> {
         Ok(self.0.get()?.as_raw_fd())
     }
@@ -48,7 +50,7 @@ impl Connection {
         Ok(())
     }
 
-    /// Waits for one line, and takes nothing that follows it.
+    /// Waits for one line, and leaves whatever follows it in the socket.
     pub fn receive(&self) -> io::Result<String> {
         let (mut line, mut buffer) = (Vec::new(), [0; MAX_LINE]);
         while !line.ends_with(b"\n") && line.len() < MAX_LINE {
@@ -70,8 +72,9 @@ impl Connection {
 pub struct Port(SocketAddr);
 
 impl Port {
-    /// Reads `HOST:PORT`. The listener is the launcher's daemon on this machine, so loopback stands for
-    /// the machine's own name. Looking a name up would also break static linking.
+    /// Parses `HOST:PORT`. The listener is the launcher's daemon on this machine, so the machine's
+    /// own name is taken to mean the loopback address. Resolving a name would also break static
+    /// linking.
     pub fn parse(value: String) -> Result<Self> {
         let own = std::fs::read_to_string("/proc/sys/kernel/hostname").unwrap_or_default();
         let short = |name: &str| name.trim().split('.').next().map(str::to_ascii_lowercase);
@@ -90,11 +93,12 @@ impl Port {
         Ok(OwnedFd::from(socket).into())
     }
 
-    /// A connection to it that an MPI library in this process has made.
+    /// The descriptor of a connection to this port that an MPI library in this process has made.
     pub fn other_connection(&self) -> Option<RawFd> {
         let descriptors = std::fs::read_dir("/proc/self/fd").ok()?.flatten();
         descriptors.filter_map(|entry| entry.file_name().to_str()?.parse().ok()).find(|&fd| {
-            // SAFETY: it is never closed here, and asking for the peer just fails on what is no TCP socket.
+            // SAFETY: the descriptor is never closed here, and `peer_addr` just fails if it is not
+            // a TCP socket.
             let socket = ManuallyDrop::new(unsafe { TcpStream::from_raw_fd(fd) });
             socket.peer_addr().is_ok_and(|peer| peer.port() == self.0.port())
         })

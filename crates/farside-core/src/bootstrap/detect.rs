@@ -1,6 +1,7 @@
 //! Finding, in the environment, which launcher started this process.
 //!
-//! A launcher passes on the variables of any launcher that started it, so those of several may be set.
+//! Launchers can be nested, and a launcher passes on the variables of the launcher that started it.
+//! So the variables of several launchers may be set.
 
 use crate::config::{number, value_of};
 use crate::error::{Error, Result};
@@ -20,7 +21,7 @@ pub enum Protocol {
 }
 
 impl Protocol {
-    /// The variables that a launcher sets when it offers this. The first must be there.
+    /// The variables that a launcher sets when it offers this protocol. The first is required.
     fn variables(self) -> [&'static str; 2] {
         match self {
             Self::PmiFd => ["PMI_FD", "PMI_RANK"],
@@ -29,17 +30,19 @@ impl Protocol {
         }
     }
 
-    /// Whether the environment names it.
+    /// Whether the protocol's required variable is set.
     fn is_named(self) -> bool {
         variable(self.variables()[0]).is_some()
     }
 
-    /// Whether a launcher named it. An Open MPI that finds no launcher sets PMIx's variables itself.
+    /// Whether a launcher set the protocol's variables, and not this process itself. An Open MPI
+    /// that finds no launcher sets PMIx's variables on its own.
     pub fn is_offered(self) -> bool {
         self.is_named() && self.was_given_to("self").unwrap_or(true)
     }
 
-    /// Whether a process was started with the values that its variables have here, if the system says.
+    /// Whether `process` was started with the values that the protocol's variables have in this
+    /// process. `None` if the system does not say.
     fn was_given_to(self, process: &str) -> Option<bool> {
         let block = std::fs::read(format!("/proc/{process}/environ")).ok()?;
         let own = |name| Some(format!("{name}={}", std::env::var(name).ok()?));
@@ -47,8 +50,8 @@ impl Protocol {
         Some(self.variables().into_iter().filter_map(own).all(has))
     }
 
-    /// How many of this process's ancestors, from its parent up, were started with the same variables.
-    /// The launcher that set them is the first that was not.
+    /// How many of this process's ancestors, from its parent up, were started with the same values
+    /// of the variables. The first ancestor that was not is the launcher that set them.
     fn distance(self) -> usize {
         ancestors(std::process::id())
             .take_while(|process| self.was_given_to(&process.to_string()) == Some(true))
@@ -72,11 +75,12 @@ pub fn innermost() -> Option<Protocol> {
     named.into_iter().min_by_key(|protocol| (!protocol.is_offered(), protocol.distance()))
 }
 
-/// Whether `PMI_FD` is a Unix socket that another process made. An inner launcher may have closed the
-/// descriptor, and this process may then have reused the number.
+/// Whether `PMI_FD` is a Unix socket that another process made. An inner launcher may have closed
+/// the descriptor, and this process may then have reused the number.
 fn pmi_fd_is_connected() -> bool {
     let Some(fd @ 0..) = variable("PMI_FD").and_then(|fd| fd.parse().ok()) else { return false };
-    // SAFETY: the number is only passed to a system call that reads an option, and fails if it is not open.
+    // SAFETY: the number is only passed to a system call that reads an option, and fails if it is
+    // not open.
     let peer = getsockopt(&unsafe { BorrowedFd::borrow_raw(fd) }, PeerCredentials);
     // Other kinds of socket have no user.
     peer.is_ok_and(|peer| peer.uid() != u32::MAX && peer.pid() as u32 != std::process::id())
@@ -85,8 +89,9 @@ fn pmi_fd_is_connected() -> bool {
 /// The variables that hold the job's size under launchers that can be told to offer PMI-1 or PMIx.
 const SIZES_WITHOUT_PMI: [&str; 3] = ["OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_STEP_NUM_TASKS"];
 
-/// Other launchers: a variable that only their processes have, and one that holds a count of those processes.
-const OTHERS: [(&str, &str, &str); 7] = [
+/// Launchers whose jobs Farside cannot join. Each row holds the launcher's name, a variable that
+/// only its processes have, and the variable that holds the number of processes.
+const UNSUPPORTED_LAUNCHERS: [(&str, &str, &str); 7] = [
     ("torchrun or a similar launcher", "RANK", "WORLD_SIZE"),
     ("horovodrun", "HOROVOD_RANK", "HOROVOD_SIZE"),
     ("MVAPICH's launcher", "MV2_COMM_WORLD_RANK", "MV2_COMM_WORLD_SIZE"),
@@ -96,7 +101,8 @@ const OTHERS: [(&str, &str, &str); 7] = [
     ("POE", "MP_CHILD", "MP_PROCS"),
 ];
 
-/// For a process that no launcher has offered a protocol: keeps several jobs of one PE from passing for one job.
+/// Checks a process to which no launcher has offered a protocol. If a launcher started it as one of
+/// several, each would silently run as a job of one PE, so this fails or warns.
 pub fn check_alone() -> Result<()> {
     for name in SIZES_WITHOUT_PMI {
         if let Some(size @ 2..) = number(name)? {
@@ -106,7 +112,7 @@ pub fn check_alone() -> Result<()> {
             )));
         }
     }
-    for (launcher, rank, name) in OTHERS {
+    for (launcher, rank, name) in UNSUPPORTED_LAUNCHERS {
         if let Some(size @ 2..) = variable(rank).and(number(name).ok().flatten()) {
             say(format_args!(
                 "farside: running as a job of one PE, because Farside cannot join the job of \

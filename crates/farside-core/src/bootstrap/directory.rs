@@ -1,7 +1,8 @@
 //! Every PE's network address, kept once for each node.
 //!
-//! They are all fetched at start-up, a share by each of the node's PEs, because an MPI library in the
-//! process may be using the launcher's connection later, or may have closed it.
+//! All addresses are fetched at start-up, because later an MPI library in the process may be using
+//! the launcher's connection, or may have closed it. The node's PEs divide the fetching between
+//! them.
 
 use super::exchange::Exchange;
 use crate::error::{Error, Result, cannot};
@@ -10,20 +11,22 @@ use crate::os::mapping::{Alignment, SharedArray};
 use crate::pe::{Locality, Pe};
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
-/// The bytes of an address that one value carries.
-const PIECE: usize = 400;
-/// The words that there is room for, for each PE. Untouched ones take no memory.
-const ROOM: usize = 512;
+/// How many bytes of an address go into one value of the launcher's store.
+const PIECE_BYTES: usize = 400;
+/// How many words are reserved for each PE's address. Untouched words take no memory.
+const WORDS_PER_PE: usize = 512;
 
-/// The words in use, then each PE's place and length, then the addresses.
+/// A table in the node's shared memory. Word 0 counts the words that addresses take. Word `1 + pe`
+/// holds the start and the length of that PE's address. The addresses follow.
 pub struct Directory(SharedArray<AtomicU64>);
 
 impl Directory {
-    /// Publishes this PE's address. A piece that is not full is the last.
+    /// Publishes this PE's address in pieces. The last piece is shorter than the others, and may be
+    /// empty.
     pub(super) fn publish(exchange: &dyn Exchange, address: &[u8]) -> Result<()> {
-        let last = address.len().is_multiple_of(PIECE).then_some(&[][..]);
-        let mut pieces = address.chunks(PIECE).chain(last).enumerate();
-        // No launcher takes an empty value.
+        let last = address.len().is_multiple_of(PIECE_BYTES).then_some(&[][..]);
+        let mut pieces = address.chunks(PIECE_BYTES).chain(last).enumerate();
+        // No launcher accepts an empty value, so each value starts with `x`.
         pieces.try_for_each(|(index, piece)| {
             exchange.put(&format!("address{index}"), &format!("x{}", hex::encode(piece)))
         })
@@ -37,7 +40,7 @@ impl Directory {
             address.extend(
                 piece.ok_or_else(|| Error::Launcher(format!("the address of {pe} is damaged")))?,
             );
-            if address.len() < (index + 1) * PIECE {
+            if address.len() < (index + 1) * PIECE_BYTES {
                 break;
             }
         }
@@ -51,7 +54,7 @@ impl Directory {
         locality: Locality,
     ) -> Result<Self> {
         let size = locality.world().size();
-        let section = file.map_section((1 + size + size * ROOM) * 8, Alignment::ANY);
+        let section = file.map_section((1 + size + size * WORDS_PER_PE) * 8, Alignment::ANY);
         let words =
             SharedArray::<AtomicU64>::from(section.map_err(cannot("map the PEs' addresses"))?.0);
         for pe in (locality.index()..size).step_by(locality.node().size()) {
@@ -70,7 +73,7 @@ impl Directory {
                 .for_each(|(word, &bytes)| word.store(u64::from_ne_bytes(bytes), Relaxed));
             words[1 + pe].store((start as u64) << 32 | count as u64, Relaxed);
         }
-        // Its system calls also order those stores.
+        // The fence's system calls also make the stores above visible to the node's other PEs.
         exchange.fence().map(|()| Self(words))
     }
 

@@ -1,31 +1,33 @@
-//! What a launcher does for a job's processes.
+//! The interface to a launcher, whatever protocol it speaks.
 
 use crate::error::Result;
 use crate::pe::Pe;
 
-/// A launcher's store of short strings, and its say over the job's end.
+/// A launcher's services: a key-value store for short strings, a barrier, and ending the job.
 pub trait Exchange: Send + Sync {
     /// This PE, and the job's size.
     fn place(&self) -> Result<(Pe, usize)>;
-    /// For each PE, a number that is the same for those on one machine.
+    /// For each PE, a number that identifies its machine.
     fn machines(&self, size: usize) -> Result<Vec<u32>>;
-    /// Publishes a value of up to 900 letters and digits, under a key that is this PE's.
+    /// Publishes a value of up to 900 letters and digits. Each PE has its own set of keys.
     fn put(&self, key: &str, value: &str) -> Result<()>;
     /// Waits for all PEs. What they have published can then be read.
     fn fence(&self) -> Result<()>;
     /// Reads what a PE has published.
     fn get(&self, pe: Pe, key: &str) -> Result<String>;
-    /// Says that all PEs have joined, and that the store will not be used again.
+    /// Tells the launcher's client that all PEs have joined, and that the store will not be used
+    /// again.
     fn started(&self) -> Result<()> {
         Ok(())
     }
-    /// Says that this process has finished with the job. It is leaving, so it ignores a failure.
+    /// Tells the launcher that this process has finished with the job. Failures are ignored, since
+    /// the process is leaving anyway.
     fn finalize(&self) {}
-    /// Whether [`Self::resume`] can take that back.
+    /// Whether [`Self::resume`] can undo a [`Self::finalize`].
     fn can_resume(&self) -> bool {
         false
     }
-    /// Says that this process uses the job again.
+    /// Tells the launcher that this process uses the job again.
     fn resume(&self) -> Result<()> {
         Ok(())
     }

@@ -1,7 +1,8 @@
 //! Passing the node's shared memory from its first PE to the others.
 //!
-//! It goes over a Unix socket in the abstract namespace, which needs no file, no network port and no
-//! ptrace rights. Such a socket has no permissions, so each end checks the other's user.
+//! The file's descriptor goes over a Unix socket in the abstract namespace, which needs no file, no
+//! network port and no ptrace rights. Such a socket has no permissions, so each end checks that the
+//! other belongs to the same user.
 
 use crate::os::file::SharedFile;
 use nix::sys::socket::{
@@ -13,6 +14,7 @@ use std::os::fd::{AsRawFd, FromRawFd, OwnedFd, RawFd};
 use std::os::linux::net::SocketAddrExt;
 use std::os::unix::net::{SocketAddr, UnixListener, UnixStream};
 
+/// The socket on which the node's first PE hands out the file.
 pub struct Offer {
     name: String,
     listener: UnixListener,
@@ -44,7 +46,7 @@ impl Offer {
     }
 }
 
-/// Takes the file from the offer of this name.
+/// Receives the file from the [`Offer`] with this name.
 pub fn collect(name: &str) -> io::Result<SharedFile> {
     let socket = UnixStream::connect_addr(&SocketAddr::from_abstract_name(name)?)?;
     if !is_same_user(&socket)? {

@@ -1,4 +1,5 @@
-//! A job with no launcher, whose PEs share a file that their parent has left them.
+//! A job with no launcher. Its PEs inherit a file from their parent process, and use the file as
+//! their key-value store.
 
 use super::exchange::Exchange;
 use crate::error::{Error, Result, cannot};
@@ -15,12 +16,14 @@ use std::os::unix::process::CommandExt;
 use std::process::Command;
 use std::sync::Mutex;
 
-/// Holds the file's descriptor, the PE and the job's size.
+/// The environment variable that holds the file's descriptor, the PE's number and the job's size.
 const VARIABLE: &str = "FARSIDE_SEAT";
-/// Each PE's part of the file: a byte that counts its fences, and then its `key=value` words.
-const PART: usize = 8192;
+/// The size of each PE's part of the file. A part holds one byte that counts the PE's fences, and
+/// then its `key=value` words.
+const PART_SIZE: usize = 8192;
 
-/// Has `command` start as `pe` of `size`, on `file`. The PE is killed if the calling thread ends.
+/// Sets `command` up to start as `pe` in a job of `size` PEs that share `file`. The PE is killed if
+/// the calling thread ends.
 pub fn pass_job_to(
     command: &mut Command,
     file: &SharedFile,
@@ -29,7 +32,7 @@ pub fn pass_job_to(
 ) -> std::io::Result<()> {
     let fd = file.fd()?.try_clone_to_owned()?;
     command.env(VARIABLE, format!("{} {} {size}", fd.as_raw_fd(), pe.0));
-    // A launcher of the parent is not the PE's.
+    // The PE must not connect to the launcher that started its parent.
     command.env_remove("PMI_FD").env("PMI_RANK", pe.0.to_string());
     let prepare = move || {
         nix::sys::prctl::set_pdeathsig(Signal::SIGKILL)?;
@@ -45,12 +48,12 @@ pub struct Inherited {
     file: ManuallyDrop<File>,
     me: Pe,
     size: usize,
-    /// This PE's fences, and its words.
+    /// How many fences this PE has entered, and the `key=value` words that it has put.
     own: Mutex<(u8, String)>,
 }
 
 impl Inherited {
-    /// The job that this process was left, if it was left one.
+    /// The job that this process has inherited, if any.
     pub fn connect() -> Result<Option<Self>> {
         let Some(value) = super::detect::variable(VARIABLE) else { return Ok(None) };
         let take = || {
@@ -59,9 +62,10 @@ impl Inherited {
             let [fd, me, size] = numbers.try_into().ok()?;
             let name = std::fs::read_link(format!("/proc/self/fd/{fd}")).ok()?;
             name.to_str()?.starts_with("/memfd:farside").then_some(())?;
-            // SAFETY: it is open, and the parent left it for this use alone.
+            // SAFETY: the descriptor is open, and the parent left it for this use alone.
             let file = ManuallyDrop::new(unsafe { File::from_raw_fd(fd.into()) });
-            // The flag keeps programs that this PE runs from taking its seat.
+            // Close it on exec, so that a program which this PE runs cannot join the job as this
+            // PE.
             fcntl(&*file, FcntlArg::F_SETFD(FdFlag::FD_CLOEXEC)).ok()?;
             Some(Self { file, me: Pe(me.into()), size: size.into(), own: Mutex::default() })
         };
@@ -69,10 +73,12 @@ impl Inherited {
         take().map(Some).ok_or(Error::BadVariable { name: VARIABLE, value, expected })
     }
 
-    /// What a PE has not written yet reads as zeros.
+    /// Reads the start of a PE's part. Bytes that the PE has not written yet read as zeros.
     fn read<const N: usize>(&self, pe: usize) -> Result<[u8; N]> {
         let mut part = [0; N];
-        self.file.read_at(&mut part, (pe * PART) as u64).map_err(cannot("read the job's file"))?;
+        self.file
+            .read_at(&mut part, (pe * PART_SIZE) as u64)
+            .map_err(cannot("read the job's file"))?;
         Ok(part)
     }
 }
@@ -93,11 +99,11 @@ impl Exchange for Inherited {
 
     fn fence(&self) -> Result<()> {
         let (fences, words) = &mut *lock(&self.own);
-        assert!(words.len() < PART, "a loopback address is short");
+        assert!(words.len() < PART_SIZE, "a loopback address is short");
         *fences += 1;
         for (bytes, offset) in [(words.as_bytes(), 1), (&[*fences], 0)] {
             self.file
-                .write_all_at(bytes, (self.me.0 * PART + offset) as u64)
+                .write_all_at(bytes, (self.me.0 * PART_SIZE + offset) as u64)
                 .map_err(cannot("write the job's file"))?;
         }
         for pe in 0..self.size {
@@ -109,7 +115,7 @@ impl Exchange for Inherited {
     }
 
     fn get(&self, pe: Pe, key: &str) -> Result<String> {
-        let part = self.read::<PART>(pe.0)?;
+        let part = self.read::<PART_SIZE>(pe.0)?;
         let value =
             super::wire::Message(&String::from_utf8_lossy(&part[1..])).get(key).map(String::from);
         value.ok_or_else(|| Error::Launcher(format!("{pe} has published no {key}")))

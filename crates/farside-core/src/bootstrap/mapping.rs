@@ -1,6 +1,7 @@
 //! PMI-1's `PMI_process_mapping`, which says what machine each PE is on.
 //!
-//! A mapping is `(vector,ITEM,...)`, and its items repeat until all PEs are placed. An item is one of:
+//! A mapping is `(vector,ITEM,...)`, and its items repeat until all PEs are placed. An item is one
+//! of:
 //!
 //! | Item | Meaning |
 //! |---|---|
@@ -8,7 +9,7 @@
 //! | `2` | One PE on machine 2 |
 //! | `[ITEM,...]x5` | Those items, five times |
 
-/// Each PE's machine, or `None` if the text is no mapping.
+/// Each PE's machine, or `None` if the text is not a valid mapping.
 pub fn machines(mapping: &str, size: usize) -> Option<Vec<u32>> {
     let mut parser = Parser { rest: mapping.strip_prefix("(vector,")?, size };
     let once = parser.items(false)?;
@@ -17,7 +18,7 @@ pub fn machines(mapping: &str, size: usize) -> Option<Vec<u32>> {
 
 struct Parser<'a> {
     rest: &'a str,
-    /// No list grows past this, whatever counts the text holds.
+    /// The job's size. No list grows longer than this, whatever counts the text holds.
     size: usize,
 }
 

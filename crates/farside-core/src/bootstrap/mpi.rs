@@ -1,4 +1,4 @@
-//! An MPI library in this process, which has its own dealings with the launcher.
+//! Detecting an MPI library in this process. Such a library talks to the same launcher as Farside.
 
 use super::detect::{Protocol, variable};
 use crate::os::library;
@@ -12,7 +12,7 @@ functions! {
 }
 
 /// Room for the longest `MPI_MAX_LIBRARY_VERSION_STRING`, which is MPICH's 8192.
-const VERSION_ROOM: usize = 1 << 16;
+const VERSION_CAPACITY: usize = 1 << 16;
 
 pub struct Mpi {
     /// Whether `MPI_Init` has been called.
@@ -34,13 +34,15 @@ fn loaded(prefix: &str) -> Vec<CString> {
 }
 
 impl Mpi {
-    /// The library, if one is loaded. It is found by its file, because Python loads it with private symbols.
+    /// The MPI library, if one is loaded. It is found by its file name, because Python loads it
+    /// with `RTLD_LOCAL`, which hides its symbols.
     pub fn find() -> Option<Self> {
         // SAFETY: the signatures are the MPI standard's, as a test checks.
         let load = |path: CString| unsafe { library::load(&path, Api::find) }.ok();
         let api = loaded("libmpi").into_iter().find_map(load)?;
-        let (mut flag, mut version, mut len) = (0, vec![0u8; VERSION_ROOM], 0);
-        // SAFETY: the standard allows both calls at any time, and there is room for what they write.
+        let (mut flag, mut version, mut len) = (0, vec![0u8; VERSION_CAPACITY], 0);
+        // SAFETY: the standard allows both calls at any time, and there is room for what they
+        // write.
         unsafe {
             (api.PMPI_Initialized)(&mut flag);
             (api.PMPI_Get_library_version)(version.as_mut_ptr().cast(), &mut len);
@@ -52,13 +54,14 @@ impl Mpi {
         self.version.starts_with(b"Open MPI")
     }
 
-    /// Whether it has opened the PMI-1 session with the launcher, and so will close that session.
+    /// Whether the MPI library has opened the PMI-1 session with the launcher, and so will close
+    /// that session.
     pub fn has_pmi_session(&self) -> bool {
         self.is_initialized && !self.is_open_mpi()
     }
 
-    /// What to tell the user, if the library speaks no protocol that the launcher offers. Such a library
-    /// makes each process a job of its own, and says nothing. Call it before Farside loads PMIx.
+    /// A message for the user, if the MPI library speaks no protocol that the launcher offers. Such
+    /// a library silently makes each process a job of its own. Call this before Farside loads PMIx.
     pub fn mismatch(&self) -> Option<&'static str> {
         let has_pmi = Protocol::PmiFd.is_offered() || Protocol::PmiPort.is_offered();
         // Slurm sets PMI_JOBID, and Open MPI can be built for Slurm's PMI.
@@ -80,7 +83,7 @@ impl Mpi {
 
 #[test]
 fn the_declarations_match_the_headers() {
-    let fact = format!("MPI_MAX_LIBRARY_VERSION_STRING <= {VERSION_ROOM}");
+    let fact = format!("MPI_MAX_LIBRARY_VERSION_STRING <= {VERSION_CAPACITY}");
     for package in ["mpich", "ompi"] {
         let flags = std::process::Command::new("pkg-config").args(["--cflags", package]).output();
         let flags = String::from_utf8(flags.unwrap().stdout).unwrap();

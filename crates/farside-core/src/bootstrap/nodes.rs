@@ -1,9 +1,10 @@
-//! Cutting a job into nodes: runs of consecutive PEs that share memory.
+//! Dividing a job into nodes: runs of consecutive PEs that share memory.
 
 use crate::error::{Error, Result};
 use crate::limits::MAX_PES;
 
-/// The first PE of each node, and then the job's size. `virtual_nodes` cuts up a job on one machine.
+/// Returns the first PE of each node, followed by the job's size. `machines` holds each PE's
+/// machine. `virtual_nodes` splits a job on one machine into that many nodes.
 pub fn cut(machines: &[u32], virtual_nodes: Option<usize>) -> Result<Vec<usize>> {
     let size = machines.len();
     let mut nodes: Vec<_> =

@@ -1,7 +1,8 @@
 //! The client's end of PMI-1, which `oshrun`, Hydra and `srun --mpi=pmi2` speak.
 //!
-//! An MPI library in the process talks to the same launcher. Only `oshrun` counts inits and finalizes, so
-//! under any other launcher the library that opens the session also closes it.
+//! An MPI library in the process talks to the same launcher. Only `oshrun` counts inits and
+//! finalizes. Under any other launcher, whichever of Farside and MPI opens the session must also
+//! close it.
 
 use super::connection::{Connection, Port};
 use super::detect::variable;
@@ -20,8 +21,8 @@ use std::sync::Mutex;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 const INIT: &str = "cmd=init pmi_version=1 pmi_subversion=1";
-/// Slurm answers an init at once, or never.
-const SLURM_PATIENCE_MS: u16 = 20_000;
+/// How long to wait for Slurm's first reply. Slurm replies to an init at once or never.
+const SLURM_TIMEOUT_MS: u16 = 20_000;
 
 pub struct Pmi {
     connection: Mutex<Connection>,
@@ -32,7 +33,7 @@ pub struct Pmi {
     store: String,
     /// Whether the session is ours to close.
     owns_session: bool,
-    /// Whether every PE has joined. It guards no other data.
+    /// Whether every PE has joined. The flag guards no other data, so relaxed accesses suffice.
     has_started: AtomicBool,
 }
 
@@ -54,7 +55,8 @@ impl Pmi {
         Self { pmi_fd: Some(raw), size, ..Self::new(connection, me, !mpi_has_session) }.open()
     }
 
-    /// Connects through `PMI_PORT`. Hydra knows a process by one connection, so MPI's is used if there is one.
+    /// Connects through `PMI_PORT`. Hydra identifies a process by its one connection, so if an MPI
+    /// library has connected already, this shares that connection.
     pub fn on_port() -> Result<Self> {
         let port = Port::parse(variable("PMI_PORT").unwrap_or_default())?;
         let missing = || Error::Launcher("PMI_PORT is set, but PMI_ID is not".into());
@@ -67,8 +69,8 @@ impl Pmi {
             }
             None => Self::new(port.connect()?, id, true),
         };
-        pmi.ask(&format!("cmd=initack pmiid={id}"), "cmd")?;
-        // Three more lines follow the answer.
+        pmi.request(&format!("cmd=initack pmiid={id}"), "cmd")?;
+        // Three more lines follow the reply.
         let settings = [pmi.receive()?, pmi.receive()?, pmi.receive()?].concat();
         let setting = |key| Message(&settings).get(key)?.parse().ok();
         let (me, size) = setting("rank").zip(setting("size")).ok_or_else(|| {
@@ -93,9 +95,9 @@ impl Pmi {
 
     fn open(mut self) -> Result<Self> {
         if self.owns_session {
-            self.ask_first(INIT, "cmd")?;
+            self.request_with_timeout(INIT, "cmd")?;
         }
-        self.store = self.ask_first("cmd=get_my_kvsname", "kvsname")?;
+        self.store = self.request_with_timeout("cmd=get_my_kvsname", "kvsname")?;
         if self.is_oshrun() && !self.owns_session {
             self.owns_session = true;
             self.resume()?;
@@ -111,7 +113,8 @@ impl Pmi {
         slurm::owns(&self.store)
     }
 
-    /// The connection. If the program has closed it, `oshrun` takes a new one at the store's name.
+    /// The connection to the launcher. If the program has closed it and the launcher is `oshrun`,
+    /// this reconnects through the socket that has the store's name.
     fn connection(&self) -> io::Result<Connection> {
         let mut connection = lock(&self.connection);
         if connection.fd().is_err() && self.is_oshrun() {
@@ -132,26 +135,27 @@ impl Pmi {
         self.connection().and_then(|from| from.receive()).map_err(cannot("read from the launcher"))
     }
 
-    /// One field of the answer to a request that has been sent.
-    fn answer(&self, request: &str, field: &str) -> Result<String> {
+    /// Receives the reply to a request that has been sent, and returns one of its fields.
+    fn receive_reply(&self, request: &str, field: &str) -> Result<String> {
         let line = self.receive()?;
-        let answer = Message(&line);
-        let value = answer.get(field).filter(|_| answer.get("rc").is_none_or(|rc| rc == "0"));
+        let reply = Message(&line);
+        let value = reply.get(field).filter(|_| reply.get("rc").is_none_or(|rc| rc == "0"));
         value.map(String::from).ok_or_else(|| {
             Error::Launcher(format!("the launcher answered {request:?} with {:?}", line.trim_end()))
         })
     }
 
-    /// Sends a request and returns one field of the answer.
-    fn ask(&self, request: &str, field: &str) -> Result<String> {
-        self.send(request).and_then(|()| self.answer(request, field))
+    /// Sends a request and returns one field of the reply.
+    fn request(&self, request: &str, field: &str) -> Result<String> {
+        self.send(request).and_then(|()| self.receive_reply(request, field))
     }
 
-    /// The same, while the session may be one that we cannot share.
-    fn ask_first(&self, request: &str, field: &str) -> Result<String> {
+    /// Like [`Self::request`], but fails if Slurm does not reply, which happens when another
+    /// library has already used the session.
+    fn request_with_timeout(&self, request: &str, field: &str) -> Result<String> {
         self.send(request)?;
         if variable("PMI_JOBID").is_some()
-            && matches!(slurm::readable([*lock(&self.connection)], SLURM_PATIENCE_MS), Ok([false]))
+            && matches!(slurm::readable([*lock(&self.connection)], SLURM_TIMEOUT_MS), Ok([false]))
         {
             return Err(Error::Launcher(
                 "Slurm does not answer on PMI_FD, which another library or program has used; an MPI \
@@ -159,11 +163,11 @@ impl Pmi {
                     .into(),
             ));
         }
-        self.answer(request, field)
+        self.receive_reply(request, field)
     }
 
     fn read(&self, key: &str) -> Result<String> {
-        self.ask(&format!("cmd=get kvsname={} key={key}", self.store), "value")
+        self.request(&format!("cmd=get kvsname={} key={key}", self.store), "value")
     }
 }
 
@@ -180,12 +184,15 @@ impl Exchange for Pmi {
 
     fn put(&self, key: &str, value: &str) -> Result<()> {
         let (store, me) = (&self.store, self.me.0);
-        self.ask(&format!("cmd=put kvsname={store} key=farside-{me}-{key} value={value}"), "cmd")
-            .map(drop)
+        self.request(
+            &format!("cmd=put kvsname={store} key=farside-{me}-{key} value={value}"),
+            "cmd",
+        )
+        .map(drop)
     }
 
     fn fence(&self) -> Result<()> {
-        self.ask("cmd=barrier_in", "cmd").map(drop)
+        self.request("cmd=barrier_in", "cmd").map(drop)
     }
 
     fn get(&self, pe: Pe, key: &str) -> Result<String> {
@@ -207,8 +214,9 @@ impl Exchange for Pmi {
 
     fn finalize(&self) {
         if self.owns_session {
-            // Under Slurm the proxy may take the answer, but Slurm then closes the socket.
-            let _ = self.ask("cmd=finalize", "cmd");
+            // Under Slurm the proxy thread may consume the reply. This call still returns, because
+            // Slurm then closes the socket.
+            let _ = self.request("cmd=finalize", "cmd");
         }
     }
 
@@ -217,7 +225,7 @@ impl Exchange for Pmi {
     }
 
     fn resume(&self) -> Result<()> {
-        self.ask(INIT, "cmd").map(drop)
+        self.request(INIT, "cmd").map(drop)
     }
 
     fn kills_at_once(&self) -> bool {
@@ -226,7 +234,8 @@ impl Exchange for Pmi {
 
     fn abort(&self, status: i32) {
         let request = format!("cmd=abort exitcode={status}\n");
-        // PEs that have started end each other, and Slurm's abort would replace their statuses by 137.
+        // Once started, the PEs end each other without Slurm's help. Slurm's abort is put off,
+        // since it would replace their exit statuses with 137.
         let can_wait = self.is_slurm() && self.has_started.load(Relaxed);
         if let Ok(connection) = self.connection()
             && !(can_wait && slurm::abort_later(connection, request.as_bytes()).is_ok())

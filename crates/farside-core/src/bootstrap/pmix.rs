@@ -1,4 +1,5 @@
-//! PMIx, which Open MPI's `mpirun`, PRRTE and `srun --mpi=pmix` speak. Its library is loaded at run time.
+//! PMIx, which Open MPI's `mpirun`, PRRTE and `srun --mpi=pmix` speak. Its library is loaded at run
+//! time.
 
 use super::exchange::Exchange;
 use crate::error::{Error, Result};
@@ -17,48 +18,50 @@ const PMIX_UINT32: u16 = 14;
 
 #[derive(Clone, Copy)]
 #[repr(C)]
-pub struct Proc {
+pub struct PmixProc {
     nspace: [u8; 256],
     rank: u32,
 }
 
-/// A union, of which we use a flag, a string and a 32-bit number. Each starts at its first byte.
+/// `pmix_value_t`. `data` is a union, of which we use a flag, a string and a 32-bit number. Each
+/// starts at the union's first byte.
 #[repr(C)]
-pub struct Value {
+pub struct PmixValue {
     kind: u16,
     data: [usize; 3],
 }
 
 #[repr(C)]
-pub struct Info {
+pub struct PmixInfo {
     key: [u8; 512],
     flags: u32,
-    value: Value,
+    value: PmixValue,
 }
 
 functions! {
     Api:
-    fn PMIx_Init(*mut Proc, *const Info, usize) -> c_int;
-    fn PMIx_Finalize(*const Info, usize) -> c_int;
-    fn PMIx_Abort(c_int, *const c_char, *const Proc, usize) -> c_int;
-    fn PMIx_Put(u8, *const c_char, *const Value) -> c_int;
+    fn PMIx_Init(*mut PmixProc, *const PmixInfo, usize) -> c_int;
+    fn PMIx_Finalize(*const PmixInfo, usize) -> c_int;
+    fn PMIx_Abort(c_int, *const c_char, *const PmixProc, usize) -> c_int;
+    fn PMIx_Put(u8, *const c_char, *const PmixValue) -> c_int;
     fn PMIx_Commit() -> c_int;
-    fn PMIx_Fence(*const Proc, usize, *const Info, usize) -> c_int;
-    fn PMIx_Get(*const Proc, *const c_char, *const Info, usize, *mut *mut Value) -> c_int;
+    fn PMIx_Fence(*const PmixProc, usize, *const PmixInfo, usize) -> c_int;
+    fn PMIx_Get(*const PmixProc, *const c_char, *const PmixInfo, usize, *mut *mut PmixValue) -> c_int;
     fn PMIx_Error_string(c_int) -> *const c_char;
 }
 
 pub struct Pmix {
     api: Api,
-    me: Proc,
+    me: PmixProc,
 }
 
-fn text(text: &str) -> CString {
+fn c_string(text: &str) -> CString {
     CString::new(text).expect("keys and values are letters and digits")
 }
 
 impl Pmix {
-    /// The library counts its inits, so MPI may use it too.
+    /// Loads and initializes PMIx. PMIx counts its inits, so an MPI library in the process may use
+    /// it too.
     pub fn connect() -> Result<Self> {
         // SAFETY: the signatures are the header's, as a test checks.
         let api = unsafe { library::load(c"libpmix.so.2", Api::find) }.map_err(|cause| {
@@ -68,15 +71,15 @@ impl Pmix {
                 cause,
             }
         })?;
-        let mut pmix = Self { api, me: Proc { nspace: [0; _], rank: 0 } };
-        // SAFETY: it fills in `me`.
+        let mut pmix = Self { api, me: PmixProc { nspace: [0; _], rank: 0 } };
+        // SAFETY: the call only fills in `me`.
         let status =
             with_signals_blocked(|| unsafe { (pmix.api.PMIx_Init)(&mut pmix.me, null(), 0) });
         pmix.check("start", status).map(|()| pmix)
     }
 
     fn check(&self, action: &str, status: c_int) -> Result<()> {
-        // SAFETY: it returns a C string, for any status.
+        // SAFETY: the function returns a C string for any status.
         let cause =
             || unsafe { CStr::from_ptr((self.api.PMIx_Error_string)(status)) }.to_string_lossy();
         if status == 0 {
@@ -86,21 +89,24 @@ impl Pmix {
         }
     }
 
-    /// A string, or a number as one.
+    /// Gets the value of `key` as a string. A number is converted to decimal.
     fn read(&self, rank: u32, key: &str) -> Result<String> {
-        let (proc, mut value) = (Proc { rank, ..self.me }, null_mut());
+        let proc = PmixProc { rank, ..self.me };
+        let mut value = null_mut();
         // SAFETY: on success the value and its string are ours, from `malloc`.
         unsafe {
             self.check(
                 &format!("get {key}"),
-                (self.api.PMIx_Get)(&proc, text(key).as_ptr(), null(), 0, &mut value),
+                (self.api.PMIx_Get)(&proc, c_string(key).as_ptr(), null(), 0, &mut value),
             )?;
             let data = &raw const (*value).data;
             let found = match (*value).kind {
                 PMIX_UINT32 => data.cast::<u32>().read().to_string(),
                 PMIX_STRING => {
                     let string = data.cast::<*mut c_char>().read();
-                    (CStr::from_ptr(string).to_string_lossy().into(), libc::free(string.cast())).0
+                    let copy = CStr::from_ptr(string).to_string_lossy().into_owned();
+                    libc::free(string.cast());
+                    copy
                 }
                 _ => String::new(),
             };
@@ -122,7 +128,8 @@ impl Exchange for Pmix {
     }
 
     fn machines(&self, size: usize) -> Result<Vec<u32>> {
-        // Slurm tells a process only of its own machine, so each publishes the first rank there.
+        // Slurm tells a process only about its own machine, so each PE publishes the lowest rank on
+        // its machine.
         let peers = self.read(PMIX_RANK_WILDCARD, "pmix.lpeers")?;
         let first =
             peers.split(',').filter_map(|rank| rank.parse().ok()).min().unwrap_or(self.me.rank);
@@ -131,24 +138,33 @@ impl Exchange for Pmix {
     }
 
     fn put(&self, key: &str, value: &str) -> Result<()> {
-        let (key, string) = (text(&format!("farside.{key}")), text(value));
-        let value = Value { kind: PMIX_STRING, data: [string.as_ptr().expose_provenance(), 0, 0] };
-        // SAFETY: it copies both.
+        let (key, string) = (c_string(&format!("farside.{key}")), c_string(value));
+        let value =
+            PmixValue { kind: PMIX_STRING, data: [string.as_ptr().expose_provenance(), 0, 0] };
+        // SAFETY: PMIx copies the key and the value.
         self.check("put", unsafe { (self.api.PMIx_Put)(PMIX_GLOBAL, key.as_ptr(), &value) })
     }
 
     fn fence(&self) -> Result<()> {
         const COLLECT: &[u8] = b"pmix.collect";
         let yes = usize::from_ne_bytes([1, 0, 0, 0, 0, 0, 0, 0]);
-        let mut info =
-            Info { key: [0; _], flags: 0, value: Value { kind: PMIX_BOOL, data: [yes, 0, 0] } };
+        let mut info = PmixInfo {
+            key: [0; _],
+            flags: 0,
+            value: PmixValue { kind: PMIX_BOOL, data: [yes, 0, 0] },
+        };
         info.key[..COLLECT.len()].copy_from_slice(COLLECT);
-        // SAFETY: they only read their arguments.
+        // SAFETY: both calls only read their arguments.
         unsafe {
             self.check("commit", (self.api.PMIx_Commit)())?;
             self.check(
                 "fence",
-                (self.api.PMIx_Fence)(&Proc { rank: PMIX_RANK_WILDCARD, ..self.me }, 1, &info, 1),
+                (self.api.PMIx_Fence)(
+                    &PmixProc { rank: PMIX_RANK_WILDCARD, ..self.me },
+                    1,
+                    &info,
+                    1,
+                ),
             )
         }
     }
@@ -158,7 +174,7 @@ impl Exchange for Pmix {
     }
 
     fn finalize(&self) {
-        // SAFETY: it matches our init.
+        // SAFETY: the call matches the init in `connect`.
         unsafe { (self.api.PMIx_Finalize)(null(), 0) };
     }
 
@@ -167,7 +183,7 @@ impl Exchange for Pmix {
     }
 
     fn abort(&self, status: i32) {
-        // SAFETY: it only reads the message. No list means every process.
+        // SAFETY: the call only reads the message. An empty list of processes means all of them.
         unsafe { (self.api.PMIx_Abort)(status, c"a PE ended the job".as_ptr(), null(), 0) };
     }
 }
@@ -180,9 +196,9 @@ mod tests {
     #[test]
     fn the_declarations_match_the_header() {
         let mut facts = offsets! {
-            "pmix_proc_t" Proc: nspace, rank;
-            "pmix_value_t" Value: kind as "type", data;
-            "pmix_info_t" Info: key, flags, value;
+            "pmix_proc_t" PmixProc: nspace, rank;
+            "pmix_value_t" PmixValue: kind as "type", data;
+            "pmix_info_t" PmixInfo: key, flags, value;
         };
         facts.push(format!(
             "(PMIX_RANK_WILDCARD) == {PMIX_RANK_WILDCARD}u && PMIX_GLOBAL == {PMIX_GLOBAL}"

@@ -1,7 +1,7 @@
 //! What `srun --mpi=pmi2` needs beyond PMI-1.
 //!
-//! Slurm takes one init and one finalize from each process, and does not answer a second init. It also
-//! ignores the status in an abort, and kills the job step with SIGKILL.
+//! Slurm accepts one init and one finalize from each process, and never replies to a second init.
+//! It also ignores the status in an abort, and kills the job step with SIGKILL.
 
 use super::connection::Connection;
 use super::wire::Message;
@@ -11,14 +11,15 @@ use std::io;
 use std::os::fd::{AsRawFd, BorrowedFd, OwnedFd, RawFd};
 use std::os::unix::net::UnixStream;
 
-/// Whether this is the name that Slurm gives a store: `JOB.STEP`.
+/// Whether `store` has the form of Slurm's names for key-value stores: `JOB.STEP`.
 pub fn owns(store: &str) -> bool {
     store
         .split_once('.')
         .is_some_and(|ids| [ids.0, ids.1].iter().all(|id| id.parse::<u64>().is_ok()))
 }
 
-/// Which of the connections have something to read, once one has or the time is up.
+/// Waits until a connection has data to read or the time is up, and returns which connections have
+/// data.
 pub fn readable<const N: usize>(
     connections: [Connection; N],
     timeout: impl Into<PollTimeout> + Copy,
@@ -35,8 +36,9 @@ pub fn readable<const N: usize>(
     Ok(std::array::from_fn(|index| polled[index].any() == Some(true)))
 }
 
-/// Puts a proxy for `launcher` at the descriptor `pmi_fd`, for an MPI library that initializes later.
-/// The proxy answers init and finalize itself, and passes all else on. The caller reads no more answers.
+/// Replaces the descriptor `pmi_fd` with a socket to a proxy thread, for an MPI library that
+/// initializes later. The proxy replies to init and finalize itself, and forwards all other
+/// requests to `launcher`. From now on only the proxy reads replies from `launcher`.
 ///
 /// # Safety
 /// Nothing in this process owns `pmi_fd`, whose file is replaced.
@@ -47,24 +49,24 @@ pub unsafe fn start_proxy(launcher: Connection, pmi_fd: RawFd) -> io::Result<()>
     let library = Connection::from(OwnedFd::from(ours));
     let serve = move || -> io::Result<()> {
         loop {
-            let [has_request, has_answer] = readable([library, launcher], PollTimeout::NONE)?;
-            if has_answer {
+            let [has_request, has_reply] = readable([library, launcher], PollTimeout::NONE)?;
+            if has_reply {
                 library.send(launcher.receive()?.as_bytes())?;
             }
             if has_request {
                 let request = library.receive()?;
-                match own_answer(Message(&request)) {
-                    Some(answer) => library.send(format!("cmd={answer}\n").as_bytes())?,
+                match own_reply(Message(&request)) {
+                    Some(reply) => library.send(format!("cmd={reply}\n").as_bytes())?,
                     None => launcher.send(request.as_bytes())?,
                 }
             }
         }
     };
-    // It ends when either side closes.
+    // The thread ends when either side closes its socket.
     Own::Proxy.start(move || drop(serve())).map(drop)
 }
 
-fn own_answer(request: Message) -> Option<&'static str> {
+fn own_reply(request: Message) -> Option<&'static str> {
     match (request.get("cmd")?, request.get("pmi_version")) {
         ("init", Some("1")) => Some("response_to_init rc=0 pmi_version=1 pmi_subversion=1"),
         ("init", _) => Some("response_to_init rc=-1 pmi_version=1 pmi_subversion=1"),
@@ -73,14 +75,15 @@ fn own_answer(request: Message) -> Option<&'static str> {
     }
 }
 
-/// Sends `abort` only if the PEs on this machine have not all exited after ten seconds, so that the job
-/// normally ends with their own statuses. This process is about to exit, so a child does the waiting.
+/// Sends `abort` only if the PEs on this machine have not all exited after ten seconds, so that the
+/// job normally ends with their own statuses. This process is about to exit, so a child does the
+/// waiting.
 pub fn abort_later(launcher: Connection, abort: &[u8]) -> io::Result<()> {
-    const PATIENCE_MS: libc::c_int = 10_000;
+    const TIMEOUT_MS: libc::c_int = 10_000;
     let fd = launcher.fd()?;
     let mut hangup = libc::pollfd { fd, events: libc::POLLRDHUP, revents: 0 };
-    // SAFETY: the raw call forks without running fork handlers. The child shares the program's variables
-    // with its parent, so it only makes system calls, and never returns.
+    // SAFETY: the raw call forks without running fork handlers. The child shares the program's
+    // variables with its parent, so it only makes system calls, and never returns.
     unsafe {
         match libc::syscall(libc::SYS_clone, libc::SIGCHLD, 0, 0, 0, 0) {
             -1 => Err(io::Error::last_os_error()),
@@ -88,7 +91,7 @@ pub fn abort_later(launcher: Connection, abort: &[u8]) -> io::Result<()> {
                 // Slurm and the other PEs wait for the parent's pipes and sockets to close.
                 libc::syscall(libc::SYS_close_range, 0, fd - 1, 0);
                 libc::syscall(libc::SYS_close_range, fd + 1, u32::MAX, 0);
-                if libc::poll(&mut hangup, 1, PATIENCE_MS) == 0 {
+                if libc::poll(&mut hangup, 1, TIMEOUT_MS) == 0 {
                     libc::send(fd, abort.as_ptr().cast(), abort.len(), libc::MSG_NOSIGNAL);
                 }
                 libc::_exit(0)

@@ -1,13 +1,15 @@
-//! The text of PMI-1, for both ends: one line of `key=value` words for each message.
+//! PMI-1's wire format, for the client and the server. Each message is one line of `key=value`
+//! words.
 
-/// How the name of a job's store starts under Farside's own launcher. That launcher also listens at
-/// the whole name, as an abstract Unix socket, for `cmd=reconnect rank=PE` from a PE that has lost its socket.
+/// The prefix of the name of a job's key-value store under `oshrun`. `oshrun` also listens on an
+/// abstract Unix socket with the store's full name, where a PE that has lost its socket can send
+/// `cmd=reconnect rank=PE`.
 pub const STORE_PREFIX: &str = "farside_";
 
 /// The longest line that either end accepts.
 pub const MAX_LINE: usize = 4096;
 
-/// One line.
+/// One message, which is one line.
 #[derive(Clone, Copy)]
 pub struct Message<'a>(pub &'a str);
 

@@ -1,7 +1,7 @@
 //! Collective allocation from the symmetric heap.
 //!
 //! Invariant: every PE's allocator has seen the same calls. Each call first compares the PEs'
-//! requests, and changes nothing unless they are equal and all of them have room for the block.
+//! requests, and changes nothing unless the requests are equal and every PE has room for the block.
 
 mod quarantine;
 mod request;
@@ -18,21 +18,20 @@ use crate::os::cancellation::Uncancellable;
 use crate::os::mapping::HUGE_PAGE;
 use crate::sync::lock;
 use crate::team::Team;
-use crate::topology::capacity::{available_memory, is_overcommit_off, memory_limit};
-
 use crate::team::tag::{Kind, Tag};
+use crate::topology::capacity::{available_memory, is_overcommit_off, memory_limit};
 use quarantine::Quarantine;
-use request::Request;
+use request::HeapRequest;
 use std::collections::BTreeSet;
 use std::ops::Range;
 use std::sync::{Mutex, MutexGuard};
 
-/// A block of at least a cache line starts on one.
+/// A block that is at least this long starts on a cache line, if there is room for that.
 const CACHE_LINE: usize = 64;
 
-/// Freeing at least this much gives the memory back to the system. Smaller blocks keep it, so that
-/// a loop that allocates and frees does not pay for page faults each time.
-const TRIM: usize = 32 << 20;
+/// Freeing at least this many bytes returns their memory to the system. Smaller blocks keep their
+/// memory, so that a loop that allocates and frees does not pay for page faults each time.
+const TRIM_THRESHOLD: usize = 32 << 20;
 
 /// How the heap is laid out, the same on every PE.
 #[derive(Clone, Copy, Debug)]
@@ -51,8 +50,8 @@ impl HeapLayout {
     }
 
     /// The distance between two PEs' heaps: an odd number of huge pages. AMD's first-level cache
-    /// cannot hold two lines whose addresses agree in the low 28 bits, so at a rounder stride a flag
-    /// and its twin evict each other, and a hop takes half as long again.
+    /// cannot hold two lines whose addresses agree in the low 28 bits. So at a rounder stride, a
+    /// flag and the peer's copy of it evict each other, and signalling the peer takes 50% longer.
     pub fn stride(&self) -> usize {
         (self.capacity.div_ceil(HUGE_PAGE) | 1) * HUGE_PAGE
     }
@@ -61,7 +60,7 @@ impl HeapLayout {
 /// One PE's private record of the heap.
 pub struct Ledger {
     layout: HeapLayout,
-    /// The PEs that share this machine's memory.
+    /// How many PEs share this machine's memory.
     machine_pes: usize,
     /// Whether each block gets all its memory at once, and not as it is touched.
     commits: bool,
@@ -89,7 +88,8 @@ impl Ledger {
 pub struct Released(Mutex<BTreeSet<usize>>);
 
 impl Released {
-    /// Says that this PE will not use the block at `address` again. It waits for nobody.
+    /// Records that this PE will not use the block at `address` again. This does not wait for other
+    /// PEs.
     pub fn insert(&self, address: usize) {
         self.addresses().insert(address);
     }
@@ -99,7 +99,8 @@ impl Released {
     }
 }
 
-/// The heap, held for one collective call. Each call is a quiet of every context, and a barrier.
+/// The heap, locked for one collective call. Each call also acts as a quiet of every context, and
+/// as a barrier.
 pub struct Heap<'a> {
     pub(crate) ledger: MutexGuard<'a, Ledger>,
     pub(crate) released: &'a Released,
@@ -114,24 +115,24 @@ impl Heap<'_> {
         if !align.is_power_of_two() {
             return Err(Error::BadAlignment(align));
         }
-        let (request, zeroed) =
-            (Request::allocate(purpose, size, align), purpose != Purpose::Bytes);
+        let request = HeapRequest::allocate(purpose, size, align);
+        let zeroed = purpose != Purpose::Bytes;
         let block = self.find(size.max(1), align);
-        let block = self.claim(request, size, block, zeroed)?;
+        let block = self.prepare(request, size, block, zeroed)?;
         self.take(block.clone(), size);
         Ok(self.region().start() + block.start)
     }
 
-    /// Gives the block at `address` a `size` that is not 0, and returns where it is now.
-    /// On error the block is as it was.
+    /// Resizes the block at `address` to `size`, which is not 0, and returns its new address. On
+    /// error the block is unchanged.
     pub fn resize(&mut self, address: usize, size: usize) -> Result<usize> {
         let old = self.block(address)?;
-        let request = Request::resize(old.start, size);
+        let request = HeapRequest::resize(old.start, size);
         let in_place =
             self.ledger.allocator.find_in_place(old.clone(), size.saturating_add(self.red_zone()));
         let in_place = in_place.or((size <= old.len()).then(|| old.clone()));
         let new = in_place.or_else(|| self.find(size, GRANULE));
-        let new = self.claim(request, size, new, false)?;
+        let new = self.prepare(request, size, new, false)?;
         let moved_to = self.region().start() + new.start;
         let mut unused = new.end..old.end;
         if moved_to != address {
@@ -149,23 +150,26 @@ impl Heap<'_> {
         Ok(moved_to)
     }
 
-    /// Brings the first `len` bytes and every block so far into use, and keeps the heap's pages from now on, so
-    /// that a device may pin them. Returns how many bytes that covers.
+    /// Prepares the start of the heap for a device to pin: the first `len` bytes, and every block
+    /// allocated so far. From now on the heap returns no page to the system. Returns how many bytes
+    /// were prepared.
     pub fn pin(&mut self, len: usize) -> Result<usize> {
         let len = len
             .min(self.ledger.layout.capacity)
             .max(self.memory.heap_addresses().len())
             .next_multiple_of(CHUNK);
-        // Pinning gives every page its memory, so what does not fit must be refused here.
+        // Pinning gives every page its memory, so a length that does not fit in memory must be
+        // refused here.
         let room = available_memory() / self.ledger.machine_pes;
         let fits = self.ledger.backing.untouched(0..len) <= room;
         if self.world.extremes(Kind::Heap, fits.into())?[0] == 0 {
             let reason = "pinning the heap would take more memory than is available".into();
             return Err(Error::OutOfMemory { bytes: len, reason });
         }
-        self.claim(Request::allocate(Purpose::Bytes, len, 1), len, Some(0..len), false)?;
+        self.prepare(HeapRequest::allocate(Purpose::Bytes, len, 1), len, Some(0..len), false)?;
         self.ledger.backing.keep_pages();
-        // CUDA refuses to copy a block that is pinned only in part, so none may cross the end.
+        // CUDA refuses to copy a block that is only partly pinned. A dummy block at the end of the
+        // pinned part keeps later blocks from crossing it.
         if len + GRANULE <= self.ledger.layout.capacity
             && self.ledger.allocator.block(len).is_none()
         {
@@ -178,7 +182,7 @@ impl Heap<'_> {
     pub fn free(&mut self, address: usize) -> Result<()> {
         let block = self.block(address)?;
         self.world.quiet_all();
-        Request::free(block.start).agree(self.world, u64::MAX)?;
+        HeapRequest::free(block.start).agree(self.world, u64::MAX)?;
         self.give_back(block.clone());
         self.trim(block);
         Ok(())
@@ -187,7 +191,8 @@ impl Heap<'_> {
     /// Frees the blocks that every PE has released.
     pub fn free_released(&mut self) -> Result<()> {
         const NONE: usize = usize::MAX;
-        let (start, mut from) = (self.region().start(), 0);
+        let start = self.region().start();
+        let mut from = 0;
         loop {
             let next = self.released.addresses().range(start + from..).next().copied();
             let offset = next.map_or(NONE, |address| address - start);
@@ -202,13 +207,15 @@ impl Heap<'_> {
         }
     }
 
-    /// Frees every block and all their memory. No PE may be using any.
+    /// Frees every block and its memory. No PE may still be using a block.
     pub(crate) fn clear(&mut self) {
         self.ledger.backing.trim(0..usize::MAX);
         self.ledger.allocator = Allocator::new(self.ledger.layout.capacity);
         self.ledger.quarantine = Quarantine::default();
         self.released.addresses().clear();
-        self.memory.objects().into_iter().for_each(|objects| objects.clear());
+        if let Some(objects) = self.memory.objects() {
+            objects.clear();
+        }
     }
 
     fn region(&self) -> &SymmetricRegion {
@@ -225,7 +232,8 @@ impl Heap<'_> {
         self.ledger.allocator.block(offset).ok_or(Error::NotAllocated(address))
     }
 
-    /// The unused bytes after each block, which let the checker tell an overrun from the next block.
+    /// The unused bytes after each block, which let the checker tell an overrun from the next
+    /// block.
     fn red_zone(&self) -> usize {
         self.memory.objects().map_or(0, |_| quarantine::RED_ZONE)
     }
@@ -248,7 +256,8 @@ impl Heap<'_> {
         }
     }
 
-    /// The checker's padding and quarantine give way to a block that would not fit otherwise.
+    /// Finds room for a block. If the block does not fit otherwise, this empties the checker's
+    /// quarantine and leaves out the red zone.
     fn find(&mut self, size: usize, align: usize) -> Option<Range<usize>> {
         self.fit(size.saturating_add(self.red_zone()), align).or_else(|| {
             let Ledger { allocator, quarantine, .. } = &mut *self.ledger;
@@ -259,23 +268,24 @@ impl Heap<'_> {
 
     fn fit(&self, size: usize, align: usize) -> Option<Range<usize>> {
         let allocator = &self.ledger.allocator;
-        let on_a_line =
+        let cache_aligned =
             || allocator.find(size, align.max(CACHE_LINE)).filter(|_| size >= CACHE_LINE);
-        on_a_line()
+        cache_aligned()
             .or_else(|| allocator.find(size, align))
             .filter(|_| align <= self.ledger.layout.align)
     }
 
     fn trim(&mut self, unused: Range<usize>) {
-        if unused.len() >= TRIM {
+        if unused.len() >= TRIM_THRESHOLD {
             self.ledger.backing.trim(unused);
         }
     }
 
-    /// Agrees on the request, and readies `block` on every PE.
-    fn claim(
+    /// Checks that all PEs make this request, and prepares the memory of `block` on every PE.
+    /// `block` is `None` if the allocator found no room.
+    fn prepare(
         &mut self,
-        request: Request,
+        request: HeapRequest,
         bytes: usize,
         block: Option<Range<usize>>,
         zeroed: bool,
@@ -283,12 +293,16 @@ impl Heap<'_> {
         let Ledger { layout, machine_pes: pes, commits, ref mut backing, .. } = *self.ledger;
         self.world.quiet_all();
         let unused = block.clone().map_or(0, |block| backing.unused(block));
-        let room = match commits {
-            // Committing more than there is would not fail: it would wake the out-of-memory killer.
-            true if unused > 0 => available_memory() / pes,
-            // As with `malloc`, only a block that could never fit is refused. A short one is not worth the look.
-            false if unused >= TRIM => memory_limit(),
-            _ => usize::MAX,
+        let room = if commits && unused > 0 {
+            // Committing more memory than is available would not fail, but would trigger the
+            // out-of-memory killer.
+            available_memory() / pes
+        } else if !commits && unused >= TRIM_THRESHOLD {
+            // As with `malloc`, only a block that could never fit is refused. Reading the limit is
+            // too slow to do for a short block.
+            memory_limit()
+        } else {
+            usize::MAX
         };
         let room = request.agree(self.world, room as u64)? as usize;
         let refusal = |reason| Err(Error::OutOfMemory { bytes, reason });
@@ -299,17 +313,19 @@ impl Heap<'_> {
             ));
         };
         if unused > room {
-            return refusal(match commits {
-                true => format!(
+            return refusal(if commits {
+                format!(
                     "{pes} PEs share a machine, which leaves {room} bytes of available memory for each"
-                ),
-                false => format!("a PE can have {room} bytes of memory at most"),
+                )
+            } else {
+                format!("a PE can have {room} bytes of memory at most")
             });
         }
         if zeroed {
             backing.zero(block.clone());
         }
-        // A peer may use the block as soon as it returns, so this comes before the last barrier.
+        // A peer may use the block as soon as its own call returns, so the heap must be extended
+        // before the last barrier.
         self.memory.extend_heap(block.end.next_multiple_of(CHUNK))?;
         if zeroed || unused > 0 {
             let failed = commits && backing.commit(block.clone()).is_err();

@@ -1,4 +1,5 @@
-//! Freed blocks that a checked job does not use again for a while, so that a stale pointer is known.
+//! Under `--check`, freed blocks are not reused for a while, so that the checker can recognise a
+//! stale pointer.
 
 use crate::memory::allocator::Allocator;
 use std::collections::VecDeque;
@@ -7,15 +8,15 @@ use std::ops::Range;
 /// The unused bytes after each block of a checked job.
 pub const RED_ZONE: usize = 64;
 
-const BLOCKS: usize = 256;
-const BYTES: usize = 64 << 20;
+const MAX_BLOCKS: usize = 256;
+const MAX_BYTES: usize = 64 << 20;
 
-/// The size of a checked heap that holds what an ordinary one of `size` does.
+/// The heap size that a checked job needs for the blocks that fit an unchecked heap of `size`.
 pub fn checked_size(size: usize) -> usize {
-    size.saturating_add(size.min(1 << 30) + BYTES)
+    size.saturating_add(size.min(1 << 30) + MAX_BYTES)
 }
 
-/// The blocks, from the first to be freed on.
+/// The quarantined blocks, oldest first.
 #[derive(Default)]
 pub struct Quarantine(VecDeque<Range<usize>>);
 
@@ -24,11 +25,15 @@ impl Quarantine {
         self.0.iter().any(|block| block.start == start)
     }
 
-    /// Takes a block, and gives the `allocator` those that no longer fit.
+    /// Quarantines a block, and returns the oldest blocks to `allocator` while the quarantine is
+    /// over its limits.
     pub fn admit(&mut self, block: Range<usize>, allocator: &mut Allocator) {
         self.0.push_back(block);
-        while self.0.len() > BLOCKS || self.0.iter().map(Range::len).sum::<usize>() > BYTES {
-            self.0.pop_front().into_iter().for_each(|block| allocator.give_back(block));
+        while self.0.len() > MAX_BLOCKS || self.0.iter().map(Range::len).sum::<usize>() > MAX_BYTES
+        {
+            if let Some(oldest) = self.0.pop_front() {
+                allocator.give_back(oldest);
+            }
         }
     }
 

@@ -7,17 +7,17 @@ use crate::team::Team;
 use crate::team::rounds::Member;
 use crate::team::tag::Kind;
 
-/// What a block is for. PEs that used one block for different things would break each other's
-/// protocols. All but `Bytes` start as zeros.
+/// What a block is for. All PEs must agree on it, since PEs that used one block for different
+/// things would break each other's protocols. Every kind of block but `Bytes` starts as zeros.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Purpose {
-    /// Anything.
+    /// Plain bytes, as from `shmem_malloc`.
     Bytes,
-    /// Anything.
+    /// Zeroed bytes, as from `shmem_calloc`.
     Zeroed,
     /// An array, with elements of this many bytes.
     Array(usize),
-    /// A cell.
+    /// A single value: the Rust API's `Cell`.
     Cell,
     /// Signals.
     Signals,
@@ -27,14 +27,16 @@ pub enum Purpose {
     Channel {
         /// The most bytes in a message.
         message: usize,
-        /// The bytes before each, a power of two.
+        /// The size of the header before each message, a power of two.
         header: usize,
     },
 }
 
-/// A call: its kind, with a figure above the low byte, then two arguments.
+/// A heap call in three words. The first holds the kind of call in its low byte, and above that a
+/// detail such as the element size. The second is the size. The third is the alignment, or the
+/// offset of an existing block.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) struct Request([u64; 3]);
+pub(super) struct HeapRequest([u64; 3]);
 
 const BYTES: u8 = 0;
 const ZEROED: u8 = 1;
@@ -46,9 +48,9 @@ const RESIZE: u8 = 6;
 const FREE: u8 = 7;
 const CELL: u8 = 8;
 
-impl Request {
+impl HeapRequest {
     pub fn allocate(purpose: Purpose, size: usize, align: usize) -> Self {
-        let (kind, figure) = match purpose {
+        let (kind, detail) = match purpose {
             Purpose::Bytes => (BYTES, 0),
             Purpose::Zeroed => (ZEROED, 0),
             Purpose::Array(element) => (ARRAY, element),
@@ -59,7 +61,7 @@ impl Request {
                 (CHANNEL, message << 8 | header.ilog2() as usize)
             }
         };
-        Self([(figure as u64) << 8 | u64::from(kind), size as u64, align.max(GRANULE) as u64])
+        Self([(detail as u64) << 8 | u64::from(kind), size as u64, align.max(GRANULE) as u64])
     }
 
     pub fn resize(offset: usize, size: usize) -> Self {
@@ -72,16 +74,16 @@ impl Request {
 
     fn describe(self) -> String {
         let [kind, size, other] = self.0;
-        let figure = kind >> 8;
+        let detail = kind >> 8;
         let what = match kind as u8 {
             FREE => return format!("to free the block at offset {other:#x}"),
             RESIZE => return format!("to resize the block at offset {other:#x} to {size} bytes"),
             ZEROED => format!("{size} zeroed bytes"),
-            ARRAY => format!("{} elements of {figure} bytes", size / figure.max(1)),
+            ARRAY => format!("{} elements of {detail} bytes", size / detail.max(1)),
             SIGNALS => format!("{size} bytes of signals"),
             CELL => format!("a cell of {size} bytes"),
             LOCK => "a lock".into(),
-            CHANNEL => format!("a channel of {size} bytes, with messages of {}", figure >> 8),
+            CHANNEL => format!("a channel of {size} bytes, with messages of {}", detail >> 8),
             _ => format!("{size} bytes"),
         };
         match other as usize {
@@ -90,11 +92,14 @@ impl Request {
         }
     }
 
-    /// Checks that all PEs make this request, and returns the least of their `figure`s.
-    pub fn agree(self, world: &Team, figure: u64) -> Result<u64> {
-        let ([kind, size, other], me) = (self.0, world.rank() as u64);
-        // The least request with its PE, the greatest with its PE, and the figure.
-        let mine = [kind, size, other, me, kind, size, other, me, figure];
+    /// Checks that all PEs make this request. The same exchange returns the minimum of `room` over
+    /// all PEs.
+    pub fn agree(self, world: &Team, room: u64) -> Result<u64> {
+        let [kind, size, other] = self.0;
+        let me = world.rank() as u64;
+        // Reduce to the least request and its PE, the greatest request and its PE, and the least
+        // `room`.
+        let mine = [kind, size, other, me, kind, size, other, me, room];
         let all = world.combine(Kind::Heap, mine, |mut left, right| {
             if right[..4] < left[..4] {
                 left[..4].copy_from_slice(&right[..4]);
@@ -110,10 +115,9 @@ impl Request {
             if theirs != self {
                 let (mine, theirs) = (self.describe(), theirs.describe());
                 let error = Error::UnequalRequests { mine, peer: Pe(pe as usize), theirs };
-                world
-                    .inspector()
-                    .into_iter()
-                    .for_each(|inspector| inspector.report_mistake(&error));
+                if let Some(inspector) = world.inspector() {
+                    inspector.report_mistake(&error);
+                }
                 return Err(error);
             }
         }

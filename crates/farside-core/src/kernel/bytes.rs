@@ -1,9 +1,10 @@
 //! Ranges of memory that other PEs may be reading or writing.
 //!
-//! This is the boundary around racing copies. Such memory never gets a Rust reference, other than
-//! to an atomic. Bulk copies move it as uninitialised bytes through raw pointers, and no address or
-//! branch of the engine depends on those bytes, apart from the checker's comparisons. So a program that
-//! races gets a mixture of old and new bytes, as it would from a network card, and nothing worse.
+//! Every copy that may race goes through this module. Such memory never gets a Rust reference,
+//! except to an atomic. Bulk copies move it as `MaybeUninit` bytes through raw pointers, and no
+//! address or branch of the engine depends on those bytes, apart from the checker's comparisons. So
+//! a program that races gets a mixture of old and new bytes, as it would from a network card, and
+//! nothing worse.
 //!
 //! Invariant: every byte of a [`Bytes`] is initialised by the time that it is read. Each safe
 //! constructor ensures this by itself, and each unsafe one leaves it to its caller.
@@ -44,7 +45,7 @@ pub struct Bytes<'a, A> {
     access: PhantomData<(&'a (), A)>,
 }
 
-// SAFETY: it is an address and a length, and every access through it allows for races.
+// SAFETY: a range is only an address and a length, and every access through it allows for races.
 unsafe impl<A> Send for Bytes<'_, A> {}
 // SAFETY: as above.
 unsafe impl<A> Sync for Bytes<'_, A> {}
@@ -53,15 +54,15 @@ impl<'a, A: Access> Bytes<'a, A> {
     /// The `len` bytes at `start`.
     ///
     /// # Safety
-    /// Unless `len` is 0, they allow access `A` for `'a`, and no Rust reference forbids it.
-    /// Each byte is initialised before it is read. Memory that comes from a C program, the kernel or
-    /// a device counts as initialised.
+    /// Unless `len` is 0, the bytes allow access `A` for `'a`, and no Rust reference forbids that
+    /// access. Each byte is initialised before it is read. Memory that comes from a C program, the
+    /// kernel or a device counts as initialised.
     #[inline(always)]
     pub unsafe fn new(start: *const u8, len: usize) -> Self {
         Self { start: start.cast_mut(), len, access: PhantomData }
     }
 
-    /// The first byte.
+    /// The address of the first byte.
     #[inline(always)]
     pub fn start(self) -> *mut u8 {
         self.start
@@ -73,7 +74,7 @@ impl<'a, A: Access> Bytes<'a, A> {
         self.len
     }
 
-    /// Whether there are none.
+    /// Whether the range has no bytes.
     #[inline(always)]
     pub fn is_empty(self) -> bool {
         self.len == 0
@@ -93,13 +94,14 @@ impl<'a, A: Access> Bytes<'a, A> {
         start.max(other_start) < (start + self.len).min(other_start + other.len)
     }
 
-    /// Whether they overlap, and start at different addresses.
+    /// Whether the ranges overlap but start at different addresses, so that an operation is not
+    /// simply in place.
     #[inline(always)]
     pub fn overlaps_shifted<B: Access>(self, other: Bytes<B>) -> bool {
         self.start != other.start && self.overlaps(other)
     }
 
-    /// The same range, for any time.
+    /// The same range, with its lifetime erased.
     ///
     /// # Safety
     /// The result is not used after `'a`.
@@ -114,8 +116,9 @@ impl<'a, A: Access> Bytes<'a, A> {
         Bytes { start: self.start, len: self.len, access: PhantomData }
     }
 
-    /// Gives `each` a private copy of one piece after another, with the piece's offset.
-    fn pieces(self, mut each: impl FnMut(usize, &[u8])) {
+    /// Copies the range to a private buffer one piece at a time, and calls `each` with the piece's
+    /// offset and that copy.
+    fn for_each_piece(self, mut each: impl FnMut(usize, &[u8])) {
         let mut piece = [0u8; 1024];
         for offset in (0..self.len).step_by(piece.len()) {
             let len = piece.len().min(self.len - offset);
@@ -124,34 +127,36 @@ impl<'a, A: Access> Bytes<'a, A> {
         }
     }
 
-    /// A hash of what it holds.
+    /// A hash of the contents.
     pub fn digest(self) -> u64 {
         let mut digest = 0;
-        self.pieces(|_, piece| digest = xxhash_rust::xxh3::xxh3_64_with_seed(piece, digest));
+        self.for_each_piece(|_, piece| {
+            digest = xxhash_rust::xxh3::xxh3_64_with_seed(piece, digest)
+        });
         digest
     }
 
-    /// Whether it holds the same as a range of its length.
+    /// Whether the contents equal those of `other`, which has the same length.
     pub fn equals(self, other: Bytes<Read>) -> bool {
         let mut is_equal = true;
-        self.pieces(|offset, mine| {
-            other.part(offset, mine.len()).pieces(|_, theirs| is_equal &= mine == theirs)
+        self.for_each_piece(|offset, mine| {
+            other.part(offset, mine.len()).for_each_piece(|_, theirs| is_equal &= mine == theirs)
         });
         is_equal
     }
 
     #[inline(always)]
-    fn overlay<T: Scalar>(self) -> &'a T::Atomic {
+    fn atomic_ref<T: Scalar>(self) -> &'a T::Atomic {
         assert!(self.len == size_of::<T>() && self.start.addr().is_multiple_of(size_of::<T>()));
         // SAFETY: the range is mapped for `'a`, and has the size and alignment that `Scalar`
         // promises are all an atomic needs.
         unsafe { &*self.start.cast() }
     }
 
-    /// Reads the range, which is one aligned `T`, with an acquiring load.
+    /// Reads the range with an acquiring load. Panics unless the range is one aligned `T`.
     #[inline(always)]
     pub fn load<T: Scalar>(self) -> T {
-        T::load(self.overlay::<T>(), crate::sync::atomic::Ordering::Acquire)
+        T::load(self.atomic_ref::<T>(), crate::sync::atomic::Ordering::Acquire)
     }
 }
 
@@ -210,13 +215,13 @@ impl<'a> Bytes<'a, Write> {
         unsafe { Self::new(slice.as_mut_ptr().cast(), slice.len()) }
     }
 
-    /// The range, which is one aligned `T`, as an atomic.
+    /// The range as an atomic. Panics unless the range is one aligned `T`.
     #[inline(always)]
     pub fn atomic<T: Scalar>(self) -> &'a T::Atomic {
-        self.overlay::<T>()
+        self.atomic_ref::<T>()
     }
 
-    /// The range, which is aligned, as atomic words.
+    /// The range as atomic words. Panics unless the range is aligned to 8 bytes.
     #[inline]
     pub fn words(self) -> &'a [std::sync::atomic::AtomicU64] {
         assert!(self.start.addr().is_multiple_of(8) && !self.start.is_null());
@@ -233,17 +238,18 @@ impl<'a> Bytes<'a, Write> {
         unsafe { super::copy::copy(self.start, source.start, self.len) }
     }
 
-    /// Copies one piece of a range of the same length, in the way that suits the whole. The ranges are apart.
+    /// Copies the offsets `piece` from `source`, which has this range's length and does not overlap
+    /// it. The length of the whole range decides whether the copy bypasses the caches.
     pub fn copy_piece_from(self, source: Bytes<'_, Read>, piece: Range<usize>) {
         assert!(self.len == source.len);
         assert!(self.start.addr().abs_diff(source.start.addr()) >= self.len);
         let (to, from) =
             (self.part(piece.start, piece.len()), source.part(piece.start, piece.len()));
-        if self.len < super::copy::UNCACHED {
+        if self.len < super::copy::UNCACHED_MIN {
             return to.copy_from(from);
         }
-        // SAFETY: both pieces hold `len` bytes, allow the access, and are apart.
-        unsafe { super::copy::stream(to.start, from.start, to.len) }
+        // SAFETY: both pieces hold `len` bytes, allow the access, and do not overlap.
+        unsafe { super::copy::copy_uncached(to.start, from.start, to.len) }
     }
 
     /// Sets every byte to 0.
@@ -253,7 +259,7 @@ impl<'a> Bytes<'a, Write> {
     }
 }
 
-/// Private memory on the heap, which starts on a cache line and holds anything at first.
+/// A private buffer on the process's heap, which starts on a cache line.
 pub struct Scratch(Vec<MaybeUninit<u8>>);
 
 impl Scratch {
@@ -275,7 +281,7 @@ impl Scratch {
         copy
     }
 
-    /// Its bytes. They stay where they are when it moves.
+    /// The buffer's bytes. Their address does not change when the `Scratch` moves.
     pub fn bytes(&mut self) -> Bytes<'_, Write> {
         // SAFETY: only the aligned part is handed out, and the contract of `new` covers that part.
         let all = unsafe { Bytes::of_uninit(&mut self.0) };
@@ -286,7 +292,8 @@ impl Scratch {
 /// Starts to fetch the cache line at `address` for writing.
 #[inline(always)]
 pub fn prefetch<T>(address: *const T) {
-    // SAFETY: a prefetch changes nothing and never faults; a CPU without this one ignores it.
+    // SAFETY: a prefetch changes nothing and never faults. A CPU that lacks the instruction ignores
+    // it.
     unsafe {
         #[cfg(target_arch = "x86_64")]
         std::arch::asm!("prefetchw [{}]", in(reg) address.addr(), options(nostack, nomem, preserves_flags));

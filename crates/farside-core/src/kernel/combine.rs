@@ -6,40 +6,44 @@ use super::reduce::{Fold, ReduceKind};
 /// Small enough that a tile and its operands stay in the first-level cache.
 const TILE: usize = 4096;
 
-/// Folds the `source` of each of `members` in order, and writes the `dest` of each. All are equally
-/// long, and a member's `dest` may be its `source`. `own` is the member whose memory is nearest.
+/// Folds the `source` ranges of all `members` in order, and writes each member's result to its
+/// `dest`. All ranges are equally long, and a member's `dest` may be its `source`. `own` is the
+/// calling member, whose memory is the fastest to reach.
 pub fn combine<'a>(
     members: usize,
     own: usize,
     dest: impl Fn(usize) -> Bytes<'a, Write>,
     source: impl Fn(usize) -> Bytes<'a, Read>,
     fold: &dyn Fold,
-    reach: ReduceKind,
+    kind: ReduceKind,
 ) {
-    let (whole, element) = (source(own).len(), fold.element_size());
+    let (total_len, element) = (source(own).len(), fold.element_size());
     // A fold skips a partial element, which would leave bytes of a scratch tile unwritten.
-    assert!(whole.is_multiple_of(element));
+    assert!(total_len.is_multiple_of(element));
     let tile = (TILE / element).max(1) * element;
-    // The nearest `dest` can hold a reduction's running total, unless it is an operand still to come.
-    let is_free = own < 2 || dest(own).start() != source(own).start();
-    // Two tiles would not fit the smallest stack of a thread.
-    let tiles = match reach {
-        ReduceKind::All if !is_free => 1,
+    // The caller's own `dest` can hold a reduction's running total, unless that would overwrite its
+    // `source` before the fold has read it. The first fold reads members 0 and 1.
+    let can_fold_in_dest = own < 2 || dest(own).start() != source(own).start();
+    // Scratch tiles go on the heap, since two would not fit the smallest stack that a thread can
+    // have.
+    let tiles = match kind {
+        ReduceKind::All if !can_fold_in_dest => 1,
         ReduceKind::Exclusive => 2,
         _ => 0,
     };
     // SAFETY: below, each scratch tile is the output of a copy or a fold before it is an input.
-    let mut scratch = (tiles > 0).then(|| unsafe { Scratch::new(tiles * tile.min(whole)) });
+    let mut scratch = (tiles > 0).then(|| unsafe { Scratch::new(tiles * tile.min(total_len)) });
     let scratch = scratch.as_mut().map(Scratch::bytes);
 
-    for offset in (0..whole).step_by(tile) {
-        let len = tile.min(whole - offset);
-        let spare = |index: usize| scratch.expect("this case has tiles").part(index * len, len);
+    for offset in (0..total_len).step_by(tile) {
+        let len = tile.min(total_len - offset);
+        let scratch_tile =
+            |index: usize| scratch.expect("this case has tiles").part(index * len, len);
         let from = |member| source(member).part(offset, len);
         let to = |member| dest(member).part(offset, len);
-        match reach {
+        match kind {
             ReduceKind::All => {
-                let out = if is_free { to(own) } else { spare(0) };
+                let out = if can_fold_in_dest { to(own) } else { scratch_tile(0) };
                 let result = (1..members).fold(from(0), |left, member| {
                     fold.fold(out, left, from(member));
                     out.readable()
@@ -54,7 +58,7 @@ pub fn combine<'a>(
                 (1..members).for_each(|m| fold.fold(to(m), to(m - 1).readable(), from(m)));
             }
             ReduceKind::Exclusive => {
-                let (total, saved) = (spare(0), spare(1));
+                let (total, saved) = (scratch_tile(0), scratch_tile(1));
                 total.copy_from(from(0));
                 to(0).zero();
                 for member in 1..members {

@@ -11,18 +11,18 @@ pub unsafe fn copy(to: *mut u8, from: *const u8, len: usize) {
     // SAFETY: each arm stays within `len` bytes, which the caller vouches for.
     unsafe {
         match len {
-            65.. => long(to, from, len),
-            33.. => pieces::<Vector, 4>(to, from, [0, 16, len - 32, len - 16]),
-            17.. => pieces::<Vector, 2>(to, from, [0, len - 16]),
-            9.. => pieces::<u64, 2>(to, from, [0, len - 8]),
+            65.. => copy_long(to, from, len),
+            33.. => copy_words::<Vector, 4>(to, from, [0, 16, len - 32, len - 16]),
+            17.. => copy_words::<Vector, 2>(to, from, [0, len - 16]),
+            9.. => copy_words::<u64, 2>(to, from, [0, len - 8]),
             // Old programs put a flag as one element. The C library's `memcpy` would store it
             // twice, and the second store could undo the receiver's reset.
-            8 => pieces::<u64, 1>(to, from, [0]),
-            5.. => pieces::<u32, 2>(to, from, [0, len - 4]),
-            4 => pieces::<u32, 1>(to, from, [0]),
-            3 => pieces::<u16, 2>(to, from, [0, len - 2]),
-            2 => pieces::<u16, 1>(to, from, [0]),
-            1 => pieces::<u8, 1>(to, from, [0]),
+            8 => copy_words::<u64, 1>(to, from, [0]),
+            5.. => copy_words::<u32, 2>(to, from, [0, len - 4]),
+            4 => copy_words::<u32, 1>(to, from, [0]),
+            3 => copy_words::<u16, 2>(to, from, [0, len - 2]),
+            2 => copy_words::<u16, 1>(to, from, [0]),
+            1 => copy_words::<u8, 1>(to, from, [0]),
             0 => {}
         }
     }
@@ -34,12 +34,12 @@ type Vector = std::arch::x86_64::__m128i;
 #[cfg(not(target_arch = "x86_64"))]
 type Vector = u128;
 
-/// Reads a `T` at each offset, and then writes them all.
+/// Reads a `T` at each offset, and only then writes them all, so the ranges may overlap.
 ///
 /// # Safety
-/// As for [`copy`] of each.
+/// As for [`copy`], for the `T` at each offset.
 #[inline(always)]
-unsafe fn pieces<T, const N: usize>(to: *mut u8, from: *const u8, offsets: [usize; N]) {
+unsafe fn copy_words<T, const N: usize>(to: *mut u8, from: *const u8, offsets: [usize; N]) {
     // SAFETY: the caller's promise.
     unsafe {
         let values =
@@ -50,49 +50,53 @@ unsafe fn pieces<T, const N: usize>(to: *mut u8, from: *const u8, offsets: [usiz
     }
 }
 
-/// No `memmove` bypasses the cache for less than this.
-const MAY_STREAM: usize = 16 << 10;
+/// No `memmove` uses non-temporal stores for a copy shorter than this, so such a copy needs no
+/// fence.
+const FENCED_MIN: usize = 16 << 10;
 
-/// Copies that fit the last cache go in pieces that fit the second. On AMD's CPUs the C library uses
-/// its fastest loop only for those.
-const CACHED: std::ops::Range<usize> = 2 * PIECE..UNCACHED;
+/// A copy of these lengths fits the last-level cache, and is cut into pieces that fit the
+/// second-level cache. On AMD's CPUs the C library uses its fastest loop only for pieces that
+/// short.
+const PIECEWISE: std::ops::Range<usize> = 2 * PIECE..UNCACHED_MIN;
 const PIECE: usize = 128 << 10;
 
-/// A copy this long evicts itself from the last cache, so it is better [streamed](stream). The C library
-/// would decide by the cache of the whole socket, which a virtual machine or one of many PEs does not have.
-pub const UNCACHED: usize = 24 << 20;
+/// A copy this long evicts its own data from the last-level cache, so it should [bypass the
+/// caches](copy_uncached). The C library's threshold comes from the cache of the whole socket, but
+/// a virtual machine or one PE among many gets only a part of that cache.
+pub const UNCACHED_MIN: usize = 24 << 20;
 
 /// # Safety
 /// As for [`copy`].
 #[inline(always)]
-unsafe fn long(to: *mut u8, from: *const u8, len: usize) {
+unsafe fn copy_long(to: *mut u8, from: *const u8, len: usize) {
     // SAFETY: the caller's promise.
-    unsafe { if len < MAY_STREAM { from.copy_to(to, len) } else { fenced(to, from, len) } }
+    unsafe { if len < FENCED_MIN { from.copy_to(to, len) } else { copy_fenced(to, from, len) } }
 }
 
 /// # Safety
 /// As for [`copy`].
 #[inline(never)]
-unsafe fn fenced(to: *mut u8, from: *const u8, len: usize) {
-    let is_apart = to.addr().abs_diff(from.addr()) >= len;
-    // SAFETY: the caller's promise, and only ranges that are apart are streamed or cut up.
+unsafe fn copy_fenced(to: *mut u8, from: *const u8, len: usize) {
+    let is_disjoint = to.addr().abs_diff(from.addr()) >= len;
+    // SAFETY: the caller's promise. Only ranges that do not overlap bypass the caches or are cut
+    // into pieces.
     unsafe {
-        if is_apart && len >= UNCACHED {
-            return stream(to, from, len);
+        if is_disjoint && len >= UNCACHED_MIN {
+            return copy_uncached(to, from, len);
         }
-        let step = if is_apart && CACHED.contains(&len) { PIECE } else { len };
+        let step = if is_disjoint && PIECEWISE.contains(&len) { PIECE } else { len };
         (0..len)
             .step_by(step)
             .for_each(|done| from.add(done).copy_to(to.add(done), step.min(len - done)));
     }
-    drain();
+    store_fence();
 }
 
-/// Copies past the caches, where the CPU must be told to.
+/// Copies with non-temporal stores on x86-64, and with a plain copy on other CPUs.
 ///
 /// # Safety
 /// As for [`copy`], and the ranges do not overlap.
-pub unsafe fn stream(to: *mut u8, from: *const u8, len: usize) {
+pub unsafe fn copy_uncached(to: *mut u8, from: *const u8, len: usize) {
     const LINE: usize = 64;
     let head = (to.addr().wrapping_neg() % LINE).min(len);
     let tail = if cfg!(target_arch = "x86_64") { len - (len - head) % LINE } else { head };
@@ -101,7 +105,7 @@ pub unsafe fn stream(to: *mut u8, from: *const u8, len: usize) {
         from.copy_to(to, head);
         #[cfg(target_arch = "x86_64")]
         for line in (head..tail).step_by(LINE) {
-            // In assembly, since the bytes may be uninitialised.
+            // Intrinsics would require initialised bytes, which assembly does not.
             std::arch::asm!(
                 ".irp at, 0, 16, 32, 48",
                 "movups {bytes}, [{from} + \\at]",
@@ -115,12 +119,13 @@ pub unsafe fn stream(to: *mut u8, from: *const u8, len: usize) {
         }
         from.add(tail).copy_to(to.add(tail), len - tail);
     }
-    drain();
+    store_fence();
 }
 
-/// On x86, a release store does not order earlier streaming stores, so this drains them.
+/// On x86, a release store does not order earlier non-temporal stores, so this fence must follow
+/// them.
 #[inline(always)]
-fn drain() {
+fn store_fence() {
     // SAFETY: every x86-64 CPU has `sfence`.
     #[cfg(target_arch = "x86_64")]
     unsafe {
@@ -146,13 +151,13 @@ mod tests {
     }
 
     #[test]
-    fn streaming_copies_exactly_its_range_at_every_alignment() {
+    fn an_uncached_copy_writes_exactly_its_range_at_every_alignment() {
         let source: Vec<u8> = (1..=255).collect();
         for (to, len) in (0..64).flat_map(|to| (0..250).map(move |len| (to, len))) {
             let (mut got, mut expected) = (vec![0; 320], vec![0; 320]);
             expected[to..to + len].copy_from_slice(&source[3..3 + len]);
             // SAFETY: each range lies within its own vector.
-            unsafe { super::stream(got.as_mut_ptr().add(to), source.as_ptr().add(3), len) };
+            unsafe { super::copy_uncached(got.as_mut_ptr().add(to), source.as_ptr().add(3), len) };
             assert_eq!(got, expected, "{len} bytes to {to}");
         }
     }

@@ -7,11 +7,11 @@ use std::sync::atomic::{Ordering, compiler_fence};
 /// Which members' elements go into a member's result.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum ReduceKind {
-    /// All.
+    /// Every member's: a reduction.
     All,
-    /// Those up to and including its own rank.
+    /// Those of the ranks up to and including the member's own: an inclusive scan.
     Inclusive,
-    /// Those of lower ranks. Rank 0 gets zeros.
+    /// Those of lower ranks: an exclusive scan. Rank 0 gets zeros.
     Exclusive,
 }
 
@@ -23,8 +23,8 @@ pub enum ReduceKind {
 pub unsafe trait Fold {
     /// The bytes in one element.
     fn element_size(&self) -> usize;
-    /// Sets each element of `out` to `left op right`. All are equally long, and `out` either is an
-    /// operand or does not overlap it.
+    /// Sets each element of `out` to `left op right`. The three ranges are equally long. `out` may
+    /// be the same range as an operand, but must not overlap one otherwise.
     fn fold(&self, out: Bytes<'_, Write>, left: Bytes<'_, Read>, right: Bytes<'_, Read>);
 }
 
@@ -40,12 +40,14 @@ impl<T: Copy, F: Fn(T, T) -> T> Elementwise<T, F> {
         Self(operator, PhantomData)
     }
 
-    /// Folds `count` elements, `N` at a time, and returns how many that covered.
+    /// Folds as many whole batches of `N` as `count` elements hold, and returns how many elements
+    /// that covered.
     ///
     /// # Safety
-    /// `left` and `right` are readable and `out` is writable for `count` elements, at any alignment.
+    /// `left` and `right` are readable and `out` is writable for `count` elements, at any
+    /// alignment.
     #[inline(always)]
-    unsafe fn each<const N: usize>(
+    unsafe fn fold_batches<const N: usize>(
         &self,
         out: *mut T,
         left: *const T,
@@ -59,7 +61,8 @@ impl<T: Copy, F: Fn(T, T) -> T> Elementwise<T, F> {
             unsafe {
                 let (mut values, right) =
                     (left.add(i).read_unaligned(), right.add(i).read_unaligned());
-                // The operator may be a user's, and must not see an operand change under a peer's put.
+                // The operator may be a user's, and must not see an operand change under a peer's
+                // put.
                 compiler_fence(Ordering::Acquire);
                 for k in 0..N {
                     values[k] = (self.0)(values[k], right[k]);
@@ -70,29 +73,30 @@ impl<T: Copy, F: Fn(T, T) -> T> Elementwise<T, F> {
         count / N * N
     }
 
-    /// Batches of 64 bytes are what the compiler turns into vector instructions.
+    /// Folds `count` elements. Most go in batches of about 64 bytes, which the compiler turns into
+    /// vector instructions.
     ///
     /// # Safety
-    /// As for [`Self::each`].
+    /// As for [`Self::fold_batches`].
     #[inline(always)]
     unsafe fn run(&self, out: *mut T, left: *const T, right: *const T, count: usize) {
         // SAFETY: the caller's promise. The last call covers only the elements that are left.
         unsafe {
             let done = match size_of::<T>() {
-                1 => self.each::<64>(out, left, right, count),
-                2 => self.each::<32>(out, left, right, count),
-                3..8 => self.each::<16>(out, left, right, count),
-                8..16 => self.each::<8>(out, left, right, count),
-                16 => self.each::<4>(out, left, right, count),
+                1 => self.fold_batches::<64>(out, left, right, count),
+                2 => self.fold_batches::<32>(out, left, right, count),
+                3..8 => self.fold_batches::<16>(out, left, right, count),
+                8..16 => self.fold_batches::<8>(out, left, right, count),
+                16 => self.fold_batches::<4>(out, left, right, count),
                 _ => 0,
             };
             let (left, right) = (left.wrapping_add(done), right.wrapping_add(done));
-            self.each::<1>(out.wrapping_add(done), left, right, count - done);
+            self.fold_batches::<1>(out.wrapping_add(done), left, right, count - done);
         }
     }
 
     /// # Safety
-    /// As for [`Self::each`], and the CPU has the enabled features.
+    /// As for [`Self::fold_batches`], and the CPU has the enabled features.
     #[cfg(target_arch = "x86_64")]
     #[target_feature(enable = "avx2")]
     unsafe fn run_avx2(&self, out: *mut T, left: *const T, right: *const T, count: usize) {
@@ -101,7 +105,7 @@ impl<T: Copy, F: Fn(T, T) -> T> Elementwise<T, F> {
     }
 
     /// # Safety
-    /// As for [`Self::each`], and the CPU has the enabled features.
+    /// As for [`Self::fold_batches`], and the CPU has the enabled features.
     #[cfg(target_arch = "x86_64")]
     #[target_feature(enable = "avx512f,avx512bw,avx512dq,avx512vl")]
     unsafe fn run_avx512(&self, out: *mut T, left: *const T, right: *const T, count: usize) {
@@ -110,7 +114,7 @@ impl<T: Copy, F: Fn(T, T) -> T> Elementwise<T, F> {
     }
 
     /// # Safety
-    /// As for [`Self::each`].
+    /// As for [`Self::fold_batches`].
     #[inline(never)]
     unsafe fn run_widest(&self, out: *mut T, left: *const T, right: *const T, count: usize) {
         #[cfg(target_arch = "x86_64")]
@@ -126,7 +130,7 @@ impl<T: Copy, F: Fn(T, T) -> T> Elementwise<T, F> {
     }
 }
 
-// SAFETY: `each` writes every element of `out`, and reads only the operands.
+// SAFETY: `fold_batches` writes every element of `out`, and reads only the operands.
 unsafe impl<T: Copy, F: Fn(T, T) -> T> Fold for Elementwise<T, F> {
     fn element_size(&self) -> usize {
         size_of::<T>()
@@ -139,7 +143,7 @@ unsafe impl<T: Copy, F: Fn(T, T) -> T> Fold for Elementwise<T, F> {
         // SAFETY: all three ranges hold `count` elements, and `out` is writable.
         unsafe {
             if count == 1 {
-                self.each::<1>(out, left, right, 1);
+                self.fold_batches::<1>(out, left, right, 1);
             } else {
                 self.run_widest(out, left, right, count);
             }
@@ -150,7 +154,8 @@ unsafe impl<T: Copy, F: Fn(T, T) -> T> Fold for Elementwise<T, F> {
 /// A C function of `out`, `left`, `right` and a count of elements.
 pub type Kernel = unsafe extern "C" fn(*mut u8, *const u8, *const u8, usize);
 
-/// One as a [`Fold`], for a type that Rust does not have.
+/// A [`Kernel`] and its element size as a [`Fold`], for a type that Rust does not have, such as
+/// `long double`.
 pub struct Compiled(usize, Kernel);
 
 impl Compiled {
@@ -189,7 +194,7 @@ pub enum Vectors {
 }
 
 impl Vectors {
-    /// Asks the CPU.
+    /// Asks the CPU what it supports.
     #[inline]
     pub fn detect() -> Self {
         #[cfg(target_arch = "x86_64")]
@@ -226,7 +231,7 @@ pub unsafe trait Arithmetic: Copy + 'static {
     fn prod(self, other: Self) -> Self;
 }
 
-/// A number with an order. Of a NaN and a number, both operators pick the number.
+/// A number that can be compared. Given a NaN and a number, both operators return the number.
 pub trait Ordered: Arithmetic {
     /// The lesser.
     fn least(self, other: Self) -> Self;

@@ -4,7 +4,7 @@ use super::bytes::{Access, Bytes, Write};
 use crate::error::{Error, Result};
 use std::mem::MaybeUninit;
 
-/// Equal blocks at equal distances, upwards or downwards. All figures are in bytes.
+/// Blocks of one size at a fixed stride, which may be negative. All figures are in bytes.
 #[derive(Clone, Copy, Debug)]
 pub struct Blocks {
     count: usize,
@@ -32,14 +32,14 @@ impl Blocks {
         }
     }
 
-    /// The distance from the lowest byte to past the highest.
+    /// The number of bytes from the lowest byte of any block to the highest, gaps included.
     #[inline]
     pub fn extent(&self) -> usize {
         self.extent
     }
 
-    /// For each block, its offset in this extent and in that of `other`, and its length. Blocks that
-    /// have no gaps on either side count as one.
+    /// For each block: its offset in this extent, its offset in the extent of `other`, and its
+    /// length. If neither side has gaps, all the blocks come as one.
     pub fn paired_with(self, other: Self) -> impl Iterator<Item = (usize, usize, usize)> {
         let is_packed = [self.stride, other.stride] == [self.block as isize; 2];
         let (count, len) =
@@ -49,15 +49,15 @@ impl Blocks {
         (0..count).map(move |i| (offset(self, i), offset(other, i), len))
     }
 
-    /// How far the first block lies above the lowest byte.
+    /// The offset of the first block in the extent. It is 0 unless the stride is negative.
     #[inline]
     pub fn lead(&self) -> usize {
         if self.stride < 0 { self.extent - self.block } else { 0 }
     }
 }
 
-/// Copies block by block. Each range is the extent of its blocks, and the blocks are of equal
-/// number and size.
+/// Copies block by block. `to` and `from` each cover the extent of their blocks, and both sides
+/// have the same number and size of blocks.
 pub fn copy<A: Access>(
     to: Bytes<'_, Write>,
     to_blocks: Blocks,
@@ -69,7 +69,7 @@ pub fn copy<A: Access>(
     if [to_blocks.stride, blocks.stride] == [blocks.block as isize; 2] {
         return to.copy_from(from);
     }
-    let walk = Walk {
+    let cursor = BlockCursor {
         to: to.start().wrapping_add(to_blocks.lead()),
         to_stride: to_blocks.stride,
         from: from.start().wrapping_add(blocks.lead()),
@@ -79,17 +79,17 @@ pub fn copy<A: Access>(
     // SAFETY: every block lies within its extent, which is the range that the caller holds.
     unsafe {
         match blocks.block {
-            1 => walk.elements::<1>(),
-            2 => walk.elements::<2>(),
-            4 => walk.elements::<4>(),
-            8 => walk.elements::<8>(),
-            16 => walk.elements::<16>(),
-            block => walk.each(|to, from| super::copy::copy(to, from, block)),
+            1 => cursor.elements::<1>(),
+            2 => cursor.elements::<2>(),
+            4 => cursor.elements::<4>(),
+            8 => cursor.elements::<8>(),
+            16 => cursor.elements::<16>(),
+            block => cursor.each(|to, from| super::copy::copy(to, from, block)),
         }
     }
 }
 
-struct Walk {
+struct BlockCursor {
     to: *mut u8,
     to_stride: isize,
     from: *const u8,
@@ -97,7 +97,7 @@ struct Walk {
     count: usize,
 }
 
-impl Walk {
+impl BlockCursor {
     #[inline(always)]
     fn each(mut self, copy: impl Fn(*mut u8, *const u8)) {
         for _ in 0..self.count {

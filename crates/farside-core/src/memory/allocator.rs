@@ -1,7 +1,8 @@
 //! Which offsets of the heap are in use.
 //!
-//! Every PE keeps its own copy, in private memory, and makes the same calls. Nothing here depends on
-//! an address or on timing, so the copies stay equal, and a stray put cannot corrupt them.
+//! Every PE keeps its own allocator, in private memory where a stray put cannot corrupt it, and
+//! makes the same calls. Nothing here depends on an address or on timing, so the PEs' allocators
+//! stay equal.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
@@ -28,15 +29,16 @@ impl Allocator {
         allocator
     }
 
-    /// Where a block of `size` bytes, not 0, would go. `align` is a power of two.
+    /// Where a block of `size` bytes would go. `size` is not 0, and `align` is a power of two.
     pub fn find(&self, size: usize, align: usize) -> Option<Range<usize>> {
-        /// How many gaps to try that only fit if they happen to be aligned.
+        /// A tight gap fits the block only if it happens to be well aligned. This many tight gaps
+        /// are tried before a gap that is sure to fit.
         const TIGHT_TRIES: usize = 8;
         let size = size.checked_next_multiple_of(GRANULE)?;
-        let roomy = size.saturating_add(align.saturating_sub(GRANULE));
-        let tight = || self.by_length.range((size, 0)..(roomy, 0));
+        let sure_fit = size.saturating_add(align.saturating_sub(GRANULE));
+        let tight = || self.by_length.range((size, 0)..(sure_fit, 0));
         let mut candidates =
-            tight().take(TIGHT_TRIES).chain(self.by_length.range((roomy, 0)..)).chain(tight());
+            tight().take(TIGHT_TRIES).chain(self.by_length.range((sure_fit, 0)..)).chain(tight());
         candidates.find_map(|&(length, start)| {
             let block = start.next_multiple_of(align);
             (block - start <= length - size).then(|| block..block + size)
@@ -54,7 +56,7 @@ impl Allocator {
         (end <= *self.gaps.get(&block.end).unwrap_or(&block.end)).then_some(block.start..end)
     }
 
-    /// Makes a block of free offsets.
+    /// Allocates `block`, whose offsets must all be free.
     pub fn take(&mut self, block: Range<usize>) {
         let (&start, &end) = self.gaps.range(..=block.start).next_back().expect("it is free");
         self.remove_gap(start..end);

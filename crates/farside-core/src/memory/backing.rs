@@ -1,7 +1,8 @@
 //! The memory behind this PE's heap.
 //!
-//! A page gets its memory when a PE first touches it, as with `malloc`. A heap that *commits* gives a block all of
-//! its memory before the program gets the block. Every PE makes the same calls, so all agree on which chunks are in use.
+//! A page gets its memory when a PE first touches it, as with `malloc`. A heap that *commits*
+//! instead gives a block all of its memory before the program gets the block. Every PE makes the
+//! same calls, so all PEs agree on which chunks are in use.
 
 use super::huge_pages::HugePages;
 use super::symmetric::SymmetricRegion;
@@ -11,35 +12,38 @@ use std::io;
 use std::ops::Range;
 use std::sync::Arc;
 
-/// The unit in which the heap comes into use. It keeps system calls out of most small allocations.
+/// The heap comes into use in chunks of this size, so that most small allocations need no system
+/// call.
 pub const CHUNK: usize = 256 << 10;
 
-/// Writing a core dump gives memory to every page in it. So a block this long is left out, unless it is committed.
-const DUMPED: usize = 32 << 20;
+/// Writing a core dump allocates every page in the dump. So a block of at least this length is left
+/// out of core dumps, unless it is committed.
+const DUMP_LIMIT: usize = 32 << 20;
 
 /// Which parts of the heap may have memory.
 pub struct Backing {
     heap: Arc<SymmetricRegion>,
-    /// For each chunk, whether a block has had it since its memory was last given back. The others hold zeros.
+    /// For each chunk, whether it has been part of a block since its memory was last returned to
+    /// the system. Unused chunks hold zeros.
     is_used: Vec<bool>,
-    /// Whether pages are kept for good. A network card or a GPU may have pinned them, and would go on using a
-    /// page that had been given back.
+    /// Whether pages are never returned to the system. A network card or a GPU may have pinned
+    /// them, and would go on using the old page after its return.
     keeps_pages: bool,
     huge_pages: Arc<HugePages>,
 }
 
 impl Backing {
-    /// No chunk is in use.
+    /// The backing of a heap in which no chunk is in use.
     pub fn new(heap: Arc<SymmetricRegion>, huge_pages: Arc<HugePages>, keeps_pages: bool) -> Self {
         Self { heap, is_used: Vec::new(), keeps_pages, huge_pages }
     }
 
-    /// Gives no page back any more.
+    /// Stops returning pages to the system.
     pub fn keep_pages(&mut self) {
         self.keeps_pages = true;
     }
 
-    /// The runs of whole chunks under these offsets that are in use, or that are not.
+    /// Among the chunks that overlap these offsets, the runs of those whose state equals `is_used`.
     fn runs(&self, offsets: Range<usize>, is_used: bool) -> Vec<Range<usize>> {
         let mut runs: Vec<Range<usize>> = Vec::new();
         for chunk in offsets.start / CHUNK..offsets.end.div_ceil(CHUNK) {
@@ -58,13 +62,13 @@ impl Backing {
         self.runs(offsets, false).iter().map(Range::len).sum()
     }
 
-    /// Calls `enter_call` for pieces of these offsets that cover all that is not zero.
-    fn each_touched(&self, offsets: Range<usize>, mut enter_call: impl FnMut(Range<usize>)) {
+    /// Calls `visit` for pieces of these offsets that together cover every nonzero byte.
+    fn each_touched(&self, offsets: Range<usize>, mut visit: impl FnMut(Range<usize>)) {
         // A short range is not worth a system call.
         if offsets.len() <= CHUNK {
-            return enter_call(offsets);
+            return visit(offsets);
         }
-        self.huge_pages.while_still(|| self.heap.touched(offsets, CHUNK).for_each(enter_call));
+        self.huge_pages.while_paused(|| self.heap.touched(offsets, CHUNK).for_each(visit));
     }
 
     /// About how many of the bytes at these offsets have no memory yet.
@@ -74,7 +78,7 @@ impl Backing {
         bytes
     }
 
-    /// Zeroes these offsets, and leaves untouched pages so.
+    /// Zeroes these offsets. Untouched pages stay untouched.
     pub fn zero(&self, offsets: Range<usize>) {
         for run in self.runs(offsets.clone(), true) {
             self.each_touched(run.start.max(offsets.start)..run.end.min(offsets.end), |piece| {
@@ -86,7 +90,8 @@ impl Backing {
         }
     }
 
-    /// Copies the bytes at these offsets to the offset `to`, and leaves untouched pages so.
+    /// Copies the bytes at these offsets to the offset `to`, without touching the source's
+    /// untouched pages or their destinations.
     pub fn copy(&self, offsets: Range<usize>, to: usize) {
         let (heap, start) = (&self.heap, self.heap.start());
         if offsets.len() > CHUNK {
@@ -98,12 +103,12 @@ impl Backing {
         });
     }
 
-    /// Gets memory for the chunks under these offsets that are not in use. Follow it with [`Self::take`] or
-    /// [`Self::abandon`].
+    /// Commits memory for the unused chunks that overlap these offsets. The caller must then call
+    /// [`Self::take`] or [`Self::abandon`].
     pub fn commit(&self, offsets: Range<usize>) -> io::Result<()> {
         for run in self.runs(offsets, false) {
-            // A huge page is made from at least one small one. Once the system has refused a huge page, asking
-            // for more would only take time.
+            // The kernel makes a huge page only where a small page exists, so one byte is committed
+            // first. After the first refusal, asking for more huge pages would only waste time.
             let is_made = |offset| {
                 self.heap.commit(offset..offset + 1).is_ok() && self.heap.make_huge(offset)
             };
@@ -117,26 +122,26 @@ impl Backing {
         Ok(())
     }
 
-    /// Gives back what [`Self::commit`] got.
+    /// Returns the memory that [`Self::commit`] got to the system.
     pub fn abandon(&self, offsets: Range<usize>) {
         if !self.keeps_pages {
             self.runs(offsets, false).into_iter().for_each(|run| self.release(run));
         }
     }
 
-    /// Brings the chunks under these offsets into use.
+    /// Marks the chunks that overlap these offsets as in use.
     pub fn take(&mut self, offsets: Range<usize>, is_committed: bool) {
         for run in self.runs(offsets, false) {
             self.is_used.resize(self.is_used.len().max(run.end / CHUNK), false);
             self.is_used[run.start / CHUNK..run.end / CHUNK].fill(true);
-            self.heap.set_dumped(run.clone(), is_committed || run.len() < DUMPED);
+            self.heap.set_dumped(run.clone(), is_committed || run.len() < DUMP_LIMIT);
             if !is_committed {
                 self.huge_pages.add(&self.heap, run);
             }
         }
     }
 
-    /// Gives the system back the chunks that lie wholly within these offsets.
+    /// Returns the chunks that lie wholly within these offsets to the system.
     pub fn trim(&mut self, offsets: Range<usize>) {
         let chunks = offsets.start.div_ceil(CHUNK)..self.is_used.len().min(offsets.end / CHUNK);
         if !chunks.is_empty() && !self.keeps_pages {
@@ -145,7 +150,8 @@ impl Backing {
         }
     }
 
-    /// Leaves the offsets zero in any case, as chunks that are not in use must be.
+    /// Returns the memory at these offsets to the system. If that fails, this zeroes the bytes,
+    /// since unused chunks must hold zeros.
     fn release(&self, offsets: Range<usize>) {
         self.huge_pages.remove(offsets.clone());
         self.heap.set_dumped(offsets.clone(), false);

@@ -1,11 +1,13 @@
 //! Turning the used parts of large blocks into huge pages.
 //!
-//! Huge pages spare scattered accesses their page walks. Most systems give shared memory only small pages when it
-//! is touched, and make a huge one only on request. So a thread looks now and then at the blocks that still have
-//! small pages, and asks for a huge page wherever half of one has been touched. It ends when no such block is left.
+//! Huge pages save page-table walks when accesses are scattered. Most systems give shared memory
+//! only small pages when it is touched, and make a huge page only on request. So a thread
+//! periodically scans the blocks that still have small pages, and asks for a huge page wherever at
+//! least half of one has been touched. The thread ends when no such block is left.
 //!
-//! That work takes the program's CPU. Programs tend to fill their arrays, meet in a barrier, and then do what must be
-//! fast. So a barrier finishes what is due, and the thread does not disturb the phase that follows.
+//! That work competes with the program for its CPU. Programs tend to fill their arrays, meet in a
+//! barrier, and then start the phase that must be fast. So a barrier makes the huge pages that are
+//! due, and the thread has nothing left to do in the phase that follows.
 
 use super::symmetric::SymmetricRegion;
 use crate::os::cancellation::Uncancellable;
@@ -19,16 +21,18 @@ use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
-/// The pause between two looks. It doubles while the program touches nothing new.
+/// The pause between two scans. It doubles while the program touches nothing new.
 const SHORTEST_PAUSE: Duration = Duration::from_millis(2);
 const LONGEST_PAUSE: Duration = Duration::from_secs(1);
-/// Looks that find nothing take at most one part in this many of a CPU.
-const IDLE_SHARE: u32 = 200;
-/// After this many refusals in a row, the system is taken to have no huge pages to give.
-const REFUSALS: u32 = 16;
-/// A barrier stops looking after this many huge pages that are touched, but too little.
-const MISSES: usize = 32;
-const NOWHERE: usize = usize::MAX;
+/// A scan that finds nothing is followed by a pause of at least this many times its duration, which
+/// bounds the thread's share of a CPU.
+const IDLE_PAUSE_FACTOR: u32 = 200;
+/// After this many refusals in a row, the system is assumed to have no huge pages.
+const MAX_REFUSALS: u32 = 16;
+/// A barrier stops scanning after this many misses. A miss is a touched huge page that is not
+/// pending, or of which less than half is touched.
+const MAX_MISSES: usize = 32;
+const NOTHING_DUE: usize = usize::MAX;
 
 #[derive(Default)]
 struct Pending {
@@ -41,19 +45,20 @@ struct Pending {
 
 /// The huge pages that this PE's heap should get once they are in use.
 pub struct HugePages {
-    /// The first offset of a block that is new or is being filled, or [`NOWHERE`]. It is only a hint.
+    /// The lowest offset of a block that is new or is being filled, or [`NOTHING_DUE`]. This is
+    /// only a hint.
     due_from: AtomicUsize,
     pending: Mutex<Pending>,
 }
 
 impl Default for HugePages {
     fn default() -> Self {
-        Self { due_from: NOWHERE.into(), pending: Mutex::default() }
+        Self { due_from: NOTHING_DUE.into(), pending: Mutex::default() }
     }
 }
 
 impl HugePages {
-    /// Adds those that lie wholly within these offsets.
+    /// Adds the huge pages that lie wholly within these offsets, and starts the thread if need be.
     pub(super) fn add(self: &Arc<Self>, heap: &Arc<SymmetricRegion>, offsets: Range<usize>) {
         let pages = offsets.start.div_ceil(HUGE_PAGE)..offsets.end / HUGE_PAGE;
         if pages.is_empty() {
@@ -66,26 +71,28 @@ impl HugePages {
         // A statically linked program could not fork any more once it had a second thread.
         if !pending.has_thread && !is_static() {
             let this = self.clone();
-            pending.has_thread = Own::Pages.start(move || this.watch()).is_ok();
+            pending.has_thread = Own::Pages.start(move || this.scan_periodically()).is_ok();
         }
     }
 
-    /// Forgets those that overlap these offsets, whose memory is about to be given back.
+    /// Forgets the huge pages that overlap these offsets, whose memory is about to be returned to
+    /// the system.
     pub(super) fn remove(&self, offsets: Range<usize>) {
         let overlapping = offsets.start / HUGE_PAGE * HUGE_PAGE..offsets.end;
         lock(&self.pending).offsets.extract_if(overlapping, |_| true).for_each(drop);
     }
 
-    /// Runs `work` while none is being made. Before Linux 6.4, one that is being made may look like a hole in the file.
-    pub(super) fn while_still<T>(&self, work: impl FnOnce() -> T) -> T {
+    /// Runs `work` while no huge page is being made. Before Linux 6.4, a huge page that is being
+    /// made may look like a hole in the file.
+    pub(super) fn while_paused<T>(&self, work: impl FnOnce() -> T) -> T {
         let _pending = lock(&self.pending);
         work()
     }
 
-    /// Makes those that are due, if any may be. Barriers call it.
+    /// Makes the huge pages that are due, if there may be any. Barriers call this.
     #[inline(always)]
     pub fn catch_up(&self) {
-        if self.due_from.load(Relaxed) != NOWHERE {
+        if self.due_from.load(Relaxed) != NOTHING_DUE {
             self.make_now();
         }
     }
@@ -94,10 +101,11 @@ impl HugePages {
     #[inline(never)]
     fn make_now(&self) {
         let _uncancellable = Uncancellable::begin();
-        self.make_due(self.due_from.swap(NOWHERE, Relaxed), MISSES);
+        self.make_due(self.due_from.swap(NOTHING_DUE, Relaxed), MAX_MISSES);
     }
 
-    /// Looks at the offsets `from` on, until it has had this many `misses`. Returns whether it made any.
+    /// Scans from the offset `from` on, and stops after this many `misses`. Returns whether it made
+    /// a huge page.
     fn make_due(&self, mut from: usize, mut misses: usize) -> bool {
         let mut has_made_one = false;
         while misses > 0 {
@@ -113,12 +121,13 @@ impl HugePages {
                 misses -= 1;
                 continue;
             }
-            // A page that is being faulted in at this moment makes the request fail, so it is tried again later.
+            // A page that is being faulted in at this moment makes the request fail, so it is tried
+            // again later.
             if heap.make_huge(offset) {
                 (*refusals, has_made_one) = (0, true);
                 self.due_from.fetch_min(offset, Relaxed);
                 offsets.remove(&offset);
-            } else if *refusals < REFUSALS {
+            } else if *refusals < MAX_REFUSALS {
                 *refusals += 1;
             } else {
                 offsets.clear();
@@ -127,7 +136,7 @@ impl HugePages {
         has_made_one
     }
 
-    fn watch(&self) {
+    fn scan_periodically(&self) {
         let mut pause = SHORTEST_PAUSE;
         loop {
             std::thread::sleep(pause);
@@ -135,7 +144,7 @@ impl HugePages {
             if self.make_due(0, usize::MAX) {
                 pause = SHORTEST_PAUSE;
             } else {
-                pause = (2 * pause).min(LONGEST_PAUSE).max(start.elapsed() * IDLE_SHARE);
+                pause = (2 * pause).min(LONGEST_PAUSE).max(start.elapsed() * IDLE_PAUSE_FACTOR);
             }
             let mut pending = lock(&self.pending);
             if pending.offsets.is_empty() {

@@ -11,20 +11,20 @@ use std::sync::{Mutex, MutexGuard, OnceLock};
 #[derive(Clone, Copy)]
 struct Block {
     len: usize,
-    made: &'static Site,
+    allocated_at: &'static Site,
     freed: Option<&'static Site>,
 }
 
 /// The blocks of one PE's heap, and its static variables.
 pub struct Objects {
-    /// By address. A freed block stays until its room is used again.
+    /// The blocks by address. A freed block stays listed until its addresses are allocated again.
     blocks: Mutex<BTreeMap<usize, Block>>,
     symbols: OnceLock<Symbols>,
     fatal: Fatal,
 }
 
 impl Objects {
-    /// An access outside an object will be `fatal`.
+    /// An empty table. An access outside an object will be reported through `fatal`.
     pub fn new(fatal: Fatal) -> Self {
         Self { blocks: Mutex::default(), symbols: OnceLock::new(), fatal }
     }
@@ -45,11 +45,12 @@ impl Objects {
         (self.fatal)(Some(&Error::Mistake(problem)))
     }
 
-    /// Notes that the current call has made a block of `len` bytes, in `room` bytes at `start`.
+    /// Records that the current call has allocated a block of `len` bytes at `start`. With padding,
+    /// the block takes `room` bytes.
     pub fn allocated(&self, start: usize, len: usize, room: usize) {
         let mut blocks = self.blocks();
         blocks.extract_if(start..start + room, |_, _| true).for_each(drop);
-        blocks.insert(start, Block { len, made: Site::current_or_unknown(), freed: None });
+        blocks.insert(start, Block { len, allocated_at: Site::current_or_unknown(), freed: None });
     }
 
     /// Notes that the current call has freed a block.
@@ -63,26 +64,28 @@ impl Objects {
         self.blocks().clear();
     }
 
-    /// Checks that `len` bytes at an address of the heap are in one live block, and returns its end.
+    /// Checks that `len` bytes at an address of the heap are in one live block, and returns its
+    /// end.
     pub fn in_block(&self, argument: &str, address: usize, len: usize) -> usize {
-        let Some((start, Block { len: size, made, freed })) = self.block_before(address) else {
+        let Some((start, Block { len: size, allocated_at, freed })) = self.block_before(address)
+        else {
             self.refuse(format!("{argument} {address:#x} is in no block of the symmetric heap"))
         };
         let skip = address - start;
         match freed {
-            Some(freed) if skip < size => self.refuse(format!(
-                "use after free: {argument} is in the block from {made}, which was freed by {freed}"
+            Some(freed_at) if skip < size => self.refuse(format!(
+                "use after free: {argument} is in the block from {allocated_at}, which was freed by {freed_at}"
             )),
             _ if skip > size || len > size - skip => self.refuse(format!(
-                "{argument} runs past the end of the block from {made}: \
+                "{argument} runs past the end of the block from {allocated_at}: \
                  {len} bytes at offset {skip}, but it has {size}"
             )),
             _ => start + size,
         }
     }
 
-    /// Checks that `len` bytes of static data do not run out of the variable that they start in, and
-    /// returns its end if it is known.
+    /// Checks that `len` bytes of static data do not run out of the variable that they start in,
+    /// and returns its end if it is known.
     pub fn in_variable(&self, argument: &str, address: usize, len: usize) -> Option<usize> {
         let (addresses, name) = self.symbols().around(address)?;
         if len > addresses.end - address {
@@ -94,12 +97,12 @@ impl Objects {
         Some(addresses.end)
     }
 
-    /// Says which bytes of which object these are.
+    /// Describes these bytes for a message, as in "bytes 8 to 15 of `table`".
     pub fn name(&self, address: usize, len: usize) -> String {
         let block = self.block_before(address).filter(|(start, block)| address - start < block.len);
         let (start, size, object) = match (block, self.symbols().around(address)) {
             (Some((start, block)), _) => {
-                (start, block.len, format!("the block from {}", block.made))
+                (start, block.len, format!("the block from {}", block.allocated_at))
             }
             (_, Some((at, name))) => (at.start, at.len(), format!("`{name}`")),
             _ => return format!("{len} bytes at {address:#x}"),

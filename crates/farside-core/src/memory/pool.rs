@@ -1,12 +1,15 @@
 //! The pool: shared memory that each PE allocates by itself, and that its node's PEs can map.
 //!
-//! It is the last section of the node's file. A PE's part is mapped only where it is used, in pieces
-//! that double in length. A piece is never unmapped, so an address of the pool stays valid for good.
+//! The pool is the last section of the node's file, and has one part for each PE. A process maps a
+//! part only as far as it needs to, with a series of mappings that all start at the part's first
+//! byte and double in length. These *pieces* are never unmapped, so an address in the pool stays
+//! valid until the process ends.
 //!
-//! Freeing a large block punches a hole in the file, so its addresses get new pages later. A registration
-//! cache, such as UCX's or Open MPI's, would go on using the old pages: its hooks see `madvise` and
-//! `munmap`, and neither `fallocate` nor another process. Invariant: before a process gives the program an
-//! address in a part, it has called `madvise` on all its views of each hole that was punched there.
+//! Freeing a large block punches a hole in the file, so its addresses get new pages later. A
+//! registration cache, such as UCX's or Open MPI's, would go on using the old pages: its hooks see
+//! `madvise` and `munmap`, and neither `fallocate` nor another process. Invariant: before a process
+//! gives the program an address in a part, it has called `madvise` on all its views of each hole
+//! that was punched there.
 
 use super::allocator::Allocator;
 use crate::error::{Error, Result, cannot};
@@ -21,11 +24,13 @@ use std::ops::Range;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::*};
 use std::sync::{Arc, Mutex, OnceLock};
 
-/// The logarithms of the shortest piece, and of a PE's part.
-const SHORTEST: u32 = 21;
-const LONGEST: u32 = 41;
-/// A block this long is weighed against available memory, and goes back to the system when freed.
-const LARGE: usize = 8 << 20;
+/// The base-2 logarithm of the shortest piece's length.
+const MIN_BITS: u32 = 21;
+/// The base-2 logarithm of the greatest length of a PE's part.
+const MAX_BITS: u32 = 41;
+/// A block of at least this length must fit in the available memory, and its memory returns to the
+/// system when it is freed.
+const LARGE_BLOCK: usize = 8 << 20;
 
 /// Where a byte of the pool is, in a form that is the same on the whole node.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -39,8 +44,8 @@ impl PoolOffset {
 /// This process's views of one PE's part.
 #[derive(Default)]
 struct Part {
-    pieces: [OnceLock<&'static Mapping>; (LONGEST - SHORTEST + 1) as usize],
-    /// How many of a peer's holes this process's registration caches have been told of.
+    pieces: [OnceLock<&'static Mapping>; (MAX_BITS - MIN_BITS + 1) as usize],
+    /// How many of the part's holes this process has reported to its registration caches.
     known_holes: AtomicU64,
 }
 
@@ -49,13 +54,13 @@ impl Part {
         self.pieces.iter().filter_map(OnceLock::get).copied()
     }
 
-    /// Makes registration caches forget the pages at these offsets, in every piece that shows them.
+    /// Makes registration caches forget the pages at these offsets, in every piece that maps them.
     fn invalidate(&self, offsets: Range<usize>) {
         let start = offsets.start / page_size() * page_size();
         for piece in self.mapped_pieces().map(Mapping::bytes).filter(|piece| start < piece.len()) {
             let pages = piece.part(start, offsets.end.min(piece.len()) - start);
-            // SAFETY: on a shared mapping this drops page-table entries, and changes no contents. It fails
-            // on locked pages, but the hooks have seen the call by then.
+            // SAFETY: on a shared mapping this drops page-table entries, and changes no contents.
+            // It fails on locked pages, but the hooks have seen the call by then.
             unsafe { libc::madvise(pages.start().cast(), pages.len(), libc::MADV_DONTNEED) };
         }
     }
@@ -64,29 +69,32 @@ impl Part {
 /// One PE's view of the pool.
 pub struct Pool {
     file: Arc<SharedFile>,
-    /// Where it starts in the file, and where this PE's part starts in it.
+    /// Where the pool starts in the file.
     start: usize,
+    /// Where this PE's part starts in the pool.
     own: usize,
-    /// The logarithm of a part's length.
+    /// The base-2 logarithm of a part's length.
     bits: u32,
     allocator: Mutex<Allocator>,
     parts: Box<[OnceLock<Box<Part>>]>,
-    /// The length and the place of the piece at each address.
+    /// The length and the pool offset of each piece, by its address.
     mapped: Mutex<BTreeMap<usize, (usize, PoolOffset)>>,
-    /// Whether this is a forked child, whose pieces are private and whose holes would be the parent's.
+    /// Whether this is a forked child. A child's pieces are private, and it must not punch holes in
+    /// the file, which its parent still uses.
     is_unshared: AtomicBool,
 }
 
 impl Pool {
-    /// Takes what is left of the file, whose other sections have all been mapped.
+    /// Makes a pool of the rest of the file. All other sections must have been mapped already.
     pub fn new(file: Arc<SharedFile>, locality: Locality) -> Result<Self> {
         let pes = locality.node().size();
         let share = file.room().saturating_sub(HUGE_PAGE) / pes;
-        let too_small = Error::NoAddressSpace { what: "the windows", bytes: 1 << SHORTEST, pes };
+        let too_small = Error::NoAddressSpace { what: "the windows", bytes: 1 << MIN_BITS, pes };
         let bits =
-            share.checked_ilog2().filter(|&bits| bits >= SHORTEST).ok_or(too_small)?.min(LONGEST);
+            share.checked_ilog2().filter(|&bits| bits >= MIN_BITS).ok_or(too_small)?.min(MAX_BITS);
         let mut allocator = Allocator::new(1 << bits);
-        // No block may be at `PoolOffset::PRIVATE`, and the first word counts the holes.
+        // Reserve the first page: no block may be at `PoolOffset::PRIVATE`, and the part's first
+        // word counts its holes.
         allocator.take(0..page_size());
         Ok(Self {
             start: file.end().next_multiple_of(HUGE_PAGE),
@@ -103,22 +111,23 @@ impl Pool {
     /// Sets `len` bytes aside, with no memory behind them yet. `align` is a power of two.
     pub fn reserve(&self, len: usize, align: usize) -> Result<PoolOffset> {
         let mut allocator = lock(&self.allocator);
-        let fits = align <= HUGE_PAGE && (len < LARGE || len <= available_memory());
+        let fits = align <= HUGE_PAGE && (len < LARGE_BLOCK || len <= available_memory());
         let block =
             allocator.find(len.max(1), align).filter(|_| fits).ok_or(Error::PoolExhausted(len))?;
         allocator.take(block.clone());
         Ok(PoolOffset(self.own + block.start))
     }
 
-    /// Backs reserved bytes with memory near this PE, so that touching them cannot fail later.
+    /// Backs reserved bytes with memory in this PE's NUMA domain, so that touching them cannot fail
+    /// later.
     ///
-    /// A large block gets its pages as they are touched instead. MPI programs count on that: some make
-    /// hundreds of windows of which they use a small part.
-    pub fn commit(&self, PoolOffset(place): PoolOffset, len: usize) -> Result<()> {
-        let end = self.start + place + len;
-        // Its last byte makes the file long enough.
+    /// A large block gets its pages as they are touched instead. MPI programs rely on that: some
+    /// make hundreds of windows and use only a small part of each.
+    pub fn commit(&self, PoolOffset(offset): PoolOffset, len: usize) -> Result<()> {
+        let end = self.start + offset + len;
+        // For a large block, committing the last byte makes the file long enough.
         self.file
-            .commit(end - if len < LARGE { len } else { 1 }..end)
+            .commit(end - if len < LARGE_BLOCK { len } else { 1 }..end)
             .map_err(|_| Error::PoolExhausted(len))
     }
 
@@ -128,20 +137,20 @@ impl Pool {
         len: usize,
         align: usize,
     ) -> Result<(PoolOffset, Bytes<'static, Write>)> {
-        let place = self.reserve(len, align)?;
-        let bytes = self.commit(place, len).and_then(|()| self.view(place, len));
-        let bytes = bytes.inspect_err(|_| _ = self.free(place))?;
-        let end = place.0 - self.own + len;
-        self.piece(place, end)?.dump(0..end.next_multiple_of(page_size()));
-        Ok((place, bytes))
+        let offset = self.reserve(len, align)?;
+        let bytes = self.commit(offset, len).and_then(|()| self.view(offset, len));
+        let bytes = bytes.inspect_err(|_| _ = self.free(offset))?;
+        let end = offset.0 - self.own + len;
+        self.piece(offset, end)?.dump(0..end.next_multiple_of(page_size()));
+        Ok((offset, bytes))
     }
 
-    /// Frees this PE's block at `place`, and returns whether there was one.
-    pub fn free(&self, PoolOffset(place): PoolOffset) -> bool {
+    /// Frees this PE's block at `offset`, and returns whether there was one.
+    pub fn free(&self, PoolOffset(offset): PoolOffset) -> bool {
         let mut allocator = lock(&self.allocator);
-        let block = allocator.block(place.wrapping_sub(self.own)).filter(|block| block.start > 0);
+        let block = allocator.block(offset.wrapping_sub(self.own)).filter(|block| block.start > 0);
         let Some(block) = block else { return false };
-        if block.len() >= LARGE && !self.is_unshared.load(Relaxed) {
+        if block.len() >= LARGE_BLOCK && !self.is_unshared.load(Relaxed) {
             self.punch_hole(block.clone());
         }
         allocator.give_back(block);
@@ -150,7 +159,8 @@ impl Pool {
 
     /// Gives the memory at these offsets of this PE's part back to the system.
     fn punch_hole(&self, offsets: Range<usize>) {
-        // The count must lie within the file, and peers must not miss a hole.
+        // Peers must not miss a hole, so none is punched unless the word that counts them can be
+        // committed and mapped.
         let own = PoolOffset(self.own);
         let Ok(holes) = self.commit(own, size_of::<u64>()).and_then(|()| self.holes(own)) else {
             return;
@@ -161,19 +171,21 @@ impl Pool {
         holes.fetch_add(1, Release); // Pairs with the load in `invalidate_holes`.
     }
 
-    /// The number of holes that have been punched in the part that `place` is in.
-    fn holes(&self, PoolOffset(place): PoolOffset) -> Result<&'static AtomicU64> {
-        Ok(&self.view(PoolOffset(place >> self.bits << self.bits), size_of::<u64>())?.words()[0])
+    /// The number of holes that have been punched in the part that `offset` is in.
+    fn holes(&self, PoolOffset(offset): PoolOffset) -> Result<&'static AtomicU64> {
+        Ok(&self.view(PoolOffset(offset >> self.bits << self.bits), size_of::<u64>())?.words()[0])
     }
 
-    /// Readies an address of a peer's block for the program, which may pass it to a library that registers
-    /// memory. Peers share only the number of their holes, so a new one invalidates the peer's whole part.
-    pub fn invalidate_holes(&self, place: PoolOffset) -> Result<()> {
-        let is_own = place.0 >> self.bits == self.own >> self.bits;
-        if place == PoolOffset::PRIVATE || is_own || self.is_unshared.load(Relaxed) {
+    /// Must be called before the program gets the address of a peer's block, since the program may
+    /// pass it to a library that registers memory. A PE publishes only the number of its holes and
+    /// not where they are, so a new hole invalidates that peer's whole part.
+    pub fn invalidate_holes(&self, offset: PoolOffset) -> Result<()> {
+        let is_own = offset.0 >> self.bits == self.own >> self.bits;
+        if offset == PoolOffset::PRIVATE || is_own || self.is_unshared.load(Relaxed) {
             return Ok(());
         }
-        let (part, holes) = (self.part(place), self.holes(place)?.load(Acquire));
+        let part = self.part(offset);
+        let holes = self.holes(offset)?.load(Acquire);
         // The store pairs with this load in other threads, which then need not call `madvise`.
         if part.known_holes.load(Acquire) < holes {
             part.invalidate(0..1 << self.bits);
@@ -183,22 +195,23 @@ impl Pool {
     }
 
     #[inline]
-    fn part(&self, PoolOffset(place): PoolOffset) -> &Part {
-        self.parts[place >> self.bits].get_or_init(Box::default)
+    fn part(&self, PoolOffset(offset): PoolOffset) -> &Part {
+        self.parts[offset >> self.bits].get_or_init(Box::default)
     }
 
-    /// The `len` bytes at a place of any PE of the node.
+    /// The `len` bytes at an offset in the part of any PE of the node.
     #[inline]
-    pub fn view(&self, place: PoolOffset, len: usize) -> Result<Bytes<'static, Write>> {
-        let skip = place.0 & ((1 << self.bits) - 1);
-        Ok(self.piece(place, skip + len)?.bytes().part(skip, len))
+    pub fn view(&self, offset: PoolOffset, len: usize) -> Result<Bytes<'static, Write>> {
+        let skip = offset.0 & ((1 << self.bits) - 1);
+        Ok(self.piece(offset, skip + len)?.bytes().part(skip, len))
     }
 
-    /// The mapping that holds the first `len` bytes of the part that `place` is in.
+    /// The mapping that holds the first `len` bytes of the part that `offset` is in.
     #[inline]
-    fn piece(&self, PoolOffset(place): PoolOffset, len: usize) -> Result<&'static Mapping> {
-        let (index, bits) = (place >> self.bits, len.next_power_of_two().ilog2().max(SHORTEST));
-        let piece = &self.part(PoolOffset(place)).pieces[(bits - SHORTEST) as usize];
+    fn piece(&self, PoolOffset(offset): PoolOffset, len: usize) -> Result<&'static Mapping> {
+        let index = offset >> self.bits;
+        let bits = len.next_power_of_two().ilog2().max(MIN_BITS);
+        let piece = &self.part(PoolOffset(offset)).pieces[(bits - MIN_BITS) as usize];
         match piece.get() {
             Some(mapping) => Ok(mapping),
             None => self.map(piece, PoolOffset(index << self.bits), 1 << bits),
@@ -209,22 +222,23 @@ impl Pool {
     fn map(
         &self,
         piece: &OnceLock<&'static Mapping>,
-        place: PoolOffset,
+        offset: PoolOffset,
         len: usize,
     ) -> Result<&'static Mapping> {
         let at = Alignment { offset: 0, align: HUGE_PAGE };
         let mapping = self
             .file
             .fd()
-            .and_then(|fd| Mapping::shared(fd, self.start + place.0, len, at))
+            .and_then(|fd| Mapping::shared(fd, self.start + offset.0, len, at))
             .map_err(cannot("map a window's memory"))?;
         Ok(piece.get_or_init(|| {
-            lock(&self.mapped).insert(mapping.start(), (len, place));
+            lock(&self.mapped).insert(mapping.start(), (len, offset));
             Box::leak(Box::new(mapping))
         }))
     }
 
-    /// Makes this process's later stores its own. A forked child calls it, so it takes no lock.
+    /// Makes this process's later stores to the pool private. A forked child calls this, so it must
+    /// take no lock.
     pub fn unshare(&self) {
         self.is_unshared.store(true, Relaxed);
         let Ok(fd) = self.file.fd() else { return };
@@ -239,14 +253,15 @@ impl Pool {
         }
     }
 
-    /// The place of `len` bytes at an address of this process.
+    /// The pool offset of the `len` bytes at an address of this process, or [`PoolOffset::PRIVATE`]
+    /// if they are not in the pool.
     pub fn locate(&self, address: usize, len: usize) -> PoolOffset {
         let mapped = lock(&self.mapped);
         match mapped.range(..=address).next_back() {
-            Some((start, &(room, PoolOffset(place))))
+            Some((start, &(room, PoolOffset(offset))))
                 if (address - start).saturating_add(len.max(1)) <= room =>
             {
-                PoolOffset(place + (address - start))
+                PoolOffset(offset + (address - start))
             }
             _ => PoolOffset::PRIVATE,
         }
@@ -262,9 +277,9 @@ mod tests {
         let pool = Pool::new(SharedFile::create().unwrap().into(), Locality::alone()).unwrap();
         let taken =
             || nix::sys::stat::fstat(pool.file.fd().unwrap()).unwrap().st_blocks as usize * 512;
-        let (place, block) = pool.allocate(8 * LARGE, 64).unwrap();
-        block.part(0, LARGE).zero();
-        assert!((LARGE..2 * LARGE).contains(&taken()));
-        assert!(pool.free(place) && !pool.free(place) && taken() < LARGE);
+        let (offset, block) = pool.allocate(8 * LARGE_BLOCK, 64).unwrap();
+        block.part(0, LARGE_BLOCK).zero();
+        assert!((LARGE_BLOCK..2 * LARGE_BLOCK).contains(&taken()));
+        assert!(pool.free(offset) && !pool.free(offset) && taken() < LARGE_BLOCK);
     }
 }

@@ -1,7 +1,8 @@
 //! The executable's variables as a region.
 //!
-//! Their pages are copied into the node's file, which is then mapped in their place. The program
-//! keeps its addresses, and a peer reaches the variables as fast as it reaches the heap.
+//! The variables' pages are copied into the node's shared file, and the file is then mapped in
+//! their place. The program keeps its addresses, and a peer reaches the variables as fast as it
+//! reaches the heap.
 
 use super::symmetric::{Span, SymmetricRegion};
 use crate::kernel::bytes::{Access, Bytes, Read};
@@ -30,7 +31,8 @@ pub fn hull(segments: &Segments) -> Range<usize> {
 }
 
 impl Statics {
-    /// Sets `region`, whose parts are as long as the [`hull`], aside for the program's variables.
+    /// Reserves `region` for the program's variables. Each PE's part of it is as long as the
+    /// [`hull`].
     pub fn new(region: SymmetricRegion, segments: Segments) -> Self {
         assert!(hull(&segments).len() <= region.stride());
         let region = region.known_at(hull(&segments).start);
@@ -51,7 +53,8 @@ impl Statics {
             .map(|segment| segment.pages.clone())
     }
 
-    /// `Some` if `address` is a constant, holding a span if the access is a read of constants alone.
+    /// `None` unless `address` is in the program's constants. Then the inner value is the span, or
+    /// `None` if the access is a write or runs past the constants.
     pub(super) fn constant<A: Access>(
         &self,
         address: usize,
@@ -62,18 +65,21 @@ impl Statics {
         Some(allowed.then(|| self.region.span_of_constant(address, len)))
     }
 
-    /// Moves the variables into the region, unless they are there already. One thread at a time calls it.
+    /// Moves the variables into the region, unless they are there already. Only one thread at a
+    /// time may call this.
     pub fn share(&self) -> io::Result<()> {
         if self.is_shared.load(Relaxed) {
             return Ok(());
         }
-        // Nothing is allocated or freed between the copy and the mapping. Another thread may be paused inside the
-        // allocator, and in a statically linked program the allocator's own state is among the variables.
+        // Nothing is allocated or freed between the copy and the mapping. Another thread may be
+        // paused inside the allocator, and in a statically linked program the allocator's own state
+        // is among the variables.
         let pagemap = File::open("/proc/self/pagemap").ok();
         let move_one = |segment: &Writable| {
             // SAFETY: each page is one of the segment's.
             each_touched_page(segment, pagemap.as_ref(), |page| unsafe { self.save(page) })?;
-            // SAFETY: the file now holds what the pages hold. No other thread and no signal handler is running.
+            // SAFETY: the file now holds what the pages hold. No other thread and no signal handler
+            // is running.
             unsafe { self.region.map_own(segment.pages.clone(), Sharing::Shared) }
         };
         let moved = with_signals_blocked(|| {
@@ -83,13 +89,14 @@ impl Statics {
         moved
     }
 
-    /// Copies a page to the file unless it is all zeros. It avoids the C library's wrappers, in which
-    /// AddressSanitizer would object to reading the gaps between variables.
+    /// Copies a page to the file unless it is all zeros. This avoids the C library's wrappers, in
+    /// which AddressSanitizer would report the reads of the gaps between variables.
     ///
     /// # Safety
     /// `page` is the address of a page in one of the writable segments.
     unsafe fn save(&self, page: usize) -> io::Result<()> {
-        let (words, len) = (std::ptr::with_exposed_provenance::<u64>(page), page_size());
+        let words = std::ptr::with_exposed_provenance::<u64>(page);
+        let len = page_size();
         // SAFETY: the page belongs to a loaded segment.
         if (0..len / 8).all(|word| unsafe { words.add(word).read_volatile() } == 0) {
             return Ok(());
@@ -112,7 +119,8 @@ impl Statics {
         let copy = Mapping::private(pages.len())?;
         let skip = pages.start - self.region.start();
         for touched in self.region.touched(skip..skip + pages.len(), page_size()) {
-            // The view has no gaps that AddressSanitizer guards.
+            // Read through the mapping that peers use, where AddressSanitizer does not guard the
+            // gaps between variables.
             let source: Bytes<Read> =
                 self.region.own_in_view(self.region.start() + touched.start, touched.len());
             copy.bytes().part(touched.start - skip, touched.len()).copy_from(source);
@@ -120,14 +128,15 @@ impl Statics {
         Ok(copy)
     }
 
-    /// In a forked child, makes the variables its own.
+    /// In a forked child, replaces the shared variables with the child's own copy.
     ///
     /// # Safety
     /// This is the child's only thread, and `snapshot` was taken just before the fork.
     pub unsafe fn unshare(&self, mut snapshot: Snapshot) {
         for (pages, copy) in self.shared().zip(&mut snapshot.0) {
-            // SAFETY: the copy holds what the pages held at the fork. Without one, pages that the
-            // child has not written follow the parent, but its writes are still its own.
+            // SAFETY: the copy holds what the pages held at the fork. If there is no copy, the
+            // child's writes are still private, though it sees the parent's changes to pages that
+            // it has not written.
             unsafe {
                 if copy.take().is_none_or(|copy| copy.move_to(pages.start).is_err()) {
                     let _ = self.region.map_own(pages, Sharing::Private);
@@ -137,27 +146,29 @@ impl Statics {
     }
 }
 
-/// A copy of each run of variables, where there was memory for it.
+/// A copy of each writable segment, or `None` where there was no memory for the copy.
 pub struct Snapshot(Vec<Option<Mapping>>);
 
-/// Calls `enter_call` for each page that may hold anything but zeros. Reading a huge `.bss` to find out would take long,
-/// so this asks the kernel's `pagemap`, and assumes so of every page if the kernel will not say.
+/// Calls `visit` for each page that may hold anything but zeros. Reading a huge `.bss` to find out
+/// would take long, so this asks the kernel's `pagemap` which pages have been touched. If the
+/// kernel does not say, every page is visited.
 fn each_touched_page(
     segment: &Writable,
     pagemap: Option<&File>,
-    mut enter_call: impl FnMut(usize) -> io::Result<()>,
+    mut visit: impl FnMut(usize) -> io::Result<()>,
 ) -> io::Result<()> {
     const PRESENT_OR_SWAPPED: u64 = 3 << 62;
     const BATCH: usize = 256;
     let page = page_size();
     for first in segment.pages.clone().step_by(BATCH * page) {
-        let (mut entries, offset) = ([0u64; BATCH], (first / page * 8) as u64);
+        let mut entries = [0u64; BATCH];
+        let offset = (first / page * 8) as u64;
         let is_known = pagemap.is_some_and(|map| {
             map.read_exact_at(bytemuck::bytes_of_mut(&mut entries), offset).is_ok()
         });
         for (address, entry) in (first..segment.pages.end).step_by(page).zip(&entries) {
             if !is_known || address < segment.zeros_from || entry & PRESENT_OR_SWAPPED != 0 {
-                enter_call(address)?;
+                visit(address)?;
             }
         }
     }

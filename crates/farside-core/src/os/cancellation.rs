@@ -1,8 +1,9 @@
 //! Choosing where `pthread_cancel` may end a thread that is inside the library.
 //!
-//! Most system calls are cancellation points. A thread that ended in one of ours or UCX's would keep a lock for
-//! good, or leave a buffer that a peer is about to fill. So the library disables cancellation around those calls,
-//! and acts on it only where the thread holds nothing.
+//! Most system calls are cancellation points. A thread that was cancelled in a system call of ours
+//! or of UCX's would never release its locks, or would abandon a buffer that a peer is about to
+//! fill. So the library disables cancellation around those calls, and acts on a pending request
+//! only where the thread holds nothing.
 
 use std::ffi::c_int;
 use std::marker::PhantomData;
@@ -21,20 +22,21 @@ fn set_state(state: c_int) -> c_int {
     before
 }
 
-/// While it lasts, a request to cancel this thread stays pending.
+/// While this guard exists, a request to cancel the thread stays pending.
 pub struct Uncancellable {
     before: c_int,
     thread: PhantomData<*const ()>,
 }
 
 impl Uncancellable {
-    /// Guards may nest.
+    /// Disables cancellation. Guards may nest.
     #[inline]
     pub fn begin() -> Self {
         Self { before: set_state(PTHREAD_CANCEL_DISABLE), thread: PhantomData }
     }
 
-    /// A [`point`], unless cancellation was disabled already when the guard was made.
+    /// Acts as a cancellation [`point`], unless cancellation was already disabled when the guard
+    /// was made.
     ///
     /// # Safety
     /// As for [`point`].
@@ -56,7 +58,8 @@ impl Drop for Uncancellable {
 /// Ends this thread if it has been cancelled.
 ///
 /// # Safety
-/// No caller up to the program's own frame holds a lock, or anything else whose destructor must run.
+/// No frame between this call and the program's own code holds a lock, or anything else whose
+/// destructor must run.
 #[inline]
 pub unsafe fn point() {
     // SAFETY: the caller's promise.

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-/// The time since a fixed moment.
+/// The monotonic time, counted from a moment that is the same for all of a node's PEs.
 pub fn now() -> Duration {
     nix::time::ClockId::CLOCK_MONOTONIC.now().map_or(Duration::ZERO, Duration::from)
 }

@@ -1,4 +1,5 @@
-//! Reaching the private memory of another process, through the kernel.
+//! Reading and writing the private memory of another process, by cross-memory attach or through its
+//! `/proc/PID/mem` file.
 
 use super::descriptor::Descriptor;
 use super::procfs::common_ancestor;
@@ -10,28 +11,34 @@ use std::os::fd::{AsRawFd, BorrowedFd, OwnedFd};
 use std::os::unix::fs::FileExt;
 use std::sync::OnceLock;
 
-/// The most ranges that one call takes.
-const RANGES: usize = 1024;
+/// The most ranges that one `process_vm_readv` or `process_vm_writev` takes.
+const MAX_RANGES: usize = 1024;
 
-/// Up to this length, a process's `mem` file takes 0.6 of the time of those calls. It copies twice.
-const SHORT: usize = 1024;
+/// Up to this length, the `mem` file takes 0.6 of the time of cross-memory attach. Longer transfers
+/// do not use the file, because the kernel copies their data twice.
+const MEM_FILE_MAX: usize = 1024;
 
-/// Some processes' `mem` files, which are opened on first use. Each slot stays with the first that needs it.
-static FILES: [OnceLock<(libc::pid_t, Option<Descriptor>)>; 64] = [const { OnceLock::new() }; _];
+/// A cache of `mem` files, indexed by process id modulo its length, and opened on first use. A slot
+/// belongs for good to the first process that maps to it.
+static MEM_FILES: [OnceLock<(libc::pid_t, Option<Descriptor>)>; 64] =
+    [const { OnceLock::new() }; _];
 
-/// Another process of this user: its id, and the address and the value of a word that tells it from others.
+/// Another process of this user: its id, and the address and the value of its cookie, a word that
+/// distinguishes it from other processes.
 #[derive(Clone, Copy)]
 pub struct CrossMemory(libc::pid_t, usize, u64);
 
 impl CrossMemory {
-    /// The process with this id, if the system lets this one read and write it, and it has the word
-    /// `cookie` at `address`. In another namespace the id may be some other process's.
+    /// The process with this id, if this process may read and write its memory, and finds `cookie`
+    /// at `address` there. The cookie is needed because in another PID namespace the id may belong
+    /// to some other process.
     ///
     /// # Safety
-    /// A peer has offered the word at `address` for this probe, which writes `cookie` back to it. The
-    /// word does not change during the call.
+    /// A peer has offered the word at `address` for this probe, which writes `cookie` back to it.
+    /// The word does not change during the call.
     pub unsafe fn reach(id: u32, address: usize, cookie: u64) -> Option<Self> {
-        let (process, mut seen) = (Self(id as libc::pid_t, address, cookie), [0u64]);
+        let process = Self(id as libc::pid_t, address, cookie);
+        let mut seen = [0u64];
         let word = || [(address, 8)].into_iter();
         // SAFETY: the caller's promise. The write leaves the word's value as it was.
         unsafe {
@@ -41,18 +48,19 @@ impl CrossMemory {
     }
 
     fn file(self) -> Option<BorrowedFd<'static>> {
-        let (Self(id, address, cookie), mut seen) = (self, [0; 8]);
+        let Self(id, address, cookie) = self;
+        let mut seen = [0; 8];
         let mut open = || {
             let file =
                 File::options().read(true).write(true).open(format!("/proc/{id}/mem")).ok()?;
             file.read_exact_at(&mut seen, address as u64).ok()?;
             (seen == cookie.to_ne_bytes()).then(|| OwnedFd::from(file).into())
         };
-        let (owner, file) = FILES[id as usize % FILES.len()].get_or_init(|| (id, open()));
+        let (owner, file) = MEM_FILES[id as usize % MEM_FILES.len()].get_or_init(|| (id, open()));
         file.as_ref().filter(|_| *owner == id)?.get().ok()
     }
 
-    /// Fills `dest` from these addresses and lengths of the process.
+    /// Fills `dest` from `ranges`, which are addresses and lengths in the other process.
     pub fn read(
         self,
         ranges: impl Iterator<Item = (usize, usize)>,
@@ -62,7 +70,7 @@ impl CrossMemory {
         unsafe { self.transfer(ranges, dest) }
     }
 
-    /// Copies `source` to them.
+    /// Copies `source` to `ranges`, which are addresses and lengths in the other process.
     ///
     /// # Safety
     /// The process has offered those bytes to its peers.
@@ -75,7 +83,8 @@ impl CrossMemory {
         unsafe { self.transfer(ranges, source) }
     }
 
-    /// It reads the process if it may write `local`.
+    /// Reads the other process into `local` if `A` is [`Write`], and otherwise writes `local` to
+    /// the other process.
     #[inline]
     unsafe fn transfer<A: Access>(
         self,
@@ -84,11 +93,11 @@ impl CrossMemory {
     ) -> io::Result<()> {
         let mut ranges = ranges.peekable();
         if let Some(&(address, len)) =
-            ranges.peek().filter(|first| first.1 == local.len() && first.1 <= SHORT)
+            ranges.peek().filter(|first| first.1 == local.len() && first.1 <= MEM_FILE_MAX)
             && let Some(file) = self.file()
         {
-            let (file, here, there) =
-                (file.as_raw_fd(), local.start().cast(), address as libc::off_t);
+            let file = file.as_raw_fd();
+            let (here, there) = (local.start().cast(), address as libc::off_t);
             // SAFETY: `local` has that length, and the caller vouches for the range.
             let moved = unsafe {
                 if A::WRITES {
@@ -105,7 +114,8 @@ impl CrossMemory {
         unsafe { self.attach(ranges, local) }
     }
 
-    /// The same by cross-memory attach, which takes less than 2 GiB at once.
+    /// Like [`Self::transfer`], but always by cross-memory attach. One system call moves less than
+    /// 2 GiB.
     unsafe fn attach<A: Access>(
         self,
         mut ranges: impl Iterator<Item = (usize, usize)>,
@@ -118,7 +128,7 @@ impl CrossMemory {
         };
         let mut done = 0;
         while done < local.len() {
-            let there: Vec<_> = ranges.by_ref().take(RANGES).map(vector).collect();
+            let there: Vec<_> = ranges.by_ref().take(MAX_RANGES).map(vector).collect();
             let here = local.part(done, there.iter().map(|range| range.iov_len).sum());
             let here = libc::iovec { iov_base: here.start().cast(), iov_len: here.len() };
             // SAFETY: `here` is within `local`, and the caller vouches for `there`.
@@ -134,8 +144,9 @@ impl CrossMemory {
     }
 }
 
-/// Lets the node's other processes reach this one where Yama allows that only to a process's ancestors. The right goes
-/// to the launcher that they all descend from, and so to its descendants, and not to every process of the user.
+/// Lets the `peers` access this process's memory on a system where Yama allows that only to a
+/// process's ancestors. The right is given to the launcher that they all descend from, and so to
+/// its descendants, but not to every process of the user.
 pub fn admit(peers: impl Iterator<Item = u32>) {
     let scope = std::fs::read_to_string("/proc/sys/kernel/yama/ptrace_scope");
     if scope.is_ok_and(|scope| scope.trim() == "1")
@@ -146,7 +157,7 @@ pub fn admit(peers: impl Iterator<Item = u32>) {
     }
 }
 
-/// Whether this process can read the byte at `address`. It cannot if that is a GPU's.
+/// Whether the CPU can read the byte at `address`. It cannot read GPU memory, for example.
 pub fn is_readable(address: usize) -> bool {
     // SAFETY: the kernel checks the address, and only reads there.
     io::pipe().map_or(true, |(_reader, writer)| unsafe {

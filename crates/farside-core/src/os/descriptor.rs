@@ -1,9 +1,12 @@
 //! The file descriptors that the library and UCX hold in the program's process.
 //!
-//! The descriptor table is the program's. It may have closed its standard streams, it may call `closefrom` and
-//! then get our numbers for files of its own, and it starts children that must not keep our sockets open. So each
-//! of our descriptors is moved to a high number, is closed on exec and in a forked child, and is compared with
-//! the file that we opened before we use it.
+//! The descriptor table belongs to the program. The program may have closed its standard streams.
+//! It may call `closefrom`, and then get our numbers for files of its own. And it starts children
+//! that must not keep our sockets open.
+//!
+//! So the library *adopts* each of its descriptors: it moves the descriptor to a high number,
+//! closes it on exec and in a forked child, and checks before each use that it still refers to the
+//! file that was opened.
 
 use crate::sync::lock;
 use nix::sys::resource::{Resource::RLIMIT_NOFILE, getrlimit, setrlimit};
@@ -14,16 +17,17 @@ use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd, IntoRawFd, OwnedFd, RawFd};
 use std::os::unix::fs::OpenOptionsExt;
 use std::sync::Mutex;
 
-/// Where our numbers start. That leaves the program the lower half of those that `select` takes.
-const FLOOR: u64 = 512;
+/// The lowest number for our descriptors. It leaves the program the lower half of the 1024 numbers
+/// that `select` accepts.
+const LOWEST_FD: u64 = 512;
 
 /// A file's device and inode.
-type Identity = (u64, u64);
+type FileId = (u64, u64);
 
 /// Each descriptor that has been adopted, until its owner closes it.
-static ADOPTED: Mutex<BTreeMap<RawFd, Identity>> = Mutex::new(BTreeMap::new());
+static ADOPTED: Mutex<BTreeMap<RawFd, FileId>> = Mutex::new(BTreeMap::new());
 
-fn identity(fd: RawFd) -> Option<Identity> {
+fn identity(fd: RawFd) -> Option<FileId> {
     // SAFETY: zeros are a valid `stat`, and on a descriptor that is not open the call just fails.
     unsafe {
         let mut stat: libc::stat = std::mem::zeroed();
@@ -31,10 +35,11 @@ fn identity(fd: RawFd) -> Option<Identity> {
     }
 }
 
-/// Moves a new descriptor out of the program's way, and returns its number. The caller still has to close it.
+/// Moves a new descriptor to a high number, records its file, and returns the number. The caller
+/// still has to close the descriptor.
 pub fn adopt(fd: OwnedFd) -> RawFd {
     let (soft, _) = limits();
-    let moved = [FLOOR.min(soft / 2).max(3), 3].into_iter().find_map(|floor| {
+    let moved = [LOWEST_FD.min(soft / 2).max(3), 3].into_iter().find_map(|floor| {
         nix::fcntl::fcntl(&fd, nix::fcntl::FcntlArg::F_DUPFD_CLOEXEC(floor as RawFd)).ok()
     });
     let fd = moved.unwrap_or_else(|| fd.into_raw_fd());
@@ -42,12 +47,14 @@ pub fn adopt(fd: OwnedFd) -> RawFd {
     fd
 }
 
-/// Whether `fd` was adopted, and the program has closed it since. The number may now be one of the program's files.
+/// Whether `fd` was adopted, and the program has closed it since. The number may now be one of the
+/// program's files.
 pub fn is_lost(fd: RawFd) -> bool {
     lock(&ADOPTED).get(&fd).is_some_and(|&opened| identity(fd) != Some(opened))
 }
 
-/// Notes that the owner of `fd` is closing it, and returns whether that descriptor is still the owner's.
+/// Forgets `fd`, which its owner is about to close. Returns false if the program has closed the
+/// descriptor already, in which case the owner must leave the number alone.
 pub fn disown(fd: RawFd) -> bool {
     lock(&ADOPTED).remove(&fd).is_none_or(|opened| identity(fd) == Some(opened))
 }
@@ -65,10 +72,10 @@ pub unsafe fn close_in_child() {
     }
 }
 
-/// An adopted descriptor that the library keeps, and that the program may close behind its back.
+/// An adopted descriptor that the library owns, but that the program may close at any time.
 pub struct Descriptor {
     fd: RawFd,
-    opened: Option<Identity>,
+    opened: Option<FileId>,
 }
 
 impl Descriptor {
@@ -79,7 +86,7 @@ impl Descriptor {
                 "the program has closed the library's file descriptors; close descriptors before init",
             ));
         }
-        // SAFETY: it is open, and `self` closes it only when dropped.
+        // SAFETY: the descriptor is open, and `self` closes it only when dropped.
         Ok(unsafe { BorrowedFd::borrow_raw(self.fd) })
     }
 }
@@ -100,12 +107,13 @@ impl Drop for Descriptor {
     }
 }
 
-/// Fills those of descriptors 0 to 2 that are closed, until the result is dropped. Nothing that start-up opens
-/// can then become a standard stream. Reading and writing the fillers fails, as it did before.
+/// Opens a placeholder on each of descriptors 0 to 2 that is closed, until the result is dropped.
+/// So no file that is opened during start-up can become a standard stream. Reading or writing a
+/// placeholder fails, as it would on the closed descriptor.
 pub fn fill_standard_streams() -> Vec<File> {
     let closed = (0..3).filter(|&fd| identity(fd).is_none());
-    let filler = |_| File::options().read(true).custom_flags(libc::O_PATH).open("/").ok();
-    closed.filter_map(filler).filter(|file| file.as_raw_fd() < 3).collect()
+    let placeholder = |_| File::options().read(true).custom_flags(libc::O_PATH).open("/").ok();
+    closed.filter_map(placeholder).filter(|file| file.as_raw_fd() < 3).collect()
 }
 
 /// The soft and the hard limit on this process's descriptors.
@@ -129,7 +137,7 @@ mod tests {
     fn a_number_that_the_program_has_taken_over_is_neither_used_nor_closed() {
         let ours = Descriptor::from(OwnedFd::from(tempfile::tempfile().unwrap()));
         let (number, theirs) = (ours.get().unwrap().as_raw_fd(), tempfile::tempfile().unwrap());
-        // SAFETY: it replaces the descriptor of this test, which then owns the number.
+        // SAFETY: `dup2` replaces this test's own descriptor, and `replaced` then owns the number.
         let replaced = unsafe { OwnedFd::from_raw_fd(libc::dup2(theirs.as_raw_fd(), number)) };
         assert!(ours.get().is_err());
         drop(ours);

@@ -8,7 +8,8 @@ use std::ops::Range;
 pub struct Segments {
     /// What the loader has added to the addresses in the file.
     pub base: usize,
-    /// A hash of its layout and its build id, which tells it from other executables.
+    /// A hash of the executable's layout and build id, which distinguishes it from other
+    /// executables.
     pub identity: u64,
     // The ranges are private, because unsafe code trusts them to be loaded.
     writable: Vec<Writable>,
@@ -29,9 +30,9 @@ impl Segments {
 
 /// A run of writable pages.
 pub struct Writable {
-    /// Their addresses.
+    /// The addresses of the pages.
     pub pages: Range<usize>,
-    /// Where those that started as zeros (`.bss`) begin.
+    /// The address of the first page that started as all zeros (`.bss`).
     pub zeros_from: usize,
 }
 
@@ -42,8 +43,8 @@ pub fn segments() -> Segments {
         _: usize,
         out: *mut libc::c_void,
     ) -> i32 {
-        // SAFETY: the loader passes a valid description, and `out` is the `Segments` below. A note that has an
-        // address is loaded.
+        // SAFETY: the loader passes a valid description, and `out` points to the `Segments` below.
+        // A `PT_NOTE` segment with a nonzero address is mapped.
         unsafe {
             let info = &*info;
             let headers = std::slice::from_raw_parts(info.dlpi_phdr, info.dlpi_phnum.into());
@@ -85,7 +86,8 @@ fn classify(base: usize, headers: &[libc::Elf64_Phdr]) -> Segments {
             segments.constant.push(range);
             continue;
         }
-        // The loader protects only the whole pages of the relocated part, which leads its segment.
+        // The RELRO part comes first in its segment. The loader makes only its whole pages
+        // read-only, so a partial last page stays writable.
         let start = if range.contains(&relro.start) { relro.end } else { range.start };
         let pages = start / page * page..range.end.next_multiple_of(page);
         if !pages.is_empty() {
@@ -98,7 +100,8 @@ fn classify(base: usize, headers: &[libc::Elf64_Phdr]) -> Segments {
 
 /// Whether the program is linked statically, so that the C library's state is among its variables.
 pub fn is_static() -> bool {
-    // SAFETY: the call has no preconditions. This entry is the address of the loader.
+    // SAFETY: the call has no preconditions. `AT_BASE` is the address of the dynamic loader, or 0
+    // if there is none.
     unsafe { libc::getauxval(libc::AT_BASE) == 0 }
 }
 

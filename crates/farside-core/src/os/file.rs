@@ -21,27 +21,29 @@ pub struct SharedFile {
 }
 
 impl SharedFile {
-    /// Creates an empty one that only this user can open.
+    /// Creates an empty file that only this user can open.
     pub fn create() -> io::Result<Self> {
         let fd = memfd_create(c"farside", MFdFlags::MFD_CLOEXEC)?;
         fchmod(&fd, Mode::S_IRUSR | Mode::S_IWUSR)?;
         Ok(fd.into())
     }
 
-    /// Its descriptor, unless the program has closed that. What is mapped stays usable even then.
+    /// The file's descriptor. Fails if the program has closed it, though existing mappings stay
+    /// usable even then.
     pub fn fd(&self) -> io::Result<BorrowedFd<'_>> {
         self.fd.get()
     }
 
-    /// The bytes that sections can still take under `ulimit -f`.
+    /// How many more bytes the file can grow by under `ulimit -f`.
     pub fn room(&self) -> usize {
         let limit = getrlimit(Resource::RLIMIT_FSIZE).map_or(u64::MAX, |(soft, _)| soft);
         (limit as usize).saturating_sub(self.end.load(Ordering::Relaxed))
     }
 
-    /// Maps the next `len` bytes. Returns their offset too.
+    /// Maps the file's next `len` bytes as a new section. Returns the mapping and its offset in the
+    /// file.
     pub fn map_section(&self, len: usize, align: Alignment) -> io::Result<(Mapping, usize)> {
-        // A huge page must be aligned alike in the file and in memory.
+        // A huge page must be aligned both in the file and in memory.
         let offset = self.end().next_multiple_of(align.align.min(HUGE_PAGE));
         // Growing past the limit would raise SIGXFSZ.
         if offset - self.end() + len > self.room() {
@@ -49,7 +51,8 @@ impl SharedFile {
         }
         let len = len.max(1).next_multiple_of(page_size());
         let mapping = Mapping::shared(self.fd()?, offset, len, align)?;
-        // Unlike `ftruncate`, this cannot shrink what a faster PE has grown.
+        // Allocating the last byte grows the file. Unlike `ftruncate`, that cannot shrink a file
+        // which a faster PE has grown further.
         self.commit(offset + len - 1..offset + len)?;
         self.end.store(offset + len, Ordering::Relaxed);
         Ok((mapping, offset))
@@ -60,14 +63,16 @@ impl SharedFile {
         self.end.load(Ordering::Relaxed)
     }
 
-    /// Gives up the sections from `offset` on, which nothing has written.
+    /// Discards the sections from `offset` on, so that the next section starts there. Nothing may
+    /// have been written to them.
     pub fn rewind(&self, offset: usize) {
         self.end.store(offset, Ordering::Relaxed);
     }
 
     /// Backs a range with memory, so that touching it cannot fail later.
     pub fn commit(&self, range: Range<usize>) -> io::Result<()> {
-        // A signal undoes the whole call, so each is short enough to fit between profiler ticks.
+        // A signal makes `fallocate` undo all its work, so each call must be short enough to finish
+        // between two signals of a profiler.
         const STEP: usize = 1 << 20;
         for start in range.clone().step_by(STEP) {
             self.allocate(FallocateFlags::empty(), start..range.end.min(start + STEP))?;
@@ -75,7 +80,7 @@ impl SharedFile {
         Ok(())
     }
 
-    /// Gives a range's memory back to the system. It then reads as zeros.
+    /// Returns a range's memory to the system. The range then reads as zeros.
     pub fn release(&self, range: Range<usize>) -> io::Result<()> {
         let punch = FallocateFlags::FALLOC_FL_PUNCH_HOLE | FallocateFlags::FALLOC_FL_KEEP_SIZE;
         self.allocate(punch, range)
@@ -90,10 +95,11 @@ impl SharedFile {
         }
     }
 
-    /// Pieces of `range`, each `step` bytes long at most, that cover all of its pages that have been touched. The
-    /// rest reads as zeros. It does not allocate.
+    /// Pieces of `range`, each at most `step` bytes long, that together cover all its touched
+    /// pages. The rest of the range reads as zeros. The iterator does not allocate.
     pub fn touched(&self, range: Range<usize>, step: usize) -> impl Iterator<Item = Range<usize>> {
-        let (fd, mut next) = (self.fd().ok(), range.start);
+        let fd = self.fd().ok();
+        let mut next = range.start;
         std::iter::from_fn(move || {
             let start = match fd.map(|fd| lseek(fd, next as i64, Whence::SeekData)) {
                 Some(Ok(start)) => start as usize,
@@ -105,13 +111,15 @@ impl SharedFile {
         })
     }
 
-    /// Takes a lock on byte `index`, which the kernel drops however this process ends.
+    /// Locks the file's byte `index`. The kernel drops the lock however this process ends, so peers
+    /// can tell from it that the process is alive.
     pub fn claim(&self, index: usize) -> io::Result<()> {
         fcntl(self.fd()?, FcntlArg::F_SETLK(&byte_lock(index)))?;
         Ok(())
     }
 
-    /// The other process that holds the claim on `index`.
+    /// The process that has locked byte `index` with [`Self::claim`], unless that is this process
+    /// or none.
     pub fn claimant(&self, index: usize) -> io::Result<Option<Pid>> {
         let mut lock = byte_lock(index);
         fcntl(self.fd()?, FcntlArg::F_GETLK(&mut lock))?;

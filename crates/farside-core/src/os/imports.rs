@@ -1,7 +1,8 @@
 //! Redirecting the calls that a loaded library makes to other libraries.
 //!
-//! A shared library calls `socket`, say, through a slot of its global offset table, which the loader fills. Writing
-//! that slot changes the calls of that one library, and leaves those of the program alone.
+//! A shared library calls `socket`, say, through a slot of its global offset table, which the
+//! loader fills. Writing that slot changes the calls of that one library, and leaves those of the
+//! program alone.
 
 use super::mapping::page_size;
 use object::NativeEndian as Endian;
@@ -12,30 +13,32 @@ use std::ptr::{with_exposed_provenance, with_exposed_provenance_mut};
 /// The name of an imported function, and the address of the function to call in its place.
 pub type Redirection = (&'static CStr, usize);
 
-/// Calls `enter_call` for the executable and each library, in the order in which they were loaded, with its file's name.
-fn each_loaded(mut enter_call: impl FnMut(&[u8], &libc::dl_phdr_info)) {
-    type CallGuard<'a> = &'a mut dyn FnMut(&[u8], &libc::dl_phdr_info);
+/// Calls `visit` with the file name and the description of the executable and of each library, in
+/// the order in which they were loaded.
+fn each_loaded(mut visit: impl FnMut(&[u8], &libc::dl_phdr_info)) {
+    type Visitor<'a> = &'a mut dyn FnMut(&[u8], &libc::dl_phdr_info);
     unsafe extern "C" fn each(
         info: *mut libc::dl_phdr_info,
         _: usize,
-        enter_call: *mut c_void,
+        visit: *mut c_void,
     ) -> c_int {
-        // SAFETY: the loader passes a valid description, and `enter_call` is the reference below.
+        // SAFETY: the loader passes a valid description, and `visit` is the reference below.
         unsafe {
             let path = CStr::from_ptr((*info).dlpi_name).to_bytes();
-            (*enter_call.cast::<CallGuard>())(
+            (*visit.cast::<Visitor>())(
                 path.rsplit(|&byte| byte == b'/').next().unwrap_or(path),
                 &*info,
             );
         }
         0
     }
-    let mut enter_call: CallGuard = &mut enter_call;
-    // SAFETY: the callback uses `enter_call` only during the call.
-    unsafe { libc::dl_iterate_phdr(Some(each), (&raw mut enter_call).cast()) };
+    let mut visit: Visitor = &mut visit;
+    // SAFETY: the callback uses `visit` only during the call.
+    unsafe { libc::dl_iterate_phdr(Some(each), (&raw mut visit).cast()) };
 }
 
-/// Whether a library whose file name starts with `prefix` was loaded before the one that holds `address`.
+/// Whether a library whose file name starts with `prefix` was loaded before the one that holds
+/// `address`.
 pub fn is_loaded_before(prefix: &str, address: usize) -> bool {
     let mut is_before = None;
     each_loaded(|name, library| {
@@ -57,7 +60,8 @@ pub fn is_loaded_before(prefix: &str, address: usize) -> bool {
 /// Applies `redirections` to each loaded library whose file name starts with one of `prefixes`.
 ///
 /// # Safety
-/// Each new function has the signature and the contract of the one that it replaces, and is never unloaded.
+/// Each new function has the signature and the contract of the one that it replaces, and is never
+/// unloaded.
 pub unsafe fn redirect(prefixes: &[&str], redirections: &[Redirection]) {
     each_loaded(|name, library| {
         if prefixes.iter().any(|prefix| name.starts_with(prefix.as_bytes())) {
@@ -68,11 +72,12 @@ pub unsafe fn redirect(prefixes: &[&str], redirections: &[Redirection]) {
 }
 
 /// # Safety
-/// As for [`redirect`], and `library` is loaded.
+/// As for [`redirect`], and `library` describes a library that is loaded.
 unsafe fn redirect_one(library: &libc::dl_phdr_info, redirections: &[Redirection]) -> Option<()> {
     let base = library.dlpi_addr as usize;
-    // SAFETY: every address below comes from the library's own tables, which stay mapped. A slot is a word that
-    // holds a function's address, and a thread that is calling through it gets the old one or the new one.
+    // SAFETY: every address below comes from the library's own tables, which stay mapped. A slot is
+    // a word that holds a function's address, and a thread that is calling through it gets the old
+    // one or the new one.
     unsafe {
         let headers = std::slice::from_raw_parts(library.dlpi_phdr, library.dlpi_phnum.into());
         let segment = |kind| {

@@ -1,4 +1,4 @@
-//! Libraries that are loaded at run time, so that one build runs with them and without.
+//! Loading libraries at run time, so that one build runs whether or not they are installed.
 
 use libloading::os::unix::Library;
 use std::ffi::{CStr, c_char, c_int, c_void};
@@ -26,15 +26,17 @@ macro_rules! functions {
 
 pub(crate) use functions;
 
-type Open = unsafe extern "C" fn(*const c_char, c_int) -> *mut c_void;
+type Dlopen = unsafe extern "C" fn(*const c_char, c_int) -> *mut c_void;
 
-/// Naming `dlopen` would make the linker warn in every static link, where it cannot load these libraries.
-fn dlopen() -> Option<Open> {
+/// Looks up `dlopen` at run time. Calling it by name would make the linker warn in every static
+/// link, although a static program cannot load these libraries anyway.
+fn dlopen() -> Option<Dlopen> {
     // SAFETY: the symbol is a function of that type, or is missing, which gives `None`.
     unsafe { std::mem::transmute(libc::dlsym(libc::RTLD_DEFAULT, c"dlopen".as_ptr())) }
 }
 
-/// The address of a symbol in a library that is loaded, or in those that it depends on.
+/// The address of `symbol` in `library` or in one of its dependencies, if `library` is already
+/// loaded.
 pub fn dependency_symbol(library: &CStr, symbol: &CStr) -> Option<usize> {
     // SAFETY: with this flag nothing is loaded, and both names are C strings.
     unsafe {
@@ -45,7 +47,7 @@ pub fn dependency_symbol(library: &CStr, symbol: &CStr) -> Option<usize> {
     }
 }
 
-/// Loads a library for good, and leaves the program's signal handlers as they were.
+/// Loads a library that is never unloaded, and leaves the program's signal handlers as they were.
 ///
 /// # Safety
 /// `find` gives the library's functions their true signatures.
@@ -53,10 +55,10 @@ pub unsafe fn load<T>(
     name: &CStr,
     find: unsafe fn(&Library) -> Result<T, libloading::Error>,
 ) -> Result<T, String> {
-    // UCX takes these over as it is loaded.
+    // UCX installs its own handlers for these signals when it is loaded.
     let signals = [libc::SIGILL, libc::SIGSEGV, libc::SIGBUS, libc::SIGFPE, libc::SIGHUP];
-    // SAFETY: zeros are a valid `sigaction`, and each is put back as it was. The library's own plug-ins
-    // need its symbols to be global. The rest is the caller's promise.
+    // SAFETY: zeros are a valid `sigaction`, and each action is restored as it was. The rest is the
+    // caller's promise. `RTLD_GLOBAL` is needed by the library's own plug-ins.
     unsafe {
         let before = signals.map(|signal| {
             let mut action: libc::sigaction = std::mem::zeroed();

@@ -38,7 +38,7 @@ pub struct Alignment {
 }
 
 impl Alignment {
-    /// Any page will do.
+    /// No requirement beyond starting on a page.
     pub const ANY: Self = Self { offset: 0, align: 1 };
 }
 
@@ -52,8 +52,8 @@ enum Advice {
     Remove = libc::MADV_REMOVE,
 }
 
-/// Readable and writable pages, unmapped on drop. `mmap` refuses a length of 0, so a mapping is never
-/// empty, and it starts at a page boundary other than null.
+/// Readable and writable pages, unmapped on drop. `mmap` refuses a length of 0, so a mapping is
+/// never empty, and it starts at a page boundary other than null.
 pub struct Mapping {
     start: usize,
     len: usize,
@@ -72,20 +72,21 @@ impl Mapping {
         Ok(Self { start, len })
     }
 
-    /// Whole pages of a file, shared. Core dumps leave them out, since
-    /// dumping an untouched page would allocate it. Panics if `at` breaks the rules of its fields.
+    /// Maps whole pages of a file as shared memory. Core dumps leave the pages out, since dumping
+    /// an untouched page would allocate it. Panics if `at` breaks the rules of its fields.
     pub fn shared(fd: BorrowedFd, offset: usize, len: usize, at: Alignment) -> io::Result<Self> {
         // Any other alignment could put the fixed mapping below outside the reserved addresses.
         assert!(at.align.is_power_of_two() && at.offset.is_multiple_of(page_size()));
         let slack = at.align.saturating_sub(page_size());
-        let room = Self::anonymous(len.saturating_add(slack), libc::PROT_NONE)?;
-        let start = room.start + room.start.wrapping_add(at.offset).wrapping_neg() % at.align;
+        let reserved = Self::anonymous(len.saturating_add(slack), libc::PROT_NONE)?;
+        let start =
+            reserved.start + reserved.start.wrapping_add(at.offset).wrapping_neg() % at.align;
         let end = start + len;
-        let margins = [room.start..start, end..room.start + room.len];
-        std::mem::forget(room);
-        margins
-            .into_iter()
-            .for_each(|margin| drop(Self { start: margin.start, len: margin.len() }));
+        let margins = [reserved.start..start, end..reserved.start + reserved.len];
+        std::mem::forget(reserved);
+        for margin in margins {
+            drop(Self { start: margin.start, len: margin.len() });
+        }
         let mapping = Self { start, len };
         // SAFETY: `mapping` owns these addresses, and nothing uses them yet.
         unsafe { map_over(start..end, fd, offset, Sharing::Shared) }?;
@@ -102,7 +103,8 @@ impl Mapping {
     /// All of the pages.
     #[inline]
     pub fn bytes(&self) -> Bytes<'_, Write> {
-        // SAFETY: they stay mapped while `self` is borrowed, and only atomics refer to them.
+        // SAFETY: the pages stay mapped while `self` is borrowed, and the only references into them
+        // are to atomics.
         unsafe { Bytes::new(pointer(self.start).cast(), self.len) }
     }
 
@@ -132,18 +134,18 @@ impl Mapping {
         Ok(nix::errno::Errno::result(status).map(drop)?)
     }
 
-    /// Has core dumps include the pages at these offsets.
+    /// Includes the pages at these offsets in core dumps.
     pub fn dump(&self, offsets: Range<usize>) {
         self.advise(offsets, Advice::Dump);
     }
 
-    /// Has core dumps leave them out again.
+    /// Leaves the pages at these offsets out of core dumps.
     pub fn undump(&self, offsets: Range<usize>) {
         self.advise(offsets, Advice::DontDump);
     }
 
-    /// Asks for the huge page at this offset to be made, and returns whether it was. One of its pages
-    /// must exist.
+    /// Asks the kernel to merge the small pages at this offset into one huge page, and returns
+    /// whether it did. At least one of the small pages must have memory already.
     pub fn make_huge(&self, offset: usize) -> bool {
         self.advise(offset..offset + HUGE_PAGE, Advice::Collapse)
     }
@@ -158,8 +160,9 @@ impl Mapping {
         pages.iter().filter(|&page| page & 1 == 1).count()
     }
 
-    /// Gives the memory of these pages of a shared file back to the system, and returns whether it did. They then
-    /// read as zeros. UCX and MPI libraries watch this call, and drop the pages from their registration caches.
+    /// Returns the memory behind these pages of a shared file to the system, and returns whether
+    /// that worked. The pages then read as zeros. UCX and MPI libraries hook this `madvise` call,
+    /// and drop the pages from their registration caches.
     pub fn remove(&self, offsets: Range<usize>) -> bool {
         self.advise(offsets, Advice::Remove)
     }
@@ -167,19 +170,21 @@ impl Mapping {
     /// Returns whether the kernel took the advice.
     fn advise(&self, offsets: Range<usize>, advice: Advice) -> bool {
         let (start, len) = self.locate(offsets);
-        // SAFETY: the pages are this mapping's, and stay accessible. `Remove` zeroes them as a peer's
-        // put could, which is allowed because they are only handed out as `Bytes` or as atomics.
+        // SAFETY: the pages are this mapping's, and stay accessible. `Remove` zeroes them as a
+        // peer's put could, which is allowed because they are only handed out as `Bytes` or as
+        // atomics.
         unsafe { libc::madvise(start, len, advice as c_int) == 0 }
     }
 
-    /// Moves the pages to `address`, for good.
+    /// Moves the pages to `address`, where they stay mapped until the process ends.
     ///
     /// # Safety
-    /// The process can go on with them in place of what is there.
+    /// The process can continue with these pages in place of whatever is mapped at `address`.
     pub unsafe fn move_to(self, address: usize) -> io::Result<()> {
         let flags = libc::MREMAP_MAYMOVE | libc::MREMAP_FIXED;
         let (from, to) = (pointer(self.start), pointer(address));
-        // UCX 1.13 hooks the C library's `mremap`, and loses the last argument.
+        // This is a raw system call because UCX 1.13 hooks the C library's `mremap` and loses the
+        // last argument.
         // SAFETY: `self` owns the source, and the caller vouches for the destination.
         checked(unsafe { libc::syscall(libc::SYS_mremap, from, self.len, self.len, flags, to) }
             as *mut c_void)?;
@@ -200,16 +205,16 @@ impl Drop for Mapping {
 /// Whether writes to a mapping reach its file.
 #[derive(Clone, Copy)]
 pub enum Sharing {
-    /// They do.
+    /// Writes reach the file.
     Shared,
-    /// They go to this process's own copy of the page.
+    /// Writes go to this process's own copy of the page.
     Private,
 }
 
 /// Replaces the pages at `addresses` with those of a file.
 ///
 /// # Safety
-/// The process can go on with the file's contents in place of what is there.
+/// The process can continue with the file's contents in place of whatever is mapped at `addresses`.
 pub unsafe fn map_over(
     addresses: Range<usize>,
     fd: BorrowedFd,
@@ -241,10 +246,10 @@ fn checked(start: *mut c_void) -> io::Result<usize> {
 /// A type that can live in memory which other processes write.
 ///
 /// # Safety
-/// It consists of atomic integers alone.
+/// The type consists of atomic integers alone.
 pub unsafe trait Atomics: Sync {}
 
-// SAFETY: it is one.
+// SAFETY: it is an atomic integer.
 unsafe impl Atomics for std::sync::atomic::AtomicU64 {}
 
 /// A mapping viewed as an array.

@@ -6,15 +6,16 @@ use std::path::Path;
 pub struct Stat {
     /// The name of the command or the thread.
     pub name: String,
-    /// Whether it has ended. For a process, that is said of its main thread.
+    /// Whether the thread has ended. For a process, whether its main thread has.
     pub has_ended: bool,
     /// The parent process.
     pub parent: u32,
-    /// The process's threads, with a main thread that has ended.
+    /// The number of the process's threads. A main thread that has ended still counts.
     pub threads: usize,
-    /// When it started, in clock ticks. With its id, that tells it from any other.
+    /// The start time, in clock ticks. Ids are reused, but an id and a start time together are
+    /// unique.
     pub started: u64,
-    /// The signals from 1 to 31 that it blocks, as bits.
+    /// The blocked signals from 1 to 31, as bits.
     pub blocked: u64,
 }
 
@@ -38,13 +39,13 @@ impl Stat {
         })
     }
 
-    /// Reads that of a process.
+    /// Reads the `stat` file of a process.
     pub fn of(process: u32) -> Option<Self> {
         Self::read(Path::new(&format!("/proc/{process}")))
     }
 }
 
-/// Whether the process that `started` then is still running.
+/// Whether the process with this id and this start time is still running.
 pub fn is_running(process: u32, started: u64) -> bool {
     Stat::of(process)
         .is_some_and(|stat| stat.started == started && (!stat.has_ended || stat.threads > 1))

@@ -1,8 +1,8 @@
 //! Keeping the library's own work out of the reports of a program that is built with a sanitizer.
 //!
-//! The library and UCX are not instrumented. ThreadSanitizer still sees their calls of `malloc` and `memcpy`,
-//! but not the locks that order those calls, and would report races. LeakSanitizer would report what UCX
-//! never frees.
+//! The library and UCX are not instrumented. ThreadSanitizer still sees their calls of `malloc` and
+//! `memcpy`, but not the locks that order those calls, and would report races. LeakSanitizer would
+//! report what UCX never frees.
 
 use super::weak::weak;
 use std::marker::PhantomData;
@@ -19,11 +19,11 @@ pub fn has_thread_sanitizer() -> bool {
     IGNORE_RACES.is_some()
 }
 
-/// While it lasts, the sanitizers ignore this thread.
+/// While this guard exists, the sanitizers ignore the thread.
 pub struct Unsanitized(PhantomData<*const ()>);
 
 impl Unsanitized {
-    /// Guards may nest.
+    /// Makes the sanitizers ignore this thread. Guards may nest.
     #[inline(always)]
     pub fn begin() -> Self {
         if let Some(ignore) = IGNORE_RACES.or(IGNORE_LEAKS) {

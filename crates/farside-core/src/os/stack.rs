@@ -1,8 +1,9 @@
 //! Running a call on a spare stack, if the calling thread's own is too small.
 //!
-//! A thread may have as little as 16 KiB, of which the C library takes about half. The paths within a node
-//! fit that. UCX, PMIx, MPI libraries, the CUDA driver and the reader of debug information do not, so whatever may reach
-//! them goes through [`with_room`]. A thread with an ordinary stack never switches.
+//! A thread may have as little as 16 KiB of stack, of which the C library takes about half. On-node
+//! operations fit in the rest. UCX, PMIx, MPI libraries, the CUDA driver and the reader of debug
+//! information do not, so any call that may reach them goes through [`with_room`]. A thread with an
+//! ordinary stack never switches.
 
 use super::cancellation::Uncancellable;
 use super::mapping::Mapping;
@@ -12,44 +13,50 @@ use std::mem::{ManuallyDrop, MaybeUninit};
 use std::ops::Range;
 use std::ptr::null_mut;
 
-/// A call stays on its thread's stack if this much of that is free.
-const ROOM: usize = 256 << 10;
-/// The size of a spare stack, and of the inaccessible part at its low end. Untouched pages take no memory.
-const SPARE: usize = 1 << 20;
-const GUARD: usize = 64 << 10;
+/// A call stays on its thread's own stack if this many bytes of that stack are free.
+const MIN_FREE: usize = 256 << 10;
+/// The size of a spare stack. Untouched pages take no memory.
+const SPARE_SIZE: usize = 1 << 20;
+/// The size of the inaccessible part at a spare stack's low end.
+const GUARD_SIZE: usize = 64 << 10;
 
 thread_local! {
-    /// The lowest and the highest stack pointer at which a call has room, once that is known.
-    static ROOMY: Cell<Option<(usize, usize)>> = const { Cell::new(None) };
-    /// The thread's spare stack, while it is not in use. So `exit` cannot unmap the stack that it runs on.
-    static IDLE: Cell<Option<Spare>> = const { Cell::new(None) };
+    /// The lowest and the highest stack pointer at which enough stack is free. `None` until the
+    /// thread has measured its stack.
+    static SAFE_POINTERS: Cell<Option<(usize, usize)>> = const { Cell::new(None) };
+    /// The thread's spare stack. A call takes the stack out of here while it runs on it, so that
+    /// `exit`, which destroys thread-local variables, cannot unmap a stack that is in use.
+    static IDLE_STACK: Cell<Option<SpareStack>> = const { Cell::new(None) };
 }
 
-struct Spare(Mapping);
+struct SpareStack(Mapping);
 
-impl Spare {
+impl SpareStack {
     fn map() -> Option<Self> {
-        let pages = Mapping::private(SPARE).ok()?;
+        let pages = Mapping::private(SPARE_SIZE).ok()?;
         // SAFETY: the mapping is new, and is only ever used as a stack.
-        unsafe { pages.forbid_access(0..GUARD) }.ok()?;
+        unsafe { pages.forbid_access(0..GUARD_SIZE) }.ok()?;
         Some(Self(pages))
     }
 }
 
-/// Whether a call can run where this thread is. A user-level thread's stack has no known bounds, and so no room.
+/// Whether enough of the current stack is free. The bounds of a user-level thread's stack are
+/// unknown, so such a stack counts as too small.
 #[inline(always)]
 pub fn has_room() -> bool {
-    let (marker, (low, high)) = (0u8, ROOMY.get().unwrap_or_else(measure));
+    let marker = 0u8;
+    let (low, high) = SAFE_POINTERS.get().unwrap_or_else(measure);
     (low..=high).contains(&(&raw const marker).addr())
 }
 
-/// If the system does not give the bounds, the stack is taken to be large.
+/// Sets [`SAFE_POINTERS`]. If the system does not give the stack's bounds, the stack is assumed to
+/// be large.
 #[cold]
 #[inline(never)]
 fn measure() -> (usize, usize) {
-    let roomy = bounds().map_or((0, usize::MAX), |stack| (stack.start + ROOM, stack.end));
-    ROOMY.set(Some(roomy));
-    roomy
+    let pointers = bounds().map_or((0, usize::MAX), |stack| (stack.start + MIN_FREE, stack.end));
+    SAFE_POINTERS.set(Some(pointers));
+    pointers
 }
 
 /// The addresses of the calling thread's own stack, if the system gives them.
@@ -66,14 +73,16 @@ pub fn bounds() -> Option<Range<usize>> {
     }
 }
 
-/// A closure with its type erased. A trait object would give each of thousands of routines a table to relocate.
-type Entry = unsafe extern "C" fn(*mut c_void);
+/// A closure with its type erased. With a trait object, each of the library's thousands of routines
+/// would need a vtable that the loader has to relocate.
+type ErasedClosure = unsafe extern "C" fn(*mut c_void);
 
 /// Runs `work` on this thread, with at least 256 KiB of stack if the system has the memory.
 #[inline(always)]
 pub fn with_room<T, F: FnOnce() -> T>(work: F) -> T {
     unsafe extern "C" fn enter<T, F: FnOnce() -> T>(slot: *mut c_void) {
-        // SAFETY: it is the slot below, whose closure is taken only here, once.
+        // SAFETY: `slot` is the variable of that name below, whose closure is taken only here,
+        // once.
         unsafe {
             let (work, result) = &mut *slot.cast::<(ManuallyDrop<F>, MaybeUninit<T>)>();
             result.write(ManuallyDrop::take(work)());
@@ -87,39 +96,42 @@ pub fn with_room<T, F: FnOnce() -> T>(work: F) -> T {
     }
 }
 
-/// Calls `entry(slot)` once.
+/// Calls `entry(slot)` once, on the spare stack if the current stack is too small.
 ///
 /// # Safety
-/// That call is sound.
+/// Calling `entry(slot)` is sound.
 #[inline(never)]
-unsafe fn dispatch(slot: *mut c_void, entry: Entry) {
+unsafe fn dispatch(slot: *mut c_void, entry: ErasedClosure) {
     if has_room() {
         // SAFETY: the caller's promise.
         return unsafe { entry(slot) };
     }
-    // A thread that is exiting may have lost its variable already.
-    let (own, spare) = (ROOMY.get(), IDLE.try_with(Cell::take).ok().flatten().or_else(Spare::map));
+    let own = SAFE_POINTERS.get();
+    // In a thread that is exiting, `IDLE_STACK` may have been destroyed already.
+    let spare = IDLE_STACK.try_with(Cell::take).ok().flatten().or_else(SpareStack::map);
     if let Some(spare) = spare {
-        ROOMY.set(Some((spare.0.start() + GUARD + ROOM, spare.0.start() + SPARE)));
-        // SAFETY: the caller's promise. The stack is mapped, aligned to a page, and this call's alone.
-        unsafe { call_on(slot, entry, spare.0.start() + SPARE) };
-        let _ = IDLE.try_with(|idle| idle.set(Some(spare)));
+        SAFE_POINTERS
+            .set(Some((spare.0.start() + GUARD_SIZE + MIN_FREE, spare.0.start() + SPARE_SIZE)));
+        // SAFETY: the caller's promise. The stack is mapped, aligned to a page, and used by this
+        // call alone.
+        unsafe { call_on(slot, entry, spare.0.start() + SPARE_SIZE) };
+        let _ = IDLE_STACK.try_with(|idle| idle.set(Some(spare)));
     } else {
-        ROOMY.set(Some((0, usize::MAX)));
+        SAFE_POINTERS.set(Some((0, usize::MAX)));
         // SAFETY: the caller's promise.
         unsafe { entry(slot) };
     }
-    ROOMY.set(own);
+    SAFE_POINTERS.set(own);
 }
 
-/// Calls `entry(slot)` on the stack that ends at `top`. The unwind directives lead back to the thread's own
-/// stack, where the checker and debuggers look for the program's line.
+/// Calls `entry(slot)` on the stack that ends at `top`. The unwind directives lead back to the
+/// thread's own stack, where the checker and debuggers look for the program's line.
 ///
 /// # Safety
-/// That call is sound, and `top` is the aligned end of an unused stack.
+/// Calling `entry(slot)` is sound, and `top` is the aligned end of an unused stack.
 #[cfg(target_arch = "x86_64")]
 #[unsafe(naked)]
-unsafe extern "C" fn call_on(slot: *mut c_void, entry: Entry, top: usize) {
+unsafe extern "C" fn call_on(slot: *mut c_void, entry: ErasedClosure, top: usize) {
     std::arch::naked_asm!(
         ".cfi_startproc",
         "push rbp",
@@ -136,9 +148,10 @@ unsafe extern "C" fn call_on(slot: *mut c_void, entry: Entry, top: usize) {
     );
 }
 
-/// Other processors stay on the thread's stack. On AArch64 and POWER, glibc gives that at least 128 KiB.
+/// Other processors stay on the thread's stack. On AArch64 and POWER, glibc gives that at least 128
+/// KiB.
 #[cfg(not(target_arch = "x86_64"))]
-unsafe fn call_on(slot: *mut c_void, entry: Entry, _top: usize) {
+unsafe fn call_on(slot: *mut c_void, entry: ErasedClosure, _top: usize) {
     // SAFETY: the caller's promise.
     unsafe { entry(slot) }
 }

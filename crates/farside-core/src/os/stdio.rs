@@ -1,4 +1,5 @@
-//! The program's C and C++ streams, which hold output that the end of a job must not lose.
+//! The program's C and C++ output streams, and ways to end the process that do not lose their
+//! buffered output.
 
 use super::weak::weak;
 use libc::c_int;
@@ -13,10 +14,12 @@ unsafe extern "C" {
     fn __fbufsize(stream: *mut libc::FILE) -> usize;
 }
 
-/// A C++ stream. Its first word points to its virtual functions once the stream has been constructed.
+/// A C++ stream. Its first word points to its virtual functions once the stream has been
+/// constructed.
 type Ostream = &'static AtomicUsize;
 
-// libstdc++'s streams have buffers of their own after `sync_with_stdio(false)`. Those of libc++ never do.
+// libstdc++'s streams have buffers of their own after `sync_with_stdio(false)`. Those of libc++
+// never do.
 weak! {
     static COUT: Ostream = "_ZSt4cout";
     static CLOG: Ostream = "_ZSt4clog";
@@ -26,7 +29,8 @@ weak! {
     static FLUSH_WIDE: unsafe extern "C" fn(Ostream) = "_ZNSt13basic_ostreamIwSt11char_traitsIwEE5flushEv";
 }
 
-/// Writes a message to standard error in one piece. A closed stream is no reason to panic.
+/// Writes a line to standard error in one piece. Unlike `eprintln!`, this does not panic if the
+/// stream is closed.
 pub fn say(message: std::fmt::Arguments) {
     let _ = std::io::stderr().write_all(format!("{message}\n").as_bytes());
 }
@@ -35,10 +39,12 @@ fn is_pipe(stream: impl AsFd) -> bool {
     nix::sys::stat::fstat(stream).is_ok_and(|stat| stat.st_mode & libc::S_IFMT == libc::S_IFIFO)
 }
 
-/// Waits a while for the launcher to read what this process has written.
+/// Waits up to 300 ms for the launcher to read what this process has written to its standard output
+/// and error.
 pub fn await_reader() {
     const LIMIT: Duration = Duration::from_millis(300);
-    let (start, output, errors) = (Instant::now(), std::io::stdout(), std::io::stderr());
+    let start = Instant::now();
+    let (output, errors) = (std::io::stdout(), std::io::stderr());
     for pipe in [errors.as_fd(), output.as_fd()].into_iter().filter(|stream| is_pipe(stream)) {
         let mut unread: c_int = 0;
         // SAFETY: this request writes one `int`.
@@ -55,8 +61,8 @@ pub fn await_reader() {
 /// printed and survives a crash. An unbuffered stream stays so.
 pub fn buffer_by_line() {
     if is_pipe(std::io::stdout()) {
-        // SAFETY: `stdout` is a valid stream, and the buffer is never freed. Without a new one, a stream that has been
-        // used would not flush after `puts`.
+        // SAFETY: `stdout` is a valid stream, and the buffer is never freed. The buffer must be
+        // new: otherwise a stream that has already been used would not flush after `puts`.
         unsafe {
             if __fbufsize(stdout) != 1 {
                 libc::fflush(stdout);
@@ -73,12 +79,14 @@ pub fn flush() {
     {
         if let Some((stream, flush)) = stream.filter(|stream| stream.load(Relaxed) != 0).zip(flush)
         {
-            // SAFETY: it is the member function of that stream's class, and the stream is never destroyed.
+            // SAFETY: `flush` is the member function of that stream's class, and the stream is
+            // never destroyed.
             unsafe { flush(stream) };
         }
     }
-    // `fflush(NULL)` would wait for a thread that is blocked in `fgets`. In glibc this call does what `exit` does: it
-    // flushes the streams and makes them unbuffered, and exit handlers can still write to them.
+    // `fflush(NULL)` would wait for a thread that is blocked in `fgets`. In glibc, `fcloseall` does
+    // what `exit` does: it flushes the streams and makes them unbuffered, and exit handlers can
+    // still write to them.
     // SAFETY: the call has no preconditions.
     unsafe { fcloseall() };
 }
@@ -92,54 +100,58 @@ pub fn flush_and_exit(status: c_int) -> ! {
 
 /// The signal that tells a PE that its job has ended. Programs take real-time signals from the
 /// bottom of the range, and Valgrind takes the top one.
-fn end_signal() -> c_int {
+fn job_end_signal() -> c_int {
     libc::SIGRTMAX() - 2
 }
 
-static LINGERS: AtomicBool = AtomicBool::new(false);
+static DELAYS_EXIT: AtomicBool = AtomicBool::new(false);
 
 /// Flushes every stream and exits, because another PE has ended the job.
-pub fn leave() -> ! {
-    if LINGERS.load(Relaxed) {
+pub fn exit_with_job() -> ! {
+    if DELAYS_EXIT.load(Relaxed) {
         flush();
         std::thread::sleep(Duration::from_secs(2));
     }
     flush_and_exit(0)
 }
 
-/// Has [`end`] make this process [`leave`], unless the program uses that signal. If it `lingers`, it gives the
-/// launcher time to hear the job's status first.
+/// Installs a handler so that a peer's [`signal_job_end`] makes this process call
+/// [`exit_with_job`], unless the program handles that signal itself. With `delays_exit`, the
+/// process waits two seconds before it exits, so that the launcher learns the job's status from the
+/// peer first.
 ///
-/// Flushing is not safe in a signal handler, but the standard asks for it from PEs that are not in
-/// the library. At worst it blocks, and the launcher then kills the PE.
-pub fn flush_when_ended(lingers: bool) {
-    extern "C" fn ended(_: c_int) {
-        leave();
+/// Flushing is not async-signal-safe, but the standard requires it even of PEs that are not in a
+/// library call. At worst the handler blocks, and the launcher then kills the PE.
+pub fn flush_when_ended(delays_exit: bool) {
+    extern "C" fn on_job_end(_: c_int) {
+        exit_with_job();
     }
-    LINGERS.store(lingers, Relaxed);
-    // SAFETY: zeros are a valid action, and the handler never returns to the code that it interrupts.
+    DELAYS_EXIT.store(delays_exit, Relaxed);
+    // SAFETY: zeros are a valid action, and the handler never returns to the code that it
+    // interrupts.
     unsafe {
         let mut before: libc::sigaction = std::mem::zeroed();
-        libc::sigaction(end_signal(), std::ptr::null(), &mut before);
+        libc::sigaction(job_end_signal(), std::ptr::null(), &mut before);
         if before.sa_sigaction == libc::SIG_DFL {
-            libc::signal(end_signal(), ended as *const () as usize);
+            libc::signal(job_end_signal(), on_job_end as *const () as usize);
         }
     }
 }
 
-/// Has this process flush its streams and exit with `status` after `delay`, whatever its threads are doing then.
-/// Returns a way to call that off. It does not allocate, so a signal handler may call it.
+/// Starts a timer that flushes the streams and exits with `status` after `delay`, whatever the
+/// threads are doing then. This function does not allocate, so a signal handler may call it.
 pub fn exit_after(delay: Duration, status: c_int) -> Option<Timer> {
     static STATUS: AtomicI32 = AtomicI32::new(0);
-    extern "C" fn due(_: c_int) {
+    extern "C" fn on_timer(_: c_int) {
         flush_and_exit(STATUS.load(Relaxed));
     }
     STATUS.store(status, Relaxed);
-    // SAFETY: zeros are a valid set, event and setting. The handler never returns to the code that it interrupts.
+    // SAFETY: zeros are a valid set, event and setting. The handler never returns to the code that
+    // it interrupts.
     unsafe {
         let (mut set, mut event, mut setting): (libc::sigset_t, libc::sigevent, libc::itimerspec) =
             std::mem::zeroed();
-        libc::signal(timer_signal(), due as *const () as usize);
+        libc::signal(timer_signal(), on_timer as *const () as usize);
         libc::sigaddset(&mut set, timer_signal());
         libc::pthread_sigmask(libc::SIG_UNBLOCK, &set, std::ptr::null_mut());
         (event.sigev_notify, event.sigev_signo) = (libc::SIGEV_SIGNAL, timer_signal());
@@ -151,7 +163,7 @@ pub fn exit_after(delay: Duration, status: c_int) -> Option<Timer> {
     }
 }
 
-/// It is used only in a process that is exiting.
+/// The signal of [`exit_after`]'s timer. It is used only in a process that is exiting.
 fn timer_signal() -> c_int {
     libc::SIGRTMAX() - 3
 }
@@ -160,24 +172,25 @@ fn timer_signal() -> c_int {
 pub struct Timer(c_int);
 
 impl Timer {
-    /// Calls it off.
+    /// Stops the timer.
     pub fn cancel(&self) {
         // SAFETY: deleting a timer touches no memory.
         unsafe { libc::syscall(libc::SYS_timer_delete, self.0) };
     }
 }
 
-/// Lets this process finish its own exit, whoever else ends the job.
-pub fn ignore_end() {
+/// Ignores [`signal_job_end`] from now on, so that this process finishes its own exit even if
+/// another PE also ends the job.
+pub fn ignore_job_end() {
     // SAFETY: ignoring a signal runs no code.
-    unsafe { libc::signal(end_signal(), libc::SIG_IGN) };
+    unsafe { libc::signal(job_end_signal(), libc::SIG_IGN) };
 }
 
-/// Tells another PE that the job has ended.
-pub fn end(process: nix::unistd::Pid) {
-    // The id is 0 for a process in another PID namespace, which the launcher ends instead.
+/// Tells another PE of this node that the job has ended.
+pub fn signal_job_end(process: nix::unistd::Pid) {
+    // The id is 0 for a process in another PID namespace. The launcher ends such a process instead.
     if process.as_raw() > 0 {
         // SAFETY: sending a signal touches no memory.
-        unsafe { libc::kill(process.as_raw(), end_signal()) };
+        unsafe { libc::kill(process.as_raw(), job_end_signal()) };
     }
 }

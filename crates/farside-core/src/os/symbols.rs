@@ -3,7 +3,7 @@
 use object::{Object, ObjectSymbol, SymbolKind};
 use std::ops::Range;
 
-/// The variables, by address. A stripped program has none.
+/// The addresses and the name of each variable, sorted by address. A stripped program has none.
 pub struct Symbols(Vec<(Range<usize>, String)>);
 
 impl Symbols {
@@ -15,7 +15,7 @@ impl Symbols {
             let variables = executable.symbols().filter(|symbol| symbol.kind() == SymbolKind::Data);
             let entry = |symbol: object::Symbol<_>| {
                 let start = base.wrapping_add(symbol.address() as usize);
-                // GCC numbers a function's static variables.
+                // GCC adds a number to the name of a function's static variable, as in `count.0`.
                 let name = symbol.name().ok()?.split('.').find(|part| !part.is_empty())?;
                 Some((start..start + symbol.size() as usize, name.to_owned()))
             };

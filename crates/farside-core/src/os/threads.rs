@@ -11,22 +11,22 @@ use std::thread::JoinHandle;
 /// A thread that the library starts.
 #[derive(Clone, Copy)]
 pub enum Own {
-    /// It runs plans and nonblocking collectives.
+    /// Runs plans and nonblocking collectives.
     Agent,
-    /// It serves other nodes.
+    /// Serves requests from other nodes.
     Network,
-    /// It delivers what was held back.
+    /// Delivers the operations that `--reorder` has delayed.
     Reorder,
-    /// It turns the heap's used pages into huge pages.
+    /// Turns the heap's used pages into huge pages.
     Pages,
-    /// It ends the process after the program's last thread.
+    /// Ends the process once the program's last thread has ended.
     Exit,
-    /// It passes an MPI library's requests on to Slurm.
+    /// Passes an MPI library's PMI requests on to Slurm.
     Proxy,
 }
 
-/// Their names.
-const OURS: [&str; 6] = [
+/// The name of each [`Own`] thread, in the order of the variants.
+const THREAD_NAMES: [&str; 6] = [
     "farside-agent",
     "farside-network",
     "farside-reorder",
@@ -36,12 +36,12 @@ const OURS: [&str; 6] = [
 ];
 
 /// The id and the start time of each thread that UCX or PMIx has started for us.
-static FOREIGN: Mutex<Vec<(i32, u64)>> = Mutex::new(Vec::new());
+static DEPENDENCY_THREADS: Mutex<Vec<(i32, u64)>> = Mutex::new(Vec::new());
 
 impl Own {
-    /// Starts it. It takes none of the program's signals.
+    /// Starts the thread with all signals blocked, so that it receives none of the program's.
     pub fn start(self, work: impl FnOnce() + Send + 'static) -> std::io::Result<JoinHandle<()>> {
-        let thread = std::thread::Builder::new().name(OURS[self as usize].into());
+        let thread = std::thread::Builder::new().name(THREAD_NAMES[self as usize].into());
         let _unsanitized = Unsanitized::begin();
         with_signals_blocked(|| {
             thread.spawn(|| {
@@ -54,11 +54,11 @@ impl Own {
 
 /// A thread of the process.
 pub struct Thread {
-    /// Its id.
+    /// The kernel's id for the thread.
     pub id: i32,
-    /// Whether the library started it, or UCX or PMIx did for the library.
+    /// Whether the library started the thread, either directly or through UCX or PMIx.
     pub is_ours: bool,
-    /// Whether it has ended. A main thread that has called `pthread_exit` stays listed.
+    /// Whether the thread has ended. A main thread that has called `pthread_exit` stays listed.
     pub has_ended: bool,
     stat: Stat,
     directory: PathBuf,
@@ -66,11 +66,12 @@ pub struct Thread {
 
 /// What a thread is doing.
 pub enum Activity {
-    /// It has a CPU, or wants one.
+    /// Running, or waiting for a CPU.
     Running,
-    /// It is in a system call that may end by itself, or the system does not say.
+    /// In a system call that may return by itself. This is also the answer if the system does not
+    /// say.
     Sleeping,
-    /// Only another thread can wake it, as in `pthread_join` or an idle pool.
+    /// In a wait that only another thread can end, as in `pthread_join` or an idle thread pool.
     Blocked,
 }
 
@@ -83,14 +84,15 @@ pub fn id() -> i32 {
 pub fn all() -> impl Iterator<Item = Thread> {
     std::fs::read_dir("/proc/self/task").into_iter().flatten().flatten().filter_map(|entry| {
         let (id, stat) = (entry.file_name().to_str()?.parse().ok()?, Stat::read(&entry.path())?);
-        let is_ours = OURS.contains(&&*stat.name) || lock(&FOREIGN).contains(&(id, stat.started));
+        let is_ours = THREAD_NAMES.contains(&&*stat.name)
+            || lock(&DEPENDENCY_THREADS).contains(&(id, stat.started));
         Some(Thread { id, is_ours, has_ended: stat.has_ended, stat, directory: entry.path() })
     })
 }
 
-/// How many threads [`all`] would give. It does not allocate.
+/// How many threads [`all`] would give. This does not allocate.
 pub fn count() -> usize {
-    // A directory has a link for each directory in it, and two more.
+    // A directory's link count is the number of its subdirectories plus two.
     nix::sys::stat::stat(c"/proc/self/task").map_or(0, |stat| stat.st_nlink as usize - 2)
 }
 
@@ -109,17 +111,17 @@ pub fn has_program_ended() -> bool {
 }
 
 impl Thread {
-    /// Whether it is the thread that ran `main`.
+    /// Whether this is the thread that ran `main`.
     pub fn is_main(&self) -> bool {
         self.id as u32 == std::process::id()
     }
 
-    /// What it is doing now.
+    /// What the thread is doing now.
     pub fn activity(&self) -> Activity {
         let call = std::fs::read_to_string(self.directory.join("syscall")).unwrap_or_default();
         match call.split_whitespace().collect::<Vec<_>>()[..] {
             ["running"] => Activity::Running,
-            // The fourth argument is the time limit.
+            // A futex call whose fourth argument, the timeout, is null.
             [number, _, _, _, "0x0", ..] if number.parse() == Ok(libc::SYS_futex) => {
                 Activity::Blocked
             }
@@ -128,7 +130,8 @@ impl Thread {
     }
 }
 
-/// Runs `start`, whose new threads then take none of the program's signals.
+/// Runs `start` with all signals blocked. Threads that `start` creates inherit the mask, and so
+/// receive none of the program's signals.
 pub fn with_signals_blocked<R>(start: impl FnOnce() -> R) -> R {
     let mask = SigSet::all().thread_swap_mask(SigmaskHow::SIG_BLOCK);
     let started = start();
@@ -136,16 +139,17 @@ pub fn with_signals_blocked<R>(start: impl FnOnce() -> R) -> R {
     started
 }
 
-/// Runs `start`, which starts another library. That library's new threads take none of the program's signals, and
-/// count as ours.
+/// Runs `start`, which initializes another library. The threads which that library creates receive
+/// none of the program's signals, and count as ours.
 pub fn starting_library<R>(start: impl FnOnce() -> R) -> R {
     let _unsanitized = Unsanitized::begin();
     let before: Vec<_> = all().map(|thread| thread.id).collect();
     let started = with_signals_blocked(start);
-    // The program may have started a thread meanwhile. Few threads would block this signal unless they inherited that.
+    // The program may have started a thread of its own meanwhile. Ours are recognised by SIGSEGV,
+    // which a thread is unlikely to block unless it inherited our mask.
     let has_our_mask =
         |thread: &Thread| thread.stat.blocked >> (Signal::SIGSEGV as u32 - 1) & 1 == 1;
     let new: Vec<_> = all().filter(|t| !before.contains(&t.id) && has_our_mask(t)).collect();
-    lock(&FOREIGN).extend(new.iter().map(|thread| (thread.id, thread.stat.started)));
+    lock(&DEPENDENCY_THREADS).extend(new.iter().map(|thread| (thread.id, thread.stat.started)));
     started
 }

@@ -1,7 +1,8 @@
 //! Weak references to symbols that a program may or may not link, such as a sanitizer's.
 
-/// Declares statics that each hold the address of a symbol, or `None` if the process has no such symbol.
-/// Unlike `dlsym`, that also finds a symbol in a statically linked library. Stable Rust has no attribute for it.
+/// Declares statics that each hold the address of a symbol, or `None` if the process has no such
+/// symbol. Unlike `dlsym`, a weak reference also finds a symbol in a statically linked library.
+/// Stable Rust has no attribute for weak references, so this uses assembly.
 macro_rules! weak {
     ($(static $name:ident: $type:ty = $symbol:literal;)*) => {$(
         std::arch::global_asm!(

@@ -20,13 +20,12 @@ pub(super) fn on_fatal(failure: Option<&Error>) -> ! {
         Some(failure) => fail("network", failure),
         None => {}
     }
-    // A PE of another node has ended the job, and leaves this node's PEs to this one.
+    // A PE on another node has ended the job, and relies on this PE to tell the rest of this node.
     if !is_ending_job() {
-        engine()
-            .into_iter()
-            .flat_map(|engine| engine.waiter().node_table().other_processes())
-            .for_each(stdio::end);
-        stdio::leave();
+        if let Some(engine) = engine() {
+            engine.waiter().node_table().other_processes().for_each(stdio::signal_job_end);
+        }
+        stdio::exit_with_job();
     }
     loop {
         std::thread::park();
@@ -35,10 +34,10 @@ pub(super) fn on_fatal(failure: Option<&Error>) -> ! {
 
 /// Ends every other PE, and has the launcher return `status`. The caller then exits.
 pub fn end_others(status: i32) {
-    /// Lets a peer that is about to explain the same failure do so.
-    const LAST_WORDS: Duration = Duration::from_millis(50);
+    /// Gives a peer that is about to report the same failure the time to print its message.
+    const GRACE_PERIOD: Duration = Duration::from_millis(50);
     let _uncancellable = Uncancellable::begin();
-    stdio::ignore_end();
+    stdio::ignore_job_end();
     if is_forked() || ENDING_JOB.swap(true, SeqCst) {
         return;
     }
@@ -47,13 +46,16 @@ pub fn end_others(status: i32) {
         launcher.abort(status);
     }
     if let Some(engine) = engine().filter(|engine| engine.world.shape().size() > 1) {
-        std::thread::sleep(LAST_WORDS);
-        engine.waiter().node_table().other_processes().for_each(stdio::end);
-        engine.network.iter().for_each(|network| network.end_others());
+        std::thread::sleep(GRACE_PERIOD);
+        engine.waiter().node_table().other_processes().for_each(stdio::signal_job_end);
+        if let Some(network) = &engine.network {
+            network.end_others();
+        }
     }
-    // This kind would drop what the PEs have not flushed and what it has not read, so it hears last.
+    // A launcher that kills at once would lose the output that the PEs have not flushed or that it
+    // has not read yet, so it is told last.
     if let Some(launcher) = launcher.filter(|launcher| launcher.kills_at_once()) {
-        std::thread::sleep(LAST_WORDS);
+        std::thread::sleep(GRACE_PERIOD);
         stdio::await_reader();
         launcher.abort(status);
     }
@@ -70,9 +72,13 @@ pub fn report(routine: &str, problem: &dyn Display) {
 /// Reports a mistake that the program cannot recover from, and ends the job.
 #[cold]
 pub fn fail(routine: &str, problem: &dyn Display) -> ! {
-    // The signal may have found a peer inside the library. That peer skips what this PE's exit handler is waiting for.
+    // This PE is exiting with 0 from a signal handler. The same signal may have interrupted a peer
+    // inside the library, and such a peer skips the calls that this PE's exit handler is waiting
+    // for. That is no failure.
     if EXITS_BY_SIGNAL.load(SeqCst) && EXIT_STATUS.get() == Some(&0) {
-        LAUNCHER.get().into_iter().for_each(|launcher| launcher.finalize(true));
+        if let Some(launcher) = LAUNCHER.get() {
+            launcher.finalize(true);
+        }
         stdio::flush_and_exit(0);
     }
     // A program that has failed already keeps its own status.
@@ -83,7 +89,7 @@ pub fn fail(routine: &str, problem: &dyn Display) -> ! {
     )
 }
 
-/// The same, with another status.
+/// Like [`fail`], but the job ends with `status`.
 #[cold]
 pub fn fail_with(status: i32, routine: &str, problem: &dyn Display) -> ! {
     let _uncancellable = Uncancellable::begin();

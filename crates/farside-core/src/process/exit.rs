@@ -1,8 +1,9 @@
 //! How a PE's process exits.
 //!
-//! The library acts twice. Before the program's exit handlers it notes the status, because a handler that finalizes
-//! must not wait for peers if the program has failed. After the handlers, which may still communicate, it leaves the
-//! job. A program that exits with 0 and has not finalized has finished its work, and its peers may go on for long.
+//! The library acts twice during `exit`. Before the program's exit handlers run, it records the
+//! exit status, because a handler that finalizes must not wait for peers if the program has failed.
+//! After the handlers, which may still communicate, it leaves the job. A program that exits with 0
+//! without finalizing counts as having finished its work, and its peers may run on for a long time.
 
 use super::state::{
     EXIT_STATUS, EXITS_BY_SIGNAL, LAUNCHER, USERS, engine, inspector, is_ending_job, is_forked,
@@ -24,11 +25,12 @@ use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::sync::{LazyLock, Once, OnceLock};
 use std::time::Duration;
 
-/// What the exit handlers get if a signal has interrupted a call of the library. One that calls the library may wait
-/// for a lock that the interrupted call holds.
-const INTERRUPTED_HANDLERS: Duration = Duration::from_secs(5);
+/// How long the exit handlers may run if a signal has interrupted a call of the library. A handler
+/// that calls the library could otherwise wait for ever for a lock that the interrupted call holds.
+const HANDLER_TIMEOUT: Duration = Duration::from_secs(5);
 
-/// It is set if a signal handler has called `exit` in the middle of a call of the library.
+/// Set if a signal handler has called `exit` in the middle of a call of the library. It holds the
+/// timer that limits the exit handlers.
 static INTERRUPTION: OnceLock<Option<Timer>> = OnceLock::new();
 
 fn on_exit(handler: extern "C" fn(c_int, *mut c_void)) {
@@ -39,17 +41,20 @@ fn on_exit(handler: extern "C" fn(c_int, *mut c_void)) {
     unsafe { on_exit(handler, null_mut()) };
 }
 
-/// The last of the destructors of the library or the executable that holds the engine. It runs after the program's exit
-/// handlers and destructors, and before those of libraries that were loaded later, as UCX and PMIx normally are.
+/// The last destructor of the library or executable that holds the engine. It runs after the
+/// program's exit handlers and destructors, and before the destructors of libraries that were
+/// loaded later, as UCX and PMIx normally are.
 #[used]
 #[unsafe(link_section = ".fini_array.00100")]
 static AFTER_HANDLERS: extern "C" fn() = after_handlers;
 
-/// Has the library act on `exit` before the handlers that have been registered so far.
+/// Registers the library's exit handler, which runs before the handlers that have been registered
+/// so far.
 pub(super) fn watch() {
     extern "C" fn at_exit(status: c_int, argument: *mut c_void) {
         before_handlers(status, argument);
-        // The later chance is for a program that may yet finalize, and only if UCX is still there then.
+        // Leaving the job is put off until `AFTER_HANDLERS` only if the program may yet finalize,
+        // and UCX will still be usable by then.
         if USERS.load(SeqCst) == 0 || is_ending_job() || ucx::is_taken_down_first() {
             after_handlers();
         }
@@ -61,9 +66,11 @@ extern "C" fn before_handlers(status: c_int, _: *mut c_void) {
     with_room(|| begin_exit(status & 0xff));
 }
 
-/// Watches the calling thread, which has initialized the library, for `exit` and for its own end.
+/// Arranges to notice when the calling thread, which has initialized the library, calls `exit` or
+/// ends.
 pub(super) fn watch_thread() {
-    /// `exit` destroys the calling thread's thread-local variables before it runs any handler.
+    /// `exit` destroys the calling thread's thread-local variables before it runs any handler. So a
+    /// handler that this destructor registers runs before all the others.
     struct BeforeHandlers;
     impl Drop for BeforeHandlers {
         fn drop(&mut self) {
@@ -73,7 +80,8 @@ pub(super) fn watch_thread() {
     thread_local!(static BEFORE_HANDLERS: BeforeHandlers = const { BeforeHandlers });
     let _ = BEFORE_HANDLERS.try_with(|_| {});
 
-    // A key's destructor runs when a thread ends, even the main one, and not in `exit`.
+    // The destructor of a pthread key runs when a thread ends, even the main thread, but not in
+    // `exit`.
     static KEY: LazyLock<Option<libc::pthread_key_t>> = LazyLock::new(|| {
         let mut key = 0;
         // SAFETY: the destructor is a function of this library, which is never unloaded.
@@ -85,13 +93,14 @@ pub(super) fn watch_thread() {
     }
 }
 
-/// A process exits with 0 when its last thread ends, but the library's threads would keep it alive.
+/// A process normally exits with 0 when its last thread ends, but the library's threads would keep
+/// it alive. So this starts a thread that calls `exit` once the program's threads have all ended.
 extern "C" fn on_thread_end(_: *mut c_void) {
     fn exit_after_the_program() {
-        const LOOK: Duration = Duration::from_millis(50);
+        const POLL_INTERVAL: Duration = Duration::from_millis(50);
         // The count is 0 where the system does not show the threads.
         while threads::count() > 0 {
-            std::thread::sleep(LOOK);
+            std::thread::sleep(POLL_INTERVAL);
             if threads::has_program_ended() {
                 // SAFETY: no thread of the program is left that could call `exit` too.
                 unsafe { libc::exit(0) };
@@ -116,7 +125,7 @@ pub fn begin_exit(status: i32) {
     let interrupted = unwind::interrupted();
     EXITS_BY_SIGNAL.store(interrupted.is_some(), SeqCst);
     if interrupted == Some(Interrupted::Library) {
-        INTERRUPTION.get_or_init(|| stdio::exit_after(INTERRUPTED_HANDLERS, status));
+        INTERRUPTION.get_or_init(|| stdio::exit_after(HANDLER_TIMEOUT, status));
     }
 }
 
@@ -125,14 +134,15 @@ fn is_exit_interrupting() -> bool {
     INTERRUPTION.get().is_some()
 }
 
-/// Whether this PE is on its way out, and can no longer take part in collective calls. An exit handler's finalize or
-/// free then does nothing.
+/// Whether this PE is exiting, and can no longer take part in collective calls. If an exit handler
+/// then calls finalize or free, the call does nothing.
 pub fn has_dropped_out() -> bool {
     let has_exited = |engine: &Engine| engine.waiter().node_table().is_gone(engine.me());
     is_ending_job() || is_exit_interrupting() || engine().is_some_and(has_exited)
 }
 
-/// Leaves the job. It runs once, as late in `exit` as UCX and the launcher's library are still there.
+/// Leaves the job. This takes effect once, at the latest point of `exit` at which UCX and the
+/// launcher's library are still usable.
 extern "C" fn after_handlers() {
     if engine().is_some() {
         with_room(leave_job);
@@ -141,7 +151,7 @@ extern "C" fn after_handlers() {
 
 fn leave_job() {
     /// How long a PE that has failed tries to deliver its last messages.
-    const LAST_MESSAGES: Duration = Duration::from_millis(500);
+    const DELIVERY_TIMEOUT: Duration = Duration::from_millis(500);
     static HAS_RUN: AtomicBool = AtomicBool::new(false);
     let Some(engine) = engine().filter(|_| !is_forked() && !HAS_RUN.swap(true, SeqCst)) else {
         return;
@@ -153,7 +163,7 @@ fn leave_job() {
         inspector.deliver();
     }
     if is_in_job {
-        // The job may end by another PE's failure before this process does.
+        // Flush now, since another PE's failure may end the job before this process has exited.
         stdio::flush();
     }
     if let Some(Some(timer)) = INTERRUPTION.get() {
@@ -164,8 +174,9 @@ fn leave_job() {
             engine.waiter().node_table().set_exited();
             protocol::linger(network);
         } else if is_in_job && !is_exit_interrupting() {
-            // Peers still need the messages of the last barrier, to get as far as their own error messages.
-            network.deliver(LAST_MESSAGES);
+            // Peers still need the messages of the last barrier, to get as far as their own error
+            // messages.
+            network.deliver(DELIVERY_TIMEOUT);
         }
         network.dismiss();
     }
@@ -176,7 +187,8 @@ fn leave_job() {
     }
 }
 
-/// A program may finalize from an exit handler that runs after ours, so both call this.
+/// Tells the launcher that this PE has finalized, if it has. A program may finalize from an exit
+/// handler that runs after ours, so both finalize and our exit handler call this.
 pub(super) fn tell_launcher_if_done() {
     if let Some(launcher) = LAUNCHER.get()
         && USERS.load(SeqCst) == 0

@@ -1,4 +1,5 @@
-//! What a forked child keeps of its parent: a copy of the variables, and none of the library's descriptors.
+//! What a forked child keeps of its parent: a copy of the variables, and none of the library's
+//! descriptors.
 
 use super::state::{FORKED, INSPECTOR, engine, is_forked};
 use crate::memory::statics::Snapshot;
@@ -10,12 +11,13 @@ use std::sync::atomic::Ordering::{Release, SeqCst};
 
 thread_local!(static SNAPSHOT: Cell<Option<Snapshot>> = const { Cell::new(None) });
 
-/// Gives a forked child a copy of the variables, and keeps its writes to the heap its own. The earlier the better:
-/// fork handlers registered before it run in the child while it still shares the parent's variables.
+/// Registers fork handlers that give a child its own copy of the program's variables, and make its
+/// writes to the heap private. Call this as early as possible: a fork handler that was registered
+/// earlier runs in the child while the child still shares the parent's variables.
 pub fn watch_forks() {
     extern "C" fn before() {
         let statics = engine().filter(|_| !is_forked()).and_then(|engine| engine.memory.statics());
-        // The variable's first use allocates, which must come before the snapshot.
+        // The first use of `SNAPSHOT` allocates, which must happen before the snapshot is taken.
         SNAPSHOT.with(|snapshot| snapshot.set(statics.map(|statics| statics.snapshot())));
     }
     extern "C" fn in_parent() {

@@ -1,8 +1,8 @@
-//! The engine that the faces in one process share, and the process's life around it: start, fork
-//! and exit.
+//! The one engine that all front ends in a process share (the C library, the Rust API and the MPI
+//! library), and what happens to it at start, fork and exit.
 //!
-//! The engine starts once and lasts as long as the process. Init after finalize finds it waiting,
-//! with an empty heap.
+//! The engine starts once and lasts as long as the process. An init after a finalize reuses the
+//! engine, with an empty heap.
 
 mod abort;
 mod exit;
@@ -41,17 +41,19 @@ pub fn join() -> Result<&'static Engine> {
     let _starting = lock(&STARTING);
     let engine = ENGINE.get().map_or_else(start, Ok)?;
     LAUNCHER.get().map_or(Ok(()), Launcher::resume)?;
-    engine.network.iter().for_each(|network| network.enter(Stage::Running));
+    if let Some(network) = &engine.network {
+        network.enter(Stage::Running);
+    }
     exit::watch_thread();
     USERS.fetch_add(1, SeqCst);
     Ok(engine)
 }
 
 fn start() -> Result<&'static Engine> {
-    /// The descriptors that start-up needs room for on one node.
-    const FEW: u64 = 64;
-    descriptor::allow(FEW);
-    let _fillers = descriptor::fill_standard_streams();
+    /// How many descriptors start-up needs in a job on one node.
+    const STARTUP_DESCRIPTORS: u64 = 64;
+    descriptor::allow(STARTUP_DESCRIPTORS);
+    let _placeholders = descriptor::fill_standard_streams();
     let launcher = match LAUNCHER.get() {
         Some(launcher) => launcher,
         None => {
@@ -67,15 +69,16 @@ fn start() -> Result<&'static Engine> {
     let engine = ENGINE.get_or_init(|| engine);
     engine.share_copies();
     if let Some(inspector) = engine.world.inspector() {
-        INSPECTOR.store(std::sync::Arc::as_ptr(inspector).cast_mut(), Release); // Pairs with `inspector`.
+        // Pairs with the load in `inspector`.
+        INSPECTOR.store(std::sync::Arc::as_ptr(inspector).cast_mut(), Release);
     }
     watch_forks();
     exit::watch();
-    announce(engine);
+    print_startup_info(engine);
     Ok(engine)
 }
 
-fn announce(engine: &Engine) {
+fn print_startup_info(engine: &Engine) {
     let Config { version, info, debug, .. } = engine.config;
     if engine.me() == Pe(0) && (version || info) {
         let variables = if info { config::describe() } else { String::new() };
@@ -89,7 +92,7 @@ fn announce(engine: &Engine) {
     }
 }
 
-/// Leaves the job after a barrier. The last face to leave winds the engine down.
+/// Leaves the job after a barrier. The last front end to leave winds the engine down.
 pub fn leave(engine: &Engine) -> Result<()> {
     let _uncancellable = Uncancellable::begin();
     if USERS.load(SeqCst) > 1 {

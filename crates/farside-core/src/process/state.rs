@@ -14,16 +14,18 @@ use std::sync::atomic::{
 
 pub(super) static LAUNCHER: OnceLock<Launcher> = OnceLock::new();
 pub(super) static ENGINE: OnceLock<Engine> = OnceLock::new();
-/// The engine's inspector, or null. It is one load away, because blocking calls ask for it.
+/// The engine's inspector, or null. It has a static of its own so that a blocking call can find it
+/// with one load.
 pub(super) static INSPECTOR: AtomicPtr<Inspector> = AtomicPtr::new(std::ptr::null_mut());
-// Exit handlers and other threads read these against each other, so all their accesses are sequentially consistent.
-/// The faces that have joined and not left.
+// Exit handlers and other threads rely on the order of changes to the next four statics, so every
+// access to them is sequentially consistent.
+/// How many front ends have joined the job and not left it.
 pub(super) static USERS: AtomicUsize = AtomicUsize::new(0);
 pub(super) static FORKED: AtomicBool = AtomicBool::new(false);
 pub(super) static ENDING_JOB: AtomicBool = AtomicBool::new(false);
-/// Whether it is a signal handler that has called `exit`.
+/// Whether `exit` was called from a signal handler.
 pub(super) static EXITS_BY_SIGNAL: AtomicBool = AtomicBool::new(false);
-/// The status that the program is exiting with, once it has begun to.
+/// The program's exit status, once it has begun to exit.
 pub(super) static EXIT_STATUS: OnceLock<i32> = OnceLock::new();
 
 /// The engine, once it has started, whether or not anyone is using it.
@@ -35,12 +37,13 @@ pub fn engine() -> Option<&'static Engine> {
 /// The engine's inspector, if the job is inspected.
 #[inline(always)]
 pub fn inspector() -> Option<&'static Inspector> {
-    // SAFETY: it is null or points into the engine, which is never dropped. The load pairs with the
-    // store that starts the engine.
+    // SAFETY: the pointer is null or points into the engine, which is never dropped. The load pairs
+    // with the store in `process::start`.
     unsafe { INSPECTOR.load(Acquire).as_ref() }
 }
 
-/// Begins a call of the program, if the job is inspected and this thread is in none.
+/// Tells the inspector that the program has entered the library, if the job is inspected and this
+/// thread is not inside a library call already.
 #[inline(always)]
 pub fn enter_call(site: impl FnOnce() -> &'static Site) -> Option<CallGuard<'static>> {
     inspector().and_then(|inspector| {

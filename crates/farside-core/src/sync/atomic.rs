@@ -12,13 +12,13 @@ pub use atomic::{AtomicU32, AtomicU64, Ordering, fence};
 /// # Safety
 /// `Atomic` has the size of `Self`, that size as its alignment, and no invalid bit pattern.
 pub unsafe trait Scalar: bytemuck::Pod + Send + Sync + std::fmt::Debug {
-    /// The atomic type that overlays it.
+    /// The atomic type through which a `Self` in shared memory is accessed.
     type Atomic: Sync;
     /// Reads the word.
     fn load(word: &Self::Atomic, order: Ordering) -> Self;
     /// Writes the word.
     fn store(word: &Self::Atomic, value: Self, order: Ordering);
-    /// Writes the word and returns what it held.
+    /// Writes the word and returns its old value.
     fn swap(word: &Self::Atomic, value: Self, order: Ordering) -> Self;
 }
 
@@ -38,7 +38,7 @@ pub enum Update<T> {
 }
 
 impl<T> Update<T> {
-    /// The same update, of another type.
+    /// The same update, with its operands converted to another type.
     pub fn map<U>(self, convert: impl Fn(T) -> U) -> Update<U> {
         match self {
             Self::Add(value) => Update::Add(convert(value)),
@@ -56,7 +56,7 @@ impl<T> Update<T> {
 pub trait Integer: Scalar + Ord {
     /// What an increment adds.
     const ONE: Self;
-    /// Applies `update` and returns what the word held. `order` is not `AcqRel`.
+    /// Applies `update` and returns the word's old value. `order` must not be `AcqRel`.
     fn update(word: &Self::Atomic, update: Update<Self>, order: Ordering) -> Self;
 }
 

@@ -1,25 +1,28 @@
 //! Sleeping until another PE has written something.
 //!
-//! Invariant: after a write followed by [`EventCount::ring`], no thread stays asleep on a condition that
-//! the write made true. The sleeper marks the event count and then checks; the writer writes and then
-//! looks for the mark; a full fence on each side lets at least one see the other.
+//! Invariant: after a write followed by [`EventCount::notify`], no thread stays asleep on a
+//! condition that the write made true. The sleeper marks the event count and then checks its
+//! condition. The writer writes and then looks for the mark. A full fence on each side ensures that
+//! at least one of the two sees the other.
 
 use super::atomic::{Ordering, fence};
 use super::futex::Futex;
 use std::time::Duration;
 
-/// The word's low bit. Adding 1 clears it and counts a ring in the bits above.
+/// The word's low bit, which says that a thread may be asleep. Adding 1 to a marked word clears the
+/// bit, and counts a notification in the bits above.
 const MARKED: u32 = 1;
 
-/// Wakes the threads that sleep on it, and makes no system call when there are none.
+/// Lets threads sleep until they are notified. Notifying makes no system call if no thread sleeps.
 #[derive(Default)]
 pub struct EventCount(Futex);
 
 impl EventCount {
-    /// Returns true if `ready`; otherwise sleeps until a ring, for `limit` at most.
+    /// Returns true at once if `ready()` is true. Otherwise sleeps until a [`Self::notify`], or for
+    /// `limit` at most, and returns false.
     pub fn sleep_unless(&self, ready: impl FnOnce() -> bool, limit: Duration) -> bool {
         let marked = self.0.word.fetch_or(MARKED, Ordering::Relaxed) | MARKED;
-        fence(Ordering::SeqCst); // Pairs with the fence in `ring`.
+        fence(Ordering::SeqCst); // Pairs with the fence in `notify`.
         let ready = ready();
         if !ready {
             self.0.wait(marked, limit);
@@ -27,7 +30,7 @@ impl EventCount {
         ready
     }
 
-    /// Wakes whoever sleeps on what this thread has written.
+    /// Wakes the sleepers, so that they check what this thread has written.
     #[inline]
     pub fn notify(&self) {
         fence(Ordering::SeqCst); // Pairs with the fence in `sleep_unless`.
@@ -39,9 +42,14 @@ impl EventCount {
 
     #[cold]
     fn wake(&self, marked: u32) {
-        // Only another ring changes a marked word, and that one wakes the same sleepers.
-        let rung = marked.wrapping_add(1);
-        if self.0.word.compare_exchange(marked, rung, Ordering::Relaxed, Ordering::Relaxed).is_ok()
+        // If the exchange fails, another `wake` has cleared the mark, and that call wakes the same
+        // sleepers.
+        let cleared = marked.wrapping_add(1);
+        if self
+            .0
+            .word
+            .compare_exchange(marked, cleared, Ordering::Relaxed, Ordering::Relaxed)
+            .is_ok()
         {
             self.0.wake_all();
         }

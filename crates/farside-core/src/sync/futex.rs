@@ -12,7 +12,8 @@ pub struct Futex {
 
 #[cfg(not(loom))]
 impl Futex {
-    /// Sleeps if the word holds `expected`. It may return early, so the caller checks again.
+    /// Sleeps if the word holds `expected`. The sleep may end early, so the caller must check its
+    /// condition again.
     pub fn wait(&self, expected: u32, limit: Duration) {
         let limit = nix::sys::time::TimeSpec::from_duration(limit);
         let limit: &libc::timespec = limit.as_ref();
@@ -28,7 +29,8 @@ impl Futex {
     }
 }
 
-/// The kernel's side, for the models. It has no time limit, so a lost wake-up is a deadlock.
+/// A stand-in for the kernel's futex in the loom models. It ignores the time limit, so a lost
+/// wake-up shows as a deadlock.
 #[cfg(loom)]
 impl Futex {
     pub fn wait(&self, expected: u32, _limit: Duration) {

@@ -1,37 +1,45 @@
-//! An shared copy: one job in pieces, which its owner does from the front and any helper from the back.
+//! A shared copy: one large copy, cut into pieces so that other PEs can help with it. The owner
+//! takes pieces from the front, and helpers take them from the back.
 //!
-//! Invariant: each piece is taken once, and the description stays as it is until every piece that a
-//! helper has taken is reported. So a helper reads the description after it has a piece, never before.
+//! Invariant: each piece is taken once, and the description does not change until helpers have
+//! reported every piece that they took. So a helper must read the description after it has taken a
+//! piece, never before.
 
 use super::atomic::{AtomicU32, AtomicU64, Ordering::*};
 
-/// What the job is, in terms that the owner and its helpers share.
+/// What to copy, in an encoding that the owner and its helpers agree on.
 pub type Description = [u64; 4];
 
-/// A place for one shared copy at a time. It has its own pair of cache lines, since helpers poll it.
+/// A slot for one shared copy at a time. The slot has its own pair of cache lines, since helpers
+/// poll it.
 #[derive(Default)]
 #[repr(C, align(128))]
 pub struct SharedCopy {
-    /// The pieces that nobody has taken: the first in the low half, and the end in the high half.
+    /// The range of pieces that nobody has taken: its start in the low 32 bits, and its end in the
+    /// high 32 bits.
     left: AtomicU64,
     description: [AtomicU64; 4],
     /// How many pieces helpers have reported.
     reported: AtomicU32,
     /// 1 if a helper could not do its piece.
     has_failed: AtomicU32,
-    /// 1 while it has an owner.
+    /// 1 while an owner is using the slot.
     is_owned: AtomicU32,
 }
 
+/// Adding this to `left` adds 1 to the end of the range.
 const END: u64 = 1 << 32;
 
-fn is_any(left: u64) -> bool {
+fn has_pieces(left: u64) -> bool {
     left % END < left / END
 }
 
 impl SharedCopy {
-    /// Has `work` or a helper do each of the `pieces`, and returns when all are done. While a helper is
-    /// at one, it calls `is_helper_there`. It does nothing and returns false if the place is in use.
+    /// Copies all the `pieces`, each by calling `work` or by leaving it to a helper, and returns
+    /// true when all are done. While it waits for a helper, the owner polls `is_helper_there`. If
+    /// that gives false, or a helper fails, the owner redoes the helpers' pieces.
+    ///
+    /// Returns false without copying anything if the slot is in use.
     pub fn run(
         &self,
         description: Description,
@@ -53,7 +61,7 @@ impl SharedCopy {
         let mut own = 0;
         while self
             .left
-            .fetch_update(Relaxed, Relaxed, |left| is_any(left).then(|| left + 1))
+            .fetch_update(Relaxed, Relaxed, |left| has_pieces(left).then(|| left + 1))
             .is_ok()
         {
             work(own);
@@ -69,15 +77,16 @@ impl SharedCopy {
         true
     }
 
-    /// Whether a piece may be left.
+    /// Whether a piece may be left for a helper to take.
     #[inline]
     pub fn is_open(&self) -> bool {
-        is_any(self.left.load(Relaxed))
+        has_pieces(self.left.load(Relaxed))
     }
 
-    /// Has `work` do a piece, and returns whether one was left. If `work` gives `None`, the owner does it.
+    /// Takes one piece and passes it to `work`. Returns false if no piece was left. If `work` gives
+    /// `None`, the owner copies the piece instead.
     pub fn help(&self, work: impl FnOnce(Description, u32) -> Option<()>) -> bool {
-        let take = |left| is_any(left).then(|| left - END);
+        let take = |left| has_pieces(left).then(|| left - END);
         let Ok(left) = self.left.fetch_update(Acquire, Relaxed, take) else { return false };
         let description = self.description.each_ref().map(|word| word.load(Relaxed));
         if work(description, (left / END - 1) as u32).is_none() {

@@ -17,14 +17,15 @@ pub fn total_memory() -> usize {
     (info.totalram + info.totalswap) as usize * info.mem_unit as usize
 }
 
-/// The most memory that this process could ever have: the machine's, or the limit of its control group.
+/// The most memory that this process could ever have: the machine's, or the limit of its control
+/// group.
 pub fn memory_limit() -> usize {
-    let limit = |group: Group| group.memory_limit();
+    let limit = |group: Cgroup| group.memory_limit();
     groups(Path::new("/"), "memory").into_iter().filter_map(limit).fold(total_memory(), usize::min)
 }
 
-/// Whether the kernel refuses pages past a limit of its own (`vm.overcommit_memory=2`). A shared page that it refuses
-/// raises SIGBUS.
+/// Whether the kernel enforces its commit limit (`vm.overcommit_memory=2`). Touching a shared page
+/// beyond that limit raises SIGBUS.
 pub fn is_overcommit_off() -> bool {
     first_number(Path::new("/proc/sys/vm/overcommit_memory")) == Some(2)
 }
@@ -32,9 +33,9 @@ pub fn is_overcommit_off() -> bool {
 /// A control group's limit on CPU time.
 #[derive(Debug, PartialEq)]
 pub struct CpuQuota {
-    /// The same for the processes that share the limit.
+    /// Identifies the control group. Processes that share the limit have the same value.
     pub group: u64,
-    /// How many CPUs they can keep busy together.
+    /// How many CPUs the group's processes can keep busy together.
     pub cpus: f64,
 }
 
@@ -43,12 +44,12 @@ pub fn cpu_quota() -> Option<CpuQuota> {
     cpu_quota_under(Path::new("/"))
 }
 
-/// What could be committed now without waking the out-of-memory killer.
+/// How many bytes could be committed now without triggering the out-of-memory killer.
 pub fn available_memory() -> usize {
     available_under(Path::new("/")).unwrap_or_else(total_memory)
 }
 
-/// What `ulimit -v` still allows, if it is set.
+/// How many more bytes of address space `ulimit -v` allows, if it is set.
 pub fn address_space_left() -> Option<usize> {
     let (limit, _) = getrlimit(Resource::RLIMIT_AS).ok()?;
     (limit != libc::RLIM_INFINITY).then(|| {
@@ -60,21 +61,24 @@ pub fn address_space_left() -> Option<usize> {
 fn available_under(root: &Path) -> Option<usize> {
     let meminfo = read_to_string(root.join("proc/meminfo")).ok()?;
     let machine = (field(&meminfo, "MemAvailable:")? + field(&meminfo, "SwapFree:")?) << 10;
-    Some(groups(root, "memory").iter().filter_map(Group::memory_left).fold(machine, usize::min))
+    Some(groups(root, "memory").iter().filter_map(Cgroup::memory_left).fold(machine, usize::min))
 }
 
 fn cpu_quota_under(root: &Path) -> Option<CpuQuota> {
-    groups(root, "cpu").iter().filter_map(Group::cpu_quota).min_by(|a, b| a.cpus.total_cmp(&b.cpus))
+    groups(root, "cpu")
+        .iter()
+        .filter_map(Cgroup::cpu_quota)
+        .min_by(|a, b| a.cpus.total_cmp(&b.cpus))
 }
 
 /// A control group.
-struct Group {
+struct Cgroup {
     directory: PathBuf,
     is_version_2: bool,
 }
 
 /// This process's control groups for one controller, with their ancestors.
-fn groups(root: &Path, controller: &str) -> Vec<Group> {
+fn groups(root: &Path, controller: &str) -> Vec<Cgroup> {
     let mut groups = Vec::new();
     for line in read_to_string(root.join("proc/self/cgroup")).unwrap_or_default().lines() {
         let Some((controllers, path)) =
@@ -85,15 +89,16 @@ fn groups(root: &Path, controller: &str) -> Vec<Group> {
         let is_version_2 = controllers.is_empty();
         if is_version_2 || controllers.split(',').any(|name| name == controller) {
             let mount = root.join("sys/fs/cgroup").join(controllers);
-            let group = |path| Group { directory: mount.join(path), is_version_2 };
+            let group = |path| Cgroup { directory: mount.join(path), is_version_2 };
             groups.extend(Path::new(path).ancestors().map(group));
         }
     }
     groups
 }
 
-impl Group {
-    /// The file of the first name under version 2, and of the second under version 1.
+impl Cgroup {
+    /// The path of a control file, which is called `new` in cgroup version 2 and `old` in version
+    /// 1.
     fn file(&self, new: &str, old: &str) -> PathBuf {
         self.directory.join(if self.is_version_2 { new } else { old })
     }
@@ -103,7 +108,7 @@ impl Group {
             .filter(|&limit| limit < 1 << 60)
     }
 
-    /// File cache can be reclaimed, so it counts as room.
+    /// The bytes left under the group's limit. File cache can be reclaimed, so it counts as free.
     fn memory_left(&self) -> Option<usize> {
         let (limit, prefix) = (self.memory_limit()?, if self.is_version_2 { "" } else { "total_" });
         let stat = read_to_string(self.directory.join("memory.stat")).ok()?;
@@ -112,7 +117,8 @@ impl Group {
         Some((limit + cache("active") + cache("inactive")).saturating_sub(used))
     }
 
-    /// `cpu.max` holds the quota and then the period. With no limit, the quota is `max`, or -1 under version 1.
+    /// `cpu.max` holds the quota and then the period. With no limit, the quota is `max`, or -1
+    /// under version 1.
     fn cpu_quota(&self) -> Option<CpuQuota> {
         let quota = first_number(&self.file("cpu.max", "cpu.cfs_quota_us"))?;
         let period = read_to_string(self.file("cpu.max", "cpu.cfs_period_us")).ok()?;

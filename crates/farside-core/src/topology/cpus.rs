@@ -9,7 +9,7 @@ pub fn allowed() -> Vec<usize> {
     (0..CpuSet::count()).filter(|&cpu| set.is_set(cpu) == Ok(true)).collect()
 }
 
-/// How many CPUs the machine has running.
+/// How many of the machine's CPUs are online.
 pub fn online() -> usize {
     // SAFETY: the call has no preconditions.
     unsafe { libc::sysconf(libc::_SC_NPROCESSORS_ONLN) }.max(1) as usize

@@ -10,13 +10,15 @@ const MPOL_LOCAL: c_int = 4;
 /// The most domains that Linux supports.
 const DOMAINS: usize = 1024;
 
-/// Has the shared pages at `addresses` go where this thread's own pages would, whichever process touches them first.
-/// That is the domain that it runs in, unless the user has set another policy, as with `numactl --interleave`.
+/// Places the shared pages at `addresses` where this thread's own pages would go, whichever process
+/// touches them first. That is the NUMA domain that the thread runs in, unless the user has set
+/// another policy, as with `numactl --interleave`.
 pub fn place_near_caller(addresses: Range<usize>) {
-    let (mut mode, mut mask, mut domain) =
-        (MPOL_DEFAULT, [0 as c_ulong; DOMAINS / 64], 0 as c_uint);
-    // SAFETY: the first two calls fill in these variables, and the last changes no contents. Where the system
-    // refuses, a page goes to the domain that touches it.
+    let mut mode = MPOL_DEFAULT;
+    let mut mask = [0 as c_ulong; DOMAINS / 64];
+    let mut domain: c_uint = 0;
+    // SAFETY: the first two calls only fill in these variables, and `mbind` changes no contents. If
+    // the system refuses, each page goes to the domain that first touches it.
     unsafe {
         libc::syscall(libc::SYS_get_mempolicy, &mut mode, &mut mask, DOMAINS, 0usize, 0usize);
         if matches!(mode, MPOL_DEFAULT | MPOL_LOCAL) {

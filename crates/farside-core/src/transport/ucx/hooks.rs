@@ -1,8 +1,8 @@
 //! Replacements for some of the C library's functions, which only UCX's own calls reach.
 //!
-//! UCX opens sockets when it likes, also on a thread of its own, and leaves them to be inherited. With these
-//! replacements each is [adopted](descriptor::adopt) as it is opened, and UCX neither writes to nor closes a number
-//! that has become the program's.
+//! UCX opens sockets at any time, even on a thread of its own, and does not mark them
+//! close-on-exec. With these replacements, each descriptor is [adopted](descriptor::adopt) as it is
+//! opened, and UCX neither writes to nor closes a number that the program has since reused.
 
 use crate::error::{Error, Result, cannot};
 use crate::os::clock;
@@ -18,7 +18,8 @@ use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 
 static HAS_RUN_OUT: AtomicBool = AtomicBool::new(false);
 
-/// A descriptor among UCX's. If the program has closed this one, it has closed those too.
+/// A descriptor whose number lies among those of UCX. If the program has closed this descriptor, it
+/// has closed UCX's too.
 static CANARY: OnceLock<Option<Descriptor>> = OnceLock::new();
 
 /// Fails if the program has closed UCX's descriptors, or if UCX could not open one.
@@ -32,8 +33,9 @@ fn check_canary() -> Result<()> {
     canary.map_or(Ok(()), |canary| canary.get().map(drop).map_err(cannot("go on")))
 }
 
-/// Whether a socket of UCX's has been closed by the program. A system call for each message would slow TCP, so a good
-/// answer holds for less time than a program needs to open the hundreds of files that reach UCX's numbers.
+/// Whether the program has closed this socket of UCX's. A system call for each message would slow
+/// TCP down, so a successful check is trusted for 100 µs. That is less time than a program needs to
+/// open the hundreds of files that it takes to reach UCX's numbers.
 fn is_lost_socket(fd: c_int) -> bool {
     const MICROSECONDS: u64 = 100;
     static GOOD_UNTIL: AtomicU64 = AtomicU64::new(0);
@@ -52,6 +54,8 @@ pub fn has_run_out() -> bool {
     HAS_RUN_OUT.load(Relaxed)
 }
 
+/// Adopts the descriptor that a call has opened, or passes the call's failure on.
+///
 /// # Safety
 /// `result` is what a call that opens a descriptor has just returned.
 unsafe fn adopted(result: c_int) -> c_int {
@@ -63,7 +67,8 @@ unsafe fn adopted(result: c_int) -> c_int {
     descriptor::adopt(unsafe { OwnedFd::from_raw_fd(result) })
 }
 
-/// Defines each function as a call that opens a descriptor, and lists the functions.
+/// Defines replacements that open a descriptor and adopt it, and a function `openers` that lists
+/// them.
 macro_rules! openers {
     ($($symbol:literal fn $name:ident($($parameter:ident: $type:ty),*) = $call:expr;)*) => {
         $(unsafe extern "C" fn $name($($parameter: $type),*) -> c_int {
@@ -104,7 +109,8 @@ fn not_open() -> c_int {
     -1
 }
 
-/// Defines each function as the C library's, except that it fails on a descriptor that `is_lost`, and lists them.
+/// Defines replacements that call the C library's function, but fail with `EBADF` on a descriptor
+/// for which `$is_lost` is true. Also defines a function `transfers` that lists them.
 macro_rules! transfers {
     ($($symbol:literal fn $name:ident($($parameter:ident: $type:ty),*) unless $is_lost:path;)*) => {
         $(unsafe extern "C" fn $name(fd: c_int, $($parameter: $type),*) -> isize {
@@ -133,9 +139,10 @@ unsafe extern "C" fn close(fd: c_int) -> c_int {
     if descriptor::disown(fd) { unsafe { libc::close(fd) } } else { not_open() }
 }
 
-/// `/proc/net` belongs to the main thread, and is gone after that thread's `pthread_exit`. UCX would then abort.
+/// Opens `/proc/thread-self/net` in place of `/proc/net`. The latter belongs to the main thread and
+/// vanishes after that thread's `pthread_exit`, which would make UCX abort.
 unsafe extern "C" fn fopen(path: *const c_char, mode: *const c_char) -> *mut libc::FILE {
-    // SAFETY: as above.
+    // SAFETY: the caller keeps the contract of the C library's function.
     unsafe {
         let name = CStr::from_ptr(path).to_bytes().strip_prefix(b"/proc/net/");
         let own =
@@ -144,20 +151,23 @@ unsafe extern "C" fn fopen(path: *const c_char, mode: *const c_char) -> *mut lib
     }
 }
 
-/// UCX's destructors destroy a lock that its own thread has used, which ThreadSanitizer would report.
+/// UCX's destructors destroy a lock that its own thread has used, which ThreadSanitizer would
+/// report.
 unsafe extern "C" fn destroy_lock(lock: *mut libc::pthread_rwlock_t) -> c_int {
     let _unsanitized = Unsanitized::begin();
-    // SAFETY: as above.
+    // SAFETY: the caller keeps the contract of the C library's function.
     unsafe { libc::pthread_rwlock_destroy(lock) }
 }
 
-/// Installs them in UCX's libraries. `tls_get_addr` is the loader's own `__tls_get_addr`.
+/// Installs the replacements in UCX's libraries. `tls_get_addr` is the loader's own
+/// `__tls_get_addr`.
 ///
-/// AddressSanitizer wraps that function, and guesses the size of a loaded library's thread-local block from the
-/// block's address. In GCC 12 it guesses wrongly for UCX's, and the leak check at exit then crashes.
+/// UCX must call that function directly, because AddressSanitizer wraps it, and guesses the size of
+/// a loaded library's thread-local block from the block's address. In GCC 12 the guess is wrong for
+/// UCX's block, and the leak check at exit then crashes.
 ///
 /// # Safety
-/// `tls_get_addr` is `None` or the address of that function.
+/// `tls_get_addr` is `None` or the address of `__tls_get_addr`.
 pub unsafe fn install(tls_get_addr: Option<usize>) {
     CANARY.get_or_init(|| std::io::pipe().ok().map(|(reader, _)| OwnedFd::from(reader).into()));
     let mut redirections = [openers(), transfers()].concat();
@@ -169,6 +179,7 @@ pub unsafe fn install(tls_get_addr: Option<usize>) {
     ];
     redirections.extend(others.map(|(name, function)| (name, function as usize)));
     redirections.extend(tls_get_addr.map(|function| (c"__tls_get_addr", function)));
-    // SAFETY: each has the signature of the function that it replaces, and this library is never unloaded.
+    // SAFETY: each replacement has the signature of the function that it replaces, and this library
+    // is never unloaded.
     unsafe { redirect(&["libucs", "libuct", "libucp"], &redirections) };
 }
