@@ -69,7 +69,7 @@ impl Inherited {
             fcntl(&*file, FcntlArg::F_SETFD(FdFlag::FD_CLOEXEC)).ok()?;
             Some(Self { file, me: Pe(me.into()), size: size.into(), own: Mutex::default() })
         };
-        let expected = "a seat in a job; unset it in programs that a PE of a test starts";
+        let expected = "a job that this process has inherited; unset it in programs that a PE of a test starts";
         take().map(Some).ok_or(Error::BadVariable { name: VARIABLE, value, expected })
     }
 

@@ -70,3 +70,19 @@ pub fn combine<'a>(
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::kernel::reduce::Elementwise;
+
+    #[test]
+    #[should_panic = "is_multiple_of"]
+    fn a_partial_element_is_refused() {
+        let mut bytes = [0u8; 12];
+        let all = Bytes::of_mut(&mut bytes);
+        // SAFETY: any bytes make a `u64`, which has no padding.
+        let sum = unsafe { Elementwise::new(u64::wrapping_add) };
+        combine(3, 2, |_| all, |_| all.readable(), &sum, ReduceKind::All);
+    }
+}

@@ -154,8 +154,8 @@ unsafe impl<T: Copy, F: Fn(T, T) -> T> Fold for Elementwise<T, F> {
 /// A C function of `out`, `left`, `right` and a count of elements.
 pub type Kernel = unsafe extern "C" fn(*mut u8, *const u8, *const u8, usize);
 
-/// A [`Kernel`] and its element size as a [`Fold`], for a type that Rust does not have, such as
-/// `long double`.
+/// A C kernel and its element size as a [`Fold`], for a type that Rust does not have, such as `long
+/// double`.
 pub struct Compiled(usize, Kernel);
 
 impl Compiled {

@@ -85,6 +85,9 @@ impl CrossMemory {
 
     /// Reads the other process into `local` if `A` is [`Write`], and otherwise writes `local` to
     /// the other process.
+    ///
+    /// # Safety
+    /// As for [`Self::write`], unless the call only reads.
     #[inline]
     unsafe fn transfer<A: Access>(
         self,
@@ -116,6 +119,9 @@ impl CrossMemory {
 
     /// Like [`Self::transfer`], but always by cross-memory attach. One system call moves less than
     /// 2 GiB.
+    ///
+    /// # Safety
+    /// As for [`Self::transfer`].
     unsafe fn attach<A: Access>(
         self,
         mut ranges: impl Iterator<Item = (usize, usize)>,
