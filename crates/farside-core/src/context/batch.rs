@@ -1,8 +1,9 @@
-//! Batches of atomics on a node. Each word is prefetched, and changed a few calls later when it has come,
-//! so that the cache misses overlap.
+//! Batches of on-node atomics. Each target word is prefetched when the atomic is issued, and
+//! updated a few calls later when its cache line has arrived, so that the cache misses overlap.
 //!
-//! Invariant: one thread, the owner, fills the slots from `head` on. Whoever holds `turn` does those from
-//! `tail` to `head`, in order. While the batch is open the agent looks in, so nothing is held for long.
+//! Invariant: only the owning thread fills slots, from `head` on. The thread that holds
+//! `drain_lock` applies the slots from `tail` to `head`, in order. While the batch is open the
+//! agent drains it periodically, so no atomic is delayed for long.
 
 use super::shared::SharedContexts;
 use crate::context::route::NonFetching;
@@ -16,31 +17,32 @@ use std::cell::Cell;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::*};
 use std::sync::{Arc, Mutex};
 
-/// More than the misses that a core can have under way.
+/// More than the number of cache misses that a core can have outstanding.
 const SLOTS: usize = 32;
 
 type Slot = Cell<Option<(Bytes<'static, Write>, Update<u64>)>>;
 
 #[derive(Default)]
-pub(super) struct Ring {
+pub(super) struct BatchRing {
     is_open: AtomicBool,
     head: AtomicUsize,
     tail: AtomicUsize,
-    turn: Mutex<()>,
+    drain_lock: Mutex<()>,
     slots: [Slot; SLOTS],
 }
 
-// SAFETY: by the invariant, one thread at a time touches a slot, and `head` and `tail` pass it on.
-unsafe impl Sync for Ring {}
+// SAFETY: by the invariant, one thread at a time accesses a slot. The release stores to `head` and
+// `tail` hand the slot to the next thread.
+unsafe impl Sync for BatchRing {}
 
-impl Ring {
-    /// Does all that is held.
+impl BatchRing {
+    /// Applies all pending atomics.
     #[inline]
     pub(super) fn drain(&self) {
         self.drain_to(self.head());
     }
 
-    /// Does what was held before `head` was `end`.
+    /// Applies the pending atomics whose position is below `end`.
     #[inline]
     fn drain_to(&self, end: usize) {
         // Pairs with the store in `apply`.
@@ -51,7 +53,7 @@ impl Ring {
 
     #[inline(never)]
     fn apply(&self, end: usize) {
-        let _turn = lock(&self.turn);
+        let _guard = lock(&self.drain_lock);
         let held = (self.tail.load(Relaxed)..end).filter_map(|at| self.slots[at % SLOTS].get());
         for (word, update) in held {
             match word.len() {
@@ -68,9 +70,10 @@ impl Ring {
     }
 }
 
-/// At each look, it does what was held at the last.
+/// The agent's task for a batch. Each time it is polled, it applies the atomics that were already
+/// pending at the previous poll.
 struct Sweeper {
-    ring: Arc<Ring>,
+    ring: Arc<BatchRing>,
     seen: usize,
 }
 
@@ -83,7 +86,7 @@ impl Executor for Sweeper {
         Ok(if self.ring.is_open.load(Relaxed) { Stop::Paused } else { Stop::Done })
     }
 
-    /// It never reports a step, which would have the agent spin beside the owner.
+    /// Always 0. Reporting progress would make the agent spin, and compete with the owning thread.
     fn steps_taken(&self) -> u64 {
         0
     }
@@ -96,9 +99,9 @@ impl Executor for Sweeper {
 /// The atomics that one context is holding back.
 pub struct Batch {
     owner: usize,
-    ring: Arc<Ring>,
+    ring: Arc<BatchRing>,
     sweeper: Arc<Queue<Sweeper>>,
-    /// What barriers drain it through, unless its context is private.
+    /// The list through which barriers drain the batch, or `None` for a private context.
     shared: Option<Arc<SharedContexts>>,
 }
 
@@ -110,9 +113,10 @@ fn this_thread() -> usize {
 }
 
 impl Batch {
-    /// A closed batch, which only the calling thread will fill. A private context's has no `shared`.
+    /// A closed batch, which only the calling thread may fill. For a private context, `shared` is
+    /// `None`.
     pub fn new(agent: &Arc<Agent>, shared: Option<&Arc<SharedContexts>>) -> Self {
-        let ring = Arc::<Ring>::default();
+        let ring = Arc::<BatchRing>::default();
         let sweeper = Queue::new(agent, Sweeper { ring: ring.clone(), seen: 0 });
         if let Some(shared) = shared {
             shared.add_batch(&ring);
@@ -120,28 +124,30 @@ impl Batch {
         Self { owner: this_thread(), ring, sweeper, shared: shared.cloned() }
     }
 
-    /// Begins to hold atomics.
+    /// Starts to accept atomics.
     pub fn open(&self) {
         self.ring.is_open.store(true, Relaxed);
-        // If the last order is still pending, its next look finds the batch open.
+        // If the sweeper's previous work item is still pending, its next poll finds the batch open,
+        // so no new one is needed.
         if self.sweeper.edit(|_| ()).is_ok() {
             self.sweeper.start(());
         }
     }
 
-    /// Does what it holds, and holds no more.
+    /// Applies the pending atomics, and accepts no more.
     pub fn close(&self) {
         self.ring.is_open.store(false, Relaxed);
         self.drain();
     }
 
-    /// Does what it holds.
+    /// Applies the pending atomics.
     #[inline]
     pub fn drain(&self) {
         self.ring.drain();
     }
 
-    /// Takes an update of a word of 4 or 8 bytes, and returns whether it did.
+    /// Queues an update of a word of 4 or 8 bytes. Returns `false`, and does nothing, if the batch
+    /// is closed or belongs to another thread.
     #[inline(always)]
     pub fn hold(&self, word: Bytes<'static, Write>, update: Update<u64>) -> bool {
         let ring = &*self.ring;

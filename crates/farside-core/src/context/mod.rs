@@ -1,7 +1,8 @@
 //! Contexts: operations by symmetric address and team rank, with every argument checked.
 //!
-//! A face may skip this with an [`AddressMap`](crate::memory::map::AddressMap), and comes here
-//! whenever the map finds nothing.
+//! A front end's fast path may bypass this module with an
+//! [`AddressMap`](crate::memory::map::AddressMap). It falls back on a context whenever the map has
+//! no entry for an address.
 
 pub mod batch;
 pub mod route;
@@ -17,45 +18,47 @@ use crate::protocol::stream::{Action, Returns};
 use crate::transport::shm::{Operation, Put, Signal};
 use route::{Route, Routed};
 
-/// A stream of operations on the PEs of one team.
+/// Issues operations to the PEs of one team.
 #[derive(Clone, Copy)]
 pub struct Context<'a> {
     memory: &'a Memory,
-    shape: PeSet,
-    /// The way that its operations take.
+    pe_set: PeSet,
+    /// How the context's operations reach their targets.
     pub route: Route<'a>,
 }
 
 impl<'a> Context<'a> {
-    /// A context whose ranks are those of `shape`.
-    pub fn new(memory: &'a Memory, shape: PeSet, route: Route<'a>) -> Self {
-        Self { memory, shape, route }
+    /// A context that numbers PEs by their rank in `pe_set`.
+    pub fn new(memory: &'a Memory, pe_set: PeSet, route: Route<'a>) -> Self {
+        Self { memory, pe_set, route }
     }
 
-    /// The PE of a rank that the program gave.
+    /// Checks a rank that the program passed, and returns its PE.
     pub fn pe(&self, rank: isize) -> Result<Pe> {
-        let size = self.shape.size();
-        match self.shape.get(rank as usize) {
+        let size = self.pe_set.size();
+        match self.pe_set.get(rank as usize) {
             Some(pe) => Ok(pe),
             None => Err(Error::NoSuchPe { argument: "pe", rank, size }),
         }
     }
 
-    /// Applies `operation` to the twin of `address` on the PE of `rank`.
+    /// Applies `operation` to the copy of the symmetric `address` on the PE of `rank`.
     pub fn perform<O: Routed>(
         &self,
         operation: O,
         address: usize,
         rank: isize,
     ) -> Result<O::Output> {
-        let (pe, target) = (self.pe(rank)?, self.target(&operation, address)?);
+        let pe = self.pe(rank)?;
+        let target = self.target(&operation, address)?;
         Ok(self.route.perform(operation, target, pe))
     }
 
     /// Puts `source` at `dest`, then changes the signal at `word`. On error it does neither.
     ///
     /// # Safety
-    /// If it `returns` once started, `source` lasts until the next quiet or local completion.
+    /// If `returns` is [`Returns::Started`], `source` must stay valid until the next quiet or local
+    /// completion.
     pub unsafe fn put_signal(
         &self,
         (dest, source): (usize, Bytes<'_, Read>),
@@ -63,8 +66,9 @@ impl<'a> Context<'a> {
         rank: isize,
         returns: Returns,
     ) -> Result<()> {
-        let (pe, dest, word) =
-            (self.pe(rank)?, self.target(&Put(source), dest)?, self.target(&signal, word)?);
+        let pe = self.pe(rank)?;
+        let dest = self.target(&Put(source), dest)?;
+        let word = self.target(&signal, word)?;
         match self.route.0.filter(|_| word.direct(pe).is_none()) {
             // SAFETY: the caller's promise.
             Some(stream) => unsafe {

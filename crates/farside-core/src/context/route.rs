@@ -1,4 +1,5 @@
-//! Sending each operation the right way: as a load or a store on this node, or on a stream.
+//! Routes each operation: a load or a store if the target is directly reachable, and a stream
+//! otherwise.
 
 use crate::kernel::bytes::{Bytes, Read, Write};
 use crate::kernel::strided::Blocks;
@@ -15,11 +16,11 @@ use crate::transport::shm::{
 /// A symmetric object that only a stream reaches.
 #[derive(Clone, Copy)]
 pub struct StreamTarget<'a> {
-    /// What reaches it.
+    /// The stream that reaches the object.
     pub stream: &'a Stream,
-    /// Its PE.
+    /// The PE that owns the object.
     pub pe: Pe,
-    /// Its start.
+    /// The object's symmetric offset.
     pub offset: Offset,
 }
 
@@ -36,7 +37,8 @@ impl StreamTarget<'_> {
     /// Starts `action`.
     ///
     /// # Safety
-    /// Its buffer lasts until the next quiet, or for a put, until the next local completion.
+    /// The action's buffer must stay valid until the next quiet or, for a put, until the next local
+    /// completion.
     #[inline]
     pub unsafe fn start(self, action: Action) {
         // SAFETY: the caller's promise.
@@ -56,9 +58,9 @@ impl StreamTarget<'_> {
     }
 }
 
-/// An operation that can also take a stream.
+/// An operation that can be sent on a stream as well as applied directly.
 pub trait Routed: Operation {
-    /// Does it there.
+    /// Performs the operation on a target that is not directly reachable.
     fn send(self, off_node: StreamTarget) -> Self::Output;
 }
 
@@ -128,11 +130,11 @@ impl Routed for Signal {
 
 /// An atomic on a word of `len` bytes, whose old value goes to `old`, if that is given.
 pub struct Change<'a> {
-    /// What it does.
+    /// The atomic operation.
     pub atomic: Atomic,
-    /// 4 or 8.
+    /// The word's size in bytes: 4 or 8.
     pub len: usize,
-    /// As long as the word.
+    /// Receives the old value. It is `len` bytes long.
     pub old: Option<Bytes<'a, Write>>,
 }
 
@@ -155,7 +157,7 @@ impl Routed for Change<'_> {
     }
 }
 
-/// An update whose old value is not wanted, so that nothing waits for it.
+/// An atomic update whose old value is not needed, so the caller does not wait for a reply.
 pub struct NonFetching<T>(pub Update<T>);
 
 impl<T: Integer> Operation for NonFetching<T> {
@@ -175,12 +177,13 @@ impl<T: Integer> Routed for NonFetching<T> {
     }
 }
 
-/// A put or a get that may go on until the next quiet.
+/// An operation that may remain outstanding until the next quiet.
 pub struct Nonblocking<O>(O);
 
 impl<O> Nonblocking<O> {
     /// # Safety
-    /// The operation's local buffer lasts, untouched, until the next quiet of its context.
+    /// The operation's local buffer must stay valid, and must not be accessed, until the next quiet
+    /// of its context.
     #[inline(always)]
     pub unsafe fn new(operation: O) -> Self {
         Self(operation)
@@ -215,12 +218,12 @@ impl Routed for Nonblocking<Get<'_>> {
     }
 }
 
-/// An atomic that gives a word.
+/// An atomic that returns the old value of its target.
 pub trait Fetching: Operation<Output: Scalar> {
-    /// What it does, unless it only reads.
+    /// How the operation changes its target, or `None` if it only reads.
     fn atomic(self) -> Option<Atomic>;
 
-    /// What a stream does for it, if its word is to go to `old`.
+    /// The stream action that performs the operation and stores the fetched value in `old`.
     fn action(self, old: Bytes<Write>) -> Action
     where
         Self: Sized,
@@ -248,7 +251,7 @@ impl<T: Integer> Fetching for Update<T> {
     }
 }
 
-/// An atomic, and the local bytes that its word goes to.
+/// A fetching atomic, and the local buffer that receives the fetched value.
 pub struct Fetch<'a, O>(pub O, pub Bytes<'a, Write>);
 
 impl<O: Fetching> Operation for Fetch<'_, O> {
@@ -279,7 +282,7 @@ impl Operation for LoadInto<'_> {
     fn extent(&self) -> usize {
         self.0.len()
     }
-    /// A copy of one word is one access.
+    /// Copying one aligned word is a single access, so a get is atomic here.
     fn apply(self, target: Bytes<'_, Read>) {
         Get(self.0).apply(target);
     }
@@ -291,19 +294,20 @@ impl Routed for LoadInto<'_> {
     }
 }
 
-/// Whether a copy between two PEs, of which one is on this node, is a put.
+/// Whether a copy between two PEs is done as a put rather than a get. At least one of the PEs is on
+/// this node.
 #[inline(always)]
 fn is_put((to, to_pe): (&Span<Write>, Pe), (from, from_pe): (&Span<Read>, Pe)) -> bool {
     !to.is_private() && to_pe != to.owner() && from.on_node(from_pe).is_some()
 }
 
-/// The way that one context's operations take. It has a stream if the job has several nodes, or is
-/// inspected.
+/// How one context's operations reach their targets. There is a stream if the job has several nodes
+/// or is inspected.
 #[derive(Clone, Copy)]
 pub struct Route<'a>(pub Option<&'a Stream>);
 
 impl<'a> Route<'a> {
-    /// An object that is not reached directly.
+    /// The object at `offset` on `pe`, which is not directly reachable.
     #[inline]
     pub fn off_node(self, offset: Offset, pe: Pe) -> StreamTarget<'a> {
         StreamTarget { stream: self.0.expect("the job has streams"), pe, offset }
@@ -337,29 +341,31 @@ impl<'a> Route<'a> {
     /// Copies between two PEs, of which one at least is on this node.
     #[inline(always)]
     pub fn copy(self, (to, to_pe): (Span<Write>, Pe), (from, from_pe): (Span<Read>, Pe)) {
-        match is_put((&to, to_pe), (&from, from_pe)) {
-            true => self.perform(Put(from.on(from_pe)), to, to_pe),
-            false => self.perform(Get(to.on(to_pe)), from, from_pe),
+        if is_put((&to, to_pe), (&from, from_pe)) {
+            self.perform(Put(from.on(from_pe)), to, to_pe)
+        } else {
+            self.perform(Get(to.on(to_pe)), from, from_pe)
         }
     }
 
-    /// The same, for blocks. Each object is the extent of its blocks.
+    /// Like [`Self::copy`], for strided data. Each span covers exactly the extent of its blocks.
     pub fn copy_blocks(
         self,
         (to, to_pe, to_blocks): (Span<Write>, Pe, Blocks),
         (from, from_pe, blocks): (Span<Read>, Pe, Blocks),
     ) {
-        match is_put((&to, to_pe), (&from, from_pe)) {
-            true => self.perform(
+        if is_put((&to, to_pe), (&from, from_pe)) {
+            self.perform(
                 Strided { local: from.on(from_pe), here: blocks, there: to_blocks },
                 to,
                 to_pe,
-            ),
-            false => self.perform(
+            )
+        } else {
+            self.perform(
                 Strided { local: to.on(to_pe), here: to_blocks, there: blocks },
                 from,
                 from_pe,
-            ),
+            )
         }
     }
 

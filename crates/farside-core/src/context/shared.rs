@@ -2,10 +2,11 @@
 //!
 //! The standard promises this for the default context alone, but many programs rely on it.
 //!
-//! Invariant: a shared context's stream is listed from the end of an operation until a barrier has
-//! completed that operation. So a barrier spends nothing on a stream that has been idle since the last one.
+//! Invariant: a shared context's stream is on the list from the moment that a call has issued an
+//! operation on it until a barrier has completed that operation. So a barrier spends no time on a
+//! stream that has been idle since the previous barrier.
 
-use super::batch::Ring;
+use super::batch::BatchRing;
 use crate::memory::Offset;
 use crate::pe::Pe;
 use crate::protocol::stream::{Action, Blocks, Returns, Stream, StreamLayer};
@@ -17,41 +18,46 @@ use std::sync::{Arc, Mutex};
 #[derive(Default)]
 pub struct SharedContexts {
     is_any_listed: AtomicBool,
-    /// A barrier holds the lock until all are complete, so another thread's barrier cannot pass it.
+    /// A barrier holds this lock until all listed contexts are complete. Otherwise another thread's
+    /// barrier could find the lists empty and return too early.
     lists: Mutex<Lists>,
 }
 
 #[derive(Default)]
 struct Lists {
-    streams: Vec<Arc<Entry>>,
-    /// A batch is listed for as long as it exists. Finding it empty takes two loads.
-    batches: Vec<Arc<Ring>>,
+    streams: Vec<Arc<SharedStream>>,
+    /// A batch stays listed for as long as it exists, since checking an empty batch takes only two
+    /// loads.
+    batches: Vec<Arc<BatchRing>>,
 }
 
-struct Entry {
+struct SharedStream {
     stream: Stream,
     is_listed: AtomicBool,
 }
 
 impl SharedContexts {
-    /// Wraps the network stream of a shared context, so that [`Self::complete`] covers its operations.
+    /// Wraps the network stream of a shared context, so that [`Self::complete`] covers its
+    /// operations.
     pub fn track(self: &Arc<Self>, stream: Stream) -> Stream {
-        let entry = Arc::new(Entry { stream, is_listed: false.into() });
+        let entry = Arc::new(SharedStream { stream, is_listed: false.into() });
         Stream(Arc::new(Tracked { contexts: self.clone(), entry }))
     }
 
-    pub(super) fn add_batch(&self, ring: &Arc<Ring>) {
+    pub(super) fn add_batch(&self, ring: &Arc<BatchRing>) {
         self.edit(|lists| lists.batches.push(ring.clone()));
     }
 
-    pub(super) fn remove_batch(&self, ring: &Arc<Ring>) {
+    pub(super) fn remove_batch(&self, ring: &Arc<BatchRing>) {
         self.edit(|lists| lists.batches.retain(|other| !Arc::ptr_eq(other, ring)));
     }
 
-    /// Completes the earlier operations of every shared context. The caller then fences its own stores.
+    /// Completes the earlier operations of every shared context. The caller then fences its own
+    /// stores.
     #[inline(always)]
     pub fn complete(&self) {
-        // Pairs with the store in `edit`, which may follow another thread's completion.
+        // Pairs with the store in `edit`: if another thread has emptied the lists, the operations
+        // that it completed are visible here.
         if self.is_any_listed.load(Acquire) {
             self.complete_listed();
         }
@@ -63,7 +69,8 @@ impl SharedContexts {
         self.edit(|lists| {
             lists.batches.iter().for_each(|ring| ring.drain());
             for entry in lists.streams.drain(..) {
-                // The network's lock orders this store before the end of any operation that the quiet misses.
+                // If the quiet misses a concurrent operation, the network's lock orders this store
+                // before that operation's check of `is_listed`, so the stream is listed again.
                 entry.is_listed.store(false, Relaxed);
                 entry.stream.quiet();
             }
@@ -77,10 +84,10 @@ impl SharedContexts {
     }
 }
 
-/// A stream that lists itself when it is used.
+/// A stream layer that adds its stream to the list whenever an operation is issued.
 struct Tracked {
     contexts: Arc<SharedContexts>,
-    entry: Arc<Entry>,
+    entry: Arc<SharedStream>,
 }
 
 impl Tracked {
@@ -89,7 +96,8 @@ impl Tracked {
         self.contexts.edit(|lists| {
             if !self.entry.is_listed.load(Relaxed) {
                 lists.streams.push(self.entry.clone());
-                // A thread that finds the entry listed may go straight to a barrier.
+                // Set this flag first, because a thread that sees `is_listed` may enter a barrier
+                // before `edit` stores it.
                 self.contexts.is_any_listed.store(true, Relaxed);
                 self.entry.is_listed.store(true, Release);
             }
@@ -107,7 +115,7 @@ impl StreamLayer for Tracked {
         }
     }
 
-    /// The gets are complete when it returns, so a barrier has nothing to wait for.
+    /// The gets are complete when this returns, so a barrier has nothing to wait for.
     fn get_blocks(&self, pe: Pe, blocks: &mut Blocks) {
         self.entry.stream.get_blocks(pe, blocks);
     }

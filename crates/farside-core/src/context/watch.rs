@@ -1,7 +1,8 @@
 //! Waiting for and testing words that peers write.
 //!
-//! Invariant: each comparison rests on one acquiring load of one aligned word. So it never sees a
-//! torn value, and what the writer ordered before that value is visible once it passes.
+//! Invariant: each comparison uses one acquire load of one aligned word. So it never sees a torn
+//! value, and once the comparison passes, everything that the writer ordered before that value is
+//! visible.
 
 use crate::error::Result;
 use crate::progress::waiter::{Awaited, Wait};
@@ -25,19 +26,20 @@ pub enum Comparison {
 }
 
 impl Comparison {
-    /// Its operator.
+    /// The comparison's operator, as written in C.
     pub fn symbol(self) -> &'static str {
         ["", "<", "==", "<=", ">", "!=", ">="][self as usize]
     }
 
-    /// Whether `word` compares so with `value`. The variant's bits are the outcomes that it accepts.
+    /// Whether `word` stands in this relation to `value`. Bits 0, 1 and 2 of the discriminant say
+    /// whether less, equal and greater are accepted.
     #[inline(always)]
     pub fn holds<T: Ord>(self, word: T, value: T) -> bool {
         self as u8 >> (word.cmp(&value) as i8 + 1) & 1 != 0
     }
 }
 
-/// Waits until what `load` returns `passes`, and returns that very load.
+/// Calls `load` until its result `passes`, and returns that result without loading again.
 #[inline(always)]
 pub fn wait_until<T: Copy>(
     waiter: &impl Wait,
@@ -54,7 +56,7 @@ pub fn wait_until<T: Copy>(
         waiter.eventually(Awaited::Flag, &mut || passes(*seen.insert(load())))?;
         Ok(seen.expect("the wait has loaded"))
     }
-    // A variable of its own, which stays in a register.
+    // The fast path has its own `seen`, so that the compiler can keep it in a register.
     let mut seen = None;
     let passed = waiter.soon(|| passes(*seen.insert(load())));
     match seen {
@@ -63,16 +65,16 @@ pub fn wait_until<T: Copy>(
     }
 }
 
-/// Conditions on the elements of an array, some of which may be left out.
+/// Conditions on the elements of an array, some of which may be masked out.
 pub struct Conditions<F> {
     /// The number of elements.
     pub len: usize,
-    /// Whether the element of an index passes now, or `None` if it is left out.
+    /// Given an index, returns whether that element passes now, or `None` if it is masked out.
     pub check: F,
 }
 
 impl<F: Fn(usize) -> Option<bool>> Conditions<F> {
-    /// Whether every element is left out.
+    /// Whether every element is masked out.
     pub fn is_empty(&self) -> bool {
         (0..self.len).all(|index| (self.check)(index).is_none())
     }
@@ -87,8 +89,9 @@ impl<F: Fn(usize) -> Option<bool>> Conditions<F> {
         (0..self.len).filter(|&index| (self.check)(index) == Some(true))
     }
 
-    /// An element that passes. The search starts at a pseudo-random index, so that repeated calls
-    /// report every such element, however calls on other arrays come between them.
+    /// The index of some element that passes. The search starts at a pseudo-random index, so
+    /// repeated calls eventually report every passing element, even if calls on other arrays come
+    /// between them.
     pub fn any_passing(&self) -> Option<usize> {
         thread_local!(static STATE: Cell<u64> = const { Cell::new(0) });
         STATE.set(STATE.get().wrapping_mul(0x5851_f42d_4c95_7f2d).wrapping_add(1));
