@@ -21,32 +21,35 @@ use crate::team::tag::{Kind, Tag};
 use crate::team::{Team, widen};
 use std::cell::RefCell;
 
-/// The words of `pSync` that an active set uses: the counters, and two that each member publishes.
+/// The number of words of `pSync` that an active set uses: the barrier's counters, and two words in
+/// which each member publishes values.
 pub const SYNC_WORDS: usize = COUNTERS + 2;
 
-/// PEs that have no team, and synchronise through an array that the program gives.
+/// PEs that are not a team, and synchronise through the `pSync` array that the program passes.
 pub struct ActiveSet<'a> {
-    shape: PeSet,
+    pe_set: PeSet,
     rank: usize,
     sync: Span<'a, Write>,
     waiter: &'a Waiter,
-    /// What runs its call, if it spans nodes. `pSync` is then only a name.
+    /// Runs the call if the set spans nodes. The offset of `pSync` then only identifies the
+    /// sequence, and the array is not accessed.
     sequence: Option<Box<RefCell<CallSequence>>>,
     inspector: Option<&'a Inspector>,
 }
 
 impl<'a> ActiveSet<'a> {
-    /// The PEs of `shape`, with the zeroed symmetric array at `sync`.
-    pub fn new(memory: &'a Memory, world: &'a Team, shape: PeSet, sync: usize) -> Result<Self> {
+    /// The active set of the PEs in `pe_set`. `sync` is the address of its zeroed symmetric `pSync`
+    /// array.
+    pub fn new(memory: &'a Memory, world: &'a Team, pe_set: PeSet, sync: usize) -> Result<Self> {
         let waiter = &*world.agent().waiter;
-        let rank = shape.rank_of(waiter.node_table().me()).ok_or(Error::NotAMember)?;
+        let rank = pe_set.rank_of(waiter.node_table().me()).ok_or(Error::NotAMember)?;
         aligned("pSync", sync, 8)?;
         let sync = memory.span("pSync", sync, SYNC_WORDS * 8)?;
         let sequence = world
-            .active_set_sequence(shape, rank, sync.offset())
+            .active_set_sequence(pe_set, rank, sync.offset())
             .map(|sequence| Box::new(sequence.into()));
         Ok(Self {
-            shape,
+            pe_set,
             rank,
             sync,
             waiter,
@@ -56,22 +59,24 @@ impl<'a> ActiveSet<'a> {
     }
 
     fn word(&self, rank: usize, index: usize) -> &'a AtomicU64 {
-        self.sync.on(self.shape.pe(rank)).part(index * 8, 8).atomic::<u64>()
+        self.sync.on(self.pe_set.pe(rank)).part(index * 8, 8).atomic::<u64>()
     }
 
     fn barrier(&self) -> Result<()> {
-        counters::barrier(self.shape, self.rank, self.waiter, |rank, k| self.word(rank, k))
+        counters::barrier(self.pe_set, self.rank, self.waiter, |rank, k| self.word(rank, k))
     }
 
-    /// Runs `work` between two barriers, if every member makes this call. Any other member has been in the
-    /// first barrier alone, and the error then says `how` the arrays overlap.
+    /// Runs `work` between two barriers, provided that every member calls this function. A member
+    /// whose arrays do not overlap takes part in the first barrier only. This function then fails
+    /// with an overlap error, in which `how` describes the overlap.
     pub(super) fn while_all_marked(&self, work: &dyn Fn(), how: &'static str) -> Result<()> {
-        /// No length or offset that a later call publishes has this value.
+        /// Says that a member is in this function. It differs from any length or offset that a
+        /// later call may publish in the same word.
         const MARK: u64 = 1 << 63;
         let mark = |rank| self.word(rank, COUNTERS);
         mark(self.rank).store(MARK, Relaxed);
         self.barrier()?;
-        if (0..self.shape.size()).any(|rank| mark(rank).load(Relaxed) != MARK) {
+        if (0..self.pe_set.size()).any(|rank| mark(rank).load(Relaxed) != MARK) {
             return Err(Error::Overlap(how));
         }
         work();
@@ -80,25 +85,25 @@ impl<'a> ActiveSet<'a> {
         Ok(())
     }
 
-    /// The least and the greatest of the members' words.
+    /// The minimum and the maximum of the `word`s that the members pass.
     fn extremes(&self, word: u64) -> Result<[u64; 2]> {
-        let (group, tag, mut ends) = (Group::Set(self), Kind::Check.into(), [word; 2]);
+        let group = Group::Set(self);
+        let tag = Kind::Check.into();
+        let mut min_max = [word; 2];
         if !group.spans_nodes() {
-            return group.with_words(tag, [word, 0], |of| {
-                Ok((0..group.size()).map(|rank| [of(rank)[0]; 2]).fold(ends, widen))
+            return group.with_words(tag, [word, 0], |words_of| {
+                Ok((0..group.size()).map(|rank| [words_of(rank)[0]; 2]).fold(min_max, widen))
             });
         }
-        let (call, buffer) = (
-            Call::Reduce { len: 16, element: 16, reach: ReduceKind::All },
-            Span::private(Bytes::of_mut(&mut ends)),
-        );
-        // SAFETY: any bytes make words.
+        let call = Call::Reduce { len: 16, element: 16, reach: ReduceKind::All };
+        let buffer = Span::private(Bytes::of_mut(&mut min_max));
+        // SAFETY: every bit pattern is a valid `[u64; 2]`.
         let operator = &unsafe { Elementwise::new(widen) };
         group.run(&Operands {
             operator: Some(operator),
             ..Operands::new(call, tag, Some(&buffer), &buffer.readable())
         })?;
-        Ok(ends)
+        Ok(min_max)
     }
 
     #[inline(never)]
@@ -106,28 +111,29 @@ impl<'a> ActiveSet<'a> {
         &self,
         inspector: &Inspector,
         tag: Tag,
-        share: Contribution,
+        contribution: Contribution,
     ) -> Result<()> {
-        let Self { shape, rank, .. } = *self;
-        let name = digest((shape, self.sync.offset()));
-        let id = CollectiveId { shape, rank, name, number: inspector.count_call(name) };
-        inspector.inspect_collective(id, tag, share, &|word| self.extremes(word))
+        let Self { pe_set, rank, .. } = *self;
+        let name = digest((pe_set, self.sync.offset()));
+        let id = CollectiveId { shape: pe_set, rank, name, number: inspector.count_call(name) };
+        inspector.inspect_collective(id, tag, contribution, &|word| self.extremes(word))
     }
 }
 
-/// Who takes part.
+/// The PEs that take part in a collective call.
 #[derive(Clone, Copy)]
 pub enum Group<'a> {
     /// A team.
     Team(&'a Team),
-    /// A team whose members also compare where their arrays are. C programs get that wrong harmlessly.
+    /// A team whose members also check that they pass the same array offsets. The C library does
+    /// not ask for this, since C programs break that rule harmlessly.
     Strict(&'a Team),
     /// An active set.
     Set(&'a ActiveSet<'a>),
 }
 
 impl<'a> Group<'a> {
-    /// The team, unless it is an active set.
+    /// The team, or `None` for an active set.
     #[inline(always)]
     pub(super) fn team(self) -> Option<&'a Team> {
         match self {
@@ -136,7 +142,7 @@ impl<'a> Group<'a> {
         }
     }
 
-    /// Whether it has members on other nodes.
+    /// Whether the group has members on other nodes.
     #[inline(always)]
     pub(super) fn spans_nodes(self) -> bool {
         match self {
@@ -145,22 +151,22 @@ impl<'a> Group<'a> {
         }
     }
 
-    /// Shows a call to the job's inspector, if it has one.
+    /// Reports a call to the inspector, if the job is inspected.
     #[inline(always)]
     pub(super) fn inspect_collective<'s>(
         self,
         tag: Tag,
-        share: impl FnOnce() -> Contribution<'s>,
+        contribution: impl FnOnce() -> Contribution<'s>,
     ) -> Result<()> {
         match self {
-            Self::Team(team) | Self::Strict(team) => team.inspect_collective(tag, share),
+            Self::Team(team) | Self::Strict(team) => team.inspect_collective(tag, contribution),
             Self::Set(set) => set
                 .inspector
-                .map_or(Ok(()), |inspector| set.inspect_collective(inspector, tag, share())),
+                .map_or(Ok(()), |inspector| set.inspect_collective(inspector, tag, contribution())),
         }
     }
 
-    /// Makes a call on a group that spans nodes.
+    /// Runs a call as a schedule. The group must span nodes.
     #[inline(never)]
     pub(super) fn run(self, operands: &Operands) -> Result<()> {
         match self {
@@ -174,24 +180,25 @@ impl<'a> Group<'a> {
         }
     }
 
-    /// The tag of a call in which members reach each other's arrays at these offsets.
+    /// The tag of a call whose members access each other's arrays at these offsets. Only a `Strict`
+    /// group includes the offsets in the tag.
     #[inline(always)]
     pub(super) fn tag(self, tag: Tag, dest: Offset, source: Offset) -> Tag {
         if let Self::Strict(_) = self { tag.on(dest, source) } else { tag }
     }
 
     #[inline]
-    fn shape(self) -> PeSet {
+    fn pe_set(self) -> PeSet {
         match self {
             Self::Team(team) | Self::Strict(team) => team.shape(),
-            Self::Set(set) => set.shape,
+            Self::Set(set) => set.pe_set,
         }
     }
 
     /// The number of members.
     #[inline]
     pub fn size(self) -> usize {
-        self.shape().size()
+        self.pe_set().size()
     }
 
     /// This PE's rank.
@@ -205,15 +212,17 @@ impl<'a> Group<'a> {
 
     #[inline]
     pub(super) fn pe(self, rank: usize) -> Pe {
-        self.shape().pe(rank)
+        self.pe_set().pe(rank)
     }
 
-    /// Every rank, starting from this PE's, so that members do not all turn to one peer at once.
-    pub(super) fn ranks_in_turn(self) -> impl Iterator<Item = usize> {
+    /// Every rank, starting from this PE's, so that the members do not all access the same peer at
+    /// once.
+    pub(super) fn staggered_ranks(self) -> impl Iterator<Item = usize> {
         (self.rank()..self.size()).chain(0..self.rank())
     }
 
-    /// Returns once every member has entered. Their earlier writes are then visible.
+    /// Returns once every member has entered the call. The members' earlier writes are then
+    /// visible.
     pub fn sync(self, tag: impl Into<Tag>) -> Result<()> {
         let tag = tag.into();
         if let Self::Set(_) = self {
@@ -228,8 +237,8 @@ impl<'a> Group<'a> {
         }
     }
 
-    /// A barrier inside [`Self::with_words`]. An active set's is not shown to the checker, whose comparison
-    /// would overwrite the words.
+    /// A barrier for use inside [`Self::with_words`]. For an active set it bypasses the checker,
+    /// whose comparison of calls would overwrite the published words.
     pub(super) fn sync_again(self, tag: Tag) -> Result<()> {
         match self {
             Self::Team(team) | Self::Strict(team) => team.sync(tag),
@@ -237,7 +246,8 @@ impl<'a> Group<'a> {
         }
     }
 
-    /// Runs `work` between two barriers, with a way to read the `words` that each member brought.
+    /// Publishes this member's `words`, and runs `work` between two barriers. `work` receives a
+    /// function from a rank to the words that the member of that rank published.
     pub(super) fn with_words<T>(
         self,
         tag: Tag,
@@ -255,16 +265,16 @@ impl<'a> Group<'a> {
                 team.sync(tag).and(outcome)
             }
             Self::Set(set) => {
-                let of = |rank| [0, 1].map(|index| set.word(rank, COUNTERS + index));
+                let words_of = |rank| [0, 1].map(|index| set.word(rank, COUNTERS + index));
                 let publish = |words: [u64; 2]| {
-                    of(set.rank)
+                    words_of(set.rank)
                         .into_iter()
                         .zip(words)
                         .for_each(|(own, word)| own.store(word, Relaxed));
                 };
                 publish(words);
                 set.barrier()?;
-                let outcome = work(&|rank| of(rank).map(|word| word.load(Relaxed)));
+                let outcome = work(&|rank| words_of(rank).map(|word| word.load(Relaxed)));
                 set.barrier()?;
                 publish([0; 2]);
                 outcome

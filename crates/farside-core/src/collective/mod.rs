@@ -1,10 +1,12 @@
 //! The blocking collectives, for teams and for active sets.
 //!
-//! A group that spans nodes runs a schedule. What follows is the shorter path within a node.
+//! A group that spans nodes runs a schedule. A group within one node takes the shorter paths in
+//! this module.
 //!
-//! Little data travels in a team's posts. More is copied once, straight between the PEs' buffers.
-//! The standard lets a PE write a peer's `dest` at once, but read its `source` only after it has
-//! arrived; and no PE returns while a peer may still be reading its `source` or writing its `dest`.
+//! Small amounts of data travel in the team's sync slots. Larger amounts are copied once, directly
+//! between the PEs' buffers. The standard lets a PE write a peer's `dest` at once, but read a
+//! peer's `source` only after that peer has entered the call. No PE returns while a peer may still
+//! be reading its `source` or writing its `dest`.
 
 mod group;
 mod movement;

@@ -1,7 +1,7 @@
 //! The collectives that move data without computing on it.
 
 use super::Group;
-use super::overlap::{Source, scatter};
+use super::overlap::{SourcePosition, scatter};
 use crate::error::{Error, Result};
 use crate::inspect::Contribution;
 use crate::kernel::bytes::{Bytes, Read, Scratch, Write};
@@ -17,13 +17,14 @@ use crate::team::rounds::{self, Member};
 use crate::team::sync_slots::WORDS;
 use crate::team::tag::{Kind, Tag};
 
-/// The bytes that fit a post.
-const POST: usize = WORDS * 8;
+/// The number of bytes that fit in one sync slot entry.
+const ENTRY_BYTES: usize = WORDS * 8;
 
-/// Stands for an array that only its owner touches.
+/// In a tag, replaces the offset of an array that only its owner accesses.
 const LOCAL: Offset = Offset(0);
 
-/// Copies the root's `source` to `dest`, which is as long. A PE that gives no `dest` gets nothing.
+/// Copies the root's `source` to each member's `dest`, which has the same length. A PE that passes
+/// no `dest` receives nothing.
 #[inline(always)]
 pub fn broadcast(
     group: Group,
@@ -31,7 +32,8 @@ pub fn broadcast(
     source: Span<Read>,
     root: isize,
 ) -> Result<()> {
-    let (len, size) = (source.len(), group.size());
+    let len = source.len();
+    let size = group.size();
     if root as usize >= size {
         return Err(Error::NoSuchPe { argument: "PE_root", rank: root, size });
     }
@@ -56,12 +58,13 @@ pub fn broadcast(
     }
     let dest = dest.map(|dest| dest.local());
     match group.team() {
-        Some(team) if len == 8 => by_post::<1>(team, tag, root, dest, source.local()),
+        Some(team) if len == 8 => by_sync_slots::<1>(team, tag, root, dest, source.local()),
         _ => broadcast_bytes(group, tag, root, dest, source),
     }
 }
 
-/// The same for private bytes that fit `N` words, in place. The root exists.
+/// Like [`broadcast`], in place, for a private `value` of at most `N` words. The caller has checked
+/// `root`.
 #[inline(always)]
 pub fn broadcast_private<const N: usize>(
     team: &Team,
@@ -71,7 +74,8 @@ pub fn broadcast_private<const N: usize>(
     broadcast_as::<N>(team, Tag::new(Kind::Broadcast, value.len()), value, root)
 }
 
-/// The same under another tag, so that no call of the program can pass for it.
+/// Like [`broadcast_private`], with a tag of the caller's choice, so that an internal broadcast
+/// cannot be matched with one of the program's.
 #[inline(always)]
 pub fn broadcast_as<const N: usize>(
     team: &Team,
@@ -85,22 +89,25 @@ pub fn broadcast_as<const N: usize>(
         ..Contribution::default()
     })?;
     if team.spans_nodes() {
-        let (call, value) = (Call::Broadcast { len: value.len(), root }, Span::private(value));
+        let call = Call::Broadcast { len: value.len(), root };
+        let value = Span::private(value);
         return team.run(&Operands::new(call, tag, Some(&value), &value.readable()));
     }
-    by_post::<N>(team, tag, root, Some(value), value.readable())
+    by_sync_slots::<N>(team, tag, root, Some(value), value.readable())
 }
 
-/// Broadcasts bytes that fit `N` words. The root waits for nobody.
+/// Broadcasts at most `N` words through the sync slots. The root does not wait for the other
+/// members.
 #[inline(always)]
-fn by_post<const N: usize>(
+fn by_sync_slots<const N: usize>(
     team: &Team,
     tag: Tag,
     root: usize,
     dest: Option<Bytes<Write>>,
     source: Bytes<Read>,
 ) -> Result<()> {
-    let (words, len) = (&mut [0; N][..source.len().div_ceil(8)], source.len());
+    let words = &mut [0; N][..source.len().div_ceil(8)];
+    let len = source.len();
     if team.rank() == root {
         Bytes::of_mut(words).part(0, len).copy_from(source);
     }
@@ -121,8 +128,8 @@ fn broadcast_bytes(
 ) -> Result<()> {
     let len = source.len();
     match group.team() {
-        Some(team) if len <= POST => {
-            return by_post::<WORDS>(team, tag, root, dest, source.local());
+        Some(team) if len <= ENTRY_BYTES => {
+            return by_sync_slots::<WORDS>(team, tag, root, dest, source.local());
         }
         Some(team) => rounds::broadcast(team, tag, root, &mut [])?,
         None => group.sync(tag)?,
@@ -134,7 +141,7 @@ fn broadcast_bytes(
     }
     // The root's `source` is in use until all have copied it.
     group.team().map_or_else(|| group.sync(tag), |team| rounds::report(team, tag, root))?;
-    // Only the root's own `dest` can overlap that.
+    // What is left is a `dest` that overlaps the root's `source`, which can only be the root's own.
     if let Some(dest) = dest {
         dest.copy_from(source);
     }
@@ -143,8 +150,8 @@ fn broadcast_bytes(
 
 /// Puts every member's `source`, all of one length, into `dest` in rank order.
 pub fn fcollect(group: Group, dest: Span<Write>, source: Bytes<Read>) -> Result<()> {
-    let (len, tag) =
-        (source.len(), group.tag(Tag::new(Kind::Fcollect, source.len()), dest.offset(), LOCAL));
+    let len = source.len();
+    let tag = group.tag(Tag::new(Kind::Fcollect, len), dest.offset(), LOCAL);
     group.inspect_collective(tag, || Contribution {
         source: Some(source),
         dest: Some(dest.local()),
@@ -158,33 +165,43 @@ pub fn fcollect(group: Group, dest: Span<Write>, source: Bytes<Read>) -> Result<
             &Span::private(source),
         ));
     }
-    if let Some(team) = group.team().filter(|_| len <= POST) {
-        return fcollect_by_post(team, tag, dest.local(), source);
+    if let Some(team) = group.team().filter(|_| len <= ENTRY_BYTES) {
+        return fcollect_by_sync_slots(team, tag, dest.local(), source);
     }
-    let (offset, mut copy) = (group.rank() * len, None);
-    let (place, source) = match dest.local() {
-        own if own.part(offset, len).start() == source.start() => (Source::OwnPart, source),
-        own => secured(own.overlaps(source), source, &mut copy),
+    let offset = group.rank() * len;
+    let mut copy = None;
+    let (position, source) = match dest.local() {
+        own if own.part(offset, len).start() == source.start() => (SourcePosition::OwnPart, source),
+        own => copy_if_overlapping(own.overlaps(source), source, &mut copy),
     };
-    scatter(group, tag, place, || spread(group, dest, offset, source))
+    scatter(group, tag, position, || write_to_all(group, dest, offset, source))
 }
 
-/// Where `source` lies, and what to send from: itself, or if it `overlaps` its `dest`, a `copy`.
+/// Returns the position of `source`, and the bytes to send. If `source` `overlaps` `dest`, these
+/// are a private copy, which is kept in `copy`.
 #[inline(always)]
-fn secured<'a>(
+fn copy_if_overlapping<'a>(
     overlaps: bool,
     source: Bytes<'a, Read>,
     copy: &'a mut Option<Scratch>,
-) -> (Source, Bytes<'a, Read>) {
-    match overlaps {
-        true => (Source::Overlapping, copy.insert(Scratch::copy_of(source)).bytes().readable()),
-        false => (Source::Apart, source),
+) -> (SourcePosition, Bytes<'a, Read>) {
+    if overlaps {
+        (SourcePosition::Overlapping, copy.insert(Scratch::copy_of(source)).bytes().readable())
+    } else {
+        (SourcePosition::Disjoint, source)
     }
 }
 
-/// Each part travels in its member's post, so no two members write one cache line of `dest`.
-fn fcollect_by_post(team: &Team, tag: Tag, dest: Bytes<Write>, source: Bytes<Read>) -> Result<()> {
-    let (len, mut words) = (source.len(), [0; WORDS]);
+/// Each part travels in its member's sync slot, so no two members write the same cache line of
+/// `dest`.
+fn fcollect_by_sync_slots(
+    team: &Team,
+    tag: Tag,
+    dest: Bytes<Write>,
+    source: Bytes<Read>,
+) -> Result<()> {
+    let len = source.len();
+    let mut words = [0; WORDS];
     Bytes::of_mut(&mut words).part(0, len).copy_from(source);
     let round = rounds::publish(team, tag, &words[..len.div_ceil(8)])?;
     for rank in 0..team.shape().size() {
@@ -194,7 +211,8 @@ fn fcollect_by_post(team: &Team, tag: Tag, dest: Bytes<Write>, source: Bytes<Rea
     Ok(())
 }
 
-/// Like [`fcollect`], for any lengths. Returns the total, which `dest` must have room for.
+/// Like [`fcollect`], but the members' lengths may differ. Returns the total length, and fails if
+/// `dest` is shorter.
 pub fn collect(group: Group, dest: Span<Write>, source: Bytes<Read>) -> Result<usize> {
     let tag = group.tag(Kind::Collect.into(), dest.offset(), LOCAL);
     group.inspect_collective(tag, || Contribution {
@@ -203,8 +221,9 @@ pub fn collect(group: Group, dest: Span<Write>, source: Bytes<Read>) -> Result<u
         sent: source.len(),
     })?;
     if group.spans_nodes() {
-        let (call, source, mut total) =
-            (Call::Collect { len: source.len() }, Span::private(source), [0]);
+        let call = Call::Collect { len: source.len() };
+        let source = Span::private(source);
+        let mut total = [0];
         group.run(&Operands {
             total: Some(Bytes::of_mut(&mut total)),
             ..Operands::new(call, tag, Some(&dest), &source)
@@ -213,34 +232,40 @@ pub fn collect(group: Group, dest: Span<Write>, source: Bytes<Read>) -> Result<u
     }
     let mine = [source.len() as u64, bytes_before(dest.local(), source)];
     group.with_words(tag, mine, |words_of| {
-        let (mut bytes, mut offset, mut free) = (0, 0, u64::MAX);
+        let mut bytes = 0;
+        let mut offset = 0;
+        let mut before_any_source = u64::MAX;
         for rank in 0..group.size() {
             let [len, before] = words_of(rank);
-            offset = if rank == group.rank() { bytes } else { offset };
-            (bytes, free) = (bytes + len as usize, free.min(before));
+            if rank == group.rank() {
+                offset = bytes;
+            }
+            bytes += len as usize;
+            before_any_source = before_any_source.min(before);
         }
         if bytes > dest.len() {
             return Err(Error::DestTooShort { room: dest.len(), bytes });
         }
-        if bytes as u64 <= free {
-            spread(group, dest, offset, source);
+        if bytes as u64 <= before_any_source {
+            write_to_all(group, dest, offset, source);
         } else {
             let mut copy = Scratch::copy_of(source);
             group.sync_again(tag)?;
-            spread(group, dest, offset, copy.bytes().readable());
+            write_to_all(group, dest, offset, copy.bytes().readable());
         }
         Ok(bytes)
     })
 }
 
 /// Copies `source` to `offset` of every member's `dest`.
-fn spread(group: Group, dest: Span<Write>, offset: usize, source: Bytes<Read>) {
-    for rank in group.ranks_in_turn() {
+fn write_to_all(group: Group, dest: Span<Write>, offset: usize, source: Bytes<Read>) {
+    for rank in group.staggered_ranks() {
         dest.on(group.pe(rank)).part(offset, source.len()).copy_from(source);
     }
 }
 
-/// Sends part `j` of member `i`'s `source` to part `i` of member `j`'s `dest`, which is as long.
+/// Sends part `j` of member `i`'s `source` to part `i` of member `j`'s `dest`. Both arrays have the
+/// same length.
 pub fn alltoall(group: Group, dest: Span<Write>, source: Bytes<Read>) -> Result<()> {
     let len = source.len() / group.size();
     let tag = group.tag(Tag::new(Kind::Alltoall, len), dest.offset(), LOCAL);
@@ -258,9 +283,9 @@ pub fn alltoall(group: Group, dest: Span<Write>, source: Bytes<Read>) -> Result<
         ));
     }
     let mut copy = None;
-    let (place, source) = secured(dest.local().overlaps(source), source, &mut copy);
-    scatter(group, tag, place, || {
-        for rank in group.ranks_in_turn() {
+    let (position, source) = copy_if_overlapping(dest.local().overlaps(source), source, &mut copy);
+    scatter(group, tag, position, || {
+        for rank in group.staggered_ranks() {
             let to = dest.on(group.pe(rank)).part(group.rank() * len, len);
             to.copy_from(source.part(rank * len, len));
         }
@@ -282,21 +307,22 @@ pub fn alltoall_strided(
     })?;
     let spacing = Spacing { dest: dest_stride, source: source_stride, element };
     if group.spans_nodes() {
-        let (call, source) = (Call::Alltoall { len: count * element }, Span::private(source));
+        let call = Call::Alltoall { len: count * element };
+        let source = Span::private(source);
         let spacing = Some(spacing);
         return group.run(&Operands { spacing, ..Operands::new(call, tag, Some(&dest), &source) });
     }
     let mut copy;
-    let (place, source, source_stride) = if spacing.overlaps(dest.local(), source) {
+    let (position, source, source_stride) = if spacing.overlaps(dest.local(), source) {
         copy = spacing.pack(source, count * group.size())?;
-        (Source::Overlapping, copy.bytes().readable(), 1)
+        (SourcePosition::Overlapping, copy.bytes().readable(), 1)
     } else {
-        (Source::Apart, source, source_stride)
+        (SourcePosition::Disjoint, source, source_stride)
     };
     let to_blocks = Blocks::new(count, 1, dest_stride as isize, element)?;
     let blocks = Blocks::new(count, 1, source_stride as isize, element)?;
-    scatter(group, tag, place, || {
-        for rank in group.ranks_in_turn() {
+    scatter(group, tag, position, || {
+        for rank in group.staggered_ranks() {
             let offset = group.rank() * count * dest_stride * element;
             let to = dest.on(group.pe(rank)).part(offset, to_blocks.extent());
             let from = source.part(rank * count * source_stride * element, blocks.extent());

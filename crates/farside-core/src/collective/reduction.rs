@@ -10,7 +10,7 @@ use crate::kernel::bytes::{Bytes, Read, Write};
 use crate::kernel::combine::combine;
 use crate::kernel::reduce::{Fold, ReduceKind};
 use crate::memory::symmetric::Span;
-use crate::schedule::{Call, share};
+use crate::schedule::{Call, slice_range};
 use crate::team::Team;
 use crate::team::butterfly::levels;
 use crate::team::call::Operands;
@@ -18,7 +18,7 @@ use crate::team::rounds;
 use crate::team::sync_slots::WORDS;
 use crate::team::tag::Tag;
 
-/// Combines the members' `source` arrays into `dest`, which is as long.
+/// Reduces or scans the members' `source` arrays into `dest`, which has the same length.
 #[inline(always)]
 pub fn reduce(
     group: Group,
@@ -38,13 +38,13 @@ pub fn reduce(
     }
     match group.team() {
         Some(team) if source.len() == 8 => {
-            by_post::<1>(team, tag, dest.local(), source.local(), fold, reach)
+            by_sync_slots::<1>(team, tag, dest.local(), source.local(), fold, reach)
         }
         _ => reduce_bytes(group, tag, dest, source, fold, reach),
     }
 }
 
-/// The same for private bytes that fit `N` words, in place.
+/// Like [`reduce`], in place, for a private `value` of at most `N` words.
 #[inline(always)]
 pub fn reduce_private<const N: usize>(
     team: &Team,
@@ -64,7 +64,7 @@ pub fn reduce_private<const N: usize>(
             reach,
         );
     }
-    by_post::<N>(team, tag, value, value.readable(), fold, reach)
+    by_sync_slots::<N>(team, tag, value, value.readable(), fold, reach)
 }
 
 #[inline(never)]
@@ -89,8 +89,10 @@ fn reduce_bytes(
     fold: &dyn Fold,
     reach: ReduceKind,
 ) -> Result<()> {
-    let (len, size) = (source.len(), group.size());
-    // Both arrays are symmetric, so every member then works in place.
+    let len = source.len();
+    let size = group.size();
+    // If the arrays overlap at a shift, move `source` to `dest` and reduce in place. Both arrays
+    // are symmetric, so every member makes the same choice.
     let source = if dest.local().overlaps_shifted(source.local()) {
         dest.local().copy_from(source.local());
         dest.readable()
@@ -98,23 +100,24 @@ fn reduce_bytes(
         source
     };
     let step = WORDS * 8 / fold.element_size() * fold.element_size();
-    // Posts take log n steps for each few words; slices take two barriers and n steps in all.
+    // With n members, the sync slots take log n steps for each chunk of `step` bytes. Slices take
+    // two barriers and n steps for the whole array.
     match group.team() {
         Some(team) if (1..=step * (size / (4 * levels(size))).max(2)).contains(&len) => {
             (0..len).step_by(step).try_for_each(|offset| {
                 let len = step.min(len - offset);
                 let (dest, source) =
                     (dest.local().part(offset, len), source.local().part(offset, len));
-                by_post::<WORDS>(team, tag, dest, source, fold, reach)
+                by_sync_slots::<WORDS>(team, tag, dest, source, fold, reach)
             })
         }
         _ => by_slices(group, tag, dest, source, fold, reach),
     }
 }
 
-/// Reduces bytes that fit `N` words.
+/// Reduces or scans at most `N` words through the sync slots.
 #[inline(always)]
-fn by_post<const N: usize>(
+fn by_sync_slots<const N: usize>(
     team: &Team,
     tag: Tag,
     dest: Bytes<Write>,
@@ -145,8 +148,8 @@ fn by_post<const N: usize>(
     Ok(())
 }
 
-/// Each member takes one slice of the array: it reads that slice of every `source`, and writes it in
-/// every `dest`. Nobody else touches the slice, which makes working in place safe.
+/// Each member reduces one slice of the array: it reads that slice of every `source`, and writes
+/// that slice of every `dest`. No other member accesses the slice, so reducing in place is safe.
 fn by_slices(
     group: Group,
     tag: Tag,
@@ -155,7 +158,7 @@ fn by_slices(
     fold: &dyn Fold,
     reach: ReduceKind,
 ) -> Result<()> {
-    let mine = share(source.len(), fold.element_size(), group.size(), group.rank());
+    let mine = slice_range(source.len(), fold.element_size(), group.size(), group.rank());
     let (dest, source) = (dest.part(mine.start, mine.len()), source.part(mine.start, mine.len()));
     group.sync(tag)?;
     let (to, from) = (|rank| dest.on(group.pe(rank)), |rank| source.on(group.pe(rank)));

@@ -1,7 +1,7 @@
-//! A visit: the time that one thread spends in one call, and what it waits for there.
+//! Tracks the library call that each thread is in, and what that call waits for.
 
 use super::Inspector;
-use super::trace::Open;
+use super::trace::CurrentCall;
 use crate::kernel::bytes::{Bytes, Read};
 use crate::memory::Offset;
 use crate::pe::Pe;
@@ -13,21 +13,21 @@ use std::time::Duration;
 
 /// Words that a call waits for, or tests.
 #[derive(Clone, Copy)]
-pub struct Watch {
-    /// Their PE.
+pub struct WatchedWords {
+    /// The PE that owns the words.
     pub pe: Pe,
-    /// Where they start.
+    /// The symmetric offset of the first word.
     pub offset: Offset,
-    /// The bytes in all.
+    /// The total length in bytes.
     pub len: usize,
-    /// Writes one word as text.
+    /// Formats one word.
     pub show: fn(Bytes<Read>) -> String,
-    /// The bytes in one.
+    /// The size of one word in bytes.
     pub element: usize,
 }
 
-impl Watch {
-    /// `len` bytes of words that are `T`s.
+impl WatchedWords {
+    /// `len` bytes of words of type `T`, at `offset` on `pe`.
     pub fn new<T: bytemuck::Pod + std::fmt::Debug>((pe, offset): (Pe, Offset), len: usize) -> Self {
         let show = |word: Bytes<Read>| {
             let mut value = [T::zeroed()];
@@ -39,7 +39,7 @@ impl Watch {
 }
 
 /// Up to eight bytes, as an unsigned number.
-pub(super) fn number(word: Bytes<Read>) -> u64 {
+pub(super) fn word_value(word: Bytes<Read>) -> u64 {
     let mut bytes = [0; 8];
     Bytes::of_mut(&mut bytes).part(0, word.len()).copy_from(word);
     u64::from_le_bytes(bytes)
@@ -47,41 +47,43 @@ pub(super) fn number(word: Bytes<Read>) -> u64 {
 
 /// What a thread's call waits for.
 #[derive(Clone, Copy, Default)]
-struct Goal {
-    watches: [Option<Watch>; 2],
-    /// A comparison, and a value of the first watch's type.
+struct WaitState {
+    watches: [Option<WatchedWords>; 2],
+    /// The comparison's operator, and the value compared with, which has the type of the first
+    /// watched words.
     condition: Option<(&'static str, u64)>,
     lock: Option<Offset>,
-    /// A call of this PE that goes on in the background.
+    /// Where the awaited nonblocking call was started.
     request: Option<&'static Site>,
 }
 
 thread_local! {
-    static GOAL: Cell<Option<Goal>> = const { Cell::new(None) };
+    static WAIT_STATE: Cell<Option<WaitState>> = const { Cell::new(None) };
     static IS_IN_STEP: Cell<bool> = const { Cell::new(false) };
 }
 
-fn edit(change: impl FnOnce(&mut Goal)) {
+fn edit_wait_state(change: impl FnOnce(&mut WaitState)) {
     if Site::current().is_none() {
         return;
     }
-    let mut goal = GOAL.get().unwrap_or_default();
-    change(&mut goal);
-    GOAL.set(Some(goal));
+    let mut state = WAIT_STATE.get().unwrap_or_default();
+    change(&mut state);
+    WAIT_STATE.set(Some(state));
 }
 
-/// Whether this thread is running a plan's step, whose bounds were checked long ago.
+/// Whether this thread is running a step of a plan. The step's bounds were checked long ago, when
+/// the plan was built, so the checker must check them again.
 #[inline]
 pub(super) fn is_in_step() -> bool {
     IS_IN_STEP.get()
 }
 
-/// Says that the current call waits for what was started at `site`.
+/// Records that the current call waits for the nonblocking call that was started at `site`.
 pub fn await_request(site: &'static Site) {
-    edit(|goal| goal.request = Some(site));
+    edit_wait_state(|state| state.request = Some(site));
 }
 
-/// Ends a call when it is dropped.
+/// Marks the current thread as being in a library call, until it is dropped.
 pub struct CallGuard<'a>(&'a Inspector);
 
 impl Drop for CallGuard<'_> {
@@ -93,7 +95,7 @@ impl Drop for CallGuard<'_> {
 }
 
 impl Inspector {
-    /// Begins a call of the program, unless this thread is in one already.
+    /// Begins a call from the program. Returns `None` if this thread is already in a call.
     #[inline(always)]
     pub fn enter(&self, site: impl FnOnce() -> &'static Site) -> Option<CallGuard<'_>> {
         Site::current().is_none().then(|| self.begin_call(site()))
@@ -109,41 +111,55 @@ impl Inspector {
     }
 
     #[inline]
-    fn leave(&self, outer: Option<Open>) {
-        if let Some(goal) = GOAL.get() {
-            GOAL.set(None);
-            for (which, &Watch { pe, offset, len, .. }) in goal.watches.iter().flatten().enumerate()
+    fn leave(&self, outer: Option<CurrentCall>) {
+        if let Some(state) = WAIT_STATE.get() {
+            WAIT_STATE.set(None);
+            for (which, &WatchedWords { pe, offset, len, .. }) in
+                state.watches.iter().flatten().enumerate()
             {
-                self.checker.iter().for_each(|checker| checker.saw(pe, offset, len));
-                self.tracer.iter().for_each(|tracer| tracer.saw(which, pe, offset, len));
+                if let Some(checker) = &self.checker {
+                    checker.saw(pe, offset, len);
+                }
+                if let Some(tracer) = &self.tracer {
+                    tracer.saw(which, pe, offset, len);
+                }
             }
-            if let Some(tracer) = &self.tracer {
-                self.surplus(goal).into_iter().for_each(|surplus| tracer.passed_threshold(surplus));
+            if let Some(tracer) = &self.tracer
+                && let Some(surplus) = self.surplus(state)
+            {
+                tracer.passed_threshold(surplus);
             }
         }
-        self.tracer.iter().for_each(|tracer| tracer.end(outer));
+        if let Some(tracer) = &self.tracer {
+            tracer.end(outer);
+        }
     }
 
-    /// How far the one word that a call has waited for is past its threshold.
-    fn surplus(&self, goal: Goal) -> Option<u64> {
-        let Watch { pe, offset, len, .. } =
-            goal.watches[0].filter(|watch| watch.len == watch.element)?;
-        let least = match goal.condition? {
+    /// If the call waited for a single word to reach a threshold: by how much the word now exceeds
+    /// it.
+    fn surplus(&self, state: WaitState) -> Option<u64> {
+        let WatchedWords { pe, offset, len, .. } =
+            state.watches[0].filter(|watch| watch.len == watch.element)?;
+        let least = match state.condition? {
             (">=" | "==", value) => value,
             (">", value) => value.checked_add(1)?,
             _ => return None,
         };
-        number(self.memory.get().span_at(offset, len).on_node(pe)?.readable()).checked_sub(least)
+        word_value(self.memory.get().span_at(offset, len).on_node(pe)?.readable())
+            .checked_sub(least)
     }
 
-    /// Runs a `step` of work that was asked for at `site`, whatever call this thread is in.
+    /// Runs `step` as part of the call that was made at `site`, such as a plan's step or a
+    /// nonblocking collective. The call that this thread is in, if any, is restored afterwards.
     pub fn on_behalf<T>(
         &self,
         site: &'static Site,
         is_traced: bool,
         step: impl FnOnce() -> T,
     ) -> T {
-        let (outer, goal, was_in_step) = (Site::current(), GOAL.take(), IS_IN_STEP.replace(true));
+        let outer = Site::current();
+        let state = WAIT_STATE.take();
+        let was_in_step = IS_IN_STEP.replace(true);
         Site::set_current(Some(site));
         let interrupted =
             self.tracer.as_ref().filter(|_| is_traced).map(|tracer| tracer.begin(site));
@@ -152,43 +168,45 @@ impl Inspector {
             self.leave(interrupted.flatten());
         }
         Site::set_current(outer);
-        GOAL.set(goal);
+        WAIT_STATE.set(state);
         IS_IN_STEP.set(was_in_step);
         outcome
     }
 
-    /// Says that the current call reads these words until they change. It may name two runs of them.
-    pub fn watch(&self, watch: Watch) {
-        edit(|goal| {
-            goal.watches[usize::from(goal.watches[0].is_some())] =
+    /// Records that the current call waits for or tests these words. A call may watch up to two
+    /// ranges.
+    pub fn watch(&self, watch: WatchedWords) {
+        edit_wait_state(|state| {
+            state.watches[usize::from(state.watches[0].is_some())] =
                 Some(watch).filter(|_| watch.len > 0)
         });
     }
 
-    /// The same, for the `T`s at an address of this process.
+    /// Like [`Self::watch`], for words of type `T` that are given by their address in this process.
     pub fn watch_at<T: bytemuck::Pod + std::fmt::Debug>(&self, words: Bytes<Read>) {
-        let place = self.memory.get().locate(words.start().addr(), words.len());
-        place.into_iter().for_each(|place| self.watch(Watch::new::<T>(place, words.len())));
+        if let Some(location) = self.memory.get().locate(words.start().addr(), words.len()) {
+            self.watch(WatchedWords::new::<T>(location, words.len()));
+        }
     }
 
-    /// Says how the call compares them, and with which value.
+    /// Records how the current call compares the watched words, and with which value.
     #[cold]
     pub fn compare(&self, comparison: &'static str, value: Bytes<Read>) {
-        edit(|goal| goal.condition = Some((comparison, number(value))));
+        edit_wait_state(|state| state.condition = Some((comparison, word_value(value))));
     }
 
-    /// Says that the current call waits for the lock in `word`.
+    /// Records that the current call waits for the lock in `word`.
     pub fn await_lock(&self, word: Offset) {
-        edit(|goal| goal.lock = Some(word));
+        edit_wait_state(|state| state.lock = Some(word));
     }
 
-    /// What this thread waits for, and what it sees.
+    /// Describes, for a deadlock report, what this thread waits for and the values that it sees.
     fn describe_wait(&self, name: impl Fn(Offset, usize) -> String) -> String {
-        /// The words that are shown.
+        /// The maximum number of words to show.
         const SHOWN: usize = 8;
-        let Goal { watches, condition, lock, request } = GOAL.get().unwrap_or_default();
+        let WaitState { watches, condition, lock, request } = WAIT_STATE.get().unwrap_or_default();
         let mut text = format!("waits in {}", Site::current_or_unknown());
-        for Watch { pe, offset, len, show, element } in watches.into_iter().flatten() {
+        for WatchedWords { pe, offset, len, show, element } in watches.into_iter().flatten() {
             let _ = write!(text, " for {}", name(offset, len));
             if pe != self.locality.me() {
                 let _ = write!(text, " on {pe}");
@@ -221,21 +239,33 @@ impl Inspector {
 
 impl WaitObserver for Inspector {
     fn look(&self, moves: u64) {
-        for checker in self.checker.iter().filter(|_| self.memory.is_set()) {
-            // Between nodes this may be a stream's own wait, which holds what delivering would lock.
+        if let Some(checker) = &self.checker
+            && self.memory.is_set()
+        {
+            // In a job of several nodes, this wait may be inside a stream, which then holds a lock
+            // that `deliver` needs.
             if self.locality.is_whole() {
                 self.deliver();
             }
-            checker.look(|| self.describe_wait(|offset, len| checker.name(offset, len)), moves);
+            checker.check_deadlock(
+                || self.describe_wait(|offset, len| checker.name(offset, len)),
+                moves,
+            );
         }
     }
 
     fn waited(&self, time: Duration) {
-        self.checker.iter().for_each(|checker| checker.woke());
-        self.tracer.iter().for_each(|tracer| tracer.blocked(time));
+        if let Some(checker) = &self.checker {
+            checker.woke();
+        }
+        if let Some(tracer) = &self.tracer {
+            tracer.blocked(time);
+        }
     }
 
     fn failed_test(&self) {
-        self.tracer.iter().for_each(|tracer| tracer.failed_test());
+        if let Some(tracer) = &self.tracer {
+            tracer.failed_test();
+        }
     }
 }

@@ -9,27 +9,27 @@ use crate::pe::PeSet;
 use crate::sync::lock;
 use std::fmt::Display;
 
-/// What one member brings to a collective call.
+/// One member's buffers and traffic in a collective call.
 #[derive(Clone, Copy, Default)]
 pub struct Contribution<'a> {
-    /// What it reads, if that has no gaps.
+    /// The buffer that the call reads, if it is contiguous.
     pub source: Option<Bytes<'a, Read>>,
-    /// What it fills, likewise.
+    /// The buffer that the call writes, if it is contiguous.
     pub dest: Option<Bytes<'a, Write>>,
-    /// The bytes that each other member gets from it.
+    /// The number of bytes that this member sends to each other member.
     pub sent: usize,
 }
 
-/// One member's side of one collective call.
+/// Identifies one collective call, and this member's rank in it.
 #[derive(Clone, Copy)]
 pub struct CollectiveId {
-    /// Who takes part.
+    /// The PEs that take part.
     pub shape: PeSet,
-    /// Which of them this is.
+    /// This PE's rank among them.
     pub rank: usize,
-    /// What all members call the sequence of calls.
+    /// The name of the call sequence, which is the same on all members.
     pub name: u64,
-    /// The call's place in it.
+    /// The call's position in the sequence.
     pub number: u64,
 }
 
@@ -45,41 +45,53 @@ impl Inspector {
         *lock(&self.active_sets).entry(name).and_modify(|count| *count += 1).or_default()
     }
 
-    /// Comes before a blocking `call`. A checked call first waits for every member.
+    /// Traces and checks a blocking `call` before it runs. Under `--check` this waits for every
+    /// member, to compare their calls.
     pub fn inspect_collective(
         &self,
         id: CollectiveId,
         call: impl Display,
-        share: Contribution,
+        contribution: Contribution,
         extremes: Extremes,
     ) -> Result<()> {
         if !self.memory.is_set() {
             return Ok(());
         }
-        self.tracer.iter().for_each(|tracer| tracer.met(id.key()));
-        self.count_traffic(id, share.sent);
+        if let Some(tracer) = &self.tracer {
+            tracer.joined_collective(id.key());
+        }
+        self.count_traffic(id, contribution.sent);
         let Some(checker) = &self.checker else { return Ok(()) };
-        share.source.into_iter().for_each(|source| checker.uses("source", source, false));
+        if let Some(source) = contribution.source {
+            checker.check_buffer("source", source, false);
+        }
         checker.inspect_collective(id.key(), (id.shape, id.rank), call, extremes)?;
-        share.dest.into_iter().for_each(|dest| checker.uses("dest", dest.readable(), true));
+        if let Some(dest) = contribution.dest {
+            checker.check_buffer("dest", dest.readable(), true);
+        }
         Ok(())
     }
 
-    /// Comes before the first step of a nonblocking `call`, in which each other member gets `sent` bytes.
-    pub fn begin(&self, id: CollectiveId, call: impl Display, sent: usize) {
+    /// Traces and checks a nonblocking `call` before its first step. This member sends `sent` bytes
+    /// to each other member.
+    pub fn begin_nonblocking(&self, id: CollectiveId, call: impl Display, sent: usize) {
         self.count_traffic(id, sent);
         if let Some(checker) = &self.checker {
-            checker.begin(id.key(), call);
+            checker.begin_nonblocking(id.key(), call);
         }
     }
 
-    /// Comes after its last.
-    pub fn finish(&self, id: CollectiveId) {
-        self.checker.iter().for_each(|checker| checker.finish(id.key()));
+    /// Notes that a nonblocking call has taken its last step.
+    pub fn finish_nonblocking(&self, id: CollectiveId) {
+        if let Some(checker) = &self.checker {
+            checker.finish_nonblocking(id.key());
+        }
     }
 
     fn count_traffic(&self, CollectiveId { shape, rank, .. }: CollectiveId, sent: usize) {
-        for tracer in self.tracer.iter().filter(|_| sent > 0) {
+        if let Some(tracer) = &self.tracer
+            && sent > 0
+        {
             (0..shape.size())
                 .filter(|&other| other != rank)
                 .for_each(|other| tracer.moved(shape.pe(other), sent, false));

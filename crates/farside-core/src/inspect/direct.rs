@@ -1,4 +1,5 @@
-//! The stream under an inspected context: loads and stores on this node, and the network beyond it.
+//! The bottom layer of an inspected context's stream: loads and stores on this node, and the
+//! network for other nodes.
 
 use crate::memory::{LateMemory, Offset};
 use crate::pe::Pe;
@@ -6,11 +7,11 @@ use crate::protocol::stream::{Action, Blocks, Returns, Stream, StreamLayer, get_
 use crate::transport::shm;
 use crate::transport::shm::{Get, Operation};
 
-/// It holds nothing back.
+/// A stream layer that performs or forwards each operation at once.
 pub struct Direct {
-    /// What offsets are in.
+    /// The symmetric memory that offsets refer to.
     pub memory: LateMemory,
-    /// What reaches other nodes, if there are any.
+    /// The stream to the other nodes, if the job has several.
     pub off_node: Option<Stream>,
 }
 
@@ -41,19 +42,27 @@ impl StreamLayer for Direct {
 
     fn fence(&self) {
         shm::order_writes();
-        self.off_node.iter().for_each(|off_node| off_node.fence());
+        if let Some(off_node) = &self.off_node {
+            off_node.fence();
+        }
     }
 
     fn flush(&self) {
-        self.off_node.iter().for_each(|off_node| off_node.flush());
+        if let Some(off_node) = &self.off_node {
+            off_node.flush();
+        }
     }
 
     fn free_sources(&self) {
-        self.off_node.iter().for_each(|off_node| off_node.free_sources());
+        if let Some(off_node) = &self.off_node {
+            off_node.free_sources();
+        }
     }
 
     fn quiet_on(&self, chosen: &dyn Fn(Pe) -> bool) {
         shm::complete_writes();
-        self.off_node.iter().for_each(|off_node| off_node.quiet_on(chosen));
+        if let Some(off_node) = &self.off_node {
+            off_node.quiet_on(chosen);
+        }
     }
 }

@@ -1,7 +1,8 @@
 //! Inspecting a job: `--check`, `--reorder` and `--trace`.
 //!
-//! While any is on, no PE counts as directly reachable. The faces' fast paths then fail the test that
-//! they make anyway, and every operation of the program takes a stream.
+//! While any of them is on, no PE counts as directly reachable. The front ends' fast paths then
+//! fail the reachability test that they make anyway, so every operation of the program goes through
+//! a stream, where it can be observed.
 
 mod call;
 mod check;
@@ -33,23 +34,25 @@ use std::fmt::Display;
 use std::sync::{Arc, Mutex};
 use trace::Tracer;
 
-/// One PE's inspection.
+/// One PE's checker, tracer and reordering, whichever of them are on.
 pub struct Inspector {
     locality: Locality,
     memory: LateMemory,
     checker: Option<Checker>,
     tracer: Option<Tracer>,
     reorder: Option<Arc<Reorder>>,
-    /// Whether some PE of the node has said that reordering holds a context across a barrier.
+    /// Whether some PE of the node has printed the note in [`Self::note_barrier`], which is printed
+    /// only once.
     has_explained_barrier: SharedMutexes,
     /// The peers whose memory the program has a pointer to.
     exposed: Mutex<BTreeSet<Pe>>,
-    /// How many calls each active set has made, by its name.
+    /// The number of the latest call of each active set, by the set's name.
     active_sets: Mutex<BTreeMap<u64, u64>>,
 }
 
 impl Inspector {
-    /// The inspection that `config` asks for, if any. A mistake of the program is `fatal`.
+    /// The inspector that `config` asks for, if any. `fatal` ends the job when the checker finds a
+    /// mistake in the program.
     pub fn new(
         config: &Config,
         file: &SharedFile,
@@ -59,7 +62,7 @@ impl Inspector {
         if config.modes() == 0 {
             return Ok(None);
         }
-        let (memory, exposed, active_sets): (LateMemory, _, _) = Default::default();
+        let memory = LateMemory::default();
         let checker = config
             .check
             .then(|| Checker::new(file, locality, memory.clone(), fatal))
@@ -75,52 +78,64 @@ impl Inspector {
             tracer,
             reorder,
             has_explained_barrier,
-            exposed,
-            active_sets,
+            exposed: Mutex::default(),
+            active_sets: Mutex::default(),
         })))
     }
 
-    /// Begins. All PEs give the same `seed`, and the same number for the `job`.
+    /// Starts inspecting, once symmetric memory exists. All PEs must pass the same `seed` and the
+    /// same `job` id.
     pub fn offer(&self, memory: &Arc<Memory>, seed: u64, job: u64) {
-        self.reorder.iter().for_each(|reorder| reorder.seed(digest((seed, self.locality.me()))));
-        self.tracer.iter().for_each(|tracer| tracer.name_job(job));
+        if let Some(reorder) = &self.reorder {
+            reorder.seed(digest((seed, self.locality.me())));
+        }
+        if let Some(tracer) = &self.tracer {
+            tracer.set_job_id(job);
+        }
         self.memory.set(memory);
     }
 
-    /// Whether mistakes are looked for.
+    /// Whether `--check` is on.
     #[inline]
     pub fn checks(&self) -> bool {
         self.checker.is_some()
     }
 
-    /// Whether calls are logged.
+    /// Whether `--trace` is on.
     #[inline]
     pub fn traces(&self) -> bool {
         self.tracer.is_some()
     }
 
-    /// Whether operations are held back.
+    /// Whether `--reorder` is on.
     #[inline]
     pub fn reorders(&self) -> bool {
         self.reorder.is_some()
     }
 
-    /// A seed for one more source of random choices.
+    /// A new seed derived from the reordering seed, for code that makes its own random choices.
     pub fn new_seed(&self) -> u64 {
         self.reorder.as_ref().map_or(0, |reorder| reorder.new_seed())
     }
 
-    /// Logs that the current call moves bytes to `pe`, or from it, by no stream.
+    /// Traces a transfer to `pe` (from `pe`, if `is_fetch`) that the current call makes without a
+    /// stream.
     pub fn trace_transfer(&self, pe: Pe, bytes: usize, is_fetch: bool) {
-        self.tracer.iter().for_each(|tracer| tracer.moved(pe, bytes, is_fetch));
+        if let Some(tracer) = &self.tracer {
+            tracer.moved(pe, bytes, is_fetch);
+        }
     }
 
-    /// Logs that it changes a word of `pe` that is outside symmetric memory, and has some unique `name`.
+    /// Traces that the current call signals a word of `pe` outside symmetric memory. `name` is a
+    /// unique stand-in for the word's offset.
     pub fn trace_signal(&self, pe: Pe, name: Offset, signal: Signal) {
-        self.tracer.iter().for_each(|tracer| tracer.wrote(pe, name, 8, Some(signal.into())));
+        if let Some(tracer) = &self.tracer {
+            tracer.wrote(pe, name, 8, Some(signal.into()));
+        }
     }
 
-    /// Logs that it has waited for such a word of this PE, which is this far past its threshold.
+    /// Traces that the current call has waited for a word of this PE, named as in
+    /// [`Self::trace_signal`]. The word exceeded the awaited threshold by `surplus`.
     pub fn trace_wait(&self, name: Offset, surplus: u64) {
         if let Some(tracer) = &self.tracer {
             tracer.saw(0, self.locality.me(), name, 8);
@@ -128,31 +143,39 @@ impl Inspector {
         }
     }
 
-    /// Logs that it is a collective call of no team, which all members know by `key`.
+    /// Traces that the current call is a collective call outside any team. All members pass the
+    /// same `key`.
     pub fn trace_collective(&self, key: u64) {
-        self.tracer.iter().for_each(|tracer| tracer.met(key));
-    }
-
-    /// Ends the job, if mistakes are looked for.
-    pub fn report_mistake(&self, problem: impl Display) {
-        if let Some(checker) = &self.checker {
-            checker.refuse(problem);
+        if let Some(tracer) = &self.tracer {
+            tracer.joined_collective(key);
         }
     }
 
-    /// Delivers what is being held back.
-    pub fn deliver(&self) {
-        self.reorder.iter().for_each(|reorder| reorder.quiet());
+    /// Under `--check`, reports `problem` and ends the job. Otherwise does nothing.
+    pub fn report_mistake(&self, problem: impl Display) {
+        if let Some(checker) = &self.checker {
+            checker.fail(problem);
+        }
     }
 
-    /// The same, as a quiet of every context.
+    /// Delivers all operations that `--reorder` is delaying.
+    pub fn deliver(&self) {
+        if let Some(reorder) = &self.reorder {
+            reorder.quiet();
+        }
+    }
+
+    /// Like [`Self::deliver`], and also tells the checker that every context is complete.
     pub fn quiet_all(&self) {
-        self.checker.iter().for_each(Checker::quiet_all);
+        if let Some(checker) = &self.checker {
+            checker.quiet_all();
+        }
         self.deliver();
     }
 
-    /// Notes that this PE enters a barrier. The checker and the reordering take it to complete the default
-    /// context alone, and explain that where a shared context has outstanding operations.
+    /// Notes that this PE enters a barrier. Under `--check` and `--reorder`, a barrier completes
+    /// only the default context, as the standard says. If a shared context has outstanding
+    /// operations, the user is told about this difference from a normal run.
     #[cold]
     pub fn note_barrier(&self) {
         if let Some(checker) = &self.checker {
@@ -178,24 +201,34 @@ impl Inspector {
         }
     }
 
-    /// Notes that the program can store into the memory of `pe` from now on. Earlier fences order
-    /// those stores too.
+    /// Notes that the program has a pointer into the memory of `pe`, and can store there from now
+    /// on. Earlier fences must order those stores too, so delayed operations are delivered now.
     pub fn expose(&self, pe: Pe) {
         if pe != self.locality.me() && lock(&self.exposed).insert(pe) {
-            self.checker.iter().for_each(|checker| checker.expose(pe));
+            if let Some(checker) = &self.checker {
+                checker.expose(pe);
+            }
             self.deliver();
         }
     }
 
     /// Notes that this PE has taken the lock in `word`.
     pub fn locked(&self, word: Offset) {
-        self.checker.iter().for_each(|checker| checker.locked(word));
-        self.tracer.iter().for_each(|tracer| tracer.saw(0, Pe(0), word, 8));
+        if let Some(checker) = &self.checker {
+            checker.locked(word);
+        }
+        if let Some(tracer) = &self.tracer {
+            tracer.saw(0, Pe(0), word, 8);
+        }
     }
 
-    /// Notes that it is about to pass that lock on.
+    /// Notes that this PE is about to release the lock in `word`.
     pub fn unlocking(&self, word: Offset) {
-        self.checker.iter().for_each(|checker| checker.unlocking(word));
-        self.tracer.iter().for_each(|tracer| tracer.wrote(Pe(0), word, 8, None));
+        if let Some(checker) = &self.checker {
+            checker.unlocking(word);
+        }
+        if let Some(tracer) = &self.tracer {
+            tracer.wrote(Pe(0), word, 8, None);
+        }
     }
 }

@@ -1,4 +1,5 @@
-//! Plain data in a shared mapping, behind locks that work between processes.
+//! Process-shared mutexes: plain data in a shared mapping, protected by spinlocks that work between
+//! processes.
 
 use crate::error::{Result, cannot};
 use crate::kernel::bytes::{Bytes, Write};
@@ -10,7 +11,7 @@ use std::sync::atomic::{AtomicU32, Ordering::*};
 /// The lock has a pair of cache lines to itself.
 pub const LOCK_BYTES: usize = 128;
 
-/// Equal parts of a mapping, each with a lock. All zeros is unlocked.
+/// A mapping divided into equal parts, each with its own lock. Zeroed memory is unlocked.
 pub struct SharedMutexes {
     mapping: Mapping,
     stride: usize,
@@ -33,11 +34,12 @@ impl SharedMutexes {
         Ok(Self::new(section.map_err(cannot("map the checker's memory"))?.0, len))
     }
 
-    /// Runs `work` on a part, which no other thread of any process has meanwhile. It must be brief.
+    /// Runs `work` with exclusive access to part `index`. `work` must be brief, since other threads
+    /// and processes spin meanwhile.
     #[inline]
     pub fn with<T>(&self, index: usize, work: impl FnOnce(Contents) -> T) -> T {
-        struct Held<'a>(&'a AtomicU32);
-        impl Drop for Held<'_> {
+        struct Guard<'a>(&'a AtomicU32);
+        impl Drop for Guard<'_> {
             fn drop(&mut self) {
                 self.0.store(0, Release); // Pairs with the swap below.
             }
@@ -50,17 +52,18 @@ impl SharedMutexes {
             tries = tries.saturating_add(1);
             if tries < 64 { std::hint::spin_loop() } else { std::thread::yield_now() }
         }
-        let (_held, contents) = (Held(lock), part.part(LOCK_BYTES, self.stride - LOCK_BYTES));
+        let _guard = Guard(lock);
+        let contents = part.part(LOCK_BYTES, self.stride - LOCK_BYTES);
         // SAFETY: the bytes are mapped, and the lock keeps everyone else out of them.
         work(Contents(unsafe { std::slice::from_raw_parts_mut(contents.start(), contents.len()) }))
     }
 }
 
-/// What is left of a part, which is cut into fields from its start.
+/// A cursor over the bytes of a locked part, from which typed fields are taken in order.
 pub struct Contents<'a>(pub &'a mut [u8]);
 
 impl<'a> Contents<'a> {
-    /// The next `count` values. Panics unless they are there, and aligned.
+    /// Takes the next `count` values. Panics if too few bytes remain, or if they are misaligned.
     #[inline]
     pub fn take<T: Pod>(&mut self, count: usize) -> &'a mut [T] {
         let bytes = self.0.split_off_mut(..count * size_of::<T>());
@@ -80,7 +83,8 @@ impl<'a> Contents<'a> {
 pub struct Text<const N: usize>([u8; N]);
 
 impl<const N: usize> Text<N> {
-    /// Text that is too long loses its middle, since a path ends with what matters.
+    /// Text that is too long is shortened in the middle, since the end of a path is its most useful
+    /// part.
     pub fn new(text: &str) -> Self {
         let head = &text[..text.floor_char_boundary(N / 3)];
         let tail = &text[text.ceil_char_boundary(text.len().saturating_sub(N - N / 3 - 3))..];
@@ -90,7 +94,7 @@ impl<const N: usize> Text<N> {
         Self(bytes)
     }
 
-    /// Whether it has never been set.
+    /// Whether the text is empty, as it is in zeroed memory.
     pub fn is_empty(&self) -> bool {
         self.0[0] == 0
     }

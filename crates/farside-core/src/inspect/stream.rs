@@ -1,8 +1,8 @@
 //! The streams of an inspected job.
 
 use super::Inspector;
-use super::call::number;
-use super::check::Account;
+use super::call::word_value;
+use super::check::StreamId;
 use crate::inspect::direct::Direct;
 use crate::kernel::bytes::prefetch;
 use crate::memory::Offset;
@@ -12,9 +12,10 @@ use crate::sync::lock;
 use crate::transport::shm::Atomic;
 use std::sync::Arc;
 
+/// The stream layer that traces and checks each operation, and then passes it to `below`.
 struct Inspected {
     inspector: Arc<Inspector>,
-    account: Account,
+    id: StreamId,
     below: Stream,
 }
 
@@ -23,27 +24,28 @@ impl Inspector {
         Stream(Arc::new(Direct { memory: self.memory.clone(), off_node }))
     }
 
-    /// A stream for a context or a plan. `off_node` reaches the other nodes. It `is_shared` if it belongs
-    /// to a context that barriers complete although the standard does not promise it.
+    /// An inspected stream for a context or a plan. `off_node` reaches the other nodes. `is_shared`
+    /// says that the context is a shared one, which Farside's barriers complete although the
+    /// standard does not promise it.
     pub fn stream(self: &Arc<Self>, off_node: Option<Stream>, is_shared: bool) -> Stream {
-        let account = self.checker.as_ref().map_or(Account::OWN, |checker| checker.open(is_shared));
+        let id = self.checker.as_ref().map_or(StreamId::OWN, |checker| checker.open(is_shared));
         Stream(Arc::new(Inspected {
             inspector: self.clone(),
-            account,
+            id,
             below: self.weakened(self.direct(off_node), is_shared),
         }))
     }
 
-    /// A stream for this PE's own memory, on which operations are complete when they return.
+    /// A stream for this PE's own memory. Its operations are complete when their calls return.
     pub fn own_stream(self: &Arc<Self>) -> Stream {
         Stream(Arc::new(Inspected {
             inspector: self.clone(),
-            account: Account::OWN,
+            id: StreamId::OWN,
             below: self.direct(None),
         }))
     }
 
-    /// The same stream, reordered if that is asked for.
+    /// Wraps `stream` in a reordering layer under `--reorder`, and otherwise returns it unchanged.
     pub fn weakened(&self, stream: Stream, is_shared: bool) -> Stream {
         match &self.reorder {
             Some(reorder) => reorder.over(stream, is_shared),
@@ -54,11 +56,12 @@ impl Inspector {
 
 impl Inspected {
     fn trace(&self, pe: Pe, offset: Offset, action: Action) {
-        let (Some(tracer), len) = (&self.inspector.tracer, action.extent()) else { return };
+        let Some(tracer) = &self.inspector.tracer else { return };
+        let len = action.extent();
         match action {
             Action::Put(_, Some((word, signal))) => tracer.wrote(pe, word, 8, Some(signal.into())),
             Action::Put(source, None) if len <= 8 => {
-                tracer.wrote(pe, offset, len, Some(Atomic::Store(number(source))))
+                tracer.wrote(pe, offset, len, Some(Atomic::Store(word_value(source))))
             }
             Action::Atomic(_, how, _) => tracer.wrote(pe, offset, len, Some(how)),
             _ => {}
@@ -73,12 +76,11 @@ impl Inspected {
 
     /// Lets the checker know that a store through `shmem_ptr` may follow.
     fn before_stores(&self) {
-        let inspector = &self.inspector;
-        inspector
-            .checker
-            .iter()
-            .filter(|_| !lock(&inspector.exposed).is_empty())
-            .for_each(|checker| checker.may_store());
+        if let Some(checker) = &self.inspector.checker
+            && !lock(&self.inspector.exposed).is_empty()
+        {
+            checker.may_store();
+        }
     }
 }
 
@@ -89,38 +91,40 @@ impl StreamLayer for Inspected {
             // SAFETY: the caller's promise.
             return unsafe { self.below.issue(pe, offset, action, returns) };
         };
-        // Fetching the target's line then overlaps the check.
-        if let (Action::Atomic(len, ..), memory) = (action, self.inspector.memory.get()) {
-            memory
-                .span_at(offset, len)
-                .on_node(pe)
-                .into_iter()
-                .for_each(|word| prefetch(word.start()));
+        // Prefetch the target's cache line, so that the miss overlaps the check.
+        if let Action::Atomic(len, ..) = action
+            && let Some(word) = self.inspector.memory.get().span_at(offset, len).on_node(pe)
+        {
+            prefetch(word.start());
         }
         if super::call::is_in_step() {
             self.inspector.memory.get().check_bounds("the target", offset, action.extent());
         }
-        checker.before(self.account, pe, offset, action, returns);
-        let lent = match action {
+        checker.before(self.id, pe, offset, action, returns);
+        let pending = match action {
             _ if returns == Returns::Done => None,
             Action::Put(source, _) => Some((source, true)),
-            // What a buffer must hold is known only once it is filled, and reordering fills it late. An
-            // atomic runs at once even so, since the checker must know which writes it has seen.
+            // The checker needs a pending buffer's final contents, so it completes a get at once.
+            // Under `--reorder` the get stays delayed instead, and its buffer is not checked. A
+            // fetching atomic completes at once even then, since the checker must know which writes
+            // it has seen.
             Action::Get(_) if self.inspector.reorder.is_some() => None,
             Action::Get(dest) | Action::Load(dest) => Some((dest.readable(), false)),
             Action::Atomic(_, _, old) => old.map(|old| (old.readable(), false)),
         };
-        let returns = if let Some((_, false)) = lent { Returns::Done } else { returns };
-        // SAFETY: the caller's promise covers both.
+        let returns = if let Some((_, false)) = pending { Returns::Done } else { returns };
+        // SAFETY: the caller's promise about the buffer covers both calls.
         unsafe {
             self.below.issue(pe, offset, action, returns);
-            lent.into_iter()
-                .for_each(|(buffer, is_source)| checker.lend(self.account, pe, buffer, is_source));
+            if let Some((buffer, is_source)) = pending {
+                checker.add_pending_buffer(self.id, pe, buffer, is_source);
+            }
         }
         checker.after(pe, offset, action);
     }
 
-    /// Tracing must not turn one round trip into many.
+    /// Passes the blocks on together unless the checker is on, so that tracing does not turn one
+    /// round trip into many.
     fn get_blocks(&self, pe: Pe, blocks: &mut Blocks) {
         if self.inspector.checks() {
             return get_one_by_one(self, pe, blocks);
@@ -131,12 +135,15 @@ impl StreamLayer for Inspected {
         );
     }
 
-    /// A fence orders the program's own stores too, and nothing can hold those back.
+    /// A fence also orders earlier puts before the program's own later stores, which cannot be
+    /// delayed. So under `--reorder`, the puts to any PE that the program can store to are
+    /// delivered now.
     fn fence(&self) {
-        let (me, exposed) = (self.inspector.locality.me(), lock(&self.inspector.exposed).clone());
+        let me = self.inspector.locality.me();
+        let exposed = lock(&self.inspector.exposed).clone();
         let takes_stores = |pe| pe == me || exposed.contains(&pe);
         if let Some(checker) = &self.inspector.checker {
-            checker.fence(self.account, &|pe| !exposed.is_empty() && takes_stores(pe));
+            checker.fence(self.id, &|pe| !exposed.is_empty() && takes_stores(pe));
         }
         if self.inspector.reorder.is_some() {
             self.below.quiet_on(&takes_stores);
@@ -150,12 +157,16 @@ impl StreamLayer for Inspected {
     }
 
     fn free_sources(&self) {
-        self.inspector.checker.iter().for_each(|checker| checker.free_sources(self.account));
+        if let Some(checker) = &self.inspector.checker {
+            checker.free_sources(self.id);
+        }
         self.below.free_sources();
     }
 
     fn quiet_on(&self, chosen: &dyn Fn(Pe) -> bool) {
-        self.inspector.checker.iter().for_each(|checker| checker.quiet(self.account, chosen));
+        if let Some(checker) = &self.inspector.checker {
+            checker.quiet(self.id, chosen);
+        }
         self.below.quiet_on(chosen);
         self.before_stores();
     }
@@ -163,6 +174,8 @@ impl StreamLayer for Inspected {
 
 impl Drop for Inspected {
     fn drop(&mut self) {
-        self.inspector.checker.iter().for_each(|checker| checker.close(self.account));
+        if let Some(checker) = &self.inspector.checker {
+            checker.close(self.id);
+        }
     }
 }

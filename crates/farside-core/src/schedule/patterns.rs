@@ -1,12 +1,14 @@
-//! Trees and dissemination among some of a team's members. Each takes a round for each level, also
-//! from members that have no part in it.
+//! Tree and dissemination patterns within a subgroup of a team. Each level of a pattern takes one
+//! round. Members outside the subgroup count those rounds too, so that all members agree on round
+//! numbers.
 
-use super::placement::{Among, Placement};
+use super::placement::{Placement, Subgroup};
 use super::step::Register::{self, *};
 use super::step::{BufferOffset, Schedule, ScheduleStep};
 use std::ops::Range;
 
-/// The members that meet at one level. Their messages overlap, so a wide level is cheap.
+/// How many members communicate at one level. Their messages are in flight together, so a high
+/// radix is cheap.
 pub const RADIX: usize = 8;
 
 /// Writes one member's steps.
@@ -16,7 +18,7 @@ pub struct Builder<'a> {
     pub rank: usize,
 }
 
-/// The distance between the members that meet at `level`.
+/// The distance, in subgroup indices, between neighbouring members that communicate at `level`.
 fn width(level: usize) -> usize {
     1 << (level * RADIX.ilog2() as usize)
 }
@@ -54,56 +56,70 @@ impl<'a> Builder<'a> {
         self.push(ScheduleStep::Receive { round: self.schedule.rounds, from, data, len });
     }
 
-    /// The members on this one's node.
-    pub fn node(&self) -> Among {
-        Among::Node(self.placement.node_of(self.rank))
+    /// The members on this member's node.
+    pub fn node(&self) -> Subgroup {
+        Subgroup::Node(self.placement.node_of(self.rank))
     }
 
     pub fn spans_nodes(&self) -> bool {
         self.placement.nodes() > 1
     }
 
-    pub fn levels(&self, among: Among) -> Range<usize> {
-        0..(self.placement.most(among) - 1).checked_ilog(RADIX).map_or(0, |log| log as usize + 1)
+    /// The levels of a tree over `subgroup`.
+    pub fn levels(&self, subgroup: Subgroup) -> Range<usize> {
+        0..(self.placement.max_count(subgroup) - 1)
+            .checked_ilog(RADIX)
+            .map_or(0, |log| log as usize + 1)
     }
 
-    /// Calls `round` for each level, with its width, this member's index counted from the member of
-    /// index `root`, the count, and the rank of any such index.
+    /// Counts one round for each level. If this member is in `subgroup`, also calls
+    /// `round(builder, width, me, count, rank)` for the level. `me` is this member's index relative
+    /// to `root`, `count` is the subgroup's size, and `rank` converts a relative index to a team
+    /// rank.
     fn each_level(
         &mut self,
-        (among, root): (Among, usize),
+        (subgroup, root): (Subgroup, usize),
         levels: impl Iterator<Item = usize>,
         mut round: impl FnMut(&mut Self, usize, usize, usize, &dyn Fn(usize) -> usize),
     ) {
-        let (placement, count) = (self.placement, self.placement.count(among));
+        let placement = self.placement;
+        let count = self.placement.count(subgroup);
         let wrap = |index: usize| if index < count { index } else { index - count };
-        let me = placement.index(among, self.rank).map(|index| wrap(index + count - root));
+        let me = placement.index(subgroup, self.rank).map(|index| wrap(index + count - root));
         for level in levels {
             if let Some(me) = me {
                 round(self, width(level), me, count, &|i| {
-                    placement.rank(among, wrap(wrap(i) + root))
+                    placement.rank(subgroup, wrap(wrap(i) + root))
                 });
             }
             self.schedule.rounds += 1;
         }
     }
 
-    /// Passes the root's `data` down these levels of a tree.
-    pub fn down(&mut self, tree: (Among, usize), levels: Range<usize>, data: Register, len: usize) {
+    /// Broadcasts the root's `data` down these levels of a tree. `tree` is a subgroup and the index
+    /// of its root.
+    pub fn broadcast_down(
+        &mut self,
+        tree: (Subgroup, usize),
+        levels: Range<usize>,
+        data: Register,
+        len: usize,
+    ) {
         self.each_level(tree, levels.rev(), |this, width, me, count, rank| {
             match me & (width * RADIX - 1) {
-                0 => others(width, count - me).for_each(|d| this.send(rank(me + d), data, len)),
+                0 => peer_distances(width, count - me)
+                    .for_each(|d| this.send(rank(me + d), data, len)),
                 offset if offset & (width - 1) == 0 => this.receive(rank(me - offset), data, len),
                 _ => {}
             }
         });
     }
 
-    /// Folds the members' `Total`s up these levels of a tree.
-    pub fn up(&mut self, tree: (Among, usize), levels: Range<usize>, len: usize) {
+    /// Reduces the members' `Total` registers up these levels of a tree, towards the root.
+    pub fn reduce_up(&mut self, tree: (Subgroup, usize), levels: Range<usize>, len: usize) {
         self.each_level(tree, levels, |this, width, me, count, rank| {
             match me & (width * RADIX - 1) {
-                0 => others(width, count - me).for_each(|distance| {
+                0 => peer_distances(width, count - me).for_each(|distance| {
                     this.receive(rank(me + distance), Incoming, len);
                     this.fold(Total, Total, Incoming, len);
                 }),
@@ -113,14 +129,17 @@ impl<'a> Builder<'a> {
         });
     }
 
-    /// Gives all the fold of their `Total`s: up a tree whose top members all trade, and down again.
-    pub fn all_reduce(&mut self, among: Among, len: usize) {
-        let Some(top) = self.levels(among).next_back() else { return };
-        self.up((among, 0), 0..top, len);
-        self.each_level((among, 0), top..=top, |this, width, me, count, rank| {
+    /// Leaves the reduction of all members' `Total` registers in each member's `Total`. Values go
+    /// up a tree, the subtree roots (`heads`) at the top level exchange theirs, and the result
+    /// comes back down.
+    pub fn all_reduce(&mut self, subgroup: Subgroup, len: usize) {
+        let Some(top) = self.levels(subgroup).next_back() else { return };
+        self.reduce_up((subgroup, 0), 0..top, len);
+        self.each_level((subgroup, 0), top..=top, |this, width, me, count, rank| {
             let heads = || (0..count).step_by(width).filter(|_| me & (width - 1) == 0);
             heads().filter(|&head| head != me).for_each(|head| this.send(rank(head), Total, len));
-            // The total of the heads so far is in `Prefix` until it takes in this member's own.
+            // Heads before this member accumulate in `Prefix`. This member's own value and the
+            // later heads accumulate in `Total`.
             for head in heads() {
                 match head {
                     0 if me == 0 => {}
@@ -134,24 +153,26 @@ impl<'a> Builder<'a> {
                 }
             }
         });
-        self.down((among, 0), 0..top, Total, len);
+        self.broadcast_down((subgroup, 0), 0..top, Total, len);
     }
 
-    /// A barrier.
-    pub fn disseminate(&mut self, among: Among) {
-        self.each_level((among, 0), self.levels(among), |this, width, me, count, rank| {
-            others(width, count).for_each(|distance| this.send(rank(me + distance), Total, 0));
-            others(width, count)
+    /// A dissemination barrier.
+    pub fn disseminate(&mut self, subgroup: Subgroup) {
+        self.each_level((subgroup, 0), self.levels(subgroup), |this, width, me, count, rank| {
+            peer_distances(width, count)
+                .for_each(|distance| this.send(rank(me + distance), Total, 0));
+            peer_distances(width, count)
                 .for_each(|distance| this.receive(rank(me + count - distance), Total, 0));
         });
     }
 
-    /// Folds the `Total`s of the members before this one into `Prefix`, and into its own `Total`.
-    pub fn scan(&mut self, among: Among, len: usize) {
-        self.each_level((among, 0), self.levels(among), |this, width, me, count, rank| {
-            others(width, count - me)
+    /// Scans the members' `Total` registers, leaving the exclusive scan in `Prefix` and the
+    /// inclusive scan in `Total`.
+    pub fn scan(&mut self, subgroup: Subgroup, len: usize) {
+        self.each_level((subgroup, 0), self.levels(subgroup), |this, width, me, count, rank| {
+            peer_distances(width, count - me)
                 .for_each(|distance| this.send(rank(me + distance), Total, len));
-            for distance in others(width, me + 1) {
+            for distance in peer_distances(width, me + 1) {
                 this.receive(rank(me - distance), Incoming, len);
                 this.fold(Total, Incoming, Total, len);
                 match distance {
@@ -163,7 +184,7 @@ impl<'a> Builder<'a> {
     }
 }
 
-/// The distances, below `limit`, to the other members that meet at a level of this width.
-fn others(width: usize, limit: usize) -> impl Iterator<Item = usize> {
+/// The distances, below `limit`, from a member to its peers at a level of this `width`.
+fn peer_distances(width: usize, limit: usize) -> impl Iterator<Item = usize> {
     (1..RADIX).map(move |k| k * width).take_while(move |&distance| distance < limit)
 }

@@ -2,39 +2,42 @@
 
 use std::ops::Range;
 
-/// The runs of consecutive ranks that share a node. Each run counts as a node of its own, which
-/// keeps operands in rank order wherever the launcher put the PEs.
+/// The runs of consecutive ranks that share a node. Each run is treated as a separate node, even if
+/// two runs are on one machine. That keeps operands in rank order wherever the launcher put the
+/// PEs.
 #[derive(Clone, Debug)]
 pub struct Placement {
     /// The first rank of each node, and then the team's size.
     starts: Vec<usize>,
-    widest: usize,
+    /// The number of ranks on the largest node.
+    max_node_size: usize,
 }
 
-/// Some of a team's members.
+/// A subset of a team's members. Its members are indexed from 0, in rank order.
 #[derive(Clone, Copy, Debug)]
-pub enum Among {
-    /// All.
+pub enum Subgroup {
+    /// Every member.
     Team,
-    /// Those on one node.
+    /// The members on the given node.
     Node(usize),
-    /// The first on each node.
+    /// The first member of each node.
     Leaders,
-    /// The last on each node.
-    Tails,
-    /// This rank, and the first on each other node.
+    /// The last member of each node.
+    LastOnNodes,
+    /// Like `Leaders`, but the given rank replaces the first member of its own node.
     LeadersWith(usize),
 }
 
 impl Placement {
-    /// Nodes of these sizes, none of which is 0.
+    /// A placement on nodes with these numbers of ranks. No size may be 0.
     pub fn new(sizes: impl IntoIterator<Item = usize>) -> Self {
-        let (mut starts, mut widest) = (vec![0], 0);
+        let mut starts = vec![0];
+        let mut max_node_size = 0;
         for size in sizes {
             starts.push(starts[starts.len() - 1] + size);
-            widest = widest.max(size);
+            max_node_size = max_node_size.max(size);
         }
-        Self { starts, widest }
+        Self { starts, max_node_size }
     }
 
     /// The number of ranks.
@@ -60,42 +63,43 @@ impl Placement {
         self.starts[node]..self.starts[node + 1]
     }
 
-    /// How many members that is.
+    /// The number of members in `subgroup`.
     #[inline]
-    pub fn count(&self, among: Among) -> usize {
-        match among {
-            Among::Team => self.size(),
-            Among::Node(node) => self.ranks(node).len(),
+    pub fn count(&self, subgroup: Subgroup) -> usize {
+        match subgroup {
+            Subgroup::Team => self.size(),
+            Subgroup::Node(node) => self.ranks(node).len(),
             _ => self.nodes(),
         }
     }
 
-    /// The greatest count of any such group, which fixes the rounds that all of them take.
+    /// The size of the largest subgroup of the same kind: for a node, that of the largest node. All
+    /// nodes take the number of rounds that the largest needs.
     #[inline]
-    pub(super) fn most(&self, among: Among) -> usize {
-        if let Among::Node(_) = among { self.widest } else { self.count(among) }
+    pub(super) fn max_count(&self, subgroup: Subgroup) -> usize {
+        if let Subgroup::Node(_) = subgroup { self.max_node_size } else { self.count(subgroup) }
     }
 
-    /// The rank at `index` among them.
+    /// The team rank of the member at `index` in `subgroup`.
     #[inline]
-    pub fn rank(&self, among: Among, index: usize) -> usize {
-        match among {
-            Among::Team => index,
-            Among::Node(node) => self.starts[node] + index,
-            Among::Tails => self.starts[index + 1] - 1,
-            Among::LeadersWith(rank) if self.ranks(index).contains(&rank) => rank,
-            Among::Leaders | Among::LeadersWith(_) => self.starts[index],
+    pub fn rank(&self, subgroup: Subgroup, index: usize) -> usize {
+        match subgroup {
+            Subgroup::Team => index,
+            Subgroup::Node(node) => self.starts[node] + index,
+            Subgroup::LastOnNodes => self.starts[index + 1] - 1,
+            Subgroup::LeadersWith(rank) if self.ranks(index).contains(&rank) => rank,
+            Subgroup::Leaders | Subgroup::LeadersWith(_) => self.starts[index],
         }
     }
 
-    /// The index of `rank` among them, if it is one of them.
+    /// The index of `rank` in `subgroup`, or `None` if the rank is not in it.
     #[inline]
-    pub fn index(&self, among: Among, rank: usize) -> Option<usize> {
-        let index = match among {
-            Among::Team => rank,
-            Among::Node(node) => rank.checked_sub(self.starts[node])?,
+    pub fn index(&self, subgroup: Subgroup, rank: usize) -> Option<usize> {
+        let index = match subgroup {
+            Subgroup::Team => rank,
+            Subgroup::Node(node) => rank.checked_sub(self.starts[node])?,
             _ => self.node_of(rank),
         };
-        (index < self.count(among) && self.rank(among, index) == rank).then_some(index)
+        (index < self.count(subgroup) && self.rank(subgroup, index) == rank).then_some(index)
     }
 }

@@ -1,4 +1,5 @@
-//! Runs every member's steps in a random order, on memory that objects to being touched out of turn.
+//! Tests the schedules by running all members' steps in a random interleaving. A test fails if a
+//! buffer is accessed while its owner is not in the call.
 
 use super::*;
 use crate::kernel::reduce::ReduceKind;
@@ -32,9 +33,9 @@ fn folded(operands: &[Vec<u8>], reach: ReduceKind) -> Vec<Vec<u8>> {
     }
 }
 
-struct Member {
+struct SimulatedMember {
     schedule: Schedule,
-    /// `None` before it begins.
+    /// The index of the next step, or `None` before the member begins.
     next: Option<usize>,
     source: Vec<u8>,
     dest: Vec<u8>,
@@ -42,7 +43,7 @@ struct Member {
     shift: usize,
 }
 
-/// What a call cost, at its worst.
+/// The cost of a call. Each figure is the maximum over the members or the nodes.
 #[derive(Debug, Default)]
 struct Cost {
     rounds: usize,
@@ -53,9 +54,9 @@ struct Cost {
     crossed: usize,
 }
 
-struct Team<'a> {
+struct SimulatedTeam<'a> {
     placement: &'a Placement,
-    members: Vec<Member>,
+    members: Vec<SimulatedMember>,
     is_in_place: bool,
     fold: fn(&[u8], &[u8]) -> Vec<u8>,
     /// By sender and round: the message, and who has yet to receive it.
@@ -64,7 +65,7 @@ struct Team<'a> {
     crossed: Vec<usize>,
 }
 
-impl Team<'_> {
+impl SimulatedTeam<'_> {
     fn bytes(&mut self, me: usize, place: BufferOffset, len: usize) -> &mut [u8] {
         let (rank, offset) = match place {
             BufferOffset::Scratch(register, at) => {
@@ -75,7 +76,11 @@ impl Team<'_> {
         };
         self.moved[me] += if rank == me { 0 } else { len };
         let nodes = [me, rank].map(|rank| self.placement.node_of(rank));
-        nodes.iter().filter(|_| nodes[0] != nodes[1]).for_each(|&node| self.crossed[node] += len);
+        if nodes[0] != nodes[1] {
+            for node in nodes {
+                self.crossed[node] += len;
+            }
+        }
         let owner = &mut self.members[rank];
         let is_inside = owner.next.is_some_and(|next| next < owner.schedule.steps.len());
         assert!(is_inside, "rank {me} touches {place:?} while its owner is not in the call");
@@ -83,8 +88,9 @@ impl Team<'_> {
         &mut (if is_dest { &mut owner.dest } else { &mut owner.source })[offset..offset + len]
     }
 
-    /// Takes a step, or returns whom it waits for.
-    fn take(&mut self, me: usize, step: ScheduleStep) -> Result<(), usize> {
+    /// Executes one step of member `me`. If the step must wait, the error is the rank that it waits
+    /// for.
+    fn execute(&mut self, me: usize, step: ScheduleStep) -> Result<(), usize> {
         let register = |register| BufferOffset::Scratch(register, 0);
         match step {
             ScheduleStep::Send { round, to, data, len } => {
@@ -113,8 +119,9 @@ impl Team<'_> {
                 let result = (self.fold)(&left, &right);
                 self.bytes(me, register(out), len).copy_from_slice(&result);
             }
-            ScheduleStep::Combine { among, of_dest, offset, len, reach } => {
-                let ranks = (0..self.placement.count(among)).map(|i| self.placement.rank(among, i));
+            ScheduleStep::Combine { subgroup, of_dest, offset, len, reach } => {
+                let ranks =
+                    (0..self.placement.count(subgroup)).map(|i| self.placement.rank(subgroup, i));
                 let ranks: Vec<_> = ranks.collect();
                 let from = if of_dest { BufferOffset::Dest } else { BufferOffset::Source };
                 let operands: Vec<_> =
@@ -123,7 +130,7 @@ impl Team<'_> {
                     self.bytes(me, BufferOffset::Dest(rank, offset), len).copy_from_slice(&result);
                 }
             }
-            ScheduleStep::Locate => {
+            ScheduleStep::SetDestOffset => {
                 let member = &mut self.members[me];
                 let word = |r: Register| {
                     usize::from_ne_bytes(member.registers[r as usize].as_chunks().0[0])
@@ -138,7 +145,8 @@ impl Team<'_> {
     /// Members run in bursts, so that some finish before others begin wherever that is possible.
     fn run(&mut self, random: &mut fastrand::Rng) {
         let size = self.members.len();
-        let (mut ready, mut waiting) = ((0..size).collect::<Vec<_>>(), vec![Vec::new(); size]);
+        let mut ready = (0..size).collect::<Vec<_>>();
+        let mut waiting = vec![Vec::new(); size];
         let mut begun = 0;
         while !ready.is_empty() {
             let pick =
@@ -150,7 +158,7 @@ impl Team<'_> {
                 assert!(begun == size || !self.members[me].schedule.is_barrier);
                 continue;
             };
-            match self.take(me, step) {
+            match self.execute(me, step) {
                 Ok(()) => {
                     self.members[me].next = Some(next + 1);
                     ready.append(&mut waiting[me]);
@@ -164,21 +172,23 @@ impl Team<'_> {
     }
 }
 
-/// Runs a call, and checks its result. In a collect, members bring 0 to 2 times its length.
+/// Runs a call, and checks its result. In a collect, each member contributes 0, 1 or 2 times `len`
+/// bytes.
 fn simulate(call: Call, placement: &Placement, random: &mut fastrand::Rng) -> Cost {
     let size = placement.size();
     let call_of = |rank| match call {
         Call::Collect { len } => Call::Collect { len: len * (rank % 3) },
         call => call,
     };
-    let brings = |rank| match call_of(rank) {
+    let source_len = |rank| match call_of(rank) {
         Call::Sync => 0,
         Call::Alltoall { len } => len * size,
         Call::Broadcast { len, .. } | Call::Reduce { len, .. } => len,
         Call::Fcollect { len } | Call::Collect { len } => len,
     };
-    // An even factor would soon hide the operands before it.
-    let operand = |rank| (0..brings(rank)).map(|i| random.u8(..) | (!i & 1) as u8).collect();
+    // Each factor `a` is odd, because a product of even factors soon becomes 0 and hides the
+    // earlier operands.
+    let operand = |rank| (0..source_len(rank)).map(|i| random.u8(..) | (!i & 1) as u8).collect();
     let sources: Vec<Vec<u8>> = (0..size).map(operand).collect();
     let expected = match call {
         Call::Sync => sources.clone(),
@@ -200,9 +210,9 @@ fn simulate(call: Call, placement: &Placement, random: &mut fastrand::Rng) -> Co
         });
         assert!(messages.is_sorted());
         let dest = if is_in_place { source.clone() } else { vec![0xee; expected[rank].len()] };
-        Member { schedule, next: None, source, dest, registers: [[0xdd; _]; _], shift: 0 }
+        SimulatedMember { schedule, next: None, source, dest, registers: [[0xdd; _]; _], shift: 0 }
     };
-    let mut team = Team {
+    let mut team = SimulatedTeam {
         placement,
         members: sources.into_iter().enumerate().map(member).collect(),
         is_in_place,
@@ -280,8 +290,10 @@ fn large_calls_move_no_more_as_the_team_grows() {
     const LEN: usize = 64 << 10;
     let mut random = fastrand::Rng::with_seed(7);
     for nodes in [1, 2, 16] {
-        let (placement, size) = (Placement::new(vec![4; nodes]), 4 * nodes);
-        // For each, what a member may move and what may cross a node's link both ways, in lengths.
+        let placement = Placement::new(vec![4; nodes]);
+        let size = 4 * nodes;
+        // For each call, as multiples of `LEN`: the most bytes that one member may move, and the
+        // most that may enter and leave one node.
         for (call, moved, crossed) in [
             (Call::Broadcast { len: LEN, root: 1 }, 1, 2),
             (reductions(LEN)[0], 3, 4),

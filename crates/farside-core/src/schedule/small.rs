@@ -1,68 +1,70 @@
-//! Calls whose data fits a message. They take a logarithmic number of rounds and steps, and touch no
-//! peer's buffer. Where a team spans nodes, one member of each talks across them.
+//! Calls whose data fits in one message. They take a logarithmic number of rounds and steps, and
+//! access no peer's buffer. If a team spans nodes, only one member of each node communicates with
+//! other nodes.
 
 use super::patterns::Builder;
-use super::placement::Among;
+use super::placement::Subgroup;
 use super::step::BufferOffset::{Dest, Scratch, Source};
 use super::step::Register::{self, *};
 use super::step::ScheduleStep;
 use crate::kernel::reduce::ReduceKind;
 
 impl Builder<'_> {
-    /// Folds the `Total`s on this node into its first member's.
-    pub fn gather_on_node(&mut self, len: usize) {
-        self.up((self.node(), 0), self.levels(self.node()), len);
+    /// Reduces the `Total` registers of this node's members into that of its first member.
+    pub fn reduce_on_node(&mut self, len: usize) {
+        self.reduce_up((self.node(), 0), self.levels(self.node()), len);
     }
 
-    /// Passes `data` to this node's members from the one of them that is `among` those.
-    pub fn spread_on_node(&mut self, among: Among, data: Register, len: usize) {
-        let (placement, node) = (self.placement, self.node());
-        let root = placement.rank(among, placement.node_of(self.rank)) - placement.rank(node, 0);
-        self.down((node, root), self.levels(node), data, len);
+    /// Broadcasts `data` within this node, from the node's member of `subgroup`.
+    pub fn broadcast_on_node(&mut self, subgroup: Subgroup, data: Register, len: usize) {
+        let placement = self.placement;
+        let node = self.node();
+        let root = placement.rank(subgroup, placement.node_of(self.rank)) - placement.rank(node, 0);
+        self.broadcast_down((node, root), self.levels(node), data, len);
     }
 
     pub fn barrier(&mut self) {
         if self.spans_nodes() {
-            self.gather_on_node(0);
-            self.disseminate(Among::Leaders);
-            self.spread_on_node(Among::Leaders, Total, 0);
+            self.reduce_on_node(0);
+            self.disseminate(Subgroup::Leaders);
+            self.broadcast_on_node(Subgroup::Leaders, Total, 0);
         } else {
-            self.disseminate(Among::Team);
+            self.disseminate(Subgroup::Team);
         }
         self.schedule.is_barrier = true;
     }
 
-    /// Gives every member the fold of all `Total`s.
-    pub fn total(&mut self, len: usize) {
+    /// Leaves the reduction of the whole team's `Total` registers in every member's `Total`.
+    pub fn team_all_reduce(&mut self, len: usize) {
         if self.spans_nodes() {
-            self.gather_on_node(len);
-            self.all_reduce(Among::Leaders, len);
-            self.spread_on_node(Among::Leaders, Total, len);
+            self.reduce_on_node(len);
+            self.all_reduce(Subgroup::Leaders, len);
+            self.broadcast_on_node(Subgroup::Leaders, Total, len);
         } else {
-            self.all_reduce(Among::Team, len);
+            self.all_reduce(Subgroup::Team, len);
         }
         self.schedule.is_barrier = true;
     }
 
-    /// Scans the `Total`s into `Saved`.
-    pub fn prefix(&mut self, len: usize, reach: ReduceKind) {
-        let has_part =
+    /// Scans the whole team's `Total` registers, and leaves this member's result in `Saved`.
+    pub fn team_scan(&mut self, len: usize, reach: ReduceKind) {
+        let has_node_prefix =
             reach == ReduceKind::Inclusive || self.rank > self.placement.rank(self.node(), 0);
         self.scan(self.node(), len);
         match reach {
             ReduceKind::Inclusive => self.assign(Saved, Total, len),
-            _ if has_part => self.assign(Saved, Prefix, len),
+            _ if has_node_prefix => self.assign(Saved, Prefix, len),
             _ => self.push(ScheduleStep::Set { register: Saved, word: 0 }),
         }
         if self.spans_nodes() {
             // The last member of a node now has that node's total.
-            self.scan(Among::Tails, len);
+            self.scan(Subgroup::LastOnNodes, len);
             if self.placement.node_of(self.rank) == 0 {
                 self.schedule.rounds += self.levels(self.node()).len();
                 return;
             }
-            self.spread_on_node(Among::Tails, Prefix, len);
-            if has_part {
+            self.broadcast_on_node(Subgroup::LastOnNodes, Prefix, len);
+            if has_node_prefix {
                 self.fold(Saved, Prefix, Saved, len)
             } else {
                 self.assign(Saved, Prefix, len)
@@ -71,38 +73,45 @@ impl Builder<'_> {
     }
 
     pub fn small_broadcast(&mut self, len: usize, root: usize) {
-        let leaders = Among::LeadersWith(root);
+        let leaders = Subgroup::LeadersWith(root);
         if self.rank == root {
             self.copy(Scratch(Total, 0), Source(root, 0), len);
         }
         if self.spans_nodes() {
-            self.down((leaders, self.placement.node_of(root)), self.levels(leaders), Total, len);
+            self.broadcast_down(
+                (leaders, self.placement.node_of(root)),
+                self.levels(leaders),
+                Total,
+                len,
+            );
         }
-        self.spread_on_node(leaders, Total, len);
+        self.broadcast_on_node(leaders, Total, len);
         self.copy(Dest(self.rank, 0), Scratch(Total, 0), len);
     }
 
     pub fn small_reduce(&mut self, len: usize, reach: ReduceKind) {
         self.copy(Scratch(Total, 0), Source(self.rank, 0), len);
         if reach == ReduceKind::All {
-            self.total(len)
+            self.team_all_reduce(len)
         } else {
-            self.prefix(len, reach)
+            self.team_scan(len, reach)
         }
         let result = if reach == ReduceKind::All { Total } else { Saved };
         self.copy(Dest(self.rank, 0), Scratch(result, 0), len);
     }
 
-    /// Each member brings zeros around its own part, so the sum is all the parts.
+    /// Each member places its part in a register of zeros, so that the sum of the registers is the
+    /// concatenation of the parts.
     pub fn small_fcollect(&mut self, len: usize) {
         let whole = len * self.placement.size();
         self.push(ScheduleStep::Set { register: Total, word: 0 });
         self.copy(Scratch(Total, self.rank * len), Source(self.rank, 0), len);
-        self.total(whole.next_multiple_of(8));
+        self.team_all_reduce(whole.next_multiple_of(8));
         self.copy(Dest(self.rank, 0), Scratch(Total, 0), whole);
     }
 
-    /// In a team of one level, each member sends all its parts to all, and each picks its own.
+    /// For a team of at most `RADIX` members. Each member sends its whole `source` to every peer,
+    /// and each peer picks out its own part.
     pub fn small_alltoall(&mut self, len: usize) {
         let (me, size) = (self.rank, self.placement.size());
         let peers = || (me + 1..size).chain(0..me);

@@ -1,9 +1,9 @@
 //! What a schedule is made of.
 
-use super::placement::Among;
+use super::placement::Subgroup;
 use crate::kernel::reduce::ReduceKind;
 
-/// The most bytes in a message, and the bytes in a register.
+/// The maximum size of a message in bytes, which is also the size of a register.
 pub const PAYLOAD: usize = 112;
 
 /// A collective call. Each `len` is in bytes, and is one member's part.
@@ -19,7 +19,8 @@ pub enum Call {
 }
 
 impl Call {
-    /// The bytes that each other member gets from the member of `rank`. A reduction has no such figure.
+    /// The number of bytes that member `rank` sends to each other member. It is 0 for a reduction,
+    /// whose traffic depends on the algorithm.
     pub fn sent_by(self, rank: usize) -> usize {
         match self {
             Self::Broadcast { len, root } if rank == root => len,
@@ -29,12 +30,12 @@ impl Call {
     }
 }
 
-/// A member's private scratch space. It is all the state that a running call has.
+/// One of a member's private scratch buffers. The registers hold all the state of a running call.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Register {
     /// What this member has combined so far.
     Total,
-    /// The same, without its own operand.
+    /// Like `Total`, but without this member's own operand.
     Prefix,
     /// The latest message.
     Incoming,
@@ -45,7 +46,8 @@ pub enum Register {
 /// The number of registers.
 pub const REGISTERS: usize = Register::Saved as usize + 1;
 
-/// Where a copy starts: a buffer and an offset in bytes, counted as if no buffer had a stride.
+/// The start of a copy's source or destination: a buffer and an offset in bytes. Offsets are
+/// counted as if the elements of a strided buffer were contiguous.
 #[derive(Clone, Copy, Debug)]
 pub enum BufferOffset {
     /// In the `source` of a rank.
@@ -65,23 +67,27 @@ pub enum ScheduleStep {
     Receive { round: usize, from: usize, data: Register, len: usize },
     /// A put, a get or a local copy.
     Copy { to: BufferOffset, from: BufferOffset, len: usize },
-    /// Fills a register with one word and then zeros. In a collect, the sequence supplies a second word.
+    /// Sets a register's first word to `word`, and the rest to zero. In a collect, the call
+    /// sequence also sets the second word, to the number of bytes of `dest` that can be written
+    /// without overwriting `source`.
     Set { register: Register, word: u64 },
-    /// `out = left op right`. A call with no operator of its own adds words, except that a collect
-    /// takes the least of the second words.
+    /// `out = left op right`. If the call has no reduction operator, `op` adds word by word, except
+    /// that a collect takes the minimum of the second words.
     Fold { out: Register, left: Register, right: Register, len: usize },
-    /// Folds one slice of several members' `source`s, or of their `dest`s, into each one's `dest`.
-    Combine { among: Among, of_dest: bool, offset: usize, len: usize, reach: ReduceKind },
-    /// Checks that `dest` has room for `Total` bytes, and moves later copies to it up by `Saved`.
-    Locate,
+    /// Reduces one slice of the `source` arrays of the members in `subgroup` (of their `dest`
+    /// arrays, if `of_dest`), and writes the results to that slice of each member's `dest`.
+    Combine { subgroup: Subgroup, of_dest: bool, offset: usize, len: usize, reach: ReduceKind },
+    /// For a collect: checks that `dest` has room for `Total` bytes, and adds `Saved` to the offset
+    /// of every later copy to `dest`.
+    SetDestOffset,
 }
 
 /// One member's part in one call.
 #[derive(Default)]
 pub struct Schedule {
-    /// What it does, in order.
+    /// The member's steps, in order.
     pub steps: Vec<ScheduleStep>,
-    /// The rounds of the call.
+    /// The number of rounds in the call, which is the same on every member.
     pub rounds: usize,
     /// Whether no member can finish before all have begun.
     pub is_barrier: bool,

@@ -1,27 +1,32 @@
-//! Who reads whom when a team combines one value from each member.
+//! The butterfly pattern: which peers a member reads when a team combines one value from each
+//! member.
 //!
 //! At each level, ranks form blocks, and every member of a block holds the block's total. A member
 //! reads one member of each sibling block, and so gets the total of a block `RADIX` times as wide.
 //! All members of that block combine the same totals in the same order, so they get the same bits.
 
-/// Blocks that merge at one level. Reads of different PEs overlap, so a wide level is cheap, and a
-/// crowded node needs few trips through the scheduler.
+/// The number of blocks that merge at one level. Reads from different PEs overlap, so a high radix
+/// is cheap. It also means few levels, and so few context switches on an oversubscribed node.
 pub const RADIX: usize = if cfg!(loom) { 2 } else { 8 };
 
-/// The levels that a team of `size` needs. A team of one has one, in which it reads itself.
+/// The number of levels that a team of `size` needs. A team of one member has one level, in which
+/// the member reads itself.
 #[inline]
 pub const fn levels(size: usize) -> usize {
     if size <= RADIX { 1 } else { (size - 1).ilog(RADIX) as usize + 1 }
 }
 
-/// The ranks that `rank` reads at `level`, ascending. It stands for its own block itself.
+/// The ranks that `rank` reads at `level`, in ascending order: one from each block that merges. For
+/// its own block, that is `rank` itself.
 #[inline]
 pub fn sources(size: usize, rank: usize, level: usize) -> impl Iterator<Item = usize> {
     let shift = level as u32 * RADIX.ilog2();
-    let (width, first) = (1 << shift, (rank >> shift) / RADIX * RADIX);
+    let width = 1 << shift;
+    let first = (rank >> shift) / RADIX * RADIX;
     let blocks = first..(first + RADIX).min((size + width - 1) >> shift);
     blocks.map(move |block| {
-        let (start, offset) = (block << shift, rank & (width - 1));
+        let start = block << shift;
+        let offset = rank & (width - 1);
         // The last block may be short.
         if start + offset < size { start + offset } else { start + offset % (size - start) }
     })

@@ -13,40 +13,42 @@ use crate::site::Site;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Acquire};
 
-/// An operator that any thread may run.
+/// A reduction operator that any thread may run.
 pub type Operator = Box<dyn Fold + Send + Sync>;
 
-/// Private memory that an order shares with whoever reads its result.
+/// A small private buffer, shared between a nonblocking call and the code that reads its result.
 #[derive(Default)]
 pub struct Value([AtomicU64; PAYLOAD / 8]);
 
 impl Value {
-    /// Its first `len` bytes.
+    /// The buffer's first `len` bytes.
     pub fn bytes(&self, len: usize) -> Bytes<'_, Write> {
         // SAFETY: atomics may be written through a shared borrow.
         unsafe { Bytes::new(self.0.as_ptr().cast(), PAYLOAD) }.part(0, len)
     }
 }
 
-/// The distances between elements, counted in elements.
+/// The strides of a strided alltoall, counted in elements.
 #[derive(Clone, Copy)]
 pub struct Spacing {
-    /// In `dest`.
+    /// The stride of `dest`.
     pub dest: usize,
-    /// In `source`.
+    /// The stride of `source`.
     pub source: usize,
     /// The bytes in an element.
     pub element: usize,
 }
 
 impl Spacing {
-    /// Whether an element of `dest` shares a byte with one of `source`. Each range is the extent of its
-    /// elements, and arrays that only interleave do not overlap.
+    /// Whether an element of `dest` shares a byte with an element of `source`. Each range runs from
+    /// its first element to the end of its last. Arrays that only interleave do not overlap.
     #[inline]
     pub fn overlaps(self, dest: Bytes<Write>, source: Bytes<Read>) -> bool {
-        let (first, step) = (source.start().addr(), self.source * self.element);
+        let first = source.start().addr();
+        let step = self.source * self.element;
         let meets_source = |offset: usize| {
-            // Only the last element of `source` that starts before this one's end can reach into it.
+            // Only the last element of `source` that starts before the end of this element of
+            // `dest` can overlap it.
             let start = dest.start().addr() + offset;
             (start + self.element - 1).checked_sub(first).is_some_and(|reach| {
                 first + (reach / step * step).min(source.len() - self.element) + self.element
@@ -67,22 +69,22 @@ impl Spacing {
     }
 }
 
-/// A call and what it works on, as a sequence sees them.
+/// A call and its borrowed arguments, in the form that a call sequence runs.
 #[derive(Clone, Copy)]
 pub struct Operands<'a> {
     /// The call.
     pub call: Call,
     /// What members must agree on.
     pub tag: Tag,
-    /// Only a broadcast's root may have none.
+    /// Where the result goes. Only a broadcast's root may have no `dest`.
     pub dest: Option<&'a Span<'a, Write>>,
-    /// What this member brings.
+    /// This member's input.
     pub source: &'a Span<'a, Read>,
-    /// For an alltoall on spaced elements.
+    /// The strides, for a strided alltoall.
     pub spacing: Option<Spacing>,
-    /// For a reduction or a scan.
+    /// The operator, for a reduction or a scan.
     pub operator: Option<&'a dyn Fold>,
-    /// Where a collect leaves its total bytes.
+    /// Where a collect stores the total number of bytes.
     pub total: Option<Bytes<'a, Write>>,
 }
 
@@ -99,21 +101,21 @@ impl<'a> Operands<'a> {
     }
 }
 
-/// One member's side of a call. Its buffers are as long as the call needs, except that a collect's
-/// `dest` is whatever room there is.
+/// One member's part in a nonblocking or planned call. Its buffers have exactly the length that the
+/// call needs, except that a collect's `dest` covers all the room that is available.
 pub struct CollectiveCall {
     call: Call,
     dest: Span<'static, Write>,
     source: Span<'static, Read>,
     spacing: Option<Spacing>,
     operator: Option<Operator>,
-    /// The buffer of a call by value, or where a collect leaves its total.
+    /// The buffer of a call made with [`Self::by_value`], or where a collect stores its total.
     value: Option<Arc<Value>>,
     is_quiet: bool,
     is_strict: bool,
-    /// A word that must reach this value before it begins.
+    /// A word, and the value that it must reach before the call begins.
     gate: Option<(&'static AtomicU64, u64)>,
-    /// Where the program asked for it, if the job is inspected.
+    /// Where the program made the call, if the job is inspected.
     site: Option<&'static Site>,
 }
 
@@ -146,7 +148,7 @@ impl CollectiveCall {
         Self { is_quiet: true, ..Self::sync() }
     }
 
-    /// Whether whoever starts it must first complete its puts.
+    /// Whether the PE must complete its outstanding puts before it starts the call.
     #[inline]
     pub fn is_quiet(&self) -> bool {
         self.is_quiet
@@ -164,58 +166,60 @@ impl CollectiveCall {
         Self { operator: Some(operator), ..Self::new(call, dest, source) }
     }
 
-    /// The order that `make` gives for the first `len` bytes of `value`, as both of its buffers.
+    /// Builds a call that works in place on the first `len` bytes of `value`. `make` receives those
+    /// bytes as both `dest` and `source`.
     ///
     /// # Safety
-    /// `make` does nothing else with the buffers.
+    /// `make` must use the buffers only to build the call that it returns.
     pub unsafe fn by_value(
         value: &Arc<Value>,
         len: usize,
         make: impl FnOnce(Span<'static, Write>, Span<'static, Read>) -> Self,
     ) -> Self {
-        // SAFETY: the order keeps `value` for as long as it has the buffers.
+        // SAFETY: the call keeps `value` alive for as long as it holds the buffers.
         let buffer = unsafe { Span::private(value.bytes(len)).unbound() };
         make(buffer, buffer.readable()).reporting_to(value)
     }
 
-    /// The same collect, which leaves its total bytes in the first word of `value`.
+    /// Makes a collect store its total number of bytes in the first word of `value`.
     pub fn reporting_to(self, value: &Arc<Value>) -> Self {
         Self { value: Some(value.clone()), ..self }
     }
 
-    /// The same alltoall, on spaced elements.
+    /// Makes an alltoall strided.
     pub fn spaced(self, spacing: Spacing) -> Self {
         Self { spacing: Some(spacing), ..self }
     }
 
-    /// The same call, whose members also compare where their arrays are.
+    /// Makes the members also check that they pass the same array offsets.
     #[inline]
     pub fn strict(self) -> Self {
         Self { is_strict: true, ..self }
     }
 
-    /// The same call, which begins only once a word has reached a value. Later calls wait behind it.
+    /// Delays the call until the `gate`'s word has reached the `gate`'s value. Later calls in the
+    /// sequence wait behind it.
     pub fn behind(self, gate: (&'static AtomicU64, u64)) -> Self {
         Self { gate: Some(gate), ..self }
     }
 
-    /// That word and value, until then.
+    /// The gate's word and value, if the word has not reached the value yet.
     #[inline]
     pub(super) fn closed_gate(&self) -> Option<(&'static AtomicU64, u64)> {
-        self.gate.filter(|(word, value)| word.load(Acquire) < *value) // Pairs with its opener's store.
+        self.gate.filter(|(word, value)| word.load(Acquire) < *value) // Pairs with the store that opens the gate.
     }
 
-    /// Notes that the current call is asking for it.
+    /// Records the program's current call site as the origin of this call.
     pub(crate) fn note_site(&mut self) {
         self.site = Site::current();
     }
 
-    /// Where it was asked for.
+    /// Where the program made the call.
     pub(super) fn site(&self) -> &'static Site {
         self.site.unwrap_or_else(Site::current_or_unknown)
     }
 
-    /// What a sequence needs of it.
+    /// The call's arguments, in the form that a call sequence runs.
     #[inline(always)]
     pub fn operands(&self) -> Operands<'_> {
         Operands {
@@ -226,7 +230,7 @@ impl CollectiveCall {
         }
     }
 
-    /// The bytes that this member brings.
+    /// The length of this member's `source`.
     pub fn bytes(&self) -> usize {
         self.source.len()
     }

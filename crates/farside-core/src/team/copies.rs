@@ -17,17 +17,18 @@ use std::ops::Range;
 
 /// Moves one member's data.
 pub struct Copies {
-    shape: PeSet,
+    pe_set: PeSet,
     stream: Option<Stream>,
     /// Whether copies to or from other nodes may still be going on.
     pub is_copying: bool,
-    /// How far up this member's copies to `dest` go.
-    pub shift: usize,
+    /// The offset added to this member's copies to `dest`. In a collect, it is the total length of
+    /// the lower ranks' parts.
+    pub dest_shift: usize,
 }
 
 impl Copies {
-    pub fn new(shape: PeSet, stream: Option<Stream>) -> Self {
-        Self { shape, stream, is_copying: false, shift: 0 }
+    pub fn new(pe_set: PeSet, stream: Option<Stream>) -> Self {
+        Self { pe_set, stream, is_copying: false, dest_shift: 0 }
     }
 
     /// Whether a step may have to wait for another node.
@@ -36,9 +37,10 @@ impl Copies {
         self.stream.is_some()
     }
 
-    /// Waits for the copies so far. The buffers of a call must last until this has been called.
+    /// Waits until the outstanding copies are complete. A call's buffers must stay valid until
+    /// then.
     #[inline(always)]
-    pub fn settle(&mut self) {
+    pub fn complete(&mut self) {
         if std::mem::take(&mut self.is_copying) {
             Route(self.stream.as_ref()).quiet();
         }
@@ -52,10 +54,11 @@ impl Copies {
         [to, from]: [BufferOffset; 2],
         len: usize,
     ) -> Result<()> {
-        let (shape, scratch) = (self.shape, Span::private(registers));
-        let writable = |place| match place {
+        let pe_set = self.pe_set;
+        let scratch = Span::private(registers);
+        let writable = |buffer| match buffer {
             BufferOffset::Dest(rank, offset) => {
-                Some((*operands.dest?, shape.pe(rank), offset + self.shift))
+                Some((*operands.dest?, pe_set.pe(rank), offset + self.dest_shift))
             }
             BufferOffset::Scratch(register, offset) => {
                 Some((scratch, Pe(0), register as usize * PAYLOAD + offset))
@@ -64,20 +67,20 @@ impl Copies {
         };
         let Some((dest, dest_pe, dest_offset)) = writable(to) else { return Ok(()) };
         let (source, source_pe, offset) = match from {
-            BufferOffset::Source(rank, offset) => (*operands.source, shape.pe(rank), offset),
-            place => writable(place)
+            BufferOffset::Source(rank, offset) => (*operands.source, pe_set.pe(rank), offset),
+            buffer => writable(buffer)
                 .map(|(span, pe, offset)| (span.readable(), pe, offset))
                 .expect("it has a dest"),
         };
         let route = Route(self.stream.as_ref());
         if let Some(spacing) = operands.spacing {
-            let stride = |place| match place {
+            let stride = |buffer| match buffer {
                 BufferOffset::Dest(..) => spacing.dest,
                 BufferOffset::Source(..) => spacing.source,
                 BufferOffset::Scratch(..) => 1,
             };
-            let blocks = |place| {
-                Blocks::new(len / spacing.element, 1, stride(place) as isize, spacing.element)
+            let blocks = |buffer| {
+                Blocks::new(len / spacing.element, 1, stride(buffer) as isize, spacing.element)
             };
             let (to_blocks, blocks) = (blocks(to)?, blocks(from)?);
             let dest = dest.part(dest_offset * stride(to), to_blocks.extent());
@@ -95,7 +98,8 @@ impl Copies {
             (Some(dest), Some(source)) => dest.copy_from(source),
             (on_node, _) => {
                 self.is_copying = true;
-                // SAFETY: the local side is a buffer of the call, which lasts until `settle`.
+                // SAFETY: the local side is a buffer of the call, which stays valid until
+                // `complete`.
                 unsafe {
                     match on_node {
                         Some(dest) => route.perform(Nonblocking::new(Get(dest)), source, source_pe),
@@ -111,8 +115,9 @@ impl Copies {
         Ok(())
     }
 
-    /// Folds these bytes of the `source`s, or of the `dest`s, of `ranks` into their `dest`s. The operands
-    /// of other nodes pass through this PE's memory.
+    /// Reduces the range `bytes` of the `source` arrays of `ranks` (of their `dest` arrays, if
+    /// `of_dest`) into their `dest` arrays. `own` is this member's index in `ranks`. Off-node
+    /// operands and results are staged in this PE's memory.
     #[inline(never)]
     pub fn combine(
         &mut self,
@@ -122,35 +127,35 @@ impl Copies {
         bytes: Range<usize>,
         reach: ReduceKind,
     ) {
-        /// The most memory that they take.
+        /// The maximum size of the staging buffer.
         const STAGING: usize = 16 << 20;
         let (dest, operator) = operands.dest.zip(operands.operator).expect("a reduction has both");
         let source = if of_dest { dest.readable() } else { *operands.source };
-        let (route, pe, element) = (
-            Route(self.stream.as_ref()),
-            |i: usize| self.shape.pe(ranks[i]),
-            operator.element_size(),
-        );
+        let route = Route(self.stream.as_ref());
+        let pe = |i: usize| self.pe_set.pe(ranks[i]);
+        let element = operator.element_size();
         let off_node: Vec<_> = (0..ranks.len())
             .filter(|&i| self.is_off_node() && dest.on_node(pe(i)).is_none())
             .collect();
-        let batch = STAGING
+        let chunk = STAGING
             .checked_div(off_node.len())
             .map_or(usize::MAX, |room| (room / element).max(1) * element)
             .min(bytes.len());
-        let mut staging = Box::new_uninit_slice(off_node.len() * batch);
+        let mut staging = Box::new_uninit_slice(off_node.len() * chunk);
         // SAFETY: a get fills each staged piece before that piece is read.
         let staging = unsafe { Bytes::of_uninit(&mut staging) };
-        for offset in bytes.clone().step_by(batch) {
-            let len = batch.min(bytes.end - offset);
+        for offset in bytes.clone().step_by(chunk) {
+            let len = chunk.min(bytes.end - offset);
             let (dest, source) = (dest.part(offset, len), source.part(offset, len));
             let staged =
-                |i| staging.part(off_node.partition_point(|&other| other < i) * batch, len);
-            // SAFETY: each group of transfers is followed by a quiet.
-            off_node.iter().for_each(|&i| {
-                route.perform(unsafe { Nonblocking::new(Get(staged(i))) }, source, pe(i))
-            });
-            off_node.first().into_iter().for_each(|_| route.quiet());
+                |i| staging.part(off_node.partition_point(|&other| other < i) * chunk, len);
+            for &i in &off_node {
+                // SAFETY: each group of transfers is followed by a quiet.
+                route.perform(unsafe { Nonblocking::new(Get(staged(i))) }, source, pe(i));
+            }
+            if !off_node.is_empty() {
+                route.quiet();
+            }
             let to = |i| dest.on_node(pe(i)).unwrap_or_else(|| staged(i));
             let from = |i| {
                 if dest.on_node(pe(i)).is_some() { source.on(pe(i)) } else { staged(i).readable() }
@@ -160,7 +165,9 @@ impl Copies {
                 // SAFETY: as above.
                 route.perform(unsafe { Nonblocking::new(Put(staged(i).readable())) }, dest, pe(i));
             }
-            off_node.first().into_iter().for_each(|_| route.quiet());
+            if !off_node.is_empty() {
+                route.quiet();
+            }
         }
     }
 }

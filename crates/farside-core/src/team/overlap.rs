@@ -1,7 +1,8 @@
-//! How a sequence runs a call whose `dest` overlaps its `source`.
+//! How a call sequence runs a call whose `dest` overlaps its `source`.
 //!
-//! A schedule touches a member's buffers only between that member's first step and its last. So a member
-//! can prepare its own buffers before the first step, or finish them after the last, and no peer need know.
+//! A schedule accesses a member's buffers only between that member's first step and its last. So a
+//! member can rearrange its own buffers before the first step or after the last, without telling
+//! its peers.
 
 use super::call::{Operands, Spacing};
 use crate::error::Result;
@@ -11,17 +12,19 @@ use crate::schedule::Call;
 
 /// What one member does about an overlap.
 pub enum Overlap {
-    /// It sends from a private copy of its `source`, which has no gaps.
+    /// The member sends from a private, contiguous copy of its `source`.
     Copied(Scratch),
-    /// It has moved its `source` to its `dest`, and reduces in place. Both arrays are symmetric, so every
-    /// member does.
+    /// The member has moved its `source` to its `dest`, and reduces in place. Both arrays are
+    /// symmetric, so every member makes the same choice.
     InPlace,
-    /// It is the root of a broadcast, and fills its own `dest` once no peer reads its `source`.
+    /// The member is the root of a broadcast, and fills its own `dest` last, once no peer is
+    /// reading its `source`.
     RootLast,
 }
 
 impl Overlap {
-    /// Prepares the buffers of the member of `rank` among `size`, if the call needs that.
+    /// If the buffers of member `rank` overlap in a way that matters to the call, prepares them and
+    /// returns how the overlap is handled. `size` is the team's size.
     #[inline(always)]
     pub fn prepare(operands: &Operands, rank: usize, size: usize) -> Result<Option<Self>> {
         match operands.dest.map(Span::local) {
@@ -52,10 +55,13 @@ impl Overlap {
             (Call::Fcollect { len }, _) if dest.part(rank * len, len).start() == source.start() => {
                 None
             }
-            (Call::Alltoall { len }, Some(spacing)) => match spacing.overlaps(dest, source) {
-                true => Some(Self::Copied(spacing.pack(source, len / spacing.element * size)?)),
-                false => None,
-            },
+            (Call::Alltoall { len }, Some(spacing)) => {
+                if spacing.overlaps(dest, source) {
+                    Some(Self::Copied(spacing.pack(source, len / spacing.element * size)?))
+                } else {
+                    None
+                }
+            }
             (Call::Fcollect { .. } | Call::Alltoall { .. }, _) => {
                 Some(Self::Copied(Scratch::copy_of(source)))
             }
@@ -83,7 +89,7 @@ impl Overlap {
         }
     }
 
-    /// Comes after the call's last step.
+    /// Completes the handling of the overlap, after the call's last step.
     pub fn finish(self, operands: &Operands) {
         if let (Self::RootLast, Some(dest)) = (self, operands.dest) {
             dest.local().copy_from(operands.source.local());
@@ -91,12 +97,13 @@ impl Overlap {
     }
 }
 
-/// How many bytes a collect can write to `dest` before it reaches `source`. If the total of all members is
-/// more than the least such figure, they copy their sources first.
+/// How many bytes a collect can write to `dest` before it reaches `source`. If the collect's total
+/// length exceeds this value on any member, all members copy their sources first.
 #[inline]
 pub fn bytes_before(dest: Bytes<Write>, source: Bytes<Read>) -> u64 {
-    match dest.overlaps(source) {
-        true => source.start().addr().saturating_sub(dest.start().addr()) as u64,
-        false => u64::MAX,
+    if dest.overlaps(source) {
+        source.start().addr().saturating_sub(dest.start().addr()) as u64
+    } else {
+        u64::MAX
     }
 }

@@ -1,20 +1,24 @@
-//! Barriers and small collectives, as numbered posts on each member's board.
+//! Barriers and small collectives within a node, built from numbered entries in the members' sync
+//! slots.
 //!
-//! A member writes only its own board, and in every round it posts a tag and a few words there.
+//! A member writes only its own sync slots. In every round it publishes one entry there: a tag and
+//! a few words.
 //!
 //! Invariants:
-//! - A member that has posted round `r` has finished reading all earlier rounds.
-//! - `settled` is a round that every member is known to have posted.
-//! - Round `r` takes the cell of round `r - RING`, and is posted only if that is below `settled`.
-//! - A member rings its event count after a post that others read, before it gives way or returns. It does
-//!   not ring at once, because the event count's fence would keep its reads from overlapping its write.
+//! - A member that has published round `r` has finished reading all earlier rounds.
+//! - `settled` is a round that every member is known to have published.
+//! - Round `r` reuses the cell of round `r - RING_LEN`, and is published only if that older round
+//!   is below `settled`.
+//! - After publishing an entry that others read, a member notifies its event count before it blocks
+//!   or returns. It does not notify at once, because the event count's fence would keep the
+//!   member's reads from overlapping its write.
 //!
-//! An exchange settles its first round. In a broadcast or a report, some members wait for nobody, so
-//! those settle nothing.
+//! An exchange advances `settled` to its first round. A broadcast or a `report` cannot advance it,
+//! because some of their members wait for nobody.
 
 use super::butterfly::{levels, sources};
 use super::counters;
-use super::sync_slots::{RING, SyncSlots};
+use super::sync_slots::{RING_LEN, SyncSlots};
 use super::tag::{Kind, Tag};
 use crate::error::{Error, Result};
 use crate::limits::MAX_PES;
@@ -23,39 +27,42 @@ use crate::sync::atomic::Ordering::Relaxed;
 
 use crate::progress::waiter::{Awaited, Wait};
 
-/// The rounds of the largest team's barrier.
+/// The number of rounds in a barrier of the largest possible team.
 const LEVELS: u64 = levels(if cfg!(loom) { 4 } else { MAX_PES }) as u64;
-const _: () = assert!(RING > 2 * LEVELS);
+const _: () = assert!(RING_LEN > 2 * LEVELS);
 
-/// One member's private state for one team. Its threads take turns, so relaxed accesses do.
+/// One member's private round counters for one team. Only one thread at a time makes collective
+/// calls on a team, so relaxed accesses are enough.
 #[derive(Default)]
 pub struct Progress {
-    posted: std::sync::atomic::AtomicU64,
+    published: std::sync::atomic::AtomicU64,
     settled: std::sync::atomic::AtomicU64,
 }
 
-/// One member's side of a team. The models supply their own.
+/// One member's view of a team. It is a trait so that the loom models can supply their own.
 pub trait Member {
     /// The team's PEs.
     fn shape(&self) -> PeSet;
     /// This member's rank.
     fn rank(&self) -> usize;
-    /// The board of a member.
+    /// The sync slots of member `rank`.
     fn sync_slots(&self, rank: usize) -> &SyncSlots;
-    /// This member's progress.
+    /// This member's round counters.
     fn progress(&self) -> &Progress;
     /// This PE's waiter.
     fn waiter(&self) -> &impl Wait;
 }
 
-/// Starts to fetch the cell of this member's next post. Called early, it hides the work before the
-/// post behind the time that taking the line back from a waiting peer needs anyway.
+/// Prefetches the cell of this member's next entry. A waiting peer is polling that cache line, and
+/// taking it back is slow. Calling this early overlaps that delay with the work that precedes
+/// publishing.
 #[inline(always)]
 pub fn prepare(member: &impl Member) {
-    member.sync_slots(member.rank()).cell(member.progress().posted.load(Relaxed) + 1).prepare();
+    member.sync_slots(member.rank()).cell(member.progress().published.load(Relaxed) + 1).prepare();
 }
 
-/// Takes now the page faults that this member's first lap of the ring would meet.
+/// Touches the sync slots that this member will read, so that its first pass through the ring takes
+/// no page faults.
 pub fn warm_up(member: &impl Member) {
     let (size, rank) = (member.shape().size(), member.rank());
     (0..levels(size))
@@ -69,9 +76,10 @@ pub fn barrier(member: &impl Member, tag: Tag) -> Result<()> {
     exchange(member, tag, &mut [], 0, |_, _| {}, |_| {})
 }
 
-/// A barrier that also combines the first `words` of every member's `value`, in rank order, and
-/// leaves the total there. `fold` adds its right to its left. `earlier` is given partial totals that
-/// together cover the lower ranks, the nearest first.
+/// A barrier that also combines the first `words` words of every member's `value`, in rank order,
+/// and leaves the total in `value`. `fold` combines its right argument into its left. For scans,
+/// `earlier` is called with partial totals that together cover all lower ranks, starting with the
+/// ranks nearest to this member's.
 #[inline(always)]
 pub fn exchange<const N: usize>(
     member: &impl Member,
@@ -82,10 +90,10 @@ pub fn exchange<const N: usize>(
     mut earlier: impl FnMut(&[u64; N]),
 ) -> Result<()> {
     let (size, rank) = (member.shape().size(), member.rank());
-    let first = member.progress().posted.load(Relaxed) + 1;
+    let first = member.progress().published.load(Relaxed) + 1;
     for level in 0..levels(size) {
         let tag = tag.at_step(level);
-        let round = post(member, tag, &value[..words])?;
+        let round = publish_entry(member, tag, &value[..words])?;
         let own = *value;
         for (index, source) in sources(size, rank, level).enumerate() {
             let mut part = own;
@@ -102,34 +110,35 @@ pub fn exchange<const N: usize>(
     Ok(())
 }
 
-/// A barrier that returns the round in which every member has posted its `words`. They stay there until
-/// this member's next call.
+/// A barrier that also publishes each member's `words`. Returns the round whose cells hold them.
+/// The peers' words stay readable until this member's next call.
 pub fn publish(member: &impl Member, tag: Tag, words: &[u64]) -> Result<u64> {
-    let round = member.progress().posted.load(Relaxed) + 1;
+    let round = member.progress().published.load(Relaxed) + 1;
     member.sync_slots(member.rank()).cell(round).write(words);
     barrier(member, tag).map(|()| round)
 }
 
-/// Gives every member the root's `words`. Only the root is waited for.
+/// Gives every member the root's `words`. Members wait only for the root.
 #[inline(always)]
 pub fn broadcast(member: &impl Member, tag: Tag, root: usize, words: &mut [u64]) -> Result<()> {
     make_room(member, tag)?;
     if member.rank() == root {
-        post(member, tag, words).map(|_| member.waiter().notify_own())
+        publish_entry(member, tag, words).map(|_| member.waiter().notify_own())
     } else {
-        // Only a member that is out of step reads this post.
-        read(member, root, post(member, tag, &[])?, tag, words).map(|()| prepare(member))
+        // This member publishes too, although only a peer that is in a different call will read the
+        // entry.
+        read(member, root, publish_entry(member, tag, &[])?, tag, words).map(|()| prepare(member))
     }
 }
 
-/// Returns on the root once every member has entered, and on the others perhaps at once.
+/// Returns on the root once every member has entered. The other members may return at once.
 pub fn report(member: &impl Member, tag: Tag, root: usize) -> Result<()> {
     let size = member.shape().size();
     if levels(size) > 1 {
         return barrier(member, tag);
     }
     make_room(member, tag)?;
-    let round = post(member, tag, &[])?;
+    let round = publish_entry(member, tag, &[])?;
     if member.rank() == root {
         (0..size).try_for_each(|source| read(member, source, round, tag, &mut []))
     } else {
@@ -138,25 +147,27 @@ pub fn report(member: &impl Member, tag: Tag, root: usize) -> Result<()> {
     }
 }
 
-/// Runs a barrier if a round that settles nothing would leave no room for one.
+/// Comes before a round that does not advance `settled`. Runs a barrier first if that round would
+/// leave too few free cells in the ring for one.
 #[inline(always)]
 fn make_room(member: &impl Member, tag: Tag) -> Result<()> {
-    let Progress { posted, settled } = member.progress();
-    if posted.load(Relaxed) + 1 + LEVELS >= settled.load(Relaxed) + RING {
+    let Progress { published, settled } = member.progress();
+    if published.load(Relaxed) + 1 + LEVELS >= settled.load(Relaxed) + RING_LEN {
         barrier(member, tag)?;
     }
     Ok(())
 }
 
-/// Returns once no member will read this member's board again.
+/// Returns once no member will read this member's sync slots again.
 pub fn leave(member: &impl Member) -> Result<()> {
     barrier(member, Kind::Destroy.into())?;
-    // That cannot tell whether a peer has finished reading its last round; this can.
-    let counter = |rank, k| &member.sync_slots(rank).farewell[k];
+    // That barrier does not show that a peer has finished reading its last round. The counter
+    // barrier that follows it does.
+    let counter = |rank, k| &member.sync_slots(rank).exit_counters[k];
     counters::barrier(member.shape(), member.rank(), member.waiter(), counter)
 }
 
-/// Gives the team up without waiting. Members that go on with it get an error.
+/// Leaves the team without waiting. Members that make further calls on the team get an error.
 pub fn retire(member: &impl Member) {
     member.sync_slots(member.rank()).retire();
     member.waiter().notify_own();
@@ -164,14 +175,14 @@ pub fn retire(member: &impl Member) {
 }
 
 #[inline(always)]
-fn post(member: &impl Member, tag: Tag, words: &[u64]) -> Result<u64> {
+fn publish_entry(member: &impl Member, tag: Tag, words: &[u64]) -> Result<u64> {
     let sync_slots = member.sync_slots(member.rank());
     if sync_slots.is_closed() {
         return Err(Error::TeamBroken(member.shape().pe(member.rank())));
     }
-    let round = member.progress().posted.load(Relaxed) + 1;
+    let round = member.progress().published.load(Relaxed) + 1;
     sync_slots.post(round, tag, words);
-    member.progress().posted.store(round, Relaxed);
+    member.progress().published.store(round, Relaxed);
     Ok(round)
 }
 
@@ -185,15 +196,16 @@ fn read(
 ) -> Result<()> {
     let cell = member.sync_slots(source).cell(round);
     if !member.waiter().soon(|| cell.holds(round)) || cell.tag() != tag {
-        await_post(member, source, round, tag)?;
+        await_entry(member, source, round, tag)?;
     }
     cell.read(words);
     Ok(())
 }
 
 #[inline(never)]
-fn await_post(member: &impl Member, source: usize, round: u64, tag: Tag) -> Result<()> {
-    let (sync_slots, peer) = (member.sync_slots(source), member.shape().pe(source));
+fn await_entry(member: &impl Member, source: usize, round: u64, tag: Tag) -> Result<()> {
+    let sync_slots = member.sync_slots(source);
+    let peer = member.shape().pe(source);
     let cell = sync_slots.cell(round);
     member.waiter().notify_own();
     member

@@ -1,18 +1,18 @@
-//! A sequence: one sequence of collective calls that run as schedules.
+//! A call sequence: a team's ordered collective calls, each of which runs as a schedule.
 //!
-//! Calls run one at a time and count their rounds on from the last call's, so the boards are all the
-//! shared state, however many calls are pending.
+//! Calls run one at a time, and each call's round numbers continue from those of the previous call.
+//! So the sync slots are the only shared state, however many calls are pending.
 //!
 //! Invariants:
 //! - Every member has finished reading the rounds up to `settled`.
-//! - No round past `settled + RING` is posted, and there is always room left for a barrier. A call
-//!   that would take that room runs one first.
+//! - No round past `settled + RING_LEN` is published, and the ring always has room left for a
+//!   barrier. A call that would use up that room runs a barrier first.
 
 use super::call::{CollectiveCall, Operands};
 use super::copies::Copies;
 use super::messages::Messages;
 use super::overlap::{self, Overlap};
-use super::sync_slots::RING;
+use super::sync_slots::RING_LEN;
 use crate::error::{Error, Result};
 use crate::inspect::{CollectiveId, Inspector};
 use crate::kernel::bytes::{Bytes, Scratch};
@@ -25,35 +25,41 @@ use crate::schedule::{
 };
 use std::sync::Arc;
 
-const KEPT: usize = 6;
+/// The number of cached schedules.
+const CACHED_SCHEDULES: usize = 6;
+/// The index of the barrier's schedule in the cache. It is never evicted.
 const BARRIER: usize = 0;
 
-/// One member's side of a sequence.
+/// One member's state for a call sequence.
 pub struct CallSequence {
     messages: Messages,
     copies: Copies,
     placement: Placement,
     settled: u64,
-    /// The barrier's schedule, and those of recent calls, since a program's loop repeats a few.
-    schedules: [(Call, Schedule); KEPT],
-    /// Which of them is running, and which was made last.
+    /// A cache of the barrier's schedule and those of recent calls, since a program's loop usually
+    /// repeats a few calls.
+    schedules: [(Call, Schedule); CACHED_SCHEDULES],
+    /// The indices in `schedules` of the running schedule and of the most recently built one.
     current: usize,
     newest: usize,
-    /// Whether the barrier that is running only makes room for the call.
+    /// Whether the running schedule is a barrier that was inserted to make room in the ring for the
+    /// call.
     is_making_room: bool,
     /// The next step, or `None` between calls.
     next: Option<usize>,
     steps_taken: u64,
-    /// Why the call moves no data. It still runs to its end, which keeps the members of a
-    /// blocking call in step. A nonblocking one fails its queue.
-    shortfall: Option<Error>,
-    /// What it does about the running call's `dest` overlapping its `source`.
+    /// Set if a collect's `dest` is too short. The call then moves no data but still runs to its
+    /// end, which keeps the members of a blocking call in step. In a nonblocking call, the error
+    /// also fails the queue.
+    dest_too_short: Option<Error>,
+    /// How the running call handles a `dest` that overlaps its `source`.
     overlap: Option<Overlap>,
-    /// Whether the running collect has found such an overlap on some member. It then moves no data, and
-    /// every member runs it again from a copy of its `source`.
+    /// Whether the running collect has found such an overlap on some member. It then moves no data,
+    /// and every member runs it again from a copy of its `source`.
     must_repeat: bool,
     registers: [[u64; PAYLOAD / 8]; REGISTERS],
-    /// What is told of its orders, and the call that is running or comes next.
+    /// If the job is inspected: the inspector, and the id of the call that is running or comes
+    /// next.
     inspection: Option<(Arc<Inspector>, CollectiveId)>,
 }
 
@@ -68,14 +74,15 @@ impl CallSequence {
             schedules[BARRIER].1.make(call, placement, messages.rank);
             schedules[BARRIER].1.rounds
         };
-        // Only a huge team on very uneven nodes has two levels that the ring cannot hold.
+        // Ignore node boundaries if the longest two-level schedules would not fit in the ring. That
+        // happens only to a huge team on very uneven nodes.
         let longest = [
             Call::Collect { len: 0 },
             Call::Reduce { len: 2 * PAYLOAD, element: 1, reach: ReduceKind::All },
         ];
         if placement.nodes() > 1
             && longest.iter().any(|&call| {
-                rounds(call, &placement) + 2 * rounds(Call::Sync, &placement) > RING as usize
+                rounds(call, &placement) + 2 * rounds(Call::Sync, &placement) > RING_LEN as usize
             })
         {
             placement = Placement::new([placement.size()]);
@@ -92,7 +99,7 @@ impl CallSequence {
             is_making_room: false,
             next: None,
             steps_taken: 0,
-            shortfall: None,
+            dest_too_short: None,
             overlap: None,
             must_repeat: false,
             registers: Default::default(),
@@ -100,7 +107,8 @@ impl CallSequence {
         }
     }
 
-    /// The same sequence, whose orders an inspector sees. All members give it the same name.
+    /// Makes the sequence report its calls to an inspector. All members must pass the same sequence
+    /// name with it.
     pub(super) fn inspected_by(self, inspector: Option<(Arc<Inspector>, u64)>) -> Self {
         let (shape, rank) = (self.messages.shape, self.messages.rank);
         let inspection = inspector
@@ -108,16 +116,19 @@ impl CallSequence {
         Self { inspection, ..self }
     }
 
-    /// Whether it is in a call.
+    /// Whether a call has begun and not yet finished.
     pub fn is_in_call(&self) -> bool {
         self.next.is_some()
     }
 
-    /// Starts afresh, under another name. No member may be in a call.
+    /// Returns to the initial state, under a new name. No member may be in a call.
     pub(super) fn reset(&mut self, name: u64) {
         self.messages.reset(name);
         self.settled = 0;
-        self.inspection.iter_mut().for_each(|(_, id)| (id.name, id.number) = (name, 0));
+        if let Some((_, id)) = &mut self.inspection {
+            id.name = name;
+            id.number = 0;
+        }
     }
 
     #[inline]
@@ -125,23 +136,24 @@ impl CallSequence {
         if self.messages.is_closed() {
             return Err(Error::TeamBroken(self.messages.shape.pe(self.messages.rank)));
         }
-        let kept = self.schedules.iter().position(|(kept, _)| *kept == call);
-        let index = kept.unwrap_or_else(|| self.make_schedule(call));
+        let cached = self.schedules.iter().position(|(cached, _)| *cached == call);
+        let index = cached.unwrap_or_else(|| self.make_schedule(call));
         let rounds = |index: usize| self.schedules[index].1.rounds as u64;
         self.is_making_room =
-            self.messages.base + rounds(index) + rounds(BARRIER) > self.settled + RING;
-        (self.current, self.copies.shift) = (if self.is_making_room { BARRIER } else { index }, 0);
+            self.messages.base + rounds(index) + rounds(BARRIER) > self.settled + RING_LEN;
+        self.current = if self.is_making_room { BARRIER } else { index };
+        self.copies.dest_shift = 0;
         Ok(())
     }
 
     #[inline(never)]
     fn make_schedule(&mut self, call: Call) -> usize {
-        self.newest = self.newest % (KEPT - 1) + 1;
+        self.newest = self.newest % (CACHED_SCHEDULES - 1) + 1;
         let barrier_rounds = self.schedules[BARRIER].1.rounds;
-        let (kept, schedule) = &mut self.schedules[self.newest];
-        *kept = call;
+        let (cached, schedule) = &mut self.schedules[self.newest];
+        *cached = call;
         schedule.make(call, &self.placement, self.messages.rank);
-        assert!(schedule.rounds + 2 * barrier_rounds <= RING as usize);
+        assert!(schedule.rounds + 2 * barrier_rounds <= RING_LEN as usize);
         self.newest
     }
 
@@ -162,37 +174,41 @@ impl CallSequence {
         outcome.map(drop)
     }
 
-    /// Goes on with an order, or begins it.
+    /// Begins or continues a nonblocking or planned call, ignoring its gate.
     #[inline]
-    pub fn follow(&mut self, order: &CollectiveCall, effort: Effort) -> Result<Stop> {
+    pub fn follow(&mut self, call: &CollectiveCall, effort: Effort) -> Result<Stop> {
         if self.inspection.is_some() {
-            self.follow_inspected(order, effort)
+            self.follow_inspected(call, effort)
         } else {
-            self.run(&order.operands(), effort)
+            self.run(&call.operands(), effort)
         }
     }
 
     #[cold]
     #[inline(never)]
-    fn follow_inspected(&mut self, order: &CollectiveCall, effort: Effort) -> Result<Stop> {
+    fn follow_inspected(&mut self, call: &CollectiveCall, effort: Effort) -> Result<Stop> {
         let (inspector, id) = self.inspection.clone().expect("it is inspected");
-        let operands = order.operands();
+        let operands = call.operands();
         if !self.is_in_call() {
             let sent = operands.call.sent_by(id.rank);
-            inspector.on_behalf(order.site(), false, || inspector.begin(id, operands.tag, sent));
+            inspector.on_behalf(call.site(), false, || {
+                inspector.begin_nonblocking(id, operands.tag, sent)
+            });
         }
         let outcome = self.run(&operands, effort);
         if let Err(error @ Error::OutOfStep { .. }) = &outcome {
-            inspector.on_behalf(order.site(), false, || inspector.report_mistake(error));
+            inspector.on_behalf(call.site(), false, || inspector.report_mistake(error));
         }
         if !self.is_in_call() {
-            inspector.finish(id);
-            self.inspection.iter_mut().for_each(|(_, id)| id.number += 1);
+            inspector.finish_nonblocking(id);
+            if let Some((_, id)) = &mut self.inspection {
+                id.number += 1;
+            }
         }
         outcome
     }
 
-    /// Goes on with a call, or begins it. Its buffers last until it is done or abandoned.
+    /// Begins or continues a call. Its buffers must stay valid until it is done or abandoned.
     #[inline]
     fn run(&mut self, operands: &Operands, effort: Effort) -> Result<Stop> {
         if !self.is_in_call() {
@@ -230,17 +246,19 @@ impl CallSequence {
             };
             let schedule = &self.schedules[self.current].1;
             let step = schedule.steps.get(next).copied();
-            // A message, like the end, says that this member's copies are done.
+            // Sending a message or finishing the call implies that this member's copies are
+            // complete.
             if self.copies.is_copying && matches!(step, None | Some(ScheduleStep::Send { .. })) {
                 if effort == Effort::Light {
                     return Ok(Stop::Paused);
                 }
-                self.copies.settle();
+                self.copies.complete();
             }
             if let Some(step) = step {
-                match self.take(step, operands, effort)? {
+                match self.execute(step, operands, effort)? {
                     Stop::Done => {
-                        (self.next, self.steps_taken) = (Some(next + 1), self.steps_taken + 1)
+                        self.next = Some(next + 1);
+                        self.steps_taken += 1;
                     }
                     stop => return Ok(stop),
                 }
@@ -252,14 +270,14 @@ impl CallSequence {
             self.messages.finish(schedule.rounds);
             self.next = None;
             if !self.is_making_room {
-                return self.shortfall.take().map_or(Ok(Stop::Done), Err);
+                return self.dest_too_short.take().map_or(Ok(Stop::Done), Err);
             }
         }
     }
 
     #[inline(always)]
-    fn take(&mut self, step: ScheduleStep, operands: &Operands, effort: Effort) -> Result<Stop> {
-        // Steps between buffers may wait for another node, however short they are.
+    fn execute(&mut self, step: ScheduleStep, operands: &Operands, effort: Effort) -> Result<Stop> {
+        // Across nodes, even a short copy may wait for the network, so it counts as a long step.
         let is_deferred =
             |len| !effort.covers(if self.copies.is_off_node() { usize::MAX } else { len });
         match step {
@@ -275,7 +293,7 @@ impl CallSequence {
                 let words = &mut self.registers[data as usize][..len.div_ceil(8)];
                 return self.messages.receive((round, from), operands.tag, words, effort);
             }
-            ScheduleStep::Copy { .. } if self.shortfall.is_some() || self.must_repeat => {}
+            ScheduleStep::Copy { .. } if self.dest_too_short.is_some() || self.must_repeat => {}
             ScheduleStep::Copy { to, from, len } => {
                 if !matches!(
                     (to, from),
@@ -303,22 +321,25 @@ impl CallSequence {
                 self.fold(operands, [out, left, right], len)
             }
             ScheduleStep::Combine { len, .. } if is_deferred(len) => return Ok(Stop::Paused),
-            ScheduleStep::Combine { among, of_dest, offset, len, reach } => {
-                let ranks: Vec<_> = (0..self.placement.count(among))
-                    .map(|i| self.placement.rank(among, i))
+            ScheduleStep::Combine { subgroup, of_dest, offset, len, reach } => {
+                let ranks: Vec<_> = (0..self.placement.count(subgroup))
+                    .map(|i| self.placement.rank(subgroup, i))
                     .collect();
-                let own = self.placement.index(among, self.messages.rank).unwrap_or(0);
+                let own = self.placement.index(subgroup, self.messages.rank).unwrap_or(0);
                 self.copies.combine(operands, (&ranks, own), of_dest, offset..offset + len, reach);
             }
-            ScheduleStep::Locate => {
+            ScheduleStep::SetDestOffset => {
                 let [total, shift] =
                     [Register::Total, Register::Saved].map(|r| self.registers[r as usize][0]);
-                let (room, bytes) = (operands.dest.map_or(0, |dest| dest.len()), total as usize);
-                self.shortfall = (bytes > room).then_some(Error::DestTooShort { room, bytes });
+                let room = operands.dest.map_or(0, |dest| dest.len());
+                let bytes = total as usize;
+                self.dest_too_short = (bytes > room).then_some(Error::DestTooShort { room, bytes });
                 self.must_repeat =
                     bytes <= room && total > self.registers[Register::Total as usize][1];
-                operands.total.iter().for_each(|place| place.copy_from(Bytes::of(&[total])));
-                self.copies.shift = shift as usize;
+                if let Some(out) = operands.total {
+                    out.copy_from(Bytes::of(&[total]));
+                }
+                self.copies.dest_shift = shift as usize;
             }
         }
         Ok(Stop::Done)
@@ -347,10 +368,10 @@ impl Executor for CallSequence {
     const IS_COLLECTIVE: bool = true;
 
     #[inline]
-    fn advance(&mut self, order: &mut CollectiveCall, effort: Effort) -> Result<Stop> {
-        match order.closed_gate() {
+    fn advance(&mut self, call: &mut CollectiveCall, effort: Effort) -> Result<Stop> {
+        match call.closed_gate() {
             Some((word, value)) => Ok(Stop::Until(word, value)),
-            None => self.follow(order, effort),
+            None => self.follow(call, effort),
         }
     }
 
@@ -360,8 +381,11 @@ impl Executor for CallSequence {
     }
 
     fn abandon(&mut self) {
-        self.copies.settle();
+        self.copies.complete();
         self.messages.break_off();
-        (self.next, self.shortfall, self.overlap, self.must_repeat) = (None, None, None, false);
+        self.next = None;
+        self.dest_too_short = None;
+        self.overlap = None;
+        self.must_repeat = false;
     }
 }

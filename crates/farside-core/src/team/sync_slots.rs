@@ -1,6 +1,7 @@
-//! A board: the ring of numbered posts that one member of a team writes and the others read.
+//! Sync slots: a ring of entries, numbered by round, that one member of a team publishes and the
+//! other members read.
 //!
-//! Invariant: once a cell holds a round's number, its tag and its words are that round's.
+//! Invariant: once a cell holds a round's number, its tag and its words belong to that round.
 
 use super::counters::COUNTERS;
 use super::tag::Tag;
@@ -10,76 +11,80 @@ use crate::pe::Pe;
 use crate::sync::atomic::AtomicU64;
 use crate::sync::atomic::Ordering::*;
 
-/// The words that one post carries.
+/// The number of data words in one entry.
 pub const WORDS: usize = if cfg!(loom) { 1 } else { 14 };
-/// Round `r` takes the cell of round `r - RING`.
-pub const RING: u64 = if cfg!(loom) { 5 } else { 64 };
+/// The number of cells. Round `r` reuses the cell of round `r - RING_LEN`.
+pub const RING_LEN: u64 = if cfg!(loom) { 5 } else { 64 };
 
-/// The owner has found the team out of step, or has given up a call half way.
+/// A value of `closed`: the owner has found that members are in different calls, or has abandoned a
+/// call half way.
 const BROKEN: u64 = 1;
-/// The owner has given the team up.
+/// A value of `closed`: the owner has left the team.
 const RETIRED: u64 = 2;
 
-/// Up to six words share a cache line with the round, and arrive with it.
+/// Holds one entry. The first six words share a cache line with `round`, so a reader gets them with
+/// no further miss.
 #[cfg_attr(loom, derive(Default))]
 #[repr(C, align(128))]
-pub struct Cell {
+pub struct SyncCell {
     round: AtomicU64,
     tag: AtomicU64,
     words: [AtomicU64; WORDS],
 }
 
-impl Cell {
-    /// Whether it holds the post of `round`.
+impl SyncCell {
+    /// Whether the cell holds the entry of `round`.
     #[inline(always)]
     pub fn holds(&self, round: u64) -> bool {
         self.round.load(Acquire) == round // Pairs with the store in `post`.
     }
 
-    /// The tag of the post that it holds.
+    /// The tag of the entry in the cell.
     #[inline(always)]
     pub fn tag(&self) -> Tag {
         Tag(self.tag.load(Relaxed))
     }
 
-    /// Fills `words` from the post that it holds.
+    /// Fills `words` from the entry in the cell.
     #[inline(always)]
     pub fn read(&self, words: &mut [u64]) {
         words.iter_mut().zip(&self.words).for_each(|(word, from)| *word = from.load(Relaxed));
     }
 
-    /// Sets the words of the next post, which its owner has yet to make.
+    /// Stores the words of the next entry, before the owner publishes it.
     #[inline(always)]
     pub fn write(&self, words: &[u64]) {
         self.words.iter().zip(words).for_each(|(to, &word)| to.store(word, Relaxed));
     }
 
-    /// Starts to fetch it for a post.
+    /// Prefetches the cell, ahead of publishing in it.
     #[inline(always)]
     pub fn prepare(&self) {
         prefetch(self);
     }
 }
 
-/// One member's shared state for one sequence of calls. All zeros is a new one.
+/// One member's shared state for one call sequence. The initial state is all zeros.
 #[cfg_attr(loom, derive(Default))]
 #[repr(C)]
 pub struct SyncSlots {
-    ring: [Cell; RING as usize],
-    /// Not 0 once the owner will post no more.
+    ring: [SyncCell; RING_LEN as usize],
+    /// 0 while the owner may still publish, and then `BROKEN` or `RETIRED`.
     closed: AtomicU64,
-    /// The members that have retired.
+    /// The number of members that have retired, and so will not access these slots again.
     retired: AtomicU64,
-    /// The slot that the owner brings to a split, for two splits in turn.
+    /// The team slot that the owner has chosen for the new team of a split. Successive splits
+    /// alternate between the two words.
     pub(super) slots: [AtomicU64; 2],
-    pub(super) farewell: [AtomicU64; COUNTERS],
+    /// The counters of the last barrier before the team is destroyed.
+    pub(super) exit_counters: [AtomicU64; COUNTERS],
 }
 
 impl SyncSlots {
     /// The cell of a round.
     #[inline(always)]
-    pub fn cell(&self, round: u64) -> &Cell {
-        &self.ring[(round % RING) as usize]
+    pub fn cell(&self, round: u64) -> &SyncCell {
+        &self.ring[(round % RING_LEN) as usize]
     }
 
     /// Reads every cell, so that its pages are mapped.
@@ -87,7 +92,8 @@ impl SyncSlots {
         self.ring.iter().for_each(|cell| _ = std::hint::black_box(cell.holds(0)));
     }
 
-    /// Posts, after everything that this thread has written.
+    /// Publishes the entry of `round`. A peer that sees the entry also sees this thread's earlier
+    /// writes.
     #[inline(always)]
     pub fn post(&self, round: u64, tag: Tag, words: &[u64]) {
         let cell = self.cell(round);
@@ -96,33 +102,34 @@ impl SyncSlots {
         cell.round.store(round, Release); // Pairs with the load in `holds`.
     }
 
-    /// Whether the owner will post no more. Its posts so far are then visible.
+    /// Whether the owner has stopped publishing. If so, all its earlier entries are visible.
     #[inline(always)]
     pub fn is_closed(&self) -> bool {
         self.closed.load(Acquire) != 0 // Pairs with the stores below.
     }
 
-    /// Closes it, so that members that wait for the owner get an error instead of a hang.
+    /// Closes the slots, so that members that wait for the owner get an error instead of hanging.
     pub fn break_off(&self) {
         self.closed.store(BROKEN, Release);
     }
 
-    /// Closes it, because the owner has given the team up.
+    /// Closes the slots, because the owner has left the team.
     pub fn retire(&self) {
         self.closed.store(RETIRED, Release);
     }
 
-    /// Says that a member will not touch it again.
+    /// Records that one more member will not access these slots again.
     pub fn desert(&self) {
         self.retired.fetch_add(1, Release); // Pairs with the load in `is_deserted`.
     }
 
-    /// Whether all `size` members have deserted it.
+    /// Whether all `size` members have stopped accessing these slots.
     pub fn is_deserted(&self, size: usize) -> bool {
         self.retired.load(Acquire) == size as u64
     }
 
-    /// Why a member in the call `mine` cannot have the post of `round` from `peer`, the owner.
+    /// The error for a member in the call `mine` that cannot get a matching entry for `round` from
+    /// `peer`, the owner of these slots.
     #[cold]
     pub fn disagreement(&self, peer: Pe, round: u64, mine: Tag) -> Error {
         let cell = self.cell(round);
@@ -137,7 +144,7 @@ impl SyncSlots {
         }
     }
 
-    /// Readies it for another team. No peer may be reading it.
+    /// Resets the slots for another team. No peer may be reading them.
     pub fn wipe(&self) {
         self.ring.iter().for_each(|cell| cell.round.store(0, Relaxed));
         self.closed.store(0, Relaxed);

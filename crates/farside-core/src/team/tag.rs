@@ -1,4 +1,5 @@
-//! What a PE believes a collective call to be. Peers compare tags, to find programs out of step.
+//! Tags: one-word summaries of collective calls. Peers compare tags to detect that they are in
+//! different calls.
 
 use crate::kernel::reduce::ReduceKind;
 use crate::memory::Offset;
@@ -26,7 +27,7 @@ pub enum Kind {
     Check,
 }
 
-/// For each kind, what to call it and whether its figure counts bytes.
+/// For each kind: its name in error messages, and whether its tag's argument is a length in bytes.
 const DESCRIPTIONS: [(&str, bool); Kind::Check as usize + 1] = [
     ("init", false),
     ("finalize", false),
@@ -46,24 +47,29 @@ const DESCRIPTIONS: [(&str, bool); Kind::Check as usize + 1] = [
     ("a checked call", false),
 ];
 
-/// What all members of a team must agree on. From the lowest bit: a kind in 4 bits, a step in 5, two
-/// flags, a detail in 16, and a figure in 37.
+/// What all members of a team must agree on in a call. The fields, from the lowest bit:
+/// - 4 bits: the kind
+/// - 5 bits: the round within the call
+/// - 2 bits: `IN_PLAN` and `HAS_ARRAYS`
+/// - 16 bits: the detail, which is the root plus one, or 0
+/// - 37 bits: an argument, such as the length
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Tag(pub(super) u64);
 
-const STEP: u32 = 4;
+const STEP_SHIFT: u32 = 4;
 const IN_PLAN: u64 = 1 << 9;
-/// The detail is not just a root: it has a digest of the arrays mixed in.
+/// Set if a digest of the arrays' offsets has been mixed into the detail, so the root cannot be
+/// read back.
 const HAS_ARRAYS: u64 = 1 << 10;
-const DETAIL: u32 = 11;
-const FIGURE: u32 = 27;
-const _: () = assert!(DESCRIPTIONS.len() <= 1 << STEP);
+const DETAIL_SHIFT: u32 = 11;
+const ARGUMENT_SHIFT: u32 = 27;
+const _: () = assert!(DESCRIPTIONS.len() <= 1 << STEP_SHIFT);
 
 impl Tag {
-    /// A call of this kind, with a figure such as its length in bytes.
+    /// A call of this kind, with an `argument` such as its length in bytes.
     #[inline]
-    pub fn new(kind: Kind, figure: usize) -> Self {
-        Self((figure as u64) << FIGURE | kind as u64)
+    pub fn new(kind: Kind, argument: usize) -> Self {
+        Self((argument as u64) << ARGUMENT_SHIFT | kind as u64)
     }
 
     /// A reduction or a scan of `len` bytes.
@@ -77,7 +83,7 @@ impl Tag {
         Self::new(kind, len)
     }
 
-    /// The adding of this call to a plan.
+    /// The tag for adding this call to a plan, as opposed to running it.
     pub fn in_plan(self) -> Self {
         Self(self.0 | IN_PLAN)
     }
@@ -85,21 +91,22 @@ impl Tag {
     /// The same call, from a root of this rank.
     #[inline]
     pub fn from_root(self, root: usize) -> Self {
-        Self(self.0 ^ u64::from((root as u16).wrapping_add(1)) << DETAIL)
+        Self(self.0 ^ u64::from((root as u16).wrapping_add(1)) << DETAIL_SHIFT)
     }
 
     /// The same call, on the arrays that start at these offsets.
     #[inline]
     pub fn on(self, Offset(dest): Offset, Offset(source): Offset) -> Self {
         let digest = (dest ^ source.rotate_left(29)).wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 48;
-        Self((self.0 | HAS_ARRAYS) ^ digest << DETAIL)
+        Self((self.0 | HAS_ARRAYS) ^ digest << DETAIL_SHIFT)
     }
 
-    /// The same call, in one of its rounds. Without it, a member that is a round behind in a like
-    /// call would pass for one that has heard from others.
+    /// The same call, in one of its rounds. Without the round, the first entry of a member that has
+    /// fallen behind in a similar call could be mistaken for a later entry, which implies that the
+    /// member has heard from others.
     #[inline]
     pub(super) fn at_step(self, step: usize) -> Self {
-        Self(self.0 | (step as u64 % 32) << STEP)
+        Self(self.0 | (step as u64 % 32) << STEP_SHIFT)
     }
 }
 
@@ -113,14 +120,14 @@ impl From<Kind> for Tag {
 impl fmt::Display for Tag {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let (name, in_bytes) =
-            DESCRIPTIONS.get(self.0 as usize % (1 << STEP)).unwrap_or(&("a call", false));
+            DESCRIPTIONS.get(self.0 as usize % (1 << STEP_SHIFT)).unwrap_or(&("a call", false));
         write!(f, "{}{name}", if self.0 & IN_PLAN != 0 { "the planning of " } else { "" })?;
-        match self.0 >> FIGURE {
+        match self.0 >> ARGUMENT_SHIFT {
             bytes if *in_bytes => write!(f, " of {bytes} bytes")?,
             0 => {}
-            figure => write!(f, " (arguments {figure:#x})")?,
+            argument => write!(f, " (arguments {argument:#x})")?,
         }
-        match (self.0 >> DETAIL) as u16 {
+        match (self.0 >> DETAIL_SHIFT) as u16 {
             digest if self.0 & HAS_ARRAYS != 0 => write!(f, " (slices and root {digest:#x})"),
             0 => Ok(()),
             detail => write!(f, " from root {}", detail - 1),

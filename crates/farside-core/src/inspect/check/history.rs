@@ -1,25 +1,29 @@
-//! What the checker keeps about one PE's memory, and the rule that tells a race.
+//! The checker's history of one PE's memory, and the rule that decides whether two accesses race.
 //!
-//! An earlier access is safe from a later one if the later one's PE knows it to be complete. A PE learns
-//! that by its own quiet, or by seeing a word that the access wrote, signalled or was fenced before. It
-//! passes on what it knows with every word that it writes, and in every collective call. A fence by itself
+//! Two accesses do not race if the PE that makes the later one knows that the earlier one is
+//! complete. A PE learns that from its own quiet, or by seeing a word that the earlier access wrote
+//! or signalled, or that was written after a fence which followed that access. A PE passes on what
+//! it knows with every word that it writes, and in every collective call. A fence by itself
 //! completes nothing, and never orders a get.
 
-use super::shadow::{ATOMIC, Access, PROMPT, Shadow, WRITES};
+use super::shadow::{ATOMIC, Access, SYNCHRONOUS, Shadow, WRITES};
 use super::vector_clock::{Clock, Facts, join};
 use crate::inspect::shared_mutex::Contents;
 use bytemuck::{Pod, Zeroable};
 
-/// A PE's contexts are told apart up to this many. Those that share a number share their fences.
+/// The number of a PE's contexts that the checker tells apart. Further contexts share a number, and
+/// a fence on one then counts for the others too.
 pub const CONTEXTS: usize = 32;
 
-/// Stands for all the words that long puts write, too.
+/// The index of the sync word that, besides its own offsets, represents every put of more than 8
+/// bytes.
 pub const BULK: usize = 0;
 
-/// The words that hash alike, as things that PEs synchronise on.
+/// The synchronisation state of a word of memory that PEs may wait on. Words whose offsets hash to
+/// the same index share one.
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
-struct Word {
+struct SyncWord {
     writes: u64,
     facts: Facts,
 }
@@ -27,10 +31,11 @@ struct Word {
 /// What is known of the epochs of one context of one origin.
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
-struct Progress {
-    /// Their puts and atomics have arrived, since a write from after their fence has been seen.
+struct EpochFacts {
+    /// The epochs whose puts and atomics have arrived, because a write issued after their fence has
+    /// been seen.
     delivered: Facts,
-    /// A quiet has completed all their operations.
+    /// The epochs whose operations have all been completed by a quiet.
     completed: Facts,
 }
 
@@ -38,49 +43,56 @@ pub struct History<'a> {
     pes: usize,
     shadow: &'a mut Shadow,
     /// By origin and context.
-    progress: &'a mut [Progress],
-    /// By context of the PE that owns this memory: the times before which it has entered a barrier.
+    progress: &'a mut [EpochFacts],
+    /// For each context of the PE that owns this memory: the logical times that were followed by a
+    /// barrier while the context had outstanding operations.
     pub barriers: &'a mut [Facts],
-    /// One more follows those that offsets hash to. It stands for every store through `shmem_ptr`.
-    words: &'a mut [Word],
-    /// For each word, its writers' clocks joined, and then each origin's last write: the epoch, above
-    /// the context's 8 bits.
+    /// Indexed by `word_at`. An extra last element represents every store through `shmem_ptr`.
+    words: &'a mut [SyncWord],
+    /// For each sync word, `2 * pes` values: the join of its writers' vector clocks, and then each
+    /// origin's last write, as `epoch << 8 | context`.
     writers: &'a mut [u64],
 }
 
-/// The words that a history tells apart, in a job of `pes`.
+/// The number of sync words in a history, in a job of `pes` PEs.
 #[inline]
 pub fn word_count(pes: usize) -> usize {
     ((1 << 17) / pes.next_power_of_two()).min(1 << 11)
 }
 
-/// The word that holds the byte at `offset`, as atomics write it or as puts do. Near ones never hash alike.
+/// The index of the sync word for the byte at `offset`. Atomics and puts get different indices, and
+/// nearby offsets never collide.
 #[inline]
 pub fn word_at(offset: u64, is_atomic: bool, pes: usize) -> usize {
-    let (unit, half) = (offset / 4 + (offset >> 55) * 0x155, word_count(pes) as u64 / 2);
+    let unit = offset / 4 + (offset >> 55) * 0x155;
+    let half = word_count(pes) as u64 / 2;
     // Folding in the high bits spreads flags that lie on lines or pages of their own.
     let hash = (unit + (unit >> half.ilog2()) + (unit >> (2 * half.ilog2()))) & (half - 1);
     2 * hash as usize + usize::from(is_atomic)
 }
 
 impl<'a> History<'a> {
-    /// The bytes that one takes.
+    /// The size of a history in bytes.
     pub fn bytes(pes: usize) -> usize {
         size_of::<Shadow>()
-            + CONTEXTS * (pes * size_of::<Progress>() + size_of::<Facts>())
-            + (word_count(pes) + 1) * (size_of::<Word>() + 16 * pes)
+            + CONTEXTS * (pes * size_of::<EpochFacts>() + size_of::<Facts>())
+            + (word_count(pes) + 1) * (size_of::<SyncWord>() + 16 * pes)
     }
 
     #[inline]
     pub fn new(mut contents: Contents<'a>, pes: usize) -> Self {
-        let (shadow, progress) = (contents.one(), contents.take(pes * CONTEXTS));
-        let (barriers, count) = (contents.take(CONTEXTS), word_count(pes) + 1);
-        let (words, writers) = (contents.take(count), contents.take(count * 2 * pes));
+        let shadow = contents.one();
+        let progress = contents.take(pes * CONTEXTS);
+        let barriers = contents.take(CONTEXTS);
+        let count = word_count(pes) + 1;
+        let words = contents.take(count);
+        let writers = contents.take(count * 2 * pes);
         Self { pes, shadow, progress, barriers, words, writers }
     }
 
-    /// Records `access` by a PE with this clock, and returns an earlier one that it races with.
-    /// `is_fenced` tells whether a fence of that PE lies between one of its earlier accesses and this one.
+    /// Records `access` by a PE with this clock, and returns an earlier access that races with it,
+    /// if any. `is_fenced` tells whether a fence lies between a given earlier access of the same PE
+    /// and `access`.
     #[inline]
     pub fn record(
         &mut self,
@@ -108,26 +120,27 @@ impl<'a> History<'a> {
     /// Whether a PE with this clock knows that `access` is complete.
     fn is_complete(&self, access: &Access, clock: &Clock) -> bool {
         let origin = usize::from(access.origin);
-        let Progress { delivered, completed } =
+        let EpochFacts { delivered, completed } =
             &self.progress[origin * CONTEXTS + usize::from(access.context)];
-        let by_itself = match access.is(PROMPT) {
-            true => clock[origin] >= access.time,
-            false => {
-                completed.prove(access.epoch, clock)
-                    || access.obeys_fences() && delivered.prove(access.epoch, clock)
-            }
+        let by_itself = if access.is(SYNCHRONOUS) {
+            clock[origin] >= access.time
+        } else {
+            completed.prove(access.epoch, clock)
+                || access.obeys_fences() && delivered.prove(access.epoch, clock)
         };
         by_itself || self.is_seen(access, clock)
     }
 
-    /// Whether a PE with this clock knows that the word which `write` changed or signalled has been seen since.
+    /// Whether a PE with this clock knows that the word which `write` changed or signalled has been
+    /// seen since.
     fn is_seen(&self, write: &Access, clock: &Clock) -> bool {
         write.version > 0
             && self.words[usize::from(write.word)].facts.prove(write.version - 1, clock)
     }
 
-    /// Whether a fence right after `access` would have told a PE with this clock that it is complete. That
-    /// takes a later write on the same context to the same PE, which has been seen.
+    /// Whether a fence right after `access` would have let a PE with this clock know that `access`
+    /// is complete. That is so if the PE knows that a later write, on the same context and to the
+    /// same target, has been seen.
     #[cold]
     pub fn lacks_only_fence(&self, access: &Access, clock: &Clock) -> bool {
         let follows = |write: &Access| {
@@ -139,37 +152,48 @@ impl<'a> History<'a> {
             && self.shadow.all().any(|write| follows(write) && self.is_seen(write, clock))
     }
 
-    /// Notes that `write`, from a PE with this clock, changes `word`, and makes that its witness.
+    /// Records that `write`, from a PE with this clock, changes the sync word `word`. Stores the
+    /// word and its new version in `write`: a PE that sees that version knows that `write` is
+    /// complete.
     #[inline]
     pub fn announce(&mut self, word: usize, write: &mut Access, clock: &Clock) {
-        let (origin, pes) = (usize::from(write.origin), self.pes);
-        let (known, lasts) = self.writers[word * 2 * pes..][..2 * pes].split_at_mut(pes);
+        let origin = usize::from(write.origin);
+        let pes = self.pes;
+        let (known, last_writes) = self.writers[word * 2 * pes..][..2 * pes].split_at_mut(pes);
         join(known, clock);
-        let last =
-            std::mem::replace(&mut lasts[origin], write.epoch << 8 | u64::from(write.context));
+        let last = std::mem::replace(
+            &mut last_writes[origin],
+            write.epoch << 8 | u64::from(write.context),
+        );
         if last as u8 != write.context {
-            self.progress[origin * CONTEXTS + usize::from(last as u8)].delivered.concede(last >> 8);
+            self.progress[origin * CONTEXTS + usize::from(last as u8)]
+                .delivered
+                .assume_known(last >> 8);
         }
         self.words[word].writes += 1;
         (write.word, write.version) = (word as u16, self.words[word].writes);
     }
 
-    /// The same for a plain store, which may end any wait on this memory.
+    /// Like [`Self::announce`], for a plain store. Its address is unknown, so it may end any wait
+    /// on this memory.
     pub fn announce_store(&mut self, mut store: Access, clock: &Clock) {
         self.announce(word_count(self.pes), &mut store, clock);
     }
 
-    /// Has `pe`, whose clock this is, learn all that the writes to `word` so far can tell it.
+    /// Records that `pe` has read the sync word `word`. Merges the writers' clocks into `clock`,
+    /// and records that `pe` knows that the writes so far, and those fenced before them, have
+    /// arrived.
     #[inline]
     pub fn observe(&mut self, word: usize, pe: usize, clock: &mut Clock) {
-        let (Word { writes, facts }, pes) = (&mut self.words[word], self.pes);
+        let SyncWord { writes, facts } = &mut self.words[word];
+        let pes = self.pes;
         if *writes == 0 {
             return;
         }
-        let (known, lasts) = self.writers[word * 2 * pes..][..2 * pes].split_at(pes);
+        let (known, last_writes) = self.writers[word * 2 * pes..][..2 * pes].split_at(pes);
         join(clock, known);
         facts.learn(*writes, pe, clock);
-        for (origin, &last) in lasts.iter().enumerate().filter(|(_, last)| **last >> 8 > 0) {
+        for (origin, &last) in last_writes.iter().enumerate().filter(|(_, last)| **last >> 8 > 0) {
             self.progress[origin * CONTEXTS + usize::from(last as u8)].delivered.learn(
                 last >> 8,
                 pe,
@@ -178,7 +202,9 @@ impl<'a> History<'a> {
         }
     }
 
-    /// The same for every word in these bytes. Old programs wait for a part of a long put, or of a payload.
+    /// Like [`Self::observe`], for every word from `start` to `end`. It also observes an incomplete
+    /// write that covers these bytes, because old programs wait on a part of a long put or of a
+    /// signal's payload.
     pub fn observe_all(&mut self, start: u64, end: u64, pe: usize, clock: &mut Clock) {
         for offset in (start & !3..end).step_by(4).take(self.words.len()) {
             for is_atomic in [false, true] {

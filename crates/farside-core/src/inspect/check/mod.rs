@@ -7,14 +7,14 @@ mod deadlock;
 mod history;
 mod operations;
 mod pending_buffers;
+mod race_report;
 mod races;
-mod repeats;
+mod sampling;
 mod shadow;
 mod vector_clock;
-mod verdict;
 
 pub use calls::Extremes;
-pub use operations::Account;
+pub use operations::StreamId;
 
 use crate::error::{Error, Fatal, Result};
 use crate::inspect::shared_mutex::{SharedMutexes, Text};
@@ -25,40 +25,42 @@ use crate::os::stdio::say;
 use crate::pe::{Locality, Pe, PeSet};
 use crate::site::Site;
 use crate::sync::lock;
-use deadlock::Deadlock;
+use deadlock::DeadlockDetector;
 use pending_buffers::PendingBuffers;
-use races::Races;
+use races::RaceDetector;
 use std::collections::BTreeMap;
 use std::fmt::Display;
 use std::sync::Mutex;
 use std::time::Duration;
 
-/// The sites of a PE that its peers can name. The last stands for all the rest.
+/// The number of a PE's call sites that its peers can name in a report. All further sites share the
+/// last index.
 const SITES: usize = 1 << 13;
 type SiteText = Text<256>;
-/// How long a PE leaves it to another to end the job.
-const PATIENCE: Duration = Duration::from_secs(5);
+/// How long a PE waits for another PE to report a mistake and end the job, before it does so
+/// itself.
+const REPORT_TIMEOUT: Duration = Duration::from_secs(5);
 
 /// One PE's checker.
 pub struct Checker {
     locality: Locality,
     memory: LateMemory,
     fatal: Fatal,
-    /// Each PE's sites, in words.
+    /// Each PE's call sites as text, so that any PE can name both sides of a race.
     sites: SharedMutexes,
-    register: calls::Register,
+    recent_calls: calls::RecentCalls,
     /// Whether some PE of the node has found a mistake.
-    is_refused: SharedMutexes,
-    state: Mutex<State>,
-    deadlock: Option<Mutex<Deadlock>>,
+    has_failed: SharedMutexes,
+    state: Mutex<CheckerState>,
+    deadlock: Option<Mutex<DeadlockDetector>>,
 }
 
-struct State {
-    races: Option<Races>,
+struct CheckerState {
+    races: Option<RaceDetector>,
     buffers: PendingBuffers,
     /// The locks that this PE holds, and where it took them.
     locks: BTreeMap<u64, &'static Site>,
-    /// Which sites its peers can name.
+    /// By site index: whether this PE has written the site's text to `Checker::sites`.
     published: Vec<bool>,
     streams: u64,
 }
@@ -81,49 +83,59 @@ impl Checker {
                 races::MAX_PES
             ));
         }
-        let races = finds_races.then(|| Races::new(file, locality)).transpose()?;
-        let deadlock =
-            locality.is_whole().then(|| Deadlock::new(file, locality)).transpose()?.map(Mutex::new);
+        let races = finds_races.then(|| RaceDetector::new(file, locality)).transpose()?;
+        let deadlock = locality
+            .is_whole()
+            .then(|| DeadlockDetector::new(file, locality))
+            .transpose()?
+            .map(Mutex::new);
         let sites = SharedMutexes::map(
             file,
             if finds_races { locality.world().size() } else { 0 },
             SITES * size_of::<SiteText>(),
         )?;
-        let (buffers, locks) = Default::default();
-        let state =
-            State { races, buffers, locks, published: vec![false; SITES], streams: 0 }.into();
+        let state = CheckerState {
+            races,
+            buffers: PendingBuffers::default(),
+            locks: BTreeMap::new(),
+            published: vec![false; SITES],
+            streams: 0,
+        }
+        .into();
         Ok(Self {
             locality,
             memory,
             fatal,
             sites,
-            register: calls::Register::new(file)?,
-            is_refused: SharedMutexes::map(file, 1, 1)?,
+            recent_calls: calls::RecentCalls::new(file)?,
+            has_failed: SharedMutexes::map(file, 1, 1)?,
             state,
             deadlock,
         })
     }
 
-    /// Ends the job. On a node only the first mistake is explained, since others often follow from it.
+    /// Reports `problem` and ends the job. Only the first mistake on a node is reported, since the
+    /// others often follow from it.
     #[cold]
-    pub fn refuse(&self, problem: impl Display) -> ! {
-        if self.is_refused.with(0, |mut contents| std::mem::replace(contents.one::<u8>(), 1)) == 1 {
-            std::thread::sleep(PATIENCE);
+    pub fn fail(&self, problem: impl Display) -> ! {
+        if self.has_failed.with(0, |mut contents| std::mem::replace(contents.one::<u8>(), 1)) == 1 {
+            std::thread::sleep(REPORT_TIMEOUT);
         }
         (self.fatal)(Some(&Error::Mistake(problem.to_string())))
     }
 
-    fn must(&self, outcome: Result<(), String>) {
-        outcome.unwrap_or_else(|problem| self.refuse(problem));
+    fn fail_on_error(&self, outcome: Result<(), String>) {
+        outcome.unwrap_or_else(|problem| self.fail(problem));
     }
 
-    fn with_races(&self, work: impl FnOnce(&mut Races)) {
+    fn with_races(&self, work: impl FnOnce(&mut RaceDetector)) {
         if let Some(races) = &mut lock(&self.state).races {
             work(races);
         }
     }
 
-    /// Says which bytes of which object these are.
+    /// Describes a range of symmetric memory for a report: which object it is in, and which bytes
+    /// of the object.
     pub fn name(&self, offset: Offset, len: usize) -> String {
         let memory = self.memory.get();
         let objects = memory.objects().expect("a checked job knows its objects");
@@ -137,23 +149,24 @@ impl Checker {
 
     /// Notes that every context is complete.
     pub fn quiet_all(&self) {
-        self.with_races(Races::quiet_all);
+        self.with_races(RaceDetector::quiet_all);
         let outcome = lock(&self.state).buffers.end_all();
-        self.must(outcome);
+        self.fail_on_error(outcome);
     }
 
-    /// Notes a barrier, so that a report can say when the program has relied on it for a shared context.
+    /// Notes a barrier, so that a report can say when the program has relied on it for a shared
+    /// context.
     pub fn note_barrier(&self) {
-        self.with_races(Races::note_barrier);
+        self.with_races(RaceDetector::note_barrier);
         lock(&self.state).buffers.note_barrier();
     }
 
     /// Notes that this PE may go on to store through `shmem_ptr`.
     pub fn may_store(&self) {
-        self.with_races(Races::offer_to_waits);
+        self.with_races(RaceDetector::release_to_waits);
     }
 
-    /// Notes that it has its first pointer into the memory of `pe`.
+    /// Notes that this PE has obtained its first pointer into the memory of `pe`.
     pub fn expose(&self, pe: Pe) {
         self.with_races(|races| races.expose(pe));
         self.may_store();
@@ -166,12 +179,13 @@ impl Checker {
 
     pub fn unlocking(&self, word: Offset) {
         if lock(&self.state).locks.remove(&word.0).is_none() {
-            self.refuse(format_args!("this PE does not hold the lock in {}", self.name(word, 8)));
+            self.fail(format_args!("this PE does not hold the lock in {}", self.name(word, 8)));
         }
         self.with_races(|races| races.unlock(word));
     }
 
-    /// Compares a blocking collective call, which `key` names, and synchronises the members' clocks.
+    /// Checks that all members are making the same blocking collective call, which `key`
+    /// identifies, and joins their vector clocks.
     pub fn inspect_collective(
         &self,
         key: u64,
@@ -179,48 +193,58 @@ impl Checker {
         call: impl Display,
         extremes: Extremes,
     ) -> Result<()> {
-        let (site, call) = (Site::current_or_unknown(), call.to_string());
-        self.with_races(|races| races.offer(key));
+        let site = Site::current_or_unknown();
+        let call = call.to_string();
+        self.with_races(|races| races.release(key));
         let describe = || format!("{site}: {call}");
         if let Some(problem) =
             calls::compare(member, digest((&call, site.signature)), describe, extremes)?
         {
-            // One message is enough.
-            std::thread::sleep(if member.1 == 0 { Duration::ZERO } else { PATIENCE });
-            self.refuse(problem);
+            // Every member has the same report, so the others leave it to rank 0.
+            std::thread::sleep(if member.1 == 0 { Duration::ZERO } else { REPORT_TIMEOUT });
+            self.fail(problem);
         }
-        self.with_races(|races| races.gather(key));
+        self.with_races(|races| races.acquire(key));
         Ok(())
     }
 
-    /// The same for the beginning of a nonblocking call, which waits for nobody.
-    pub fn begin(&self, key: u64, call: impl Display) {
-        let (site, call) = (Site::current_or_unknown(), call.to_string());
+    /// Like [`Self::inspect_collective`], at the start of a nonblocking call. It does not wait for
+    /// the other members.
+    pub fn begin_nonblocking(&self, key: u64, call: impl Display) {
+        let site = Site::current_or_unknown();
+        let call = call.to_string();
         let describe = || format!("{site}: {call}");
-        let problem =
-            self.register.enter(key, self.locality.me(), digest((&call, site.signature)), describe);
-        self.must(problem.map_or(Ok(()), Err));
-        self.with_races(|races| races.offer(key));
+        let problem = self.recent_calls.enter(
+            key,
+            self.locality.me(),
+            digest((&call, site.signature)),
+            describe,
+        );
+        self.fail_on_error(problem.map_or(Ok(()), Err));
+        self.with_races(|races| races.release(key));
     }
 
-    /// Notes the end of that call.
-    pub fn finish(&self, key: u64) {
-        self.with_races(|races| races.gather(key));
+    /// Notes the end of a nonblocking collective call.
+    pub fn finish_nonblocking(&self, key: u64) {
+        self.with_races(|races| races.acquire(key));
     }
 
-    /// Notes that this thread's wait has failed again.
-    pub fn look(&self, wait: impl FnOnce() -> String, moves: u64) {
+    /// Notes that this thread's wait is still unsatisfied, and ends the job if there is a deadlock.
+    /// `wait` describes the wait, and `moves` counts the PE's background work.
+    pub fn check_deadlock(&self, wait: impl FnOnce() -> String, moves: u64) {
         let Some(deadlock) = &self.deadlock else { return };
         let locks = lock(&self.state).locks.clone();
         let held = locks
             .iter()
             .map(|(&word, site)| format!(", holding {} since {site}", self.name(Offset(word), 8)));
-        let report = lock(deadlock).look(held.fold(wait(), |text, held| text + &held), moves);
-        self.must(report.map_or(Ok(()), Err));
+        let report = lock(deadlock).poll(held.fold(wait(), |text, held| text + &held), moves);
+        self.fail_on_error(report.map_or(Ok(()), Err));
     }
 
-    /// Notes that it is over.
+    /// Notes that this thread's wait is over.
     pub fn woke(&self) {
-        self.deadlock.iter().for_each(|deadlock| lock(deadlock).woke());
+        if let Some(deadlock) = &self.deadlock {
+            lock(deadlock).woke();
+        }
     }
 }

@@ -1,11 +1,11 @@
 //! One PE's side of race detection: its clock, its contexts, and every PE's history.
 //!
-//! A PE's threads and plans count as one sequence. That can hide a race but never makes one up, and the
-//! checker need not see how they synchronise.
+//! A PE's threads and plans are treated as one sequential thread, so the checker need not see how
+//! they synchronise. That can hide a race but never reports a false one.
 
 use super::history::{BULK, CONTEXTS, History, word_at, word_count};
-use super::repeats::Repeats;
-use super::shadow::{ATOMIC, Access, PROMPT, WRITES};
+use super::sampling::AtomicSampler;
+use super::shadow::{ATOMIC, Access, SYNCHRONOUS, WRITES};
 use super::vector_clock::join;
 use crate::error::Result;
 use crate::inspect::shared_mutex::SharedMutexes;
@@ -13,24 +13,25 @@ use crate::memory::Offset;
 use crate::os::file::SharedFile;
 use crate::pe::{Locality, Pe};
 
-/// Clocks take room for every pair of PEs.
+/// The largest job in which races are checked. Vector clocks need memory for every pair of PEs.
 pub const MAX_PES: usize = 256;
 
-/// The places where the members of a collective call pool their clocks. Calls hash to them.
-const HUBS: usize = 1 << 10;
-/// One more, for the PEs that may have stored through `shmem_ptr`.
-const POINTERS: usize = HUBS;
+/// The number of shared vector clocks in which the members of collective calls merge their own.
+/// Each call hashes to one.
+const SHARED_CLOCKS: usize = 1 << 10;
+/// The index of one more shared clock, for the PEs that may have stored through `shmem_ptr`.
+const POINTER_STORES_CLOCK: usize = SHARED_CLOCKS;
 
 /// An access, as the caller describes it.
 #[derive(Clone, Copy)]
-pub struct Touch {
+pub struct NewAccess {
     pub pe: Pe,
     pub offset: Offset,
     pub len: usize,
     /// Bits of [`Access::kind`].
     pub kind: u8,
     pub context: usize,
-    /// Whether the CPU writes this PE's own memory, which a fence of any context orders.
+    /// Whether the access is a store to this PE's own memory, which a fence of any context orders.
     pub is_store: bool,
     pub site: u16,
 }
@@ -40,69 +41,74 @@ pub struct Race {
     pub pe: Pe,
     pub earlier: Access,
     pub later: Access,
-    /// Whether the later one's PE knew that the earlier one had been issued.
-    pub was_told: bool,
-    /// Whether it was told by a write that a fence would have kept behind the earlier access.
+    /// Whether the PE of the later access knew that the earlier access had been issued.
+    pub knew_of_earlier: bool,
+    /// Whether that PE learnt so from a write which a fence would have ordered after the earlier
+    /// access.
     pub lacks_only_fence: bool,
-    /// Whether the earlier one is on a shared context, and its PE entered a barrier between the two.
+    /// Whether the earlier access is on a shared context, and its PE entered a barrier between the
+    /// two accesses.
     pub spans_barrier: bool,
 }
 
 #[derive(Clone, Copy, Default)]
-struct Context {
+struct ContextState {
+    /// The number of streams that have this context number.
     users: usize,
     /// How many of those are shared contexts.
     shared_users: usize,
     epoch: u64,
-    /// A bit for each PE on which it has operations that it has not completed.
+    /// A bit for each PE to which the context has outstanding operations.
     dirty: [u64; MAX_PES / 64],
 }
 
-impl Context {
+impl ContextState {
     fn is_dirty(&self, pe: usize) -> bool {
         self.dirty[pe / 64] >> (pe % 64) & 1 != 0
     }
 }
 
-pub struct Races {
+pub struct RaceDetector {
     me: usize,
     clock: Vec<u64>,
-    contexts: Vec<Context>,
+    contexts: Vec<ContextState>,
     histories: SharedMutexes,
-    hubs: SharedMutexes,
-    flood: Repeats,
+    shared_clocks: SharedMutexes,
+    sampler: AtomicSampler,
 }
 
-impl Races {
+impl RaceDetector {
     pub fn new(file: &SharedFile, locality: Locality) -> Result<Self> {
         let (me, pes) = (locality.me().0, locality.world().size());
         let clock = (0..pes).map(|pe| (pe == me).into()).collect();
         let histories = SharedMutexes::map(file, pes, History::bytes(pes))?;
-        let hubs = SharedMutexes::map(file, HUBS + 1, 8 * pes)?;
+        let shared_clocks = SharedMutexes::map(file, SHARED_CLOCKS + 1, 8 * pes)?;
         Ok(Self {
             me,
             clock,
-            contexts: vec![Context::default(); CONTEXTS],
+            contexts: vec![ContextState::default(); CONTEXTS],
             histories,
-            hubs,
-            flood: Repeats::new(file, pes * word_count(pes))?,
+            shared_clocks,
+            sampler: AtomicSampler::new(file, pes * word_count(pes))?,
         })
     }
 
     #[inline]
-    fn on<T>(&mut self, pe: Pe, work: impl FnOnce(&mut History, &mut [u64]) -> T) -> T {
-        let (pes, clock) = (self.clock.len(), &mut self.clock);
+    fn with_history<T>(&mut self, pe: Pe, work: impl FnOnce(&mut History, &mut [u64]) -> T) -> T {
+        let pes = self.clock.len();
+        let clock = &mut self.clock;
         self.histories.with(pe.0, |contents| work(&mut History::new(contents, pes), clock))
     }
 
-    /// The word at `offset` as atomics write it: in the history of `pe`, and among all words.
+    /// The sync word that atomics on `offset` of `pe` use: its index in that PE's history, and its
+    /// index among the words of all histories.
     #[inline]
     fn atomic_word(&self, pe: Pe, offset: u64) -> (usize, usize) {
         let word = word_at(offset, true, self.clock.len());
         (word, pe.0 * word_count(self.clock.len()) + word)
     }
 
-    /// A number for a new context.
+    /// Assigns a number to a new context: the one that the fewest streams have.
     pub fn open(&mut self, is_shared: bool) -> usize {
         let least = (0..CONTEXTS).min_by_key(|&context| self.contexts[context].users);
         let context = least.expect("there are some");
@@ -116,17 +122,19 @@ impl Races {
         self.contexts[context].shared_users -= usize::from(is_shared);
     }
 
-    /// Records an operation, and its signal if it has one. It comes before the operation itself, so that
-    /// whoever sees the data finds the record.
+    /// Records an operation, and its signal if it has one, and returns a race that it is part of.
+    /// Call this before issuing the operation, so that any PE that sees the data also finds it in
+    /// the history.
     #[inline]
-    pub fn touch(&mut self, touch: Touch, signal: Option<Offset>) -> Option<Race> {
-        let Touch { pe, offset: Offset(start), len, kind, context, is_store, site } = touch;
-        let (pes, (word, among_all)) =
-            (self.clock.len(), self.atomic_word(pe, signal.map_or(start, |word| word.0)));
-        if kind & PROMPT == 0 {
+    pub fn record(&mut self, description: NewAccess, signal: Option<Offset>) -> Option<Race> {
+        let NewAccess { pe, offset: Offset(start), len, kind, context, is_store, site } =
+            description;
+        let pes = self.clock.len();
+        let (word, global_word) = self.atomic_word(pe, signal.map_or(start, |word| word.0));
+        if kind & SYNCHRONOUS == 0 {
             self.contexts[context].dirty[pe.0 / 64] |= 1 << (pe.0 % 64);
         }
-        if kind & !PROMPT == WRITES | ATOMIC && self.flood.skips(among_all, context) {
+        if kind & !SYNCHRONOUS == WRITES | ATOMIC && self.sampler.skips(global_word, context) {
             return None;
         }
         let mut access = Access {
@@ -167,8 +175,8 @@ impl Races {
                 .map(|earlier| (earlier, access))
         });
         if kind & WRITES != 0 {
-            self.flood.announced((signal.is_some() || access.is(ATOMIC)).then_some(among_all));
-            self.clock[self.me] += u64::from(!self.flood.is_on());
+            self.sampler.announced((signal.is_some() || access.is(ATOMIC)).then_some(global_word));
+            self.clock[self.me] += u64::from(!self.sampler.is_on());
         }
         race.map(|(earlier, later)| self.diagnose(pe, earlier, later))
     }
@@ -176,61 +184,67 @@ impl Races {
     #[cold]
     fn diagnose(&mut self, pe: Pe, earlier: Access, later: Access) -> Race {
         let origin = Pe(earlier.origin.into());
-        let spans_barrier = self.on(origin, |history, clock| {
+        let spans_barrier = self.with_history(origin, |history, clock| {
             history.barriers[usize::from(earlier.context)].prove(earlier.time, clock)
         });
         Race {
             pe,
             earlier,
             later,
-            was_told: self.clock[origin.0] >= earlier.time,
+            knew_of_earlier: self.clock[origin.0] >= earlier.time,
             lacks_only_fence: self
-                .on(pe, |history, clock| history.lacks_only_fence(&earlier, clock)),
-            spans_barrier: spans_barrier && !earlier.is(PROMPT),
+                .with_history(pe, |history, clock| history.lacks_only_fence(&earlier, clock)),
+            spans_barrier: spans_barrier && !earlier.is(SYNCHRONOUS),
         }
     }
 
-    /// Notes that this PE enters a barrier, which leaves its shared contexts as they are.
+    /// Notes that this PE enters a barrier. For the checker, that does not complete its shared
+    /// contexts.
     pub fn note_barrier(&mut self) {
         for context in 0..CONTEXTS {
-            let (me, Context { shared_users, dirty, .. }) = (self.me, self.contexts[context]);
+            let me = self.me;
+            let ContextState { shared_users, dirty, .. } = self.contexts[context];
             if shared_users > 0 && dirty != [0; _] {
-                self.on(Pe(me), |history, clock| {
+                self.with_history(Pe(me), |history, clock| {
                     history.barriers[context].learn(clock[me] + 1, me, clock)
                 });
             }
         }
     }
 
-    /// Learns what a word can tell, after an atomic has read it.
+    /// Notes that an atomic has read a word, and so synchronises with the word's writers.
     #[inline]
     pub fn fetched(&mut self, pe: Pe, Offset(offset): Offset) {
-        let (me, (word, among_all)) = (self.me, self.atomic_word(pe, offset));
-        if self.flood.has_changed(among_all) {
+        let me = self.me;
+        let (word, global_word) = self.atomic_word(pe, offset);
+        if self.sampler.has_changed(global_word) {
             let before: u64 = self.clock.iter().sum();
-            self.on(pe, |history, clock| history.observe(word, me, clock));
+            self.with_history(pe, |history, clock| history.observe(word, me, clock));
             if self.clock.iter().sum::<u64>() != before {
-                self.flood.has_news();
+                self.sampler.clock_changed();
             }
         }
     }
 
-    /// The same, after a wait or a test.
+    /// Like [`Self::fetched`], for the bytes that a wait or a test has read.
     pub fn saw(&mut self, pe: Pe, Offset(start): Offset, len: usize) {
         let me = self.me;
-        self.on(pe, |history, clock| history.observe_all(start, start + len as u64, me, clock));
-        self.gather_at(POINTERS);
+        self.with_history(pe, |history, clock| {
+            history.observe_all(start, start + len as u64, me, clock)
+        });
+        self.acquire_from(POINTER_STORES_CLOCK);
     }
 
     pub fn fence(&mut self, context: usize) {
-        self.flood.end();
+        self.sampler.end();
         self.contexts[context].epoch += 1;
     }
 
     /// Notes that a context's operations on the chosen PEs are complete.
     pub fn quiet(&mut self, context: usize, chosen: &dyn Fn(Pe) -> bool) {
-        self.flood.end();
-        let (me, before @ Context { epoch, dirty, .. }) = (self.me, self.contexts[context]);
+        self.sampler.end();
+        let me = self.me;
+        let before @ ContextState { epoch, dirty, .. } = self.contexts[context];
         if dirty == [0; _] {
             return;
         }
@@ -240,23 +254,29 @@ impl Races {
             self.fence(context);
         }
         for pe in pes {
-            self.on(Pe(pe), |history, clock| history.complete(me, context, epoch + 1, clock));
+            self.with_history(Pe(pe), |history, clock| {
+                history.complete(me, context, epoch + 1, clock)
+            });
             self.contexts[context].dirty[pe / 64] &= !(1 << (pe % 64));
         }
     }
 
-    /// Notes that plain stores to the `chosen` PEs may follow a context's last fence. A later wait on the
-    /// memory of such a PE may have seen one, and so learns that the fenced writes have arrived there.
+    /// Notes that plain stores to the `chosen` PEs may follow a context's last fence. A later wait
+    /// on the memory of such a PE may have seen one, and so learns that the fenced writes have
+    /// arrived there.
     pub fn announce_stores(&mut self, context: usize, chosen: &dyn Fn(Pe) -> bool) {
         let state = self.contexts[context];
-        let (origin, context, epoch) = (self.me as u16, context as u8, state.epoch);
+        let origin = self.me as u16;
+        let context = context as u8;
+        let epoch = state.epoch;
         let store = Access { origin, context, epoch, ..bytemuck::Zeroable::zeroed() };
         for pe in (0..self.clock.len()).filter(|&pe| state.is_dirty(pe) && chosen(Pe(pe))) {
-            self.on(Pe(pe), |history, clock| history.announce_store(store, clock));
+            self.with_history(Pe(pe), |history, clock| history.announce_store(store, clock));
         }
     }
 
-    /// The same for every context, once the program has its first pointer into the memory of `pe`.
+    /// Calls [`Self::announce_stores`] for every context, when the program gets its first pointer
+    /// into the memory of `pe`.
     pub fn expose(&mut self, pe: Pe) {
         let me = Pe(self.me);
         (0..CONTEXTS).for_each(|context| self.announce_stores(context, &|to| to == pe || to == me));
@@ -266,40 +286,43 @@ impl Races {
         (0..CONTEXTS).for_each(|context| self.quiet(context, &|_| true));
     }
 
-    /// Passes on what this PE knows to whoever next takes a lock.
+    /// Publishes this PE's vector clock to the next PE that takes the lock.
     pub fn unlock(&mut self, Offset(offset): Offset) {
-        let (word, among_all) = self.atomic_word(Pe(0), offset);
+        let (word, global_word) = self.atomic_word(Pe(0), offset);
         let mut release = Access { origin: self.me as u16, ..bytemuck::Zeroable::zeroed() };
-        self.on(Pe(0), |history, clock| history.announce(word, &mut release, clock));
-        self.flood.announced(Some(among_all));
-        self.flood.end();
+        self.with_history(Pe(0), |history, clock| history.announce(word, &mut release, clock));
+        self.sampler.announced(Some(global_word));
+        self.sampler.end();
         self.clock[self.me] += 1;
     }
 
-    /// Passes it on to the other members of the collective call that `key` names.
-    pub fn offer(&mut self, key: u64) {
-        self.offer_at(key as usize % HUBS);
+    /// Publishes this PE's vector clock to the other members of the collective call that `key`
+    /// identifies.
+    pub fn release(&mut self, key: u64) {
+        self.release_to(key as usize % SHARED_CLOCKS);
     }
 
-    /// Learns what they have offered.
-    pub fn gather(&mut self, key: u64) {
-        self.gather_at(key as usize % HUBS);
+    /// Merges the clocks that the members of that call have published into this PE's clock.
+    pub fn acquire(&mut self, key: u64) {
+        self.acquire_from(key as usize % SHARED_CLOCKS);
     }
 
-    /// Passes it on to any wait, because a store that the checker cannot see may be about to end one.
-    pub fn offer_to_waits(&mut self) {
-        self.offer_at(POINTERS);
+    /// Publishes this PE's vector clock to every later wait, because a store that the checker
+    /// cannot see may be about to end one.
+    pub fn release_to_waits(&mut self) {
+        self.release_to(POINTER_STORES_CLOCK);
     }
 
-    fn offer_at(&mut self, hub: usize) {
-        self.flood.end();
-        self.hubs.with(hub, |mut pool| join(pool.take(self.clock.len()), &self.clock));
+    fn release_to(&mut self, index: usize) {
+        self.sampler.end();
+        self.shared_clocks
+            .with(index, |mut shared| join(shared.take(self.clock.len()), &self.clock));
         self.clock[self.me] += 1;
     }
 
-    fn gather_at(&mut self, hub: usize) {
-        self.flood.end();
+    fn acquire_from(&mut self, index: usize) {
+        self.sampler.end();
         let pes = self.clock.len();
-        self.hubs.with(hub, |mut pool| join(&mut self.clock, pool.take(pes)));
+        self.shared_clocks.with(index, |mut shared| join(&mut self.clock, shared.take(pes)));
     }
 }

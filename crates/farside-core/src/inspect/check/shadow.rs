@@ -1,30 +1,33 @@
-//! The recent accesses to one PE's memory, found by the bytes that they touched.
+//! Shadow memory: the recent accesses to one PE's memory, indexed by address.
 //!
-//! An access lies at the level whose granule is the first to be as long, in the one or two cells that
-//! its granules hash to. A full cell forgets one, so the memory is fixed.
+//! Each level divides memory into granules of one size. An access is stored at the lowest level
+//! whose granules are at least as long as the access, in the one or two cells that its granules
+//! hash to. A full cell evicts its oldest access, so the table has a fixed size.
 
 use bytemuck::{Pod, Zeroable};
 
 /// The bits of [`Access::kind`].
 pub const WRITES: u8 = 1;
 pub const ATOMIC: u8 = 2;
-/// It was complete when its call returned.
-pub const PROMPT: u8 = 4;
-/// It fills the destination of a get, a fetch or a collective call, which no fence orders.
-pub const FILLS: u8 = 8;
+/// The access was complete when its call returned.
+pub const SYNCHRONOUS: u8 = 4;
+/// The access writes the local destination of a get, a fetch or a collective call. No fence orders
+/// such a write.
+pub const LOCAL_DEST: u8 = 8;
 
 /// One access by the library.
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
 pub struct Access {
-    /// Offsets. An empty range is no access.
+    /// The range of symmetric offsets. An empty range marks an unused entry.
     pub start: u64,
     pub end: u64,
-    /// Its PE's time.
+    /// The logical time of the `origin` PE.
     pub time: u64,
-    /// The fences and quiets that came before it on its context.
+    /// The number of fences and quiets that preceded the access on its context.
     pub epoch: u64,
-    /// With `word`: whoever has seen this many writes to that word knows that it is complete.
+    /// A PE that has seen `version` writes to the sync word `word` knows that the access is
+    /// complete. 0 means that no word shows this.
     pub version: u64,
     pub word: u16,
     pub origin: u16,
@@ -39,10 +42,11 @@ impl Access {
         self.kind & kind != 0
     }
 
-    /// Whether a fence orders it with others of this kind: it is a put, an atomic or a signal.
+    /// Whether the access is a put, an atomic or a signal. A fence orders such accesses with each
+    /// other.
     #[inline]
     pub fn obeys_fences(&self) -> bool {
-        self.is(WRITES | ATOMIC) && !self.is(FILLS)
+        self.is(WRITES | ATOMIC) && !self.is(LOCAL_DEST)
     }
 
     #[inline]
@@ -50,7 +54,8 @@ impl Access {
         self.start < end && start < self.end
     }
 
-    /// Whatever races with `earlier` from now on is likely to race with this one too.
+    /// Whether this access can replace `earlier` in the table, because whatever races with
+    /// `earlier` from now on is likely to race with this access too.
     #[inline]
     fn replaces(&self, earlier: &Self) -> bool {
         let is_like = self.kind == earlier.kind && self.origin == earlier.origin;
@@ -69,7 +74,8 @@ const PAGE_BITS: u32 = 12;
 pub struct Shadow {
     /// A bit for each level that is in use.
     levels: u64,
-    /// The same for the levels below a page, in the pages that hash to each entry.
+    /// For the pages that hash to each element, a bit for each level in use whose granules are
+    /// smaller than a page.
     pages: [u8; PAGES],
     cells: [[Access; WAYS]; CELLS],
 }
@@ -80,7 +86,7 @@ fn granule_bits(level: u32) -> u32 {
     3 + 2 * level
 }
 
-/// Neighbours stay neighbours, which suits the cache.
+/// The cell of a granule. Adjacent granules map to adjacent cells, for cache locality.
 #[inline]
 fn cell(level: u32, granule: u64) -> usize {
     let scatter =
@@ -94,28 +100,29 @@ fn page(number: u64) -> usize {
 }
 
 impl Shadow {
-    /// The first access to the bytes from `start` to `end` that is `chosen`.
+    /// Finds an access that overlaps the bytes from `start` to `end`, and that `chosen` accepts.
     #[inline]
     pub fn find(&self, start: u64, end: u64, chosen: impl Fn(&Access) -> bool) -> Option<Access> {
-        let is_it = |access: &&Access| access.overlaps(start, end) && chosen(access);
+        let is_match = |access: &&Access| access.overlaps(start, end) && chosen(access);
         let within = |level, start: u64, end: u64| {
             let granules = start >> granule_bits(level)..((end - 1) >> granule_bits(level)) + 1;
             granules
                 .into_iter()
-                .find_map(|granule| self.cells[cell(level, granule)].iter().find(is_it))
+                .find_map(|granule| self.cells[cell(level, granule)].iter().find(is_match))
         };
         let mut levels = self.levels;
         while levels != 0 {
             let level = levels.trailing_zeros();
             levels &= levels - 1;
             let mut pages = start >> PAGE_BITS..((end - 1) >> PAGE_BITS) + 1;
-            let found = match granule_bits(level) < PAGE_BITS {
-                true => pages.find_map(|number| {
+            let found = if granule_bits(level) < PAGE_BITS {
+                pages.find_map(|number| {
                     let (from, to) = (number << PAGE_BITS, (number + 1) << PAGE_BITS);
                     let is_used = self.pages[page(number)] >> level & 1 != 0;
                     is_used.then(|| within(level, start.max(from), end.min(to)))?
-                }),
-                false => within(level, start, end),
+                })
+            } else {
+                within(level, start, end)
             };
             if found.is_some() {
                 return found.copied();
@@ -124,7 +131,7 @@ impl Shadow {
         None
     }
 
-    /// Every access that it remembers.
+    /// Every access in the table.
     pub fn all(&self) -> impl Iterator<Item = &Access> {
         self.cells.as_flattened().iter().filter(|access| access.end != 0)
     }
@@ -141,8 +148,8 @@ impl Shadow {
             }
             // The newest comes first.
             let ways = &mut self.cells[cell(level, granule)];
-            let out = ways.iter().position(|old| old.end == 0 || access.replaces(old));
-            ways.copy_within(..out.unwrap_or(WAYS - 1), 1);
+            let evicted = ways.iter().position(|old| old.end == 0 || access.replaces(old));
+            ways.copy_within(..evicted.unwrap_or(WAYS - 1), 1);
             ways[0] = *access;
         }
     }
@@ -154,14 +161,15 @@ mod tests {
 
     #[test]
     fn a_recent_access_is_found_exactly_when_it_overlaps() {
-        let (mut random, mut shadow) =
-            (fastrand::Rng::with_seed(6), bytemuck::zeroed_box::<Shadow>());
+        let mut random = fastrand::Rng::with_seed(6);
+        let mut shadow = bytemuck::zeroed_box::<Shadow>();
         let mut range = || {
             let (start, bits) = (random.u64(..1 << 16), random.u32(0..17));
             (start, start + random.u64(1..=1 << bits))
         };
         for time in 1..3000 {
-            let ((start, end), (from, to)) = (range(), range());
+            let (start, end) = range();
+            let (from, to) = range();
             shadow.insert(&Access { start, end, time, ..Access::zeroed() });
             let found = shadow.find(from, to, |access| access.time == time);
             assert_eq!(

@@ -1,25 +1,27 @@
-//! What PEs know of each other: vector clocks, and who has learnt that which operations are complete.
+//! Vector clocks, and records of which PE has learnt that which operations are complete.
 //!
-//! Room is fixed. Whatever does not fit is taken as known to all, which can hide a race but never
-//! makes one up.
+//! The records have a fixed size. A fact that does not fit is treated as known to all PEs, which
+//! can hide a race but never reports a false one.
 
 use bytemuck::{Pod, Zeroable};
 
-/// For each PE, the latest of its times that is known to be past.
+/// A vector clock: for each PE, the latest of its logical times that is known to have passed.
 pub type Clock = [u64];
 
-/// Adds what `other` knows.
+/// Merges `other` into `clock`, by taking the maximum of each element.
 #[inline]
 pub fn join(clock: &mut Clock, other: &Clock) {
     clock.iter_mut().zip(other).for_each(|(own, &other)| *own = other.max(*own));
 }
 
-/// At its `time`, `pe` knew that the operations with marks below `below` were complete.
+/// Records that, at some logical time, a PE knew that all operations with marks below `below` were
+/// complete. A mark is a position in a sequence of operations, such as an epoch or a count of
+/// writes.
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
 struct Fact {
     below: u64,
-    /// The time, above the PE's 16 bits.
+    /// `time << 16 | pe`.
     stamp: u64,
 }
 
@@ -36,7 +38,8 @@ pub struct Facts {
 }
 
 impl Facts {
-    /// Notes that `pe`, whose clock this is, now knows the marks below `below` to be complete.
+    /// Records that `pe`, whose vector clock is `clock`, now knows that the marks below `below` are
+    /// complete.
     #[inline]
     pub fn learn(&mut self, below: u64, pe: usize, clock: &Clock) {
         let stamp = clock[pe] << 16 | pe as u64;
@@ -50,12 +53,12 @@ impl Facts {
         }
         let oldest =
             std::mem::replace(&mut self.ring[self.learnt as usize % FACTS], Fact { below, stamp });
-        self.concede(oldest.below);
+        self.assume_known(oldest.below);
         self.learnt += 1;
     }
 
-    /// Takes the marks below `below` as known to all.
-    pub fn concede(&mut self, below: u64) {
+    /// Treats the completion of the marks below `below` as known to all PEs.
+    pub fn assume_known(&mut self, below: u64) {
         self.floor = self.floor.max(below);
     }
 

@@ -1,7 +1,8 @@
 //! The operations that one stream is holding back.
 //!
-//! Invariant: an operation reaches the stream below only after those that it must follow, which are
-//! the puts and atomics to its PE from before a fence, and for a signal, its payload.
+//! Invariant: an operation reaches the stream below only after the operations that it must follow.
+//! Those are the puts and atomics issued to the same PE before an earlier fence and, for a signal,
+//! its payload.
 
 use super::delays::{DelayGenerator, Role};
 use crate::kernel::bytes::{Bytes, Read};
@@ -12,36 +13,40 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::mem::MaybeUninit;
 use std::time::{Duration, Instant};
 
-/// The most operations that are held, and the most bytes that are copied for them.
-const OPERATIONS: usize = 4096;
-const BYTES: usize = 8 << 20;
-/// Of a longer blocking put, only this much of the end is held.
-const TAIL: usize = BYTES / 2;
+/// Limits on the number of held operations, and on the total bytes copied from their sources.
+const MAX_OPERATIONS: usize = 4096;
+const MAX_COPIED_BYTES: usize = 8 << 20;
+/// If a blocking put is longer than this, only its last `MAX_HELD_TAIL` bytes are held, and the
+/// rest is delivered at once.
+const MAX_HELD_TAIL: usize = MAX_COPIED_BYTES / 2;
 
-/// A PE, whether fences order the operation, and its number.
-type Key = (Pe, bool, u64);
+/// Identifies a held operation: its target PE, whether fences order it, and its sequence number.
+type OperationId = (Pe, bool, u64);
 
-struct Held {
+struct HeldOperation {
     offset: Offset,
     action: Action<'static>,
-    /// The source of a put, once the program may reuse its own.
+    /// A copy of a put's source, made when the program is allowed to reuse the original.
     copy: Option<Box<[MaybeUninit<u8>]>>,
-    /// The number of the first operation after the last fence before it.
+    /// The sequence number at the last fence before this operation. Writes with lower numbers must
+    /// be delivered first.
     fenced: u64,
-    payload: Option<Key>,
+    /// For a signal, the put that must be delivered first.
+    payload: Option<OperationId>,
     delay: Duration,
     due: Instant,
-    /// How long a quiet waits for it at most, if it is the last to arrive.
-    patience: Duration,
+    /// The longest that a quiet delays this operation, if it is the slowest one held.
+    quiet_delay: Duration,
 }
 
 pub struct Backlog {
     below: Stream,
     delays: DelayGenerator,
-    /// The choices for quiets, which count the uses of data as well as of flags.
+    /// Generates `quiet_delay`. It is separate from `delays` because it counts the writes to data
+    /// as well as those to flags.
     quiet_delays: DelayGenerator,
-    held: BTreeMap<Key, Held>,
-    by_time: BTreeSet<(Instant, Key)>,
+    held: BTreeMap<OperationId, HeldOperation>,
+    by_time: BTreeSet<(Instant, OperationId)>,
     issued: u64,
     fenced: u64,
     copied: usize,
@@ -56,12 +61,20 @@ fn copy_of(source: Bytes<Read>) -> Box<[MaybeUninit<u8>]> {
 
 impl Backlog {
     pub fn new(below: Stream, seed: u64) -> Self {
-        let (held, by_time) = (BTreeMap::new(), BTreeSet::new());
-        let (delays, quiet_delays) = (DelayGenerator::new(seed), DelayGenerator::new(!seed));
-        Self { below, delays, quiet_delays, held, by_time, issued: 0, fenced: 0, copied: 0 }
+        Self {
+            below,
+            delays: DelayGenerator::new(seed),
+            quiet_delays: DelayGenerator::new(!seed),
+            held: BTreeMap::new(),
+            by_time: BTreeSet::new(),
+            issued: 0,
+            fenced: 0,
+            copied: 0,
+        }
     }
 
-    /// `action`'s buffer is used after this returns only if that is once started.
+    /// Holds an operation or passes it on. `action`'s buffer is used after this returns only if
+    /// `returns` is [`Returns::Started`].
     pub fn issue(&mut self, pe: Pe, offset: Offset, action: Action<'static>, returns: Returns) {
         let role = |len, offset| if len <= 8 { Role::Flag(offset) } else { Role::Data };
         match action {
@@ -91,12 +104,12 @@ impl Backlog {
         source: Bytes<'static, Read>,
         role: Role,
         returns: Returns,
-    ) -> Option<Key> {
+    ) -> Option<OperationId> {
         if source.is_empty() {
             return None;
         }
         let copies = returns == Returns::Done;
-        let head = if copies { source.len().saturating_sub(TAIL) } else { 0 };
+        let head = if copies { source.len().saturating_sub(MAX_HELD_TAIL) } else { 0 };
         if head > 0 {
             self.pass(pe, offset, Action::Put(source.part(0, head), None), self.fenced);
         }
@@ -109,12 +122,15 @@ impl Backlog {
         (pe, offset): (Pe, Offset),
         action: Action<'static>,
         role: Role,
-        payload: Option<Key>,
+        payload: Option<OperationId>,
         copies: bool,
-    ) -> Option<Key> {
-        let (delay, fenced) = (self.delays.delay(role), self.fenced);
+    ) -> Option<OperationId> {
+        let delay = self.delays.delay(role);
+        let fenced = self.fenced;
         if delay.is_zero() {
-            payload.into_iter().for_each(|payload| self.deliver(payload));
+            if let Some(payload) = payload {
+                self.deliver(payload);
+            }
             self.pass(pe, offset, action, fenced);
             return None;
         }
@@ -123,42 +139,49 @@ impl Backlog {
             _ => None,
         };
         self.copied += copy.as_ref().map_or(0, |copy| copy.len());
-        let (key, due) =
-            ((pe, !matches!(action, Action::Get(_)), self.issued), Instant::now() + delay);
+        let key = (pe, !matches!(action, Action::Get(_)), self.issued);
+        let due = Instant::now() + delay;
         self.issued += 1;
-        let patience = self.quiet_delays.delay(Role::Flag(offset));
-        self.held.insert(key, Held { offset, action, copy, fenced, payload, delay, due, patience });
+        let quiet_delay = self.quiet_delays.delay(Role::Flag(offset));
+        self.held.insert(
+            key,
+            HeldOperation { offset, action, copy, fenced, payload, delay, due, quiet_delay },
+        );
         self.by_time.insert((due, key));
         Some(key)
     }
 
     fn make_room(&mut self) {
-        while self.held.len() > OPERATIONS || self.copied > BYTES {
+        while self.held.len() > MAX_OPERATIONS || self.copied > MAX_COPIED_BYTES {
             self.deliver(self.by_time.first().expect("it holds some").1);
         }
     }
 
-    /// Hands an operation on, after the writes to `pe` whose numbers are below `fenced`.
+    /// Passes an operation to the stream below. Unless it is a get, first delivers the held writes
+    /// to `pe` whose numbers are below `fenced`.
     fn pass(&mut self, pe: Pe, offset: Offset, action: Action, fenced: u64) {
         if !matches!(action, Action::Get(_)) {
             let earlier = self.held.range((pe, true, 0)..(pe, true, fenced));
             self.deliver_all(earlier.map(|(&key, held)| (held.fenced, held.delay, key)).collect());
         }
         self.below.perform(pe, offset, action);
-        // The order in which they get here is the one that the program is to see.
+        // The fence makes the target see operations in the order chosen here.
         self.below.fence();
     }
 
-    /// Each comes with its place in the order of fences, and its delay, which orders it within that.
-    fn deliver_all(&mut self, mut operations: Vec<(u64, Duration, Key)>) {
+    /// Delivers operations, given as `(fenced, delay, key)`. They go in the order of their fences
+    /// and, between two fences, in the order of their delays.
+    fn deliver_all(&mut self, mut operations: Vec<(u64, Duration, OperationId)>) {
         operations.sort_unstable();
         operations.into_iter().for_each(|(_, _, key)| self.deliver(key));
     }
 
-    fn deliver(&mut self, key: Key) {
+    fn deliver(&mut self, key: OperationId) {
         let Some(mut held) = self.held.remove(&key) else { return };
         self.by_time.remove(&(held.due, key));
-        held.payload.into_iter().for_each(|payload| self.deliver(payload));
+        if let Some(payload) = held.payload {
+            self.deliver(payload);
+        }
         self.copied -= held.copy.as_ref().map_or(0, |copy| copy.len());
         let action = match &mut held.copy {
             // SAFETY: `copy_of` has written every byte.
@@ -173,13 +196,13 @@ impl Backlog {
     }
 
     pub fn free_sources(&mut self) {
-        let borrowed = |(&key, held): (&Key, &Held)| match held.action {
+        let borrowed = |(&key, held): (&OperationId, &HeldOperation)| match held.action {
             Action::Put(source, _) if held.copy.is_none() => Some((key, source)),
             _ => None,
         };
         for (key, source) in self.held.iter().filter_map(borrowed).collect::<Vec<_>>() {
             match self.held.get_mut(&key) {
-                Some(held) if self.copied + source.len() <= BYTES => {
+                Some(held) if self.copied + source.len() <= MAX_COPIED_BYTES => {
                     held.copy = Some(copy_of(source));
                     self.copied += source.len();
                 }
@@ -188,15 +211,16 @@ impl Backlog {
         }
     }
 
-    /// The slowest operation stays behind for a while, or a quiet right after a signal would close the
-    /// gap before any peer could look into it.
+    /// Delivers the operations to the `chosen` PEs, but sleeps before the slowest one. Otherwise a
+    /// quiet right after a signal would deliver the overtaken data before any peer could notice
+    /// that it was missing.
     pub fn quiet_on(&mut self, chosen: &dyn Fn(Pe) -> bool) {
         let operations = self.held.iter().filter(|(key, _)| chosen(key.0));
         let mut operations: Vec<_> =
             operations.map(|(&key, held)| (held.fenced, held.delay, key)).collect();
         if let Some(slowest) = (0..operations.len()).max_by_key(|&i| operations[i].1) {
             let (_, _, key) = operations.swap_remove(slowest);
-            let follows = |(_, _, other): &(_, _, Key)| {
+            let follows = |(_, _, other): &(_, _, OperationId)| {
                 let held = &self.held[other];
                 held.payload == Some(key) || key.1 && other.0 == key.0 && held.fenced > key.2
             };
@@ -205,7 +229,7 @@ impl Backlog {
             if let Some(held) = self.held.get(&key) {
                 self.below.flush();
                 std::thread::sleep(
-                    held.patience.min(held.due.saturating_duration_since(Instant::now())),
+                    held.quiet_delay.min(held.due.saturating_duration_since(Instant::now())),
                 );
             }
             self.deliver(key);
@@ -214,12 +238,12 @@ impl Backlog {
         self.below.quiet_on(chosen);
     }
 
-    /// When the next operation's time is over.
+    /// When the next held operation is due.
     pub fn next_due(&self) -> Option<Instant> {
         Some(self.by_time.first()?.0)
     }
 
-    /// Delivers the operations whose time is over by `now`.
+    /// Delivers the operations that are due by `now`.
     pub fn deliver_due(&mut self, now: Instant) {
         while let Some(&(_, key)) = self.by_time.first().filter(|(due, _)| *due <= now) {
             self.deliver(key);
@@ -252,10 +276,11 @@ mod tests {
     /// Runs a random program. Returns the order of arrival, and each put's PE and count of fences.
     /// Put `i` goes to offset `2 i`, and its signal, if it has one, to `2 i + 1`.
     fn run(program: u64, seed: u64) -> (Vec<u64>, Vec<(Pe, usize)>) {
-        let (mut random, arrivals) =
-            (fastrand::Rng::with_seed(program), Arc::<Arrivals>::default());
-        let (mut backlog, mut puts, mut fences) =
-            (Backlog::new(Stream(arrivals.clone()), seed), vec![], 0);
+        let mut random = fastrand::Rng::with_seed(program);
+        let arrivals = Arc::<Arrivals>::default();
+        let mut backlog = Backlog::new(Stream(arrivals.clone()), seed);
+        let mut puts = vec![];
+        let mut fences = 0;
         for i in 0..200 {
             let (pe, source) =
                 (Pe(random.usize(..3)), Bytes::of(&[0u8; 16][..random.usize(1..16)]));

@@ -3,43 +3,46 @@
 use crate::memory::Offset;
 use std::time::Duration;
 
-/// Long enough for a peer that is asleep, or has no core, to see what overtook the operation.
+/// The longest delay. It gives a peer that is asleep or descheduled time to see the writes that
+/// overtook the operation.
 const LONG: Duration = Duration::from_millis(10);
 const COUNTERS: usize = 256;
 
 /// What an operation is likely to be for.
 #[derive(Clone, Copy)]
 pub enum Role {
-    /// A correct program makes it arrive, by a quiet or a signal, so holding it costs no time.
+    /// A correct program forces its delivery with a quiet or a signal, so a long delay does not
+    /// slow the program down.
     Data,
     /// Some PE may be waiting for this word.
     Flag(Offset),
 }
 
-/// One stream's choices.
+/// Chooses the delays for one stream.
 pub struct DelayGenerator {
     random: fastrand::Rng,
     /// How often the words that hash to each counter have been written.
-    uses: Box<[u16; COUNTERS]>,
+    writes: Box<[u16; COUNTERS]>,
 }
 
 impl DelayGenerator {
     pub fn new(seed: u64) -> Self {
-        Self { random: fastrand::Rng::with_seed(seed), uses: Box::new([0; COUNTERS]) }
+        Self { random: fastrand::Rng::with_seed(seed), writes: Box::new([0; COUNTERS]) }
     }
 
     pub fn delay(&mut self, role: Role) -> Duration {
-        let (draw, long) = (self.random.u32(..256), LONG.mul_f32(0.5 + self.random.f32() / 2.0));
+        let draw = self.random.u32(..256);
+        let long = LONG.mul_f32(0.5 + self.random.f32() / 2.0);
         let Role::Flag(Offset(word)) = role else {
             return if draw < 32 { Duration::ZERO } else { long };
         };
-        // A word's first writes get long delays, to find a bug within a few rounds. Later ones mostly
-        // get short delays, so that a million rounds still end.
-        let uses = &mut self.uses[(word.wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 56) as usize];
-        *uses = uses.saturating_add(1);
+        // A word's first writes get long delays, to find a bug within a few rounds. Later ones
+        // mostly get short delays, so that a million rounds still end.
+        let writes = &mut self.writes[(word.wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 56) as usize];
+        *writes = writes.saturating_add(1);
         match draw {
             0 => long,
-            1..128 => long / u32::from(*uses).div_ceil(8).pow(2).min(256),
+            1..128 => long / u32::from(*writes).div_ceil(8).pow(2).min(256),
             _ => Duration::ZERO,
         }
     }

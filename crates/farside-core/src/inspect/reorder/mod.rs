@@ -1,7 +1,8 @@
-//! The weakest network that the standard allows, laid over any other stream.
+//! `--reorder`: a stream layer that behaves like the weakest network that the standard allows.
 //!
-//! An operation is held back for a time that the dice choose. It arrives when that is over, or sooner
-//! if something that must follow it arrives first: a write from after a fence, or its own signal.
+//! Each operation is delayed for a time that the delay generator chooses. It is delivered when that
+//! time is over, or sooner if an operation that must follow it is delivered: a write issued after a
+//! fence, or its own signal.
 
 mod backlog;
 mod delays;

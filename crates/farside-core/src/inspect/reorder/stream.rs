@@ -1,6 +1,7 @@
-//! Reordering streams, and the thread that delivers what they hold when its time is over.
+//! Reordering streams, and the timer thread that delivers their operations when they are due.
 //!
-//! Invariant: a stream that holds an operation is on the timer's list, no later than that one is due.
+//! Invariant: a stream that holds an operation is on the timer's list, with a time no later than
+//! that operation's due time.
 
 use super::backlog::Backlog;
 use crate::error::{Result, cannot};
@@ -20,7 +21,8 @@ use std::time::{Duration, Instant};
 pub struct Reorder {
     seed: AtomicU64,
     streams: AtomicU64,
-    /// By their numbers, the streams that may hold something, and when to look at them.
+    /// The timer's list, by stream number: each stream that may hold an operation, and when to
+    /// check it.
     listed: Mutex<BTreeMap<u64, (Instant, Arc<Reordered>)>>,
     changed: Condvar,
 }
@@ -31,7 +33,7 @@ impl Reorder {
         let reorder = Arc::new(Self::default());
         let timed = reorder.clone();
         Own::Reorder
-            .start(move || timed.keep_time())
+            .start(move || timed.run_timer())
             .map_err(cannot("start the reordering thread"))?;
         Ok(reorder)
     }
@@ -41,7 +43,7 @@ impl Reorder {
         self.seed.store(seed, Relaxed);
     }
 
-    /// A seed that no stream has.
+    /// A seed that differs from every stream's.
     pub fn new_seed(&self) -> u64 {
         self.seed_of(self.streams.fetch_add(1, Relaxed))
     }
@@ -50,10 +52,12 @@ impl Reorder {
         self.seed.load(Relaxed) ^ number.wrapping_mul(0xd134_2543_de82_ef95)
     }
 
-    /// A stream that hands its operations to `below`, late and out of order. It `is_shared` if it
-    /// belongs to a context that a barrier would complete without reordering.
+    /// A stream that passes its operations to `below`, late and out of order. `is_shared` says that
+    /// the stream belongs to a shared context, which a barrier would complete in a run without
+    /// `--reorder`.
     pub fn over(self: &Arc<Self>, below: Stream, is_shared: bool) -> Stream {
-        let (reorder, number) = (self.clone(), self.streams.fetch_add(1, Relaxed));
+        let reorder = self.clone();
+        let number = self.streams.fetch_add(1, Relaxed);
         let stream = |me: &Weak<_>| Reordered {
             me: me.clone(),
             reorder,
@@ -80,9 +84,10 @@ impl Reorder {
         lock(&self.listed).values().map(|(_, stream)| stream.clone()).collect()
     }
 
-    fn keep_time(&self) {
+    fn run_timer(&self) {
         loop {
-            let (listed, now) = (lock(&self.listed), Instant::now());
+            let listed = lock(&self.listed);
+            let now = Instant::now();
             match listed.values().min_by_key(|(due, _)| *due).cloned() {
                 Some((due, stream)) if due <= now => {
                     drop(listed);
@@ -107,17 +112,19 @@ struct Reordered {
     number: u64,
     is_shared: bool,
     below: Stream,
-    /// The backlog, from the first use on, and the time that the timer's list has for it.
+    /// The backlog, which is created on first use, and this stream's time on the timer's list.
     state: Mutex<(Option<Backlog>, Option<Instant>)>,
 }
 
 impl Reordered {
-    /// Only the timer makes a listed time later, which spares it most wake-ups.
+    /// Runs `work` on the backlog, and updates the timer's list. Other threads only ever move a
+    /// listed time earlier, so they seldom have to wake the timer.
     fn with(&self, is_timer: bool, work: impl FnOnce(&mut Backlog)) {
         let (backlog, listed) = &mut *lock(&self.state);
         let seed = || self.reorder.seed_of(self.number);
         let backlog = backlog.get_or_insert_with(|| Backlog::new(self.below.clone(), seed()));
-        // The stream below may wait, and a chore might then come back to this one.
+        // The stream below may wait. Polling for progress during that wait could re-enter this
+        // stream, whose lock is held.
         without_chores(|| work(backlog));
         let due = backlog.next_due();
         if is_timer || due.is_some_and(|due| listed.is_none_or(|listed| due < listed)) {
@@ -134,8 +141,9 @@ impl Reordered {
 
 impl StreamLayer for Reordered {
     unsafe fn issue(&self, pe: Pe, offset: Offset, action: Action, returns: Returns) {
-        // SAFETY: the backlog keeps the buffer only if it returns once started, and then gives it up by
-        // the time that the caller has promised.
+        // SAFETY: the backlog keeps the buffer only if `returns` is `Started`. It then stops using
+        // the buffer by the next quiet or local completion, and the caller has promised that the
+        // buffer lasts until then.
         let action = unsafe { std::mem::transmute::<Action<'_>, Action<'static>>(action) };
         self.with(false, |backlog| backlog.issue(pe, offset, action, returns));
     }

@@ -1,44 +1,45 @@
-//! A PE's log: a file of a fixed size that it keeps mapped, so that a crash loses nothing.
+//! A PE's trace log: a file of fixed size that the PE keeps mapped, so that a crash loses nothing.
 //!
-//! Totals are exact. Events lie in a ring, which keeps the latest. Only the version of Farside that
-//! wrote a log reads it.
+//! Totals are exact. Events are stored in a ring, which keeps only the latest. A log can be read
+//! only by the version of Farside that wrote it.
 
 use crate::inspect::shared_mutex::{Contents, SharedMutexes, Text};
 use bytemuck::{Pod, Zeroable};
 
-/// The sites that a PE tells apart. The last stands for all the rest.
+/// The number of call sites that a log tells apart. All further sites share the last index.
 pub const SITES: usize = 512;
-/// Class `k` holds the messages of over `2^(k-1)` and up to `2^k` bytes.
+/// The number of message size classes. Class `k` counts the messages of more than `2^(k-1)` and at
+/// most `2^k` bytes.
 pub const SIZES: usize = 48;
-/// Stands for no PE, and for no word.
+/// The value of a PE field that names no PE.
 pub const NOBODY: u32 = u32::MAX;
-/// The surplus of a call that did not wait for a word to reach some value.
+/// The [`Event::surplus`] of a call that did not wait for a word to reach a threshold.
 pub const NO_THRESHOLD: u64 = u64::MAX;
 
 /// The start of a log.
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
 pub struct Header {
-    /// What wrote it.
+    /// The version of Farside that wrote the log.
     pub version: Text<32>,
-    /// The same in the logs of one job.
+    /// An id that is the same in all logs of one job.
     pub job: u64,
-    /// Whose it is.
+    /// The PE that wrote the log.
     pub pe: u32,
     /// The job's size.
     pub pes: u32,
-    /// When it was opened. Times are nanoseconds since 1970.
+    /// When the log was opened. All times are nanoseconds since 1970.
     pub opened: u64,
-    /// The events so far, kept or not.
+    /// The number of events so far, including those that the ring has overwritten.
     pub events: u64,
     /// The program's command line.
     pub command: Text<512>,
-    /// The messages in each class of size.
+    /// The number of messages in each size class.
     pub sizes: [u64; SIZES],
 }
 
 impl Header {
-    /// What [`Self::version`] is in a log that can be read.
+    /// The [`Self::version`] that this build writes, and the only one that it reads.
     pub fn current_version() -> String {
         format!("Farside {} log", env!("CARGO_PKG_VERSION"))
     }
@@ -54,90 +55,91 @@ pub struct Traffic {
     pub fetched: u64,
 }
 
-/// The totals of one site.
+/// The totals of one call site.
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
 pub struct Tally {
-    /// The calls that have begun.
+    /// The number of calls that have begun.
     pub calls: u64,
-    /// The time in those that have returned.
+    /// The total time spent in the calls that have returned.
     pub time: u64,
-    /// The part of it in which they were blocked.
+    /// The part of `time` in which the calls were blocked.
     pub blocked: u64,
     /// The routine.
     pub routine: Text<56>,
-    /// Where it is called, if that is known.
+    /// The source location of the call, if known.
     pub place: Text<128>,
 }
 
-/// Bytes of one PE's symmetric memory.
+/// A range of bytes in one PE's symmetric memory.
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
 pub struct Words {
-    /// Where they start.
+    /// The symmetric offset of the first byte.
     pub offset: u64,
-    /// Their PE, or [`NOBODY`].
+    /// The PE that owns the memory, or [`NOBODY`].
     pub pe: u32,
-    /// How many there are.
+    /// The length in bytes.
     pub len: u32,
 }
 
 impl Words {
-    /// None.
+    /// No range.
     pub const NONE: Self = Self { offset: 0, pe: NOBODY, len: 0 };
 }
 
-/// One call, or a run of tests.
+/// One call, or a polling loop of consecutive test calls.
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
 pub struct Event {
-    /// When it began.
+    /// When the call began.
     pub start: u64,
-    /// When it returned, or 0.
+    /// When the call returned, or 0 if it has not.
     pub end: u64,
-    /// For how long it was blocked.
+    /// How long the call was blocked.
     pub blocked: u64,
-    /// The bytes that it moved.
+    /// The number of bytes that the call moved.
     pub bytes: u64,
-    /// Not 0 in a blocking collective call, and then the same on every member.
+    /// For a blocking collective call, a nonzero id that is the same on every member. Otherwise 0.
     pub collective: u64,
-    /// The word that it wrote, which a wait may be for.
+    /// The word that the call wrote, which may have ended another PE's wait.
     pub wrote: Words,
-    /// What it added to that word, or 0.
+    /// The value that the call added to that word, or 0.
     pub added: u64,
-    /// What it stored there, or 0.
+    /// The value that the call stored in that word, or 0.
     pub stored: u64,
-    /// The words whose change it saw.
+    /// The words that the call waited for, or tested successfully.
     pub saw: [Words; 2],
-    /// How far the word was past the threshold that it waited for, or [`NO_THRESHOLD`].
+    /// By how much the word exceeded the threshold that the call waited for, or [`NO_THRESHOLD`].
     pub surplus: u64,
-    /// The PE that it reached, or [`NOBODY`].
+    /// The call's target PE, or [`NOBODY`] if it had none or several.
     pub peer: u32,
-    /// An index of the tallies.
+    /// The call site, as an index into [`Log::tallies`].
     pub site: u16,
-    /// Threads are numbered from 0.
+    /// The calling thread. A PE's threads are numbered from 0.
     pub thread: u16,
 }
 
 /// A whole log.
 pub struct Log<'a> {
-    /// Its start.
+    /// The header.
     pub header: &'a mut Header,
-    /// By peer.
+    /// The traffic, indexed by peer.
     pub traffic: &'a mut [Traffic],
-    /// By site.
+    /// The totals, indexed by call site.
     pub tallies: &'a mut [Tally],
-    /// Event `n` lies at `n` modulo the length.
+    /// The latest events. Event `n` is at index `n` modulo the length.
     pub ring: &'a mut [Event],
 }
 
-/// The events that each PE keeps. A job's timeline then stays small enough for a browser.
+/// The number of events that each PE keeps. The limit keeps a job's timeline small enough for a
+/// browser.
 fn capacity(pes: usize) -> usize {
     ((1 << 18) / pes).clamp(64, 1 << 16)
 }
 
 impl<'a> Log<'a> {
-    /// The bytes that one takes, in a job of `pes`.
+    /// The size of a log in bytes, in a job of `pes` PEs.
     pub fn bytes(pes: usize) -> usize {
         size_of::<Header>()
             + pes * size_of::<Traffic>()
@@ -145,20 +147,23 @@ impl<'a> Log<'a> {
             + capacity(pes) * size_of::<Event>()
     }
 
-    /// The bytes of its file.
+    /// The size of a log's file, which also holds the lock.
     pub fn file_bytes(pes: usize) -> usize {
         SharedMutexes::stride(Self::bytes(pes))
     }
 
     #[inline]
     pub(super) fn new(mut contents: Contents<'a>, pes: usize) -> Self {
-        let (header, traffic) = (contents.one(), contents.take(pes));
+        let header = contents.one();
+        let traffic = contents.take(pes);
         Self { header, traffic, tallies: contents.take(SITES), ring: contents.take(capacity(pes)) }
     }
 
-    /// The log in a file's words, unless they are not a whole one of this version.
+    /// Interprets the contents of a file as a log. Returns `None` unless they are a complete log of
+    /// this version.
     pub fn read(file: &'a mut [u64]) -> Option<Self> {
-        let (len, bytes) = (size_of_val(file), bytemuck::cast_slice_mut(file));
+        let len = size_of_val(file);
+        let bytes = bytemuck::cast_slice_mut(file);
         let contents: &mut [u8] = bytes.get_mut(crate::inspect::shared_mutex::LOCK_BYTES..)?;
         let Header { version, pe, pes, .. } =
             *bytemuck::from_bytes(contents.get(..size_of::<Header>())?);
@@ -168,9 +173,10 @@ impl<'a> Log<'a> {
         .then(|| Self::new(Contents(contents), pes as usize))
     }
 
-    /// The events that it has kept, from the oldest on.
+    /// The events still in the ring, oldest first.
     pub fn events(&self) -> impl Iterator<Item = &Event> {
-        let (count, room) = (self.header.events, self.ring.len() as u64);
+        let count = self.header.events;
+        let room = self.ring.len() as u64;
         (count.saturating_sub(room)..count).map(move |number| &self.ring[(number % room) as usize])
     }
 }

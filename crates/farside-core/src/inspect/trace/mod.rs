@@ -1,4 +1,5 @@
-//! The tracer: it writes each call to the PE's log. The commands turn logs into a timeline and a report.
+//! The tracer, which writes each call to the PE's log. The command-line tools turn the logs into a
+//! timeline and a report.
 
 pub mod log;
 
@@ -17,12 +18,14 @@ use std::path::Path;
 use std::sync::atomic::{AtomicU16, Ordering::Relaxed};
 use std::time::{Duration, SystemTime};
 
-/// Tests that follow each other this closely, in nanoseconds, are one wait.
-const POLLING: u64 = 5000;
+/// A test that begins within this many nanoseconds of a failed test at the same site continues that
+/// test's event. A polling loop thus appears as one wait.
+const MAX_POLLING_GAP: u64 = 5000;
 
+/// A log's file name, before and after the PE's number.
 const NAME: [&str; 2] = ["farside-pe-", ".log"];
 
-/// Whether a file is named as a log is.
+/// Whether `path` has the file name of a trace log.
 pub fn is_log(path: &Path) -> bool {
     let number = || {
         path.file_name()?
@@ -41,9 +44,9 @@ fn now() -> u64 {
 
 /// The call that a thread is in.
 #[derive(Clone, Copy)]
-pub struct Open {
+pub struct CurrentCall {
     number: u64,
-    /// When this call began. Its event may be that of a run of tests.
+    /// When this call began. In a polling loop, `event` began earlier, with the first test.
     start: u64,
     blocked: u64,
     event: Event,
@@ -52,15 +55,15 @@ pub struct Open {
 
 thread_local! {
     static THREAD: Cell<Option<u16>> = const { Cell::new(None) };
-    static OPEN: Cell<Option<Open>> = const { Cell::new(None) };
+    static CURRENT_CALL: Cell<Option<CurrentCall>> = const { Cell::new(None) };
     /// The last call, if it was a test that failed.
-    static FAILED: Cell<Option<Open>> = const { Cell::new(None) };
+    static LAST_FAILED_TEST: Cell<Option<CurrentCall>> = const { Cell::new(None) };
 }
 
-fn edit(change: impl FnOnce(&mut Open)) {
-    if let Some(mut open) = OPEN.get() {
-        change(&mut open);
-        OPEN.set(Some(open));
+fn edit(change: impl FnOnce(&mut CurrentCall)) {
+    if let Some(mut call) = CURRENT_CALL.get() {
+        change(&mut call);
+        CURRENT_CALL.set(Some(call));
     }
 }
 
@@ -73,14 +76,15 @@ pub struct Tracer {
 
 impl Tracer {
     pub(super) fn new(directory: &Path, locality: Locality) -> Result<Self> {
-        let (path, pes) =
-            (directory.join(NAME.join(&locality.me().0.to_string())), locality.world().size());
+        let path = directory.join(NAME.join(&locality.me().0.to_string()));
+        let pes = locality.world().size();
         let map = || {
             std::fs::create_dir_all(directory)?;
-            // A job that is still running keeps its own.
+            // Unlink an old log instead of truncating it, since a job that is still running may
+            // have it mapped.
             let _ = std::fs::remove_file(&path);
             let file = std::fs::File::create_new(&path)?;
-            // A full disk is an error now, and not SIGBUS later.
+            // Allocate the blocks, so that a full disk is an error now instead of SIGBUS later.
             nix::fcntl::posix_fallocate(&file, 0, Log::file_bytes(pes) as i64)?;
             Mapping::shared(file.as_fd(), 0, Log::file_bytes(pes), Alignment::ANY)
         };
@@ -90,9 +94,11 @@ impl Tracer {
         let words: Vec<_> =
             std::env::args_os().map(|word| word.to_string_lossy().into_owned()).collect();
         tracer.with(|Log { header, .. }| {
-            (header.version, header.command) =
-                (Text::new(&Header::current_version()), Text::new(&words.join(" ")));
-            (header.pe, header.pes, header.opened) = (locality.me().0 as u32, pes as u32, now());
+            header.version = Text::new(&Header::current_version());
+            header.command = Text::new(&words.join(" "));
+            header.pe = locality.me().0 as u32;
+            header.pes = pes as u32;
+            header.opened = now();
         });
         Ok(tracer)
     }
@@ -102,18 +108,21 @@ impl Tracer {
         self.log.with(0, |contents| work(Log::new(contents, self.pes)))
     }
 
-    pub(super) fn name_job(&self, job: u64) {
+    pub(super) fn set_job_id(&self, job: u64) {
         self.with(|log| log.header.job = job);
     }
 
-    /// Begins a call, and returns the one that it interrupts.
-    pub(super) fn begin(&self, site: &Site) -> Option<Open> {
+    /// Begins a call, and returns the call that it interrupts, if any.
+    pub(super) fn begin(&self, site: &Site) -> Option<CurrentCall> {
         let thread = THREAD.get().unwrap_or_else(|| self.threads.fetch_add(1, Relaxed));
         THREAD.set(Some(thread));
-        let (index, start) = (site.index.min(SITES - 1), now());
-        let goes_on =
-            |last: &Open| usize::from(last.event.site) == index && start < last.event.end + POLLING;
-        let (wrote, saw) = (Words::NONE, [Words::NONE; 2]);
+        let index = site.index.min(SITES - 1);
+        let start = now();
+        let continues = |last: &CurrentCall| {
+            usize::from(last.event.site) == index && start < last.event.end + MAX_POLLING_GAP
+        };
+        let wrote = Words::NONE;
+        let saw = [Words::NONE; 2];
         let event = Event {
             start,
             end: 0,
@@ -129,7 +138,7 @@ impl Tracer {
             site: index as u16,
             thread,
         };
-        OPEN.replace(Some(self.with(|Log { header, tallies, ring, .. }| {
+        CURRENT_CALL.replace(Some(self.with(|Log { header, tallies, ring, .. }| {
             let tally = &mut tallies[index];
             if tally.routine.is_empty() {
                 let (routine, place) = if index == SITES - 1 {
@@ -140,35 +149,41 @@ impl Tracer {
                 (tally.routine, tally.place) = (Text::new(routine), Text::new(place));
             }
             tally.calls += 1;
-            if let Some(last) = FAILED.take().filter(goes_on) {
-                return Open { start: last.event.end, blocked: 0, has_failed: false, ..last };
+            if let Some(last) = LAST_FAILED_TEST.take().filter(continues) {
+                return CurrentCall {
+                    start: last.event.end,
+                    blocked: 0,
+                    has_failed: false,
+                    ..last
+                };
             }
             ring[header.events as usize % ring.len()] = event;
             header.events += 1;
-            Open { number: header.events - 1, start, blocked: 0, event, has_failed: false }
+            CurrentCall { number: header.events - 1, start, blocked: 0, event, has_failed: false }
         })))
     }
 
-    /// Ends it, and goes back to the one that it interrupted.
-    pub(super) fn end(&self, outer: Option<Open>) {
-        let Some(mut open) = OPEN.replace(outer) else { return };
-        open.event.end = now().max(open.start);
-        let time = open.event.end - open.start;
-        let blocked = if open.has_failed { time } else { open.blocked.min(time) };
-        open.event.blocked += blocked;
-        FAILED.set(open.has_failed.then_some(open));
+    /// Ends the current call, and resumes `outer`, the call that it interrupted.
+    pub(super) fn end(&self, outer: Option<CurrentCall>) {
+        let Some(mut call) = CURRENT_CALL.replace(outer) else { return };
+        call.event.end = now().max(call.start);
+        let time = call.event.end - call.start;
+        let blocked = if call.has_failed { time } else { call.blocked.min(time) };
+        call.event.blocked += blocked;
+        LAST_FAILED_TEST.set(call.has_failed.then_some(call));
         self.with(|Log { header, tallies, ring, .. }| {
-            let tally = &mut tallies[usize::from(open.event.site)];
-            (tally.time, tally.blocked) = (tally.time + time, tally.blocked + blocked);
-            if header.events - open.number <= ring.len() as u64 {
-                ring[open.number as usize % ring.len()] = open.event;
+            let tally = &mut tallies[usize::from(call.event.site)];
+            tally.time += time;
+            tally.blocked += blocked;
+            if header.events - call.number <= ring.len() as u64 {
+                ring[call.number as usize % ring.len()] = call.event;
             }
         });
     }
 
-    /// Counts a message of the current call to `pe`, or from it.
+    /// Counts a message of the current call to `pe` (from `pe`, if `is_fetch`).
     pub(super) fn moved(&self, pe: Pe, bytes: usize, is_fetch: bool) {
-        edit(|Open { event, .. }| {
+        edit(|CurrentCall { event, .. }| {
             event.peer =
                 if event.bytes == 0 || event.peer == pe.0 as u32 { pe.0 as u32 } else { NOBODY };
             event.bytes += bytes as u64;
@@ -181,8 +196,9 @@ impl Tracer {
         });
     }
 
+    /// Records that the current call wrote a word of `pe`, and `how`, if that is known.
     pub(super) fn wrote(&self, pe: Pe, Offset(offset): Offset, len: usize, how: Option<Atomic>) {
-        edit(|Open { event, .. }| {
+        edit(|CurrentCall { event, .. }| {
             event.wrote = Words { offset, pe: pe.0 as u32, len: len as u32 };
             (event.added, event.stored) = match how {
                 Some(Atomic::Update(Update::Add(value))) => (value, 0),
@@ -193,26 +209,27 @@ impl Tracer {
     }
 
     pub(super) fn passed_threshold(&self, surplus: u64) {
-        edit(|open| open.event.surplus = surplus);
+        edit(|call| call.event.surplus = surplus);
     }
 
-    /// The call has seen these words change, unless it is a test that has failed.
+    /// Records that the current call has seen these words change, unless the call is a failed test.
     pub(super) fn saw(&self, which: usize, pe: Pe, Offset(offset): Offset, len: usize) {
         let words = Words { offset, pe: pe.0 as u32, len: len.try_into().unwrap_or(u32::MAX) };
-        edit(|open| open.event.saw[which] = if open.has_failed { Words::NONE } else { words });
+        edit(|call| call.event.saw[which] = if call.has_failed { Words::NONE } else { words });
     }
 
-    pub(super) fn met(&self, key: u64) {
-        edit(|Open { event, .. }| {
+    /// Records that the current call is the collective call that `key` identifies.
+    pub(super) fn joined_collective(&self, key: u64) {
+        edit(|CurrentCall { event, .. }| {
             event.collective = if event.collective == 0 { key | 1 } else { event.collective }
         });
     }
 
     pub(super) fn blocked(&self, time: Duration) {
-        edit(|open| open.blocked += time.as_nanos() as u64);
+        edit(|call| call.blocked += time.as_nanos() as u64);
     }
 
     pub(super) fn failed_test(&self) {
-        edit(|open| open.has_failed = true);
+        edit(|call| call.has_failed = true);
     }
 }

@@ -1,7 +1,7 @@
-//! Putting a race into words, with its cure.
+//! Explains a race to the user, and suggests a fix.
 
 use super::races::Race;
-use super::shadow::{ATOMIC, Access, PROMPT, WRITES};
+use super::shadow::{ATOMIC, Access, SYNCHRONOUS, WRITES};
 use crate::pe::Pe;
 
 /// Why a program that relies on a barrier for a shared context works, and is still reported.
@@ -9,14 +9,15 @@ pub const BARRIER_NOTE: &str = "Farside's barrier completes shared contexts, but
                                 promises that only for the default context.";
 
 impl Race {
-    /// `object` names the bytes, and `site_of` an access's routine and line.
+    /// The report of this race. `object` describes the bytes, and `site_of` gives an access's
+    /// routine and source line.
     pub fn explain(&self, object: &str, site_of: impl Fn(&Access) -> String) -> String {
         let line = |access: &Access| {
             let verb = if access.is(WRITES) { "writes" } else { "reads" };
             let how = if access.is(ATOMIC) { " atomically" } else { "" };
             format!("{} {verb} it{how} in {}", Pe(access.origin.into()), site_of(access))
         };
-        let cure = self.cure(&site_of(&self.earlier));
+        let cure = self.suggest_fix(&site_of(&self.earlier));
         format!(
             "race on {object} on {}\n  {}\n  {}\n  {cure}",
             self.pe,
@@ -25,9 +26,10 @@ impl Race {
         )
     }
 
-    /// It speaks the language of the `site` of the earlier access.
-    fn cure(&self, site: &str) -> String {
-        let Self { pe, earlier, later, was_told, lacks_only_fence, spans_barrier } = self;
+    /// Suggests a fix. It names C routines, Rust methods or plan steps, to match the `site` of the
+    /// earlier access.
+    fn suggest_fix(&self, site: &str) -> String {
+        let Self { pe, earlier, later, knew_of_earlier, lacks_only_fence, spans_barrier } = self;
         let [first, second] = [earlier, later].map(|access| Pe(access.origin.into()));
         let [fence, quiet] =
             ["fence", "quiet"].map(|name| match (site.starts_with("shmem"), earlier.context) {
@@ -49,11 +51,11 @@ impl Race {
             format!(
                 "The first may not be complete, and a fence orders only puts and atomics. Cure: call {quiet} between them."
             )
-        } else if !was_told && earlier.is(PROMPT) {
+        } else if !knew_of_earlier && earlier.is(SYNCHRONOUS) {
             format!(
                 "Nothing orders them. Cure: a barrier, a lock, or a signal from {first} that {second} waits for."
             )
-        } else if !was_told {
+        } else if !knew_of_earlier {
             format!(
                 "Nothing orders them. Cure: a barrier, a lock, or a signal from {first} that \
                  {second} waits for, before which {first} calls {quiet}."
