@@ -1,4 +1,5 @@
-//! The integer constants. Their values are compiled into programs, so only the standard's version ever changes.
+//! The integer constants. Programs have their values compiled in, so none may change except the
+//! standard's version number.
 
 /// The longs in a `pSync` array. It leaves room for any later algorithm and job size.
 const SYNC_SIZE: i64 = 64;
@@ -45,7 +46,7 @@ pub const CONSTANTS: &[(&str, &str, i64, bool)] = &[
     ("REQ_INVALID", "shmem_req_h", 0, false),
 ];
 
-/// The same, after `SHMEMX_`.
+/// Like [`CONSTANTS`], for names that start with `SHMEMX_`.
 pub const EXTENSIONS: &[(&str, &str, i64, bool)] = &[
     ("PLAN_INVALID", "shmemx_plan_t", 0, false),
     ("CUDA_NO_DEVICE", "int", -1, false),

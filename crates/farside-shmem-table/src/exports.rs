@@ -1,4 +1,4 @@
-//! The Rust side: one exported function for each routine, and one for its profiling twin.
+//! The Rust side: one exported function for each routine, and one for its `pshmem` profiling name.
 
 use crate::constants::{CONSTANTS, EXTENSIONS, VENDOR};
 use crate::routine::Routine;
@@ -16,7 +16,8 @@ pub fn exports() -> [(&'static str, String); 2] {
     [("constants.rs", constants), ("exports.rs", routines().iter().map(export).collect())]
 }
 
-/// The routine and its profiling twin each get a copy of one function, and share what that does out of line.
+/// Rust source that exports a routine under its own name and its profiling name. Both functions
+/// inline the same body, so they share only the code that the body calls out of line.
 fn export(routine: &Routine) -> String {
     const PREFIXES: [&str; 2] = ["", "p"];
     let Routine { name, body, .. } = routine;
@@ -70,8 +71,11 @@ fn is_short(body: &str) -> bool {
         || body.split_once("::").is_some_and(|(module, _)| modules.contains(&module))
 }
 
-/// What the members of a collective call must agree on, beyond sizes and roots. A routine with none
-/// does not begin by asking whether the job is inspected: it has a fast path, or is safe at any time.
+/// What the members of a collective call must agree on, beyond sizes and roots. It is empty if
+/// there is nothing more to compare.
+///
+/// `None` means that the export does not check on entry whether the job is inspected, because the
+/// routine has a fast path or may be called at any time.
 fn signature(routine: &Routine) -> Option<String> {
     let (module, function) = routine.body.split_once("::")?;
     let operator = function.split_once("operator::").map_or("", |(_, operator)| operator);

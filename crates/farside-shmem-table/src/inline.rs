@@ -1,9 +1,10 @@
-//! The forms that `oshcc --inline` compiles into the program. Each does what the library's fast path
-//! does, and calls the library when the address map finds nothing.
+//! The inline versions of routines that `oshcc --inline` compiles into the program. Each does what
+//! the library's fast path does, and calls the library if the address map does not have the
+//! address.
 
 use crate::routine::Routine;
 
-/// For a body in the table, C that does the same on `twin`, the peer's address.
+/// The C statement that does the work of the table's `body` on `remote`, the peer's copy.
 fn statement(body: &str) -> Option<String> {
     let fetch =
         |operation, value| format!("__atomic_fetch_{operation}(twin, {value}, __ATOMIC_ACQUIRE)");
@@ -58,7 +59,8 @@ fn form(routine: &Routine) -> Option<String> {
     };
     let (bytes, mut condition) = match body {
         "rma::put" | "rma::get" => {
-            // The library explains a null buffer. The compiler drops the test for the address of a variable.
+            // A null local buffer goes to the library, which reports it. The compiler removes this
+            // test when the buffer is the address of a variable.
             let local = if is_read { "dest" } else { "source" };
             (
                 format!("nelems * {size}"),
@@ -72,7 +74,8 @@ fn form(routine: &Routine) -> Option<String> {
     }
     let (name, head) = (&routine.name, routine.declare(&routine.name));
     let returns = if routine.returns == "void " { "" } else { "return " };
-    // Where the arguments alone can rule the inline path out, the call is not rare.
+    // Mark the fallback as cold only if it is rare. It is not rare if the arguments alone can rule
+    // out the inline path, as a created context or a long transfer does.
     let is_rare = !routine.takes_context && bytes == "0";
     let fallback = if is_rare { "FARSIDE_FALLBACK" } else { "FARSIDE_ALIAS" };
     Some(routine.typed(&format!(

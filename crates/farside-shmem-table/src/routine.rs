@@ -22,8 +22,11 @@ pub struct Routine {
     pub body: String,
 }
 
-/// Expands a row. In the prototype, `$` is each type's name and `TYPE` the type; `@` asks for both a
-/// plain form and a context form.
+/// Expands a row of the table into routines, one for each type in `type_names`.
+///
+/// In `prototype`, `$` stands for the type's name and `TYPE` for its C type. `@` asks for two
+/// forms: a plain one, and one with `ctx_` in that position that takes a context. For example,
+/// `shmem_@$_p` gives `shmem_int_p` and `shmem_ctx_int_p` for `int`.
 pub fn expand(prototype: &str, type_names: &str, body: &str) -> Vec<Routine> {
     let (head, list) = prototype.trim_end_matches(')').split_once('(').expect("it is a prototype");
     let Parameter { ty: returns, name: pattern } = declaration(head);

@@ -278,7 +278,8 @@ fn waits(table: &mut Table) {
     }
 }
 
-/// A collective's blocking form, its nonblocking form under `prefix`, and its step in a plan.
+/// Adds a collective's blocking form, its nonblocking form (named with `prefix`), and its plan
+/// step.
 fn collective(table: &mut Table, prefix: &str, name: &str, rest: &str, types: &str, body: &str) {
     let list = format!("{BUFFERS}, {rest}");
     for (prototype, module) in [
@@ -298,7 +299,8 @@ fn collectives(table: &mut Table) {
         ("alltoall", "size_t nelems"),
         ("alltoalls", &format!("{STRIDES}, size_t nelems")),
     ] {
-        // The proposal for nonblocking collectives has these two.
+        // The OpenSHMEM proposal for nonblocking collectives has these two, so they are not
+        // `shmemx`.
         let nonblocking =
             if ["broadcast", "alltoall"].contains(&name) { "shmem" } else { "shmemx" };
         for (pattern, types) in [(format!("$_{name}"), RMA), (format!("{name}$"), "mem")] {
@@ -309,7 +311,8 @@ fn collectives(table: &mut Table) {
     }
 }
 
-/// Each operator of reductions, its types, and those of its deprecated form.
+/// Each reduction operator, the types of its team routine, and the types of its deprecated
+/// `_to_all` routine.
 fn operators() -> [(&'static str, String, String); 7] {
     let bitwise = (format!("{OLD_INTEGERS} {BITWISE_REDUCE}"), OLD_INTEGERS.to_string());
     let ordered = (RMA.to_string(), format!("{OLD_INTEGERS} float double longdouble"));

@@ -2,7 +2,7 @@
 
 #[derive(Clone, Copy, PartialEq)]
 pub struct Type {
-    /// As it appears in routines' names.
+    /// The type's name in the names of routines, such as `longdouble`.
     pub name: &'static str,
     pub c: &'static str,
     pub rust: &'static str,
@@ -58,7 +58,7 @@ const ALL: &[Type] = &[
     plain("128", "void", "u128"),
 ];
 
-/// The types of these names.
+/// Looks up the types in a space-separated list of names.
 pub fn named(names: &str) -> Vec<Type> {
     let find = |name| *ALL.iter().find(|ty| ty.name == name).expect("the table names a known type");
     names.split_whitespace().map(find).collect()

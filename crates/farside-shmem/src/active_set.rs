@@ -11,7 +11,7 @@ use std::sync::atomic::Ordering::Relaxed;
 
 const _: () = assert!(SYNC_WORDS <= SYNC_SIZE as usize);
 
-/// Runs `work` on the set of `size` PEs from `start`, at a stride of 2 to the `log_stride`.
+/// Runs `work` on the set of `size` PEs that begins at `start` and has a stride of 2^`log_stride`.
 #[inline(never)]
 fn on_set(call: Call, [start, log_stride, size]: [i32; 3], sync: *mut i64, work: &dyn Fn(Group)) {
     let engine = call.engine();
@@ -24,7 +24,8 @@ fn on_set(call: Call, [start, log_stride, size]: [i32; 3], sync: *mut i64, work:
         ))
     };
     let set = call.must(ActiveSet::new(&engine.memory, &engine.world, shape, sync.addr()));
-    // The world team is faster. It will not do if threads may run collectives on two `pSync`s at once.
+    // If the set is every PE, the world team is faster. But a team runs one collective at a time,
+    // so it cannot be used if threads may run collectives on two `pSync` arrays at once.
     let is_world = shape == world && !IS_CONCURRENT.load(Relaxed);
     work(if is_world { Group::Team(&engine.world) } else { Group::Set(&set) });
 }
@@ -35,7 +36,7 @@ pub fn sync(call: Call, start: i32, log_stride: i32, size: i32, sync: *mut i64) 
 
 pub fn barrier(call: Call, start: i32, log_stride: i32, size: i32, words: *mut i64) {
     call.engine().world.complete_for_barrier();
-    // A set of one has nobody to signal, and so no fence of its own.
+    // A set of one PE sends no signal, so its sync has no memory fence to complete the stores.
     api::complete_writes();
     sync(call, start, log_stride, size, words);
 }

@@ -4,7 +4,8 @@ use crate::call::Call;
 use farside_core::api::{Bytes, Fetch, Integer, Load, Nonblocking, Scalar, Store, Swap, Update};
 use std::marker::PhantomData;
 
-/// A routine that returns the old value, its nonblocking form, and the form that returns nothing.
+/// Defines an atomic that returns the old value, its `_nbi` form, and optionally its non-fetching
+/// form.
 macro_rules! fetching {
     ($name:ident $nbi:ident $blind:ident, $bound:ident $kind:ident, $pointer:ty, ($($value:ident),*) => $operation:expr) => {
         fetching!($name $nbi, $bound $kind, $pointer, ($($value),*) => $operation);

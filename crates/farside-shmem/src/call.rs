@@ -15,7 +15,7 @@ use std::fmt::Display;
 use std::sync::Mutex;
 use std::sync::atomic::Ordering::Relaxed;
 
-/// The routine that the program called, and the context that it is on. It fits two registers.
+/// The routine that the program called, and the context that the call uses. It fits two registers.
 #[derive(Clone, Copy)]
 #[repr(C)]
 pub struct Call {
@@ -34,7 +34,8 @@ impl Call {
         unsafe { CStr::from_ptr(self.routine) }.to_str().unwrap_or_default()
     }
 
-    /// Runs the routine's `body` as an inspected call if the job is inspected, and with room on the stack.
+    /// Runs the routine's `body` with enough stack for the engine, and as an inspected call if the
+    /// job is inspected. The members of a collective call must agree on `signature`.
     #[inline(always)]
     pub fn run<T>(self, signature: &'static str, body: impl FnOnce() -> T) -> T {
         stack::with_room(move || {
@@ -43,7 +44,7 @@ impl Call {
         })
     }
 
-    /// The same, for a routine whose path within a node is short and needs little stack.
+    /// Like [`Self::run`], for a routine whose on-node path is short and needs little stack.
     #[inline(always)]
     pub fn run_short<T>(self, signature: &'static str, body: impl FnOnce() -> T) -> T {
         if NEEDS_STACK.load(Relaxed) {
@@ -53,10 +54,11 @@ impl Call {
         body()
     }
 
-    /// Runs what a routine does after it has left its fast path.
+    /// Runs the slow path of a routine, as an inspected call if the job is inspected.
     #[inline(always)]
     pub fn run_checked<T>(self, body: impl FnOnce() -> T) -> T {
-        // The network makes room itself where it calls UCX.
+        // Only the inspector needs extra stack here. The network code ensures its own when it calls
+        // UCX.
         if process::inspector().is_none() {
             return body();
         }
@@ -64,7 +66,8 @@ impl Call {
             let _call = self.enter_small();
             body()
         };
-        // Frames that a large stack can do without would slow the checker's search for the caller's line.
+        // Skip `with_room` if the stack is already large enough: its extra frames would slow the
+        // checker's search for the caller's source line.
         if stack::has_room() { entered() } else { stack::with_room(entered) }
     }
 
@@ -74,7 +77,7 @@ impl Call {
         process::inspector().and_then(|_| self.enter_inspected(signature, false))
     }
 
-    /// The same, for a routine that has left its fast path.
+    /// Like [`Self::enter`], for the slow path of a small operation such as a put.
     #[inline(always)]
     fn enter_small(self) -> Option<Guard> {
         process::inspector().and_then(|_| self.enter_inspected("", true))
@@ -99,13 +102,14 @@ impl Call {
         match self.run_checked(|| -> Infallible { process::fail(self.routine(), problem) }) {}
     }
 
-    /// The value, or the end of the job.
+    /// Unwraps `result`, or ends the job with its error.
     #[inline(always)]
     pub fn must<T>(self, result: Result<T>) -> T {
         result.unwrap_or_else(|error| self.fail(error))
     }
 
-    /// The same for a call that exit handlers make. After a global exit there is nobody to wait for.
+    /// Like [`Self::must`], for a routine that exit handlers may call. It ignores errors after a
+    /// global exit, when there are no peers left to wait for.
     #[inline(always)]
     pub fn must_unless_ending(self, result: Result<()>) {
         result.unwrap_or_else(|error| {
@@ -115,7 +119,8 @@ impl Call {
         });
     }
 
-    /// Ends the job if `pointer`, which the standard calls `argument`, is null and must hold `count` values.
+    /// Ends the job if `pointer` is null and `count` is not 0. `argument` is the standard's name
+    /// for the pointer.
     #[inline(always)]
     pub fn require<T>(self, argument: &'static str, pointer: *const T, count: usize) {
         if pointer.is_null() {
@@ -154,7 +159,8 @@ impl Call {
         unsafe { out.write(value) }
     }
 
-    /// Says why the routine returns a failure: once for each routine, unless debugging is on.
+    /// Prints why the routine returns a failure. Each routine prints only once, unless debugging is
+    /// on.
     #[cold]
     pub fn explain(self, problem: impl Display) {
         static EXPLAINED: Mutex<Vec<&str>> = Mutex::new(Vec::new());
@@ -219,13 +225,16 @@ impl Call {
         Some(Context::new(&engine.memory, shape, route))
     }
 
-    /// This call's context, for an operation that the fast path has passed up.
+    /// This call's context, for an operation on the slow path. Ends the job if the handle is
+    /// invalid.
     pub fn checked_context(self) -> Context<'static> {
         let context = self.context_or_invalid();
         context.unwrap_or_else(|| self.fail("the context is SHMEM_CTX_INVALID"))
     }
 
-    /// The fast path: where `operation` on `address` lands on the PE of `rank`, if all is plain.
+    /// The fast path's lookup: the bytes that `operation` on `address` accesses on the PE of
+    /// `rank`. Returns `None` if the call must take the slow path, for example because the PE is
+    /// off-node or an argument is wrong.
     #[inline(always)]
     pub fn find<O: Operation>(
         self,
@@ -237,7 +246,7 @@ impl Call {
         find(Column::Heap).or_else(|| find(Column::Statics))
     }
 
-    /// The same, for one region.
+    /// Like [`Self::find`], but searches only one region.
     #[inline(always)]
     pub fn find_in<O: Operation>(
         self,
@@ -279,19 +288,22 @@ impl Call {
             return otherwise(operation);
         };
         let output = operation.apply(target);
-        // SAFETY: it is empty. It keeps the two paths apart; merged, the first takes a branch.
+        // SAFETY: the assembly is empty. It stops the compiler from merging the heap path with this
+        // one, which would add a taken branch to the heap path.
         unsafe { std::arch::asm!("", options(nostack, preserves_flags)) };
         output
     }
 }
 
-/// Its arguments are in the order of most routines', which keeps moves out of the fast path.
+/// The slow path of [`Call::perform`]. The arguments are in the same order as in most C routines,
+/// which keeps register moves out of the fast path.
 #[cold]
 #[inline(never)]
 fn perform_checked<O: Routed>(address: usize, operation: O, rank: i32, call: Call) -> O::Output {
-    // A call that waits for a reply has the time for this, and one that is batched does not.
+    // Only an operation that waits for a reply is a cancellation point. The check would be too
+    // costly for a write that is merely added to a batch.
     if !O::Access::WRITES || size_of::<O::Output>() > 0 {
-        // SAFETY: the routine has not begun, so it holds nothing.
+        // SAFETY: the routine has not begun, so it holds no lock or other resource.
         unsafe { cancellation::point() };
     }
     call.run_checked(

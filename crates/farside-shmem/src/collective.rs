@@ -8,7 +8,7 @@ use farside_core::api::{
     self, Access, Blocks, Error, Fold, Kind, Read, ReduceKind, Result, Span, Write,
 };
 
-/// A collective's arrays, with their type reduced to its size.
+/// A collective's arrays. Of their element type, only the size is kept.
 #[derive(Clone, Copy)]
 pub struct Buffers {
     call: Call,
@@ -35,12 +35,12 @@ impl Buffers {
         self.call.must(self.try_span(count))
     }
 
-    /// As much `dest` as there is.
+    /// The symmetric memory from `dest` onward, for a collect, whose total length is not yet known.
     pub fn room(&self) -> Result<Span<'static, Write>> {
         self.call.engine().memory.room("dest", self.dest.addr())
     }
 
-    /// Both arrays, for `total` elements at these strides.
+    /// The spans of `dest` and `source` that hold `total` elements at strides `dst` and `sst`.
     pub fn spaced(
         &self,
         total: usize,

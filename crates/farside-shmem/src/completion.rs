@@ -7,14 +7,14 @@ use crate::state::{CONTEXTS, MAP};
 use farside_core::api::{self, Route, cancellation};
 use std::collections::BTreeSet;
 
-/// Runs `on_node` in a job of one node, and `routed` in any other, unless the context is
-/// `SHMEM_CTX_INVALID`.
+/// Runs `on_node` if the fast path is active and the context is valid. Otherwise runs `routed` on
+/// the context's route, or does nothing for `SHMEM_CTX_INVALID`.
 #[inline(always)]
 fn on_context(call: Call, on_node: fn(), routed: fn(Route)) {
     #[cold]
     #[inline(never)]
     fn checked(call: Call, routed: fn(Route)) {
-        // SAFETY: the routine holds nothing here.
+        // SAFETY: the routine holds no lock or other resource here.
         unsafe { cancellation::point() };
         call.run_checked(|| {
             if let Some(context) = call.context_or_invalid() {
@@ -40,7 +40,7 @@ pub fn quiet(call: Call) {
     on_context(call, api::complete_writes, |route| route.quiet());
 }
 
-/// A CPU cannot complete its writes to some PEs alone, so on the node this completes them all.
+/// A CPU cannot complete its stores to selected PEs only, so all on-node stores are completed.
 pub unsafe fn pe_quiet(call: Call, ranks: *const i32, count: usize) {
     if let Some(context) = call.context_or_invalid().filter(|_| count > 0) {
         call.require("target_pes", ranks, count);

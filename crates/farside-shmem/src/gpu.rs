@@ -1,4 +1,4 @@
-//! The routines for GPUs. One that cannot do what it is asked says why, and returns a failure.
+//! The routines for GPUs. A routine that fails prints the reason and returns an error code.
 
 use crate::call::{Call, bytes_of};
 use crate::constants::{CUDA_NO_DEVICE, ERR_FAILED, REQ_INVALID, TEAM_WORLD};
@@ -11,11 +11,12 @@ use farside_cuda::{Collective, DeviceHandle, Gpu, RawStream, Stream, Trigger};
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, PoisonError, RwLock};
 
-/// This PE's side, or else why the last attempt to set it up has failed.
+/// This PE's GPU state, or why the last attempt to set it up failed. The message is empty if there
+/// has been no attempt.
 static GPU: RwLock<Result<Arc<Gpu>, String>> = RwLock::new(Err(String::new()));
 
 fn set(state: Result<Arc<Gpu>, String>) {
-    // Dropping the old one waits for the GPU, so it is not done under the lock.
+    // Dropping the old state waits for the GPU, so drop it after the lock is released.
     let _old = std::mem::replace(&mut *GPU.write().unwrap_or_else(PoisonError::into_inner), state);
 }
 
@@ -30,7 +31,7 @@ fn gpu(call: Call) -> Result<Arc<Gpu>> {
     })
 }
 
-/// Waits for the GPU's work, as the library ends.
+/// Waits for the GPU's work and releases the GPU state. The last finalize calls this.
 pub fn close() {
     set(Err(String::new()));
 }
@@ -43,7 +44,8 @@ pub fn init(call: Call, device: i32, heap_bytes: usize, device_bytes: usize) -> 
         device_bytes,
     );
     state::refresh_maps(call.engine());
-    // A thread that waits for anything may do the GPU's work, in the driver.
+    // From now on any waiting thread may make progress on GPU work, and driver calls need a large
+    // stack.
     state::NEEDS_STACK.fetch_or(outcome.is_ok(), Relaxed);
     if let (Err(error), Err(_)) = (&outcome, gpu(call)) {
         set(Err(error.to_string()));
@@ -68,7 +70,7 @@ pub fn ptr(call: Call, address: *const u8, pe: i32) -> *mut u8 {
     )
 }
 
-/// Writes what `make` gives to `out`, which is null or has room for it.
+/// Writes the result of `make` to `out`, which must be valid for a write or null. Null is an error.
 unsafe fn give<T>(call: Call, out: *mut T, make: impl FnOnce(&Gpu) -> Result<T>) -> i32 {
     let gpu = gpu(call).and_then(|gpu| {
         (!out.is_null())
@@ -97,7 +99,7 @@ unsafe fn enqueue(call: Call, stream: RawStream, work: &dyn Fn(&Stream) -> Resul
     status(call, gpu(call).and_then(|gpu| work(&unsafe { gpu.stream(stream) }?)))
 }
 
-/// Defines routines that take a stream last, and enqueue something on it.
+/// Defines routines whose last argument is a CUDA stream, on which they enqueue an operation.
 macro_rules! on_stream {
     ($($name:ident $(<$($generic:ident $(: $bound:path)?),*>)? ($($argument:ident: $type:ty),*) |$call:ident, $stream:ident| $body:expr;)*) => {$(
         pub unsafe fn $name $(<$($generic $(: $bound)?),*>)? ($call: Call, $($argument: $type,)* $stream: RawStream) -> i32 {

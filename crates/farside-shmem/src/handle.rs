@@ -1,6 +1,7 @@
 //! Handles of teams, contexts, plans and requests.
-//! C sees pointers, but they are numbers that name a slot and one use
-//! of it, so a stale or wild handle is an error and never a crash.
+//!
+//! C sees a handle as a pointer, but it is a number that encodes a slot and that slot's generation.
+//! A stale or wild handle is therefore reported as an error and never causes a crash.
 
 use farside_core::api::lock;
 use std::sync::atomic::{AtomicPtr, AtomicUsize, Ordering::*};
@@ -28,20 +29,22 @@ pub struct PlanHandle(pub usize);
 
 struct Slot<T> {
     handle: AtomicUsize,
-    /// While it is empty, what `Spare::recycled` was before.
+    /// While the slot is empty, the next entry of the free list, encoded like
+    /// `FreeSlots::recycled`.
     next: AtomicUsize,
     value: AtomicPtr<T>,
 }
 
 struct Spare {
-    /// The handle of the next use of the slot that was emptied last, or 0.
+    /// The head of the free list: the next handle of the most recently emptied slot, or 0 if the
+    /// list is empty.
     recycled: usize,
     /// The slots from this one on have never been used.
     fresh: usize,
 }
 
-/// Up to `N` values. A handle is at least `N`, which leaves small numbers for predefined ones.
-/// A new table is all zeros, so it takes no room in the library's file.
+/// A table of up to `N` values. Every handle is at least `N`, which leaves small numbers for the
+/// predefined handles. A new table is all zeros, so it takes no room in the library's file.
 pub struct Handles<T, const N: usize> {
     slots: [Slot<T>; N],
     spare: Mutex<Spare>,
@@ -65,7 +68,8 @@ impl<T, const N: usize> Handles<T, N> {
         lock(&self.spare)
     }
 
-    /// Stores `value`, unless `limit` values, at most `N`, are stored already.
+    /// Stores `value` and returns its handle, or `None` if the table already holds `limit` values.
+    /// `limit` is at most `N`.
     pub fn insert(&self, value: T, limit: usize) -> Option<usize> {
         let mut spare = self.spare();
         let handle = match spare.recycled {

@@ -5,7 +5,7 @@ use crate::state;
 use farside_core::api::{Error, Heap, Pe, Purpose, Result, process};
 use std::ptr::null_mut;
 
-/// Makes one collective call.
+/// Runs a collective heap `request`, and returns the block's address, or null if memory ran out.
 fn block(call: Call, request: impl FnOnce(&mut Heap) -> Result<usize>) -> *mut u8 {
     let engine = call.engine();
 
@@ -56,7 +56,8 @@ pub fn realloc(call: Call, address: *mut u8, size: usize) -> *mut u8 {
 }
 
 pub fn free(call: Call, address: *mut u8) {
-    // An exit handler may call it after a global exit, when there is nobody to agree with, or inside another call.
+    // An exit handler may call this after a global exit, when there are no peers left for a
+    // collective call, or while another call of the library is interrupted.
     if !process::has_dropped_out() {
         realloc(call, address, 0);
     }

@@ -1,4 +1,5 @@
-//! A call from C in an inspected job, and the rule that only C has: the thread level.
+//! Entering a C routine in an inspected job, and checking the thread level, which only the C
+//! library has.
 
 use crate::constants::{THREAD_MULTIPLE, THREAD_SERIALIZED};
 use crate::state::{self, THREAD_LEVEL};
@@ -9,7 +10,7 @@ use std::sync::atomic::Ordering::Relaxed;
 
 thread_local!(static IS_MAIN: Cell<bool> = const { Cell::new(false) });
 
-/// The call that some thread is in, if only one may be in a call.
+/// The call in progress, when the thread level allows only one thread in the library at a time.
 static SOLE: Mutex<Option<&Site>> = Mutex::new(None);
 
 /// Notes that this thread is the one that initializes.
@@ -32,7 +33,8 @@ impl Drop for Guard {
     }
 }
 
-/// Finding the line takes a microsecond, which a trace spends only on calls that are not `small`.
+/// Begins an inspected call, and reports a call that the thread level forbids. Finding the caller's
+/// source line takes a microsecond, so a trace omits the line if the call `is_small`.
 pub fn enter(
     inspector: &'static Inspector,
     routine: &'static str,

@@ -4,7 +4,8 @@ use crate::call::Call;
 use crate::state::MAP;
 use farside_core::api::{Lock, Pe, Route, RoutedLock, Store, aligned};
 
-/// The lock at `address`, or else its form for a job that has streams.
+/// The lock at `address`: `Ok` if loads and stores reach its word, or `Err` if this job's
+/// operations go through streams. `Err` is not a failure here.
 #[inline(always)]
 fn lock(call: Call, address: *mut i64) -> Result<Lock<'static>, RoutedLock<'static>> {
     if let Some(word) = call.find(&Store(0i64), address.addr(), 0).filter(|_| MAP.is_active()) {

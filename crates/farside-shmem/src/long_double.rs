@@ -5,7 +5,7 @@ use crate::operator::{Max, Min, Operator, Prod, Sum};
 use crate::rma;
 use farside_core::api::{Compiled, Fold};
 
-/// Its bytes, of which `long_double.c` checks the number.
+/// The bytes of a `long double`. `long_double.c` asserts that there are 16.
 #[repr(C)]
 pub struct LongDouble([u8; 16]);
 
@@ -16,7 +16,7 @@ macro_rules! kernels {
                 unsafe extern "C" {
                     fn $function(out: *mut u8, left: *const u8, right: *const u8, count: usize);
                 }
-                // SAFETY: the function is such a kernel.
+                // SAFETY: the C function is a reduction kernel for elements of this size.
 unsafe { Compiled::new(size_of::<LongDouble>(), $function) }
             }
         }
@@ -39,7 +39,8 @@ macro_rules! jump {
     };
 }
 
-/// A shared library that Rust links exports only Rust functions, so this is one that jumps to C.
+/// Exports a C function under `$name`. A shared library that rustc links exports only Rust
+/// functions, so this defines a Rust function that jumps to the C one.
 macro_rules! export_from_c {
     ($name:ident, $function:ident) => {
         #[unsafe(naked)]

@@ -7,7 +7,8 @@ use crate::orders::collectives;
 use crate::request;
 use farside_core::api::{CollectiveCall, Member, Result};
 
-/// A bad argument ends the job, as in the blocking call: the other members would wait for good.
+/// Starts the call that `make` builds from the team's size. A bad argument ends the job, as in the
+/// blocking routine, because the other members would otherwise wait forever.
 #[inline(never)]
 unsafe fn start(
     call: Call,

@@ -7,7 +7,7 @@ use std::ops::{Add, BitAnd, BitOr, BitXor, Mul, Sub};
 pub trait Operator<T> {
     fn kernel() -> impl Fold + Send + Sync + 'static;
 
-    /// A kernel has no size, so this allocates nothing.
+    /// The kernel in a box. A kernel is zero-sized, so this allocates nothing.
     fn boxed() -> Box<dyn Fold + Send + Sync> {
         Box::new(Self::kernel())
     }

@@ -1,4 +1,4 @@
-//! Collective calls as orders, for nonblocking routines and plans alike.
+//! Builds the collective calls that the engine runs later, for nonblocking routines and for plans.
 
 use crate::collective::Buffers;
 use farside_core::api::{Call, CollectiveCall, Error, Operator, ReduceKind, Result, Spacing};
@@ -55,8 +55,11 @@ pub fn reduce(
     Ok(CollectiveCall::reduce(buffers.try_span(count)?, buffers.try_span(count)?, operator, reach))
 }
 
-/// Defines each collective's routine, given what comes before the buffers, what comes after the
-/// counts, and a function that takes those with a way to make the order for a team's size.
+/// Defines the C routine of each collective that has buffers.
+///
+/// `$first` is the parameter before the buffers, and `$last` is an optional parameter at the end.
+/// Each routine calls `$submit` with these two and a closure that builds the `CollectiveCall` from
+/// the team's size.
 macro_rules! collectives {
     ($first:ident: $first_type:ty, $($last:ident: $last_type:ty,)? => $submit:ident) => {
         collectives!(@each ($first: $first_type) ($($last: $last_type)?) $submit:

@@ -1,4 +1,4 @@
-//! Questions about the job and the library.
+//! Queries about the job and the library.
 
 use crate::call::Call;
 use crate::constants::*;
@@ -9,7 +9,8 @@ use farside_core::api::{Member, PeSet, Team, process, stack};
 use std::ffi::c_char;
 use std::sync::atomic::Ordering::Relaxed;
 
-/// Programs print their PE after finalize, and in forked children, so that works.
+/// The world team. Unlike [`Call::engine`], this works after finalize and in a forked child, where
+/// programs often print their PE number.
 #[inline]
 fn world(call: Call) -> &'static Team {
     &process::engine().unwrap_or_else(|| call.not_initialized()).world

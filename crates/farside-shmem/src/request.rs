@@ -7,20 +7,20 @@ use crate::state::REQUESTS;
 use farside_core::api::limits::MAX_REQUESTS;
 use farside_core::api::{Error, Outcome, Request};
 
-/// The handle of every operation that succeeded as it started. It takes no slot.
+/// The handle shared by all operations that succeeded immediately. It takes no slot in the table.
 const SUCCEEDED: RequestHandle = RequestHandle(1);
 
-/// The handle of a request, or of an operation that needs none.
+/// Makes a handle for `request`. `None` stands for an operation that succeeded immediately.
 #[inline]
 pub fn issue(call: Call, request: Option<Request>) -> RequestHandle {
     let Some(request) = request else { return SUCCEEDED };
-    // The operation has started, so no return value could say what has happened.
+    // A full table ends the job: the operation has already started, so an error code would mislead.
     RequestHandle(REQUESTS.insert(request, MAX_REQUESTS).unwrap_or_else(|| {
         call.fail(format_args!("a PE can hold {MAX_REQUESTS} requests; test or wait for each one"))
     }))
 }
 
-/// Ends a checked job if this PE is finalizing with a request that it has not finished.
+/// Under `--check`, reports a request that the program has not completed by the time it finalizes.
 pub fn object_to_leaks() {
     if let Some(inspector) = farside_core::api::process::inspector()
         && let Some(site) = REQUESTS.values().next().and_then(|request| request.site)
@@ -31,7 +31,7 @@ pub fn object_to_leaks() {
     }
 }
 
-/// What C gets for an operation that has ended.
+/// The C return code for an operation that has ended.
 #[inline]
 pub fn status(call: Call, outcome: Outcome) -> i32 {
     match outcome {
@@ -49,19 +49,20 @@ fn stale(call: Call, handle: RequestHandle) -> ! {
     call.fail(format_args!("request {:#x} has been completed, or was never started", handle.0))
 }
 
-/// The request of a handle, unless the handle needs none.
+/// The request of a handle, or `None` for `SHMEM_REQ_INVALID` and [`SUCCEEDED`].
 #[inline]
 pub fn find(call: Call, handle: RequestHandle) -> Option<&'static Request> {
     let needs_one = ![REQ_INVALID, SUCCEEDED].contains(&handle);
     needs_one.then(|| REQUESTS.get(handle.0).unwrap_or_else(|| stale(call, handle)))
 }
 
-/// Waits for a handle that is not invalid, and frees it.
+/// Waits for a request, frees its handle, and returns its status. The handle must not be
+/// `SHMEM_REQ_INVALID`.
 #[inline]
 unsafe fn finish(call: Call, handle: &mut RequestHandle) -> i32 {
     match std::mem::replace(handle, REQ_INVALID) {
         SUCCEEDED => 0,
-        // Freeing it first overlaps that work with the wait.
+        // Free the handle before waiting, so that this work overlaps with the operation.
         // SAFETY: the C contract.
         handle => status(
             call,
@@ -130,8 +131,8 @@ pub unsafe fn test_all(call: Call, requests: *mut RequestHandle, count: usize) -
     }
 }
 
-/// Finishes up to `most` requests that have ended, and stores their indices. Returns the worst status,
-/// and their number.
+/// Finishes up to `most` requests that have ended, and stores their positions at `indices`. If
+/// `waits`, first waits for one to end. Returns the worst status, and how many were finished.
 unsafe fn finish_ended(
     call: Call,
     handles: &mut [RequestHandle],

@@ -9,7 +9,8 @@ use std::marker::PhantomData;
 
 #[inline(always)]
 pub fn p<T: Scalar>(call: Call, dest: *mut T, value: T, pe: i32) {
-    /// Unlike an atomic, it may be misaligned, as in a packed struct.
+    /// The slow path copies bytes, because unlike an atomic's target, `dest` may be misaligned, as
+    /// in a packed struct.
     #[cold]
     #[inline(never)]
     fn as_bytes<T: Scalar>(dest: *mut T, value: T, pe: i32, call: Call) {
@@ -30,7 +31,8 @@ pub fn g<T: Scalar + Default>(call: Call, source: *const T, pe: i32) -> T {
     call.perform_or(Load(PhantomData), source, pe, |_| as_bytes(source, pe, call))
 }
 
-/// One copy of the fast path serves every type, and another needs no context looked up.
+/// Performs a put or a get out of line, so that all element types share the code. There are two
+/// copies of that code: the one for the default context skips the context lookup.
 #[inline(always)]
 fn transfer<O: Routed<Output = ()>>(call: Call, operation: O, address: *const u8, pe: i32) {
     #[inline(never)]

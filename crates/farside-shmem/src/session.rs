@@ -1,4 +1,5 @@
-//! Sessions. In a batch on a created context, atomics that fetch nothing overlap their cache misses.
+//! Sessions. In a batch session on a created context, non-fetching atomics are buffered, so that
+//! their cache misses overlap.
 
 use crate::call::Call;
 use crate::constants::{CTX_DEFAULT, CTX_SESSION_BATCH};
@@ -6,7 +7,8 @@ use crate::handle::ContextHandle;
 use crate::state::CONTEXTS;
 use farside_core::api::{Batch, Integer, NonFetching, Update, bits};
 
-/// The default context has none, since every collective would then have to drain it.
+/// The batch of the call's context. The default context never has one, because every collective
+/// would then have to drain it.
 #[inline(always)]
 fn batch(call: Call) -> Option<&'static Batch> {
     if call.context == CTX_DEFAULT { None } else { CONTEXTS.get(call.context.0)?.batch.get() }
@@ -15,7 +17,7 @@ fn batch(call: Call) -> Option<&'static Batch> {
 pub fn start(mut call: Call, context: ContextHandle, options: i64, _config: *const u8, _mask: i64) {
     call.context = context;
     let is_wanted = call.context_or_invalid().is_some() && options & CTX_SESSION_BATCH != 0;
-    // An inspected job has no fast path to hold anything.
+    // An inspected job never takes the fast path, so a batch would have nothing to buffer.
     if let Some(created) =
         CONTEXTS.get(context.0).filter(|_| is_wanted && !call.engine().waiter().is_watched())
     {
@@ -34,13 +36,13 @@ pub fn stop_all() {
     CONTEXTS.values().filter_map(|context| context.batch.get()).for_each(Batch::close);
 }
 
-/// Does the atomics that the call's context is holding.
+/// Applies the atomics that are buffered in the call's context.
 #[inline(always)]
 pub fn drain(call: Call) {
     batch(call).into_iter().for_each(Batch::drain);
 }
 
-/// An atomic that fetches nothing.
+/// Performs a non-fetching atomic, or buffers it if the context is in a batch session.
 #[inline(always)]
 pub fn update<T: Integer>(call: Call, update: Update<T>, address: *mut T, pe: i32) {
     #[inline(never)]

@@ -33,7 +33,8 @@ static ON_LOAD: extern "C" fn() = {
 fn start(level: i32) -> Result<()> {
     let engine = state::engine().map_or_else(open, Ok)?;
     THREAD_LEVEL.fetch_max(level, Relaxed);
-    // As a barrier, this also keeps peers from writing variables that are still being moved.
+    // The `combine` is also a barrier. It keeps peers from writing to this PE's static data while
+    // `open` is still moving that data to shared memory.
     let mine = [THREAD_LEVEL.load(Relaxed) as u64];
     let [highest] = engine.world.combine(Kind::Init, mine, |[a], [b]| [a.max(b)])?;
     IS_CONCURRENT.store(highest == THREAD_MULTIPLE as u64, Relaxed);
@@ -93,15 +94,17 @@ pub fn start_pes(call: Call, _npes: i32) {
 }
 
 pub unsafe fn finalize(call: Call) {
-    // Exit handlers call this whatever has gone before.
+    // Exit handlers may call finalize in any state, even after a global exit or an earlier
+    // finalize.
     if process::has_dropped_out() || (process::engine().is_some() && state::engine().is_none()) {
         return;
     }
-    // The interrupted call may hold what finalize needs. The PE then ends like one that never finalizes.
+    // If a signal handler has interrupted the library, the interrupted call may hold locks that
+    // finalize needs. The PE then exits as if it had never called finalize.
     if unwind::interrupted() == Some(Interrupted::Library) {
         return;
     }
-    // A handler of Python's `atexit` may come before ours.
+    // A Python `atexit` handler may call finalize before our own handler has seen the exception.
     if farside_caller::has_uncaught_exception() {
         process::begin_exit(1);
     }
@@ -131,6 +134,6 @@ pub fn global_exit(_: Call, status: i32) -> ! {
     unsafe { libc::exit(status) }
 }
 
-/// It exists for profiling tools to replace. C passes further arguments in a way that lets the callee
-/// ignore them.
+/// Does nothing: it exists for profiling tools to replace. The C routine is variadic, but the
+/// calling convention lets the callee ignore the extra arguments.
 pub fn pcontrol(_: Call, _level: i32) {}

@@ -18,7 +18,7 @@ pub unsafe fn put<T, const IS_BLOCKING: bool>(
 ) {
     // SAFETY: the C contract.
     let source = unsafe { call.local(source, count) };
-    // A short message to the heap is bound by latency, so it gets the shortest path there is.
+    // A short message to the heap is latency-bound, so it gets the shortest path.
     if source.len() <= 16
         && let Ok(signal) = signal(operator, value)
         && let Some(dest) = call.find_in(Column::Heap, &Put(source), dest.addr(), pe)

@@ -7,14 +7,15 @@ use farside_core::api::{AddressMap, Batch, Engine, PeSet, Plan, Request, Stream,
 use std::sync::atomic::{AtomicBool, AtomicI32, AtomicPtr, Ordering::*};
 use std::sync::{Mutex, MutexGuard, OnceLock};
 
-/// The fast path's map. It is private so that reaching it needs no indirection.
+/// The fast path's address map. It is not exported, so the library reaches it without going through
+/// the GOT.
 pub static MAP: AddressMap = AddressMap::empty();
 
-/// The same map, for programs built with `oshcc --inline`.
+/// An exported copy of [`MAP`], for programs built with `oshcc --inline`.
 #[unsafe(export_name = "farside_address_map_v1")]
 static INLINE_MAP: AddressMap = AddressMap::empty();
 
-/// Null outside init and finalize.
+/// Null before init and after finalize.
 static ENGINE: AtomicPtr<Engine> = AtomicPtr::new(std::ptr::null_mut());
 
 /// What `shmem_query_thread` reports. Every routine is thread-safe at any level.
@@ -33,7 +34,8 @@ pub struct SplitTeam {
 
 pub static TEAMS: Handles<SplitTeam, MAX_TEAMS> = Handles::new();
 
-/// A numbering of PEs. On a node an operation needs no stream, and only a session holds one back.
+/// A context that the program has created. In a job of one node it needs no stream: it only maps
+/// ranks to PEs, and its operations take effect at once unless a session buffers them.
 pub struct CreatedContext {
     pub stream: Option<Stream>,
     pub batch: OnceLock<Batch>,
@@ -72,7 +74,7 @@ pub fn open(engine: &'static Engine) {
     ENGINE.store(std::ptr::from_ref(engine).cast_mut(), Release);
 }
 
-/// Lets the fast paths find what has been allocated since.
+/// Updates both address maps, so that the fast paths find newly allocated memory.
 pub fn refresh_maps(engine: &'static Engine) {
     [&MAP, &INLINE_MAP].into_iter().for_each(|map| engine.memory.describe(map));
 }

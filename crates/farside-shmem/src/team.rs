@@ -54,7 +54,7 @@ fn is_usable(call: Call, config: *const Config, mask: i64) -> bool {
     false
 }
 
-/// Where a split puts one new team, and how it is configured.
+/// The arguments of a split for one new team: its configuration, and where to store its handle.
 struct Outlet {
     config: *const Config,
     mask: i64,

@@ -21,7 +21,8 @@ pub fn comparison(call: Call, cmp: i32) -> Comparison {
     }
 }
 
-/// The `count` words at `address`, which peers can write.
+/// The `count` words at `address` on this PE. Ends the job unless they are aligned and in memory
+/// that peers can write.
 #[inline(always)]
 pub fn words<T: Integer>(
     call: Call,
@@ -37,8 +38,9 @@ pub fn words<T: Integer>(
         process::inspector().into_iter().for_each(|inspector| inspector.watch_at::<T>(bytes));
     }
     let len = bytes_of::<T>(count);
-    // SAFETY: the map describes the process's engine, which is never dropped. What has a twin on
-    // PE 0 is symmetric, and so is readable here, as is what `check` passes.
+    // SAFETY: the map describes the process's engine, which is never dropped. An address that the
+    // map finds on PE 0 is symmetric, and so is readable here. So is an address that `check`
+    // accepts.
     unsafe {
         let is_in =
             |column| MAP.find::<Read>(column, address.addr(), len, size_of::<T>(), 0).is_some();
@@ -94,7 +96,7 @@ pub trait Values<T>: Copy {
     fn require(self, _: Call, _len: usize) {}
 
     /// # Safety
-    /// An array holds this index.
+    /// If `self` is an array, `index` is within it.
     unsafe fn at(self, index: usize) -> T;
 }
 
@@ -147,13 +149,14 @@ fn wait_for(
     }
 }
 
-/// Lists the passing elements at `indices`, and counts them.
+/// Writes the indices of the elements that satisfy their condition to `indices`, and returns how
+/// many there are.
 unsafe fn list(set: &Conditions<impl Fn(usize) -> Option<bool>>, indices: *mut usize) -> usize {
     // SAFETY: the C contract gives room for every index.
     set.passing().enumerate().map(|(n, index)| unsafe { indices.add(n).write(index) }).count()
 }
 
-/// A routine on an array. Its body sees the conditions as `$set`.
+/// Defines a wait or a test on an array. `$body` sees the elements' conditions as `$set`.
 macro_rules! on_array {
     ($name:ident($call:ident, $set:ident $(, $indices:ident)?) -> $result:ty $body:block) => {
         #[inline(never)]

@@ -1,7 +1,8 @@
-//! Arrays and cells, and the local phase in which an array is a real slice.
+//! Arrays and cells, and the local phase, in which a PE uses its copy of an array as a Rust slice.
 //!
-//! Invariant: while a PE has lent an array's elements, every PE holds its own `Array` exclusively.
-//! The phase lies between two syncs that name the array, and every way to reach a twin borrows it.
+//! Invariant: while any PE has such a slice, every PE has its own `Array` borrowed exclusively. The
+//! phase lies between two syncs whose tags identify the array, and every way to reach a peer's copy
+//! borrows the `Array`, so no peer can access the elements during the phase.
 
 use crate::block::{Block, LINE, element_size};
 use crate::element::RemoteCell;
@@ -18,11 +19,11 @@ use std::ops::RangeBounds;
 
 /// An array of which every PE has its own copy. It comes from [`Job::array`](crate::Job::array).
 ///
-/// Peers may be writing it, so it does not dereference to a slice. Use puts and gets, or a
-/// [local phase](crate::Job::local).
+/// Peers may write the elements at any time, so an array does not dereference to a slice. Use puts
+/// and gets, or a [local phase](crate::Job::local).
 ///
-/// Dropping it waits for nobody. Its memory is freed at the first allocation after every PE has
-/// dropped it, or at once by [`Job::free`](crate::Job::free).
+/// Dropping an array does not wait for other PEs. Its memory is freed by the first allocation after
+/// every PE has dropped it. To free the memory at once, call [`Job::free`](crate::Job::free).
 ///
 /// ```
 /// # farside::run(|job| {
@@ -55,7 +56,7 @@ impl<'j, T: Pod> Array<'j, T> {
         self.block.free("Job::free")
     }
 
-    /// Collective.
+    /// Runs `work` on this PE's elements, in a local phase. Collective.
     #[track_caller]
     pub(crate) fn lend<R>(&mut self, work: impl FnOnce(&mut [T]) -> R) -> Result<R> {
         let engine = self.block.engine;
@@ -64,19 +65,21 @@ impl<'j, T: Pod> Array<'j, T> {
         engine.world.quiet_all();
         engine.world.sync(Tag::new(Kind::Local, name)).in_routine("Job::local")?;
         drop(call);
-        // SAFETY: the elements are aligned plain data. Every PE has passed the barrier with its
-        // `Array` borrowed exclusively, and gives that up only after the next one, or dies.
+        // SAFETY: the elements are aligned plain data. Every PE has passed the sync above with its
+        // `Array` borrowed exclusively, and keeps that borrow until the sync below, or dies.
         let elements = unsafe { std::slice::from_raw_parts_mut(self.as_ptr(), self.len()) };
         let outcome = panic::guard(|| work(elements));
         let _call = inspect::enter("Job::local");
-        // A peer may still hold its slice, so this PE must not return.
+        // If this sync fails, a peer may still hold its slice. Returning would let this PE write to
+        // that slice, so the job ends instead.
         engine.world.sync(Tag::new(Kind::LocalEnd, name)).or_end_job("Job::local");
         Ok(outcome)
     }
 
     #[inline(always)]
     fn whole(&self) -> Slice<'_, T> {
-        // SAFETY: the block holds aligned `T`s, and no PE lends them while this one is borrowed.
+        // SAFETY: the block holds aligned `T`s. No PE is in a local phase of the array while `self`
+        // is borrowed, by the module's invariant.
         unsafe { Slice::new(self.block.engine, self.block.span) }
     }
 
@@ -86,7 +89,7 @@ impl<'j, T: Pod> Array<'j, T> {
         self.whole().len()
     }
 
-    /// Whether there are none.
+    /// Whether the array has no elements.
     #[inline]
     pub fn is_empty(&self) -> bool {
         self.whole().is_empty()
@@ -111,7 +114,7 @@ impl<'j, T: Pod> Array<'j, T> {
     /// The elements at these indices, on every PE.
     ///
     /// # Panics
-    /// If they are out of range.
+    /// If the indices are out of range.
     #[inline]
     #[track_caller]
     pub fn slice(&self, indices: impl RangeBounds<usize>) -> Slice<'_, T> {

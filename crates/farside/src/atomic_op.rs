@@ -4,13 +4,13 @@ use crate::number::{Atomic, AtomicInteger};
 use farside_core::api::{self, Update, bits};
 use std::marker::PhantomData;
 
-/// What an atomic step of a [`Plan`](crate::Plan) does. Each is the [`RemoteCell`](crate::RemoteCell) method of its
-/// name.
+/// What an atomic step of a [`Plan`](crate::Plan) does. Each constructor stands for the
+/// [`RemoteCell`](crate::RemoteCell) method of the same name.
 #[derive(Clone, Copy, Debug)]
 pub struct AtomicOp<T>(pub(crate) api::Atomic, PhantomData<T>);
 
 impl<T: Atomic> AtomicOp<T> {
-    /// Writes `value`. In [`Plan::fetch_atomic`](crate::Plan::fetch_atomic) it is a swap.
+    /// Writes `value`. With [`Plan::fetch_atomic`](crate::Plan::fetch_atomic), this is a swap.
     pub fn store(value: T) -> Self {
         Self(api::Atomic::Store(bits(value)), PhantomData)
     }
@@ -31,17 +31,17 @@ impl<T: AtomicInteger> AtomicOp<T> {
         Self::update(Update::Add(value))
     }
 
-    /// Keeps only the bits of `value`.
+    /// Applies a bitwise AND with `value`.
     pub fn and(value: T) -> Self {
         Self::update(Update::And(value))
     }
 
-    /// Sets the bits of `value`.
+    /// Applies a bitwise OR with `value`.
     pub fn or(value: T) -> Self {
         Self::update(Update::Or(value))
     }
 
-    /// Flips the bits of `value`.
+    /// Applies a bitwise XOR with `value`.
     pub fn xor(value: T) -> Self {
         Self::update(Update::Xor(value))
     }

@@ -1,22 +1,22 @@
 //! Owning a block of the symmetric heap.
 //!
-//! Invariant: a block is freed only when every PE has dropped it, so a twin is there for as long as
-//! any PE can name it.
+//! Invariant: a block is freed only after every PE has dropped it, so each PE's copy exists for as
+//! long as any peer can address it.
 
 use crate::error::{InRoutine, Result};
 use farside_core::api::{Engine, Purpose, Span, Write};
 
-/// Objects start on a cache line of their own.
+/// The bytes in a cache line. Each object starts on a line of its own.
 pub const LINE: usize = 64;
 
-/// Zeroed symmetric bytes.
+/// An allocation in the symmetric heap, initially zero.
 pub struct Block<'j> {
     pub engine: &'j Engine,
     pub span: Span<'j, Write>,
 }
 
 impl<'j> Block<'j> {
-    /// Collective. It first frees what every PE has dropped.
+    /// Frees the blocks that every PE has dropped, then allocates a new one. Collective.
     pub fn new(
         routine: &str,
         engine: &'j Engine,
@@ -27,7 +27,7 @@ impl<'j> Block<'j> {
         let mut heap = engine.heap();
         heap.free_released().in_routine(routine)?;
         let address = heap.allocate(bytes, align.max(LINE), purpose).in_routine(routine)?;
-        // A span of no bytes would forget its address.
+        // An empty span does not keep its address, so look up at least one byte and then trim it.
         let span = engine.memory.span("block", address, bytes.max(1)).in_routine(routine)?;
         Ok(Self { engine, span: span.part(0, bytes) })
     }
@@ -36,10 +36,11 @@ impl<'j> Block<'j> {
         self.span.local().start().addr()
     }
 
-    /// Collective. On error the block is dropped instead.
+    /// Frees the block now. Collective. On error the block is dropped instead.
     pub fn free(self, routine: &str) -> Result<()> {
         let mut heap = self.engine.heap();
-        // As in `new`, so that a free that meets an allocation leaves the job able to go on.
+        // Start with the same collective step as `new`. If one PE frees while another allocates,
+        // both then get an error and the job can go on.
         heap.free_released().and_then(|()| heap.free(self.address())).in_routine(routine)?;
         std::mem::forget(self);
         Ok(())
@@ -52,7 +53,7 @@ impl Drop for Block<'_> {
     }
 }
 
-/// The bytes in a `T`. It does not compile for a type that symmetric memory cannot hold.
+/// The bytes in a `T`. A call fails to compile if symmetric memory cannot hold the type.
 pub const fn element_size<T>() -> usize {
     const {
         assert!(size_of::<T>() > 0, "symmetric memory cannot hold a type of no size");

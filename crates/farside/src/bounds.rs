@@ -3,7 +3,7 @@
 use farside_core::api::{Pe, PeSet};
 use std::ops::{Bound, Range, RangeBounds};
 
-/// The member of `rank`, which the program gave.
+/// The PE that has `rank` among `members`. Panics if the program gave a rank that is out of range.
 #[inline(always)]
 #[track_caller]
 pub fn member(shape: PeSet, rank: usize) -> Pe {
@@ -19,7 +19,7 @@ pub fn member(shape: PeSet, rank: usize) -> Pe {
     }
 }
 
-/// Checks that `count` elements from `offset` on are among `len`.
+/// Panics unless the `count` elements starting at `offset` fit in an array of `len` elements.
 #[inline(always)]
 #[track_caller]
 pub fn check_range(offset: usize, count: usize, len: usize) {
@@ -37,7 +37,7 @@ pub fn check_range(offset: usize, count: usize, len: usize) {
     }
 }
 
-/// These `indices` among `len` elements.
+/// Converts `indices` to a range. Panics unless the range fits in an array of `len` elements.
 #[inline]
 #[track_caller]
 pub fn range(indices: impl RangeBounds<usize>, len: usize) -> Range<usize> {
@@ -56,7 +56,7 @@ pub fn range(indices: impl RangeBounds<usize>, len: usize) -> Range<usize> {
     start..end
 }
 
-/// Checks the length of a `dest`.
+/// Panics unless `len`, the length of a `dest` argument, equals `needed`.
 #[inline(always)]
 #[track_caller]
 pub fn check_dest(len: usize, needed: usize) {

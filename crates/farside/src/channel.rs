@@ -1,10 +1,10 @@
-//! Channels: a ring of slots in the receiver's memory, on put-with-signal and credits.
+//! Channels: a ring of slots in the receiver's memory, built on put-with-signal and credits.
 //!
 //! Invariants:
-//! - An inbox has one sender: the PE that claimed it.
+//! - A PE's ring has one sender: the PE that claimed it in `open`.
 //! - Message `k` takes slot `k % capacity`. The sender owns that slot from when its credits exceed
-//!   `k - capacity` until it sets the slot's signal. The receiver then owns it until it raises the
-//!   credits past `k`. Each hand-over is a release that the new owner acquires.
+//!   `k - capacity` until it sets the slot's signal. The receiver then owns the slot until it
+//!   raises the credits past `k`. Each change of owner is a release that the new owner acquires.
 
 use crate::block::{Block, LINE, element_size};
 use crate::bounds::member;
@@ -19,24 +19,28 @@ use std::marker::PhantomData;
 use std::ops::{Deref, DerefMut};
 use std::sync::Arc;
 
-/// The offsets of a PE's words. Its sender's messages that the receiver has finished with:
+/// The offset of the word that counts how many of this PE's messages its receiver has consumed.
+/// Each PE's block starts with this control word and the three below, and the slots follow.
 const CREDITS: usize = 0;
-/// Set when its sender's receiver is dropped.
+/// Set when the receiver that this PE sends to is dropped.
 const RECEIVER_GONE: usize = 8;
-/// Set when its receiver's sender is dropped.
+/// Set when the sender that this PE receives from is dropped.
 const SENDER_GONE: usize = LINE;
-/// One more than the PE that sends to it.
+/// The number of the PE that sends to this one, plus 1. It is 0 if there is no sender.
 const CLAIM: usize = LINE + 8;
 const SLOTS: usize = 2 * LINE;
 
-/// What both ends know. A slot is a signal, then the payload, so a short message is one cache line.
-/// The signal holds twice the message's length, and in its low bit whether the lap is even.
+/// The state of a sender or a receiver.
+///
+/// A slot is a signal followed by the payload, so a short message fits one cache line. The signal
+/// holds twice the message's length in bytes. Its low bit is set on even laps of the ring, which
+/// tells a new message from the previous lap's.
 struct End<'j, T> {
     block: Arc<Block<'j>>,
     peer: Pe,
     len: usize,
     capacity: usize,
-    /// The messages that this end has finished with, and the slot and lap of the next.
+    /// How many messages this end has sent or consumed. `slot` and `is_even_lap` locate the next.
     done: u64,
     slot: usize,
     is_even_lap: bool,
@@ -53,8 +57,9 @@ impl<T: Pod> End<'_, T> {
         self.block.engine.world.route()
     }
 
-    /// Raises a word of the peer, after all that this end has read and written. Unlike new values, steps
-    /// may arrive in any order.
+    /// Raises the peer's control word at `offset` by 1, to the value `to`, after this end's earlier
+    /// reads and writes. Through a stream it adds 1 instead of storing `to`: updates may arrive in
+    /// any order there, and only additions give the right result regardless.
     #[inline(always)]
     fn raise(&self, routine: &'static str, offset: usize, to: u64) {
         let word = self.block.span.part(offset, 8);
@@ -73,7 +78,7 @@ impl<T: Pod> End<'_, T> {
         self.block.span.local().part(offset, 8)
     }
 
-    /// The signal and the room for the next message.
+    /// The signal and the payload area of the next message's slot.
     #[inline(always)]
     fn next_slot(&self) -> [Span<'_, Write>; 2] {
         let room = self.len * size_of::<T>();
@@ -90,7 +95,8 @@ impl<T: Pod> End<'_, T> {
         }
     }
 
-    /// Waits until `poll` gives something, or else polls once. It reads these `words`.
+    /// If `waits`, calls `poll` until it returns a value. Otherwise calls `poll` once. `words` are
+    /// the locations that `poll` reads, which an inspected job needs to know.
     #[inline(always)]
     #[track_caller]
     fn poll<R: Copy>(
@@ -125,10 +131,10 @@ impl<T: Pod> End<'_, T> {
     }
 }
 
-/// The ends that a PE has of one channel.
+/// A PE's sender and receiver for one channel. It may have either, both or neither.
 pub type Ends<'j, T> = (Option<Sender<'j, T>>, Option<Receiver<'j, T>>);
 
-/// Collective.
+/// Implements [`Job::channel`](crate::Job::channel). Collective.
 #[track_caller]
 pub fn open<T: Pod>(
     engine: &Engine,
@@ -137,7 +143,7 @@ pub fn open<T: Pod>(
     to: Option<usize>,
 ) -> Result<Ends<'_, T>> {
     const ROUTINE: &str = "Job::channel";
-    // Outside a closure, so that a panic names the caller's line.
+    // `member` is not called in a closure, so that its panic reports the caller's line.
     let peer = member(engine.world.shape(), to.unwrap_or(0));
     let to = to.and(Some(peer));
     assert!(capacity > 0, "a channel needs room for at least one message");
@@ -145,7 +151,8 @@ pub fn open<T: Pod>(
     let slot = message.saturating_add(End::<T>::HEADER).checked_next_multiple_of(align);
     let bytes =
         slot.unwrap_or(usize::MAX).saturating_mul(capacity).saturating_add(End::<T>::FIRST_SLOT);
-    // The alignment is compared too, and it alone does not fix the header.
+    // The PEs must agree on the slot layout. The allocation compares their alignments, but equal
+    // alignments do not imply equal header sizes, so the purpose includes the header.
     let purpose = Purpose::Channel { message, header: End::<T>::HEADER };
     let block = Arc::new(Block::new(ROUTINE, engine, purpose, bytes, align)?);
 
@@ -166,8 +173,8 @@ pub fn open<T: Pod>(
     Ok((to.map(end).map(Sender), from.map(end).map(Receiver)))
 }
 
-/// The sending end of a [channel](crate::Job::channel). Dropping it closes the channel, after the
-/// messages that it has sent.
+/// The sending end of a [channel](crate::Job::channel). Dropping it closes the channel; the
+/// receiver still gets the messages that were already sent.
 pub struct Sender<'j, T: Pod>(End<'j, T>);
 
 impl<T: Pod> Sender<'_, T> {
@@ -230,9 +237,9 @@ impl<T: Pod> Sender<'_, T> {
         self.acquire("Sender::is_ready", 0, false).unwrap_or(true)
     }
 
-    /// Like [`send`](Self::send), for a message of `len` elements that `fill` writes: in place,
-    /// if the receiver is on this node.
-    /// They start with unspecified values.
+    /// Like [`send`](Self::send), but `fill` writes the message's `len` elements, whose initial
+    /// values are unspecified. If the receiver is on this node, `fill` writes directly into the
+    /// receiver's memory.
     #[inline]
     #[track_caller]
     pub fn send_with(&mut self, len: usize, fill: impl FnOnce(&mut [T])) -> Result<()> {
@@ -273,14 +280,15 @@ impl<T: Pod> fmt::Debug for Sender<'_, T> {
 pub struct Receiver<'j, T: Pod>(End<'j, T>);
 
 impl<'j, T: Pod> Receiver<'j, T> {
-    /// The bytes in the next message, if this end now owns its slot.
+    /// The bytes in the next message, or `None` if it has not arrived and `waits` is false.
     #[inline(always)]
     #[track_caller]
     fn acquire(&self, routine: &'static str, waits: bool) -> Result<Option<usize>> {
         let end = &self.0;
         let (word, gone) = (end.next_slot()[0].local(), end.own(SENDER_GONE));
         let arrived = || {
-            // In this order, so that a message sent before the end is not missed.
+            // Read the closed flag first. In the other order, a message sent just before the sender
+            // was dropped could be missed.
             let (is_closed, signal) = (gone.load::<u64>() != 0, word.load::<usize>());
             let bytes = (signal & 1 == usize::from(end.is_even_lap)).then_some(signal >> 1);
             (is_closed || bytes.is_some()).then_some(bytes)
@@ -291,7 +299,7 @@ impl<'j, T: Pod> Receiver<'j, T> {
         }
     }
 
-    /// Waits for the next message, and lends it where it arrived.
+    /// Waits for the next message, and returns a view of it in the channel's buffer.
     ///
     /// # Errors
     /// If the sender was dropped, and no message is left.
@@ -328,8 +336,8 @@ impl<T: Pod> fmt::Debug for Receiver<'_, T> {
     }
 }
 
-/// A received message, as a slice. Dropping it gives its room back to the sender. One that is leaked
-/// instead is received again.
+/// A received message, which dereferences to a slice. Dropping it gives its slot back to the
+/// sender. If a message is leaked instead, the next receive returns it again.
 pub struct Message<'a, 'j, T: Pod> {
     end: &'a mut End<'j, T>,
     bytes: usize,

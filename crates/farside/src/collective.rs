@@ -13,7 +13,7 @@ use farside_core::api::{self, Bytes, Elementwise, Member, ReduceKind};
 /// The words in the largest value that a collective takes by value.
 pub(crate) const VALUE_WORDS: usize = 8;
 
-/// Whether a `T` fits one word. It does not compile for a type that is too large.
+/// Whether a `T` fits one word. A call fails to compile if `T` is too large to pass by value.
 pub(crate) const fn is_one_word<T>() -> bool {
     const {
         assert!(size_of::<T>() <= VALUE_WORDS * 8, "a value has 64 bytes at most; use an array");
@@ -22,11 +22,11 @@ pub(crate) const fn is_one_word<T>() -> bool {
 }
 
 pub(crate) fn kernel<T: Pod, F: Fn(T, T) -> T>(operator: F) -> Elementwise<T, F> {
-    // SAFETY: any bytes make plain data.
+    // SAFETY: `T` is `Pod`, so every bit pattern is a valid `T`.
     unsafe { Elementwise::new(operator) }
 }
 
-/// Checks that `dest` is `times` as long as `source`.
+/// Converts both arguments to slices, and panics unless `dest` is `times` as long as `source`.
 #[inline(always)]
 #[track_caller]
 pub(crate) fn pair<'d, 's, T: Pod>(
@@ -39,7 +39,8 @@ pub(crate) fn pair<'d, 's, T: Pod>(
     (dest, source)
 }
 
-/// Checks the arrays of an alltoall, and returns the elements that each member sends to each.
+/// Checks the arrays of an alltoall among `size` members, each array given as (length, stride).
+/// Returns how many elements a member sends to each member.
 #[inline]
 #[track_caller]
 pub(crate) fn parts(size: usize, dest: (usize, usize), source: (usize, usize)) -> usize {
@@ -52,25 +53,28 @@ pub(crate) fn parts(size: usize, dest: (usize, usize), source: (usize, usize)) -
 
 /// # Collectives
 ///
-/// All are collective, and fail only if a member is in another call, unless they say otherwise.
-/// They panic if a length or a root is wrong.
+/// These methods are collective. Unless a method says otherwise, it fails only if a member is in a
+/// different collective call. It panics if a length or a root is wrong.
 ///
-/// `dest` is the same slice on every member, and so is the `source` of a broadcast, a reduction or a
-/// scan. Members that differ in that are out of step, which a short digest nearly always shows.
+/// Every member must pass the same slice as `dest`. The same goes for the `source` of a broadcast,
+/// a reduction or a scan. The members compare a short hash of their slices, so a mismatch nearly
+/// always gives an [`OutOfStep`](crate::ErrorKind::OutOfStep) error.
 ///
-/// A member may write a peer's `dest` as soon as it enters the call. So every member must be done
-/// with the old contents first, as it is after this team's barrier, `reduce_value` or `alltoall`, or
-/// after a local phase. A broadcast will not do, since its root may wait for nobody. On return this
-/// PE's `dest` is filled, and its `source` may change.
+/// A member may write to a peer's `dest` as soon as it enters the call, even if that peer has not
+/// entered yet. So every member must have finished with the old contents of `dest` before any
+/// member makes the call. This team's barrier, `reduce_value` or `alltoall` ensures that, and so
+/// does a local phase. A broadcast does not, because its root may return without waiting. When a
+/// call returns, this PE's `dest` is filled and its `source` may be modified.
 ///
-/// An operator must be associative, and need not be commutative: operands come in rank order. A
-/// reduction gives the same bits on every PE and in every run.
+/// An operator must be associative, but need not be commutative: operands are combined in rank
+/// order. A reduction gives the same bits on every PE and in every run.
 ///
 /// `dest` may overlap `source`, wholly or in part. The result is as if every member had read its
-/// `source` before any wrote, and may cost a copy and a barrier more. In a team within one node, an
-/// fcollect or an alltoall may fail if its arrays overlap on some members and not on others.
+/// `source` before any member wrote, which may cost an extra copy and an extra barrier. In a team
+/// within one node, an fcollect or an alltoall may fail if its arrays overlap on some members and
+/// not on others.
 ///
-/// The `_value` forms need no symmetric memory. They take a value of up to 64 bytes.
+/// The `_value` methods need no symmetric memory. They take a value of up to 64 bytes.
 ///
 /// ```
 /// # use farside::op;
@@ -93,7 +97,7 @@ impl Team<'_> {
         Group::Strict(self.core())
     }
 
-    /// Copies the `source` of the member of rank `root` to every member's `dest`, its own too.
+    /// Copies the `source` of rank `root` to the `dest` of every member, including the root.
     #[inline]
     #[track_caller]
     pub fn broadcast<'a, T: Pod>(
@@ -138,10 +142,11 @@ impl Team<'_> {
             .in_routine("Team::fcollect")
     }
 
-    /// Like [`fcollect`](Self::fcollect), for `source`s of any lengths. Returns their total.
+    /// Like [`fcollect`](Self::fcollect), but the `source`s may differ in length. Returns the total
+    /// number of elements.
     ///
     /// # Errors
-    /// Also if `dest` is shorter than that.
+    /// Also fails if `dest` is shorter than that total.
     #[track_caller]
     pub fn collect<'a, T: Pod>(
         &self,
@@ -170,7 +175,8 @@ impl Team<'_> {
             .in_routine("Team::alltoall")
     }
 
-    /// Like [`alltoall`](Self::alltoall), on the elements at every multiple of each stride.
+    /// Like [`alltoall`](Self::alltoall), but uses only the elements whose index is a multiple of
+    /// their array's stride.
     #[track_caller]
     pub fn alltoall_strided<'a, T: Pod>(
         &self,

@@ -18,9 +18,9 @@ pub struct Shared(());
 #[derive(Debug)]
 pub struct Private(PhantomData<*const ()>);
 
-/// A stream of puts and atomics that is ordered and completed apart from others.
+/// A sequence of puts and atomics that is ordered and completed independently of other contexts.
 ///
-/// It numbers PEs by their ranks in the team that made it. The default one is
+/// A context addresses PEs by their ranks in the team that created it. The default context is
 /// [`Job::context`](crate::Job::context).
 ///
 /// ```
@@ -60,7 +60,7 @@ impl<'j, S> Context<'j, S> {
     /// Makes a context on the same team, for the calling thread alone.
     ///
     /// # Errors
-    /// If the transport has no room for another. Today's always have.
+    /// If the transport cannot create another context. No current transport has such a limit.
     pub fn private(&self) -> crate::error::Result<Context<'j, Private>> {
         Ok(Context::new(self.engine, self.shape, self.engine.world.new_stream()))
     }
@@ -85,8 +85,8 @@ impl<'j, S> Context<'j, S> {
         signal.send_to("Context::send_signal", member(self.shape, rank), change, self.route());
     }
 
-    /// Makes each PE get this context's earlier puts, atomics and signals before its later ones.
-    /// It does not wait for any to arrive.
+    /// Ensures that each PE receives this context's earlier puts, atomics and signals before its
+    /// later ones. A fence does not wait for them to arrive.
     #[inline]
     #[track_caller]
     pub fn fence(&self) {
@@ -103,7 +103,7 @@ impl<'j, S> Context<'j, S> {
     }
 }
 
-/// Dropping a context is a quiet.
+/// Dropping a context completes its operations, as [`quiet`](Context::quiet) does.
 impl<S> Drop for Context<'_, S> {
     fn drop(&mut self) {
         let _call = inspect::enter_unplaced("Context::drop");

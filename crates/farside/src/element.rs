@@ -16,8 +16,9 @@ use std::marker::PhantomData;
 /// It comes from [`Remote::at`](crate::Remote::at) or [`Cell::on`](crate::Cell::on), and stays on
 /// the thread that made it.
 ///
-/// Atomics on one element are atomic with each other, from any PE. They order nothing: like a put,
-/// an update follows earlier ones only after a [fence](crate::Context::fence).
+/// Atomics on one element are atomic with respect to each other, from any PE. They imply no
+/// ordering: like a put, an update is ordered after earlier ones only by a
+/// [fence](crate::Context::fence).
 ///
 /// ```
 /// # farside::run(|job| {
@@ -35,7 +36,8 @@ pub struct RemoteCell<'a, T> {
 
 impl<'a, T: Pod> RemoteCell<'a, T> {
     /// # Safety
-    /// `place` is an aligned `T` in symmetric memory, which nobody lends out during `'a`.
+    /// `location` is an aligned `T` in symmetric memory, to which no PE has a Rust reference during
+    /// `'a`.
     #[inline(always)]
     pub(crate) unsafe fn new(engine: &'a Engine, place: Place<'a>) -> Self {
         Self { engine, place, element: PhantomData }
@@ -55,7 +57,8 @@ impl<'a, T: Pod> RemoteCell<'a, T> {
         self.place
     }
 
-    /// Whether the element is one `W` that the CPU moves in one access. A stream would take that for an atomic.
+    /// Whether the CPU can load or store the element as a single `W`. This is false for an element
+    /// behind a stream, which would treat such an access as an atomic.
     #[inline(always)]
     fn is_a<W: Scalar>(&self) -> bool {
         size_of::<T>() == size_of::<W>()
@@ -114,14 +117,15 @@ impl<T: Atomic> RemoteCell<'_, T> {
         cast(self.perform("RemoteCell::swap", Swap::<T::AsScalar>(cast(value))))
     }
 
-    /// Waits until the element satisfies `condition`, and returns the value that did.
-    /// It is cheapest on this PE's own element.
+    /// Waits until the element satisfies `condition`, and returns the value that satisfied it.
+    /// Waiting is cheapest on this PE's own element.
     #[inline(always)]
     #[track_caller]
     pub fn wait_until(&self, condition: impl Fn(T) -> bool) -> T {
         const ROUTINE: &str = "RemoteCell::wait_until";
         let (memory, pe) = (&self.engine.memory, self.place.pe);
-        // On the node even an inspected wait reads the word itself, since a wait races with nothing.
+        // An inspected job sends on-node accesses through a stream too. A wait cannot be part of a
+        // race, so it bypasses the stream and reads an on-node word directly.
         let near = self
             .place
             .offset()
@@ -157,7 +161,7 @@ impl<T: AtomicInteger> RemoteCell<'_, T> {
     /// Writes `new` if the element holds `current`.
     ///
     /// # Errors
-    /// The value that it held instead.
+    /// The value that the element held, if that was not `current`.
     #[inline(always)]
     #[track_caller]
     pub fn compare_exchange(&self, current: T, new: T) -> Result<T, T> {

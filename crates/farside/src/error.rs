@@ -1,4 +1,4 @@
-//! The errors that a caller can handle, and the end of the job for those that it cannot.
+//! The errors that a caller can handle. Any other error ends the job.
 
 use farside_core::api::{Error as Cause, Fault, process};
 use std::fmt;
@@ -12,10 +12,10 @@ pub type Result<T, E = Error> = std::result::Result<T, E>;
 pub enum ErrorKind {
     /// The job could not start: a bad variable, a launcher that failed, or a refused system call.
     Setup,
-    /// There is no room. If the heap is symmetric, every PE gets this error.
+    /// There is not enough memory. If the symmetric heap is exhausted, every PE gets this error.
     OutOfMemory,
-    /// PEs made different collective calls. After allocations or frees that differ, the job can go on.
-    /// After calls of different kinds, every later collective call on that team fails too.
+    /// PEs made different collective calls. After mismatched allocations or frees, the job can go
+    /// on. After calls of different kinds, every later collective call on that team fails too.
     OutOfStep,
     /// The arguments describe something that cannot exist, such as a team of no PEs.
     InvalidInput,
@@ -29,9 +29,9 @@ pub enum ErrorKind {
     PeerGone,
     /// A window's target does not have the elements that a transfer names.
     OutOfRange,
-    /// Another member could not make its side of a window.
+    /// Another member could not create its part of a window.
     PeerFailed,
-    /// A GPU or its driver is missing, or has refused.
+    /// A GPU or its driver is missing, or the driver returned an error.
     Gpu,
 }
 
@@ -47,7 +47,8 @@ impl Error {
 
     #[cold]
     fn of_call(routine: &str, cause: Cause) -> Self {
-        // A barrier that ends so may have let other PEs through, and nothing is safe after that.
+        // A barrier that fails because a peer has exited may have let other PEs through. Memory
+        // safety depends on barriers, so the job cannot go on.
         if let Cause::PeerGone(_) = cause {
             process::fail(routine, &cause);
         }
@@ -94,7 +95,7 @@ impl fmt::Display for Error {
     }
 }
 
-/// It reads well, because this is what `main` prints.
+/// Prints the message, because a `main` that returns an error prints it with `Debug`.
 impl fmt::Debug for Error {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{self} ({:?})", self.kind())
@@ -105,7 +106,7 @@ impl std::error::Error for Error {}
 
 /// The result of an engine call, made on behalf of a public routine.
 pub(crate) trait InRoutine<T> {
-    /// Hands an error to the caller.
+    /// Converts an error to the public type, with `routine` in its message.
     fn in_routine(self, routine: &str) -> Result<T>;
     /// Ends the job on an error.
     fn or_end_job(self, routine: &str) -> T;

@@ -5,21 +5,21 @@ use farside_core::api::{Bytes, CallGuard, Caller, Read, Site, process};
 use std::fmt::Debug;
 use std::panic::Location;
 
-/// Begins a call, which lasts until the result is dropped.
+/// Tells the inspector that `routine` has begun. The call lasts until the guard is dropped.
 #[inline(always)]
 #[track_caller]
 pub fn enter(routine: &'static str) -> Option<CallGuard<'static>> {
     enter_signed(routine, "")
 }
 
-/// The same, for a collective call on `T`s.
+/// Like [`enter`], for a collective call whose members must agree on the element type `T`.
 #[inline(always)]
 #[track_caller]
 pub fn enter_on<T>(routine: &'static str) -> Option<CallGuard<'static>> {
     enter_signed(routine, std::any::type_name::<T>())
 }
 
-/// The same, for a collective call whose members must agree on `signature`.
+/// Like [`enter`], for a collective call whose members must agree on `signature`.
 #[inline(always)]
 #[track_caller]
 pub fn enter_signed(routine: &'static str, signature: &'static str) -> Option<CallGuard<'static>> {
@@ -27,13 +27,13 @@ pub fn enter_signed(routine: &'static str, signature: &'static str) -> Option<Ca
     process::enter_call(|| Site::of(routine, signature, caller))
 }
 
-/// Begins a call whose line is not known, such as a drop.
+/// Like [`enter`], for a call whose source line is not known, such as a drop.
 #[inline(always)]
 pub fn enter_unplaced(routine: &'static str) -> Option<CallGuard<'static>> {
     process::enter_call(|| Site::of(routine, "", Caller::Named("")))
 }
 
-/// Begins a call that waits for or tests these `words` of `T`s.
+/// Like [`enter`], for a call that waits for or tests `words`, which hold `T`s.
 #[inline(always)]
 #[track_caller]
 pub fn enter_watching<'a, T: Pod + Debug, const N: usize>(

@@ -13,12 +13,12 @@ use bytemuck::Pod;
 use farside_core::api::{Engine, Member, Purpose, process};
 use std::fmt;
 
-/// This PE's hold on the job, which [`run`](crate::run) lends.
+/// This PE's handle to the job. [`run`](crate::run) passes it to the program.
 ///
-/// It stays on one thread, which keeps its collective calls in order. Arrays, cells, signals, locks
-/// and the default context can be shared with other threads.
+/// A `Job` stays on one thread, so that its collective calls have a definite order. Arrays, cells,
+/// signals, locks and the default context can be shared with other threads.
 ///
-/// Every method that allocates is collective, is a barrier, and fails with
+/// Every method that allocates is collective and acts as a barrier. It can fail with
 /// [`OutOfMemory`](crate::ErrorKind::OutOfMemory) or [`OutOfStep`](crate::ErrorKind::OutOfStep).
 pub struct Job {
     engine: &'static Engine,
@@ -67,7 +67,7 @@ impl Job {
         &self.node
     }
 
-    /// The default context, which [`Array::on`] and its like use.
+    /// The default context, which methods such as [`Array::on`] use.
     #[inline]
     pub fn context(&self) -> &Context<'_> {
         &self.context
@@ -132,12 +132,13 @@ impl Job {
         Lock::new(self.engine)
     }
 
-    /// Allocates a channel from this PE `to` another, or to none.
+    /// Allocates a channel from this PE to the PE `to`. A PE that sends nothing passes `None`.
     ///
-    /// It returns a sender if `to` names a PE, and a receiver if some PE named this one. Messages
-    /// hold up to `len` elements and arrive in order. At most `capacity` wait to be received.
+    /// Returns a sender if `to` names a PE, and a receiver if some PE named this one. Messages hold
+    /// up to `len` elements and arrive in order. At most `capacity` messages can be waiting to be
+    /// received.
     ///
-    /// A message is copied once, or written in place, and is read where it arrives.
+    /// A message is copied once or written in place, and the receiver reads it without a copy.
     ///
     /// ```
     /// # farside::run(|job| {
@@ -149,7 +150,7 @@ impl Job {
     /// ```
     ///
     /// # Errors
-    /// Also if several PEs name the same one.
+    /// Also fails if several PEs name the same receiver.
     ///
     /// # Panics
     /// If `capacity` is 0, or there is no such PE.
@@ -168,14 +169,15 @@ impl Job {
     /// Frees an array now. Collective.
     ///
     /// # Errors
-    /// If the PEs do not all free the same one. This PE's is then dropped.
+    /// If the PEs do not all free the same array. This PE's array is then dropped.
     #[track_caller]
     pub fn free<T: Pod>(&self, array: Array<'_, T>) -> Result<()> {
         let _call = inspect::enter_on::<T>("Job::free");
         array.free()
     }
 
-    /// Runs a local phase, in which each PE has its own copy of `array` as a real slice. Collective.
+    /// Runs a local phase, in which each PE has its own copy of `array` as a Rust slice.
+    /// Collective.
     ///
     /// The phase starts with a quiet of every context and a barrier, and ends with a sync.
     /// Other arrays stay usable in it, and phases nest.
@@ -190,8 +192,8 @@ impl Job {
     /// ```
     ///
     /// # Errors
-    /// If the PEs do not all start a phase of the same array. If they do not all end it together, a
-    /// peer may still hold its slice, so the job ends.
+    /// If the PEs do not all start a phase of the same array. If they do not all end the phase
+    /// together, the job ends, because a peer may still hold its slice.
     #[track_caller]
     pub fn local<T: Pod, R>(
         &self,
@@ -217,7 +219,7 @@ impl Job {
         unsafe { Slice::at(self.engine, start.addr(), len) }
     }
 
-    /// Ends every PE now, and has the job exit with `status`.
+    /// Ends every PE now, and makes the job exit with `status`.
     pub fn exit(&self, status: i32) -> ! {
         process::end_others(status);
         std::process::exit(status)

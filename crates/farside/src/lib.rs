@@ -36,21 +36,23 @@
 //!
 //! # Collective calls
 //!
-//! A call that is *collective* must be made by every PE of the job or the team, in the same order and
-//! with the same lengths. A PE that meets a peer in a different call gets [`ErrorKind::OutOfStep`].
-//! The root of a small broadcast meets nobody, and a blocking call never meets a nonblocking one.
+//! A *collective* call must be made by every PE of the job or the team, in the same order and with
+//! the same lengths. A PE that finds a peer in a different call gets [`ErrorKind::OutOfStep`]. Two
+//! mismatches go undetected: the root of a small broadcast does not check its peers, and a blocking
+//! call is never compared with a nonblocking one.
 //!
 //! # Races
 //!
-//! Symmetric memory holds plain data ([`Pod`]), and is lent as a slice only while no peer can touch
-//! it. So a program with a missing signal or barrier reads stale or mixed values, and nothing worse.
+//! Symmetric memory holds plain data ([`Pod`]), and is available as a Rust slice only while no peer
+//! can access it. So a program with a missing signal or barrier may read stale or mixed values, but
+//! nothing worse happens.
 //!
 //! # Failures
 //!
-//! A PE number or an index that is out of range panics, as it does for a slice; only windows and CUDA
-//! streams return an error instead. In a job of several PEs,
-//! a panic on any thread ends the whole job with its message and status 101. So does, with
-//! status 1, a wait for a PE that has exited.
+//! A PE number or an index that is out of range causes a panic, as it does for a slice. Only
+//! windows and CUDA streams return an error instead. In a job of several PEs, a panic on any thread
+//! ends the whole job, with the panic's message and status 101. Waiting for a PE that has exited
+//! ends the job with status 1.
 
 mod array;
 mod atomic_op;

@@ -28,7 +28,8 @@ impl<'j> Lock<'j> {
         Block::new("Job::new_lock", engine, Purpose::Lock, 8, 8).map(Self)
     }
 
-    /// The lock, or else its form for a job that has streams.
+    /// The lock as `Ok` if loads and stores reach its word, or as `Err` if this job's operations go
+    /// through streams. `Err` is not a failure here.
     #[inline(always)]
     fn tickets(&self) -> Result<api::Lock<'_>, RoutedLock<'_>> {
         match self.0.engine.world.route() {
@@ -41,7 +42,8 @@ impl<'j> Lock<'j> {
         }
     }
 
-    /// Waits for this thread's turn. A thread that holds the lock already waits for good.
+    /// Waits for this thread's turn, and takes the lock. The lock is not reentrant: a thread that
+    /// already holds it waits forever.
     #[inline]
     #[track_caller]
     pub fn acquire(&self) -> LockGuard<'_> {
@@ -71,8 +73,8 @@ impl fmt::Debug for Lock<'_> {
     }
 }
 
-/// Holds a [`Lock`]. Dropping it completes this thread's puts on the default context, and passes
-/// the lock on.
+/// Holds a [`Lock`]. Dropping the guard completes this thread's puts on the default context, and
+/// releases the lock.
 #[derive(Debug)]
 #[must_use = "dropping the guard releases the lock"]
 pub struct LockGuard<'a>(&'a Lock<'a>, PhantomData<*const ()>);

@@ -1,7 +1,7 @@
 //! The built-in number types, by what can be done with them.
 //!
-//! Each trait reaches the engine's through an associated type, which keeps the engine's methods off
-//! the users' type parameters.
+//! Each trait refers to the engine's matching trait through an associated type. As a supertrait,
+//! the engine's trait would make its methods callable on users' type parameters.
 
 use bytemuck::Pod;
 use farside_core::api::{Integer, Ordered, Scalar};
@@ -22,13 +22,13 @@ mod sealed {
     }
 }
 
-/// A number that the operators of [`op`](crate::op) take. It is sealed, and its supertrait is private.
+/// A number that the operators of [`op`](crate::op) accept. The trait is sealed.
 pub trait Number: Pod + sealed::Number {}
 
-/// A number that can be loaded, stored and swapped atomically. It is sealed, and its supertrait is private.
+/// A number that can be loaded, stored and swapped atomically. The trait is sealed.
 pub trait Atomic: Pod + sealed::Atomic {}
 
-/// An integer with atomic arithmetic, which wraps. It is sealed, and its supertrait is private.
+/// An integer with atomic arithmetic, which wraps on overflow. The trait is sealed.
 pub trait AtomicInteger: Atomic + Eq + sealed::AtomicInteger {}
 
 macro_rules! implement {

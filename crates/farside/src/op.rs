@@ -24,31 +24,31 @@ pub fn product<T: Number>(left: T, right: T) -> T {
     cast(T::AsNumber::prod(cast(left), cast(right)))
 }
 
-/// The lesser. Of a NaN and a number, it is the number.
+/// The minimum. If just one operand is NaN, the result is the other operand.
 #[inline(always)]
 pub fn min<T: Number>(left: T, right: T) -> T {
     cast(T::AsNumber::least(cast(left), cast(right)))
 }
 
-/// The greater. Of a NaN and a number, it is the number.
+/// The maximum. If just one operand is NaN, the result is the other operand.
 #[inline(always)]
 pub fn max<T: Number>(left: T, right: T) -> T {
     cast(T::AsNumber::greatest(cast(left), cast(right)))
 }
 
-/// The bits that both have.
+/// The bitwise AND.
 #[inline(always)]
 pub fn and<T: BitAnd<Output = T>>(left: T, right: T) -> T {
     left & right
 }
 
-/// The bits that either has.
+/// The bitwise OR.
 #[inline(always)]
 pub fn or<T: BitOr<Output = T>>(left: T, right: T) -> T {
     left | right
 }
 
-/// The bits that just one has.
+/// The bitwise XOR.
 #[inline(always)]
 pub fn xor<T: BitXor<Output = T>>(left: T, right: T) -> T {
     left ^ right

@@ -1,4 +1,5 @@
-//! Work for the engine to do later, on buffers and operators that are only borrowed.
+//! Builds the collective calls that scopes and plans hand to the engine to run later. Their buffers
+//! and operators are only borrowed, which [`Borrowing`] tracks.
 
 use crate::bounds::member;
 use crate::collective::{is_one_word, kernel, pair, parts};
@@ -12,19 +13,21 @@ use farside_core::api::{
 use std::marker::PhantomData;
 use std::sync::Arc;
 
-/// Something whose type says `'static`, and that holds borrows for `'a`.
+/// A value whose type claims to be `'static`, but which really holds borrows that last for `'a`.
 pub struct Borrowing<'a, T>(T, PhantomData<&'a ()>);
 
 impl<'a, T> Borrowing<'a, T> {
+    /// Removes the lifetime, so that the engine can store the value.
+    ///
     /// # Safety
-    /// The result is not used after `'a`, nor dropped after it if it has an operator.
+    /// The result is not used after `'a`. If it holds an operator, it is also dropped within `'a`.
     #[inline]
     pub unsafe fn unbind(self) -> T {
         self.0
     }
 }
 
-/// The operator as a kernel.
+/// Boxes `operator` as a reduction kernel for the engine.
 pub fn operator<'a, T: Pod>(
     operator: impl Fn(T, T) -> T + Send + Sync + 'a,
 ) -> Borrowing<'a, Operator> {
@@ -41,7 +44,8 @@ fn on<'a, T: Pod>(
     (dest, source): (Slice<'a, T>, Slice<'a, T>),
     make: impl FnOnce(Span<'static, Write>, Span<'static, Read>) -> CollectiveCall,
 ) -> Borrowing<'a, CollectiveCall> {
-    // SAFETY: this module's callers put the buffers in the order alone, and the result keeps `'a`.
+    // SAFETY: every `make` in this module stores the buffers only in the call that it returns, and
+    // the result keeps `'a`.
     Borrowing(
         unsafe { make(dest.span().unbound(), source.span().readable().unbound()) }.strict(),
         PhantomData,
@@ -55,7 +59,7 @@ fn on_value<'a, T: Pod>(
     is_one_word::<T>();
     let place = Arc::<Value>::default();
     place.bytes(size_of::<T>()).copy_from(Bytes::of(&[value]));
-    // SAFETY: this module's callers put the buffers in the order alone.
+    // SAFETY: every `make` in this module stores the buffers only in the call that it returns.
     (
         Borrowing(unsafe { CollectiveCall::by_value(&place, size_of::<T>(), make) }, PhantomData),
         place,
@@ -106,7 +110,7 @@ pub fn fcollect<'a, T: Pod>(
     })
 }
 
-/// The value gets the total bytes.
+/// When the call completes, the returned `Value` holds the total number of bytes collected.
 pub fn collect<'a, T: Pod>(
     dest: Slice<'a, T>,
     source: Slice<'a, T>,

@@ -7,10 +7,10 @@ use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 /// What a Rust program exits with after a panic.
 const STATUS: i32 = 101;
 
-/// Whether peers would wait for good if this PE unwound.
+/// Whether this PE has peers, which would wait forever if it unwound.
 static HAS_PEERS: AtomicBool = AtomicBool::new(false);
 
-/// Runs `program` as a PE of a job of `pes`.
+/// Runs `program` as one PE of a job of `pes`. If there are other PEs, a panic ends the job.
 pub fn watch<R>(pes: usize, program: impl FnOnce() -> R) -> R {
     static HOOK: Once = Once::new();
     if pes > 1 {
@@ -34,7 +34,8 @@ pub fn watch<R>(pes: usize, program: impl FnOnce() -> R) -> R {
     outcome
 }
 
-/// Lets `work` unwind only if this PE is alone. The program can replace the hook, or unwind without it.
+/// Runs `work`, and ends the job if `work` unwinds while this PE has peers. The panic hook is not
+/// enough, because the program can replace it or bypass it with `resume_unwind`.
 pub fn guard<R>(work: impl FnOnce() -> R) -> R {
     struct Unwinding;
     impl Drop for Unwinding {

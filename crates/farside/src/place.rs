@@ -1,15 +1,15 @@
-//! Where a view's elements are: in reach of loads and stores, or only of a stream.
+//! Where a view's elements are: at an address that loads and stores reach, or behind a stream.
 
 use crate::inspect;
 use farside_core::api::{
     Access, Bytes, Offset, Pe, Read, Route, Routed, Signal, Span, Stream, StreamTarget, Write,
 };
 
-/// The start of symmetric memory on one PE, through one context. It stays on its thread.
+/// The start of some symmetric memory on one PE, as reached through one context. It is not `Send`.
 #[derive(Clone, Copy)]
 pub struct Place<'a> {
     pub pe: Pe,
-    /// An address, or with a stream, an [`Offset`].
+    /// A mapped address if `stream` is `None`, and otherwise an [`Offset`].
     start: *mut u8,
     stream: Option<&'a Stream>,
 }
@@ -36,22 +36,24 @@ impl<'a> Place<'a> {
         Self { start: self.start.wrapping_add(bytes), ..self }
     }
 
-    /// The stream that reaches it, unless loads and stores do.
+    /// The stream that reaches the location, or `None` if loads and stores reach it.
     #[inline(always)]
     pub fn stream(self) -> Option<&'a Stream> {
         self.stream
     }
 
-    /// Its offset, if a stream reaches it.
+    /// The location's symmetric offset, if a stream reaches it.
     #[inline(always)]
     pub fn offset(self) -> Option<Offset> {
         self.stream.map(|_| Offset(self.start.addr() as u64))
     }
 
-    /// Its `len` bytes, or else where they are.
+    /// The `len` bytes here as `Ok` if loads and stores reach them, or as `Err` the target to give
+    /// a stream. `Err` is not a failure.
     ///
     /// # Safety
-    /// They are inside the object, nobody lends them out during `'a`, and they start at a multiple of `align`.
+    /// The bytes are inside the object, no PE has a Rust reference to them during `'a`, and they
+    /// start at a multiple of `align`.
     #[inline(always)]
     pub unsafe fn bytes<A: Access>(
         self,
@@ -71,7 +73,7 @@ impl<'a> Place<'a> {
     }
 }
 
-/// A put-with-signal that takes a stream.
+/// A put-with-signal through a stream.
 #[cold]
 #[inline(never)]
 #[track_caller]
@@ -86,7 +88,7 @@ pub fn put_signal(
     off_node.put_signal(source, word, signal);
 }
 
-/// Applies `operation` to what [`Place::bytes`] has found.
+/// Applies `operation` to a result of [`Location::bytes`], directly or through the stream.
 #[inline(always)]
 #[track_caller]
 pub fn perform<O: Routed>(

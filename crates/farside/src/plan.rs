@@ -1,7 +1,7 @@
 //! Plans.
 //!
-//! Invariant: a plan's steps borrow for `'a`. They run only in a scope that borrows the plan, and are
-//! dropped with it.
+//! Invariant: whatever a plan's steps borrow lives for `'a`. The steps run only inside a scope that
+//! borrows the plan, and are dropped with the plan.
 
 use crate::atomic_op::AtomicOp;
 use crate::bounds::{check_range, member};
@@ -19,11 +19,12 @@ use farside_core::api::{
 };
 use std::fmt;
 
-/// A list of steps that is prepared once, and then runs any number of times without its owner.
+/// A list of steps that is prepared once, and then runs any number of times without its owner's
+/// help.
 ///
-/// Steps start in order, mean what the direct call means, and read their buffers when they run. PEs
-/// are ranks in the plan's team. A plan has a context of its own, and a run of it is started by
-/// [`Scope::start`](crate::Scope::start).
+/// Steps start in order. Each has the same meaning as the corresponding direct call, and reads its
+/// buffers when it runs, not when it is added. Steps address PEs by their ranks in the plan's team.
+/// A plan has a context of its own. [`Scope::start`](crate::Scope::start) starts runs of a plan.
 ///
 /// Adding a step panics if a rank or a length is wrong.
 ///
@@ -58,7 +59,7 @@ pub struct Plan<'a> {
 }
 
 impl<'a> Plan<'a> {
-    /// A plan of no steps. It is local: other members need not have one.
+    /// Creates an empty plan. This is not collective: other members need not create one.
     pub fn new(team: &'a Team<'_>) -> Self {
         Self { core: api::Plan::new(team.core()), team }
     }
@@ -72,11 +73,12 @@ impl<'a> Plan<'a> {
         self.core.starter()
     }
 
-    /// Ends every start that is pending, with [`Cancelled`](crate::ErrorKind::Cancelled). No step runs
-    /// after it returns.
+    /// Ends every pending start with [`Cancelled`](crate::ErrorKind::Cancelled). No step runs after
+    /// this call returns.
     ///
-    /// A run counts if it has passed its first step, and the plan can be started again. If such a run
-    /// has a collective step left, that step fails from then on, on every member: build the plan again.
+    /// The plan can be started again. A cancelled run that had passed its first step still counts
+    /// in the run numbers that [`wait`](Self::wait) uses. If such a run had a collective step left,
+    /// that step fails from then on, on every member, and the plan must be built again.
     pub fn cancel(&self) {
         self.core.cancel();
     }
@@ -106,8 +108,8 @@ impl<'a> Plan<'a> {
         (self.on(to.span(), dest.1), self.on(from.span().readable(), source.1))
     }
 
-    /// Run `k`, counted from 0 over the plan's life, goes on once this PE's `signal` is at least
-    /// `threshold + k * stride`.
+    /// Waits until this PE's `signal` is at least `threshold + k * stride`, where `k` is the number
+    /// of the run, counted from 0 over the plan's life.
     #[track_caller]
     pub fn wait(&mut self, signal: &'a Signal<'_>, threshold: u64, stride: u64) -> &mut Self {
         let _call = inspect::enter("Plan::wait");
@@ -115,7 +117,7 @@ impl<'a> Plan<'a> {
         self.push(Step::Wait { signal, threshold, stride })
     }
 
-    /// Copies this PE's `source` to `dest` on the PE of `rank`. They are equally long.
+    /// Copies this PE's `source` to `dest` on the PE of `rank`. The two must have the same length.
     #[track_caller]
     pub fn put<T: Pod>(
         &mut self,
@@ -128,7 +130,7 @@ impl<'a> Plan<'a> {
         self.push(Step::Copy { to, from })
     }
 
-    /// Copies `source` on the PE of `rank` to this PE's `dest`. They are equally long.
+    /// Copies `source` on the PE of `rank` to this PE's `dest`. The two must have the same length.
     #[track_caller]
     pub fn get<T: Pod>(
         &mut self,
@@ -249,7 +251,8 @@ impl<'a> Plan<'a> {
         self.push(Step::Fetch { word, old: self.here(one(dest.into())).0.local() })
     }
 
-    /// Sets each element of this PE's `dest` to `operator(dest, source)`. They are equally long.
+    /// Sets each element of this PE's `dest` to `operator(dest, source)`. The two must have the
+    /// same length.
     #[track_caller]
     pub fn reduce_local<T: Pod>(
         &mut self,
@@ -282,10 +285,12 @@ impl<'a> Plan<'a> {
 
 /// # Collective steps
 ///
-/// Each is the [`Team`] method of its name, with the entry rule of a
-/// [nonblocking collective](crate::Scope#collectives). Adding one is a collective call on the team.
-/// It fails if the members add different ones, or if a PE is in too many teams: a plan with such
-/// steps counts as one.
+/// Each adds the [`Team`] method of the same name as a step. As in a [nonblocking
+/// collective](crate::Scope#collectives), no member needs to be ready beforehand.
+///
+/// Adding such a step is itself a collective call on the team. It fails if the members add
+/// different steps, or if a PE would be in too many teams: a plan with collective steps counts as a
+/// team.
 impl<'a> Plan<'a> {
     fn push_collective(&mut self, order: Borrowing<'a, CollectiveCall>) -> Result<&mut Self> {
         // SAFETY: the module's invariant.
@@ -397,7 +402,8 @@ fn one<T: Pod>(cell: Slice<'_, T>) -> Span<'_, Write> {
     cell.span()
 }
 
-/// It makes the compiler keep what the steps borrow until they are dropped.
+/// Does nothing, but makes the borrow checker keep what the steps borrow alive until they are
+/// dropped.
 impl Drop for Plan<'_> {
     fn drop(&mut self) {}
 }

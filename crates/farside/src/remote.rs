@@ -16,8 +16,8 @@ use std::marker::PhantomData;
 /// The elements of an array on one PE, which may be this one.
 ///
 /// It comes from [`Array::on`](crate::Array::on) or [`Context::on`](crate::Context::on), and stays
-/// on the thread that made it. A get returns with its data. A put returns when its source may be
-/// reused, and arrives by the next [quiet](crate::Context::quiet) or barrier.
+/// on the thread that made it. A get returns once it has the data. A put returns once its source
+/// may be reused, and its data arrives by the next [quiet](crate::Context::quiet) or barrier.
 ///
 /// Every method panics if the elements that it names are out of range.
 #[derive(Clone, Copy)]
@@ -30,7 +30,7 @@ pub struct Remote<'a, T> {
 
 impl<'a, T: Pod> Remote<'a, T> {
     /// # Safety
-    /// `place` holds `len` aligned `T`s, which nobody lends out during `'a`.
+    /// `location` holds `len` aligned `T`s, to which no PE has a Rust reference during `'a`.
     #[inline(always)]
     pub(crate) unsafe fn new(engine: &'a Engine, place: Place<'a>, len: usize) -> Self {
         Self { engine, place, len, element: PhantomData }
@@ -71,7 +71,7 @@ impl<'a, T: Pod> Remote<'a, T> {
         self.len
     }
 
-    /// Whether there are none.
+    /// Whether there are no elements.
     #[inline]
     pub fn is_empty(&self) -> bool {
         self.len == 0
@@ -86,14 +86,14 @@ impl<'a, T: Pod> Remote<'a, T> {
         unsafe { RemoteCell::new(self.engine, self.place.plus(index * size_of::<T>())) }
     }
 
-    /// Writes `source` from `offset` on.
+    /// Writes `source` to the elements starting at `offset`.
     #[inline]
     #[track_caller]
     pub fn put(&self, offset: usize, source: &[T]) {
         self.perform("Remote::put", offset, Put(Bytes::of(source)));
     }
 
-    /// Fills `dest` with the elements from `offset` on.
+    /// Fills `dest` with the elements starting at `offset`.
     #[inline]
     #[track_caller]
     pub fn get(&self, offset: usize, dest: &mut [T]) {
@@ -108,9 +108,10 @@ impl<'a, T: Pod> Remote<'a, T> {
         elements
     }
 
-    /// Writes `source` from `offset` on, then changes `signal` on the same PE.
+    /// Writes `source` to the elements starting at `offset`, then changes `signal` on the same PE.
     ///
-    /// A PE that sees the change sees this call's data. It is not ordered after earlier puts.
+    /// A PE that sees the signal change also sees this call's data. The signal is not ordered after
+    /// earlier puts.
     #[inline]
     #[track_caller]
     pub fn put_with_signal(&self, offset: usize, source: &[T], signal: &Signal, change: SignalOp) {
@@ -145,10 +146,11 @@ impl<'a, T: Pod> Remote<'a, T> {
         self.perform("Remote::get_strided", offset, Strided { local, here, there });
     }
 
-    /// Copies all the elements of `source` to `offset`. It needs no buffer in between,
-    /// unless both are on other nodes.
+    /// Copies all of `source` to the elements starting at `offset`. An intermediate buffer is
+    /// needed only if both `self` and `source` are on other nodes.
     ///
-    /// With [`Array::own`](crate::Array::own) as the source it is a put, and as `self` a get.
+    /// If `source` comes from [`Array::own`](crate::Array::own), this is a put. If `self` does,
+    /// this is a get.
     #[inline]
     #[track_caller]
     pub fn copy_from(&self, offset: usize, source: Remote<'_, T>) {

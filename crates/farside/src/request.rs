@@ -10,10 +10,11 @@ use std::sync::Arc;
 
 /// A nonblocking collective, or runs of a plan, that a [`Scope`](crate::Scope) has started.
 ///
-/// It goes on whether or not anyone waits. Dropping the request leaves it to the end of the scope.
-/// Threads may wait for different requests at once, in any order.
+/// The operation makes progress whether or not a thread waits for it. If the request is dropped,
+/// the end of the scope waits instead. Threads may wait for different requests at once, in any
+/// order.
 pub struct Request<'scope, T = ()> {
-    /// `None` if it succeeded as it started.
+    /// `None` if the operation had already succeeded when its start returned.
     pending: Option<api::Request>,
     value: Option<Arc<Value>>,
     /// Makes the result out of what the engine has left in `value`.
@@ -31,10 +32,11 @@ impl<T: Pod> Request<'_, T> {
         Self { pending, value, convert, scope: PhantomData }
     }
 
-    /// Waits for its end, and does its work meanwhile.
+    /// Waits until the operation is complete, and makes progress on it meanwhile.
     ///
     /// # Errors
-    /// If it was cancelled, if the team's members started different calls, or if one has exited.
+    /// If the operation was cancelled, if the team's members started different calls, or if a
+    /// member has exited.
     #[inline]
     #[track_caller]
     pub fn wait(self) -> Result<T> {
@@ -49,14 +51,16 @@ impl<T: Pod> Request<'_, T> {
         Ok((self.convert)(result[0]))
     }
 
-    /// Does the work that is ready, and returns whether [`wait`](Self::wait) would return at once.
+    /// Makes progress without blocking, and returns whether [`wait`](Self::wait) would return at
+    /// once.
     #[track_caller]
     pub fn test(&self) -> bool {
         let _call = inspect::enter("Request::test");
         self.pending.as_ref().is_none_or(|pending| pending.test().is_some())
     }
 
-    /// Waits until one of the requests has ended, and returns its index, or `None` if there are none.
+    /// Waits until one of `requests` has ended, and returns its index. Returns `None` if `requests`
+    /// is empty.
     #[track_caller]
     pub fn wait_any(requests: &[Self]) -> Option<usize> {
         let _call = inspect::enter("Request::wait_any");

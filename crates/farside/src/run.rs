@@ -10,21 +10,23 @@ use std::sync::Mutex;
 
 const ROUTINE: &str = "farside::run";
 
-/// Held for a run. It keeps the engine after a run that failed, and so did not leave.
+/// Locked for the length of a run. After a run that failed, and so did not leave the job, it holds
+/// the engine for the next run.
 static JOINED: Mutex<Option<&Engine>> = Mutex::new(None);
 
 thread_local!(static IS_RUNNING: Cell<bool> = const { Cell::new(false) });
 
 /// Joins the job, runs `program`, and leaves the job once every PE has finished. Collective.
 ///
-/// Nothing symmetric outlives the call. It may be called again, and calls from several threads take
-/// turns.
+/// No symmetric object outlives the call. A program may call `run` again, and calls from several
+/// threads run one after another.
 ///
 /// # Errors
-/// If the job cannot start, if the PEs are out of step at its end, or if the call is inside another.
+/// If the job cannot start, if the PEs are in different collective calls at its end, or if `run` is
+/// called inside another `run`.
 ///
-/// An error of `program` is returned without waiting for the other PEs. A `main` that returns it ends
-/// the whole job.
+/// An error from `program` is returned without waiting for the other PEs. If `main` returns that
+/// error, the whole job ends.
 #[track_caller]
 pub fn run<T, E: From<Error>>(program: impl FnOnce(&Job) -> Result<T, E>) -> Result<T, E> {
     struct Running;
@@ -54,14 +56,15 @@ fn enter(joined: &mut Option<&'static Engine>) -> farside_core::api::Result<&'st
         Some(engine) if !process::is_forked() => engine,
         _ => *joined.insert(process::join()?),
     };
-    // A peer that is still in the last run must not mistake this one's calls for that one's.
+    // `renew` is a barrier, so a peer that is still in the previous run cannot match this run's
+    // collective calls with its own.
     let _call = inspect::enter_unplaced(ROUTINE);
     engine.renew().map(|()| engine)
 }
 
 fn leave(engine: &Engine) -> farside_core::api::Result<()> {
     engine.finishing(|| engine.world.sync(Kind::Finalize))?;
-    // C code may go on with the heap.
+    // Free the dropped blocks, because C code in this process may go on using the heap.
     engine.heap().free_released()?;
     process::leave(engine)
 }

@@ -27,8 +27,8 @@ use std::sync::Arc;
 
 /// Runs `work`, and returns once every operation that it started in the scope is complete.
 ///
-/// An operation borrows its buffers until then. The library ends the scope, so no `mem::forget` can
-/// free a buffer that is in flight.
+/// An operation borrows its buffers until then. The library, not a guard object, ends the scope, so
+/// `mem::forget` cannot release a buffer that is still in use.
 ///
 /// ```
 /// # farside::run(|job| {
@@ -45,16 +45,16 @@ use std::sync::Arc;
 /// ```
 ///
 /// # Errors
-/// That of `work`, or else that of a collective or a plan which failed other than by a cancel. If
-/// `work` fails, the plans that it has started are cancelled. To pass on an error of your own, return
-/// it inside `Ok`.
+/// The error that `work` returns, or else the error of a collective or a plan that failed. A
+/// cancelled plan does not count as a failure. If `work` fails, the plans that it has started are
+/// cancelled. To return an error type of your own, wrap it in `Ok`.
 #[track_caller]
 pub fn nonblocking<'env, R>(
     work: impl for<'scope> FnOnce(&'scope Scope<'scope, 'env>) -> Result<R>,
 ) -> Result<R> {
     let scope =
         Scope { latest: RefCell::default(), streams: RefCell::default(), lifetimes: PhantomData };
-    // On a PE that is alone, a panic unwinds through here.
+    // In a job of one PE a panic unwinds through here, and the guard then ends the operations.
     let closer = Closer(&scope.latest, &scope.streams);
     let output = panic::guard(|| work(&scope))?;
     let call = inspect::enter("farside::nonblocking");
@@ -63,15 +63,17 @@ pub fn nonblocking<'env, R>(
     outcome.map(|()| output)
 }
 
-/// For each queue, the latest request that a scope has started. The earlier ones end before it.
+/// For each queue, the latest request that a scope has started. A queue's requests end in order, so
+/// waiting for the latest covers the earlier ones.
 type Latest = RefCell<BTreeMap<usize, api::Request>>;
 
-/// However a scope ends, nothing that it started outlasts it.
+/// Ensures, when dropped, that nothing the scope started is still running, however the scope ends.
 struct Closer<'a>(&'a Latest, &'a RefCell<Vec<Stream>>);
 
 impl Closer<'_> {
     fn wait(&self) -> Result<()> {
-        // They stay listed until all have ended, in case this unwinds.
+        // The requests stay in the map until all have ended, so that `drop` still finds them if a
+        // wait unwinds.
         let outcomes: Vec<_> = self.0.borrow().values().map(api::Request::wait).collect();
         self.0.borrow_mut().clear();
         let mut causes = outcomes.into_iter().filter_map(Result::err);
@@ -91,18 +93,18 @@ impl Drop for Closer<'_> {
 
 /// Starts operations that are complete by the end of [`nonblocking`].
 ///
-/// They panic as their blocking forms do. Between PEs that share memory, a put, a get or an atomic
-/// is fastest when done at once, so there it is.
+/// The methods panic in the same cases as their blocking forms. Between PEs that share memory, a
+/// put, a get or an atomic is carried out immediately, because that is fastest.
 pub struct Scope<'scope, 'env: 'scope> {
     latest: Latest,
-    /// Those that its operations are on.
+    /// The streams that the scope's operations have used.
     streams: RefCell<Vec<Stream>>,
-    /// Both are invariant, and the scope stays on its thread.
+    /// Makes both lifetimes invariant, and keeps the scope on its thread.
     lifetimes: PhantomData<(*mut &'scope (), *mut &'env ())>,
 }
 
 impl<'scope> Scope<'scope, '_> {
-    /// Has the scope's end complete what is on its way to `place`.
+    /// Records the stream that reaches `location`, so that the end of the scope quiets that stream.
     #[inline(always)]
     fn cover(&self, place: Place) {
         if let Some(stream) = place.stream() {
@@ -177,10 +179,11 @@ impl<'scope> Scope<'scope, '_> {
         self.latest.borrow_mut().insert(request.queue(), request.clone());
     }
 
-    /// Starts `runs` runs of `plan`, after any that are pending. They are complete, and their puts
-    /// have arrived, when the request is.
+    /// Starts `runs` runs of `plan`, after any that are pending. The request completes when the
+    /// runs have finished and their puts have arrived.
     ///
-    /// The scope waits for them. If they may never be triggered, [cancel](Plan::cancel) the plan first.
+    /// The end of the scope waits for the runs. If they may never be triggered,
+    /// [cancel](Plan::cancel) the plan first.
     #[track_caller]
     pub fn start(&self, plan: &'scope Plan<'_>, runs: usize) -> Request<'scope> {
         let _call = inspect::enter("Scope::start");
@@ -192,11 +195,13 @@ impl<'scope> Scope<'scope, '_> {
 
 /// # Collectives
 ///
-/// Each starts the [`Team`] method of its name, and never waits for a peer. All members start the same
-/// ones in the same order, in which they then run, apart from the team's blocking calls.
+/// Each starts the [`Team`] method of the same name, and returns without waiting for a peer. All
+/// members must start the same collectives in the same order. They run in that order, independently
+/// of the team's blocking calls.
 ///
-/// No member needs to be ready beforehand: a PE's `dest` and `source` are untouched until it has
-/// started the call. Once all have, each completes even if the others never call the library again.
+/// No member needs to be ready beforehand: a PE's `dest` and `source` are not accessed until that
+/// PE has started the call. Once all members have started it, the call completes on each member
+/// even if the others never call the library again.
 ///
 /// ```
 /// # farside::run(|job| {
@@ -217,7 +222,7 @@ impl<'scope> Scope<'scope, '_> {
         value: Option<Arc<Value>>,
         convert: fn(T) -> T,
     ) -> Request<'scope, T> {
-        // SAFETY: an order is dropped before its request ends, and the scope waits for that.
+        // SAFETY: the engine drops a call before its request ends, and the scope waits for that.
         let request = team.core().start(unsafe { order.unbind() });
         request.iter().for_each(|request| self.keep(request));
         Request::new(request, value, convert)

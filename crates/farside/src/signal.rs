@@ -12,9 +12,9 @@ use std::sync::Arc;
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum SignalOp {
-    /// It takes this value.
+    /// Sets the signal to this value.
     Set(u64),
-    /// It grows by this value, atomically.
+    /// Adds this value to the signal, atomically.
     Add(u64),
 }
 
@@ -102,7 +102,7 @@ impl<'j> Signal<'j> {
         self.word.local().load()
     }
 
-    /// Waits until the signal on this PE is at least `threshold`, and returns it.
+    /// Waits until the signal on this PE is at least `threshold`, and returns its value.
     #[inline]
     #[track_caller]
     pub fn wait_for(&self, threshold: u64) -> u64 {
@@ -113,7 +113,8 @@ impl<'j> Signal<'j> {
         self.wait_until(|value| value >= threshold)
     }
 
-    /// Waits until the signal on this PE satisfies `condition`, and returns the value that did.
+    /// Waits until the signal on this PE satisfies `condition`, and returns the value that
+    /// satisfied it.
     #[inline]
     #[track_caller]
     pub fn wait_until(&self, condition: impl Fn(u64) -> bool) -> u64 {

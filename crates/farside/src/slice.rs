@@ -23,7 +23,7 @@ pub struct Slice<'a, T> {
 
 impl<'a, T: Pod> Slice<'a, T> {
     /// # Safety
-    /// `span` holds aligned `T`s, which no PE lends out during `'a`.
+    /// `span` holds aligned `T`s, to which no PE has a Rust reference during `'a`.
     #[inline(always)]
     pub(crate) unsafe fn new(engine: &'a Engine, span: Span<'a, Write>) -> Self {
         Self { engine, span, element: PhantomData }
@@ -56,7 +56,7 @@ impl<'a, T: Pod> Slice<'a, T> {
         self.span.len() / size_of::<T>()
     }
 
-    /// Whether there are none.
+    /// Whether the slice has no elements.
     #[inline]
     pub fn is_empty(&self) -> bool {
         self.span.is_empty()
@@ -81,7 +81,7 @@ impl<'a, T: Pod> Slice<'a, T> {
     /// The elements at these indices.
     ///
     /// # Panics
-    /// If they are out of range.
+    /// If the indices are out of range.
     #[inline]
     #[track_caller]
     #[must_use]

@@ -1,9 +1,10 @@
-//! The shape of a strided transfer.
+//! The layout of a strided transfer.
 
 use crate::bounds::check_range;
 use farside_core::api::Blocks;
 
-/// Equal blocks at equal distances, on this PE and on the target. All figures count elements.
+/// The layout of a strided transfer: equally long blocks, evenly spaced on this PE and on the
+/// target. All lengths and distances count elements, not bytes.
 ///
 /// ```
 /// # use farside::Strides;
@@ -31,7 +32,7 @@ impl Strides {
         Self { count, block: 1, local: None, remote: None }
     }
 
-    /// Sets the elements in a block.
+    /// Sets the number of elements in a block.
     #[inline]
     pub const fn block(self, block: usize) -> Self {
         Self { block, ..self }
@@ -49,7 +50,8 @@ impl Strides {
         Self { remote: Some(stride), ..self }
     }
 
-    /// The blocks of `T`s on this PE, which must fit `len` elements, and those on the target.
+    /// The layouts for elements of type `T`: first on this PE, then on the target. Panics if the
+    /// local blocks do not fit in `len` elements.
     #[inline]
     #[track_caller]
     pub(crate) fn blocks<T>(self, len: usize) -> [Blocks; 2] {

@@ -15,10 +15,11 @@ enum Core<'j> {
 
 /// A group of PEs that this PE belongs to, numbered by rank from 0.
 ///
-/// One thread at a time makes a team's collective calls, so a team can be sent to another thread,
-/// but not shared. Threads that need collectives at once each take a team from a split.
+/// Only one thread at a time may make a team's collective calls, so a team is `Send` but not
+/// `Sync`. Threads that run collectives concurrently each need their own team, from a split.
 ///
-/// Dropping a team waits for nobody. A member that goes on using it gets an error.
+/// Dropping a team does not wait for the other members. A member that goes on using the team gets
+/// an error.
 ///
 /// ```
 /// # farside::run(|job| {
@@ -59,7 +60,7 @@ impl<'j> Team<'j> {
         self.core().shape().size()
     }
 
-    /// The PE that has this rank, if one has.
+    /// The PE that has this rank, or `None` if the rank is out of range.
     pub fn pe_of(&self, rank: usize) -> Option<usize> {
         Some(self.core().shape().get(rank)?.0)
     }
@@ -72,7 +73,7 @@ impl<'j> Team<'j> {
     /// Makes a context that numbers PEs by this team's ranks.
     ///
     /// # Errors
-    /// If the transport has no room for another. Today's always have.
+    /// If the transport cannot create another context. No current transport has such a limit.
     pub fn context(&self) -> Result<Context<'j>> {
         Ok(Context::new(self.1, self.core().shape(), self.core().new_shared_stream()))
     }
@@ -81,7 +82,8 @@ impl<'j> Team<'j> {
     /// Collective.
     ///
     /// # Errors
-    /// If that names a rank twice or one that does not exist, or a PE would be in too many teams.
+    /// If the arguments name a rank twice or a rank that does not exist, or if a PE would be in too
+    /// many teams.
     #[track_caller]
     pub fn split_strided(&self, start: usize, stride: isize, size: usize) -> Result<Option<Self>> {
         let _call = inspect::enter("Team::split_strided");
@@ -119,7 +121,7 @@ impl<'j> Team<'j> {
         self.core().barrier().in_routine("Team::barrier")
     }
 
-    /// Waits for every member, and need not complete any put. Collective.
+    /// Waits for every member. Unlike a barrier, it need not complete any put. Collective.
     ///
     /// # Errors
     /// If a member is in another collective call.
@@ -131,7 +133,7 @@ impl<'j> Team<'j> {
     }
 }
 
-/// A number that is too large stays out of range.
+/// Converts to `isize`, saturating, so that a number that is too large stays out of range.
 pub fn signed(number: usize) -> isize {
     number.try_into().unwrap_or(isize::MAX)
 }

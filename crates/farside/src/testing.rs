@@ -10,10 +10,11 @@ use std::io::{self, Read};
 use std::process::{Child, Command, Stdio};
 use std::time::Duration;
 
-/// In a PE, which of its test's calls it was started for.
+/// The variable that tells a PE which of the test's calls of [`test()`] it was started for.
 const CALL: &str = "FARSIDE_TEST_CALL";
 
-/// A PE's status when it has passed. A harness that never reached the call would exit with 0.
+/// The exit status of a PE that has passed. It is not 0, because a test harness that never reached
+/// the call would exit with 0.
 const PASSED: i32 = 97;
 
 /// Runs `program` as a job of `pes` processes, from an ordinary `#[test]`. It needs no launcher.
@@ -35,8 +36,8 @@ const PASSED: i32 = 97;
 /// ```
 ///
 /// # Panics
-/// If a PE panics, dies or returns an error. The message holds the job's output. It also panics on a
-/// thread that the test has spawned.
+/// If a PE panics, dies or returns an error. The message holds the job's output. This function also
+/// panics if it is called from a thread that the test has spawned.
 #[track_caller]
 pub fn test(pes: usize, program: impl FnOnce(&Job) -> Result<()>) {
     thread_local!(static CALLS: Cell<usize> = const { Cell::new(0) });
@@ -56,7 +57,8 @@ pub fn test(pes: usize, program: impl FnOnce(&Job) -> Result<()>) {
 }
 
 fn be_a_pe(program: impl FnOnce(&Job) -> Result<()>) -> ! {
-    // Until now it went nowhere, which hid the harness's own lines.
+    // Standard output has gone to /dev/null so far, to hide the test harness's own lines. From here
+    // on it joins standard error, which the parent collects.
     let _ = io::Write::flush(&mut io::stdout());
     let _ = nix::unistd::dup2_stdout(io::stderr());
     if let Err(error) = crate::run::run(program) {
@@ -76,9 +78,9 @@ impl Drop for Pes {
 }
 
 impl Pes {
-    /// Returns the first failure, if there is one.
+    /// Waits until every PE has passed or one has failed, and returns that failure.
     fn watch(mut self) -> io::Result<Option<String>> {
-        /// Other PEs may be about to say what is wrong.
+        /// The time that other PEs get after a failure, since they may be about to print its cause.
         const LAST_WORDS: Duration = Duration::from_millis(100);
         while !self.0.is_empty() {
             std::thread::sleep(Duration::from_millis(2));
@@ -97,7 +99,8 @@ impl Pes {
 
 /// Runs the job, and returns its first failure and its output.
 fn supervise(size: usize, call: &str) -> io::Result<(Option<String>, String)> {
-    // The standard harness names each test's thread after it. A program of its own runs on `main`.
+    // The standard harness names each test's thread after the test. A program that does not use
+    // that harness runs on `main`.
     let arguments: Vec<_> = match std::thread::current().name() {
         Some("main") => std::env::args_os().skip(1).collect(),
         Some(test) => [test, "--exact", "--include-ignored", "--nocapture"].map(Into::into).into(),

@@ -1,4 +1,4 @@
-//! Atomic steps. One that fetches takes a place for the old value, as the `_nbi` routines do.
+//! Atomic steps. A fetching step takes a pointer for the old value, as the `_nbi` routines do.
 
 use super::edit::{add as add_step, local};
 use crate::call::Call;

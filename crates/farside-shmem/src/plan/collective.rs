@@ -7,8 +7,9 @@ use crate::handle::PlanHandle;
 use crate::orders::collectives;
 use farside_core::api::{CollectiveCall, Error, Result};
 
-/// A mistake ends the job, since the other members would wait for good. Running out of teams does
-/// not: all get that failure.
+/// Adds the call that `make` builds from the team's size. A bad argument ends the job, because the
+/// other members would otherwise wait forever. Running out of teams only returns a failure, because
+/// every member gets that error.
 #[inline(never)]
 unsafe fn add(call: Call, plan: PlanHandle, make: &dyn Fn(usize) -> Result<CollectiveCall>) -> i32 {
     let Some(created) = find(call, plan) else { return ERR_FAILED };

@@ -17,7 +17,7 @@ pub fn find(call: Call, plan: PlanHandle) -> Option<&'static CreatedPlan> {
     Some(PLANS.get(plan.0).unwrap_or_else(stale))
 }
 
-/// What C gets for an attempt to change a plan.
+/// Converts `outcome` to a C return code, and prints the reason for a failure.
 pub fn status(call: Call, outcome: Result<()>) -> i32 {
     outcome.map_err(|error| call.explain(error)).map_or(ERR_FAILED, |()| 0)
 }
@@ -38,7 +38,7 @@ impl Checker {
         Ok(Target(span, self.1.pe(rank as isize)?))
     }
 
-    /// The same, for an aligned word.
+    /// Like [`Self::remote`], for a word that must be aligned to its length.
     pub fn word<A: Access>(
         &self,
         argument: &'static str,
@@ -51,12 +51,13 @@ impl Checker {
     }
 }
 
-/// Checks that a pointer to `bytes` bytes is not null, which would crash the agent's thread, far from the mistake.
+/// Checks that a pointer to `bytes` bytes is not null. Otherwise the step would crash the agent's
+/// thread later, far from the mistake.
 pub fn present(argument: &'static str, pointer: *const u8, bytes: usize) -> Result<()> {
     if bytes > 0 && pointer.is_null() { Err(Error::NullBuffer { argument, bytes }) } else { Ok(()) }
 }
 
-/// The program's own bytes.
+/// A local buffer of a step, which need not be symmetric.
 ///
 /// # Safety
 /// The C contract, for as long as the plan can run.

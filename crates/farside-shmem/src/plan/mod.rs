@@ -1,4 +1,4 @@
-//! Plans. A routine that cannot do what it is asked says why, returns a failure, and changes nothing.
+//! Plans. A routine that fails prints the reason, returns an error code, and changes nothing.
 
 pub mod atomic;
 pub mod collective;

@@ -1,4 +1,4 @@
-//! Steps that wait, move data, signal and order.
+//! The steps for waits, transfers, signals, local reductions, fences and quiets.
 
 use super::edit::{add, local, present};
 use crate::call::{Call, bytes_of};
@@ -98,7 +98,8 @@ pub unsafe fn blocked<T, const IS_PUT: bool>(
     add(call, plan, &|check| {
         let to_blocks = Blocks::new(count, block, dst, size_of::<T>())?;
         let blocks = Blocks::new(count, block, sst, size_of::<T>())?;
-        // With a negative stride the lowest byte is below the pointer, where null no longer shows.
+        // Check for null now. With a negative stride, the next lines move the pointer down to the
+        // lowest byte, which would hide a null.
         match IS_PUT {
             true => present("source", source.cast(), blocks.extent())?,
             false => present("dest", dest.cast(), to_blocks.extent())?,

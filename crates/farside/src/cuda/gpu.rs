@@ -10,17 +10,20 @@ use std::ffi::c_void;
 use std::fmt;
 use std::marker::PhantomData;
 
-/// This PE's side of the job's GPUs. A PE has one at a time. Dropping it waits for the GPU's work, and for no peer.
+/// This PE's access to the job's GPUs. A PE can have one `Gpu` at a time. Dropping it waits for the
+/// GPU's work, but not for other PEs.
 pub struct Gpu<'j>(farside_cuda::Gpu, PhantomData<&'j Job>);
 
 impl<'j> Gpu<'j> {
-    /// Sets up the GPU of number `device`, or joins without one. Collective.
+    /// Sets up the GPU with number `device`. A PE that has no GPU passes `None`. Collective.
     ///
-    /// Kernels can then load and store the first `heap_bytes` of each symmetric heap of the node, and at least
-    /// what has been allocated. If every PE has a GPU, each gets `device_bytes` for [arrays](Self::array).
+    /// Kernels can then load from and store to the first `heap_bytes` of each symmetric heap on the
+    /// node, or as much as has already been allocated if that is more. If every PE has a GPU, each
+    /// also gets `device_bytes` of device memory for [arrays](Self::array).
     ///
     /// # Errors
-    /// [`Gpu`](crate::ErrorKind::Gpu) on every PE, if one lacks the driver, the device or the memory.
+    /// [`Gpu`](crate::ErrorKind::Gpu) on every PE, if any PE lacks the driver, the device or the
+    /// memory.
     pub fn new(
         job: &'j Job,
         device: Option<u16>,
@@ -52,22 +55,27 @@ impl<'j> Gpu<'j> {
         Ok(DeviceArray(Buffer::new(address, len)))
     }
 
-    /// Frees such an array. Collective.
+    /// Frees an array that [`array`](Self::array) returned. Collective.
     ///
     /// # Errors
-    /// If the PEs do not all free the same one.
+    /// If the PEs do not all free the same array.
     pub fn free<T: Pod>(&self, array: DeviceArray<'_, T>) -> Result<()> {
         self.0.free(array.0.address).in_routine("Gpu::free")
     }
 
-    /// Runs `work`, which enqueues on a `cudaStream_t`, and then waits until all of that is complete.
-    /// It waits for the plans that `work` has started even if that fails, so their triggers must still come.
+    /// Runs `work`, which enqueues operations on the `cudaStream_t` `stream`, and then waits until
+    /// they are all complete.
+    ///
+    /// The call waits for the plans that `work` has started even if `work` fails, so the signals
+    /// that those plans wait for must still arrive.
     ///
     /// # Errors
-    /// That of `work`; or if this PE has no GPU, or the stream is capturing a graph.
+    /// The error that `work` returns. Also fails if this PE has no GPU, or if the CUDA stream is
+    /// capturing a graph.
     ///
     /// # Safety
-    /// `stream` is one of this PE's GPU. Until the call returns it lives, and begins no capture.
+    /// `stream` must be a CUDA stream of this PE's GPU. Until the call returns, it must not be
+    /// destroyed or begin a graph capture.
     pub unsafe fn on_stream<'env, R>(
         &'env self,
         stream: *mut c_void,
@@ -77,15 +85,15 @@ impl<'j> Gpu<'j> {
         stream::scope(unsafe { self.0.stream(stream) }.in_routine("Gpu::on_stream")?, work)
     }
 
-    /// The same, on CUDA's default stream.
+    /// Like [`on_stream`](Self::on_stream), on CUDA's default stream.
     ///
     /// # Errors
-    /// As above.
+    /// As for [`on_stream`](Self::on_stream).
     pub fn on_default_stream<'env, R>(
         &'env self,
         work: impl for<'scope> FnOnce(&'scope Stream<'scope, 'env>) -> Result<R>,
     ) -> Result<R> {
-        // SAFETY: that stream always exists, and cannot be captured.
+        // SAFETY: CUDA's default stream always exists, and cannot be captured.
         unsafe { self.on_stream(std::ptr::null_mut(), work) }
     }
 }

@@ -1,4 +1,4 @@
-//! Symmetric memory that a stream can work on.
+//! Symmetric memory that operations on a CUDA stream can use.
 
 use crate::array::{Array, Cell};
 use crate::bounds::range;
@@ -7,8 +7,9 @@ use bytemuck::Pod;
 use std::marker::PhantomData;
 use std::ops::RangeBounds;
 
-/// An array in each PE's device memory. It comes from [`Gpu::array`](super::Gpu::array), and may hold anything
-/// at first. Dropping it keeps its memory; [`Gpu::free`](super::Gpu::free) gives that back.
+/// An array in each PE's device memory. It comes from [`Gpu::array`](super::Gpu::array), and its
+/// initial contents are unspecified. Dropping it does not free the memory; call
+/// [`Gpu::free`](super::Gpu::free) for that.
 #[derive(Debug)]
 pub struct DeviceArray<'g, T>(pub(super) Buffer<'g, T>);
 
@@ -18,12 +19,12 @@ impl<T: Pod> DeviceArray<'_, T> {
         self.0.len
     }
 
-    /// Whether there are none.
+    /// Whether the array has no elements.
     pub fn is_empty(&self) -> bool {
         self.0.len == 0
     }
 
-    /// Its address for this PE's kernels. The CPU cannot follow it.
+    /// The array's device address, for this PE's kernels. The CPU cannot dereference it.
     pub fn as_ptr(&self) -> *mut T {
         std::ptr::without_provenance_mut(self.0.address)
     }
@@ -31,7 +32,7 @@ impl<T: Pod> DeviceArray<'_, T> {
     /// The elements at these indices, on every PE.
     ///
     /// # Panics
-    /// If they are out of range.
+    /// If the indices are out of range.
     #[track_caller]
     pub fn slice(&self, indices: impl RangeBounds<usize>) -> Buffer<'_, T> {
         let indices = range(indices, self.0.len);
@@ -39,7 +40,8 @@ impl<T: Pod> DeviceArray<'_, T> {
     }
 }
 
-/// Symmetric elements in either memory. An array, a cell, a slice and a device array each convert to one.
+/// Symmetric elements in host or device memory. An array, a cell, a slice and a device array all
+/// convert to a `Buffer`.
 #[derive(Clone, Copy, Debug)]
 pub struct Buffer<'a, T> {
     pub(super) address: usize,

@@ -1,6 +1,7 @@
-//! A stream, and the scope that completes what is enqueued on it.
+//! Operations on a CUDA stream, and the scope that completes them.
 //!
-//! Invariant: whatever an operation borrows lasts for `'scope`, and the scope's end waits for the stream.
+//! Invariant: whatever an operation borrows lives for `'scope`, and the end of the scope waits for
+//! the CUDA stream.
 
 use super::memory::Buffer;
 use crate::collective::kernel;
@@ -16,17 +17,18 @@ use std::cell::RefCell;
 use std::fmt;
 use std::marker::PhantomData;
 
-/// Enqueues operations that happen when a CUDA stream reaches them, in order with its kernels. No call waits.
+/// Enqueues operations that run when a CUDA stream reaches them, in order with its kernels. No
+/// method blocks the calling thread.
 ///
-/// Each fails if a PE or a root does not exist, or with [`Gpu`](crate::ErrorKind::Gpu) if the driver does.
-/// It panics if a length is wrong.
+/// A method returns an error if a PE or a root does not exist, and returns
+/// [`Gpu`](crate::ErrorKind::Gpu) if the driver fails. It panics if a length is wrong.
 pub struct Stream<'scope, 'env: 'scope> {
     inner: &'scope Closer<'scope>,
-    /// Both are invariant, and it stays on its thread.
+    /// Makes both lifetimes invariant, and keeps this type on its thread.
     lifetimes: PhantomData<(*mut &'scope (), *mut &'env ())>,
 }
 
-/// However a scope ends, nothing that it has enqueued outlasts it.
+/// Waits, when dropped, for everything that the scope has enqueued, however the scope ends.
 struct Closer<'a> {
     core: farside_cuda::Stream<'a>,
     plans: RefCell<Vec<Starter>>,
@@ -51,7 +53,8 @@ pub(super) fn scope<'env, R>(
     crate::panic::guard(|| work(&stream))
 }
 
-/// Checks that `dest` is `times` as long as `source`.
+/// Panics unless `dest` is `times` as long as `source`. Returns both addresses, and the bytes in
+/// `source`.
 #[track_caller]
 fn pair<'a, T: Pod>(
     dest: impl Into<Buffer<'a, T>>,
@@ -63,10 +66,11 @@ fn pair<'a, T: Pod>(
     ([dest.address, source.address], source.bytes())
 }
 
-// Each unsafe block below holds by the module's invariant.
+// Each unsafe block below is sound by the module's invariant.
 
 impl<'scope> Stream<'scope, '_> {
-    /// Copies this PE's `source` to `dest` on `pe`. It has arrived after the next [`quiet`](Self::quiet).
+    /// Copies this PE's `source` to `dest` on `pe`. The next [`quiet`](Self::quiet) completes the
+    /// put.
     #[track_caller]
     pub fn put<T: Pod>(
         &self,
@@ -110,7 +114,7 @@ impl<'scope> Stream<'scope, '_> {
             .in_routine("Stream::put_with_signal")
     }
 
-    /// Changes `signal` on `pe`, and orders nothing.
+    /// Changes `signal` on `pe`. The change is not ordered after any put.
     pub fn send_signal(
         &self,
         signal: &'scope Signal<'_>,
@@ -122,19 +126,21 @@ impl<'scope> Stream<'scope, '_> {
             .in_routine("Stream::send_signal")
     }
 
-    /// Holds the stream until this PE's `signal` is at least `threshold`. The signal must stay below 2⁶³.
+    /// Blocks the CUDA stream until this PE's `signal` is at least `threshold`. The signal must
+    /// stay below 2⁶³.
     pub fn wait_for(&self, signal: &'scope Signal<'_>, threshold: u64) -> Result<()> {
         // SAFETY: see above.
         unsafe { self.inner.core.wait(signal.as_ptr().addr(), Comparison::AtLeast, threshold) }
             .in_routine("Stream::wait_for")
     }
 
-    /// Holds the stream until its earlier operations are complete.
+    /// Blocks the CUDA stream until its earlier operations are complete.
     pub fn quiet(&self) -> Result<()> {
         self.inner.core.quiet().in_routine("Stream::quiet")
     }
 
-    /// Starts `runs` runs of `plan`. The stream goes on, and the scope's end waits for them.
+    /// Starts `runs` runs of `plan`. The CUDA stream does not wait for them, but the end of the
+    /// scope does.
     pub fn start(&self, plan: &'scope Plan<'_>, runs: usize) -> Result<()> {
         let (plan, mut plans) = (plan.starter(), self.inner.plans.borrow_mut());
         if !plans.contains(&plan) {
@@ -143,7 +149,8 @@ impl<'scope> Stream<'scope, '_> {
         self.inner.core.start(plan, runs).in_routine("Stream::start")
     }
 
-    /// Holds the stream until the starts that `plan` has had by then are over, or cancelled.
+    /// Blocks the CUDA stream until every run of `plan` that has been started by then has finished
+    /// or been cancelled.
     pub fn wait_for_plan(&self, plan: &'scope Plan<'_>) -> Result<()> {
         self.inner.core.await_plan(plan.starter()).in_routine("Stream::wait_for_plan")
     }
@@ -151,9 +158,11 @@ impl<'scope> Stream<'scope, '_> {
 
 /// # Collectives
 ///
-/// Each is the [`Team`] method of its name, and counts among the team's [nonblocking calls](crate::Scope).
+/// Each enqueues the [`Team`] method of the same name, and counts as one of the team's [nonblocking
+/// collectives](crate::Scope).
 impl<'scope> Stream<'scope, '_> {
-    /// A [`quiet`](Self::quiet), and then it holds the stream until every member's has got here.
+    /// Performs a [`quiet`](Self::quiet), then blocks the CUDA stream until every member's CUDA
+    /// stream has reached the barrier.
     pub fn barrier(&self, team: &'scope Team<'_>) -> Result<()> {
         self.inner.core.sync(team.core(), true).in_routine("Stream::barrier")
     }
@@ -187,7 +196,7 @@ impl<'scope> Stream<'scope, '_> {
         )
     }
 
-    /// Fills it with the members' `source`s, in rank order.
+    /// Fills every member's `dest` with the members' `source`s, in rank order.
     #[track_caller]
     pub fn fcollect<T: Pod>(
         &self,

@@ -11,7 +11,7 @@ use farside_core::api::{self, Bytes, Error as Cause, Kind, Tag, collective, lock
 use std::mem::ManuallyDrop;
 use std::sync::{Arc, Mutex};
 
-/// The process's hub, which starts with its first window.
+/// The process's window registry, which is started when the first window is created.
 fn registry() -> Result<&'static WindowRegistry, Cause> {
     static REGISTRY: Mutex<Option<&WindowRegistry>> = Mutex::new(None);
     let (mut registry, engine) = (lock(&REGISTRY), process::engine().ok_or(Cause::Forked)?);
@@ -23,10 +23,12 @@ fn registry() -> Result<&'static WindowRegistry, Cause> {
 
 /// # Windows
 ///
-/// All three are collective. A member with no memory gets [`OutOfMemory`](crate::ErrorKind::OutOfMemory),
-/// and the others then get [`PeerFailed`](crate::ErrorKind::PeerFailed). A window may outlive its team.
+/// All three methods are collective. A member that runs out of memory gets
+/// [`OutOfMemory`](crate::ErrorKind::OutOfMemory), and the others then get
+/// [`PeerFailed`](crate::ErrorKind::PeerFailed). A window may outlive its team.
 impl<'j> Team<'j> {
-    /// Every member's words. It takes no symmetric memory, which only the world can allocate.
+    /// Gathers `mine` from every member. It uses broadcasts by value, because an fcollect needs
+    /// symmetric memory, which only the world team can allocate.
     fn gather(&self, mine: Words) -> Result<Vec<Words>, Cause> {
         const PART: usize = size_of::<Words>() / 16;
         let mut all = vec![mine; self.size()];
@@ -45,7 +47,7 @@ impl<'j> Team<'j> {
     }
 
     fn open(&self, routine: &str, backing: WindowMemory) -> Result<Arc<window::Window>> {
-        // Peers would wait for a member that returned here.
+        // If this member returned an error here, its peers would wait for it forever.
         let registry = registry().or_end_job(routine);
         window::Window::create(
             registry,
@@ -56,7 +58,8 @@ impl<'j> Team<'j> {
         .in_routine(routine)
     }
 
-    /// Makes a window in which this member has `len` zeros. Peers on the node reach it by loads and stores.
+    /// Makes a window in which this member has `len` elements, all zeros. Peers on the node access
+    /// them with loads and stores.
     #[track_caller]
     pub fn window<T: Pod>(&self, len: usize) -> Result<Window<'j, T>> {
         let _call = inspect::enter_on::<T>("Team::window");
@@ -69,13 +72,14 @@ impl<'j> Team<'j> {
         Ok(Window::new(core, ManuallyDrop::default()))
     }
 
-    /// Makes a window of `elements`, where they are. [`Window::free`] gives them back.
+    /// Makes a window that exposes `elements` in place. [`Window::free`] gives the vector back.
     /// Peers on the node need a system call for each transfer.
     #[track_caller]
     pub fn window_from<T: Pod>(&self, elements: Vec<T>) -> Result<Window<'j, T>> {
         let _call = inspect::enter_on::<T>("Team::window_from");
         let mut elements = ManuallyDrop::new(elements);
-        // SAFETY: only the window's free takes the vector out again. After an error nothing does.
+        // SAFETY: only `Window::free` takes the vector out of the `ManuallyDrop`. After an error
+        // the vector is leaked.
         let backing = WindowMemory::Given(unsafe { exposed(&mut elements) });
         Ok(Window::new(self.open("Team::window_from", backing)?, elements))
     }

@@ -18,7 +18,8 @@ enum Kind {
     Exposure,
 }
 
-/// An open epoch of a window. Dropping it ends it, and an error there ends the job.
+/// An open epoch of a window. Dropping this guard ends the epoch, and ends the job if that fails.
+/// Call [`end`](Self::end) to handle the error instead.
 #[must_use = "dropping the guard ends the epoch"]
 pub struct Epoch<'w>(&'w window::Window, Kind, PhantomData<*const ()>);
 
@@ -33,11 +34,11 @@ impl Epoch<'_> {
         }
     }
 
-    /// Completes its transfers, and ends it. After a [`post`](Window::post), it waits for the origins to
-    /// end theirs.
+    /// Completes the epoch's transfers, and ends the epoch. For an epoch from
+    /// [`post`](Window::post), waits until the origins have ended their access epochs.
     ///
     /// # Errors
-    /// If a rank on another node has refused a transfer, whose memory handle was stale.
+    /// If a rank on another node has refused a transfer because its memory handle was stale.
     #[inline]
     #[track_caller]
     pub fn end(self) -> Result<()> {
@@ -62,8 +63,9 @@ impl fmt::Debug for Epoch<'_> {
 
 /// # Epochs
 ///
-/// A transfer needs an epoch that covers its target. Opening one fails if a rank does not exist, or if
-/// this window has such an epoch open already. Locks are fair, and need no call by their target.
+/// A transfer needs an epoch that covers its target. Opening an epoch fails if a rank does not
+/// exist, or if this window already has such an epoch open. Locks are fair, and the target does not
+/// have to call the library to grant one.
 impl<T: Pod> Window<'_, T> {
     /// Runs an engine call as the public `routine`.
     #[inline(always)]
@@ -81,7 +83,7 @@ impl<T: Pod> Window<'_, T> {
         Epoch(&self.core, kind, PhantomData)
     }
 
-    /// Waits until nobody else has a lock of `rank`.
+    /// Takes an exclusive lock on `rank`, waiting until nobody else holds a lock on it.
     #[inline]
     #[track_caller]
     pub fn lock_exclusive(&self, rank: usize) -> Result<Epoch<'_>> {
@@ -89,7 +91,7 @@ impl<T: Pod> Window<'_, T> {
             .map(|()| self.epoch(Kind::Lock(rank)))
     }
 
-    /// Waits until nobody has an exclusive lock of `rank`.
+    /// Takes a shared lock on `rank`, waiting until nobody holds an exclusive lock on it.
     #[inline]
     #[track_caller]
     pub fn lock_shared(&self, rank: usize) -> Result<Epoch<'_>> {
@@ -97,20 +99,22 @@ impl<T: Pod> Window<'_, T> {
             .map(|()| self.epoch(Kind::Lock(rank)))
     }
 
-    /// Takes a shared lock of every rank.
+    /// Takes a shared lock on every rank.
     #[track_caller]
     pub fn lock_all(&self) -> Result<Epoch<'_>> {
         self.call("Window::lock_all", |core| core.lock_all(LockType::Shared))
             .map(|()| self.epoch(Kind::LockOfAll))
     }
 
-    /// Lets each of these `origins` [`start`](Self::start) one epoch on this rank. It waits for nobody.
+    /// Opens an exposure epoch, which lets each of `origins` [`start`](Self::start) one access
+    /// epoch on this rank. Does not wait for the origins.
     #[track_caller]
     pub fn post(&self, origins: &[usize]) -> Result<Epoch<'_>> {
         self.call("Window::post", |core| core.post(origins)).map(|()| self.epoch(Kind::Exposure))
     }
 
-    /// Waits until each of these `targets` has posted, so that no transfer has to.
+    /// Opens an access epoch on `targets`. Waits until each target has called [`post`](Self::post),
+    /// so that no transfer has to wait for that.
     #[track_caller]
     pub fn start(&self, targets: &[usize]) -> Result<Epoch<'_>> {
         self.call("Window::start", |core| core.start(targets.into()))
@@ -125,28 +129,29 @@ impl<T: Pod> Window<'_, T> {
         self.call("Window::fence", |core| core.fence(true))
     }
 
-    /// Completes this rank's transfers, and waits until every rank has. Epochs stay open. Collective.
+    /// Completes this rank's transfers, and waits until every rank has done the same. Epochs stay
+    /// open. Collective.
     #[inline]
     #[track_caller]
     pub fn barrier(&self) -> Result<()> {
         self.call("Window::barrier", window::Window::barrier)
     }
 
-    /// Completes its transfers to `rank`.
+    /// Completes the transfers made through this window to `rank`.
     #[inline]
     #[track_caller]
     pub fn flush(&self, rank: usize) -> Result<()> {
         self.call("Window::flush", |core| core.flush(Some(rank)))
     }
 
-    /// Completes all its transfers.
+    /// Completes all transfers made through this window.
     #[inline]
     #[track_caller]
     pub fn flush_all(&self) -> Result<()> {
         self.call("Window::flush_all", |core| core.flush(None))
     }
 
-    /// Orders this thread's loads and stores. A loop that polls this rank's elements calls it.
+    /// Orders this thread's loads and stores. Call it in a loop that polls this rank's elements.
     pub fn sync(&self) {
         self.core.sync();
     }

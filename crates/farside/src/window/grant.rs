@@ -1,4 +1,5 @@
-//! Memory handles: a vector that peers reach for a while, with no collective call and no lookup.
+//! Memory handles, which expose a vector to peers temporarily, with no collective call and no
+//! address lookup.
 
 use super::handle::{Window, exposed};
 use crate::error::Result;
@@ -7,7 +8,8 @@ use farside_core::api::window;
 use std::fmt;
 use std::mem::ManuallyDrop;
 
-/// Names a [`Grant`] for the ranks of its window. It is plain data of 48 bytes, so send it by any means.
+/// Identifies a [`Grant`] to the ranks of its window. A handle is 48 bytes of plain data, so it can
+/// be sent by any means.
 #[derive(Clone, Copy, Debug)]
 #[repr(transparent)]
 pub struct MemoryHandle(window::MemoryHandle);
@@ -19,10 +21,10 @@ unsafe impl Pod for MemoryHandle {}
 
 const _: () = assert!(size_of::<MemoryHandle>() == 48);
 
-/// A vector that the ranks of a window may reach. It comes from [`Window::grant`].
+/// A vector that the ranks of a window may access. It comes from [`Window::grant`].
 ///
-/// Once it has been released or dropped, a transfer through its handle is an error and writes nothing.
-/// Across nodes that error may come at the flush.
+/// Once the grant has been released or dropped, a transfer through its handle fails and writes
+/// nothing. Across nodes, the error may not be reported until the flush.
 pub struct Grant<'w, T> {
     core: &'w window::Window,
     handle: MemoryHandle,
@@ -30,21 +32,21 @@ pub struct Grant<'w, T> {
 }
 
 impl<T> Grant<'_, T> {
-    /// What a peer needs for [`Window::view`].
+    /// The handle that a peer passes to [`Window::view`].
     pub fn handle(&self) -> MemoryHandle {
         self.handle
     }
 
     /// Takes the vector back. It waits only for the copies that are under way.
     pub fn release(mut self) -> Vec<T> {
-        // The drop ends the handle before the caller has the vector.
+        // Dropping `self` revokes the handle before the caller receives the vector.
         std::mem::take(&mut self.elements)
     }
 }
 
 impl<T> Drop for Grant<'_, T> {
     fn drop(&mut self) {
-        // It fails only if the window has been freed, and then no peer is left either.
+        // This fails only if the window has been freed, and then no peer can access the vector.
         let _ = self.core.revoke(self.handle.0);
     }
 }
@@ -69,23 +71,24 @@ impl<T> fmt::Debug for Grant<'_, T> {
 /// # farside::Result::<()>::Ok(()) }).unwrap();
 /// ```
 impl<T: Pod> Window<'_, T> {
-    /// Lets the window's ranks reach `elements`, once they have the handle. It waits for nobody.
+    /// Exposes `elements` to any rank of the window that has the grant's handle. Does not wait for
+    /// other ranks.
     ///
     /// # Errors
-    /// If there is no memory to keep track of it.
+    /// If there is no memory to record the grant.
     #[track_caller]
     pub fn grant(&self, mut elements: Vec<T>) -> Result<Grant<'_, T>> {
-        // SAFETY: the grant ends the handle before it gives the vector up.
+        // SAFETY: the grant revokes the handle before it returns or drops the vector.
         let handle =
             self.call("Window::grant", |core| core.grant(unsafe { exposed(&mut elements) }))?;
         Ok(Grant { core: &self.core, handle: MemoryHandle(handle), elements })
     }
 
-    /// A window of just the elements that `handle` names, on the rank that has granted them. It shares this
-    /// window's epochs and flushes, and waits for nobody.
+    /// Makes a window of just the elements that `handle` names, on the rank that granted them. The
+    /// view shares this window's epochs and flushes. Does not wait for other ranks.
     ///
     /// # Errors
-    /// If it is no handle of this window.
+    /// If `handle` does not belong to this window.
     #[track_caller]
     pub fn view(&self, MemoryHandle(handle): MemoryHandle) -> Result<Window<'_, T>> {
         let core = self.call("Window::view", |_| self.core.view(handle, handle.bytes(), 1))?;

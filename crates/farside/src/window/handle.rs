@@ -1,6 +1,7 @@
 //! A window, and the memory that it holds.
 //!
-//! Invariant: memory that peers may reach is given up only after the barrier that frees the window.
+//! Invariant: memory that peers may access is released only after the barrier that frees the
+//! window.
 
 use crate::block::element_size;
 use crate::error::{InRoutine, Result};
@@ -14,32 +15,36 @@ use std::mem::ManuallyDrop;
 use std::ptr::NonNull;
 use std::sync::Arc;
 
-/// One member's hold on a window of `T`s. It comes from [`Team::window`](crate::Team::window) and its like.
+/// One member's handle to a window of `T`s. It comes from [`Team::window`](crate::Team::window) or
+/// a related method.
 ///
-/// One thread uses it at a time. Others each take a [duplicate](Self::duplicate).
+/// Only one thread at a time can use a `Window`. Give each other thread a
+/// [duplicate](Self::duplicate).
 ///
-/// Dropping it waits for nobody, and keeps its memory until the process ends, since peers may still
-/// use that. [`free`](Self::free) gives it back.
+/// Dropping a window does not wait for other ranks. They may still use its memory, so that memory
+/// stays allocated until the process ends. Call [`free`](Self::free) to release it.
 pub struct Window<'j, T> {
     pub(super) core: Arc<window::Window>,
-    /// The vector that it was made from.
+    /// The vector that the window was made from, or an empty one.
     given: ManuallyDrop<Vec<T>>,
     /// The blocks that have been attached.
     blocks: RefCell<Vec<PoolOffset>>,
     job: PhantomData<&'j ()>,
 }
 
-/// Who carries out the transfers to a rank. Neither needs a call by that rank's program.
+/// Who carries out the transfers to a rank. In neither case does the target's program have to call
+/// the library.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Progress {
-    /// This process's CPU. The target may be stopped.
+    /// This process's CPU does, so transfers complete even if the target process is stopped.
     Hardware,
-    /// A thread of the target's process.
+    /// A thread in the target's process does.
     Agent,
 }
 
-/// Where an element is, in bytes. One past the address space is in no window.
+/// The byte displacement of element `index`. On overflow it saturates, to a displacement that is
+/// outside every window.
 #[inline(always)]
 pub(super) fn displacement<T>(index: usize) -> isize {
     index.saturating_mul(element_size::<T>()).min(isize::MAX as usize) as isize
@@ -48,7 +53,7 @@ pub(super) fn displacement<T>(index: usize) -> isize {
 /// The elements of a vector, for peers to write.
 ///
 /// # Safety
-/// It is neither used nor dropped while they can.
+/// The vector is neither used nor dropped while peers can access it.
 pub(super) unsafe fn exposed<T: Pod>(elements: &mut Vec<T>) -> Bytes<'static, Write> {
     // SAFETY: the caller's promise. Moving a vector does not move its elements.
     unsafe { Bytes::new(elements.as_mut_ptr().cast(), elements.len() * element_size::<T>()) }
@@ -71,7 +76,7 @@ impl<T: Pod> Window<'_, T> {
         self.core.size()
     }
 
-    /// The elements that `rank` has. In a dynamic window that is 0.
+    /// The number of elements that `rank` exposes. In a dynamic window that is 0.
     ///
     /// # Errors
     /// If there is no such rank.
@@ -79,20 +84,24 @@ impl<T: Pod> Window<'_, T> {
         Ok(self.core.measure(rank).in_routine("Window::len_of")?.0 / element_size::<T>())
     }
 
-    /// The same memory, with locks and a context of its own: its flush waits for no other's transfers.
-    /// This window's epochs cover it too, and collective calls are for this window alone. It waits for nobody.
+    /// Makes a window on the same memory, with its own locks and its own context, so its flushes do
+    /// not wait for other windows' transfers. Does not wait for other ranks.
+    ///
+    /// This window's epochs also cover the duplicate. Make collective calls on this window, not on
+    /// the duplicate.
     ///
     /// # Errors
-    /// If the transport has no room for another context. Today's always have.
+    /// If the transport cannot create another context. No current transport has such a limit.
     pub fn duplicate(&self) -> Result<Window<'_, T>> {
         let core = self.core.duplicate().in_routine("Window::duplicate")?;
         Ok(Window::new(core, ManuallyDrop::default()))
     }
 
-    /// Adds `len` zeros to this rank's side of a dynamic window, and returns the index of the first.
-    /// It waits for nobody.
+    /// Adds `len` zeroed elements to this rank's part of a dynamic window, and returns the index of
+    /// the first. Does not wait for other ranks.
     ///
-    /// They stay until the window is freed. For memory that comes and goes, use [`grant`](Self::grant).
+    /// The elements stay until the window is freed. To expose memory temporarily, use
+    /// [`grant`](Self::grant).
     ///
     /// # Errors
     /// If there is no memory, or the window is not dynamic or is a duplicate.
@@ -113,7 +122,8 @@ impl<T: Pod> Window<'_, T> {
         attach().in_routine("Window::attach")
     }
 
-    /// The bytes of `rank` from `index` to the end of their region, or none if loads cannot reach them.
+    /// The bytes of `rank` from `index` to the end of their region. The result is empty if loads
+    /// and stores cannot reach them.
     fn mapped(&self, rank: usize, index: usize) -> Result<Bytes<'static, Write>, Cause> {
         let start = displacement::<T>(index) as usize;
         if self.core.is_dynamic() {
@@ -128,8 +138,9 @@ impl<T: Pod> Window<'_, T> {
         Ok(if bytes.is_empty() { bytes } else { bytes.part(start, len - start) })
     }
 
-    /// The elements of `rank` from `index` on, if this process can load and store them. In a dynamic
-    /// window they end with their region. Peers may be writing them.
+    /// A pointer to the elements of `rank` starting at `index`, if this process can load and store
+    /// them. In a dynamic window they extend to the end of the attached region. Peers may be
+    /// writing them concurrently.
     ///
     /// # Errors
     /// If `rank` has no such element.
@@ -159,20 +170,20 @@ impl<T: Pod> Window<'_, T> {
             .in_routine(routine)
     }
 
-    /// Reads this rank's elements from `index` on, as loads do. It needs no epoch.
+    /// Reads this rank's elements starting at `index`, with plain loads. Needs no epoch.
     ///
     /// # Errors
-    /// If it has too few.
+    /// If this rank has too few elements.
     pub fn read_own(&self, index: usize, dest: &mut [T]) -> Result<()> {
         self.with_own("Window::read_own", (index, dest.len()), |own| {
             Bytes::of_mut(dest).copy_from(own)
         })
     }
 
-    /// Writes them, as stores do. It needs no epoch.
+    /// Writes this rank's elements starting at `index`, with plain stores. Needs no epoch.
     ///
     /// # Errors
-    /// If it has too few.
+    /// If this rank has too few elements.
     pub fn write_own(&self, index: usize, source: &[T]) -> Result<()> {
         self.with_own("Window::write_own", (index, source.len()), |own| {
             own.copy_from(Bytes::of(source))
@@ -188,11 +199,12 @@ impl<T: Pod> Window<'_, T> {
         Ok(if reaches { Progress::Hardware } else { Progress::Agent })
     }
 
-    /// Completes its transfers, waits for every rank, and frees it. Collective, unless it is a duplicate
-    /// or a view. It returns the vector that the window was made from, or else an empty one.
+    /// Completes this rank's transfers, waits for every rank, and frees the window. Collective,
+    /// unless the window is a duplicate or a view. Returns the vector that the window was made
+    /// from, or else an empty vector.
     ///
     /// # Errors
-    /// If the guard of an epoch has been forgotten. The window is then dropped.
+    /// If an epoch is still open because its guard was leaked. The window is then dropped.
     #[track_caller]
     pub fn free(self) -> Result<Vec<T>> {
         let _call = inspect::enter("Window::free");

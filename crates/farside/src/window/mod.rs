@@ -21,7 +21,8 @@
 //! # farside::Result::<()>::Ok(()) }).unwrap();
 //! ```
 //!
-//! No transfer needs a call by its target. One that fails has written nothing. Its error is
+//! A transfer never needs the target to call the library. A transfer that fails has written
+//! nothing. Its error is
 //! [`OutOfRange`](crate::ErrorKind::OutOfRange) if the target lacks those elements, and
 //! [`InvalidInput`](crate::ErrorKind::InvalidInput) if no epoch is open or there is no such rank.
 

@@ -1,4 +1,4 @@
-//! What accumulates take.
+//! The element types and operators of accumulates.
 
 use bytemuck::Pod;
 use farside_core::api::window::{self, Class, Function};
@@ -9,7 +9,8 @@ mod sealed {
     }
 }
 
-/// What an accumulate takes: a number, or a pair of a value and its index. It is sealed, and its supertrait is private.
+/// An element type for accumulates: a number, or a pair of a value and its index. The trait is
+/// sealed.
 pub trait Element: Pod + sealed::Element {}
 
 macro_rules! elements {
@@ -29,7 +30,8 @@ elements! {
     FloatPair: [f32; 2], [f64; 2];
 }
 
-/// What an accumulate leaves in the target's element. One that does not suit the type is an error.
+/// What an accumulate leaves in the target's element. An operator that is not defined for the
+/// element type gives an error.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Operator {
@@ -37,23 +39,23 @@ pub enum Operator {
     Sum,
     /// The product. Integers wrap.
     Product,
-    /// The lesser.
+    /// The minimum.
     Min,
-    /// The greater.
+    /// The maximum.
     Max,
-    /// The bits that both integers have.
+    /// The bitwise AND of integers.
     And,
-    /// The bits that either has.
+    /// The bitwise OR of integers.
     Or,
-    /// The bits that just one has.
+    /// The bitwise XOR of integers.
     Xor,
-    /// The pair with the lesser value, or of equal values, with the lesser index.
+    /// The pair with the smaller value. On a tie, the pair with the smaller index.
     MinLoc,
-    /// The pair with the greater value, or of equal values, with the lesser index.
+    /// The pair with the larger value. On a tie, the pair with the smaller index.
     MaxLoc,
     /// The origin's element.
     Replace,
-    /// What it held, so a fetching accumulate is an atomic read.
+    /// The target's element, unchanged. With this operator a fetching accumulate is an atomic read.
     Keep,
 }
 

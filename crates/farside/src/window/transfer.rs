@@ -1,4 +1,5 @@
-//! Transfers, and the counters that they may notify. Each is done with its buffers when it returns.
+//! Transfers, and the counters that they may notify. A transfer no longer uses its buffers once it
+//! has returned.
 
 use super::handle::{Window, displacement};
 use super::operator::{Element, Operator, applied};
@@ -8,13 +9,14 @@ use bytemuck::Pod;
 use farside_core::api::window::{Buffer, Function, Layout, Transfer, Verb};
 use farside_core::api::{Bytes, Read, Write};
 
-/// The origin's side of a transfer: what it brings, and where the target's contents go.
+/// The origin's buffers: the data to send, and where to store the target's contents.
 type Buffers<'a> = (Option<Bytes<'a, Read>>, Option<Bytes<'a, Write>>);
 
 /// # Transfers
 ///
-/// Each names the elements of `rank` from `index` on. A write is complete at the next flush, or when its
-/// epoch ends. Puts may overtake each other until then, and one origin's accumulates do not.
+/// Each transfer addresses the elements of `rank` starting at `index`. A write is complete at the
+/// next flush, or when its epoch ends. Until then puts may overtake each other, but accumulates
+/// from one origin stay in order.
 impl<T: Pod> Window<'_, T> {
     #[inline(never)]
     #[track_caller]
@@ -31,12 +33,13 @@ impl<T: Pod> Window<'_, T> {
         let transfer =
             Transfer { verb, source, result, rank, displacement: displacement::<T>(index), target };
         self.call(routine, |core| {
-            // SAFETY: the flush frees the buffers, whether either call fails or not.
+            // SAFETY: `flush_local` ends the engine's use of the buffers, even if either call
+            // fails.
             unsafe { core.start_transfer(&transfer, notify) }.and(core.flush_local(Some(rank)))
         })
     }
 
-    /// Writes `source` there.
+    /// Writes `source` to the target's elements.
     #[inline]
     #[track_caller]
     pub fn put(&self, rank: usize, index: usize, source: &[T]) -> Result<()> {
@@ -52,7 +55,7 @@ impl<T: Pod> Window<'_, T> {
         }
     }
 
-    /// Fills `dest` from there.
+    /// Fills `dest` with the target's elements.
     #[inline]
     #[track_caller]
     pub fn get(&self, rank: usize, index: usize, dest: &mut [T]) -> Result<()> {
@@ -68,7 +71,7 @@ impl<T: Pod> Window<'_, T> {
         }
     }
 
-    /// A put that adds 1 to a `counter` of `rank` once it has arrived. It needs no flush.
+    /// A put that adds 1 to `counter` on `rank` once the data has arrived. It needs no flush.
     #[track_caller]
     pub fn put_notify(
         &self,
@@ -86,7 +89,7 @@ impl<T: Pod> Window<'_, T> {
         )
     }
 
-    /// A get that adds 1 to a `counter` of `rank` once it has read.
+    /// A get that adds 1 to `counter` on `rank` once the data has been read.
     #[track_caller]
     pub fn get_notify(
         &self,
@@ -104,31 +107,32 @@ impl<T: Pod> Window<'_, T> {
         )
     }
 
-    /// Gives this rank `count` counters, all at 0. Collective. It may have 1024, or one for each rank.
+    /// Gives this rank `count` notification counters, all at 0. Collective. The limit is 1024
+    /// counters, or one for each rank if that is more.
     #[track_caller]
     pub fn set_counters(&self, count: usize) -> Result<()> {
         self.call("Window::set_counters", |core| core.set_counters(count))
     }
 
-    /// The counters that `rank` has.
+    /// The number of notification counters that `rank` has.
     #[track_caller]
     pub fn counters(&self, rank: usize) -> Result<usize> {
         self.call("Window::counters", |core| core.counters(rank))
     }
 
-    /// The value of a counter of this rank.
+    /// The value of this rank's `counter`.
     #[track_caller]
     pub fn notifications(&self, counter: usize) -> Result<u64> {
         self.call("Window::notifications", |core| core.notifications(counter, false))
     }
 
-    /// The same, and it goes back to 0 in that step.
+    /// Returns the value of this rank's `counter` and resets it to 0, in one atomic step.
     #[track_caller]
     pub fn take_notifications(&self, counter: usize) -> Result<u64> {
         self.call("Window::take_notifications", |core| core.notifications(counter, true))
     }
 
-    /// Waits until it is at least `threshold`, and returns it.
+    /// Waits until this rank's `counter` is at least `threshold`, and returns its value.
     #[track_caller]
     pub fn wait_for(&self, counter: usize, threshold: u64) -> Result<u64> {
         self.call("Window::wait_for", |core| core.await_notifications(counter, threshold))
@@ -137,7 +141,8 @@ impl<T: Pod> Window<'_, T> {
 
 /// # Accumulates
 ///
-/// They are transfers that are atomic with each other, element by element, whatever their operators.
+/// Accumulates are transfers that are atomic with respect to each other, element by element, even
+/// if their operators differ.
 impl<T: Element> Window<'_, T> {
     #[inline(always)]
     #[track_caller]
@@ -184,7 +189,7 @@ impl<T: Element> Window<'_, T> {
         self.combine("Window::accumulate", (rank, index), source, None, operator)
     }
 
-    /// The same, and fills `old` with what they held.
+    /// Like [`accumulate`](Self::accumulate), and fills `old` with the target's previous elements.
     ///
     /// # Panics
     /// If the two slices differ in length.
