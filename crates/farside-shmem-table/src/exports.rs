@@ -54,7 +54,8 @@ fn export(routine: &Routine) -> String {
     shared + &PREFIXES.map(exported).concat()
 }
 
-/// Whether a routine's path within a node takes nanoseconds, and fits the smallest stack of a thread.
+/// Whether a routine's path within a node takes nanoseconds, and fits the smallest stack of a
+/// thread.
 fn is_short(body: &str) -> bool {
     let modules = [
         "active_set",

@@ -4,21 +4,21 @@ use crate::routine::Routine;
 use std::collections::{BTreeMap, HashSet};
 
 /// For each generic name, one routine for each form and each type that a compiler can tell apart.
-fn families<'a>(routines: &[&'a Routine]) -> BTreeMap<&'a str, Vec<&'a Routine>> {
-    let (mut families, mut seen) = (BTreeMap::<_, Vec<_>>::new(), HashSet::new());
+fn generic_groups<'a>(routines: &[&'a Routine]) -> BTreeMap<&'a str, Vec<&'a Routine>> {
+    let (mut generic_groups, mut seen) = (BTreeMap::<_, Vec<_>>::new(), HashSet::new());
     for &routine in routines {
         if let (Some(generic), Some(element)) = (routine.generic.as_deref(), routine.element)
             && seen.insert((generic, routine.takes_context, element.fundamental))
         {
-            families.entry(generic).or_default().push(routine);
+            generic_groups.entry(generic).or_default().push(routine);
         }
     }
-    families
+    generic_groups
 }
 
 pub fn macros(routines: &[&Routine]) -> String {
     let mut text = String::new();
-    for (generic, family) in families(routines) {
+    for (generic, group) in generic_groups(routines) {
         let choices = |takes_context| -> String {
             let choice = |routine: &&Routine| {
                 // Old programs mark their flags volatile, and a source may be const.
@@ -26,10 +26,10 @@ pub fn macros(routines: &[&Routine]) -> String {
                     routine.typed("TYPE *: NAME, const TYPE *: NAME, volatile TYPE *: NAME");
                 format!(", \\\n    {}", choice.replace("NAME", &routine.name))
             };
-            family.iter().filter(|r| r.takes_context == takes_context).map(choice).collect()
+            group.iter().filter(|r| r.takes_context == takes_context).map(choice).collect()
         };
         let (plain, with_context) = (choices(false), choices(true));
-        let selection = if ["team", "plan"].contains(&&*family[0].parameters[0].name) {
+        let selection = if ["team", "plan"].contains(&&*group[0].parameters[0].name) {
             format!("FARSIDE_SECOND(__VA_ARGS__, 0){plain}")
         } else if with_context.is_empty() {
             format!("FARSIDE_FIRST(__VA_ARGS__, 0){plain}")
@@ -48,9 +48,9 @@ pub fn overloads(routines: &[&Routine]) -> String {
     let declared: HashSet<_> =
         routines.iter().map(|routine| routine.declare(&routine.name)).collect();
     let mut text = String::new();
-    for (generic, family) in families(routines) {
+    for (generic, group) in generic_groups(routines) {
         // A few generic names are also the names of old routines for `long`.
-        for routine in family.iter().filter(|routine| !declared.contains(&routine.declare(generic)))
+        for routine in group.iter().filter(|routine| !declared.contains(&routine.declare(generic)))
         {
             let (head, name) = (routine.declare(generic), &routine.name);
             text += &format!("inline {head} {{ return {name}({}); }}\n", routine.arguments());
@@ -73,9 +73,12 @@ fn for_std_complex(routine: &Routine, name: &str) -> Option<String> {
         "complexf" => "farside_complex<float>",
         _ => return None,
     };
-    let arguments = routine.parameters.iter().map(|p| match p.ty.contains("TYPE") {
-        true => format!("reinterpret_cast<{}>({})", routine.typed(&p.ty), p.name),
-        false => p.name.clone(),
+    let arguments = routine.parameters.iter().map(|p| {
+        if p.ty.contains("TYPE") {
+            format!("reinterpret_cast<{}>({})", routine.typed(&p.ty), p.name)
+        } else {
+            p.name.clone()
+        }
     });
     let arguments = arguments.collect::<Vec<_>>().join(", ");
     let head = routine.declare(name).replace(element.c, class);

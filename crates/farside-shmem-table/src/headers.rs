@@ -21,12 +21,12 @@ pub fn headers() -> Vec<(String, String)> {
         .replace("@CONSTANTS@\n", &constants("SHMEM", CONSTANTS));
     let shmemx = with_routines(include_str!("../templates/shmemx.h"), &extensions)
         .replace("@CONSTANTS@\n", &constants("SHMEMX", EXTENSIONS));
-    let twins = prototypes(&all.iter().collect::<Vec<_>>(), "p");
+    let profiling = prototypes(&all.iter().collect::<Vec<_>>(), "p");
     let mut headers = Vec::new();
     for (name, text) in [
         ("shmem.h", shmem),
         ("shmemx.h", shmemx),
-        ("pshmem.h", include_str!("../templates/pshmem.h").replace("@PROTOTYPES@\n", &twins)),
+        ("pshmem.h", include_str!("../templates/pshmem.h").replace("@PROTOTYPES@\n", &profiling)),
     ] {
         headers.push((name.into(), text));
         headers.push((format!("mpp/{name}"), format!("#include \"../{name}\"\n")));

@@ -7,30 +7,30 @@ use crate::routine::Routine;
 /// The C statement that does the work of the table's `body` on `remote`, the peer's copy.
 fn statement(body: &str) -> Option<String> {
     let fetch =
-        |operation, value| format!("__atomic_fetch_{operation}(twin, {value}, __ATOMIC_ACQUIRE)");
-    let blind = |operation, value| format!(" {}; return;", fetch(operation, value));
+        |operation, value| format!("__atomic_fetch_{operation}(remote, {value}, __ATOMIC_ACQUIRE)");
+    let non_fetching = |operation, value| format!(" {}; return;", fetch(operation, value));
     let text = match body.split_once("::")? {
         ("rma", "p") | ("atomic", "set") => {
-            "__atomic_store(twin, &value, __ATOMIC_RELAXED); return;"
+            "__atomic_store(remote, &value, __ATOMIC_RELAXED); return;"
         }
         ("rma", "g") | ("atomic", "fetch") => {
-            "TYPE old; __atomic_load(twin, &old, __ATOMIC_ACQUIRE); return old;"
+            "TYPE old; __atomic_load(remote, &old, __ATOMIC_ACQUIRE); return old;"
         }
-        ("rma", "put") => "__builtin_memmove(twin, source, bytes); return;",
+        ("rma", "put") => "__builtin_memmove(remote, source, bytes); return;",
         ("rma", "get") => {
-            "__builtin_memmove(dest, twin, bytes); __atomic_thread_fence(__ATOMIC_ACQUIRE); return;"
+            "__builtin_memmove(dest, remote, bytes); __atomic_thread_fence(__ATOMIC_ACQUIRE); return;"
         }
         ("atomic", "swap") => {
-            "TYPE old; __atomic_exchange(twin, &value, &old, __ATOMIC_ACQUIRE); return old;"
+            "TYPE old; __atomic_exchange(remote, &value, &old, __ATOMIC_ACQUIRE); return old;"
         }
         ("atomic", "compare_swap") => {
-            "__atomic_compare_exchange_n(twin, &cond, value, 0, __ATOMIC_ACQUIRE, __ATOMIC_ACQUIRE); return cond;"
+            "__atomic_compare_exchange_n(remote, &cond, value, 0, __ATOMIC_ACQUIRE, __ATOMIC_ACQUIRE); return cond;"
         }
-        ("atomic", "inc") => &blind("add", "1"),
+        ("atomic", "inc") => &non_fetching("add", "1"),
         ("atomic", "fetch_inc") => &format!("return {};", fetch("add", "1")),
         ("atomic", name) if !name.ends_with("_nbi") => &match name.strip_prefix("fetch_") {
             Some(operation) => format!("return {};", fetch(operation, "value")),
-            None => blind(name, "value"),
+            None => non_fetching(name, "value"),
         },
         _ => return None,
     };
@@ -82,7 +82,7 @@ fn form(routine: &Routine) -> Option<String> {
         "FARSIDE_API {} {fallback}(p{name});\nFARSIDE_INLINE_FORM {head} {{\n    \
          size_t bytes = {bytes};\n    uintptr_t found;\n    \
          if ({condition}farside_find({address}, bytes, pe, &found)) {{\n        \
-         {pointer}twin = ({pointer})found;\n        {statement}\n    }}\n    \
+         {pointer}remote = ({pointer})found;\n        {statement}\n    }}\n    \
          {returns}farside_{name}({});\n}}\n",
         routine.declare(&format!("farside_{name}")),
         routine.arguments(),

@@ -260,11 +260,11 @@ fn atomics(table: &mut Table) {
 fn waits(table: &mut Table) {
     let types = format!("short ushort {AMO}");
     table.row("void shmem_$_wait(TYPE *ivar, TYPE cmp_value)", OLD_INTEGERS, "watch::wait_while");
-    for (verb, verdict) in [("wait_until", "void"), ("test", "int")] {
-        let prototype = format!("{verdict} shmem_$_{verb}(TYPE *ivar, int cmp, TYPE cmp_value)");
+    for (verb, result) in [("wait_until", "void"), ("test", "int")] {
+        let prototype = format!("{result} shmem_$_{verb}(TYPE *ivar, int cmp, TYPE cmp_value)");
         table.row(&prototype, &types, &format!("watch::{verb}"));
         for (which, returns, indices) in
-            [("all", verdict, ""), ("any", "size_t", ""), ("some", "size_t", "size_t *indices, ")]
+            [("all", result, ""), ("any", "size_t", ""), ("some", "size_t", "size_t *indices, ")]
         {
             for (suffix, values) in [("", "TYPE cmp_value"), ("_vector", "const TYPE *cmp_values")]
             {

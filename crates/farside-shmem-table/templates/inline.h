@@ -10,8 +10,9 @@
 
 #define FARSIDE_LIKELY(condition) __builtin_expect(!!(condition), 1)
 
-/* For the heap and then the static data: how much of each PE's part may be reached, where that is
- * mapped, and where this PE's starts. `pes` is 0 whenever the library must see every call. */
+/* Region 0 is the symmetric heap, and region 1 the static data. `twins[pe][region]` describes that
+ * PE's copy: how many bytes are accessible, and where they are mapped in this process. `starts`
+ * holds the address of this PE's own copy. `pes` is 0 whenever the library must see every call. */
 extern struct farside_address_map {
     struct {
         uintptr_t len, start;
@@ -19,21 +20,23 @@ extern struct farside_address_map {
     uintptr_t starts[2], pes;
 } farside_address_map_v1;
 
-/* `bytes` is 0 for one aligned word, which is inside a region if it starts inside. */
-FARSIDE_INLINE_FORM int farside_find_in(int region, const void *pointer, size_t bytes, unsigned pe, uintptr_t *twin) {
+/* Finds the address of `pointer` on `pe`, or returns 0. Pass 0 as `bytes` for one aligned word: if
+ * such a word starts inside a region, all of it is inside. */
+FARSIDE_INLINE_FORM int farside_find_in(int region, const void *pointer, size_t bytes, unsigned pe, uintptr_t *remote) {
     uintptr_t offset = (uintptr_t)pointer - farside_address_map_v1.starts[region];
     uintptr_t len = farside_address_map_v1.twins[pe][region].len;
     if (!FARSIDE_LIKELY(offset < len && bytes <= len - offset)) return 0;
-    *twin = farside_address_map_v1.twins[pe][region].start + offset;
+    *remote = farside_address_map_v1.twins[pe][region].start + offset;
     return 1;
 }
 
-FARSIDE_INLINE_FORM int farside_find(const void *pointer, size_t bytes, int pe, uintptr_t *twin) {
-    return FARSIDE_LIKELY((unsigned)pe < 4096) && (farside_find_in(0, pointer, bytes, (unsigned)pe, twin) ||
-                                                   farside_find_in(1, pointer, bytes, (unsigned)pe, twin));
+FARSIDE_INLINE_FORM int farside_find(const void *pointer, size_t bytes, int pe, uintptr_t *remote) {
+    return FARSIDE_LIKELY((unsigned)pe < 4096) && (farside_find_in(0, pointer, bytes, (unsigned)pe, remote) ||
+                                                   farside_find_in(1, pointer, bytes, (unsigned)pe, remote));
 }
 
-/* Other names for the library's routines. The second keeps a call out of the fast path's way. */
+/* Aliases through which the inline forms call the library's routines. FARSIDE_FALLBACK also marks
+ * the call as cold, so that the compiler moves it out of the fast path. */
 #define FARSIDE_ALIAS(name) __asm__(#name)
 #define FARSIDE_FALLBACK(name) __asm__(#name) __attribute__((__cold__))
 

@@ -5,7 +5,7 @@
 #include <stddef.h>
 #include <stdint.h>
 
-/* A call through the PLT costs a third as much again as a small put. */
+/* Bypass the PLT, which would add a third to the cost of a small put. */
 #ifdef __has_attribute
 #if __has_attribute(__noplt__)
 #define FARSIDE_API __attribute__((__noplt__))

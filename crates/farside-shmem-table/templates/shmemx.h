@@ -1,4 +1,5 @@
-/* Farside's extensions to OpenSHMEM, and the names that Sandia OpenSHMEM gave to later standard ones. */
+/* Farside's extensions to OpenSHMEM, and Sandia OpenSHMEM's shmemx_ names for routines that have
+ * since become standard. */
 #ifndef FARSIDE_SHMEMX_H
 #define FARSIDE_SHMEMX_H
 
@@ -11,7 +12,7 @@
 
 typedef struct farside_plan *shmemx_plan_t;
 
-/* A cudaStream_t points to the first. shmemx_cuda.cuh has the other two. */
+/* A cudaStream_t points to a CUstream_st. shmemx_cuda.cuh defines the other two structs. */
 struct CUstream_st;
 struct shmemx_device;
 struct shmemx_trigger;

@@ -3,7 +3,7 @@
 use crate::call::Call;
 use crate::collective::Buffers;
 use crate::constants::SYNC_SIZE;
-use crate::operator::Operator;
+use crate::operator::ReduceOp;
 use crate::state::IS_CONCURRENT;
 use farside_core::api::collective::{ActiveSet, Group, SYNC_WORDS};
 use farside_core::api::{self, Kind, Member, ReduceKind};
@@ -17,16 +17,16 @@ fn on_set(call: Call, [start, log_stride, size]: [i32; 3], sync: *mut i64, work:
     let engine = call.engine();
     let world = engine.world.shape();
     let stride = if (0..32).contains(&log_stride) { 1 << log_stride } else { 0 };
-    let Some(shape) = world.subset(start as isize, stride, size as isize) else {
+    let Some(members) = world.subset(start as isize, stride, size as isize) else {
         call.fail(format!(
             "PE_start {start}, logPE_stride {log_stride} and PE_size {size} do not fit in {} PEs",
             world.size()
         ))
     };
-    let set = call.must(ActiveSet::new(&engine.memory, &engine.world, shape, sync.addr()));
+    let set = call.must(ActiveSet::new(&engine.memory, &engine.world, members, sync.addr()));
     // If the set is every PE, the world team is faster. But a team runs one collective at a time,
     // so it cannot be used if threads may run collectives on two `pSync` arrays at once.
-    let is_world = shape == world && !IS_CONCURRENT.load(Relaxed);
+    let is_world = members == world && !IS_CONCURRENT.load(Relaxed);
     work(if is_world { Group::Team(&engine.world) } else { Group::Set(&set) });
 }
 
@@ -41,7 +41,7 @@ pub fn barrier(call: Call, start: i32, log_stride: i32, size: i32, words: *mut i
     sync(call, start, log_stride, size, words);
 }
 
-macro_rules! movements {
+macro_rules! data_collectives {
     ($($name:ident($($argument:ident: $type:ty),*) $($extra:literal)?;)*) => {$(
         pub fn $name<T>(
             call: Call,
@@ -61,7 +61,7 @@ macro_rules! movements {
     )*};
 }
 
-movements! {
+data_collectives! {
     broadcast(count: usize, root: i32) false;
     collect(count: usize);
     fcollect(count: usize);
@@ -70,7 +70,7 @@ movements! {
 }
 
 /// Operands are read straight from the peers, so the work array is not needed.
-pub fn reduce<T, O: Operator<T>>(
+pub fn reduce<T, O: ReduceOp<T>>(
     call: Call,
     dest: *mut T,
     source: *const T,

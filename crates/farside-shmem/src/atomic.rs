@@ -7,11 +7,11 @@ use std::marker::PhantomData;
 /// Defines an atomic that returns the old value, its `_nbi` form, and optionally its non-fetching
 /// form.
 macro_rules! fetching {
-    ($name:ident $nbi:ident $blind:ident, $bound:ident $kind:ident, $pointer:ty, ($($value:ident),*) => $operation:expr) => {
+    ($name:ident $nbi:ident $non_fetching:ident, $bound:ident $kind:ident, $pointer:ty, ($($value:ident),*) => $operation:expr) => {
         fetching!($name $nbi, $bound $kind, $pointer, ($($value),*) => $operation);
 
         #[inline(always)]
-        pub fn $blind<T: $bound>(call: Call, address: $pointer, $($value: T,)* pe: i32) {
+        pub fn $non_fetching<T: $bound>(call: Call, address: $pointer, $($value: T,)* pe: i32) {
             crate::session::update(call, $operation, address, pe);
         }
     };

@@ -71,7 +71,8 @@ impl Call {
         if stack::has_room() { entered() } else { stack::with_room(entered) }
     }
 
-    /// Begins the call, if the job is inspected. A collective call's members must agree on `signature`.
+    /// Begins the call, if the job is inspected. A collective call's members must agree on
+    /// `signature`.
     #[inline(always)]
     pub fn enter(self, signature: &'static str) -> Option<Guard> {
         process::inspector().and_then(|_| self.enter_inspected(signature, false))
@@ -137,7 +138,8 @@ impl Call {
         self.fail(Error::NullBuffer { argument, bytes })
     }
 
-    /// The local side of a transfer of `count` values: the `source` of a put, or the `dest` of a get.
+    /// The local side of a transfer of `count` values: the `source` of a put, or the `dest` of a
+    /// get.
     ///
     /// # Safety
     /// The C contract, for `'a`.
@@ -153,7 +155,7 @@ impl Call {
     /// # Safety
     /// The C contract.
     #[inline]
-    pub unsafe fn give<T>(self, argument: &'static str, out: *mut T, value: T) {
+    pub unsafe fn write_result<T>(self, argument: &'static str, out: *mut T, value: T) {
         self.require(argument, out, 1);
         // SAFETY: the caller's promise.
         unsafe { out.write(value) }
@@ -212,7 +214,7 @@ impl Call {
     /// This call's context, or `None` for `SHMEM_CTX_INVALID`.
     pub fn context_or_invalid(self) -> Option<Context<'static>> {
         let engine = self.engine();
-        let (shape, route) = match self.context {
+        let (members, route) = match self.context {
             CTX_DEFAULT => (engine.world.shape(), engine.world.route()),
             CTX_INVALID => return None,
             ContextHandle(handle) => match CONTEXTS.get(handle) {
@@ -222,7 +224,7 @@ impl Call {
                 }
             },
         };
-        Some(Context::new(&engine.memory, shape, route))
+        Some(Context::new(&engine.memory, members, route))
     }
 
     /// This call's context, for an operation on the slow path. Ends the job if the handle is

@@ -2,7 +2,7 @@
 
 use crate::call::Call;
 use crate::handle::TeamHandle;
-use crate::operator::Operator;
+use crate::operator::ReduceOp;
 use farside_core::api::collective::{self, Group};
 use farside_core::api::{
     self, Access, Blocks, Error, Fold, Kind, Read, ReduceKind, Result, Span, Write,
@@ -88,8 +88,8 @@ impl Buffers {
     }
 
     #[inline(never)]
-    pub fn reduce(&self, group: Group, count: usize, fold: &dyn Fold, reach: ReduceKind) {
-        self.call.must(collective::reduce(group, self.span(count), self.span(count), fold, reach));
+    pub fn reduce(&self, group: Group, count: usize, fold: &dyn Fold, kind: ReduceKind) {
+        self.call.must(collective::reduce(group, self.span(count), self.span(count), fold, kind));
     }
 }
 
@@ -175,15 +175,15 @@ pub fn alltoalls<T>(
 }
 
 macro_rules! reductions {
-    ($($name:ident: $reach:ident),*) => {$(
-        pub fn $name<T, O: Operator<T>>(
+    ($($name:ident: $kind:ident),*) => {$(
+        pub fn $name<T, O: ReduceOp<T>>(
             call: Call,
             team: TeamHandle,
             dest: *mut T,
             source: *const T,
             count: usize,
         ) -> i32 {
-            Buffers::new(call, dest, source).reduce(group(call, team), count, &O::kernel(), ReduceKind::$reach);
+            Buffers::new(call, dest, source).reduce(group(call, team), count, &O::kernel(), ReduceKind::$kind);
             0
         }
     )*};

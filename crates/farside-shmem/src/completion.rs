@@ -55,6 +55,7 @@ pub unsafe fn pe_quiet(call: Call, ranks: *const i32, count: usize) {
                 let pes: BTreeSet<_> = pes.collect();
                 stream.quiet_on(&|pe| pes.contains(&pe));
             }
+            // Nothing is left to complete, but the ranks must still be checked.
             None => pes.for_each(drop),
         }
     }
@@ -62,7 +63,15 @@ pub unsafe fn pe_quiet(call: Call, ranks: *const i32, count: usize) {
 
 /// On a node, a nonblocking put has read its source by the time it returns.
 pub fn local_complete(call: Call) {
-    on_context(call, || {}, |route| route.0.into_iter().for_each(|stream| stream.free_sources()));
+    on_context(
+        call,
+        || {},
+        |route| {
+            if let Some(stream) = route.0 {
+                stream.free_sources();
+            }
+        },
+    );
 }
 
 /// The cache routines of early Crays. Caches are coherent, so they have nothing to do.

@@ -44,7 +44,7 @@ pub unsafe fn create_on(
         handle
     });
     // SAFETY: the C contract.
-    unsafe { call.give("ctx", out, handle.map_or(CTX_INVALID, ContextHandle)) };
+    unsafe { call.write_result("ctx", out, handle.map_or(CTX_INVALID, ContextHandle)) };
     if handle.is_some() { 0 } else { -1 }
 }
 
@@ -64,6 +64,6 @@ pub unsafe fn get_team(call: Call, context: ContextHandle, out: *mut TeamHandle)
     let team = || CONTEXTS.get(context.0).map_or(TEAM_WORLD, |context| context.team);
     let team = is_valid(call, context).then(team);
     // SAFETY: the C contract.
-    unsafe { call.give("team", out, team.unwrap_or(TEAM_INVALID)) };
+    unsafe { call.write_result("team", out, team.unwrap_or(TEAM_INVALID)) };
     if team.is_some() { 0 } else { -1 }
 }

@@ -3,7 +3,7 @@
 use crate::call::{Call, bytes_of};
 use crate::constants::{CUDA_NO_DEVICE, ERR_FAILED, REQ_INVALID, TEAM_WORLD};
 use crate::handle::{PlanHandle, RequestHandle, TeamHandle};
-use crate::operator::Operator;
+use crate::operator::ReduceOp;
 use crate::plan::edit::{find, status};
 use crate::state;
 use farside_core::api::{Error, Result, Team};
@@ -71,7 +71,7 @@ pub fn ptr(call: Call, address: *const u8, pe: i32) -> *mut u8 {
 }
 
 /// Writes the result of `make` to `out`, which must be valid for a write or null. Null is an error.
-unsafe fn give<T>(call: Call, out: *mut T, make: impl FnOnce(&Gpu) -> Result<T>) -> i32 {
+unsafe fn write_result<T>(call: Call, out: *mut T, make: impl FnOnce(&Gpu) -> Result<T>) -> i32 {
     let gpu = gpu(call).and_then(|gpu| {
         (!out.is_null())
             .then_some(gpu)
@@ -83,13 +83,13 @@ unsafe fn give<T>(call: Call, out: *mut T, make: impl FnOnce(&Gpu) -> Result<T>)
 
 pub unsafe fn device(call: Call, out: *mut DeviceHandle) -> i32 {
     // SAFETY: the C contract.
-    unsafe { give(call, out, Gpu::handle) }
+    unsafe { write_result(call, out, Gpu::handle) }
 }
 
 pub unsafe fn trigger(call: Call, plan: PlanHandle, arrivals: u64, out: *mut Trigger) -> i32 {
     // SAFETY: the C contract.
     find(call, plan).map_or(ERR_FAILED, |created| unsafe {
-        give(call, out, |gpu| gpu.trigger(&mut created.plan(), arrivals))
+        write_result(call, out, |gpu| gpu.trigger(&mut created.plan(), arrivals))
     })
 }
 
@@ -142,7 +142,7 @@ on_stream! {
         stream.collective(team(call, members)?, Collective::Fcollect, [dest.addr(), source.addr()], bytes_of::<T>(count), false);
     alltoall<T>(members: TeamHandle, dest: *mut T, source: *const T, count: usize) |call, stream|
         stream.collective(team(call, members)?, Collective::Alltoall, [dest.addr(), source.addr()], bytes_of::<T>(count), false);
-    reduce<T, O: Operator<T>>(members: TeamHandle, dest: *mut T, source: *const T, count: usize) |call, stream|
+    reduce<T, O: ReduceOp<T>>(members: TeamHandle, dest: *mut T, source: *const T, count: usize) |call, stream|
         stream.collective(team(call, members)?, Collective::Reduce(&O::boxed), [dest.addr(), source.addr()], bytes_of::<T>(count), false);
 
     start_plan(plan: PlanHandle, runs: usize) |call, stream| stream.start(starter(call, plan)?, runs);

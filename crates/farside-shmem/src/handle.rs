@@ -35,7 +35,7 @@ struct Slot<T> {
     value: AtomicPtr<T>,
 }
 
-struct Spare {
+struct FreeSlots {
     /// The head of the free list: the next handle of the most recently emptied slot, or 0 if the
     /// list is empty.
     recycled: usize,
@@ -47,7 +47,7 @@ struct Spare {
 /// predefined handles. A new table is all zeros, so it takes no room in the library's file.
 pub struct Handles<T, const N: usize> {
     slots: [Slot<T>; N],
-    spare: Mutex<Spare>,
+    free_slots: Mutex<FreeSlots>,
 }
 
 impl<T, const N: usize> Handles<T, N> {
@@ -60,26 +60,26 @@ impl<T, const N: usize> Handles<T, N> {
                     value: AtomicPtr::new(std::ptr::null_mut()),
                 }
             }; N],
-            spare: Mutex::new(Spare { recycled: 0, fresh: 0 }),
+            free_slots: Mutex::new(FreeSlots { recycled: 0, fresh: 0 }),
         }
     }
 
-    fn spare(&self) -> MutexGuard<'_, Spare> {
-        lock(&self.spare)
+    fn free_slots(&self) -> MutexGuard<'_, FreeSlots> {
+        lock(&self.free_slots)
     }
 
     /// Stores `value` and returns its handle, or `None` if the table already holds `limit` values.
     /// `limit` is at most `N`.
     pub fn insert(&self, value: T, limit: usize) -> Option<usize> {
-        let mut spare = self.spare();
-        let handle = match spare.recycled {
-            0 if spare.fresh == limit => return None,
+        let mut free_slots = self.free_slots();
+        let handle = match free_slots.recycled {
+            0 if free_slots.fresh == limit => return None,
             0 => {
-                spare.fresh += 1;
-                N + spare.fresh - 1
+                free_slots.fresh += 1;
+                N + free_slots.fresh - 1
             }
             handle => {
-                spare.recycled = self.slots[handle % N].next.load(Relaxed);
+                free_slots.recycled = self.slots[handle % N].next.load(Relaxed);
                 handle
             }
         };
@@ -94,12 +94,13 @@ impl<T, const N: usize> Handles<T, N> {
         if slot.handle.load(Acquire) != handle {
             return None;
         }
-        // SAFETY: the pointer is null or a live box, which `remove`'s callers free only when unused.
+        // SAFETY: the pointer is null or a live box, which `remove`'s callers free only when
+        // unused.
         unsafe { slot.value.load(Relaxed).as_ref() }
     }
 
     pub fn values(&self) -> impl Iterator<Item = &T> {
-        self.slots[..self.spare().fresh]
+        self.slots[..self.free_slots().fresh]
             .iter()
             .filter_map(|slot| self.get(slot.handle.load(Relaxed)))
     }
@@ -108,24 +109,24 @@ impl<T, const N: usize> Handles<T, N> {
     /// Nothing refers to the value.
     pub unsafe fn remove(&self, handle: usize) -> Option<T> {
         // SAFETY: the caller's promise.
-        unsafe { self.take(&mut self.spare(), handle) }
+        unsafe { self.take(&mut self.free_slots(), handle) }
     }
 
     /// # Safety
     /// Nothing refers to a value that is `chosen`.
     pub unsafe fn remove_all(&self, chosen: impl Fn(&T) -> bool) -> Vec<T> {
-        let mut spare = self.spare();
-        let handles = self.slots[..spare.fresh].iter().map(|slot| slot.handle.load(Relaxed));
+        let mut free_slots = self.free_slots();
+        let handles = self.slots[..free_slots.fresh].iter().map(|slot| slot.handle.load(Relaxed));
         let handles = handles.filter(|&handle| self.get(handle).is_some_and(&chosen));
         // SAFETY: the caller's promise.
-        handles.filter_map(|handle| unsafe { self.take(&mut spare, handle) }).collect()
+        handles.filter_map(|handle| unsafe { self.take(&mut free_slots, handle) }).collect()
     }
 
-    unsafe fn take(&self, spare: &mut Spare, handle: usize) -> Option<T> {
+    unsafe fn take(&self, free_slots: &mut FreeSlots, handle: usize) -> Option<T> {
         self.get(handle)?;
         let slot = &self.slots[handle % N];
         slot.handle.store(0, Relaxed);
-        slot.next.store(std::mem::replace(&mut spare.recycled, handle + N), Relaxed);
+        slot.next.store(std::mem::replace(&mut free_slots.recycled, handle + N), Relaxed);
         // SAFETY: `insert` boxed it, the lock lets one thread take it, and nothing refers to it.
         Some(*unsafe { Box::from_raw(slot.value.swap(std::ptr::null_mut(), Relaxed)) })
     }

@@ -11,7 +11,7 @@ use std::sync::atomic::Ordering::Relaxed;
 thread_local!(static IS_MAIN: Cell<bool> = const { Cell::new(false) });
 
 /// The call in progress, when the thread level allows only one thread in the library at a time.
-static SOLE: Mutex<Option<&Site>> = Mutex::new(None);
+static ACTIVE_CALL: Mutex<Option<&Site>> = Mutex::new(None);
 
 /// Notes that this thread is the one that initializes.
 pub fn claim_main_thread() {
@@ -21,14 +21,14 @@ pub fn claim_main_thread() {
 /// Ends the call when it is dropped.
 pub struct Guard {
     _call: CallGuard<'static>,
-    is_sole: bool,
+    holds_active_call: bool,
 }
 
 impl Drop for Guard {
     #[inline(never)]
     fn drop(&mut self) {
-        if self.is_sole {
-            *lock(&SOLE) = None;
+        if self.holds_active_call {
+            *lock(&ACTIVE_CALL) = None;
         }
     }
 }
@@ -41,29 +41,29 @@ pub fn enter(
     signature: &'static str,
     is_small: bool,
 ) -> Option<Guard> {
-    let place = || {
+    let source_line = || {
         if inspector.checks() || inspector.traces() && !is_small {
             farside_caller::place()
         } else {
             ""
         }
     };
-    let guard = inspector.enter(|| Site::of(routine, signature, Caller::Named(place())))?;
+    let guard = inspector.enter(|| Site::of(routine, signature, Caller::Named(source_line())))?;
     let level = THREAD_LEVEL.load(Relaxed);
     let is_limited = inspector.checks() && level < THREAD_MULTIPLE && state::engine().is_some();
     let name = ["SINGLE", "FUNNELED", "SERIALIZED", "MULTIPLE"][level as usize];
-    let cure = "ask shmem_init_thread for a higher level";
+    let advice = "ask shmem_init_thread for a higher level";
     if is_limited && level < THREAD_SERIALIZED && !IS_MAIN.get() {
         inspector.report_mistake(format_args!(
-            "the thread level is SHMEM_THREAD_{name}, but this is not the thread that initialized; {cure}"
+            "the thread level is SHMEM_THREAD_{name}, but this is not the thread that initialized; {advice}"
         ));
     }
-    if let Some(other) =
-        is_limited.then(|| lock(&SOLE).replace(Site::current_or_unknown())).flatten()
-    {
+    let other =
+        if is_limited { lock(&ACTIVE_CALL).replace(Site::current_or_unknown()) } else { None };
+    if let Some(other) = other {
         inspector.report_mistake(format_args!(
-            "the thread level is SHMEM_THREAD_{name}, but another thread is in {other}; {cure}"
+            "the thread level is SHMEM_THREAD_{name}, but another thread is in {other}; {advice}"
         ));
     }
-    Some(Guard { _call: guard, is_sole: is_limited })
+    Some(Guard { _call: guard, holds_active_call: is_limited })
 }

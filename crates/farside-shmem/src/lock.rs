@@ -12,7 +12,8 @@ fn lock(call: Call, address: *mut i64) -> Result<Lock<'static>, RoutedLock<'stat
         return Ok(Lock::in_word(word, address.addr()));
     }
     std::hint::cold_path();
-    let (engine, address) = (call.engine(), address.addr());
+    let engine = call.engine();
+    let address = address.addr();
     let word = call.must(engine.memory.span("lock", address, 8));
     call.must(aligned("lock", address, 8));
     match engine.world.route() {

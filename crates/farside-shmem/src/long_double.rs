@@ -1,7 +1,7 @@
 //! `long double`, which Rust can neither compute with nor pass by value. `long_double.c` does both.
 
 use crate::call::Call;
-use crate::operator::{Max, Min, Operator, Prod, Sum};
+use crate::operator::{Max, Min, Prod, ReduceOp, Sum};
 use crate::rma;
 use farside_core::api::{Compiled, Fold};
 
@@ -11,13 +11,13 @@ pub struct LongDouble([u8; 16]);
 
 macro_rules! kernels {
     ($($operator:ident: $function:ident),*) => {$(
-        impl Operator<LongDouble> for $operator {
+        impl ReduceOp<LongDouble> for $operator {
             fn kernel() -> impl Fold + Send + Sync + 'static {
                 unsafe extern "C" {
                     fn $function(out: *mut u8, left: *const u8, right: *const u8, count: usize);
                 }
                 // SAFETY: the C function is a reduction kernel for elements of this size.
-unsafe { Compiled::new(size_of::<LongDouble>(), $function) }
+                unsafe { Compiled::new(size_of::<LongDouble>(), $function) }
             }
         }
     )*};
@@ -57,7 +57,7 @@ macro_rules! export_from_c {
 pub(crate) use {export_from_c, jump};
 
 /// Gives C a name for a Rust function without exporting it.
-macro_rules! lend_to_c {
+macro_rules! expose_to_c {
     ($name:literal, $function:ident) => {
         std::arch::global_asm!(
             ".pushsection .text",
@@ -72,8 +72,8 @@ macro_rules! lend_to_c {
     };
 }
 
-lend_to_c!("farside_put_one", put_one);
-lend_to_c!("farside_get_one", get_one);
+expose_to_c!("farside_put_one", put_one);
+expose_to_c!("farside_get_one", get_one);
 
 unsafe extern "C" fn put_one(
     call: Call,

@@ -2,8 +2,8 @@
 
 use crate::call::Call;
 use crate::constants::{ERR_FAILED, REQ_INVALID, TEAM_WORLD};
+use crate::deferred::collectives;
 use crate::handle::{RequestHandle, TeamHandle};
-use crate::orders::collectives;
 use crate::request;
 use farside_core::api::{CollectiveCall, Member, Result};
 
@@ -20,12 +20,14 @@ unsafe fn start(
     let out = unsafe { out.as_mut() };
     let Some(team) = call.team_or_invalid(team) else {
         call.explain("the team is SHMEM_TEAM_INVALID");
-        out.into_iter().for_each(|out| *out = REQ_INVALID);
+        if let Some(out) = out {
+            *out = REQ_INVALID;
+        }
         return ERR_FAILED;
     };
     match (make(team.shape().size()), out) {
-        (Ok(order), Some(out)) => *out = request::issue(call, team.start(order)),
-        (Ok(order), None) => team.start_without_request(order),
+        (Ok(collective), Some(out)) => *out = request::issue(call, team.start(collective)),
+        (Ok(collective), None) => team.start_without_request(collective),
         (Err(error), _) => call.fail(error),
     }
     0

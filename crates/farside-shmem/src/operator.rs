@@ -4,7 +4,7 @@ use farside_core::api::{Arithmetic, Elementwise, Fold, Integer, Ordered};
 use std::ops::{Add, BitAnd, BitOr, BitXor, Mul, Sub};
 
 /// An operator on elements of type `T`.
-pub trait Operator<T> {
+pub trait ReduceOp<T> {
     fn kernel() -> impl Fold + Send + Sync + 'static;
 
     /// The kernel in a box. A kernel is zero-sized, so this allocates nothing.
@@ -17,7 +17,7 @@ macro_rules! operators {
     ($($name:ident: [$($bounds:tt)*] $function:path;)*) => {$(
         pub struct $name;
 
-        impl<T: $($bounds)*> Operator<T> for $name {
+        impl<T: $($bounds)*> ReduceOp<T> for $name {
             fn kernel() -> impl Fold + Send + Sync + 'static {
                 // SAFETY: any bytes make a valid number.
                 unsafe { Elementwise::<T, _>::new($function) }

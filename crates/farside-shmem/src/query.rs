@@ -38,9 +38,9 @@ pub fn ptr(call: Call, address: *const u8, pe: i32) -> *mut u8 {
 }
 
 pub fn team_ptr(call: Call, team: TeamHandle, address: *const u8, rank: i32) -> *mut u8 {
-    let twin = |shape: PeSet| {
+    let peer_copy = |members: PeSet| {
         let span = call.engine().memory.byte(address.addr())?;
-        let pe = shape
+        let pe = members
             .get(rank as usize)
             .filter(|&pe| call.engine().waiter().node_table().locality().has(pe))?;
         if let Some(inspector) = process::inspector() {
@@ -48,24 +48,24 @@ pub fn team_ptr(call: Call, team: TeamHandle, address: *const u8, rank: i32) -> 
         }
         Some(span.on(pe).start())
     };
-    call.team_or_invalid(team).and_then(|team| twin(team.shape())).unwrap_or_default()
+    call.team_or_invalid(team).and_then(|team| peer_copy(team.shape())).unwrap_or_default()
 }
 
 pub unsafe fn initialized(call: Call, initialized: *mut i32) {
     // SAFETY: the C contract.
-    unsafe { call.give("initialized", initialized, state::engine().is_some().into()) }
+    unsafe { call.write_result("initialized", initialized, state::engine().is_some().into()) }
 }
 
 pub unsafe fn thread_level(call: Call, provided: *mut i32) {
     // SAFETY: the C contract.
-    unsafe { call.give("provided", provided, THREAD_LEVEL.load(Relaxed)) }
+    unsafe { call.write_result("provided", provided, THREAD_LEVEL.load(Relaxed)) }
 }
 
 pub unsafe fn version(call: Call, major: *mut i32, minor: *mut i32) {
     // SAFETY: the C contract.
     unsafe {
-        call.give("major", major, MAJOR_VERSION);
-        call.give("minor", minor, MINOR_VERSION);
+        call.write_result("major", major, MAJOR_VERSION);
+        call.write_result("minor", minor, MINOR_VERSION);
     }
 }
 

@@ -21,7 +21,7 @@ pub fn issue(call: Call, request: Option<Request>) -> RequestHandle {
 }
 
 /// Under `--check`, reports a request that the program has not completed by the time it finalizes.
-pub fn object_to_leaks() {
+pub fn report_leaks() {
     if let Some(inspector) = farside_core::api::process::inspector()
         && let Some(site) = REQUESTS.values().next().and_then(|request| request.site)
     {
@@ -170,7 +170,7 @@ pub unsafe fn any<const WAITS: bool>(
 ) -> i32 {
     // SAFETY: the C contract.
     unsafe {
-        call.give("which", index, usize::MAX);
+        call.write_result("which", index, usize::MAX);
         finish_ended(call, list(call, requests, count), (index, 1), WAITS).0
     }
 }

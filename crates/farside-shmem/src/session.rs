@@ -29,7 +29,9 @@ pub fn start(mut call: Call, context: ContextHandle, options: i64, _config: *con
 
 pub fn stop(mut call: Call, context: ContextHandle) {
     call.context = context;
-    call.context_or_invalid().and(batch(call)).into_iter().for_each(Batch::close);
+    if let Some(batch) = call.context_or_invalid().and(batch(call)) {
+        batch.close();
+    }
 }
 
 pub fn stop_all() {
@@ -39,7 +41,9 @@ pub fn stop_all() {
 /// Applies the atomics that are buffered in the call's context.
 #[inline(always)]
 pub fn drain(call: Call) {
-    batch(call).into_iter().for_each(Batch::drain);
+    if let Some(batch) = batch(call) {
+        batch.drain();
+    }
 }
 
 /// Performs a non-fetching atomic, or buffers it if the context is in a batch session.

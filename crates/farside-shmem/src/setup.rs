@@ -108,13 +108,14 @@ pub unsafe fn finalize(call: Call) {
     if farside_caller::has_uncaught_exception() {
         process::begin_exit(1);
     }
-    let (engine, _call) = (call.engine(), call.enter(""));
+    let engine = call.engine();
+    let _call = call.enter("");
     crate::session::stop_all();
     engine.world.quiet_all();
     if DEPTH.fetch_sub(1, Relaxed) > 1 {
         return call.must(engine.world.sync(Kind::Barrier));
     }
-    request::object_to_leaks();
+    request::report_leaks();
     crate::gpu::close();
     call.must(process::leave(engine));
     state::close();

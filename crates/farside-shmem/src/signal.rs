@@ -45,10 +45,8 @@ unsafe fn put_bytes<const IS_BLOCKING: bool>(
     match (call.find(&Put(source), dest, pe), call.find(&signal, word, pe)) {
         (Some(dest), Some(word)) => api::put_signal(dest, source, word, signal),
         _ => call.run_checked(move || {
-            let (context, returns) = (
-                call.checked_context(),
-                if IS_BLOCKING { Returns::Done } else { Returns::Started },
-            );
+            let context = call.checked_context();
+            let returns = if IS_BLOCKING { Returns::Done } else { Returns::Started };
             // SAFETY: the C contract.
             call.must(unsafe {
                 context.put_signal((dest, source), (word, signal), pe as isize, returns)

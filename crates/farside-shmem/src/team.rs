@@ -55,7 +55,7 @@ fn is_usable(call: Call, config: *const Config, mask: i64) -> bool {
 }
 
 /// The arguments of a split for one new team: its configuration, and where to store its handle.
-struct Outlet {
+struct NewTeam {
     config: *const Config,
     mask: i64,
     handle: *mut TeamHandle,
@@ -66,15 +66,15 @@ struct Outlet {
 unsafe fn split<const N: usize>(
     call: Call,
     parent: TeamHandle,
-    outlets: [Outlet; N],
+    new_teams: [NewTeam; N],
     make: impl FnOnce(&Team) -> Result<[Option<Team>; N]>,
 ) -> i32 {
-    // SAFETY: the C contract.
-    outlets
-        .iter()
-        .for_each(|outlet| unsafe { call.give(outlet.argument, outlet.handle, TEAM_INVALID) });
+    for new_team in &new_teams {
+        // SAFETY: the C contract.
+        unsafe { call.write_result(new_team.argument, new_team.handle, TEAM_INVALID) };
+    }
     let Some(parent) = call.team_or_invalid(parent) else { return -1 };
-    if !outlets.iter().all(|outlet| is_usable(call, outlet.config, outlet.mask)) {
+    if !new_teams.iter().all(|new_team| is_usable(call, new_team.config, new_team.mask)) {
         return -1;
     }
     let teams = match make(parent) {
@@ -87,7 +87,7 @@ unsafe fn split<const N: usize>(
         }
         Err(error) => call.fail(error),
     };
-    for (Outlet { config, mask, handle, .. }, team) in outlets.into_iter().zip(teams) {
+    for (NewTeam { config, mask, handle, .. }, team) in new_teams.into_iter().zip(teams) {
         let Some(team) = team else { continue };
         // SAFETY: the C contract.
         unsafe {
@@ -113,7 +113,7 @@ pub unsafe fn split_strided(
         Ok([parent.split_strided(start as isize, stride as isize, size as isize)?])
     };
     // SAFETY: the C contract.
-    unsafe { split(call, parent, [Outlet { config, mask, handle, argument: "new_team" }], make) }
+    unsafe { split(call, parent, [NewTeam { config, mask, handle, argument: "new_team" }], make) }
 }
 
 pub unsafe fn split_2d(
@@ -127,9 +127,9 @@ pub unsafe fn split_2d(
     y_mask: i64,
     y_handle: *mut TeamHandle,
 ) -> i32 {
-    let row = Outlet { config: x_config, mask: x_mask, handle: x_handle, argument: "xaxis_team" };
+    let row = NewTeam { config: x_config, mask: x_mask, handle: x_handle, argument: "xaxis_team" };
     let column =
-        Outlet { config: y_config, mask: y_mask, handle: y_handle, argument: "yaxis_team" };
+        NewTeam { config: y_config, mask: y_mask, handle: y_handle, argument: "yaxis_team" };
     // SAFETY: the C contract.
     unsafe {
         split(call, parent, [row, column], |parent| Ok(parent.split_2d(width as isize)?.map(Some)))

@@ -35,7 +35,9 @@ pub fn words<T: Integer>(
     fn check<T: Integer>(call: Call, argument: &'static str, address: usize, len: usize) {
         let bytes = call.must(call.engine().memory.watched(argument, address, len));
         call.must(aligned(argument, bytes.start().addr(), size_of::<T>()));
-        process::inspector().into_iter().for_each(|inspector| inspector.watch_at::<T>(bytes));
+        if let Some(inspector) = process::inspector() {
+            inspector.watch_at::<T>(bytes);
+        }
     }
     let len = bytes_of::<T>(count);
     // SAFETY: the map describes the process's engine, which is never dropped. An address that the
@@ -61,9 +63,9 @@ pub fn wait<T: Integer>(
 ) -> T {
     let word = words(call, argument, address, 1);
     let comparison = comparison(call, cmp);
-    process::inspector()
-        .into_iter()
-        .for_each(|inspector| inspector.compare(comparison.symbol(), Bytes::of(&[value])));
+    if let Some(inspector) = process::inspector() {
+        inspector.compare(comparison.symbol(), Bytes::of(&[value]));
+    }
     let passes = move |seen| comparison.holds(seen, value);
     call.must(api::wait_until(call.engine().waiter(), move || word.load(), passes))
 }
@@ -125,7 +127,8 @@ unsafe fn conditions<T: Integer>(
     cmp: i32,
     values: impl Values<T>,
 ) -> Conditions<impl Fn(usize) -> Option<bool>> {
-    let (words, comparison) = (words(call, "ivars", address, len), comparison(call, cmp));
+    let words = words(call, "ivars", address, len);
+    let comparison = comparison(call, cmp);
     values.require(call, len);
     let check = move |index| {
         let word = words.part(index * size_of::<T>(), size_of::<T>());

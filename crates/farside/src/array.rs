@@ -4,7 +4,7 @@
 //! phase lies between two syncs whose tags identify the array, and every way to reach a peer's copy
 //! borrows the `Array`, so no peer can access the elements during the phase.
 
-use crate::block::{Block, LINE, element_size};
+use crate::block::{Block, CACHE_LINE, element_size};
 use crate::element::RemoteCell;
 use crate::error::{InRoutine, Result};
 use crate::inspect;
@@ -58,12 +58,12 @@ impl<'j, T: Pod> Array<'j, T> {
 
     /// Runs `work` on this PE's elements, in a local phase. Collective.
     #[track_caller]
-    pub(crate) fn lend<R>(&mut self, work: impl FnOnce(&mut [T]) -> R) -> Result<R> {
+    pub(crate) fn local_phase<R>(&mut self, work: impl FnOnce(&mut [T]) -> R) -> Result<R> {
         let engine = self.block.engine;
-        let name = (self.block.address() - engine.memory.heap().start()) / LINE;
+        let array_id = (self.block.address() - engine.memory.heap().start()) / CACHE_LINE;
         let call = inspect::enter("Job::local");
         engine.world.quiet_all();
-        engine.world.sync(Tag::new(Kind::Local, name)).in_routine("Job::local")?;
+        engine.world.sync(Tag::new(Kind::Local, array_id)).in_routine("Job::local")?;
         drop(call);
         // SAFETY: the elements are aligned plain data. Every PE has passed the sync above with its
         // `Array` borrowed exclusively, and keeps that borrow until the sync below, or dies.
@@ -72,7 +72,7 @@ impl<'j, T: Pod> Array<'j, T> {
         let _call = inspect::enter("Job::local");
         // If this sync fails, a peer may still hold its slice. Returning would let this PE write to
         // that slice, so the job ends instead.
-        engine.world.sync(Tag::new(Kind::LocalEnd, name)).or_end_job("Job::local");
+        engine.world.sync(Tag::new(Kind::LocalEnd, array_id)).or_end_job("Job::local");
         Ok(outcome)
     }
 

@@ -7,7 +7,7 @@ use crate::error::{InRoutine, Result};
 use farside_core::api::{Engine, Purpose, Span, Write};
 
 /// The bytes in a cache line. Each object starts on a line of its own.
-pub const LINE: usize = 64;
+pub const CACHE_LINE: usize = 64;
 
 /// An allocation in the symmetric heap, initially zero.
 pub struct Block<'j> {
@@ -26,7 +26,7 @@ impl<'j> Block<'j> {
     ) -> Result<Self> {
         let mut heap = engine.heap();
         heap.free_released().in_routine(routine)?;
-        let address = heap.allocate(bytes, align.max(LINE), purpose).in_routine(routine)?;
+        let address = heap.allocate(bytes, align.max(CACHE_LINE), purpose).in_routine(routine)?;
         // An empty span does not keep its address, so look up at least one byte and then trim it.
         let span = engine.memory.span("block", address, bytes.max(1)).in_routine(routine)?;
         Ok(Self { engine, span: span.part(0, bytes) })

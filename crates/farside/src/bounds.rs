@@ -6,16 +6,16 @@ use std::ops::{Bound, Range, RangeBounds};
 /// The PE that has `rank` among `members`. Panics if the program gave a rank that is out of range.
 #[inline(always)]
 #[track_caller]
-pub fn member(shape: PeSet, rank: usize) -> Pe {
+pub fn member(members: PeSet, rank: usize) -> Pe {
     #[cold]
     #[inline(never)]
     #[track_caller]
     fn no_such_pe(rank: usize, size: usize) -> ! {
         panic!("PE {rank} is out of range; the PEs here are numbered 0 to {}", size - 1)
     }
-    match shape.get(rank) {
+    match members.get(rank) {
         Some(pe) => pe,
-        None => no_such_pe(rank, shape.size()),
+        None => no_such_pe(rank, members.size()),
     }
 }
 

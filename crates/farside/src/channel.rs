@@ -6,7 +6,7 @@
 //!   `k - capacity` until it sets the slot's signal. The receiver then owns the slot until it
 //!   raises the credits past `k`. Each change of owner is a release that the new owner acquires.
 
-use crate::block::{Block, LINE, element_size};
+use crate::block::{Block, CACHE_LINE, element_size};
 use crate::bounds::member;
 use crate::error::{Error, ErrorKind, InRoutine, Result};
 use crate::inspect;
@@ -25,10 +25,10 @@ const CREDITS: usize = 0;
 /// Set when the receiver that this PE sends to is dropped.
 const RECEIVER_GONE: usize = 8;
 /// Set when the sender that this PE receives from is dropped.
-const SENDER_GONE: usize = LINE;
+const SENDER_GONE: usize = CACHE_LINE;
 /// The number of the PE that sends to this one, plus 1. It is 0 if there is no sender.
-const CLAIM: usize = LINE + 8;
-const SLOTS: usize = 2 * LINE;
+const CLAIM: usize = CACHE_LINE + 8;
+const SLOTS: usize = 2 * CACHE_LINE;
 
 /// The state of a sender or a receiver.
 ///
@@ -48,7 +48,7 @@ struct End<'j, T> {
 }
 
 impl<T: Pod> End<'_, T> {
-    const ALIGN: usize = if align_of::<T>() > LINE { align_of::<T>() } else { LINE };
+    const ALIGN: usize = if align_of::<T>() > CACHE_LINE { align_of::<T>() } else { CACHE_LINE };
     const HEADER: usize = 16usize.next_multiple_of(align_of::<T>());
     const FIRST_SLOT: usize = SLOTS.next_multiple_of(Self::ALIGN);
 
@@ -67,7 +67,7 @@ impl<T: Pod> End<'_, T> {
         match word.direct(self.peer) {
             Some(word) => Signal::Set(to).send_bare(word.atomic::<u64>()),
             None => {
-                let _call = inspect::enter_unplaced(routine);
+                let _call = inspect::enter_without_line(routine);
                 self.route().perform(Signal::Add(1), word, self.peer);
             }
         }
@@ -81,17 +81,19 @@ impl<T: Pod> End<'_, T> {
     /// The signal and the payload area of the next message's slot.
     #[inline(always)]
     fn next_slot(&self) -> [Span<'_, Write>; 2] {
-        let room = self.len * size_of::<T>();
+        let payload = self.len * size_of::<T>();
         let start =
-            Self::FIRST_SLOT + self.slot * (Self::HEADER + room).next_multiple_of(Self::ALIGN);
-        [self.block.span.part(start, 8), self.block.span.part(start + Self::HEADER, room)]
+            Self::FIRST_SLOT + self.slot * (Self::HEADER + payload).next_multiple_of(Self::ALIGN);
+        [self.block.span.part(start, 8), self.block.span.part(start + Self::HEADER, payload)]
     }
 
     #[inline(always)]
     fn advance(&mut self) {
-        (self.done, self.slot) = (self.done + 1, self.slot + 1);
+        self.done += 1;
+        self.slot += 1;
         if self.slot == self.capacity {
-            (self.slot, self.is_even_lap) = (0, !self.is_even_lap);
+            self.slot = 0;
+            self.is_even_lap = !self.is_even_lap;
         }
     }
 
@@ -147,7 +149,8 @@ pub fn open<T: Pod>(
     let peer = member(engine.world.shape(), to.unwrap_or(0));
     let to = to.and(Some(peer));
     assert!(capacity > 0, "a channel needs room for at least one message");
-    let (align, message) = (End::<T>::ALIGN, len.saturating_mul(element_size::<T>()));
+    let align = End::<T>::ALIGN;
+    let message = len.saturating_mul(element_size::<T>());
     let slot = message.saturating_add(End::<T>::HEADER).checked_next_multiple_of(align);
     let bytes =
         slot.unwrap_or(usize::MAX).saturating_mul(capacity).saturating_add(End::<T>::FIRST_SLOT);
@@ -159,16 +162,23 @@ pub fn open<T: Pod>(
     let claim = Update::CompareSwap(0, engine.me().0 as u64 + 1);
     let contested =
         to.filter(|&to| engine.world.route().perform(claim, block.span.part(CLAIM, 8), to) != 0);
-    let figure = contested.map_or(0, |pe| pe.0 + 1);
-    let [_, worst] = engine.world.extremes(Tag::new(Kind::Heap, 3), figure).in_routine(ROUTINE)?;
-    if let Some(pe) = worst.checked_sub(1) {
+    let contested_plus_1 = contested.map_or(0, |pe| pe.0 + 1);
+    let [_, highest] =
+        engine.world.extremes(Tag::new(Kind::Heap, 3), contested_plus_1).in_routine(ROUTINE)?;
+    if let Some(pe) = highest.checked_sub(1) {
         let problem = format_args!("several PEs send to PE {pe}; give each a channel of its own");
         return Err(Error::new(ErrorKind::InvalidInput, ROUTINE, problem));
     }
     let from = block.span.local().part(CLAIM, 8).load::<usize>().checked_sub(1).map(Pe);
-    let end = |peer| {
-        let (block, element) = (block.clone(), PhantomData);
-        End { block, peer, len, capacity, done: 0, slot: 0, is_even_lap: true, element }
+    let end = |peer| End {
+        block: block.clone(),
+        peer,
+        len,
+        capacity,
+        done: 0,
+        slot: 0,
+        is_even_lap: true,
+        element: PhantomData,
     };
     Ok((to.map(end).map(Sender), from.map(end).map(Receiver)))
 }
@@ -211,15 +221,17 @@ impl<T: Pod> Sender<'_, T> {
     #[track_caller]
     pub fn send(&mut self, message: &[T]) -> Result<()> {
         self.acquire("Sender::send", message.len(), true)?;
-        let ([word, room], source) = (self.0.next_slot(), Bytes::of(message));
-        let (signal, peer) = (self.signal(message.len()), self.0.peer);
+        let [word, payload] = self.0.next_slot();
+        let source = Bytes::of(message);
+        let signal = self.signal(message.len());
+        let peer = self.0.peer;
         match word.direct(peer) {
             Some(word) => {
-                api::put_signal(room.part(0, source.len()).on(peer), source, word, signal)
+                api::put_signal(payload.part(0, source.len()).on(peer), source, word, signal)
             }
-            None => crate::place::put_signal(
+            None => crate::location::put_signal(
                 "Sender::send",
-                self.0.route().off_node(room.offset(), peer),
+                self.0.route().off_node(payload.offset(), peer),
                 source,
                 word.offset(),
                 signal,
@@ -244,14 +256,15 @@ impl<T: Pod> Sender<'_, T> {
     #[track_caller]
     pub fn send_with(&mut self, len: usize, fill: impl FnOnce(&mut [T])) -> Result<()> {
         self.acquire("Sender::send_with", len, true)?;
-        let [Some(word), Some(room)] = self.0.next_slot().map(|span| span.direct(self.0.peer))
+        let [Some(word), Some(payload)] = self.0.next_slot().map(|span| span.direct(self.0.peer))
         else {
             let mut message = vec![T::zeroed(); len];
             fill(&mut message);
             return self.send(&message);
         };
-        // SAFETY: this end owns the slot, which holds at least `len` aligned elements of plain data.
-        fill(unsafe { std::slice::from_raw_parts_mut(room.start().cast(), len) });
+        // SAFETY: this end owns the slot, which holds at least `len` aligned elements of plain
+        // data.
+        fill(unsafe { std::slice::from_raw_parts_mut(payload.start().cast(), len) });
         self.signal(len).send_after_payload(word.atomic::<u64>());
         self.0.advance();
         Ok(())
@@ -289,7 +302,8 @@ impl<'j, T: Pod> Receiver<'j, T> {
         let arrived = || {
             // Read the closed flag first. In the other order, a message sent just before the sender
             // was dropped could be missed.
-            let (is_closed, signal) = (gone.load::<u64>() != 0, word.load::<usize>());
+            let is_closed = gone.load::<u64>() != 0;
+            let signal = word.load::<usize>();
             let bytes = (signal & 1 == usize::from(end.is_even_lap)).then_some(signal >> 1);
             (is_closed || bytes.is_some()).then_some(bytes)
         };
@@ -346,8 +360,8 @@ pub struct Message<'a, 'j, T: Pod> {
 impl<T: Pod> Message<'_, '_, T> {
     #[inline(always)]
     fn elements(&self) -> *mut [T] {
-        let room = self.end.next_slot()[1].local();
-        let start = room.part(0, self.bytes).start().cast();
+        let payload = self.end.next_slot()[1].local();
+        let start = payload.part(0, self.bytes).start().cast();
         std::ptr::slice_from_raw_parts_mut(start, self.bytes / size_of::<T>())
     }
 }

@@ -29,7 +29,7 @@ pub(crate) fn kernel<T: Pod, F: Fn(T, T) -> T>(operator: F) -> Elementwise<T, F>
 /// Converts both arguments to slices, and panics unless `dest` is `times` as long as `source`.
 #[inline(always)]
 #[track_caller]
-pub(crate) fn pair<'d, 's, T: Pod>(
+pub(crate) fn checked_pair<'d, 's, T: Pod>(
     dest: impl Into<Slice<'d, T>>,
     source: impl Into<Slice<'s, T>>,
     times: usize,
@@ -43,7 +43,7 @@ pub(crate) fn pair<'d, 's, T: Pod>(
 /// Returns how many elements a member sends to each member.
 #[inline]
 #[track_caller]
-pub(crate) fn parts(size: usize, dest: (usize, usize), source: (usize, usize)) -> usize {
+pub(crate) fn alltoall_count(size: usize, dest: (usize, usize), source: (usize, usize)) -> usize {
     assert!(dest.1 > 0 && source.1 > 0, "strides must be at least 1");
     let [to, from] = [dest, source].map(|(len, stride)| len.div_ceil(stride));
     crate::bounds::check_dest(to, from);
@@ -107,7 +107,8 @@ impl Team<'_> {
         root: usize,
     ) -> Result<()> {
         let _call = inspect::enter_on::<T>("Team::broadcast");
-        let (group, (dest, source)) = (self.group(), pair(dest, source, 1));
+        let group = self.group();
+        let (dest, source) = checked_pair(dest, source, 1);
         member(self.core().shape(), root);
         let (dest, source) = (Some(dest.span()), source.span().readable());
         collective::broadcast(group, dest, source, root as isize).in_routine("Team::broadcast")
@@ -122,9 +123,10 @@ impl Team<'_> {
         member(self.core().shape(), root);
         let mut value = [value];
         let bytes = Bytes::of_mut(&mut value);
-        let outcome = match is_one_word::<T>() {
-            true => collective::broadcast_private::<1>(self.core(), bytes, root),
-            false => collective::broadcast_private::<VALUE_WORDS>(self.core(), bytes, root),
+        let outcome = if is_one_word::<T>() {
+            collective::broadcast_private::<1>(self.core(), bytes, root)
+        } else {
+            collective::broadcast_private::<VALUE_WORDS>(self.core(), bytes, root)
         };
         outcome.in_routine("Team::broadcast_value").map(|()| value[0])
     }
@@ -137,7 +139,7 @@ impl Team<'_> {
         source: impl Into<Slice<'a, T>>,
     ) -> Result<()> {
         let _call = inspect::enter_on::<T>("Team::fcollect");
-        let (dest, source) = pair(dest, source, self.size());
+        let (dest, source) = checked_pair(dest, source, self.size());
         collective::fcollect(self.group(), dest.span(), source.span().local().readable())
             .in_routine("Team::fcollect")
     }
@@ -170,7 +172,7 @@ impl Team<'_> {
     ) -> Result<()> {
         let _call = inspect::enter_on::<T>("Team::alltoall");
         let (dest, source) = (dest.into(), source.into());
-        parts(self.size(), (dest.len(), 1), (source.len(), 1));
+        alltoall_count(self.size(), (dest.len(), 1), (source.len(), 1));
         collective::alltoall(self.group(), dest.span(), source.span().local().readable())
             .in_routine("Team::alltoall")
     }
@@ -187,7 +189,8 @@ impl Team<'_> {
     ) -> Result<()> {
         let _call = inspect::enter_on::<T>("Team::alltoall_strided");
         let (dest, source) = (dest.into(), source.into());
-        let count = parts(self.size(), (dest.len(), dest_stride), (source.len(), source_stride));
+        let count =
+            alltoall_count(self.size(), (dest.len(), dest_stride), (source.len(), source_stride));
         let dest = (dest.span(), dest_stride);
         let source = (source.span().local().readable(), source_stride);
         collective::alltoall_strided(self.group(), dest, source, count, size_of::<T>())
@@ -201,10 +204,10 @@ impl Team<'_> {
         routine: &str,
         (dest, source): (Slice<T>, Slice<T>),
         operator: impl Fn(T, T) -> T,
-        reach: ReduceKind,
+        kind: ReduceKind,
     ) -> Result<()> {
         let (dest, source) = (dest.span(), source.span().readable());
-        collective::reduce(self.group(), dest, source, &kernel(operator), reach).in_routine(routine)
+        collective::reduce(self.group(), dest, source, &kernel(operator), kind).in_routine(routine)
     }
 
     #[inline(always)]
@@ -213,21 +216,23 @@ impl Team<'_> {
         routine: &str,
         value: T,
         operator: impl Fn(T, T) -> T,
-        reach: ReduceKind,
+        kind: ReduceKind,
     ) -> Result<T> {
         api::prepare(self.core());
-        let (mut value, fold) = ([value], &kernel(operator));
+        let mut value = [value];
+        let fold = &kernel(operator);
         let bytes = Bytes::of_mut(&mut value);
-        let outcome = match is_one_word::<T>() {
-            true => collective::reduce_private::<1>(self.core(), bytes, fold, reach),
-            false => collective::reduce_private::<VALUE_WORDS>(self.core(), bytes, fold, reach),
+        let outcome = if is_one_word::<T>() {
+            collective::reduce_private::<1>(self.core(), bytes, fold, kind)
+        } else {
+            collective::reduce_private::<VALUE_WORDS>(self.core(), bytes, fold, kind)
         };
         outcome.in_routine(routine).map(|()| value[0])
     }
 }
 
 macro_rules! reductions {
-    ($($reach:ident: $of_slices:ident, $of_value:ident, $whose:literal, $more:literal;)*) => {
+    ($($kind:ident: $of_slices:ident, $of_value:ident, $whose:literal, $more:literal;)*) => {
         impl Team<'_> {$(
             #[doc = concat!("Combines the `source`s of ", $whose, " into `dest`, element by element.", $more)]
             #[inline]
@@ -240,7 +245,7 @@ macro_rules! reductions {
             ) -> Result<()> {
                 let _call = inspect::enter_on::<T>(concat!("Team::", stringify!($of_slices)));
                 let routine = concat!("Team::", stringify!($of_slices));
-                self.fold(routine, pair(dest, source, 1), operator, ReduceKind::$reach)
+                self.fold(routine, checked_pair(dest, source, 1), operator, ReduceKind::$kind)
             }
 
             #[doc = concat!("Combines the `value`s of ", $whose, ".", $more)]
@@ -248,7 +253,7 @@ macro_rules! reductions {
             #[track_caller]
             pub fn $of_value<T: Pod>(&self, value: T, operator: impl Fn(T, T) -> T + Sync) -> Result<T> {
                 let _call = inspect::enter_on::<T>(concat!("Team::", stringify!($of_value)));
-                self.fold_value(concat!("Team::", stringify!($of_value)), value, operator, ReduceKind::$reach)
+                self.fold_value(concat!("Team::", stringify!($of_value)), value, operator, ReduceKind::$kind)
             }
         )*}
     };

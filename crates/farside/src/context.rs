@@ -106,7 +106,7 @@ impl<'j, S> Context<'j, S> {
 /// Dropping a context completes its operations, as [`quiet`](Context::quiet) does.
 impl<S> Drop for Context<'_, S> {
     fn drop(&mut self) {
-        let _call = inspect::enter_unplaced("Context::drop");
+        let _call = inspect::enter_without_line("Context::drop");
         self.quiet();
     }
 }

@@ -2,8 +2,8 @@
 
 use crate::error::InRoutine;
 use crate::inspect;
+use crate::location::{self, Location};
 use crate::number::{Atomic, AtomicInteger};
-use crate::place::{self, Place};
 use bytemuck::{Pod, cast};
 use farside_core::api::{
     self, Bytes, Engine, Get, Load, NonFetching, Put, Routed, Scalar, Store, Swap, Update,
@@ -30,7 +30,7 @@ use std::marker::PhantomData;
 #[derive(Clone, Copy)]
 pub struct RemoteCell<'a, T> {
     engine: &'a Engine,
-    place: Place<'a>,
+    location: Location<'a>,
     element: PhantomData<T>,
 }
 
@@ -39,40 +39,40 @@ impl<'a, T: Pod> RemoteCell<'a, T> {
     /// `location` is an aligned `T` in symmetric memory, to which no PE has a Rust reference during
     /// `'a`.
     #[inline(always)]
-    pub(crate) unsafe fn new(engine: &'a Engine, place: Place<'a>) -> Self {
-        Self { engine, place, element: PhantomData }
+    pub(crate) unsafe fn new(engine: &'a Engine, location: Location<'a>) -> Self {
+        Self { engine, location, element: PhantomData }
     }
 
     #[inline(always)]
     #[track_caller]
     pub(crate) fn perform<O: Routed>(&self, routine: &'static str, operation: O) -> O::Output {
         // SAFETY: the promise of `new`'s caller.
-        place::perform(routine, operation, unsafe {
-            self.place.bytes(size_of::<T>(), align_of::<T>())
+        location::perform(routine, operation, unsafe {
+            self.location.bytes(size_of::<T>(), align_of::<T>())
         })
     }
 
     #[inline(always)]
-    pub(crate) fn place(&self) -> Place<'a> {
-        self.place
+    pub(crate) fn location(&self) -> Location<'a> {
+        self.location
     }
 
     /// Whether the CPU can load or store the element as a single `W`. This is false for an element
     /// behind a stream, which would treat such an access as an atomic.
     #[inline(always)]
-    fn is_a<W: Scalar>(&self) -> bool {
+    fn is_direct_word<W: Scalar>(&self) -> bool {
         size_of::<T>() == size_of::<W>()
             && align_of::<T>() == size_of::<W>()
-            && self.place.stream().is_none()
+            && self.location.stream().is_none()
     }
 
     /// Reads the element.
     #[inline(always)]
     #[track_caller]
     pub fn get(&self) -> T {
-        if self.is_a::<u64>() {
+        if self.is_direct_word::<u64>() {
             cast(self.perform("RemoteCell::get", Load::<u64>(PhantomData)))
-        } else if self.is_a::<u32>() {
+        } else if self.is_direct_word::<u32>() {
             cast(self.perform("RemoteCell::get", Load::<u32>(PhantomData)))
         } else {
             let mut value = [T::zeroed()];
@@ -85,9 +85,9 @@ impl<'a, T: Pod> RemoteCell<'a, T> {
     #[inline(always)]
     #[track_caller]
     pub fn put(&self, value: T) {
-        if self.is_a::<u64>() {
+        if self.is_direct_word::<u64>() {
             self.perform("RemoteCell::put", Store::<u64>(cast(value)));
-        } else if self.is_a::<u32>() {
+        } else if self.is_direct_word::<u32>() {
             self.perform("RemoteCell::put", Store::<u32>(cast(value)));
         } else {
             self.perform("RemoteCell::put", Put(Bytes::of(&[value])));
@@ -123,24 +123,24 @@ impl<T: Atomic> RemoteCell<'_, T> {
     #[track_caller]
     pub fn wait_until(&self, condition: impl Fn(T) -> bool) -> T {
         const ROUTINE: &str = "RemoteCell::wait_until";
-        let (memory, pe) = (&self.engine.memory, self.place.pe);
+        let (memory, pe) = (&self.engine.memory, self.location.pe);
         // An inspected job sends on-node accesses through a stream too. A wait cannot be part of a
         // race, so it bypasses the stream and reads an on-node word directly.
-        let near = self
-            .place
+        let on_node = self
+            .location
             .offset()
             .and_then(|offset| memory.span_at(offset, size_of::<T>()).on_node(pe));
-        let _call = match near {
+        let _call = match on_node {
             Some(word) => inspect::enter_watching::<T::AsScalar, 1>(ROUTINE, || [word.readable()]),
             None => inspect::enter(ROUTINE),
         };
-        let load = || near.map_or_else(|| self.load(), |word| cast(word.load::<T::AsScalar>()));
+        let load = || on_node.map_or_else(|| self.load(), |word| cast(word.load::<T::AsScalar>()));
         api::wait_until(self.engine.waiter(), load, condition).or_end_job(ROUTINE)
     }
 }
 
 macro_rules! updates {
-    ($($update:ident: $blind:ident, $fetching:ident, $what:literal;)*) => {$(
+    ($($update:ident: $non_fetching:ident, $fetching:ident, $what:literal;)*) => {$(
         #[doc = concat!($what, ", and returns what the element held.")]
         #[inline(always)]
         #[track_caller]
@@ -151,8 +151,8 @@ macro_rules! updates {
         #[doc = concat!($what, ", without waiting for the old value.")]
         #[inline(always)]
         #[track_caller]
-        pub fn $blind(&self, value: T) {
-            self.perform(concat!("RemoteCell::", stringify!($blind)), NonFetching(Update::<T::AsInteger>::$update(cast(value))));
+        pub fn $non_fetching(&self, value: T) {
+            self.perform(concat!("RemoteCell::", stringify!($non_fetching)), NonFetching(Update::<T::AsInteger>::$update(cast(value))));
         }
     )*};
 }
@@ -174,14 +174,14 @@ impl<T: AtomicInteger> RemoteCell<'_, T> {
 
     updates! {
         Add: add, fetch_add, "Adds `value`";
-        And: and, fetch_and, "Keeps only the bits of `value`";
-        Or: or, fetch_or, "Sets the bits of `value`";
-        Xor: xor, fetch_xor, "Flips the bits of `value`";
+        And: and, fetch_and, "Applies a bitwise AND with `value`";
+        Or: or, fetch_or, "Applies a bitwise OR with `value`";
+        Xor: xor, fetch_xor, "Applies a bitwise XOR with `value`";
     }
 }
 
 impl<T> fmt::Debug for RemoteCell<'_, T> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("RemoteCell").field("pe", &self.place.pe.0).finish_non_exhaustive()
+        f.debug_struct("RemoteCell").field("pe", &self.location.pe.0).finish_non_exhaustive()
     }
 }

@@ -9,27 +9,30 @@ use std::panic::Location;
 #[inline(always)]
 #[track_caller]
 pub fn enter(routine: &'static str) -> Option<CallGuard<'static>> {
-    enter_signed(routine, "")
+    enter_with_signature(routine, "")
 }
 
 /// Like [`enter`], for a collective call whose members must agree on the element type `T`.
 #[inline(always)]
 #[track_caller]
 pub fn enter_on<T>(routine: &'static str) -> Option<CallGuard<'static>> {
-    enter_signed(routine, std::any::type_name::<T>())
+    enter_with_signature(routine, std::any::type_name::<T>())
 }
 
 /// Like [`enter`], for a collective call whose members must agree on `signature`.
 #[inline(always)]
 #[track_caller]
-pub fn enter_signed(routine: &'static str, signature: &'static str) -> Option<CallGuard<'static>> {
+pub fn enter_with_signature(
+    routine: &'static str,
+    signature: &'static str,
+) -> Option<CallGuard<'static>> {
     let caller = Caller::Rust(Location::caller());
     process::enter_call(|| Site::of(routine, signature, caller))
 }
 
 /// Like [`enter`], for a call whose source line is not known, such as a drop.
 #[inline(always)]
-pub fn enter_unplaced(routine: &'static str) -> Option<CallGuard<'static>> {
+pub fn enter_without_line(routine: &'static str) -> Option<CallGuard<'static>> {
     process::enter_call(|| Site::of(routine, "", Caller::Named("")))
 }
 
@@ -40,7 +43,10 @@ pub fn enter_watching<'a, T: Pod + Debug, const N: usize>(
     routine: &'static str,
     words: impl FnOnce() -> [Bytes<'a, Read>; N],
 ) -> Option<CallGuard<'static>> {
-    let (guard, inspector) = (enter(routine), process::inspector()?);
-    words().into_iter().for_each(|words| inspector.watch_at::<T>(words));
+    let guard = enter(routine);
+    let inspector = process::inspector()?;
+    for words in words() {
+        inspector.watch_at::<T>(words);
+    }
     guard
 }

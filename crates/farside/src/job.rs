@@ -200,7 +200,7 @@ impl Job {
         array: &mut Array<'_, T>,
         work: impl FnOnce(&mut [T]) -> R,
     ) -> Result<R> {
-        array.lend(work)
+        array.local_phase(work)
     }
 
     /// Views symmetric memory that C code in this process owns.

@@ -26,7 +26,7 @@
 //! |---|---|
 //! | Start, and allocate | [`run`], [`Job`] |
 //! | Read and write a peer's memory | [`Array`], [`Cell`], [`Remote`], [`RemoteCell`], [`nonblocking`] |
-//! | Compute on a real slice | [`Job::local`], [`Job::channel`] |
+//! | Compute on a Rust slice | [`Job::local`], [`Job::channel`] |
 //! | Tell a peer that data is there | [`Signal`] |
 //! | Work together | [`Team`], [`Lock`], [`Context`] |
 //! | Communicate in the background | [`Scope`], [`Request`], [`Plan`] |
@@ -63,16 +63,16 @@ mod collective;
 mod context;
 #[cfg(feature = "cuda")]
 pub mod cuda;
+mod deferred;
 mod element;
 mod error;
 mod inspect;
 mod job;
+mod location;
 mod lock;
 mod number;
 pub mod op;
-mod order;
 mod panic;
-mod place;
 mod plan;
 mod remote;
 mod request;

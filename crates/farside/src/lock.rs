@@ -31,7 +31,7 @@ impl<'j> Lock<'j> {
     /// The lock as `Ok` if loads and stores reach its word, or as `Err` if this job's operations go
     /// through streams. `Err` is not a failure here.
     #[inline(always)]
-    fn tickets(&self) -> Result<api::Lock<'_>, RoutedLock<'_>> {
+    fn engine_lock(&self) -> Result<api::Lock<'_>, RoutedLock<'_>> {
         match self.0.engine.world.route() {
             Route(None) => Ok(api::Lock::in_word(self.0.span.on(Pe(0)), self.0.address())),
             route => Err(RoutedLock {
@@ -49,7 +49,7 @@ impl<'j> Lock<'j> {
     pub fn acquire(&self) -> LockGuard<'_> {
         let _call = inspect::enter("Lock::acquire");
         let waiter = self.0.engine.waiter();
-        self.tickets()
+        self.engine_lock()
             .map_or_else(|lock| lock.acquire(waiter), |lock| lock.acquire(waiter))
             .or_end_job("Lock::acquire");
         LockGuard(self, PhantomData)
@@ -61,7 +61,7 @@ impl<'j> Lock<'j> {
     pub fn try_acquire(&self) -> Option<LockGuard<'_>> {
         let _call = inspect::enter("Lock::try_acquire");
         let is_held =
-            self.tickets().map_or_else(|lock| lock.try_acquire(), |lock| lock.try_acquire());
+            self.engine_lock().map_or_else(|lock| lock.try_acquire(), |lock| lock.try_acquire());
         self.0.engine.waiter().tested(is_held).or_end_job("Lock::try_acquire");
         is_held.then(|| LockGuard(self, PhantomData))
     }
@@ -82,10 +82,10 @@ pub struct LockGuard<'a>(&'a Lock<'a>, PhantomData<*const ()>);
 impl Drop for LockGuard<'_> {
     #[inline]
     fn drop(&mut self) {
-        let _call = inspect::enter_unplaced("LockGuard::drop");
+        let _call = inspect::enter_without_line("LockGuard::drop");
         let waiter = self.0.0.engine.waiter();
         self.0
-            .tickets()
+            .engine_lock()
             .map_or_else(|lock| lock.release(), |lock| lock.release(waiter))
             .or_end_job("LockGuard::drop");
     }

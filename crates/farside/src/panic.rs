@@ -11,7 +11,7 @@ const STATUS: i32 = 101;
 static HAS_PEERS: AtomicBool = AtomicBool::new(false);
 
 /// Runs `program` as one PE of a job of `pes`. If there are other PEs, a panic ends the job.
-pub fn watch<R>(pes: usize, program: impl FnOnce() -> R) -> R {
+pub fn end_job_on_panic<R>(pes: usize, program: impl FnOnce() -> R) -> R {
     static HOOK: Once = Once::new();
     if pes > 1 {
         // A thread that panics may never be joined, so the job ends here and not after unwinding.
@@ -22,8 +22,8 @@ pub fn watch<R>(pes: usize, program: impl FnOnce() -> R) -> R {
                 if HAS_PEERS.load(SeqCst) {
                     // A test harness may have captured what the earlier hook printed.
                     let message = panic.payload_as_str().unwrap_or("no message");
-                    let place = panic.location().map_or(String::new(), |at| format!(" at {at}"));
-                    process::fail_with(STATUS, &format!("panic{place}"), &message);
+                    let location = panic.location().map_or(String::new(), |at| format!(" at {at}"));
+                    process::fail_with(STATUS, &format!("panic{location}"), &message);
                 }
             }));
         });

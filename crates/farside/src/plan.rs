@@ -5,10 +5,10 @@
 
 use crate::atomic_op::AtomicOp;
 use crate::bounds::{check_range, member};
+use crate::deferred::{self, Borrowing};
 use crate::error::{InRoutine, Result};
 use crate::inspect;
 use crate::number::Atomic;
-use crate::order::{self, Borrowing};
 use crate::signal::{Signal, SignalOp};
 use crate::slice::Slice;
 use crate::strides::Strides;
@@ -99,12 +99,12 @@ impl<'a> Plan<'a> {
     }
 
     #[track_caller]
-    fn ends<T: Pod>(
+    fn copy_targets<T: Pod>(
         &self,
         dest: (Slice<'a, T>, usize),
         source: (Slice<'a, T>, usize),
     ) -> (Target<Write>, Target<Read>) {
-        let (to, from) = crate::collective::pair(dest.0, source.0, 1);
+        let (to, from) = crate::collective::checked_pair(dest.0, source.0, 1);
         (self.on(to.span(), dest.1), self.on(from.span().readable(), source.1))
     }
 
@@ -126,7 +126,7 @@ impl<'a> Plan<'a> {
         rank: usize,
     ) -> &mut Self {
         let _call = inspect::enter("Plan::put");
-        let (to, from) = self.ends((dest.into(), rank), (source.into(), self.team.rank()));
+        let (to, from) = self.copy_targets((dest.into(), rank), (source.into(), self.team.rank()));
         self.push(Step::Copy { to, from })
     }
 
@@ -139,7 +139,7 @@ impl<'a> Plan<'a> {
         rank: usize,
     ) -> &mut Self {
         let _call = inspect::enter("Plan::get");
-        let (to, from) = self.ends((dest.into(), self.team.rank()), (source.into(), rank));
+        let (to, from) = self.copy_targets((dest.into(), self.team.rank()), (source.into(), rank));
         self.push(Step::Copy { to, from })
     }
 
@@ -154,7 +154,7 @@ impl<'a> Plan<'a> {
         rank: usize,
     ) -> &mut Self {
         let _call = inspect::enter("Plan::put_with_signal");
-        let (to, from) = self.ends((dest.into(), rank), (source.into(), self.team.rank()));
+        let (to, from) = self.copy_targets((dest.into(), rank), (source.into(), self.team.rank()));
         let word = self.on(signal.word(), rank);
         self.push(Step::PutSignal { to, from, word, signal: change.in_engine() })
     }
@@ -216,7 +216,7 @@ impl<'a> Plan<'a> {
         rank: usize,
     ) -> &mut Self {
         let _call = inspect::enter("Plan::atomic");
-        let word = self.on(one(cell.into()), rank);
+        let word = self.on(single_element(cell.into()), rank);
         self.push(Step::Atomic { word, atomic: atomic.0, old: None })
     }
 
@@ -230,7 +230,8 @@ impl<'a> Plan<'a> {
         rank: usize,
     ) -> &mut Self {
         let _call = inspect::enter("Plan::fetch_atomic");
-        let (word, old) = (self.on(one(cell.into()), rank), self.here(one(old.into())).0.local());
+        let word = self.on(single_element(cell.into()), rank);
+        let old = self.here(single_element(old.into())).0.local();
         let atomic = match atomic.0 {
             api::Atomic::Store(bits) => api::Atomic::Swap(bits),
             atomic => atomic,
@@ -247,8 +248,8 @@ impl<'a> Plan<'a> {
         rank: usize,
     ) -> &mut Self {
         let _call = inspect::enter("Plan::load");
-        let word = self.on(one(cell.into()).readable(), rank);
-        self.push(Step::Fetch { word, old: self.here(one(dest.into())).0.local() })
+        let word = self.on(single_element(cell.into()).readable(), rank);
+        self.push(Step::Fetch { word, old: self.here(single_element(dest.into())).0.local() })
     }
 
     /// Sets each element of this PE's `dest` to `operator(dest, source)`. The two must have the
@@ -262,9 +263,9 @@ impl<'a> Plan<'a> {
     ) -> &mut Self {
         let _call = inspect::enter("Plan::reduce_local");
         let (to, from) =
-            self.ends((dest.into(), self.team.rank()), (source.into(), self.team.rank()));
+            self.copy_targets((dest.into(), self.team.rank()), (source.into(), self.team.rank()));
         // SAFETY: the module's invariant.
-        let operator = unsafe { order::operator(operator).unbind() };
+        let operator = unsafe { deferred::operator(operator).unbind() };
         self.push(Step::Fold { dest: to.0.local(), source: from.0.local(), operator })
     }
 
@@ -292,24 +293,24 @@ impl<'a> Plan<'a> {
 /// different steps, or if a PE would be in too many teams: a plan with collective steps counts as a
 /// team.
 impl<'a> Plan<'a> {
-    fn push_collective(&mut self, order: Borrowing<'a, CollectiveCall>) -> Result<&mut Self> {
+    fn push_collective(&mut self, call: Borrowing<'a, CollectiveCall>) -> Result<&mut Self> {
         // SAFETY: the module's invariant.
-        let order = unsafe { order.unbind() };
-        self.core.add_collective(self.team.core(), order).in_routine("Plan").map(|()| self)
+        let call = unsafe { call.unbind() };
+        self.core.add_collective(self.team.core(), call).in_routine("Plan").map(|()| self)
     }
 
     /// [`Team::barrier`], which completes the plan's own puts.
     #[track_caller]
     pub fn barrier(&mut self) -> Result<&mut Self> {
-        let _call = inspect::enter_signed("Plan::barrier", "barrier");
-        self.push_collective(order::sync(true))
+        let _call = inspect::enter_with_signature("Plan::barrier", "barrier");
+        self.push_collective(deferred::sync(true))
     }
 
     /// [`Team::sync`].
     #[track_caller]
     pub fn sync(&mut self) -> Result<&mut Self> {
         let _call = inspect::enter("Plan::sync");
-        self.push_collective(order::sync(false))
+        self.push_collective(deferred::sync(false))
     }
 
     /// [`Team::broadcast`].
@@ -321,7 +322,7 @@ impl<'a> Plan<'a> {
         root: usize,
     ) -> Result<&mut Self> {
         let _call = inspect::enter_on::<T>("Plan::broadcast");
-        self.push_collective(order::broadcast(self.team, dest.into(), source.into(), root))
+        self.push_collective(deferred::broadcast(self.team, dest.into(), source.into(), root))
     }
 
     /// [`Team::fcollect`].
@@ -332,7 +333,7 @@ impl<'a> Plan<'a> {
         source: impl Into<Slice<'a, T>>,
     ) -> Result<&mut Self> {
         let _call = inspect::enter_on::<T>("Plan::fcollect");
-        self.push_collective(order::fcollect(self.team, dest.into(), source.into()))
+        self.push_collective(deferred::fcollect(self.team, dest.into(), source.into()))
     }
 
     /// [`Team::collect`].
@@ -343,7 +344,7 @@ impl<'a> Plan<'a> {
         source: impl Into<Slice<'a, T>>,
     ) -> Result<&mut Self> {
         let _call = inspect::enter_on::<T>("Plan::collect");
-        self.push_collective(order::collect(dest.into(), source.into()).0)
+        self.push_collective(deferred::collect(dest.into(), source.into()).0)
     }
 
     /// [`Team::alltoall`].
@@ -367,7 +368,7 @@ impl<'a> Plan<'a> {
         source_stride: usize,
     ) -> Result<&mut Self> {
         let _call = inspect::enter_on::<T>("Plan::alltoall_strided");
-        self.push_collective(order::alltoall(
+        self.push_collective(deferred::alltoall(
             self.team,
             (dest.into(), dest_stride),
             (source.into(), source_stride),
@@ -376,7 +377,7 @@ impl<'a> Plan<'a> {
 }
 
 macro_rules! reductions {
-    ($($name:ident: $reach:ident),*) => {
+    ($($name:ident: $kind:ident),*) => {
         impl<'a> Plan<'a> {$(
             #[doc = concat!("[`Team::", stringify!($name), "`], as a [collective step](#collective-steps).")]
             #[track_caller]
@@ -387,8 +388,8 @@ macro_rules! reductions {
                 operator: impl Fn(T, T) -> T + Send + Sync + 'a,
             ) -> Result<&mut Self> {
                 let _call = inspect::enter_on::<T>(concat!("Plan::", stringify!($name)));
-                let operator = order::operator(operator);
-                self.push_collective(order::reduce(dest.into(), source.into(), operator, ReduceKind::$reach))
+                let operator = deferred::operator(operator);
+                self.push_collective(deferred::reduce(dest.into(), source.into(), operator, ReduceKind::$kind))
             }
         )*}
     };
@@ -397,7 +398,7 @@ macro_rules! reductions {
 reductions!(reduce: All, inclusive_scan: Inclusive, exclusive_scan: Exclusive);
 
 #[track_caller]
-fn one<T: Pod>(cell: Slice<'_, T>) -> Span<'_, Write> {
+fn single_element<T: Pod>(cell: Slice<'_, T>) -> Span<'_, Write> {
     assert!(cell.len() == 1, "an atomic step takes one element, not {}", cell.len());
     cell.span()
 }

@@ -3,7 +3,7 @@
 use crate::bounds::check_range;
 use crate::element::RemoteCell;
 use crate::inspect;
-use crate::place::{self, Place};
+use crate::location::{self, Location};
 use crate::signal::{Signal, SignalOp};
 use crate::strides::Strides;
 use bytemuck::Pod;
@@ -23,7 +23,7 @@ use std::marker::PhantomData;
 #[derive(Clone, Copy)]
 pub struct Remote<'a, T> {
     engine: &'a Engine,
-    place: Place<'a>,
+    location: Location<'a>,
     len: usize,
     element: PhantomData<T>,
 }
@@ -32,13 +32,13 @@ impl<'a, T: Pod> Remote<'a, T> {
     /// # Safety
     /// `location` holds `len` aligned `T`s, to which no PE has a Rust reference during `'a`.
     #[inline(always)]
-    pub(crate) unsafe fn new(engine: &'a Engine, place: Place<'a>, len: usize) -> Self {
-        Self { engine, place, len, element: PhantomData }
+    pub(crate) unsafe fn new(engine: &'a Engine, location: Location<'a>, len: usize) -> Self {
+        Self { engine, location, len, element: PhantomData }
     }
 
     #[inline(always)]
-    pub(crate) fn place(&self) -> Place<'a> {
-        self.place
+    pub(crate) fn location(&self) -> Location<'a> {
+        self.location
     }
 
     #[inline(always)]
@@ -50,7 +50,7 @@ impl<'a, T: Pod> Remote<'a, T> {
     ) -> Result<Bytes<'a, A>, StreamTarget<'a>> {
         check_range(offset, count, self.len);
         // SAFETY: the elements are among those that `new`'s caller vouched for.
-        unsafe { self.place.plus(offset * size_of::<T>()).bytes(count * size_of::<T>(), 1) }
+        unsafe { self.location.plus(offset * size_of::<T>()).bytes(count * size_of::<T>(), 1) }
     }
 
     #[inline(always)]
@@ -62,7 +62,7 @@ impl<'a, T: Pod> Remote<'a, T> {
         operation: O,
     ) -> O::Output {
         let target = self.bytes(offset, operation.extent() / size_of::<T>());
-        place::perform(routine, operation, target)
+        location::perform(routine, operation, target)
     }
 
     /// The number of elements.
@@ -83,7 +83,7 @@ impl<'a, T: Pod> Remote<'a, T> {
     pub fn at(&self, index: usize) -> RemoteCell<'a, T> {
         check_range(index, 1, self.len);
         // SAFETY: it is one of the elements that `new`'s caller vouched for.
-        unsafe { RemoteCell::new(self.engine, self.place.plus(index * size_of::<T>())) }
+        unsafe { RemoteCell::new(self.engine, self.location.plus(index * size_of::<T>())) }
     }
 
     /// Writes `source` to the elements starting at `offset`.
@@ -117,8 +117,8 @@ impl<'a, T: Pod> Remote<'a, T> {
     pub fn put_with_signal(&self, offset: usize, source: &[T], signal: &Signal, change: SignalOp) {
         let (word, change) = (signal.word(), change.in_engine());
         match self.bytes(offset, source.len()) {
-            Ok(dest) => api::put_signal(dest, Bytes::of(source), word.on(self.place.pe), change),
-            Err(off_node) => place::put_signal(
+            Ok(dest) => api::put_signal(dest, Bytes::of(source), word.on(self.location.pe), change),
+            Err(off_node) => location::put_signal(
                 "Remote::put_with_signal",
                 off_node,
                 Bytes::of(source),
@@ -168,6 +168,6 @@ impl<'a, T: Pod> Remote<'a, T> {
 
 impl<T> fmt::Debug for Remote<'_, T> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Remote").field("pe", &self.place.pe.0).field("len", &self.len).finish()
+        f.debug_struct("Remote").field("pe", &self.location.pe.0).field("len", &self.len).finish()
     }
 }

@@ -43,7 +43,7 @@ pub fn run<T, E: From<Error>>(program: impl FnOnce(&Job) -> Result<T, E>) -> Res
     let mut joined = lock(&JOINED);
     let engine = enter(&mut joined).in_routine(ROUTINE)?;
     let job = Job::new(engine);
-    let output = panic::watch(job.pes(), || program(&job))?;
+    let output = panic::end_job_on_panic(job.pes(), || program(&job))?;
     let call = inspect::enter("the end of farside::run");
     leave(engine).in_routine(ROUTINE)?;
     drop(call);
@@ -58,7 +58,7 @@ fn enter(joined: &mut Option<&'static Engine>) -> farside_core::api::Result<&'st
     };
     // `renew` is a barrier, so a peer that is still in the previous run cannot match this run's
     // collective calls with its own.
-    let _call = inspect::enter_unplaced(ROUTINE);
+    let _call = inspect::enter_without_line(ROUTINE);
     engine.renew().map(|()| engine)
 }
 

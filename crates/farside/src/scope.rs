@@ -1,12 +1,12 @@
 //! Nonblocking operations, and the scope that completes them.
 
+use crate::deferred::{self, Borrowing};
 use crate::element::RemoteCell;
 use crate::error::{Error, Result};
 use crate::inspect;
+use crate::location::Location;
 use crate::number::AtomicInteger;
-use crate::order::{self, Borrowing};
 use crate::panic;
-use crate::place::Place;
 use crate::plan::Plan;
 use crate::remote::Remote;
 use crate::request::Request;
@@ -55,37 +55,40 @@ pub fn nonblocking<'env, R>(
     let scope =
         Scope { latest: RefCell::default(), streams: RefCell::default(), lifetimes: PhantomData };
     // In a job of one PE a panic unwinds through here, and the guard then ends the operations.
-    let closer = Closer(&scope.latest, &scope.streams);
+    let scope_guard = ScopeGuard { latest: &scope.latest, streams: &scope.streams };
     let output = panic::guard(|| work(&scope))?;
     let call = inspect::enter("farside::nonblocking");
-    let outcome = closer.wait();
-    drop((closer, call));
+    let outcome = scope_guard.wait();
+    drop((scope_guard, call));
     outcome.map(|()| output)
 }
 
 /// For each queue, the latest request that a scope has started. A queue's requests end in order, so
 /// waiting for the latest covers the earlier ones.
-type Latest = RefCell<BTreeMap<usize, api::Request>>;
+type LatestRequests = RefCell<BTreeMap<usize, api::Request>>;
 
 /// Ensures, when dropped, that nothing the scope started is still running, however the scope ends.
-struct Closer<'a>(&'a Latest, &'a RefCell<Vec<Stream>>);
+struct ScopeGuard<'a> {
+    latest: &'a LatestRequests,
+    streams: &'a RefCell<Vec<Stream>>,
+}
 
-impl Closer<'_> {
+impl ScopeGuard<'_> {
     fn wait(&self) -> Result<()> {
         // The requests stay in the map until all have ended, so that `drop` still finds them if a
         // wait unwinds.
-        let outcomes: Vec<_> = self.0.borrow().values().map(api::Request::wait).collect();
-        self.0.borrow_mut().clear();
+        let outcomes: Vec<_> = self.latest.borrow().values().map(api::Request::wait).collect();
+        self.latest.borrow_mut().clear();
         let mut causes = outcomes.into_iter().filter_map(Result::err);
         let cause = causes.find(|cause| !matches!(**cause, Cause::Cancelled));
         cause.map_or(Ok(()), |cause| Err(Error::of_request("farside::nonblocking", &cause)))
     }
 }
 
-impl Drop for Closer<'_> {
+impl Drop for ScopeGuard<'_> {
     fn drop(&mut self) {
-        self.0.borrow().values().for_each(api::Request::give_up);
-        self.1.borrow().iter().for_each(Stream::quiet);
+        self.latest.borrow().values().for_each(api::Request::give_up);
+        self.streams.borrow().iter().for_each(Stream::quiet);
         let _ = self.wait();
         api::complete_writes();
     }
@@ -96,7 +99,7 @@ impl Drop for Closer<'_> {
 /// The methods panic in the same cases as their blocking forms. Between PEs that share memory, a
 /// put, a get or an atomic is carried out immediately, because that is fastest.
 pub struct Scope<'scope, 'env: 'scope> {
-    latest: Latest,
+    latest: LatestRequests,
     /// The streams that the scope's operations have used.
     streams: RefCell<Vec<Stream>>,
     /// Makes both lifetimes invariant, and keeps the scope on its thread.
@@ -106,8 +109,8 @@ pub struct Scope<'scope, 'env: 'scope> {
 impl<'scope> Scope<'scope, '_> {
     /// Records the stream that reaches `location`, so that the end of the scope quiets that stream.
     #[inline(always)]
-    fn cover(&self, place: Place) {
-        if let Some(stream) = place.stream() {
+    fn track_stream(&self, location: Location) {
+        if let Some(stream) = location.stream() {
             let mut streams = self.streams.borrow_mut();
             if !streams.iter().any(|known| known.is(stream)) {
                 streams.push(stream.clone());
@@ -119,7 +122,7 @@ impl<'scope> Scope<'scope, '_> {
     #[inline]
     #[track_caller]
     pub fn put<T: Pod>(&self, dest: Remote<'scope, T>, offset: usize, source: &'scope [T]) {
-        self.cover(dest.place());
+        self.track_stream(dest.location());
         // SAFETY: the buffer is borrowed until the scope's end, which is a quiet of the stream.
         dest.perform("Scope::put", offset, unsafe { Nonblocking::new(Put(Bytes::of(source))) });
     }
@@ -128,7 +131,7 @@ impl<'scope> Scope<'scope, '_> {
     #[inline]
     #[track_caller]
     pub fn get<T: Pod>(&self, source: Remote<'scope, T>, offset: usize, dest: &'scope mut [T]) {
-        self.cover(source.place());
+        self.track_stream(source.location());
         // SAFETY: as in `put`.
         source.perform("Scope::get", offset, unsafe { Nonblocking::new(Get(Bytes::of_mut(dest))) });
     }
@@ -144,7 +147,7 @@ impl<'scope> Scope<'scope, '_> {
         signal: &'scope Signal<'scope>,
         change: SignalOp,
     ) {
-        self.cover(dest.place());
+        self.track_stream(dest.location());
         let Err(off_node) = dest.bytes::<Write>(offset, source.len()) else {
             return dest.put_with_signal(offset, source, signal, change);
         };
@@ -163,9 +166,9 @@ impl<'scope> Scope<'scope, '_> {
         value: T,
         old: &'scope mut T,
     ) {
-        self.cover(cell.place());
-        let (add, old) =
-            (Update::<T::AsInteger>::Add(bytemuck::cast(value)), std::slice::from_mut(old));
+        self.track_stream(cell.location());
+        let add = Update::<T::AsInteger>::Add(bytemuck::cast(value));
+        let old = std::slice::from_mut(old);
         // SAFETY: as in `put`.
         cell.perform("Scope::fetch_add", unsafe {
             Nonblocking::new(Fetch(add, Bytes::of_mut(old)))
@@ -175,7 +178,7 @@ impl<'scope> Scope<'scope, '_> {
 
 impl<'scope> Scope<'scope, '_> {
     #[inline]
-    fn keep(&self, request: &api::Request) {
+    fn track_request(&self, request: &api::Request) {
         self.latest.borrow_mut().insert(request.queue(), request.clone());
     }
 
@@ -188,7 +191,7 @@ impl<'scope> Scope<'scope, '_> {
     pub fn start(&self, plan: &'scope Plan<'_>, runs: usize) -> Request<'scope> {
         let _call = inspect::enter("Scope::start");
         let request = plan.start(runs);
-        self.keep(&request);
+        self.track_request(&request);
         Request::new(Some(request), None, identity)
     }
 }
@@ -218,33 +221,39 @@ impl<'scope> Scope<'scope, '_> {
     fn submit<T: Pod>(
         &self,
         team: &Team,
-        order: Borrowing<'scope, CollectiveCall>,
+        call: Borrowing<'scope, CollectiveCall>,
         value: Option<Arc<Value>>,
         convert: fn(T) -> T,
     ) -> Request<'scope, T> {
         // SAFETY: the engine drops a call before its request ends, and the scope waits for that.
-        let request = team.core().start(unsafe { order.unbind() });
-        request.iter().for_each(|request| self.keep(request));
+        let request = team.core().start(unsafe { call.unbind() });
+        if let Some(request) = &request {
+            self.track_request(request);
+        }
         Request::new(request, value, convert)
     }
 
     #[inline]
-    fn plain(&self, team: &Team, order: Borrowing<'scope, CollectiveCall>) -> Request<'scope> {
-        self.submit(team, order, None, identity)
+    fn submit_without_value(
+        &self,
+        team: &Team,
+        call: Borrowing<'scope, CollectiveCall>,
+    ) -> Request<'scope> {
+        self.submit(team, call, None, identity)
     }
 
     /// [`Team::barrier`]. It completes the puts that this PE has made so far.
     #[track_caller]
     pub fn barrier(&self, team: &'scope Team<'_>) -> Request<'scope> {
-        let _call = inspect::enter_signed("Scope::barrier", "barrier");
-        self.plain(team, order::sync(true))
+        let _call = inspect::enter_with_signature("Scope::barrier", "barrier");
+        self.submit_without_value(team, deferred::sync(true))
     }
 
     /// [`Team::sync`].
     #[track_caller]
     pub fn sync(&self, team: &'scope Team<'_>) -> Request<'scope> {
         let _call = inspect::enter("Scope::sync");
-        self.plain(team, order::sync(false))
+        self.submit_without_value(team, deferred::sync(false))
     }
 
     /// [`Team::broadcast`].
@@ -257,7 +266,7 @@ impl<'scope> Scope<'scope, '_> {
         root: usize,
     ) -> Request<'scope> {
         let _call = inspect::enter_on::<T>("Scope::broadcast");
-        self.plain(team, order::broadcast(team, dest.into(), source.into(), root))
+        self.submit_without_value(team, deferred::broadcast(team, dest.into(), source.into(), root))
     }
 
     /// [`Team::broadcast_value`].
@@ -269,8 +278,8 @@ impl<'scope> Scope<'scope, '_> {
         root: usize,
     ) -> Request<'scope, T> {
         let _call = inspect::enter_on::<T>("Scope::broadcast_value");
-        let (order, value) = order::broadcast_value(team, value, root);
-        self.submit(team, order, Some(value), identity)
+        let (call, value) = deferred::broadcast_value(team, value, root);
+        self.submit(team, call, Some(value), identity)
     }
 
     /// [`Team::fcollect`].
@@ -282,7 +291,7 @@ impl<'scope> Scope<'scope, '_> {
         source: impl Into<Slice<'scope, T>>,
     ) -> Request<'scope> {
         let _call = inspect::enter_on::<T>("Scope::fcollect");
-        self.plain(team, order::fcollect(team, dest.into(), source.into()))
+        self.submit_without_value(team, deferred::fcollect(team, dest.into(), source.into()))
     }
 
     /// [`Team::collect`]. If `dest` is too short, the team's later nonblocking calls fail too.
@@ -294,8 +303,8 @@ impl<'scope> Scope<'scope, '_> {
         source: impl Into<Slice<'scope, T>>,
     ) -> Request<'scope, usize> {
         let _call = inspect::enter_on::<T>("Scope::collect");
-        let (order, bytes) = order::collect(dest.into(), source.into());
-        self.submit(team, order, Some(bytes), |bytes| bytes / size_of::<T>())
+        let (call, bytes) = deferred::collect(dest.into(), source.into());
+        self.submit(team, call, Some(bytes), |bytes| bytes / size_of::<T>())
     }
 
     /// [`Team::alltoall`].
@@ -321,15 +330,15 @@ impl<'scope> Scope<'scope, '_> {
         source_stride: usize,
     ) -> Request<'scope> {
         let _call = inspect::enter_on::<T>("Scope::alltoall_strided");
-        self.plain(
+        self.submit_without_value(
             team,
-            order::alltoall(team, (dest.into(), dest_stride), (source.into(), source_stride)),
+            deferred::alltoall(team, (dest.into(), dest_stride), (source.into(), source_stride)),
         )
     }
 }
 
 macro_rules! reductions {
-    ($($reach:ident: $of_slices:ident, $of_value:ident;)*) => {
+    ($($kind:ident: $of_slices:ident, $of_value:ident;)*) => {
         impl<'scope> Scope<'scope, '_> {$(
             #[doc = concat!("[`Team::", stringify!($of_slices), "`], as a [nonblocking collective](#collectives).")]
             #[track_caller]
@@ -341,8 +350,8 @@ macro_rules! reductions {
                 operator: impl Fn(T, T) -> T + Send + Sync + 'scope,
             ) -> Request<'scope> {
                 let _call = inspect::enter_on::<T>(concat!("Scope::", stringify!($of_slices)));
-                let operator = order::operator(operator);
-                self.plain(team, order::reduce(dest.into(), source.into(), operator, ReduceKind::$reach))
+                let operator = deferred::operator(operator);
+                self.submit_without_value(team, deferred::reduce(dest.into(), source.into(), operator, ReduceKind::$kind))
             }
 
             #[doc = concat!("[`Team::", stringify!($of_value), "`], as a [nonblocking collective](#collectives).")]
@@ -354,8 +363,8 @@ macro_rules! reductions {
                 operator: impl Fn(T, T) -> T + Send + Sync + 'scope,
             ) -> Request<'scope, T> {
                 let _call = inspect::enter_on::<T>(concat!("Scope::", stringify!($of_value)));
-                let (order, value) = order::reduce_value(value, order::operator(operator), ReduceKind::$reach);
-                self.submit(team, order, Some(value), identity)
+                let (call, value) = deferred::reduce_value(value, deferred::operator(operator), ReduceKind::$kind);
+                self.submit(team, call, Some(value), identity)
             }
         )*}
     };

@@ -1,6 +1,6 @@
 //! Signals.
 
-use crate::block::{Block, LINE};
+use crate::block::{Block, CACHE_LINE};
 use crate::bounds::member;
 use crate::error::{InRoutine, Result};
 use crate::inspect;
@@ -35,7 +35,7 @@ impl SignalOp {
 /// | [`put_with_signal`](crate::Remote::put_with_signal) | That call's data has arrived. Earlier puts may not have |
 /// | [`send`](Self::send), the bare signal | Nothing about any put |
 /// | [`fence`](crate::Context::fence), then either | The sender's earlier puts to this PE, on that context, have arrived too |
-/// | [`quiet`](crate::Context::quiet), then either | So have its earlier puts to every other PE |
+/// | [`quiet`](crate::Context::quiet), then either | The sender's earlier puts to every PE, on that context, have arrived too |
 ///
 /// ```
 /// # use farside::SignalOp;
@@ -60,9 +60,9 @@ pub struct Signal<'j> {
 impl<'j> Signal<'j> {
     /// Collective.
     pub(crate) fn many(routine: &str, engine: &'j Engine, count: usize) -> Result<Vec<Self>> {
-        let bytes = count.saturating_mul(LINE);
-        let block = Arc::new(Block::new(routine, engine, Purpose::Signals, bytes, LINE)?);
-        let word = |index| block.span.part(index * LINE, 8);
+        let bytes = count.saturating_mul(CACHE_LINE);
+        let block = Arc::new(Block::new(routine, engine, Purpose::Signals, bytes, CACHE_LINE)?);
+        let word = |index| block.span.part(index * CACHE_LINE, 8);
         Ok((0..count).map(|i| Self { engine, word: word(i), _block: block.clone() }).collect())
     }
 
@@ -75,7 +75,7 @@ impl<'j> Signal<'j> {
     #[track_caller]
     pub(crate) fn send_to(&self, routine: &'static str, pe: Pe, change: SignalOp, route: Route) {
         let target = self.word.direct(pe).ok_or_else(|| route.off_node(self.word.offset(), pe));
-        crate::place::perform(routine, change.in_engine(), target);
+        crate::location::perform(routine, change.in_engine(), target);
     }
 
     /// Changes the signal on `pe`, on the default context. It is not ordered after any put.
@@ -107,9 +107,9 @@ impl<'j> Signal<'j> {
     #[track_caller]
     pub fn wait_for(&self, threshold: u64) -> u64 {
         let _call = inspect::enter("Signal::wait_for");
-        process::inspector()
-            .into_iter()
-            .for_each(|inspector| inspector.compare(">=", Bytes::of(&[threshold])));
+        if let Some(inspector) = process::inspector() {
+            inspector.compare(">=", Bytes::of(&[threshold]));
+        }
         self.wait_until(|value| value >= threshold)
     }
 

@@ -3,7 +3,7 @@
 use crate::block::element_size;
 use crate::bounds::{member, range};
 use crate::error::{InRoutine, Result};
-use crate::place::Place;
+use crate::location::Location;
 use crate::remote::Remote;
 use bytemuck::Pod;
 use farside_core::api::{Engine, Pe, Route, Span, Write, aligned};
@@ -47,7 +47,7 @@ impl<'a, T: Pod> Slice<'a, T> {
     #[inline(always)]
     pub(crate) fn on_pe(&self, pe: Pe, route: impl FnOnce() -> Route<'a>) -> Remote<'a, T> {
         // SAFETY: the promise of `new`'s caller.
-        unsafe { Remote::new(self.engine, Place::new(self.span, pe, route), self.len()) }
+        unsafe { Remote::new(self.engine, Location::new(self.span, pe, route), self.len()) }
     }
 
     /// The number of elements on each PE.

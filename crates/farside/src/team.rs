@@ -109,15 +109,15 @@ impl<'j> Team<'j> {
 
     /// Completes this PE's puts on the default context, and waits for every member. Collective.
     ///
-    /// It also completes every other context that is not private. OpenSHMEM does not promise that, so
-    /// `--check` and `--reorder` expect a quiet on such a context before the barrier.
+    /// It also completes every other context that is not private. OpenSHMEM does not promise that,
+    /// so `--check` and `--reorder` expect a quiet on such a context before the barrier.
     ///
     /// # Errors
     /// If a member is in another collective call.
     #[inline]
     #[track_caller]
     pub fn barrier(&self) -> Result<()> {
-        let _call = inspect::enter_signed("Team::barrier", "barrier");
+        let _call = inspect::enter_with_signature("Team::barrier", "barrier");
         self.core().barrier().in_routine("Team::barrier")
     }
 

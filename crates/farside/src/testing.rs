@@ -43,7 +43,7 @@ pub fn test(pes: usize, program: impl FnOnce(&Job) -> Result<()>) {
     thread_local!(static CALLS: Cell<usize> = const { Cell::new(0) });
     let call = CALLS.replace(CALLS.get() + 1).to_string();
     match std::env::var(CALL) {
-        Ok(wanted) if wanted == call => be_a_pe(program),
+        Ok(wanted) if wanted == call => run_as_pe(program),
         Ok(_) => {}
         Err(_) => {
             assert!((1..=MAX_PES).contains(&pes), "a job has 1 to {MAX_PES} PEs, not {pes}");
@@ -56,7 +56,7 @@ pub fn test(pes: usize, program: impl FnOnce(&Job) -> Result<()>) {
     }
 }
 
-fn be_a_pe(program: impl FnOnce(&Job) -> Result<()>) -> ! {
+fn run_as_pe(program: impl FnOnce(&Job) -> Result<()>) -> ! {
     // Standard output has gone to /dev/null so far, to hide the test harness's own lines. From here
     // on it joins standard error, which the parent collects.
     let _ = io::Write::flush(&mut io::stdout());
@@ -81,14 +81,14 @@ impl Pes {
     /// Waits until every PE has passed or one has failed, and returns that failure.
     fn watch(mut self) -> io::Result<Option<String>> {
         /// The time that other PEs get after a failure, since they may be about to print its cause.
-        const LAST_WORDS: Duration = Duration::from_millis(100);
+        const GRACE_PERIOD: Duration = Duration::from_millis(100);
         while !self.0.is_empty() {
             std::thread::sleep(Duration::from_millis(2));
             for index in (0..self.0.len()).rev() {
                 let Some(status) = self.0[index].1.try_wait()? else { continue };
                 let pe = self.0.swap_remove(index).0;
                 if status.code() != Some(PASSED) {
-                    std::thread::sleep(LAST_WORDS);
+                    std::thread::sleep(GRACE_PERIOD);
                     return Ok(Some(format!("{pe} ended before its test had passed ({status})")));
                 }
             }
@@ -106,7 +106,8 @@ fn supervise(size: usize, call: &str) -> io::Result<(Option<String>, String)> {
         Some(test) => [test, "--exact", "--include-ignored", "--nocapture"].map(Into::into).into(),
         None => return Err(io::Error::other("call farside::test on the test's own thread")),
     };
-    let (file, (mut output, sink)) = (SharedFile::create()?, io::pipe()?);
+    let file = SharedFile::create()?;
+    let (mut output, sink) = io::pipe()?;
     let mut pes = Pes(Vec::new());
     for pe in (0..size).map(Pe) {
         let mut command = Command::new(std::env::current_exe()?);

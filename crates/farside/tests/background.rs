@@ -5,7 +5,8 @@ use farside::{
 };
 use std::time::Duration;
 
-/// Appends decimal digits, which is associative and not commutative. The second number is the scale.
+/// Appends decimal digits, which is associative and not commutative. The second number is the
+/// scale.
 fn append([a, scale]: [u64; 2], [b, shift]: [u64; 2]) -> [u64; 2] {
     [a.wrapping_mul(shift).wrapping_add(b), scale.wrapping_mul(shift)]
 }
@@ -28,7 +29,8 @@ fn scopes_and_plans_give_what_the_blocking_collectives_give() {
                     results.slice(index * len * pes..).slice(..count * len)
                 }
             });
-            // Each of the three has these methods, and takes the team in its own way.
+            // A team, a scope and a plan all have these methods. Only a scope takes the team as an
+            // argument.
             macro_rules! every_call {
                 ($dest:ident, $on:expr, $($team:ident)?) => {(
                     $on.broadcast($($team,)? $dest(0, 1), part, pes / 2).discard(),
@@ -173,7 +175,7 @@ fn a_plan_that_is_never_triggered_is_cancelled_by_hand_or_by_a_failure_of_its_sc
         assert_eq!(failed.unwrap_err().kind(), ErrorKind::InvalidInput);
         let unwind = || nonblocking::<()>(|scope| panic!("{:?}", scope.start(&plan, 1)));
         assert!(std::panic::catch_unwind(std::panic::AssertUnwindSafe(unwind)).is_err());
-        // It would refuse a step if a run were still pending.
+        // The plan would refuse a new step if a run were still pending.
         plan.fence();
         Ok(())
     });

@@ -2,7 +2,8 @@
 
 use farside::{Array, ErrorKind, Job, Result, Slice, Team, nonblocking, op, test};
 
-/// One level, and two with a short last block.
+/// Team sizes for which collectives use one level, and one that needs two levels with a short last
+/// block.
 const SIZES: [usize; 4] = [1, 2, 5, 19];
 
 /// Composes maps `x -> ax + b`, which is associative and not commutative.
@@ -107,7 +108,8 @@ fn dest_may_overlap_source() {
                 gathered(from + me * LEN),
             )?;
         }
-        // Within a node, the peers of the only PE with an overlap write too early. All hear of that.
+        // Only PE 0 has an overlap. Within a node its peers write to it too early, and every PE
+        // gets an error.
         let (dest, other) = (filled(job, me, 3 * LEN)?, filled(job, me, 3 * LEN)?);
         let outcome = world.alltoall(&dest, if me == 0 { &dest } else { &other });
         if job.node().size() == 3 {

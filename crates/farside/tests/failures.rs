@@ -44,7 +44,8 @@ fn local_phases_of_different_arrays_lend_nothing() {
         let mut arrays = [job.array::<u8>(1)?, job.array::<u8>(1)?];
         is_out_of_step(job.local(&mut arrays[job.pe() / 10], |_| panic!("it was lent")), "");
         is_out_of_step(job.array::<u8>(1), "");
-        // The world is broken, so the run fails at its end. No PE gets there unless all got here.
+        // The world team is broken, so the run fails at its end. No PE gets that far unless all
+        // PEs have reached this line.
         (0..11).for_each(|pe| passed.send(SignalOp::Add(1), pe));
         passed.wait_for(11);
         Ok(())
@@ -72,7 +73,7 @@ fn slices_that_differ_between_members_are_out_of_step_at_every_length() {
         for len in [1, 4, 1000] {
             let (team, own) =
                 (job.world().split_2d(2)?.0, source.slice(job.pe() * len..).slice(..len));
-            // Only its owner reads the source of an fcollect, so that one may differ.
+            // A PE reads only its own source in an fcollect, so that slice may differ between PEs.
             team.fcollect(dest.slice(..2 * len), own)?;
             let reduce =
                 nonblocking(|scope| scope.reduce(&team, dest.slice(..len), own, op::sum).wait());

@@ -3,7 +3,8 @@
 use farside::window::{Operator, Progress, Window};
 use farside::{ErrorKind, Job, Result, test};
 
-/// Runs `work` on each flavour of window, with `len` zeros on each rank from that rank's index on.
+/// Runs `work` on each flavour of window. Each rank has `len` zeros, and `work` also gets the index
+/// at which each rank's elements start.
 fn each_flavour(
     job: &Job,
     len: usize,

@@ -36,15 +36,15 @@ pub unsafe fn fetch<T>(
 }
 
 macro_rules! steps {
-    ($($bound:ident ($($value:ident),*) $atomic:expr => $($blind:ident)?, $($fetching:ident)?;)*) => {$(
-        steps!(@one $($blind)? () None, $bound ($($value),*) $atomic);
+    ($($bound:ident ($($value:ident),*) $atomic:expr => $($non_fetching:ident)?, $($fetching:ident)?;)*) => {$(
+        steps!(@one $($non_fetching)? () None, $bound ($($value),*) $atomic);
         steps!(@one $($fetching)? (old) Some(old), $bound ($($value),*) $atomic);
     )*};
-    (@one $name:ident ($($old:ident)?) $place:expr, $bound:ident ($($value:ident),*) $atomic:expr) => {
+    (@one $name:ident ($($old:ident)?) $old_pointer:expr, $bound:ident ($($value:ident),*) $atomic:expr) => {
         pub unsafe fn $name<T: $bound>(call: Call, plan: PlanHandle, $($old: *mut T,)? dest: *mut T, $($value: T,)* pe: i32) -> i32 {
             let atomic = $atomic;
             // SAFETY: the C contract.
-            unsafe { change(call, plan, $place, dest, atomic, pe) }
+            unsafe { change(call, plan, $old_pointer, dest, atomic, pe) }
         }
     };
     (@one ($($old:ident)?) $($rest:tt)*) => {};

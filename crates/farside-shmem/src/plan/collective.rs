@@ -3,8 +3,8 @@
 use super::edit::{self, find};
 use crate::call::Call;
 use crate::constants::ERR_FAILED;
+use crate::deferred::collectives;
 use crate::handle::PlanHandle;
-use crate::orders::collectives;
 use farside_core::api::{CollectiveCall, Error, Result};
 
 /// Adds the call that `make` builds from the team's size. A bad argument ends the job, because the
@@ -13,8 +13,8 @@ use farside_core::api::{CollectiveCall, Error, Result};
 #[inline(never)]
 unsafe fn add(call: Call, plan: PlanHandle, make: &dyn Fn(usize) -> Result<CollectiveCall>) -> i32 {
     let Some(created) = find(call, plan) else { return ERR_FAILED };
-    let order = call.must(make(created.shape.size()));
-    match created.plan().add_collective(call.team(created.team), order) {
+    let collective = call.must(make(created.shape.size()));
+    match created.plan().add_collective(call.team(created.team), collective) {
         outcome @ Err(Error::TooManyTeams) => edit::status(call, outcome),
         outcome => call.must(outcome.map(|()| 0)),
     }

@@ -23,9 +23,9 @@ pub fn status(call: Call, outcome: Result<()>) -> i32 {
 }
 
 /// Checks a step's arguments.
-pub struct Checker(Call, Context<'static>);
+pub struct StepArguments(Call, Context<'static>);
 
-impl Checker {
+impl StepArguments {
     /// The symmetric bytes at `address` on the PE of `rank`.
     pub fn remote<A: Access>(
         &self,
@@ -53,7 +53,7 @@ impl Checker {
 
 /// Checks that a pointer to `bytes` bytes is not null. Otherwise the step would crash the agent's
 /// thread later, far from the mistake.
-pub fn present(argument: &'static str, pointer: *const u8, bytes: usize) -> Result<()> {
+pub fn require_non_null(argument: &'static str, pointer: *const u8, bytes: usize) -> Result<()> {
     if bytes > 0 && pointer.is_null() { Err(Error::NullBuffer { argument, bytes }) } else { Ok(()) }
 }
 
@@ -66,7 +66,7 @@ pub unsafe fn local<A: Access>(
     start: *const u8,
     len: usize,
 ) -> Result<Bytes<'static, A>> {
-    present(argument, start, len)?;
+    require_non_null(argument, start, len)?;
     if len > isize::MAX as usize {
         return Err(Error::NoBuffer { argument, address: start.addr(), bytes: len });
     }
@@ -75,8 +75,9 @@ pub unsafe fn local<A: Access>(
 }
 
 #[inline(never)]
-pub fn add(call: Call, plan: PlanHandle, make: &dyn Fn(&Checker) -> Result<Step>) -> i32 {
+pub fn add(call: Call, plan: PlanHandle, make: &dyn Fn(&StepArguments) -> Result<Step>) -> i32 {
     let Some(created) = find(call, plan) else { return ERR_FAILED };
-    let checker = Checker(call, Context::new(&call.engine().memory, created.shape, Route(None)));
-    status(call, make(&checker).and_then(|step| created.plan().add(step)))
+    let arguments =
+        StepArguments(call, Context::new(&call.engine().memory, created.shape, Route(None)));
+    status(call, make(&arguments).and_then(|step| created.plan().add(step)))
 }

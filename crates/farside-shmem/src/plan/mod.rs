@@ -14,7 +14,7 @@ use farside_core::api::limits::MAX_PLANS;
 use farside_core::api::{Member, Plan};
 
 pub unsafe fn create(call: Call, team: TeamHandle, out: *mut PlanHandle) -> i32 {
-    if let failure @ Err(_) = edit::present("plan", out.cast(), size_of::<PlanHandle>()) {
+    if let failure @ Err(_) = edit::require_non_null("plan", out.cast(), size_of::<PlanHandle>()) {
         return edit::status(call, failure);
     }
     let handle = call.team_or_invalid(team).and_then(|members| {
@@ -36,7 +36,9 @@ pub unsafe fn start(call: Call, plan: PlanHandle, runs: usize, out: *mut Request
         (Some(created), Some(out)) => *out = request::issue(call, Some(created.plan().start(runs))),
         (Some(created), None) => created.plan().release(runs),
         (None, out) => {
-            out.into_iter().for_each(|out| *out = REQ_INVALID);
+            if let Some(out) = out {
+                *out = REQ_INVALID;
+            }
             return ERR_FAILED;
         }
     }

@@ -1,9 +1,9 @@
 //! The steps for waits, transfers, signals, local reductions, fences and quiets.
 
-use super::edit::{add, local, present};
+use super::edit::{add, local, require_non_null};
 use crate::call::{Call, bytes_of};
 use crate::handle::PlanHandle;
-use crate::operator::Operator;
+use crate::operator::ReduceOp;
 use crate::signal;
 use farside_core::api::{Blocks, Step, Target, aligned};
 
@@ -100,14 +100,16 @@ pub unsafe fn blocked<T, const IS_PUT: bool>(
         let blocks = Blocks::new(count, block, sst, size_of::<T>())?;
         // Check for null now. With a negative stride, the next lines move the pointer down to the
         // lowest byte, which would hide a null.
-        match IS_PUT {
-            true => present("source", source.cast(), blocks.extent())?,
-            false => present("dest", dest.cast(), to_blocks.extent())?,
+        if IS_PUT {
+            require_non_null("source", source.cast(), blocks.extent())?
+        } else {
+            require_non_null("dest", dest.cast(), to_blocks.extent())?
         }
         let dest = dest.cast::<u8>().wrapping_sub(to_blocks.lead());
         let source = source.cast::<u8>().wrapping_sub(blocks.lead());
         let (to, from) = if IS_PUT {
-            // SAFETY: the C contract covers the blocks, and the kernel touches nothing between them.
+            // SAFETY: the C contract covers the blocks, and the kernel touches nothing between
+            // them.
             let from = Target::local(unsafe { local("source", source, blocks.extent()) }?);
             (check.remote("dest", dest.addr(), to_blocks.extent(), pe)?, from)
         } else {
@@ -133,7 +135,7 @@ pub unsafe fn strided<T, const IS_PUT: bool>(
     unsafe { blocked::<T, IS_PUT>(call, plan, dest, source, dst, sst, 1, count, pe) }
 }
 
-pub unsafe fn fold<T, O: Operator<T>>(
+pub unsafe fn fold<T, O: ReduceOp<T>>(
     call: Call,
     plan: PlanHandle,
     dest: *mut T,

@@ -1,4 +1,5 @@
-//! Communication that a CUDA stream triggers. It needs the feature `cuda`, and loads the driver at run time.
+//! Communication that a CUDA stream triggers. It needs the feature `cuda`, and loads the driver at
+//! run time.
 //!
 //! ```no_run
 //! use farside::{SignalOp, cuda::Gpu};

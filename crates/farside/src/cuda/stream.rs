@@ -23,18 +23,18 @@ use std::marker::PhantomData;
 /// A method returns an error if a PE or a root does not exist, and returns
 /// [`Gpu`](crate::ErrorKind::Gpu) if the driver fails. It panics if a length is wrong.
 pub struct Stream<'scope, 'env: 'scope> {
-    inner: &'scope Closer<'scope>,
+    inner: &'scope ScopeGuard<'scope>,
     /// Makes both lifetimes invariant, and keeps this type on its thread.
     lifetimes: PhantomData<(*mut &'scope (), *mut &'env ())>,
 }
 
 /// Waits, when dropped, for everything that the scope has enqueued, however the scope ends.
-struct Closer<'a> {
+struct ScopeGuard<'a> {
     core: farside_cuda::Stream<'a>,
     plans: RefCell<Vec<Starter>>,
 }
 
-impl Drop for Closer<'_> {
+impl Drop for ScopeGuard<'_> {
     fn drop(&mut self) {
         let plans = self.plans.take().into_iter().try_for_each(|plan| self.core.await_plan(plan));
         plans
@@ -48,15 +48,15 @@ pub(super) fn scope<'env, R>(
     core: farside_cuda::Stream,
     work: impl for<'scope> FnOnce(&'scope Stream<'scope, 'env>) -> Result<R>,
 ) -> Result<R> {
-    let closer = Closer { core, plans: RefCell::default() };
-    let stream = Stream { inner: &closer, lifetimes: PhantomData };
+    let scope_guard = ScopeGuard { core, plans: RefCell::default() };
+    let stream = Stream { inner: &scope_guard, lifetimes: PhantomData };
     crate::panic::guard(|| work(&stream))
 }
 
 /// Panics unless `dest` is `times` as long as `source`. Returns both addresses, and the bytes in
 /// `source`.
 #[track_caller]
-fn pair<'a, T: Pod>(
+fn checked_pair<'a, T: Pod>(
     dest: impl Into<Buffer<'a, T>>,
     source: impl Into<Buffer<'a, T>>,
     times: usize,
@@ -65,8 +65,6 @@ fn pair<'a, T: Pod>(
     crate::bounds::check_dest(dest.len, source.len * times);
     ([dest.address, source.address], source.bytes())
 }
-
-// Each unsafe block below is sound by the module's invariant.
 
 impl<'scope> Stream<'scope, '_> {
     /// Copies this PE's `source` to `dest` on `pe`. The next [`quiet`](Self::quiet) completes the
@@ -78,8 +76,8 @@ impl<'scope> Stream<'scope, '_> {
         source: impl Into<Buffer<'scope, T>>,
         pe: usize,
     ) -> Result<()> {
-        let ([dest, source], len) = pair(dest, source, 1);
-        // SAFETY: see above.
+        let ([dest, source], len) = checked_pair(dest, source, 1);
+        // SAFETY: the module's invariant.
         unsafe { self.inner.core.put(dest, source, len, None, signed(pe)) }
             .in_routine("Stream::put")
     }
@@ -92,8 +90,8 @@ impl<'scope> Stream<'scope, '_> {
         source: impl Into<Buffer<'scope, T>>,
         pe: usize,
     ) -> Result<()> {
-        let ([dest, source], len) = pair(dest, source, 1);
-        // SAFETY: see above.
+        let ([dest, source], len) = checked_pair(dest, source, 1);
+        // SAFETY: the module's invariant.
         unsafe { self.inner.core.get(dest, source, len, signed(pe)) }.in_routine("Stream::get")
     }
 
@@ -107,9 +105,9 @@ impl<'scope> Stream<'scope, '_> {
         change: SignalOp,
         pe: usize,
     ) -> Result<()> {
-        let (([dest, source], len), signal) =
-            (pair(dest, source, 1), (signal.as_ptr().addr(), change.in_engine()));
-        // SAFETY: see above.
+        let ([dest, source], len) = checked_pair(dest, source, 1);
+        let signal = (signal.as_ptr().addr(), change.in_engine());
+        // SAFETY: the module's invariant.
         unsafe { self.inner.core.put(dest, source, len, Some(signal), signed(pe)) }
             .in_routine("Stream::put_with_signal")
     }
@@ -121,7 +119,7 @@ impl<'scope> Stream<'scope, '_> {
         change: SignalOp,
         pe: usize,
     ) -> Result<()> {
-        // SAFETY: see above.
+        // SAFETY: the module's invariant.
         unsafe { self.inner.core.signal(signal.as_ptr().addr(), change.in_engine(), signed(pe)) }
             .in_routine("Stream::send_signal")
     }
@@ -129,7 +127,7 @@ impl<'scope> Stream<'scope, '_> {
     /// Blocks the CUDA stream until this PE's `signal` is at least `threshold`. The signal must
     /// stay below 2⁶³.
     pub fn wait_for(&self, signal: &'scope Signal<'_>, threshold: u64) -> Result<()> {
-        // SAFETY: see above.
+        // SAFETY: the module's invariant.
         unsafe { self.inner.core.wait(signal.as_ptr().addr(), Comparison::AtLeast, threshold) }
             .in_routine("Stream::wait_for")
     }
@@ -142,7 +140,8 @@ impl<'scope> Stream<'scope, '_> {
     /// Starts `runs` runs of `plan`. The CUDA stream does not wait for them, but the end of the
     /// scope does.
     pub fn start(&self, plan: &'scope Plan<'_>, runs: usize) -> Result<()> {
-        let (plan, mut plans) = (plan.starter(), self.inner.plans.borrow_mut());
+        let plan = plan.starter();
+        let mut plans = self.inner.plans.borrow_mut();
         if !plans.contains(&plan) {
             plans.push(plan.clone());
         }
@@ -174,7 +173,7 @@ impl<'scope> Stream<'scope, '_> {
         call: Collective,
         (arrays, len): ([usize; 2], usize),
     ) -> Result<()> {
-        // SAFETY: see above.
+        // SAFETY: the module's invariant.
         unsafe { self.inner.core.collective(team.core(), call, arrays, len, true) }
             .in_routine(routine)
     }
@@ -192,7 +191,7 @@ impl<'scope> Stream<'scope, '_> {
             "Stream::broadcast",
             team,
             Collective::Broadcast(signed(root)),
-            pair(dest, source, 1),
+            checked_pair(dest, source, 1),
         )
     }
 
@@ -208,7 +207,7 @@ impl<'scope> Stream<'scope, '_> {
             "Stream::fcollect",
             team,
             Collective::Fcollect,
-            pair(dest, source, team.size()),
+            checked_pair(dest, source, team.size()),
         )
     }
 
@@ -220,9 +219,9 @@ impl<'scope> Stream<'scope, '_> {
         dest: impl Into<Buffer<'scope, T>>,
         source: impl Into<Buffer<'scope, T>>,
     ) -> Result<()> {
-        let (arrays, len) = pair(dest, source, 1);
+        let (arrays, len) = checked_pair(dest, source, 1);
         let count = len / size_of::<T>();
-        let each = crate::collective::parts(team.size(), (count, 1), (count, 1));
+        let each = crate::collective::alltoall_count(team.size(), (count, 1), (count, 1));
         self.collective(
             "Stream::alltoall",
             team,
@@ -231,7 +230,8 @@ impl<'scope> Stream<'scope, '_> {
         )
     }
 
-    /// Combines the members' `source`s, element by element. The CPU runs `operator`, and a panic there ends the job.
+    /// Combines the members' `source`s, element by element. The CPU runs `operator`, and a panic
+    /// there ends the job.
     #[track_caller]
     pub fn reduce<T: Number>(
         &self,
@@ -241,7 +241,12 @@ impl<'scope> Stream<'scope, '_> {
         operator: impl Fn(T, T) -> T + Clone + Send + Sync + 'static,
     ) -> Result<()> {
         let make = || -> Operator { Box::new(kernel(operator.clone())) };
-        self.collective("Stream::reduce", team, Collective::Reduce(&make), pair(dest, source, 1))
+        self.collective(
+            "Stream::reduce",
+            team,
+            Collective::Reduce(&make),
+            checked_pair(dest, source, 1),
+        )
     }
 }
 

@@ -14,7 +14,8 @@ use std::sync::{Arc, Mutex};
 /// The process's window registry, which is started when the first window is created.
 fn registry() -> Result<&'static WindowRegistry, Cause> {
     static REGISTRY: Mutex<Option<&WindowRegistry>> = Mutex::new(None);
-    let (mut registry, engine) = (lock(&REGISTRY), process::engine().ok_or(Cause::Forked)?);
+    let mut registry = lock(&REGISTRY);
+    let engine = process::engine().ok_or(Cause::Forked)?;
     match *registry {
         Some(registry) => Ok(registry),
         None => Ok(*registry.insert(WindowRegistry::start(engine, window::kernel, || ())?)),
@@ -67,7 +68,10 @@ impl<'j> Team<'j> {
             WindowMemory::Allocated(len.saturating_mul(element_size::<T>()), align_of::<T>());
         let core = self.open("Team::window", backing)?;
         core.shared(self.rank())
-            .and_then(|own| (own.zero(), core.barrier()).1)
+            .and_then(|own| {
+                own.zero();
+                core.barrier()
+            })
             .in_routine("Team::window")?;
         Ok(Window::new(core, ManuallyDrop::default()))
     }

@@ -11,7 +11,7 @@ use std::marker::PhantomData;
 use std::mem::ManuallyDrop;
 
 #[derive(Clone, Copy, Debug)]
-enum Kind {
+enum EpochKind {
     Lock(usize),
     LockOfAll,
     Access,
@@ -21,16 +21,16 @@ enum Kind {
 /// An open epoch of a window. Dropping this guard ends the epoch, and ends the job if that fails.
 /// Call [`end`](Self::end) to handle the error instead.
 #[must_use = "dropping the guard ends the epoch"]
-pub struct Epoch<'w>(&'w window::Window, Kind, PhantomData<*const ()>);
+pub struct Epoch<'w>(&'w window::Window, EpochKind, PhantomData<*const ()>);
 
 impl Epoch<'_> {
     #[inline]
     fn close(&self) -> Result<(), Cause> {
         match self.1 {
-            Kind::Lock(rank) => self.0.unlock(rank),
-            Kind::LockOfAll => self.0.unlock_all(),
-            Kind::Access => self.0.end_access(),
-            Kind::Exposure => self.0.end_exposure(true).map(drop),
+            EpochKind::Lock(rank) => self.0.unlock(rank),
+            EpochKind::LockOfAll => self.0.unlock_all(),
+            EpochKind::Access => self.0.end_access(),
+            EpochKind::Exposure => self.0.end_exposure(true).map(drop),
         }
     }
 
@@ -50,7 +50,7 @@ impl Epoch<'_> {
 impl Drop for Epoch<'_> {
     #[inline]
     fn drop(&mut self) {
-        let _call = inspect::enter_unplaced("Epoch::drop");
+        let _call = inspect::enter_without_line("Epoch::drop");
         self.close().or_end_job("Epoch::drop");
     }
 }
@@ -79,7 +79,7 @@ impl<T: Pod> Window<'_, T> {
         work(&self.core).in_routine(routine)
     }
 
-    fn epoch(&self, kind: Kind) -> Epoch<'_> {
+    fn epoch(&self, kind: EpochKind) -> Epoch<'_> {
         Epoch(&self.core, kind, PhantomData)
     }
 
@@ -88,7 +88,7 @@ impl<T: Pod> Window<'_, T> {
     #[track_caller]
     pub fn lock_exclusive(&self, rank: usize) -> Result<Epoch<'_>> {
         self.call("Window::lock_exclusive", |core| core.lock(rank, LockType::Exclusive))
-            .map(|()| self.epoch(Kind::Lock(rank)))
+            .map(|()| self.epoch(EpochKind::Lock(rank)))
     }
 
     /// Takes a shared lock on `rank`, waiting until nobody holds an exclusive lock on it.
@@ -96,21 +96,22 @@ impl<T: Pod> Window<'_, T> {
     #[track_caller]
     pub fn lock_shared(&self, rank: usize) -> Result<Epoch<'_>> {
         self.call("Window::lock_shared", |core| core.lock(rank, LockType::Shared))
-            .map(|()| self.epoch(Kind::Lock(rank)))
+            .map(|()| self.epoch(EpochKind::Lock(rank)))
     }
 
     /// Takes a shared lock on every rank.
     #[track_caller]
     pub fn lock_all(&self) -> Result<Epoch<'_>> {
         self.call("Window::lock_all", |core| core.lock_all(LockType::Shared))
-            .map(|()| self.epoch(Kind::LockOfAll))
+            .map(|()| self.epoch(EpochKind::LockOfAll))
     }
 
     /// Opens an exposure epoch, which lets each of `origins` [`start`](Self::start) one access
     /// epoch on this rank. Does not wait for the origins.
     #[track_caller]
     pub fn post(&self, origins: &[usize]) -> Result<Epoch<'_>> {
-        self.call("Window::post", |core| core.post(origins)).map(|()| self.epoch(Kind::Exposure))
+        self.call("Window::post", |core| core.post(origins))
+            .map(|()| self.epoch(EpochKind::Exposure))
     }
 
     /// Opens an access epoch on `targets`. Waits until each target has called [`post`](Self::post),
@@ -118,7 +119,7 @@ impl<T: Pod> Window<'_, T> {
     #[track_caller]
     pub fn start(&self, targets: &[usize]) -> Result<Epoch<'_>> {
         self.call("Window::start", |core| core.start(targets.into()))
-            .map(|()| self.epoch(Kind::Access))
+            .map(|()| self.epoch(EpochKind::Access))
     }
 
     /// A [`barrier`](Self::barrier), after which an epoch covers every rank until the next

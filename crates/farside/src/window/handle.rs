@@ -26,7 +26,7 @@ use std::sync::Arc;
 pub struct Window<'j, T> {
     pub(super) core: Arc<window::Window>,
     /// The vector that the window was made from, or an empty one.
-    given: ManuallyDrop<Vec<T>>,
+    elements: ManuallyDrop<Vec<T>>,
     /// The blocks that have been attached.
     blocks: RefCell<Vec<PoolOffset>>,
     job: PhantomData<&'j ()>,
@@ -60,8 +60,8 @@ pub(super) unsafe fn exposed<T: Pod>(elements: &mut Vec<T>) -> Bytes<'static, Wr
 }
 
 impl<T: Pod> Window<'_, T> {
-    pub(super) fn new(core: Arc<window::Window>, given: ManuallyDrop<Vec<T>>) -> Self {
-        Self { core, given, blocks: RefCell::default(), job: PhantomData }
+    pub(super) fn new(core: Arc<window::Window>, elements: ManuallyDrop<Vec<T>>) -> Self {
+        Self { core, elements, blocks: RefCell::default(), job: PhantomData }
     }
 
     /// This PE's rank, as in the team.
@@ -106,17 +106,18 @@ impl<T: Pod> Window<'_, T> {
     /// # Errors
     /// If there is no memory, or the window is not dynamic or is a duplicate.
     pub fn attach(&self, len: usize) -> Result<usize> {
-        let (pool, size) = (&self.core.registry().pool, element_size::<T>());
+        let pool = &self.core.registry().pool;
+        let size = element_size::<T>();
         let attach = || {
             if self.core.is_derived() {
                 return Err(Fault::Flavour.of("attach to the window that this one was made from"));
             }
-            let (place, block) = pool.allocate(len.saturating_add(1).saturating_mul(size), 64)?;
+            let (offset, block) = pool.allocate(len.saturating_add(1).saturating_mul(size), 64)?;
             let address = block.start().addr();
             let elements = block.part(address.next_multiple_of(size) - address, len * size);
             elements.zero();
-            self.core.attach(elements).inspect_err(|_| _ = pool.free(place))?;
-            self.blocks.borrow_mut().push(place);
+            self.core.attach(elements).inspect_err(|_| _ = pool.free(offset))?;
+            self.blocks.borrow_mut().push(offset);
             Ok(address.div_ceil(size))
         };
         attach().in_routine("Window::attach")
@@ -160,14 +161,13 @@ impl<T: Pod> Window<'_, T> {
         let _pin = self.core.pin().in_routine(routine)?;
         let bytes = self.mapped(self.rank(), index).in_routine(routine)?;
         let room = bytes.len() / size_of::<T>();
-        let short = || {
-            Fault::Range
-                .of(format_args!("this rank has {room} elements from index {index} on, not {len}"))
-        };
-        (len <= room)
-            .then(|| work(bytes.part(0, len * size_of::<T>())))
-            .ok_or_else(short)
-            .in_routine(routine)
+        if len > room {
+            let problem =
+                format_args!("this rank has {room} elements from index {index} on, not {len}");
+            return Err(Fault::Range.of(problem)).in_routine(routine);
+        }
+        work(bytes.part(0, len * size_of::<T>()));
+        Ok(())
     }
 
     /// Reads this rank's elements starting at `index`, with plain loads. Needs no epoch.
@@ -210,8 +210,10 @@ impl<T: Pod> Window<'_, T> {
         let _call = inspect::enter("Window::free");
         self.core.close().in_routine("Window::free")?;
         self.core.dispose();
-        self.blocks.take().into_iter().for_each(|block| _ = self.core.registry().pool.free(block));
-        Ok(ManuallyDrop::into_inner(self.given))
+        for block in self.blocks.take() {
+            _ = self.core.registry().pool.free(block);
+        }
+        Ok(ManuallyDrop::into_inner(self.elements))
     }
 }
 

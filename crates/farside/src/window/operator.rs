@@ -62,7 +62,7 @@ pub enum Operator {
 impl Operator {
     #[inline]
     pub(super) fn on<T: Element>(self) -> window::AccumulateOp {
-        applied::<T>(match self {
+        accumulate_op::<T>(match self {
             Self::Sum => Function::Sum,
             Self::Product => Function::Product,
             Self::Min => Function::Min,
@@ -79,7 +79,7 @@ impl Operator {
 }
 
 #[inline]
-pub(super) fn applied<T: Element>(function: Function) -> window::AccumulateOp {
+pub(super) fn accumulate_op<T: Element>(function: Function) -> window::AccumulateOp {
     let element = window::Element { class: T::CLASS, size: size_of::<T>() as u8 };
     window::AccumulateOp { element, function }
 }

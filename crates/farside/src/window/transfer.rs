@@ -2,7 +2,7 @@
 //! has returned.
 
 use super::handle::{Window, displacement};
-use super::operator::{Element, Operator, applied};
+use super::operator::{Element, Operator, accumulate_op};
 use crate::error::Result;
 use crate::number::AtomicInteger;
 use bytemuck::Pod;
@@ -154,13 +154,13 @@ impl<T: Element> Window<'_, T> {
         old: Option<&mut [T]>,
         operator: Operator,
     ) -> Result<()> {
-        let (operator, source, old) =
-            (operator.on::<T>(), Bytes::of(source), old.map(Bytes::of_mut));
-        let place = (rank, displacement::<T>(index));
+        let operator = operator.on::<T>();
+        let (source, old) = (Bytes::of(source), old.map(Bytes::of_mut));
+        let target = (rank, displacement::<T>(index));
         match self
             .core
             .kernel(operator)
-            .and_then(|kernel| self.core.accumulate_directly(place, kernel, source, old))
+            .and_then(|kernel| self.core.accumulate_directly(target, kernel, source, old))
         {
             Some(()) => Ok(()),
             None => {
@@ -218,8 +218,9 @@ impl<T: Element> Window<'_, T> {
     where
         T: AtomicInteger,
     {
-        let (verb, operand, mut old) =
-            (Verb::Accumulate(applied::<T>(Function::CompareSwap)), [new, current], [new]);
+        let verb = Verb::Accumulate(accumulate_op::<T>(Function::CompareSwap));
+        let operand = [new, current];
+        let mut old = [new];
         let buffers = (Some(Bytes::of(&operand)), Some(Bytes::of_mut(&mut old)));
         self.transfer("Window::compare_and_swap", verb, (rank, index), buffers, None)
             .map(|()| old[0])

@@ -2,7 +2,7 @@
 //! and operators are only borrowed, which [`Borrowing`] tracks.
 
 use crate::bounds::member;
-use crate::collective::{is_one_word, kernel, pair, parts};
+use crate::collective::{alltoall_count, checked_pair, is_one_word, kernel};
 use crate::slice::Slice;
 use crate::team::Team;
 use bytemuck::Pod;
@@ -40,7 +40,7 @@ pub fn operator<'a, T: Pod>(
 }
 
 #[inline]
-fn on<'a, T: Pod>(
+fn on_slices<'a, T: Pod>(
     (dest, source): (Slice<'a, T>, Slice<'a, T>),
     make: impl FnOnce(Span<'static, Write>, Span<'static, Read>) -> CollectiveCall,
 ) -> Borrowing<'a, CollectiveCall> {
@@ -57,12 +57,12 @@ fn on_value<'a, T: Pod>(
     make: impl FnOnce(Span<'static, Write>, Span<'static, Read>) -> CollectiveCall,
 ) -> (Borrowing<'a, CollectiveCall>, Arc<Value>) {
     is_one_word::<T>();
-    let place = Arc::<Value>::default();
-    place.bytes(size_of::<T>()).copy_from(Bytes::of(&[value]));
+    let buffer = Arc::<Value>::default();
+    buffer.bytes(size_of::<T>()).copy_from(Bytes::of(&[value]));
     // SAFETY: every `make` in this module stores the buffers only in the call that it returns.
     (
-        Borrowing(unsafe { CollectiveCall::by_value(&place, size_of::<T>(), make) }, PhantomData),
-        place,
+        Borrowing(unsafe { CollectiveCall::by_value(&buffer, size_of::<T>(), make) }, PhantomData),
+        buffer,
     )
 }
 
@@ -82,7 +82,7 @@ pub fn broadcast<'a, T: Pod>(
     root: usize,
 ) -> Borrowing<'a, CollectiveCall> {
     member(team.core().shape(), root);
-    on(pair(dest, source, 1), |dest, source| {
+    on_slices(checked_pair(dest, source, 1), |dest, source| {
         CollectiveCall::new(Call::Broadcast { len: dest.len(), root }, dest, source)
     })
 }
@@ -105,7 +105,7 @@ pub fn fcollect<'a, T: Pod>(
     dest: Slice<'a, T>,
     source: Slice<'a, T>,
 ) -> Borrowing<'a, CollectiveCall> {
-    on(pair(dest, source, team.size()), |dest, source| {
+    on_slices(checked_pair(dest, source, team.size()), |dest, source| {
         CollectiveCall::new(Call::Fcollect { len: source.len() }, dest, source)
     })
 }
@@ -116,10 +116,10 @@ pub fn collect<'a, T: Pod>(
     source: Slice<'a, T>,
 ) -> (Borrowing<'a, CollectiveCall>, Arc<Value>) {
     let total = Arc::default();
-    let order = on((dest, source), |dest, source| {
+    let call = on_slices((dest, source), |dest, source| {
         CollectiveCall::new(Call::Collect { len: source.len() }, dest, source).reporting_to(&total)
     });
-    (order, total)
+    (call, total)
 }
 
 #[inline]
@@ -129,14 +129,12 @@ pub fn alltoall<'a, T: Pod>(
     dest: (Slice<'a, T>, usize),
     source: (Slice<'a, T>, usize),
 ) -> Borrowing<'a, CollectiveCall> {
-    let len =
-        parts(team.size(), (dest.0.len(), dest.1), (source.0.len(), source.1)) * size_of::<T>();
+    let len = alltoall_count(team.size(), (dest.0.len(), dest.1), (source.0.len(), source.1))
+        * size_of::<T>();
     let spacing = Spacing { dest: dest.1, source: source.1, element: size_of::<T>() };
-    on((dest.0, source.0), |dest, source| {
-        match CollectiveCall::new(Call::Alltoall { len }, dest, source) {
-            order if (spacing.dest, spacing.source) == (1, 1) => order,
-            order => order.spaced(spacing),
-        }
+    on_slices((dest.0, source.0), |dest, source| {
+        let call = CollectiveCall::new(Call::Alltoall { len }, dest, source);
+        if (spacing.dest, spacing.source) == (1, 1) { call } else { call.spaced(spacing) }
     })
 }
 
@@ -146,17 +144,17 @@ pub fn reduce<'a, T: Pod>(
     dest: Slice<'a, T>,
     source: Slice<'a, T>,
     operator: Borrowing<'a, Operator>,
-    reach: ReduceKind,
+    kind: ReduceKind,
 ) -> Borrowing<'a, CollectiveCall> {
-    on(pair(dest, source, 1), |dest, source| {
-        CollectiveCall::reduce(dest, source, operator.0, reach)
+    on_slices(checked_pair(dest, source, 1), |dest, source| {
+        CollectiveCall::reduce(dest, source, operator.0, kind)
     })
 }
 
 pub fn reduce_value<'a, T: Pod>(
     value: T,
     operator: Borrowing<'a, Operator>,
-    reach: ReduceKind,
+    kind: ReduceKind,
 ) -> (Borrowing<'a, CollectiveCall>, Arc<Value>) {
-    on_value(value, |dest, source| CollectiveCall::reduce(dest, source, operator.0, reach))
+    on_value(value, |dest, source| CollectiveCall::reduce(dest, source, operator.0, kind))
 }

@@ -50,9 +50,9 @@ pub fn reduce(
     buffers: Buffers,
     count: usize,
     operator: Operator,
-    reach: ReduceKind,
+    kind: ReduceKind,
 ) -> Result<CollectiveCall> {
-    Ok(CollectiveCall::reduce(buffers.try_span(count)?, buffers.try_span(count)?, operator, reach))
+    Ok(CollectiveCall::reduce(buffers.try_span(count)?, buffers.try_span(count)?, operator, kind))
 }
 
 /// Defines the C routine of each collective that has buffers.
@@ -73,8 +73,8 @@ macro_rules! collectives {
             exscan = Exclusive;
         );
     };
-    (@each $first:tt $last:tt $submit:ident: $($name:ident $(($($list:tt)*))? $(= $reach:ident)?;)*) => {
-        $(collectives!(@one $first $last $submit $name $(($($list)*))? $($reach)?);)*
+    (@each $first:tt $last:tt $submit:ident: $($name:ident $(($($list:tt)*))? $(= $kind:ident)?;)*) => {
+        $(collectives!(@one $first $last $submit $name $(($($list)*))? $($kind)?);)*
     };
     (@one ($first:ident: $first_type:ty) ($($last:ident: $last_type:ty)?) $submit:ident $name:ident ($($argument:ident: $type:ty),*)) => {
         pub unsafe fn $name<T>(
@@ -82,16 +82,16 @@ macro_rules! collectives {
         ) -> i32 {
             let buffers = $crate::collective::Buffers::new(call, dest, source);
             // SAFETY: the C contract.
-            unsafe { $submit(call, $first, $($last,)? &|size| $crate::orders::$name(buffers, size, $($argument),*)) }
+            unsafe { $submit(call, $first, $($last,)? &|size| $crate::deferred::$name(buffers, size, $($argument),*)) }
         }
     };
-    (@one ($first:ident: $first_type:ty) ($($last:ident: $last_type:ty)?) $submit:ident $name:ident $reach:ident) => {
-        pub unsafe fn $name<T, O: $crate::operator::Operator<T>>(
+    (@one ($first:ident: $first_type:ty) ($($last:ident: $last_type:ty)?) $submit:ident $name:ident $kind:ident) => {
+        pub unsafe fn $name<T, O: $crate::operator::ReduceOp<T>>(
             call: Call, $first: $first_type, dest: *mut T, source: *const T, count: usize, $($last: $last_type)?
         ) -> i32 {
             let buffers = $crate::collective::Buffers::new(call, dest, source);
-            let reach = farside_core::api::ReduceKind::$reach;
-            let make = |_| $crate::orders::reduce(buffers, count, O::boxed(), reach);
+            let kind = farside_core::api::ReduceKind::$kind;
+            let make = |_| $crate::deferred::reduce(buffers, count, O::boxed(), kind);
             // SAFETY: the C contract.
             unsafe { $submit(call, $first, $($last,)? &make) }
         }

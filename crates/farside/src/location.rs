@@ -7,14 +7,14 @@ use farside_core::api::{
 
 /// The start of some symmetric memory on one PE, as reached through one context. It is not `Send`.
 #[derive(Clone, Copy)]
-pub struct Place<'a> {
+pub struct Location<'a> {
     pub pe: Pe,
     /// A mapped address if `stream` is `None`, and otherwise an [`Offset`].
     start: *mut u8,
     stream: Option<&'a Stream>,
 }
 
-impl<'a> Place<'a> {
+impl<'a> Location<'a> {
     #[inline(always)]
     pub fn new(span: Span<'a, Write>, pe: Pe, route: impl FnOnce() -> Route<'a>) -> Self {
         match span.direct(pe) {
