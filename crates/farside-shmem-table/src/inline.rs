@@ -4,27 +4,28 @@
 
 use crate::routine::Routine;
 
-/// The C statement that does the work of the table's `body` on `remote`, the peer's copy.
+/// The C statement that does the work of the table's `body` on `peer_copy`, the peer's copy.
 fn statement(body: &str) -> Option<String> {
-    let fetch =
-        |operation, value| format!("__atomic_fetch_{operation}(remote, {value}, __ATOMIC_ACQUIRE)");
+    let fetch = |operation, value| {
+        format!("__atomic_fetch_{operation}(peer_copy, {value}, __ATOMIC_ACQUIRE)")
+    };
     let non_fetching = |operation, value| format!(" {}; return;", fetch(operation, value));
     let text = match body.split_once("::")? {
         ("rma", "p") | ("atomic", "set") => {
-            "__atomic_store(remote, &value, __ATOMIC_RELAXED); return;"
+            "__atomic_store(peer_copy, &value, __ATOMIC_RELAXED); return;"
         }
         ("rma", "g") | ("atomic", "fetch") => {
-            "TYPE old; __atomic_load(remote, &old, __ATOMIC_ACQUIRE); return old;"
+            "TYPE old; __atomic_load(peer_copy, &old, __ATOMIC_ACQUIRE); return old;"
         }
-        ("rma", "put") => "__builtin_memmove(remote, source, bytes); return;",
+        ("rma", "put") => "__builtin_memmove(peer_copy, source, bytes); return;",
         ("rma", "get") => {
-            "__builtin_memmove(dest, remote, bytes); __atomic_thread_fence(__ATOMIC_ACQUIRE); return;"
+            "__builtin_memmove(dest, peer_copy, bytes); __atomic_thread_fence(__ATOMIC_ACQUIRE); return;"
         }
         ("atomic", "swap") => {
-            "TYPE old; __atomic_exchange(remote, &value, &old, __ATOMIC_ACQUIRE); return old;"
+            "TYPE old; __atomic_exchange(peer_copy, &value, &old, __ATOMIC_ACQUIRE); return old;"
         }
         ("atomic", "compare_swap") => {
-            "__atomic_compare_exchange_n(remote, &cond, value, 0, __ATOMIC_ACQUIRE, __ATOMIC_ACQUIRE); return cond;"
+            "__atomic_compare_exchange_n(peer_copy, &cond, value, 0, __ATOMIC_ACQUIRE, __ATOMIC_ACQUIRE); return cond;"
         }
         ("atomic", "inc") => &non_fetching("add", "1"),
         ("atomic", "fetch_inc") => &format!("return {};", fetch("add", "1")),
@@ -82,7 +83,7 @@ fn form(routine: &Routine) -> Option<String> {
         "FARSIDE_API {} {fallback}(p{name});\nFARSIDE_INLINE_FORM {head} {{\n    \
          size_t bytes = {bytes};\n    uintptr_t found;\n    \
          if ({condition}farside_find({address}, bytes, pe, &found)) {{\n        \
-         {pointer}remote = ({pointer})found;\n        {statement}\n    }}\n    \
+         {pointer}peer_copy = ({pointer})found;\n        {statement}\n    }}\n    \
          {returns}farside_{name}({});\n}}\n",
         routine.declare(&format!("farside_{name}")),
         routine.arguments(),

@@ -22,17 +22,17 @@ extern struct farside_address_map {
 
 /* Finds the address of `pointer` on `pe`, or returns 0. Pass 0 as `bytes` for one aligned word: if
  * such a word starts inside a region, all of it is inside. */
-FARSIDE_INLINE_FORM int farside_find_in(int region, const void *pointer, size_t bytes, unsigned pe, uintptr_t *remote) {
+FARSIDE_INLINE_FORM int farside_find_in(int region, const void *pointer, size_t bytes, unsigned pe, uintptr_t *peer_copy) {
     uintptr_t offset = (uintptr_t)pointer - farside_address_map_v1.starts[region];
     uintptr_t len = farside_address_map_v1.twins[pe][region].len;
     if (!FARSIDE_LIKELY(offset < len && bytes <= len - offset)) return 0;
-    *remote = farside_address_map_v1.twins[pe][region].start + offset;
+    *peer_copy = farside_address_map_v1.twins[pe][region].start + offset;
     return 1;
 }
 
-FARSIDE_INLINE_FORM int farside_find(const void *pointer, size_t bytes, int pe, uintptr_t *remote) {
-    return FARSIDE_LIKELY((unsigned)pe < 4096) && (farside_find_in(0, pointer, bytes, (unsigned)pe, remote) ||
-                                                   farside_find_in(1, pointer, bytes, (unsigned)pe, remote));
+FARSIDE_INLINE_FORM int farside_find(const void *pointer, size_t bytes, int pe, uintptr_t *peer_copy) {
+    return FARSIDE_LIKELY((unsigned)pe < 4096) && (farside_find_in(0, pointer, bytes, (unsigned)pe, peer_copy) ||
+                                                   farside_find_in(1, pointer, bytes, (unsigned)pe, peer_copy));
 }
 
 /* Aliases through which the inline forms call the library's routines. FARSIDE_FALLBACK also marks

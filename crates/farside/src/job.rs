@@ -13,7 +13,7 @@ use bytemuck::Pod;
 use farside_core::api::{Engine, Member, Purpose, process};
 use std::fmt;
 
-/// This PE's handle to the job. [`run`](crate::run) passes it to the program.
+/// This PE's handle to the job. [`run`](crate::run()) passes it to the program.
 ///
 /// A `Job` stays on one thread, so that its collective calls have a definite order. Arrays, cells,
 /// signals, locks and the default context can be shared with other threads.

@@ -24,7 +24,7 @@
 //!
 //! | To | Use |
 //! |---|---|
-//! | Start, and allocate | [`run`], [`Job`] |
+//! | Start, and allocate | [`run`](run()), [`Job`] |
 //! | Read and write a peer's memory | [`Array`], [`Cell`], [`Remote`], [`RemoteCell`], [`nonblocking`] |
 //! | Compute on a Rust slice | [`Job::local`], [`Job::channel`] |
 //! | Tell a peer that data is there | [`Signal`] |

@@ -77,15 +77,16 @@ fn every_kind_of_epoch_delivers() {
 fn threads_with_duplicates_lose_no_update() {
     test(3, |job| {
         each_flavour(job, 3, |window, starts| {
-            let count = |twin: Window<u64>| -> Result<()> {
+            let count = |duplicate: Window<u64>| -> Result<()> {
                 for _ in 0..50 {
-                    let (epoch, mut word) = (twin.lock_exclusive(0)?, [0]);
-                    twin.get(0, starts[0], &mut word)?;
-                    twin.put(0, starts[0], &[word[0] + 1])?;
+                    let (epoch, mut word) = (duplicate.lock_exclusive(0)?, [0]);
+                    duplicate.get(0, starts[0], &mut word)?;
+                    duplicate.put(0, starts[0], &[word[0] + 1])?;
                     drop(epoch);
-                    let (_epoch, mut seen) = (twin.lock_shared(0)?, 0);
-                    twin.accumulate(0, starts[0] + 1, &[1], Operator::Sum)?;
-                    while let found = twin.compare_and_swap(0, starts[0] + 2, seen, seen + 1)?
+                    let (_epoch, mut seen) = (duplicate.lock_shared(0)?, 0);
+                    duplicate.accumulate(0, starts[0] + 1, &[1], Operator::Sum)?;
+                    while let found =
+                        duplicate.compare_and_swap(0, starts[0] + 2, seen, seen + 1)?
                         && found != seen
                     {
                         seen = found;
@@ -94,8 +95,8 @@ fn threads_with_duplicates_lose_no_update() {
                 Ok(())
             };
             std::thread::scope(|threads| {
-                for twin in [window.duplicate(), window.duplicate()] {
-                    threads.spawn(move || count(twin.unwrap()).unwrap());
+                for duplicate in [window.duplicate(), window.duplicate()] {
+                    threads.spawn(move || count(duplicate.unwrap()).unwrap());
                 }
             });
             window.barrier()?;

@@ -22,9 +22,9 @@
 //! ```
 //!
 //! A transfer never needs the target to call the library. A transfer that fails has written
-//! nothing. Its error is
-//! [`OutOfRange`](crate::ErrorKind::OutOfRange) if the target lacks those elements, and
-//! [`InvalidInput`](crate::ErrorKind::InvalidInput) if no epoch is open or there is no such rank.
+//! nothing. Its error is [`OutOfRange`](crate::ErrorKind::OutOfRange) if the target lacks the
+//! elements, and [`InvalidInput`](crate::ErrorKind::InvalidInput) if no epoch is open or there is
+//! no such rank.
 
 mod operator;
 
