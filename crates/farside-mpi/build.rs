@@ -1,4 +1,4 @@
-//! Compiles the kernels of the types that Rust does not have.
+//! Compiles the accumulate kernels for the types that Rust lacks, such as `long double`.
 
 fn main() {
     println!("cargo::rerun-if-changed=src/kernels.c");

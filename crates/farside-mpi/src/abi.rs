@@ -1,19 +1,20 @@
-//! The three binary interfaces of MPI. They differ in the width of a handle, and in every constant.
+//! The three MPI ABIs. They differ in the width of a handle and in the values of the constants.
 
 use std::ffi::CStr;
 
-/// Which one a host has.
+/// The ABI of a host MPI library.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Abi {
     /// Handles are `int`s.
     Mpich,
     /// Handles are the addresses of objects.
     OpenMpi,
-    /// That of MPI 5: handles are pointers, and the predefined ones are small numbers.
+    /// The standard ABI of MPI 5: handles are pointers, and predefined handles are small numbers.
     Standard,
 }
 
-/// A handle of any kind, in a register's width. One that the program passes is to be cleaned first.
+/// An MPI handle of any kind, widened to a register. A handle that the program passes as an
+/// argument must go through [`Self::masked`] before it is compared or looked up.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[repr(transparent)]
 pub struct Handle(pub usize);
@@ -24,9 +25,11 @@ impl Abi {
     }
 }
 
+/// Defines `Constants`. Each row lists the values for MPICH, Open MPI and the standard ABI, in that
+/// order. Open MPI's handles are given as the symbols of its predefined objects.
 macro_rules! constants {
     (numbers { $($number:ident = $values:expr;)* } handles { $($handle:ident = $mpich:literal, $symbol:literal, $standard:literal;)* }) => {
-        /// The constants of one interface, by their names without `MPI_`.
+        /// The constants of one ABI, named as in the standard but without `MPI_`.
         #[expect(non_snake_case, reason = "they are the standard's names")]
         pub struct Constants {
             $(pub $number: i32,)*
@@ -34,7 +37,7 @@ macro_rules! constants {
         }
 
         impl Constants {
-            /// `address_of` finds Open MPI's objects.
+            /// `address_of` looks up the symbol of one of Open MPI's predefined objects.
             pub fn of(abi: Abi, address_of: impl Fn(&CStr) -> Option<usize>) -> Option<Self> {
                 let handle = |mpich, symbol, standard| match abi {
                     Abi::Mpich => Some(Handle(mpich)),
@@ -44,7 +47,7 @@ macro_rules! constants {
                 Some(Self { $($number: $values[abi as usize],)* $($handle: handle($mpich, $symbol, $standard)?,)* })
             }
 
-            /// Each one's name, and its value in C.
+            /// Each constant's name, and its value as a C expression.
             #[cfg(test)]
             fn in_c(abi: Abi) -> Vec<(&'static str, String)> {
                 vec![

@@ -1,4 +1,4 @@
-//! Starting an engine through the host.
+//! Bootstrapping an engine with the host's collectives in place of a launcher's key-value store.
 
 use crate::comm::Comm;
 use crate::failure::Result;
@@ -6,19 +6,22 @@ use farside_core::api::{Error, Exchange, Pe, digest, lock};
 use std::collections::HashMap;
 use std::sync::Mutex;
 
-/// The host as a launcher. PEs are numbered machine by machine, however the ranks are placed.
+/// A key-value exchange over an MPI communicator. PEs are numbered machine by machine, however the
+/// ranks are placed, so a PE's number may differ from its rank.
 pub struct Bootstrap {
     comm: Comm,
-    /// Each PE's machine and rank.
+    /// Each PE's machine and rank. A machine is identified by the lowest rank on it.
     pes: Vec<(usize, usize)>,
+    /// The `key value` lines that this rank has put since the last fence.
     unsent: Mutex<String>,
-    /// Each rank's lines of a key and a value.
-    heard: Mutex<Vec<String>>,
+    /// For each rank, the `key value` lines that it has put before a fence.
+    received: Mutex<Vec<String>>,
 }
 
 impl Bootstrap {
     pub fn new(comm: Comm) -> Result<Self> {
-        // Sharing memory takes one kernel, and the socket that passes it on takes one network namespace.
+        // Two ranks can share memory only if they run on the same kernel and in the same network
+        // namespace, since the memory's descriptor is passed over a socket.
         let machine = digest((
             std::fs::read("/proc/sys/kernel/random/boot_id").ok(),
             std::fs::read_link("/proc/self/ns/net").ok(),
@@ -32,7 +35,7 @@ impl Bootstrap {
             comm,
             pes,
             unsent: Mutex::default(),
-            heard: vec![String::new(); comm.size].into(),
+            received: vec![String::new(); comm.size].into(),
         })
     }
 
@@ -41,10 +44,9 @@ impl Bootstrap {
         let len = self.comm.gather(&[mine.len()])?.into_iter().fold(1, usize::max);
         mine.resize(len, b'\n');
         let all = self.comm.gather(&mine)?;
-        lock(&self.heard)
-            .iter_mut()
-            .zip(all.chunks(len))
-            .for_each(|(heard, new)| *heard += &String::from_utf8_lossy(new));
+        for (received, new) in lock(&self.received).iter_mut().zip(all.chunks(len)) {
+            *received += &String::from_utf8_lossy(new);
+        }
         Ok(())
     }
 }
@@ -72,7 +74,7 @@ impl Exchange for Bootstrap {
 
     fn get(&self, pe: Pe, key: &str) -> Result<String, Error> {
         let value = |line: &str| Some(line.strip_prefix(key)?.strip_prefix(' ')?.to_owned());
-        lock(&self.heard)[self.pes[pe.0].1]
+        lock(&self.received)[self.pes[pe.0].1]
             .lines()
             .find_map(value)
             .ok_or_else(|| Error::Launcher(format!("{pe} has given no {key}")))

@@ -6,7 +6,7 @@ use crate::host::host;
 use bytemuck::Pod;
 use std::ffi::c_int;
 
-/// A communicator of one group.
+/// An intracommunicator.
 #[derive(Clone, Copy)]
 pub struct Comm {
     pub handle: Handle,
@@ -15,14 +15,15 @@ pub struct Comm {
 }
 
 impl Comm {
-    /// It is `None` if the handle is null or joins two groups.
+    /// Returns `None` for a null handle or an intercommunicator.
     ///
     /// # Safety
     /// The handle is null, or is live for as long as the result is in use.
     pub unsafe fn of(handle: Handle) -> Result<Option<Self>> {
         let (mut is_inter, mut rank, mut size) = (0, 0, 0);
-        // With sessions this is the first call, and only a known host's handles can be cleaned.
-        let (null, handle) = (host().mpi.COMM_NULL, handle.clean());
+        // In a program that uses only sessions this may be the first call into this library. So
+        // `host()` must run before `masked`, which needs to know the width of a handle.
+        let (null, handle) = (host().mpi.COMM_NULL, handle.masked());
         if handle.is_null(null) {
             return Ok(None);
         }
@@ -35,7 +36,7 @@ impl Comm {
         Ok((is_inter == 0).then_some(Self { handle, rank: rank as usize, size: size as usize }))
     }
 
-    /// How many processes it and `MPI_COMM_WORLD` have together.
+    /// The number of processes in the union of this communicator and `MPI_COMM_WORLD`.
     pub fn size_with_world(self) -> Result<usize> {
         let (mut groups, mut size) = ([Handle(0); 3], 0);
         // SAFETY: both communicators are live, and the groups are this call's to free.
@@ -49,13 +50,11 @@ impl Comm {
         Ok(size as usize)
     }
 
-    /// Every rank's values, of which each has as many.
+    /// Allgathers `mine`, which must have the same length on every rank.
     pub fn gather<T: Pod>(self, mine: &[T]) -> Result<Vec<T>> {
-        let (mut all, len, byte) = (
-            vec![T::zeroed(); mine.len() * self.size],
-            size_of_val(mine) as c_int,
-            host().mpi.BYTE,
-        );
+        let mut all = vec![T::zeroed(); mine.len() * self.size];
+        let len = size_of_val(mine) as c_int;
+        let byte = host().mpi.BYTE;
         // SAFETY: the buffers have those lengths.
         unsafe {
             call!(Allgather(
@@ -77,7 +76,8 @@ impl Comm {
         unsafe { call!(Comm_split(self.handle, colour as c_int, 0, &mut part)) }.map(|()| part)
     }
 
-    /// The same, for calls that may fail without ending the job.
+    /// Like [`Self::split`], but the new communicator has `MPI_ERRORS_RETURN`, so that a failed
+    /// call on it does not end the job.
     pub fn split_returning_errors(self, colour: usize) -> Result<Handle> {
         let part = self.split(colour)?;
         // SAFETY: the communicator is live.

@@ -3,11 +3,11 @@
 use crate::abi::Handle;
 use crate::comm::Comm;
 use crate::export::{routines, window_routines};
-use crate::fabric::{Fabric, WORLD, has_strangers};
-use crate::failure::{Blamed, Result, call, failure, give, present};
+use crate::failure::{HandlerOwner, Result, call, failure, non_null, write_result};
 use crate::handshake;
 use crate::hints::Hints;
 use crate::host::host;
+use crate::instance::{Instance, WORLD, reaches_outside_world};
 use crate::stand_in::StandIn;
 use crate::win::{Attributes, WINDOWS, Win};
 use farside_core::api::stack::with_room;
@@ -15,7 +15,8 @@ use farside_core::api::window::{Window, WindowMemory, Words};
 use farside_core::api::{Bytes, Fault, Write, is_readable};
 use std::ffi::c_int;
 
-/// Where a window's memory comes from, and where its address goes.
+/// Where a window's memory comes from. `Create` holds the program's base address. `Allocate` and
+/// `Shared` hold the pointer through which the new address is returned.
 #[derive(Clone, Copy)]
 enum Flavour {
     Create(*mut u8),
@@ -24,10 +25,10 @@ enum Flavour {
     Dynamic,
 }
 
-/// `size` bytes of the program at `base`.
+/// Checks the `base` and `size` that the program has passed, and returns that memory.
 ///
 /// # Safety
-/// They last for as long as they are in a window.
+/// The memory stays valid for as long as it is part of a window.
 pub unsafe fn memory(base: *mut u8, size: isize) -> Result<Bytes<'static, Write>> {
     match usize::try_from(size) {
         Ok(1..) if base.is_null() => Err(failure!(ERR_BASE, "the base of {size} bytes is null")),
@@ -45,8 +46,9 @@ pub fn unit_of(unit: isize) -> Result<usize> {
     }
 }
 
-/// Returns whether it has made the window. All ranks leave it to the host if one has memory that is not the
-/// CPU's or is of another job, if it is to be shared between nodes, or if the host can make no stand-in.
+/// Creates a window, or returns `false` on every rank if the host must create it instead. That is
+/// so if a rank's memory is not CPU memory, if a rank is from another job, if a shared window would
+/// span nodes, or if the host cannot make a stand-in.
 unsafe fn create(
     flavour: Flavour,
     (size, unit): (isize, isize),
@@ -57,51 +59,61 @@ unsafe fn create(
     // SAFETY: the caller keeps the standard's rules.
     let (comm, hints) = unsafe { (Comm::of(comm)?, Hints::default().with(info, true)?) };
     let Some(comm) = comm else { return Ok(false) };
-    if has_strangers(comm)? {
+    if reaches_outside_world(comm)? {
         return Ok(false);
     }
     if WORLD.get().is_none() {
         handshake::await_all_in_session(comm)?;
     }
-    let (mpi, fabric) = (&host().mpi, Fabric::of(comm, false)?);
+    let mpi = &host().mpi;
+    let instance = Instance::of(comm, false)?;
     let (kind, base, out) = match flavour {
         Flavour::Create(base) => (mpi.WIN_FLAVOR_CREATE, base, None),
         Flavour::Allocate(out) => (mpi.WIN_FLAVOR_ALLOCATE, std::ptr::dangling_mut(), Some(out)),
         Flavour::Shared(out) => (mpi.WIN_FLAVOR_SHARED, std::ptr::dangling_mut(), Some(out)),
         Flavour::Dynamic => (mpi.WIN_FLAVOR_DYNAMIC, std::ptr::null_mut(), None),
     };
-    // SAFETY: as above. The bytes of a window that allocates are only counted.
-    let asked = present(win)
-        .and(out.map(present).transpose())
+    // SAFETY: as above. For a window that allocates its memory, only the length of the result is
+    // used.
+    let arguments = non_null(win)
+        .and(out.map(non_null).transpose())
         .and_then(|_| Ok((unsafe { memory(base, size) }?, unit_of(unit)?)));
-    let is_alien =
-        asked.is_ok() && kind == mpi.WIN_FLAVOR_CREATE && size > 0 && !is_readable(base.addr());
-    let node = fabric.registry.engine.memory.locality().node().pe(0).0;
-    let local = StandIn::local(fabric).ok();
-    let all = comm.gather(&[[
-        asked.is_err().into(),
+    let is_device_memory =
+        arguments.is_ok() && kind == mpi.WIN_FLAVOR_CREATE && size > 0 && !is_readable(base.addr());
+    let node = instance.registry.engine.memory.locality().node().pe(0).0;
+    let local = StandIn::local(instance).ok();
+    let gathered = comm.gather(&[[
+        arguments.is_err().into(),
         kind as usize,
-        is_alien.into(),
-        hints.may_scatter().into(),
+        is_device_memory.into(),
+        hints.allows_noncontig().into(),
         node,
         local.is_some().into(),
     ]])?;
-    let (bytes, unit) = asked?;
-    if let Some(rank) = all.iter().position(|other| other[..2] != [0, kind as usize]) {
+    // The positions in each rank's array above.
+    const HAS_FAILED: usize = 0;
+    const KIND: usize = 1;
+    const IS_DEVICE_MEMORY: usize = 2;
+    const ALLOWS_NONCONTIG: usize = 3;
+    const NODE: usize = 4;
+    const HAS_LOCAL_STAND_IN: usize = 5;
+    let (bytes, unit) = arguments?;
+    if let Some(rank) =
+        gathered.iter().position(|other| other[HAS_FAILED] != 0 || other[KIND] != kind as usize)
+    {
         return Err(Fault::Peer
             .of(format_args!("rank {rank} has bad arguments, or makes another kind of window"))
             .into());
-    } else if all
-        .iter()
-        .any(|other| other[2] == 1 || kind == mpi.WIN_FLAVOR_SHARED && other[4] != node)
-    {
+    } else if gathered.iter().any(|other| {
+        other[IS_DEVICE_MEMORY] == 1 || kind == mpi.WIN_FLAVOR_SHARED && other[NODE] != node
+    }) {
         return Ok(false);
     }
-    let local = local.filter(|_| all.iter().all(|other| other[5] == 1));
+    let local = local.filter(|_| gathered.iter().all(|other| other[HAS_LOCAL_STAND_IN] == 1));
     let Some(stand_in) = local.or_else(|| StandIn::collective(comm).ok()) else { return Ok(false) };
     let backing = match flavour {
         Flavour::Create(_) => WindowMemory::Given(bytes),
-        Flavour::Shared(_) if all.iter().any(|other| other[3] == 0) => {
+        Flavour::Shared(_) if gathered.iter().any(|other| other[ALLOWS_NONCONTIG] == 0) => {
             WindowMemory::Adjacent(bytes.len(), hints.alignment())
         }
         Flavour::Shared(_) | Flavour::Allocate(_) => {
@@ -111,8 +123,9 @@ unsafe fn create(
     };
     let gather = |words: Words| comm.gather(&[words]).map_err(|failure| Fault::Peer.of(failure));
     let window =
-        Window::create(fabric.registry, (comm.rank, comm.size), &gather, Ok((backing, unit)))?;
-    let (base, mut group) = (if out.is_some() { window.base(comm.rank)? } else { base }, Handle(0));
+        Window::create(instance.registry, (comm.rank, comm.size), &gather, Ok((backing, unit)))?;
+    let base = if out.is_some() { window.base(comm.rank)? } else { base };
+    let mut group = Handle(0);
     let attributes = Attributes {
         base: base.expose_provenance(),
         size,
@@ -123,25 +136,22 @@ unsafe fn create(
     // SAFETY: as above.
     unsafe {
         call!(Comm_group(comm.handle, &mut group))?;
-        host().write(win, Win::register(window, stand_in, fabric, group, attributes, hints));
-        out.map_or(Ok(()), |out| give(out, base)).map(|()| true)
+        host().write(win, Win::register(window, stand_in, instance, group, attributes, hints));
+        out.map_or(Ok(()), |out| write_result(out, base)).map(|()| true)
     }
 }
 
-fn created(
+/// Runs `create`, and forwards the call to the host if `create` declines. An error is raised on
+/// `comm`.
+fn create_or_forward(
     (routine, forward): (&str, impl FnOnce() -> c_int),
     comm: Handle,
     create: impl FnOnce() -> Result<bool>,
 ) -> c_int {
     match with_room(create) {
-        Ok(is_made) => {
-            if is_made {
-                0
-            } else {
-                forward()
-            }
-        }
-        Err(failure) => failure.raise(routine, Blamed::Comm(comm)),
+        Ok(true) => 0,
+        Ok(false) => forward(),
+        Err(failure) => failure.raise(routine, HandlerOwner::Comm(comm)),
     }
 }
 
@@ -149,9 +159,9 @@ macro_rules! constructors {
     ($($name:ident, $large:ident: $flavour:ident;)*) => {
         routines! {$(
             $name(size: isize, unit: c_int, info: Handle, comm: Handle, base: *mut *mut u8, win: *mut Handle) |routine|
-                created(routine, comm, || create(Flavour::$flavour(base), (size, unit as isize), info, comm, win));
+                create_or_forward(routine, comm, || create(Flavour::$flavour(base), (size, unit as isize), info, comm, win));
             $large(size: isize, unit: i64, info: Handle, comm: Handle, base: *mut *mut u8, win: *mut Handle) |routine|
-                created(routine, comm, || create(Flavour::$flavour(base), (size, unit as isize), info, comm, win));
+                create_or_forward(routine, comm, || create(Flavour::$flavour(base), (size, unit as isize), info, comm, win));
         )*}
     };
 }
@@ -163,17 +173,17 @@ constructors! {
 
 routines! {
     MPI_Win_create(base: *mut u8, size: isize, unit: c_int, info: Handle, comm: Handle, win: *mut Handle) |routine|
-        created(routine, comm, || create(Flavour::Create(base), (size, unit as isize), info, comm, win));
+        create_or_forward(routine, comm, || create(Flavour::Create(base), (size, unit as isize), info, comm, win));
     MPI_Win_create_c(base: *mut u8, size: isize, unit: i64, info: Handle, comm: Handle, win: *mut Handle) |routine|
-        created(routine, comm, || create(Flavour::Create(base), (size, unit as isize), info, comm, win));
+        create_or_forward(routine, comm, || create(Flavour::Create(base), (size, unit as isize), info, comm, win));
     MPI_Win_create_dynamic(info: Handle, comm: Handle, win: *mut Handle) |routine|
-        created(routine, comm, || create(Flavour::Dynamic, (0, 1), info, comm, win));
+        create_or_forward(routine, comm, || create(Flavour::Dynamic, (0, 1), info, comm, win));
 
-    MPI_Win_free(place: *mut Handle) |routine| match (!place.is_null()).then(|| WINDOWS.share(host().read(place))).flatten() {
+    MPI_Win_free(win_pointer: *mut Handle) |routine| match (!win_pointer.is_null()).then(|| WINDOWS.get_shared(host().read(win_pointer))).flatten() {
         Some(win) => win.run(routine.0, || {
             win.window.check_no_fence_epoch()?;
             win.window.close()?;
-            with_room(|| win.unregister()).map(|()| host().write(place, host().mpi.WIN_NULL))
+            with_room(|| win.unregister()).map(|()| host().write(win_pointer, host().mpi.WIN_NULL))
         }),
         None => routine.1(),
     };

@@ -6,7 +6,8 @@ use crate::host::host;
 use farside_core::api::Compiled;
 use farside_core::api::window::{self, AccumulateOp, Class, Element, Function, Kernel};
 
-/// The class of a predefined datatype. Its name is the same on every host, where its handle is not.
+/// The class of a predefined datatype. It is found by name, because names are the same on every
+/// host and handles are not.
 pub fn class_of(name: &str) -> Class {
     let name = name.trim_start_matches("MPIX_").trim_start_matches("MPI_");
     let starts_with = |words: &[&str]| words.iter().any(|word| name.starts_with(word));
@@ -35,11 +36,12 @@ pub fn class_of(name: &str) -> Class {
     }
 }
 
-/// The function of a predefined operator.
+/// The engine's function for a predefined `MPI_Op`.
 #[inline(always)]
 pub fn function_of(op: Handle) -> Result<Function> {
     use Function::*;
-    let (mpi, op) = (&host().mpi, op.clean());
+    let mpi = &host().mpi;
+    let op = op.masked();
     if op == mpi.SUM {
         return Ok(Sum);
     }
@@ -64,7 +66,7 @@ pub fn function_of(op: Handle) -> Result<Function> {
         .ok_or_else(|| failure!(ERR_OP, "an accumulate takes only a predefined operator"))
 }
 
-/// The same for an accumulate that fetches nothing.
+/// Like [`function_of`], for an accumulate that fetches nothing and so may not use `MPI_NO_OP`.
 #[inline(always)]
 pub fn updating_function_of(op: Handle) -> Result<Function> {
     match function_of(op)? {
@@ -73,7 +75,7 @@ pub fn updating_function_of(op: Handle) -> Result<Function> {
     }
 }
 
-/// The engine's kernels, and those of `kernels.c`.
+/// Finds an accumulate's kernel among the engine's own, or else in `kernels.c`.
 pub fn kernel(operator: AccumulateOp) -> Option<Kernel> {
     macro_rules! compiled {
         ($($class:ident $size:literal $function:ident: $name:ident;)*) => {
@@ -82,7 +84,7 @@ pub fn kernel(operator: AccumulateOp) -> Option<Kernel> {
                     unsafe extern "C" {
                         fn $name(out: *mut u8, left: *const u8, right: *const u8, count: usize);
                     }
-                    // SAFETY: the function is a kernel of elements of that size.
+                    // SAFETY: the C function is a kernel for elements of `$size` bytes.
                     static KERNEL: Compiled = unsafe { Compiled::new($size, $name) };
                     Some(&KERNEL as Kernel)
                 })*

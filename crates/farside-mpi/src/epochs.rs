@@ -1,14 +1,15 @@
-//! The routines that synchronise. Assertions are checked, and only two of them change anything.
+//! The synchronisation routines. Every assertion is validated, but only `MPI_MODE_NOCHECK` on a
+//! lock and `MPI_MODE_NOSUCCEED` on a fence have an effect.
 
 use crate::abi::Handle;
 use crate::export::window_routines;
-use crate::failure::{Result, call, failure, give};
+use crate::failure::{Result, call, failure, write_result};
 use crate::host::host;
 use crate::win::Win;
 use farside_core::api::window::LockType;
 use std::ffi::c_int;
 
-/// The ranks in the window of a group's members.
+/// Translates the members of `group` to their ranks in the window.
 unsafe fn ranks_of(win: &Win, group: Handle) -> Result<Vec<usize>> {
     let mut size = 0;
     if group.is_null(host().mpi.GROUP_NULL) {
@@ -18,7 +19,7 @@ unsafe fn ranks_of(win: &Win, group: Handle) -> Result<Vec<usize>> {
     unsafe { call!(Group_size(group, &mut size)) }?;
     let mut both: Vec<_> = (0..2 * size).collect();
     let (own, ranks) = both.split_at_mut(size as usize);
-    // SAFETY: each array has that many numbers.
+    // SAFETY: both arrays have `size` elements.
     unsafe {
         call!(Group_translate_ranks(group, size, own.as_ptr(), win.group, ranks.as_mut_ptr()))
     }?;
@@ -44,19 +45,26 @@ fn check_assertions(assertions: c_int, allowed: c_int) -> Result<()> {
 fn lock_of(kind: c_int, assertions: c_int) -> Result<LockType> {
     let mpi = &host().mpi;
     check_assertions(assertions, mpi.MODE_NOCHECK)?;
-    match kind {
-        _ if kind != mpi.LOCK_EXCLUSIVE && kind != mpi.LOCK_SHARED => Err(failure!(
+    if kind != mpi.LOCK_EXCLUSIVE && kind != mpi.LOCK_SHARED {
+        Err(failure!(
             ERR_LOCKTYPE,
             "lock type {kind} is neither MPI_LOCK_EXCLUSIVE nor MPI_LOCK_SHARED"
-        )),
-        _ if assertions & mpi.MODE_NOCHECK != 0 => Ok(LockType::Unchecked),
-        _ => Ok(if kind == mpi.LOCK_EXCLUSIVE { LockType::Exclusive } else { LockType::Shared }),
+        ))
+    } else if assertions & mpi.MODE_NOCHECK != 0 {
+        Ok(LockType::Unchecked)
+    } else if kind == mpi.LOCK_EXCLUSIVE {
+        Ok(LockType::Exclusive)
+    } else {
+        Ok(LockType::Shared)
     }
 }
 
-/// Does `work` on a rank, unless that is `MPI_PROC_NULL`.
+/// Calls `work` with `rank`, unless the rank is `MPI_PROC_NULL`.
 #[inline(always)]
-fn on(rank: c_int, work: impl FnOnce(usize) -> farside_core::api::Result<()>) -> Result<()> {
+fn unless_proc_null(
+    rank: c_int,
+    work: impl FnOnce(usize) -> farside_core::api::Result<()>,
+) -> Result<()> {
     if rank < 0 && rank == host().mpi.PROC_NULL { Ok(()) } else { Ok(work(rank as usize)?) }
 }
 
@@ -93,13 +101,13 @@ window_routines! {
     };
     MPI_Win_complete(win: Handle) |win| win.window.end_access()?;
     MPI_Win_wait(win: Handle) |win| _ = win.window.end_exposure(true)?;
-    MPI_Win_test(win: Handle, is_over: *mut c_int) |win| give(is_over, win.window.end_exposure(false)?.into())?;
+    MPI_Win_test(win: Handle, is_over: *mut c_int) |win| write_result(is_over, win.window.end_exposure(false)?.into())?;
 
     MPI_Win_lock(kind: c_int, rank: c_int, assertions: c_int, win: Handle) |win| {
         let lock = lock_of(kind, assertions)?;
-        on(rank, |rank| win.window.prepare_lock().and_then(|()| win.window.lock(rank, lock)))?;
+        unless_proc_null(rank, |rank| win.window.prepare_lock().and_then(|()| win.window.lock(rank, lock)))?;
     };
-    MPI_Win_unlock(rank: c_int, win: Handle) |win| on(rank, |rank| win.window.unlock(rank))?;
+    MPI_Win_unlock(rank: c_int, win: Handle) |win| unless_proc_null(rank, |rank| win.window.unlock(rank))?;
     MPI_Win_lock_all(assertions: c_int, win: Handle) |win| {
         let lock = lock_of(host().mpi.LOCK_SHARED, assertions)?;
         win.window.prepare_lock()?;
@@ -107,9 +115,9 @@ window_routines! {
     };
     MPI_Win_unlock_all(win: Handle) |win| win.window.unlock_all()?;
 
-    MPI_Win_flush(rank: c_int, win: Handle) [win.window.flush_directly(rank as usize)] |win| on(rank, |rank| flush(win, Some(rank)))?;
+    MPI_Win_flush(rank: c_int, win: Handle) [win.window.flush_directly(rank as usize)] |win| unless_proc_null(rank, |rank| flush(win, Some(rank)))?;
     MPI_Win_flush_all(win: Handle) |win| flush(win, None)?;
-    MPI_Win_flush_local(rank: c_int, win: Handle) [win.window.flush_local_directly(rank as usize)] |win| on(rank, |rank| flush_local(win, Some(rank)))?;
+    MPI_Win_flush_local(rank: c_int, win: Handle) [win.window.flush_local_directly(rank as usize)] |win| unless_proc_null(rank, |rank| flush_local(win, Some(rank)))?;
     MPI_Win_flush_local_all(win: Handle) |win| flush_local(win, None)?;
     MPI_Win_sync(win: Handle) |win| win.window.sync();
 }

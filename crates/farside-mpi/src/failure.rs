@@ -1,4 +1,4 @@
-//! Why a routine fails, and telling the program.
+//! Errors, and raising them through MPI's error handlers.
 
 use crate::abi::Handle;
 use crate::host::host;
@@ -9,12 +9,12 @@ use std::fmt::Display;
 
 pub type Result<T, E = Failure> = std::result::Result<T, E>;
 
-/// An error code of the host, and the cause in words.
+/// An MPI error code, with the host's numbering, and a message that gives the cause.
 pub struct Failure(Box<(c_int, String)>);
 
-/// What has an error handler.
+/// The object whose error handler is to be called.
 #[derive(Clone, Copy)]
-pub enum Blamed {
+pub enum HandlerOwner {
     Comm(Handle),
     Win(Handle),
 }
@@ -26,7 +26,7 @@ macro_rules! failure {
     };
 }
 
-/// Calls a routine of the host, and gives its failure as one.
+/// Calls one of the host's routines, and turns its return code into a `Result`.
 macro_rules! call {
     ($name:ident($($argument:expr),*)) => {
         $crate::failure::Failure::of_host(stringify!($name), ($crate::host::host().call.$name)($($argument),*))
@@ -50,16 +50,21 @@ impl Failure {
         }
     }
 
-    /// Calls the error handler, and returns the code if that does. The default handler knows only the
-    /// class, so the cause is told first.
+    /// Calls the error handler of `owner`, and returns the error code if the handler returns.
+    /// `MPI_ERRORS_ARE_FATAL` can print only the error class, so in that case the cause is printed
+    /// first.
     #[cold]
-    pub fn raise(self, routine: &str, blamed: Blamed) -> c_int {
-        let (host, code, mut handler) = (host(), self.0.0, Handle(0));
-        let (object, get, call) = match blamed {
-            Blamed::Comm(comm) => {
+    pub fn raise(self, routine: &str, owner: HandlerOwner) -> c_int {
+        let host = host();
+        let code = self.0.0;
+        let mut handler = Handle(0);
+        let (object, get, call) = match owner {
+            HandlerOwner::Comm(comm) => {
                 (comm, host.call.Comm_get_errhandler, host.call.Comm_call_errhandler)
             }
-            Blamed::Win(win) => (win, host.call.Win_get_errhandler, host.call.Win_call_errhandler),
+            HandlerOwner::Win(win) => {
+                (win, host.call.Win_get_errhandler, host.call.Win_call_errhandler)
+            }
         };
         // SAFETY: the object is live, and the handler's handle is this call's to free.
         unsafe {
@@ -102,30 +107,27 @@ impl From<Error> for Failure {
     }
 }
 
-/// Says what went wrong in `routine`, with its line if that is known.
+/// Prints what went wrong in `routine`, with the source line of the call if that is known.
 pub fn report(routine: &str, problem: &dyn Display) {
     let site = Site::current().map_or(routine.into(), Site::to_string);
     say(format_args!("rank {}: {site}: {problem}", farside_core::api::expected_pe().0));
-    // The host may abort next, and its launcher would drop what it has not read.
+    // The host may abort next, and its launcher would then discard any output that it has not read
+    // yet.
     await_reader();
 }
 
-/// Writes a result for the program.
+/// Writes the value of an output argument.
 ///
 /// # Safety
-/// `place` is null, or has room for it.
+/// `out` is null or valid for a write of `T`.
 #[inline]
-pub unsafe fn give<T>(place: *mut T, value: T) -> Result<()> {
+pub unsafe fn write_result<T>(out: *mut T, value: T) -> Result<()> {
     // SAFETY: the caller's promise.
-    unsafe { present(place)?.write_unaligned(value) };
+    unsafe { non_null(out)?.write_unaligned(value) };
     Ok(())
 }
 
 #[inline]
-pub fn present<T>(place: *mut T) -> Result<*mut T> {
-    if place.is_null() {
-        Err(failure!(ERR_ARG, "a pointer for a result is null"))
-    } else {
-        Ok(place)
-    }
+pub fn non_null<T>(out: *mut T) -> Result<*mut T> {
+    if out.is_null() { Err(failure!(ERR_ARG, "a pointer for a result is null")) } else { Ok(out) }
 }

@@ -1,7 +1,7 @@
 //! `MPI_WIN_GET_ATTR`, the only window routine that the hosts' Fortran bindings do not pass to C.
 
 use crate::abi::{Abi, Handle};
-use crate::host::{host, stop};
+use crate::host::{exit_with, host};
 use crate::loader::find_anywhere;
 use crate::object::predefined;
 use crate::profiler::Profiler;
@@ -11,13 +11,14 @@ use std::sync::OnceLock;
 
 type GetAttr = unsafe extern "C" fn(*const c_int, *const c_int, *mut isize, *mut c_int, *mut c_int);
 
-/// The value of a predefined attribute of one of our windows.
-unsafe fn ours(win: c_int, key: c_int) -> Option<isize> {
+/// The value of the predefined attribute `key`, or `None` if the key is not predefined or Farside
+/// does not manage the window.
+unsafe fn predefined_value(win: c_int, key: c_int) -> Option<isize> {
     let host = host();
     // SAFETY: the caller has a live handle, and the routine has this signature.
     unsafe {
         let (handle, key) = match host.abi {
-            // Its Fortran keys are one above C's.
+            // MPICH's Fortran keys are one greater than its C keys.
             Abi::Mpich => (Handle(win as u32 as usize), key.wrapping_sub(1) | 1),
             abi => {
                 let convert = host.routine(if abi == Abi::OpenMpi {
@@ -37,15 +38,17 @@ unsafe fn ours(win: c_int, key: c_int) -> Option<isize> {
     }
 }
 
-/// Exports the routine under each name. One that has profiling names in brackets passes the call on to a profiler.
+/// Exports the routine under each of its Fortran symbol names. A name that is followed by profiling
+/// names in brackets passes the call on to a profiler, if there is one.
 macro_rules! spellings {
     ($($name:ident $symbol:literal $([$($profiling_name:literal),*])?,)*) => {$(
         /// With `mpi_f08`, `error` may be null.
         #[unsafe(no_mangle)]
         unsafe extern "C" fn $name(win: *const c_int, key: *const c_int, value: *mut isize, is_set: *mut c_int, error: *mut c_int) {
-            static THEIRS: OnceLock<usize> = OnceLock::new();
-            let theirs = || find_anywhere($symbol).unwrap_or_else(|| stop(&"the MPI library's Fortran bindings are not loaded"));
-            // SAFETY: Fortran passes each argument by reference, and the host's routine and a profiler's take the same.
+            static HOST_ROUTINE: OnceLock<usize> = OnceLock::new();
+            let find_host_routine = || find_anywhere($symbol).unwrap_or_else(|| exit_with(&"the MPI library's Fortran bindings are not loaded"));
+            // SAFETY: Fortran passes each argument by reference, and the host's routine and a
+            // profiler's take the same.
             unsafe {
                 let pass_to = |address| std::mem::transmute::<usize, GetAttr>(address)(win, key, value, is_set, error);
                 $(
@@ -54,7 +57,7 @@ macro_rules! spellings {
                         return pass_to(address);
                     }
                 )?
-                let Some(found) = ours(*win, *key) else { return pass_to(*THEIRS.get_or_init(theirs)) };
+                let Some(found) = predefined_value(*win, *key) else { return pass_to(*HOST_ROUTINE.get_or_init(find_host_routine)) };
                 (*value, *is_set) = (found, 1);
                 if let Some(error) = error.as_mut() {
                     *error = 0;

@@ -1,27 +1,31 @@
-//! Making sure that every rank has Farside, before the first collective call that needs them all.
+//! Checks that every rank has loaded Farside, before the first collective call that needs them all.
 //!
-//! A rank without Farside runs the program instead, and says nothing, so only a time limit can tell. The
-//! host's `MPI_Init` waits for every rank, and the limit starts after that, however late a rank was.
+//! A rank without Farside goes on to run the program and sends nothing, so only a timeout can
+//! detect it. The host's `MPI_Init` waits for every rank and the timeout starts after that, so a
+//! rank that starts late does not trip it.
 
 use crate::abi::Handle;
 use crate::comm::Comm;
 use crate::failure::{Result, call, report};
-use crate::host::{host, stop};
+use crate::host::{exit_with, host};
 use farside_core::api::config::{Config, NETWORK_TIMEOUT};
 use std::ffi::c_int;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
-/// The highest tag that every host allows. No message of the program can have come yet, if all have Farside.
+/// The highest tag that every host allows. If all ranks have Farside, each sends its handshake
+/// messages before any message of the program, so the two cannot be confused.
 const TAG: c_int = 32767;
 
-/// The time after which a silent rank is named, so that the user need not wait for the limit.
+/// How long to wait before warning about a silent rank, so that the user need not sit out the whole
+/// timeout.
 const WARNING: Duration = Duration::from_secs(5);
 
 const REMEDY: &str =
     "start every rank with `farside mpi`, or link every program with libfarside_mpi";
 
-/// Returns whether `request` has completed within `limit`. Time for which the job is suspended does not count.
+/// Returns whether `request` has completed within `limit`. Time for which the job is suspended does
+/// not count.
 ///
 /// # Safety
 /// The request is live or null, and its buffers last until it completes.
@@ -29,7 +33,7 @@ unsafe fn completes_within(request: &mut Handle, limit: Duration) -> Result<bool
     const LONGEST_POLL: Duration = Duration::from_millis(100);
     let (mut waited, mut last, mut is_done) = (Duration::ZERO, Instant::now(), 0);
     loop {
-        // SAFETY: the caller's promise, and no host's status is that long.
+        // SAFETY: the caller's promise, and eight words hold any host's `MPI_Status`.
         unsafe { call!(Test(request, &mut is_done, &mut [0; 8])) }?;
         if is_done != 0 || waited >= limit {
             return Ok(is_done != 0);
@@ -40,8 +44,8 @@ unsafe fn completes_within(request: &mut Handle, limit: Duration) -> Result<bool
     }
 }
 
-/// Sends an empty message to rank `to`, and waits for one from rank `from`. With a `limit`, the process ends
-/// if none comes.
+/// Sends an empty message to rank `to`, and waits for one from rank `from`. If `limit` passes
+/// before that message arrives, the process exits with an explanation.
 fn exchange(world: Comm, [to, from]: [usize; 2], limit: Option<Duration>) -> Result<()> {
     let (byte, nothing) = (host().mpi.BYTE, std::ptr::dangling_mut());
     let [mut sent, mut received] = [Handle(0); 2];
@@ -60,7 +64,7 @@ fn exchange(world: Comm, [to, from]: [usize; 2], limit: Option<Duration>) -> Res
             }
             if !completes_within(&mut received, limit.saturating_sub(WARNING))? {
                 report("MPI_Init", &silence(limit));
-                stop(&format_args!(
+                exit_with(&format_args!(
                     "ending the job; if that rank is only slow, raise {}",
                     NETWORK_TIMEOUT.name
                 ));
@@ -73,9 +77,9 @@ fn exchange(world: Comm, [to, from]: [usize; 2], limit: Option<Duration>) -> Res
 
 /// Returns once all ranks of `MPI_COMM_WORLD` have called it, at the end of `MPI_Init`.
 ///
-/// It is a dissemination barrier of point-to-point messages, since a collective call could be matched with
-/// the program's own on a rank without Farside. Only the first round has a limit: in a mixed job some rank
-/// with Farside follows one without, and can name it.
+/// This is a dissemination barrier of point-to-point messages, because an MPI collective could
+/// match one of the program's own on a rank without Farside. Only the first round has a timeout: in
+/// a mixed job some rank with Farside directly follows one without, and can name it.
 pub fn await_all(world: Comm) -> Result<()> {
     let mut limit = Some(Config::from_env()?.timeout.unwrap_or(Duration::MAX));
     for round in 0..world.size.next_power_of_two().ilog2() {
@@ -85,8 +89,8 @@ pub fn await_all(world: Comm) -> Result<()> {
     Ok(())
 }
 
-/// The same as a program with only sessions makes a window. A rank may be late for any time there, so
-/// this only warns, once.
+/// The check for a program that uses only sessions, made when it creates a window. A rank may reach
+/// that call arbitrarily late, so the timeout only prints a warning, once.
 pub fn await_all_in_session(comm: Comm) -> Result<()> {
     static HAS_WARNED: AtomicBool = AtomicBool::new(false);
     let (limit, mut request) = (Config::from_env()?.timeout.unwrap_or(Duration::MAX), Handle(0));

@@ -5,20 +5,20 @@ use crate::failure::{Result, call};
 use crate::host::host;
 use std::ffi::{CStr, CString};
 
-/// A key that the standard has a window report.
-struct Key {
+/// An info key that the standard requires `MPI_Win_get_info` to report.
+struct InfoKey {
     name: &'static CStr,
     default: &'static CStr,
     is_valid: fn(&str) -> bool,
 }
 
-const fn switch(name: &'static CStr) -> Key {
-    Key { name, default: c"false", is_valid: |value| matches!(value, "true" | "false") }
+const fn boolean_key(name: &'static CStr) -> InfoKey {
+    InfoKey { name, default: c"false", is_valid: |value| matches!(value, "true" | "false") }
 }
 
-const KEYS: [Key; 8] = [
-    switch(c"no_locks"),
-    Key {
+const KEYS: [InfoKey; 8] = [
+    boolean_key(c"no_locks"),
+    InfoKey {
         name: c"accumulate_ordering",
         default: c"rar,raw,war,waw",
         is_valid: |value| {
@@ -26,30 +26,31 @@ const KEYS: [Key; 8] = [
             value == "none" || value.split(',').all(is_order)
         },
     },
-    Key {
+    InfoKey {
         name: c"accumulate_ops",
         default: c"same_op_no_op",
         is_valid: |value| matches!(value, "same_op" | "same_op_no_op"),
     },
-    Key {
+    InfoKey {
         name: c"mpi_accumulate_granularity",
         default: c"0",
         is_valid: |value| value.parse::<usize>().is_ok(),
     },
-    switch(c"same_disp_unit"),
-    switch(c"same_size"),
-    switch(c"alloc_shared_noncontig"),
-    Key {
+    boolean_key(c"same_disp_unit"),
+    boolean_key(c"same_size"),
+    boolean_key(c"alloc_shared_noncontig"),
+    InfoKey {
         name: c"mpi_minimum_memory_alignment",
         default: c"16",
         is_valid: |value| value.parse().is_ok_and(usize::is_power_of_two),
     },
 ];
-/// The keys from this one on say how the memory was allocated, so they cannot be set later.
-const SCATTERED: usize = 6;
+/// Indices in `KEYS`. The keys from `NONCONTIG` on describe how the memory was allocated, so they
+/// cannot be changed after the window is created.
+const NONCONTIG: usize = 6;
 const ALIGNMENT: usize = 7;
 
-/// A value for each key.
+/// A window's value for each entry of `KEYS`.
 #[derive(Clone)]
 pub struct Hints([CString; KEYS.len()]);
 
@@ -60,7 +61,8 @@ impl Default for Hints {
 }
 
 impl Hints {
-    /// With the valid values that `info` has. Unless the window `is_new`, those about its memory stay.
+    /// Takes over the values in `info`, ignoring invalid ones. The keys about allocation are read
+    /// only if the window `is_new`.
     ///
     /// # Safety
     /// `info` is null or live.
@@ -68,10 +70,10 @@ impl Hints {
         if info.is_null(host().mpi.INFO_NULL) {
             return Ok(self);
         }
-        let keys = if is_new { &KEYS[..] } else { &KEYS[..SCATTERED] };
+        let keys = if is_new { &KEYS[..] } else { &KEYS[..NONCONTIG] };
         for (key, value) in keys.iter().zip(&mut self.0) {
             let (mut text, mut is_set) = ([0; 256], 0);
-            // SAFETY: the caller's promise, and there is room for the end of the text.
+            // SAFETY: the caller's promise, and `text` has room for 255 bytes and a terminator.
             unsafe {
                 call!(Info_get(info, key.name.as_ptr(), 255, text.as_mut_ptr(), &mut is_set))
             }?;
@@ -84,29 +86,30 @@ impl Hints {
         Ok(self)
     }
 
-    /// Whether a shared window's ranks may have gaps between them.
-    pub fn may_scatter(&self) -> bool {
-        *self.0[SCATTERED] == *c"true"
+    /// Whether a shared window may have gaps between the memory of consecutive ranks.
+    pub fn allows_noncontig(&self) -> bool {
+        *self.0[NONCONTIG] == *c"true"
     }
 
     pub fn alignment(&self) -> usize {
-        let asked = self.0[ALIGNMENT].to_str().ok().and_then(|text| text.parse().ok());
-        asked.unwrap_or(1).max(16)
+        let requested = self.0[ALIGNMENT].to_str().ok().and_then(|text| text.parse().ok());
+        requested.unwrap_or(1).max(16)
     }
 
-    /// Makes an info of the program, which also says whose window this is.
+    /// Creates the info object for `MPI_Win_get_info`. Its extra key `farside_version` tells the
+    /// program that Farside manages the window.
     ///
     /// # Safety
-    /// There is room for a handle.
-    pub unsafe fn export(&self, place: *mut Handle) -> Result<()> {
+    /// `out` is valid for a write of a handle.
+    pub unsafe fn export(&self, out: *mut Handle) -> Result<()> {
         let version = CString::new(farside_core::api::VERSION).unwrap_or_default();
         let values =
             KEYS.iter().map(|key| key.name).zip(&self.0).chain([(c"farside_version", &version)]);
         // SAFETY: the caller's promise.
         unsafe {
-            call!(Info_create(place))?;
+            call!(Info_create(out))?;
             values.into_iter().try_for_each(|(key, value)| {
-                call!(Info_set(host().read(place), key.as_ptr(), value.as_ptr()))
+                call!(Info_set(host().read(out), key.as_ptr(), value.as_ptr()))
             })
         }
     }

@@ -11,8 +11,8 @@ type Pointer = *mut c_void;
 
 macro_rules! functions {
     ($($name:ident($($parameter:ty),*);)* @optional $($optional:ident($($other:ty),*);)*) => {
-        /// The host's routines that are needed here, by their names without `PMPI_`. A handle that they
-        /// write goes into the low bytes of one that is 0.
+        /// The host's routines that this library calls, named without `PMPI_`. Pass `Handle(0)` to
+        /// receive a handle, because MPICH writes only the low four bytes.
         #[expect(non_snake_case, reason = "they are the standard's names")]
         pub struct Functions {
             $(pub $name: unsafe extern "C" fn($($parameter),*) -> c_int,)*
@@ -22,7 +22,8 @@ macro_rules! functions {
         impl Functions {
             fn of(library: Library) -> Result<Self, &'static str> {
                 let find = |name| library.find(&CString::new(format!("PMPI_{name}")).unwrap_or_default()).ok_or(name);
-                // SAFETY: these are the standard's signatures, and a handle of any width is passed alike.
+                // SAFETY: these are the standard's signatures, and a handle of either width is
+                // passed in the same way.
                 #[expect(clippy::missing_transmute_annotations, reason = "the fields have them")]
                 unsafe {
                     Ok(Self {
@@ -87,10 +88,10 @@ functions! {
     Abi_get_version(*mut c_int, *mut c_int);
 }
 
-/// A function that the host calls. Each kind has its own parameters.
+/// A function that the host calls back. The type is erased because the signatures differ.
 pub type Callback = *const c_void;
 
-/// The callback that keeps an attribute from being copied.
+/// An attribute copy callback that declines to copy, like `MPI_COMM_NULL_COPY_FN`.
 pub unsafe extern "C" fn copy_nothing(
     _: Handle,
     _: c_int,
@@ -113,19 +114,20 @@ pub struct Host {
     library: Library,
 }
 
-/// The bits of a register that hold a handle. None do until the host is known.
+/// The bits of a register that hold a handle. The mask is 0 until the host has been recognised.
 static MASK: AtomicUsize = AtomicUsize::new(0);
 
 impl Handle {
-    /// An `int` leaves the rest of its register undefined.
+    /// Clears the bits beyond the host's handle width. MPICH's handles are `int`s, and passing an
+    /// `int` leaves the upper half of the register undefined.
     #[inline(always)]
-    pub fn clean(self) -> Self {
+    pub fn masked(self) -> Self {
         Self(self.0 & MASK.load(Relaxed))
     }
 
-    /// Whether it is the host's `null` of its kind, or was never set.
+    /// Whether this handle is zero or equals `null`, the host's null handle of the same kind.
     pub fn is_null(self, null: Self) -> bool {
-        [Self(0), null].contains(&self.clean())
+        [Self(0), null].contains(&self.masked())
     }
 }
 
@@ -140,21 +142,27 @@ impl Host {
             )
         };
         let library = Library::named(&path).ok_or_else(|| unknown("cannot be opened"))?;
-        let (has, mut version) = (|name| library.find(name).is_some(), [0; 2]);
+        let has = |name| library.find(name).is_some();
+        let mut version = [0; 2];
         let call = Functions::of(library);
         if let Some(get_version) = call.as_ref().ok().and_then(|call| call.Abi_get_version) {
-            // SAFETY: it may be called at any time, and writes two numbers.
+            // SAFETY: `MPI_Abi_get_version` may be called at any time, and writes two `int`s.
             unsafe { get_version(&mut version[0], &mut version[1]) };
         }
-        // A library may have the standard's query beside its own interface, which converts for Fortran.
-        let abi = match () {
-            () if version[0] == 1 && !has(c"PMPI_Comm_f2c") => Abi::Standard,
-            () if has(c"ompi_mpi_comm_world") => Abi::OpenMpi,
-            () if has(c"MPIR_Dup_fn") => Abi::Mpich,
-            () => return Err(unknown("has an interface that is not known")),
+        // A library with its own ABI may also have `MPI_Abi_get_version`. It can be told apart by
+        // `MPI_Comm_f2c`, which the standard ABI lacks.
+        let abi = if version[0] == 1 && !has(c"PMPI_Comm_f2c") {
+            Abi::Standard
+        } else if has(c"ompi_mpi_comm_world") {
+            Abi::OpenMpi
+        } else if has(c"MPIR_Dup_fn") {
+            Abi::Mpich
+        } else {
+            return Err(unknown("has an interface that is not known"));
         };
         let call = call.map_err(|name| unknown(&format!("has no PMPI_{name}")))?;
-        // The executable may hold the copy of an object that counts.
+        // Search the global scope first: after a copy relocation, the live copy of an Open MPI
+        // object is in the executable.
         let mpi =
             Constants::of(abi, |name| Library::GLOBAL.find(name).or_else(|| library.find(name)));
         MASK.store(usize::MAX >> (64 - 8 * abi.handle_bytes()), Relaxed);
@@ -167,44 +175,43 @@ impl Host {
         })
     }
 
-    /// The address of one of its routines.
+    /// The address of the host's routine `name`.
     pub fn routine(&self, name: &CStr) -> Option<usize> {
         self.library.find(name)
     }
 
-    /// Reads a handle of the program.
+    /// Reads a handle of the host's width from the program's memory.
     ///
     /// # Safety
-    /// One is there.
-    pub unsafe fn read(&self, place: *const Handle) -> Handle {
+    /// `pointer` is valid for a read of such a handle.
+    pub unsafe fn read(&self, pointer: *const Handle) -> Handle {
         let mut handle = Handle(0);
         // SAFETY: the caller's promise.
-        unsafe { place.cast::<u8>().copy_to((&raw mut handle).cast(), self.abi.handle_bytes()) };
+        unsafe { pointer.cast::<u8>().copy_to((&raw mut handle).cast(), self.abi.handle_bytes()) };
         handle
     }
 
-    /// Writes one.
+    /// Writes a handle of the host's width to the program's memory.
     ///
     /// # Safety
-    /// There is room for one.
-    pub unsafe fn write(&self, place: *mut Handle, handle: Handle) {
+    /// `out` is valid for a write of such a handle.
+    pub unsafe fn write(&self, out: *mut Handle, handle: Handle) {
         // SAFETY: the caller's promise.
-        unsafe {
-            place.cast::<u8>().copy_from((&raw const handle).cast(), self.abi.handle_bytes())
-        };
+        unsafe { out.cast::<u8>().copy_from((&raw const handle).cast(), self.abi.handle_bytes()) };
     }
 }
 
-/// The host. The process ends if it has none that is known.
+/// The host, which is recognised on the first call. The process exits if it has no supported MPI
+/// library.
 #[inline]
 pub fn host() -> &'static Host {
     static HOST: OnceLock<Host> = OnceLock::new();
-    HOST.get_or_init(|| Host::recognise().unwrap_or_else(|problem| stop(&problem)))
+    HOST.get_or_init(|| Host::recognise().unwrap_or_else(|problem| exit_with(&problem)))
 }
 
-/// Ends this process, and the launcher then ends the job.
+/// Prints `problem` and exits. The launcher then ends the rest of the job.
 #[cold]
-pub fn stop(problem: &dyn std::fmt::Display) -> ! {
+pub fn exit_with(problem: &dyn std::fmt::Display) -> ! {
     say(format_args!("farside: {problem}"));
     flush_and_exit(1)
 }

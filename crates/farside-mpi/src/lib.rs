@@ -1,10 +1,13 @@
-//! MPI's window routines on Farside. The program's own MPI library, the *host*, keeps all the rest.
+//! MPI's window routines on Farside. The program's own MPI library, called the *host*, still
+//! implements the rest of MPI.
 //!
-//! Each window is a window of the engine, paired with an empty one of the host. That one supplies the
-//! handle, and keeps the name, the attributes and the error handler. A call on any other handle goes to
-//! the host. Modules are listed from the bottom up.
+//! Each window is an engine window paired with an empty window of the host, its *stand-in*. The
+//! stand-in supplies the `MPI_Win` handle, and stores the name, the user's attributes and the error
+//! handler. A call on any other window is forwarded to the host. The modules below are listed from
+//! the lowest layer up.
 //!
-//! Every exported routine is unsafe as C is: its pointers are what the MPI standard says that they are.
+//! Every exported routine is unsafe in the way that C is: it trusts its pointers to be what the MPI
+//! standard requires.
 
 mod abi;
 
@@ -16,7 +19,7 @@ mod profiler;
 
 mod failure;
 
-mod registry;
+mod handle_table;
 
 mod element;
 
@@ -28,7 +31,7 @@ mod handshake;
 
 mod bootstrap;
 
-mod fabric;
+mod instance;
 
 mod stand_in;
 

@@ -1,15 +1,16 @@
-//! What a window says about itself, where the host's empty one would say something else.
+//! The queries about a window that the host would answer wrongly, since it knows only the empty
+//! stand-in.
 
 use crate::abi::Handle;
 use crate::datatype::Datatype;
 use crate::export::{routines, window_routines};
-use crate::failure::{Result, give, present};
+use crate::failure::{Result, non_null, write_result};
 use crate::host::host;
 use crate::win::{WINDOWS, Win};
 use farside_core::api::lock;
 use std::ffi::c_int;
 
-/// A predefined attribute, as C gets it and as Fortran does.
+/// A predefined attribute's value for C (a pointer) and for Fortran (an integer).
 pub fn predefined(win: &Win, key: c_int) -> Option<(usize, isize)> {
     let (mpi, values) = (&host().mpi, &win.attributes);
     let int = |value: &c_int| (std::ptr::from_ref(value).expose_provenance(), *value as isize);
@@ -24,7 +25,8 @@ pub fn predefined(win: &Win, key: c_int) -> Option<(usize, isize)> {
     .find_map(|(known, value)| (known == key).then_some(value))
 }
 
-/// Returns the rank's unit. `MPI_PROC_NULL` stands for the first rank that has memory.
+/// The body of `MPI_Win_shared_query`. Returns the rank's displacement unit. `MPI_PROC_NULL` stands
+/// for the first rank that has memory.
 unsafe fn query(win: &Win, rank: c_int, size: *mut isize, base: *mut *mut u8) -> Result<usize> {
     let window = &win.window;
     let first = || {
@@ -33,17 +35,19 @@ unsafe fn query(win: &Win, rank: c_int, size: *mut isize, base: *mut *mut u8) ->
     let rank = if rank == host().mpi.PROC_NULL { first().unwrap_or(0) } else { rank as usize };
     let bytes = window.shared(rank)?;
     // SAFETY: the caller keeps the standard's rules.
-    unsafe { give(size, bytes.len() as isize).and(give(base, window.base(rank)?)) }?;
+    unsafe {
+        write_result(size, bytes.len() as isize).and(write_result(base, window.base(rank)?))
+    }?;
     Ok(window.measure(rank)?.1)
 }
 
 window_routines! {
     MPI_Win_shared_query(win: Handle, rank: c_int, size: *mut isize, unit: *mut c_int, base: *mut *mut u8) |win|
-        give(unit, query(win, rank, size, base)? as c_int)?;
+        write_result(unit, query(win, rank, size, base)? as c_int)?;
     MPI_Win_shared_query_c(win: Handle, rank: c_int, size: *mut isize, unit: *mut i64, base: *mut *mut u8) |win|
-        give(unit, query(win, rank, size, base)? as i64)?;
-    MPI_Win_get_group(win: Handle, group: *mut Handle) |win| host().write(present(group)?, win.copy_group()?);
-    MPI_Win_get_info(win: Handle, info: *mut Handle) |win| lock(&win.hints).export(present(info)?)?;
+        write_result(unit, query(win, rank, size, base)? as i64)?;
+    MPI_Win_get_group(win: Handle, group: *mut Handle) |win| host().write(non_null(group)?, win.copy_group()?);
+    MPI_Win_get_info(win: Handle, info: *mut Handle) |win| lock(&win.hints).export(non_null(info)?)?;
     MPI_Win_set_info(win: Handle, info: Handle) |win| {
         let mut hints = lock(&win.hints);
         *hints = hints.clone().with(info, false)?;
@@ -56,8 +60,8 @@ routines! {
         routine.1()
     };
     MPI_Win_get_attr(win: Handle, key: c_int, value: *mut usize, is_set: *mut c_int) |routine|
-        match WINDOWS.get(win.clean()).and_then(|win| Some((win, predefined(win, key)?.0))) {
-            Some((win, found)) => win.run(routine.0, || give(value, found).and(give(is_set, 1))),
+        match WINDOWS.get(win.masked()).and_then(|win| Some((win, predefined(win, key)?.0))) {
+            Some((win, found)) => win.run(routine.0, || write_result(value, found).and(write_result(is_set, 1))),
             None => routine.1(),
         };
 }

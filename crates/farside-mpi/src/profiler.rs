@@ -1,11 +1,12 @@
-//! Profilers that the loader has put behind this library.
+//! Finding PMPI profilers whose symbols this library hides.
 //!
-//! A profiler defines `MPI_Put`, and calls `PMPI_Put`. If it is in the executable or is preloaded first, the
-//! program's call reaches it anyway. If it is a library of the program, Farside's `MPI_Put` hides it, and so
-//! must pass the call on. Either way the profiler's `PMPI_Put` is Farside's, which passes nothing on.
+//! A profiler defines `MPI_Put` and calls `PMPI_Put`. If the profiler is in the executable or is
+//! preloaded first, the program's call reaches it without help. If it is an ordinary shared library
+//! of the program, Farside's `MPI_Put` hides the profiler's, and so must pass the call on. Either
+//! way the profiler then calls Farside's `PMPI_Put`, which does the work.
 
 use crate::host::host;
-use crate::loader::{Library, file_of, loaded_files, mentions, own_file};
+use crate::loader::{Library, file_of, has_dynamic_symbol, loaded_files, own_file};
 use farside_core::api::stack::with_room;
 use std::ffi::{CStr, CString};
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
@@ -30,13 +31,14 @@ impl Profiler {
         Self { is_absent: AtomicBool::new(false), address: OnceLock::new() }
     }
 
-    /// Whether the routine is known to have none.
+    /// Whether a search has been made and has found no profiler for this routine.
     #[inline(always)]
     pub fn is_absent(&self) -> bool {
         self.is_absent.load(Relaxed)
     }
 
-    /// The address of the profiler's `name`. The `profiling_names` are those by which it may call back.
+    /// The address of a profiler's definition of `name`. The `profiling_names` are the names
+    /// through which that definition may call back into this library.
     #[inline]
     pub fn find(&self, name: &str, profiling_names: &[&str]) -> Option<usize> {
         *self.address.get_or_init(|| {
@@ -54,10 +56,11 @@ fn search(name: &CStr, profiling_names: &[CString]) -> Option<usize> {
         library.find(name).filter(|&address| file_of(address).as_ref() == Some(path))
     };
     let (file, address) = HIDDEN.iter().find_map(|file| Some((file, definition(file, name)?)))?;
-    // A library with both names is a binding of the host, or wraps the host itself. One that finds the next
-    // routine with `dlsym` would find the host's. Neither would bring a call on our window back here.
+    // Skip two kinds of library that would take a call on a Farside window straight to the host.
+    // One defines the profiling name too, so it is a language binding or wraps the host itself. The
+    // other finds the next definition with `dlsym`, which would give it the host's.
     let has_both_names = profiling_names.iter().any(|name| definition(file, name).is_some());
-    let calls_back =
-        profiling_names.iter().any(|name| mentions(address, name)) || !mentions(address, c"dlsym");
+    let calls_back = profiling_names.iter().any(|name| has_dynamic_symbol(address, name))
+        || !has_dynamic_symbol(address, c"dlsym");
     (calls_back && !has_both_names).then_some(address)
 }

@@ -1,19 +1,20 @@
-//! The empty window of the host that stands in for one of ours, and lends it a handle.
+//! The empty host window that stands in for a Farside window and supplies its `MPI_Win` handle.
 //!
-//! It has one process, so that making and freeing it costs no communication. Some of Open MPI's one-sided
-//! components (`osc`) cannot make such a window, but `sm` always can.
+//! A stand-in normally spans one process, so that creating and freeing it needs no communication.
+//! Some of Open MPI's one-sided components (`osc`) cannot make such a window, but `sm` always can.
 
 use crate::abi::{Abi, Handle};
 use crate::comm::Comm;
-use crate::fabric::Fabric;
 use crate::failure::{Result, call, failure};
 use crate::host::host;
+use crate::instance::Instance;
 use farside_core::api::lock;
 
 /// A window of the host, which is freed on drop unless it has been [kept](Self::keep).
 pub struct StandIn {
     handle: Handle,
-    /// Whether it has all the ranks of our window, which must then free it together.
+    /// Whether the stand-in spans all ranks of the Farside window, which must then free it
+    /// together.
     pub is_collective: bool,
 }
 
@@ -27,25 +28,26 @@ impl StandIn {
         Ok(Self { handle, is_collective })
     }
 
-    /// One of this process alone.
-    pub fn local(fabric: &Fabric) -> Result<Self> {
-        // SAFETY: the communicator is the fabric's, and this thread has it.
-        unsafe { Self::on(*lock(&fabric.alone), false) }.map_err(|_| {
+    /// A stand-in that spans this process alone.
+    pub fn local(instance: &Instance) -> Result<Self> {
+        // SAFETY: the instance keeps the communicator alive, and this thread holds its mutex.
+        unsafe { Self::on(*lock(&instance.comm_self), false) }.map_err(|_| {
             failure!(ERR_WIN, "the MPI library cannot make a window of one process; with Open MPI, add sm to the osc parameter")
         })
     }
 
-    /// One of all the ranks of `comm`, for a host that cannot make a local one. All call it together.
+    /// A stand-in that spans all ranks of `comm`, for a host that cannot make a local one.
+    /// Collective.
     pub fn collective(comm: Comm) -> Result<Self> {
         let mut copy = comm.split_returning_errors(0)?;
-        // SAFETY: the communicator is this call's, and a window does not need it to last.
+        // SAFETY: only this call uses `copy`, and a window may outlive its communicator.
         unsafe {
             let stand_in = Self::on(copy, true);
             call!(Comm_free(&mut copy)).and(stand_in)
         }
     }
 
-    /// Its handle, which the caller is to free.
+    /// Gives up ownership and returns the handle, which the caller must free.
     pub fn keep(self) -> Handle {
         std::mem::ManuallyDrop::new(self).handle
     }
@@ -53,7 +55,8 @@ impl StandIn {
 
 impl Drop for StandIn {
     fn drop(&mut self) {
-        // SAFETY: the window is this value's. Making ours fails on all ranks or on none, so all drop together.
+        // SAFETY: this value owns the window. Creating a Farside window fails on all ranks or on
+        // none, so all ranks drop a collective stand-in together.
         let _ = unsafe { call!(Win_free(&mut self.handle)) };
     }
 }
@@ -63,7 +66,8 @@ pub fn with_local_windows<T>(init: impl FnOnce() -> T) -> T {
     const VARIABLE: &str = "OMPI_MCA_osc";
     let chosen = std::env::var(VARIABLE).ok().filter(|_| host().abi == Abi::OpenMpi);
     let Some(chosen) = chosen else { return init() };
-    // SAFETY: Open MPI's own init changes the environment, so no other thread may be using that.
+    // SAFETY: Open MPI's own init changes the environment, so no other thread may be using the
+    // environment now.
     let set = |value: &str| unsafe { std::env::set_var(VARIABLE, value) };
     set(&including_sm(&chosen));
     let outcome = init();
@@ -71,7 +75,8 @@ pub fn with_local_windows<T>(init: impl FnOnce() -> T) -> T {
     outcome
 }
 
-/// A list of components excludes them if it starts with `^`, and allows all if it is empty.
+/// Changes an MCA component list so that it allows `sm`. A list that starts with `^` names the
+/// components to exclude, and an empty list allows all.
 fn including_sm(chosen: &str) -> String {
     let others =
         chosen.trim_start_matches('^').split(',').filter(|name| !["", "sm"].contains(name));

@@ -1,12 +1,13 @@
 //! Puts, gets and accumulates.
 //!
-//! Each first tries for a plain copy or a short fold, with one dense datatype on both sides.
+//! Each routine first tries a fast path, a plain copy or a short accumulate in place. That needs
+//! the same dense datatype and the same count at the origin and the target.
 
 use crate::abi::Handle;
 use crate::datatype::{DATATYPES, Datatype};
 use crate::element::{function_of, updating_function_of};
 use crate::export::window_routines;
-use crate::failure::{Failure, Result, call, failure, present};
+use crate::failure::{Failure, Result, call, failure, non_null};
 use crate::host::host;
 use crate::win::Win;
 use farside_core::api::stack::with_room;
@@ -14,7 +15,8 @@ use farside_core::api::window::{AccumulateOp, Buffer, Class, Function, Layout, T
 use farside_core::api::{Access, Bytes, Read, Write};
 use std::ffi::{c_int, c_void};
 
-/// A null buffer is `MPI_BOTTOM` if its datatype has addresses, and none of those is in the first page.
+/// A null buffer is taken as `MPI_BOTTOM` if its datatype holds absolute addresses. No such address
+/// is in the first page.
 const LOWEST_ADDRESS: isize = 4096;
 
 #[cold]
@@ -25,34 +27,40 @@ fn null_buffer() -> Failure {
     )
 }
 
-/// A buffer of the origin, as the program describes it.
+/// The arguments that describe a buffer at the origin: its address, count and datatype.
 #[derive(Clone, Copy)]
-pub struct Here(pub *const u8, pub i64, pub Handle);
+pub struct OriginArgs(pub *const u8, pub i64, pub Handle);
 
-/// One of the target: a rank, a displacement, a count and a datatype.
+/// The arguments that describe the target's buffer: its rank, displacement, count and datatype.
 #[derive(Clone, Copy)]
-pub struct There(pub c_int, pub isize, pub i64, pub Handle);
+pub struct TargetArgs(pub c_int, pub isize, pub i64, pub Handle);
 
-// Every function below is unsafe as the routines are: buffers and datatypes are what the program says.
+// Every unsafe function below has the contract of the MPI routines: the buffers and datatypes are
+// valid, and are as the program describes them.
 
-impl Here {
-    /// Its bytes and its datatype, if it is the same run of bytes as `there`.
+impl OriginArgs {
+    /// This buffer's bytes and datatype, if it is contiguous and `target_args` has the same count
+    /// and datatype.
     #[inline(always)]
-    unsafe fn twin_of<'a, A: Access>(self, there: There) -> Option<(Bytes<'a, A>, &'a Datatype)> {
+    unsafe fn contiguous_match<'a, A: Access>(
+        self,
+        target_args: TargetArgs,
+    ) -> Option<(Bytes<'a, A>, &'a Datatype)> {
         let Self(address, count, datatype) = self;
         if address.is_null() {
             return None;
         }
         // SAFETY: see above.
         unsafe {
-            let known = DATATYPES
-                .quick(datatype.clean())
-                .filter(|_| count == there.2 && datatype.clean() == there.3.clean())?;
+            let known = DATATYPES.get_cached(datatype.masked()).filter(|_| {
+                count == target_args.2 && datatype.masked() == target_args.3.masked()
+            })?;
             let len = known.dense.checked_mul(count as usize).filter(|&len| len > 0)?;
             Some((Bytes::new(address, len), known))
         }
     }
 
+    /// This buffer, its datatype, and whether it is empty.
     #[inline]
     unsafe fn buffer<'a, A: Access>(
         self,
@@ -60,7 +68,7 @@ impl Here {
     ) -> Result<(Buffer<'a, A>, &'a Datatype, bool)> {
         // SAFETY: see above.
         unsafe {
-            let datatype = Datatype::of(self.2, &win.fabric.alone)?;
+            let datatype = Datatype::of(self.2, &win.instance.comm_self)?;
             let layout = datatype.layout(self.1)?;
             let is_empty = layout.size() == 0;
             if self.0.is_null() && !is_empty && layout.hull().start < LOWEST_ADDRESS {
@@ -71,17 +79,18 @@ impl Here {
     }
 }
 
-/// Any transfer. An accumulate has a `function`.
+/// The general path for every put, get and accumulate. `function` is `Some` for an accumulate, and
+/// `notify` is the index of a counter to increment at the target.
 #[inline(never)]
 pub unsafe fn transfer(
     win: &Win,
     function: Option<Function>,
-    source: Option<Here>,
-    result: Option<Here>,
-    there: There,
+    source: Option<OriginArgs>,
+    result: Option<OriginArgs>,
+    target_args: TargetArgs,
     notify: Option<c_int>,
 ) -> Result<()> {
-    let There(rank, displacement, count, datatype) = there;
+    let TargetArgs(rank, displacement, count, datatype) = target_args;
     if rank == host().mpi.PROC_NULL {
         return Ok(());
     }
@@ -91,10 +100,8 @@ pub unsafe fn transfer(
             .filter(|_| function != Some(Function::Keep))
             .map(|source| source.buffer::<Read>(win))
             .transpose()?;
-        let (result, datatype) = (
-            result.map(|result| result.buffer::<Write>(win)).transpose()?,
-            Datatype::of(datatype, &win.fabric.alone)?,
-        );
+        let result = result.map(|result| result.buffer::<Write>(win)).transpose()?;
+        let datatype = Datatype::of(datatype, &win.instance.comm_self)?;
         let target = datatype.layout(count)?;
         let verb = match function {
             Some(function) if target.size() > 0 => {
@@ -126,71 +133,71 @@ pub unsafe fn transfer(
 }
 
 #[inline(always)]
-pub unsafe fn put_directly(win: &Win, source: Here, there: There) -> Option<()> {
+pub unsafe fn put_directly(win: &Win, source: OriginArgs, target_args: TargetArgs) -> Option<()> {
     // SAFETY: see above.
-    let (bytes, _) = unsafe { source.twin_of::<Read>(there) }?;
-    win.window.direct(there.0 as usize, there.1, bytes.len())?.copy_from(bytes);
+    let (bytes, _) = unsafe { source.contiguous_match::<Read>(target_args) }?;
+    win.window.direct(target_args.0 as usize, target_args.1, bytes.len())?.copy_from(bytes);
     Some(())
 }
 
 #[inline(always)]
-pub unsafe fn get_directly(win: &Win, result: Here, there: There) -> Option<()> {
+pub unsafe fn get_directly(win: &Win, result: OriginArgs, target_args: TargetArgs) -> Option<()> {
     // SAFETY: see above.
-    let (bytes, _) = unsafe { result.twin_of::<Write>(there) }?;
-    bytes.copy_from(win.window.direct(there.0 as usize, there.1, bytes.len())?);
+    let (bytes, _) = unsafe { result.contiguous_match::<Write>(target_args) }?;
+    bytes.copy_from(win.window.direct(target_args.0 as usize, target_args.1, bytes.len())?);
     Some(())
 }
 
-/// `takes` says whether the routine allows the datatype.
+/// The fast path of an accumulate. `allows` says whether the calling routine accepts the datatype.
 #[inline(always)]
-unsafe fn fold_directly(
+unsafe fn accumulate_directly(
     win: &Win,
     op: Handle,
-    source: Here,
-    result: Option<Here>,
-    there: There,
-    takes: impl FnOnce(&Datatype) -> bool,
+    source: OriginArgs,
+    result: Option<OriginArgs>,
+    target_args: TargetArgs,
+    allows: impl FnOnce(&Datatype) -> bool,
 ) -> Option<()> {
     // SAFETY: see above.
     let ((bytes, datatype), result) = unsafe {
         (
-            source.twin_of(there).filter(|(_, datatype)| takes(datatype))?,
+            source.contiguous_match(target_args).filter(|(_, datatype)| allows(datatype))?,
             match result {
-                Some(result) => Some(result.twin_of(there)?.0),
+                Some(result) => Some(result.contiguous_match(target_args)?.0),
                 None => None,
             },
         )
     };
     let kernel = match datatype.sum {
-        Some((sum, kernel)) if op.clean() == sum => kernel,
+        Some((sum, kernel)) if op.masked() == sum => kernel,
         _ => win
             .window
             .kernel(AccumulateOp { element: datatype.element?, function: function_of(op).ok()? })?,
     };
-    win.window.accumulate_directly((there.0 as usize, there.1), kernel, bytes, result)
+    win.window.accumulate_directly((target_args.0 as usize, target_args.1), kernel, bytes, result)
 }
 
 unsafe fn fetch_and_op(
     win: &Win,
     op: Handle,
-    [source, result]: [Here; 2],
-    there: There,
+    [source, result]: [OriginArgs; 2],
+    target_args: TargetArgs,
 ) -> Result<()> {
     // SAFETY: see above.
     unsafe {
-        if there.0 != host().mpi.PROC_NULL
-            && !Datatype::of(there.3, &win.fabric.alone)?.is_predefined
+        if target_args.0 != host().mpi.PROC_NULL
+            && !Datatype::of(target_args.3, &win.instance.comm_self)?.is_predefined
         {
             return Err(failure!(ERR_TYPE, "a fetch-and-op takes a predefined datatype"));
         }
-        transfer(win, Some(function_of(op)?), Some(source), Some(result), there, None)
+        transfer(win, Some(function_of(op)?), Some(source), Some(result), target_args, None)
     }
 }
 
 unsafe fn compare_and_swap(
     win: &Win,
     [new, expected, result]: [*const u8; 3],
-    There(rank, displacement, _, datatype): There,
+    TargetArgs(rank, displacement, _, datatype): TargetArgs,
 ) -> Result<()> {
     const WIDEST: usize = 16;
     if rank == host().mpi.PROC_NULL {
@@ -198,7 +205,7 @@ unsafe fn compare_and_swap(
     }
     // SAFETY: see above. `operand` outlasts the flush.
     unsafe {
-        let datatype = Datatype::of(datatype, &win.fabric.alone)?;
+        let datatype = Datatype::of(datatype, &win.instance.comm_self)?;
         let element = datatype
             .element
             .filter(|element| matches!(element.class, Class::Signed | Class::Unsigned))
@@ -226,9 +233,10 @@ unsafe fn compare_and_swap(
     }
 }
 
-/// Waits until a transfer's buffers are free, and gives the program a request that is complete. The host
-/// could not ask us about one that is not.
-unsafe fn completed(win: &Win, rank: c_int, request: *mut Handle) -> Result<()> {
+/// Waits until a transfer's origin buffers can be reused, then gives the program a generalized
+/// request that is already complete. A pending one would not work, because the host has no way to
+/// poll Farside for its progress.
+unsafe fn complete_request(win: &Win, rank: c_int, request: *mut Handle) -> Result<()> {
     unsafe extern "C" fn query(_: *mut c_void, status: *mut c_void) -> c_int {
         let host = host();
         // SAFETY: the host gives a status to fill in.
@@ -243,44 +251,44 @@ unsafe fn completed(win: &Win, rank: c_int, request: *mut Handle) -> Result<()> 
     if rank != host().mpi.PROC_NULL {
         win.window.flush_local(Some(rank as usize))?;
     }
-    // SAFETY: see above. `ignore` suits any arguments.
+    // SAFETY: see above. `ignore` reads no arguments, so it can serve as either callback.
     unsafe {
         call!(Grequest_start(
             query as _,
             ignore as _,
             ignore as _,
             std::ptr::null_mut(),
-            present(request)?
+            non_null(request)?
         ))?;
         call!(Grequest_complete(host().read(request)))
     }
 }
 
-/// Each routine with counts of one width, and its form with a request.
+/// Exports the transfer routines for one type of count, each with its request-based form.
 macro_rules! with_counts {
     ($count:ty: $put:ident $rput:ident, $get:ident $rget:ident, $accumulate:ident $raccumulate:ident, $fetch:ident $rfetch:ident) => {
-        with_request!($put $rput (from: *const u8, n: $count, ty: Handle, rank: c_int, at: isize, m: $count, its: Handle) |win, rank|
-            put_directly(win, Here(from, n.into(), ty), There(rank, at, m.into(), its)),
-            transfer(win, None, Some(Here(from, n.into(), ty)), None, There(rank, at, m.into(), its), None));
-        with_request!($get $rget (to: *mut u8, n: $count, ty: Handle, rank: c_int, at: isize, m: $count, its: Handle) |win, rank|
-            get_directly(win, Here(to, n.into(), ty), There(rank, at, m.into(), its)),
-            transfer(win, None, None, Some(Here(to, n.into(), ty)), There(rank, at, m.into(), its), None));
-        with_request!($accumulate $raccumulate (from: *const u8, n: $count, ty: Handle, rank: c_int, at: isize, m: $count, its: Handle, op: Handle) |win, rank|
-            fold_directly(win, op, Here(from, n.into(), ty), None, There(rank, at, m.into(), its), |_| true),
-            transfer(win, Some(updating_function_of(op)?), Some(Here(from, n.into(), ty)), None, There(rank, at, m.into(), its), None));
-        with_request!($fetch $rfetch (from: *const u8, n: $count, ty: Handle, to: *mut u8, k: $count, old: Handle, rank: c_int, at: isize, m: $count, its: Handle, op: Handle) |win, rank|
-            fold_directly(win, op, Here(from, n.into(), ty), Some(Here(to, k.into(), old)), There(rank, at, m.into(), its), |_| true),
-            transfer(win, Some(function_of(op)?), Some(Here(from, n.into(), ty)), Some(Here(to, k.into(), old)), There(rank, at, m.into(), its), None));
+        with_request!($put $rput (from: *const u8, n: $count, ty: Handle, rank: c_int, at: isize, m: $count, target_type: Handle) |win, rank|
+            put_directly(win, OriginArgs(from, n.into(), ty), TargetArgs(rank, at, m.into(), target_type)),
+            transfer(win, None, Some(OriginArgs(from, n.into(), ty)), None, TargetArgs(rank, at, m.into(), target_type), None));
+        with_request!($get $rget (to: *mut u8, n: $count, ty: Handle, rank: c_int, at: isize, m: $count, target_type: Handle) |win, rank|
+            get_directly(win, OriginArgs(to, n.into(), ty), TargetArgs(rank, at, m.into(), target_type)),
+            transfer(win, None, None, Some(OriginArgs(to, n.into(), ty)), TargetArgs(rank, at, m.into(), target_type), None));
+        with_request!($accumulate $raccumulate (from: *const u8, n: $count, ty: Handle, rank: c_int, at: isize, m: $count, target_type: Handle, op: Handle) |win, rank|
+            accumulate_directly(win, op, OriginArgs(from, n.into(), ty), None, TargetArgs(rank, at, m.into(), target_type), |_| true),
+            transfer(win, Some(updating_function_of(op)?), Some(OriginArgs(from, n.into(), ty)), None, TargetArgs(rank, at, m.into(), target_type), None));
+        with_request!($fetch $rfetch (from: *const u8, n: $count, ty: Handle, to: *mut u8, k: $count, old: Handle, rank: c_int, at: isize, m: $count, target_type: Handle, op: Handle) |win, rank|
+            accumulate_directly(win, op, OriginArgs(from, n.into(), ty), Some(OriginArgs(to, k.into(), old)), TargetArgs(rank, at, m.into(), target_type), |_| true),
+            transfer(win, Some(function_of(op)?), Some(OriginArgs(from, n.into(), ty)), Some(OriginArgs(to, k.into(), old)), TargetArgs(rank, at, m.into(), target_type), None));
     };
 }
 
 macro_rules! with_request {
-    ($plain:ident $requested:ident ($($argument:ident: $type:ty),*) |$win:ident, $rank:ident| $quick:expr, $body:expr) => {
+    ($plain:ident $requested:ident ($($argument:ident: $type:ty),*) |$win:ident, $rank:ident| $fast_path:expr, $body:expr) => {
         window_routines! {
-            $plain($($argument: $type,)* $win: Handle) [$quick] |$win| $body?;
+            $plain($($argument: $type,)* $win: Handle) [$fast_path] |$win| $body?;
             $requested($($argument: $type,)* $win: Handle, request: *mut Handle) |$win| {
-                if $quick.is_none() { $body?; }
-                completed($win, $rank, request)?;
+                if $fast_path.is_none() { $body?; }
+                complete_request($win, $rank, request)?;
             };
         }
     };
@@ -291,8 +299,8 @@ with_counts!(i64: MPI_Put_c MPI_Rput_c, MPI_Get_c MPI_Rget_c, MPI_Accumulate_c M
 
 window_routines! {
     MPI_Fetch_and_op(from: *const u8, to: *mut u8, ty: Handle, rank: c_int, at: isize, op: Handle, win: Handle)
-        [fold_directly(win, op, Here(from, 1, ty), Some(Here(to, 1, ty)), There(rank, at, 1, ty), |datatype| datatype.is_predefined)]
-        |win| fetch_and_op(win, op, [Here(from, 1, ty), Here(to, 1, ty)], There(rank, at, 1, ty))?;
+        [accumulate_directly(win, op, OriginArgs(from, 1, ty), Some(OriginArgs(to, 1, ty)), TargetArgs(rank, at, 1, ty), |datatype| datatype.is_predefined)]
+        |win| fetch_and_op(win, op, [OriginArgs(from, 1, ty), OriginArgs(to, 1, ty)], TargetArgs(rank, at, 1, ty))?;
     MPI_Compare_and_swap(new: *const u8, expected: *const u8, to: *mut u8, ty: Handle, rank: c_int, at: isize, win: Handle) |win|
-        compare_and_swap(win, [new, expected, to], There(rank, at, 1, ty))?;
+        compare_and_swap(win, [new, expected, to], TargetArgs(rank, at, 1, ty))?;
 }

@@ -1,10 +1,10 @@
-//! A window of the program: the engine's, and the empty one of the host that lends it a handle.
+//! What an `MPI_Win` handle refers to: an engine window, and the host's stand-in for it.
 
 use crate::abi::Handle;
-use crate::fabric::Fabric;
-use crate::failure::{Blamed, Result, call};
+use crate::failure::{HandlerOwner, Result, call};
+use crate::handle_table::HandleTable;
 use crate::hints::Hints;
-use crate::registry::Registry;
+use crate::instance::Instance;
 use crate::stand_in::StandIn;
 use farside_core::api::stack::with_room;
 use farside_core::api::window::Window;
@@ -12,7 +12,7 @@ use farside_core::api::{CallGuard, Caller, Inspector, Site};
 use std::ffi::c_int;
 use std::sync::{Arc, Mutex};
 
-pub static WINDOWS: Registry<Win> = Registry::new();
+pub static WINDOWS: HandleTable<Win> = HandleTable::new();
 
 /// The values of the predefined attributes. The program gets pointers to them.
 #[derive(Clone, Copy)]
@@ -31,24 +31,25 @@ pub struct Win {
     pub group: Handle,
     pub attributes: Attributes,
     pub hints: Mutex<Hints>,
-    pub fabric: &'static Fabric,
+    pub instance: &'static Instance,
     inspector: Option<&'static Inspector>,
     /// Whether its routines may call UCX or an inspector, which need a large stack.
-    has_deep_calls: bool,
+    needs_large_stack: bool,
 }
 
 impl Win {
-    /// Gives a window of the engine the handle of `stand_in`. It takes `group` over.
+    /// Enters `window` in [`WINDOWS`] under the handle of `stand_in`, and returns that handle.
+    /// Takes ownership of `group`.
     pub fn register(
         window: Arc<Window>,
         stand_in: StandIn,
-        fabric: &'static Fabric,
+        instance: &'static Instance,
         group: Handle,
         attributes: Attributes,
         hints: Hints,
     ) -> Handle {
-        let inspector = fabric.registry.engine.world.inspector().map(|inspector| &**inspector);
-        let has_deep_calls = inspector.is_some() || fabric.registry.engine.network.is_some();
+        let inspector = instance.registry.engine.world.inspector().map(|inspector| &**inspector);
+        let needs_large_stack = inspector.is_some() || instance.registry.engine.network.is_some();
         let (is_stand_in_collective, handle) = (stand_in.is_collective, stand_in.keep());
         WINDOWS.insert(
             handle,
@@ -59,45 +60,50 @@ impl Win {
                 group,
                 attributes,
                 hints: hints.into(),
-                fabric,
+                instance,
                 inspector,
-                has_deep_calls,
+                needs_large_stack,
             }),
         );
         handle
     }
 
-    /// A new handle of its group.
+    /// A new handle to the window's group.
     pub fn copy_group(&self) -> Result<Handle> {
         let mut copy = Handle(0);
         // SAFETY: the group lives as long as the window.
         unsafe { call!(Group_union(self.group, self.group, &mut copy)) }.map(|()| copy)
     }
 
-    /// Frees the host's side. The program's callbacks run meanwhile, and may still ask about the window.
+    /// Frees the stand-in and forgets the window. The program's attribute callbacks run inside the
+    /// host's `MPI_Win_free` and may still query the window, so it is removed only afterwards.
     pub fn unregister(&self) -> Result<()> {
         // SAFETY: both handles are this window's, and are not used again.
         unsafe {
             call!(Win_free(&mut { self.handle }))?;
-            // Another thread may have got the same handle by now.
+            // The host may already have reused the handle for another thread's new window.
             WINDOWS.remove(self.handle, |win| std::ptr::eq(win, self));
             self.window.dispose();
             call!(Group_free(&mut { self.group }))
         }
     }
 
-    /// Runs the body of a routine, and returns its code.
+    /// Runs the body of a routine, raises any error on this window, and returns the MPI error code.
     #[inline(always)]
     pub fn run(&self, routine: &'static str, body: impl FnOnce() -> Result<()>) -> c_int {
-        if self.has_deep_calls {
-            self.run_deep(routine, body)
+        if self.needs_large_stack {
+            self.run_on_large_stack(routine, body)
         } else {
             self.code_of(routine, body())
         }
     }
 
     #[inline(never)]
-    fn run_deep(&self, routine: &'static str, body: impl FnOnce() -> Result<()>) -> c_int {
+    fn run_on_large_stack(
+        &self,
+        routine: &'static str,
+        body: impl FnOnce() -> Result<()>,
+    ) -> c_int {
         with_room(|| {
             let _call = self.inspector.and_then(|inspector| Self::enter(inspector, routine));
             self.code_of(routine, body())
@@ -106,14 +112,15 @@ impl Win {
 
     #[inline(always)]
     fn code_of(&self, routine: &str, outcome: Result<()>) -> c_int {
-        outcome.map_or_else(|failure| failure.raise(routine, Blamed::Win(self.handle)), |()| 0)
+        outcome
+            .map_or_else(|failure| failure.raise(routine, HandlerOwner::Win(self.handle)), |()| 0)
     }
 
     #[cold]
     #[inline(never)]
     fn enter(inspector: &'static Inspector, routine: &'static str) -> Option<CallGuard<'static>> {
-        let place =
+        let call_site =
             || if inspector.checks() || inspector.traces() { farside_caller::place() } else { "" };
-        inspector.enter(|| Site::of(routine, "", Caller::Named(place())))
+        inspector.enter(|| Site::of(routine, "", Caller::Named(call_site())))
     }
 }

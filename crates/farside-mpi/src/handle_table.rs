@@ -1,7 +1,8 @@
-//! What is kept about the host's objects, found by their handles without a lock.
+//! A table from MPI handles to Farside's data about those objects. Lookups normally take no lock.
 //!
-//! A handle keeps its slot for its whole life, and no program uses one while it is being freed. So a reader
-//! that finds its own handle in a slot finds the right value too.
+//! A direct-mapped cache of slots sits in front of a locked map. A handle that gets a slot keeps it
+//! until the handle is removed, and a correct program does not use a handle while freeing it. So a
+//! reader that finds its handle in a slot also finds the matching value there.
 
 use crate::abi::Handle;
 use std::collections::BTreeMap;
@@ -10,13 +11,13 @@ use std::sync::{Arc, PoisonError, RwLock};
 
 const BITS: u32 = 10;
 
-pub struct Registry<T> {
+pub struct HandleTable<T> {
     slots: [(AtomicUsize, AtomicPtr<T>); 1 << BITS],
-    /// Every value, also those whose slot was taken.
+    /// Owns every value, including those whose slot already belonged to another handle.
     all: RwLock<BTreeMap<usize, Arc<T>>>,
 }
 
-impl<T> Registry<T> {
+impl<T> HandleTable<T> {
     pub const fn new() -> Self {
         Self {
             slots: [const { (AtomicUsize::new(0), AtomicPtr::new(std::ptr::null_mut())) }; _],
@@ -29,38 +30,39 @@ impl<T> Registry<T> {
         &self.slots[key.wrapping_mul(0x9e37_79b9_7f4a_7c15) >> (64 - BITS)]
     }
 
-    /// The value of a handle, if it has its slot.
+    /// The value of `handle`, if it is in the lock-free cache.
     ///
     /// # Safety
     /// The handle is not removed while the result is in use.
     #[inline(always)]
-    pub unsafe fn quick(&self, handle: Handle) -> Option<&T> {
+    pub unsafe fn get_cached(&self, handle: Handle) -> Option<&T> {
         let (key, value) = self.slot(handle);
         // SAFETY: `all` keeps the value. The load pairs with the store in `insert`.
         (key.load(Acquire) == handle.0).then(|| unsafe { value.load(Relaxed).as_ref() })?
     }
 
-    /// The value of a handle.
+    /// The value of `handle`, from the cache or else from the map.
     ///
     /// # Safety
-    /// As for [`Self::quick`].
+    /// As for [`Self::get_cached`].
     #[inline(always)]
     pub unsafe fn get(&self, handle: Handle) -> Option<&T> {
         // SAFETY: the caller's promise.
         unsafe {
-            self.quick(handle).or_else(|| self.share(handle).map(|value| &*Arc::as_ptr(&value)))
+            self.get_cached(handle)
+                .or_else(|| self.get_shared(handle).map(|value| &*Arc::as_ptr(&value)))
         }
     }
 
     #[cold]
-    pub fn share(&self, handle: Handle) -> Option<Arc<T>> {
+    pub fn get_shared(&self, handle: Handle) -> Option<Arc<T>> {
         self.all.read().unwrap_or_else(PoisonError::into_inner).get(&handle.0).cloned()
     }
 
-    /// It replaces the value of an object that has had this handle.
+    /// Adds a value, replacing that of any earlier object that had the same handle.
     pub fn insert(&self, handle: Handle, value: Arc<T>) {
-        let (mut all, (key, pointer)) =
-            (self.all.write().unwrap_or_else(PoisonError::into_inner), self.slot(handle));
+        let mut all = self.all.write().unwrap_or_else(PoisonError::into_inner);
+        let (key, pointer) = self.slot(handle);
         if [0, handle.0].contains(&key.load(Relaxed)) {
             pointer.store(Arc::as_ptr(&value).cast_mut(), Relaxed);
             key.store(handle.0, Release);
@@ -68,11 +70,11 @@ impl<T> Registry<T> {
         all.insert(handle.0, value);
     }
 
-    /// Forgets a handle, if its value is `chosen`.
-    pub fn remove(&self, handle: Handle, chosen: impl FnOnce(&T) -> bool) {
-        let (mut all, (key, pointer)) =
-            (self.all.write().unwrap_or_else(PoisonError::into_inner), self.slot(handle));
-        if all.get(&handle.0).is_some_and(|value| chosen(value)) {
+    /// Removes `handle`, if `should_remove` accepts its current value.
+    pub fn remove(&self, handle: Handle, should_remove: impl FnOnce(&T) -> bool) {
+        let mut all = self.all.write().unwrap_or_else(PoisonError::into_inner);
+        let (key, pointer) = self.slot(handle);
+        if all.get(&handle.0).is_some_and(|value| should_remove(value)) {
             if key.load(Relaxed) == handle.0 {
                 pointer.store(std::ptr::null_mut(), Relaxed);
                 key.store(0, Release);

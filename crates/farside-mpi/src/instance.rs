@@ -1,0 +1,158 @@
+//! An instance of Farside: the engine and window registry for one set of MPI processes.
+//!
+//! The instance for `MPI_COMM_WORLD` starts in `MPI_Init` and serves every communicator within it.
+//! In a program that uses only sessions, each set of processes starts its own instance when it
+//! creates its first window.
+
+use crate::abi::{Abi, Handle};
+use crate::bootstrap::Bootstrap;
+use crate::comm::Comm;
+use crate::element::kernel;
+use crate::failure::{Result, call, report};
+use crate::host::{exit_with, host};
+use farside_core::api::config::Config;
+use farside_core::api::stack::with_room;
+use farside_core::api::window::WindowRegistry;
+use farside_core::api::{
+    DELIVERY, Engine, Error, Launcher, Stage, descriptor, digest, flush_and_exit, lock,
+};
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::{LazyLock, Mutex, OnceLock};
+
+pub struct Instance {
+    pub registry: &'static WindowRegistry,
+    /// Identifies the set of processes: all its members have the same id, and no other set does.
+    id: u64,
+    /// A private communicator of all the instance's processes.
+    comm_all: Handle,
+    /// A private communicator of this process alone, with `MPI_ERRORS_RETURN`. The mutex lets one
+    /// thread use it at a time.
+    pub comm_self: Mutex<Handle>,
+}
+
+pub static WORLD: OnceLock<&Instance> = OnceLock::new();
+static INSTANCES: Mutex<Vec<&Instance>> = Mutex::new(Vec::new());
+static IS_FORKED: AtomicBool = AtomicBool::new(false);
+static HAS_FINALIZED: AtomicBool = AtomicBool::new(false);
+
+fn on_fatal(failure: Option<&Error>) -> ! {
+    if let Some(failure) = failure {
+        report("the network", failure);
+    }
+    flush_and_exit(1)
+}
+
+/// Stops the network threads, because UCX tears itself down as the process exits.
+extern "C" fn at_exit() {
+    if let Ok(instances) = INSTANCES.try_lock()
+        && !IS_FORKED.load(Relaxed)
+    {
+        instances
+            .iter()
+            .flat_map(|instance| &instance.registry.engine.network)
+            .for_each(|network| network.dismiss());
+    }
+}
+
+/// Runs in a forked child, which has none of the parent's threads. The child's stores to blocks
+/// from `MPI_Alloc_mem` must not reach the parent, so that memory is made private.
+extern "C" fn in_child() {
+    if !IS_FORKED.swap(true, Relaxed)
+        && let Ok(instances) = INSTANCES.try_lock()
+    {
+        for instance in instances.iter() {
+            instance.registry.pool.unshare();
+        }
+        descriptor::close_in_child();
+    }
+}
+
+/// Whether `comm` has a process from outside `MPI_COMM_WORLD`, such as a spawned one, which may not
+/// have Farside.
+pub fn reaches_outside_world(comm: Comm) -> Result<bool> {
+    let Some(world) = WORLD.get() else { return Ok(false) };
+    Ok(comm.size_with_world()? > world.registry.engine.memory.locality().world().size())
+}
+
+impl Instance {
+    /// The id of the instance that serves `comm`. Collective.
+    fn id_of(comm: Comm) -> Result<u64> {
+        static COOKIE: LazyLock<u64> =
+            LazyLock::new(|| fastrand::u64(..) ^ u64::from(std::process::id()));
+        let all = comm.gather(&[[*COOKIE, WORLD.get().map_or(0, |world| world.id)]])?;
+        let is_in_world = all.iter().all(|&[_, world]| world != 0 && world == all[0][1]);
+        let mut cookies: Vec<_> = all.iter().map(|&[cookie, _]| cookie).collect();
+        cookies.sort_unstable();
+        Ok(if is_in_world { all[0][1] } else { digest(cookies) | 1 })
+    }
+
+    /// The instance that serves `comm`, which is started if there is none yet. Collective. Only the
+    /// instance of `MPI_COMM_WORLD` runs under `--check`, `--reorder` or `--trace`.
+    pub fn of(comm: Comm, is_world: bool) -> Result<&'static Self> {
+        let id = Self::id_of(comm)?;
+        if let Some(instance) = lock(&INSTANCES).iter().find(|instance| instance.id == id) {
+            return Ok(instance);
+        }
+        let comm_all = comm.split(0)?;
+        let comm_self = comm.split_returning_errors(comm.rank)?.into();
+        let bootstrap = Bootstrap::new(comm)?;
+        // Long waits call this, so that the host's own messages keep moving meanwhile.
+        let poll_host = move || {
+            let mpi = &host().mpi;
+            // SAFETY: the communicator lasts until finalize, and eight words hold any host's
+            // `MPI_Status`.
+            let probe = || unsafe {
+                call!(Iprobe(mpi.ANY_SOURCE, mpi.ANY_TAG, comm_all, &mut 0, &mut [0; 8]))
+            };
+            if !HAS_FINALIZED.load(Relaxed) {
+                let _ = with_room(probe);
+            }
+        };
+        let start = || {
+            let _fillers = descriptor::fill_standard_streams();
+            let mut config = Config { heap_size: Some(0), ..Config::from_env()? };
+            if !is_world {
+                (config.check, config.reorder, config.trace) = (false, None, None);
+            }
+            let seat = Launcher::of(Box::new(bootstrap)).seat(config.virtual_nodes)?;
+            let engine = &*Box::leak(Box::new(Engine::start(seat, config, on_fatal)?));
+            engine.network.iter().for_each(|network| network.enter(Stage::Hosted));
+            WindowRegistry::start(engine, kernel, poll_host)
+        };
+        // Exit instead of returning an error: the other processes may be waiting for this one
+        // inside the engine's start-up, where an MPI error cannot reach them.
+        let registry = start()
+            .unwrap_or_else(|error| exit_with(&format_args!("cannot start the windows: {error}")));
+        let instance = &*Box::leak(Box::new(Self { registry, id, comm_all, comm_self }));
+        lock(&INSTANCES).push(instance);
+        // SAFETY: the handlers are functions of this library, which is never unloaded.
+        unsafe {
+            libc::atexit(at_exit);
+            libc::pthread_atfork(None, None, Some(in_child));
+        }
+        Ok(instance)
+    }
+
+    /// Delivers outstanding messages and frees the instance's communicators. Collective; it runs
+    /// inside `MPI_Finalize`.
+    pub fn finalize(&self) -> Result<()> {
+        let network = &self.registry.engine.network;
+        network.iter().for_each(|network| network.deliver(DELIVERY));
+        network.iter().for_each(|network| network.enter(Stage::Resting));
+        HAS_FINALIZED.store(true, Relaxed);
+        // SAFETY: both communicators are ours, and are not used again.
+        unsafe {
+            call!(Barrier(self.comm_all))?;
+            call!(Comm_free(&mut { self.comm_all }))?;
+            call!(Comm_free(&mut *lock(&self.comm_self)))?;
+        }
+        // MPICH 4.0 over TCP may hang if one rank starts to shut down while another is still in the
+        // barrier above, so the ranks synchronise once more over Farside's network. Open MPI must
+        // skip that: it may not have sent its last barrier message yet, and cannot send it while we
+        // wait.
+        if host().abi != Abi::OpenMpi {
+            self.registry.engine.leave_network()?;
+        }
+        Ok(())
+    }
+}
