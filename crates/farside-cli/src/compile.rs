@@ -32,7 +32,8 @@ impl Language {
         Ok(if words.is_empty() { vec![self.default.into()] } else { words })
     }
 
-    /// The wrapper's command line, for its help. Parsing it so would reorder what the compiler is to get.
+    /// Describes the wrapper's command line, for its help only. Parsing with clap would reorder the
+    /// compiler's arguments.
     pub(crate) fn describe(self) -> Command {
         let Self { command, variable, default } = self;
         let flag = |name, help| Arg::new(name).long(name).help(help).action(ArgAction::SetTrue);
@@ -58,13 +59,13 @@ impl Language {
     }
 }
 
-/// The `link` of Open MPI's `--showme:link`, which may have one dash.
+/// The `PART` in Open MPI's option `--showme:PART`, which may also be written with one dash.
 fn asked_part(word: &OsString) -> Option<&str> {
     let option = word.to_str()?.strip_prefix('-')?;
     option.strip_prefix('-').unwrap_or(option).strip_prefix("showme:")
 }
 
-/// Prints the words as a shell would read them.
+/// Prints the words, quoted for a shell.
 fn print(words: &[OsString]) -> Result<u8> {
     let quoted = shlex::bytes::try_join(words.iter().map(|word| word.as_bytes()))?;
     std::io::stdout().write_all(&[&quoted[..], b"\n"].concat())?;
@@ -85,8 +86,8 @@ pub fn main(language: Language) -> Result<u8> {
     }
 
     let prefix = prefix::find()?;
-    let (include, lib) =
-        (prefix.join("include").into_os_string(), prefix.join("lib").into_os_string());
+    let include = prefix.join("include").into_os_string();
+    let lib = prefix.join("lib").into_os_string();
     let joined = |flag: &str, path: &OsStr| OsString::from_iter([flag.as_ref(), path]);
     let compiler: Vec<OsString> = language.compiler()?.into_iter().map(Into::into).collect();
     let mut compile_flags = vec![joined("-I", &include), "-pthread".into()];

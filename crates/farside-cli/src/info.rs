@@ -14,7 +14,8 @@ pub fn main() -> Result<u8> {
     let mib = |bytes: usize| format!("{} MiB", bytes >> 20);
     let cores = topology::objects(topology::Level::Core);
     let cpus = cores.iter().flatten().count();
-    let (shared, config) = (SharedFile::create(), Config::from_env());
+    let shared = SharedFile::create();
+    let config = Config::from_env();
     let status = (shared.is_err() || config.is_err()).into();
     let rows = [
         ("Version", format!("Farside {}, OpenSHMEM 1.6", farside_core::api::VERSION)),

@@ -27,8 +27,9 @@ fn seed(text: &str) -> Result<String, &'static str> {
     config::parse_reorder(text).map(|_| text.into()).ok_or("a seed is a whole number below 2^64")
 }
 
-/// Refuses `--reorder 5 ./app`, which would run a program called `5`. It must be flattened ahead of
-/// the fields that it reads, `reorder` and the command's `command`, because clap takes their values away.
+/// Rejects `--reorder 5 ./app`, which would run a program called `5`. It must be flattened ahead of
+/// the fields that it reads, `reorder` and the enclosing command's `command`, because clap removes
+/// a value from the matches as it fills in that field.
 struct SeedCheck;
 
 impl FromArgMatches for SeedCheck {
@@ -67,7 +68,7 @@ impl Args for SeedCheck {
 }
 
 impl Inspection {
-    /// The values that they give to variables, apart from the trace's directory.
+    /// The environment variables that `--check` and `--reorder` set. The caller handles `--trace`.
     pub fn switches(&self) -> [(Variable, Option<String>); 2] {
         [(config::CHECK, self.check.then(|| "on".into())), (config::REORDER, self.reorder.clone())]
     }

@@ -6,7 +6,8 @@ use clap::Command;
 use clap_complete::Shell;
 use std::path::Path;
 
-/// Writes them for `farside`, and for the other commands.
+/// Writes the man pages and completions of the `farside` command, `oshrun` and the compiler
+/// wrappers.
 pub fn write(farside: Command, share: &Path) -> Result<()> {
     let directory =
         |path: &str| std::fs::create_dir_all(share.join(path)).map(|()| share.join(path));

@@ -1,4 +1,5 @@
-//! `farside mpi`: becomes an MPI program, with the window routines loaded ahead of its own library.
+//! `farside mpi`: execs an MPI program with Farside's window routines preloaded ahead of its MPI
+//! library.
 
 use crate::inspection::Inspection;
 use crate::prefix;
@@ -26,13 +27,14 @@ pub struct Options {
     command: Vec<OsString>,
 }
 
-/// `list`, with `entry` after what it has already. A sanitizer or a profiler must stay first.
+/// The value of the colon-separated variable `list`, with `entry` appended. The entry goes last
+/// because a preloaded sanitizer or profiler must stay first.
 fn appended(list: &str, entry: OsString) -> OsString {
     let old = std::env::var_os(list).filter(|old| !old.is_empty());
     old.into_iter().chain([entry]).collect::<Vec<_>>().join(":".as_ref())
 }
 
-/// Whether a file is an executable that has or needs a dynamic symbol.
+/// Whether the file is an executable that defines or imports the dynamic symbol `name`.
 fn has_symbol(path: &Path, name: &str) -> bool {
     // Opening an argument that names a pipe would wait for a writer.
     let Some(file) = path.is_file().then(|| File::open(path).ok()).flatten() else { return false };
@@ -53,16 +55,19 @@ fn has_thread_sanitizer(words: &[OsString]) -> bool {
 /// Sets what a sanitized program needs to run with the library. The user's own settings win.
 fn allow_for_sanitizers(command: &mut Command, words: &[OsString]) {
     for (variable, option) in [
-        // The library is loaded ahead of gcc's runtime, but replaces nothing that the runtime intercepts.
+        // Farside is loaded ahead of gcc's ASan runtime, but replaces nothing that the runtime
+        // intercepts.
         ("ASAN_OPTIONS", "verify_asan_link_order=0"),
-        // The library and UCX are not instrumented, so their `memcpy` and `free` are seen and their locks are not.
+        // Farside and UCX are not instrumented, so TSan would see their calls to `memcpy` and
+        // `free` but not their locks, and report false races.
         ("TSAN_OPTIONS", "ignore_noninstrumented_modules=1"),
     ] {
         let options = [option.into()].into_iter().chain(std::env::var_os(variable));
         command.env(variable, options.collect::<Vec<OsString>>().join(":".as_ref()));
     }
-    // UCX's hook on `madvise` takes a lock as a thread exits, when ThreadSanitizer has dropped that thread's
-    // state. UCX installs the hook as it is loaded, so the library would be too late to turn it off.
+    // UCX's hook on `madvise` takes a lock while a thread exits, after ThreadSanitizer has dropped
+    // that thread's state. UCX installs the hook as it is loaded, so Farside's library would be too
+    // late to turn it off.
     const HOOKS: &str = "UCX_MEM_EVENTS";
     if std::env::var_os(HOOKS).is_none() && has_thread_sanitizer(words) {
         command.env(HOOKS, "no");
@@ -71,14 +76,15 @@ fn allow_for_sanitizers(command: &mut Command, words: &[OsString]) {
 
 /// Returns only if the program cannot be started.
 pub fn main(Options { inspection, command: words }: Options) -> Result<u8> {
-    let (directory, mut command) = (prefix::find()?.join("lib"), Command::new(&words[0]));
+    let directory = prefix::find()?.join("lib");
+    let mut command = Command::new(&words[0]);
     let has = |byte| directory.as_os_str().as_encoded_bytes().contains(&byte);
     ensure!(
         !has(b':'),
         "the loader cannot take a library from {}, whose name has a colon",
         directory.display()
     );
-    // The loader splits its list of libraries at spaces too, but not its list of directories.
+    // The loader splits `LD_PRELOAD` at spaces as well as colons, but not `LD_LIBRARY_PATH`.
     if has(b' ') {
         command.env("LD_LIBRARY_PATH", appended("LD_LIBRARY_PATH", directory.clone().into()));
     }

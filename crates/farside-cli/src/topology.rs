@@ -24,7 +24,8 @@ impl fmt::Display for Level {
     }
 }
 
-/// A number that is the same for the CPUs of one object. What the system does not describe is one object.
+/// An id of the object at `level` that holds `cpu`. It is `None` if sysfs does not say, and all
+/// such CPUs count as one object.
 fn object_of(cpu: usize, level: Level) -> Option<usize> {
     let directory = format!("/sys/devices/system/cpu/cpu{cpu}");
     let first_number = |file: &str| -> Option<usize> {
@@ -49,7 +50,8 @@ fn object_of(cpu: usize, level: Level) -> Option<usize> {
     }
 }
 
-/// The CPUs that this process may use, object by object. Those of a core, and of a socket, are together.
+/// The CPUs that this process may use, grouped by their object at `level`. They are sorted by
+/// socket and then by core.
 pub fn objects(level: Level) -> Vec<Vec<usize>> {
     let mut cpus = cpus::allowed();
     cpus.sort_by_cached_key(|&cpu| [Level::Socket, Level::Core].map(|level| object_of(cpu, level)));

@@ -1,10 +1,10 @@
-//! Bringing other launchers' command lines into clap's grammar.
+//! Rewrites an `mpirun`-style command line into a form that clap can parse.
 
 use clap::{Arg, Command};
 use std::ffi::OsString;
 
-/// Cuts `OPTIONS PROGRAM ARGUMENTS : OPTIONS PROGRAM ARGUMENTS` at each colon, and gives two dashes to
-/// long options that have one, such as `-np`. After `--`, a colon is an argument like any other.
+/// Cuts `OPTIONS PROGRAM ARGUMENTS : OPTIONS PROGRAM ARGUMENTS` at each colon, and gives two dashes
+/// to long options that have one, such as `-np`. After `--`, a colon is an argument like any other.
 pub fn segments(mut command: Command, words: impl Iterator<Item = OsString>) -> Vec<Vec<OsString>> {
     command.build();
     let (mut words, mut segments) = (words.peekable(), Vec::new());
@@ -33,9 +33,8 @@ fn respell(command: &Command, word: OsString) -> (OsString, usize) {
     let text = word.to_string_lossy();
     let bare = text.trim_start_matches('-');
     let name = bare.split('=').next().unwrap_or_default();
-    let values = |option: &Arg| match name == bare {
-        true => option.get_num_args().map_or(0, |range| range.min_values()),
-        false => 0,
+    let values = |option: &Arg| {
+        if name == bare { option.get_num_args().map_or(0, |range| range.min_values()) } else { 0 }
     };
     let is_long = |option: &&Arg| {
         option

@@ -17,7 +17,8 @@ pub struct Binding {
 /// The value of `--map-by`.
 #[derive(Clone, Copy, Default)]
 pub struct Mapping {
-    /// What PEs are dealt out over within a machine.
+    /// The level of object, such as sockets, over which a machine's PEs are distributed
+    /// round-robin.
     pub level: Option<Level>,
     /// Whether the machines get equal shares, instead of being filled in turn.
     pub by_node: bool,
@@ -27,7 +28,8 @@ pub struct Mapping {
     pub width: Option<u32>,
 }
 
-/// Open MPI's qualifiers that allow what is always allowed here, or that forbid it.
+/// Open MPI's qualifiers that are accepted and ignored. They allow or forbid things that `oshrun`
+/// always allows, such as oversubscription.
 const QUALIFIERS: [&str; 8] = [
     "overload-allowed",
     "overload",
@@ -103,7 +105,8 @@ impl FromStr for Mapping {
 }
 
 impl Mapping {
-    /// The PEs that `ppr` puts on a machine, if machines are like this one.
+    /// The number of PEs that `ppr` puts on each machine, assuming that all have this machine's
+    /// topology.
     pub fn per_node(&self) -> Option<u32> {
         let objects = || self.level.map_or(1, |level| topology::objects(level).len() as u32);
         self.per_object.map(|count| count.saturating_mul(objects()))
@@ -113,18 +116,19 @@ impl Mapping {
 /// Lists of CPUs: one for each core, socket or PE.
 type Sets = Vec<Vec<usize>>;
 
-/// The CPUs of each PE, or `None` if there are too few. `objects` lists the machine's objects of a level.
+/// The CPUs of each PE, or `None` if there are too few. `objects` gives the CPUs of each of the
+/// machine's objects at a level.
 pub fn assign(
     objects: impl Fn(Level) -> Sets,
     pes: usize,
     map: Mapping,
     bind: Level,
 ) -> Option<Sets> {
-    let is_dealt = map.level.is_some() || map.width.is_some();
+    let is_mapped = map.level.is_some() || map.width.is_some();
     let wants_threads = bind == Level::Hwthread || map.level == Some(Level::Hwthread);
-    let shares = if is_dealt {
+    let shares = if is_mapped {
         let units = &[Level::Core, Level::Hwthread][usize::from(wants_threads)..];
-        units.iter().find_map(|&unit| deal(&objects, unit, pes, map))
+        units.iter().find_map(|&unit| round_robin(&objects, unit, pes, map))
     } else {
         topology::share_out(&objects(Level::Core), pes)
     };
@@ -134,7 +138,7 @@ pub fn assign(
     // Each PE gets the objects that its cores belong to.
     let objects = objects(bind);
     let around = |share: Vec<usize>| {
-        let cpus = if is_dealt { &share[..] } else { &share[..1] };
+        let cpus = if is_mapped { &share[..] } else { &share[..1] };
         let overlaps = |object: &&Vec<usize>| cpus.iter().any(|cpu| object.contains(cpu));
         objects.iter().filter(overlaps).flatten().copied().collect()
     };
@@ -144,15 +148,21 @@ pub fn assign(
         None if bind > Level::Core && !objects.is_empty() => {
             let each = map.per_object.unwrap_or(1) as usize;
             let index =
-                |pe| if is_dealt { pe / each % objects.len() } else { pe * objects.len() / pes };
+                |pe| if is_mapped { pe / each % objects.len() } else { pe * objects.len() / pes };
             Some((0..pes).map(|pe| objects[index(pe)].clone()).collect())
         }
         None => None,
     }
 }
 
-/// Goes round the objects of the mapping's level, and gives each PE the next free `unit`s of one.
-fn deal(objects: &impl Fn(Level) -> Sets, unit: Level, pes: usize, map: Mapping) -> Option<Sets> {
+/// Distributes the PEs round-robin over the objects of the mapping's level. Each PE takes the next
+/// free `unit`s (cores or hardware threads) of its object.
+fn round_robin(
+    objects: &impl Fn(Level) -> Sets,
+    unit: Level,
+    pes: usize,
+    map: Mapping,
+) -> Option<Sets> {
     let units = objects(unit);
     let domains = match map.level {
         Some(level) if level > Level::Core || map.per_object.is_some() => objects(level),
@@ -163,7 +173,7 @@ fn deal(objects: &impl Fn(Level) -> Sets, unit: Level, pes: usize, map: Mapping)
     let mut free: Vec<VecDeque<_>> = domains.iter().map(within).collect();
     let [each, width] = [map.per_object, map.width].map(|count| count.unwrap_or(1) as usize);
     let take = |pe: usize| {
-        // `ppr` promises a count on each object. Otherwise a full object is passed over.
+        // `ppr` fixes which object each PE goes to. Without `ppr`, a full object is skipped.
         let tries = if map.per_object.is_some() { 1 } else { free.len() };
         let mut turns =
             (pe / each..pe / each + tries).filter_map(|turn| turn.checked_rem(free.len()));
@@ -177,7 +187,8 @@ fn deal(objects: &impl Fn(Level) -> Sets, unit: Level, pes: usize, map: Mapping)
 mod tests {
     use super::*;
 
-    /// On two sockets of two cores, each with the CPUs `n` and `n + 4`.
+    /// The assignment on a machine with two sockets of two cores, where core `n` has CPUs `n` and
+    /// `n + 4`.
     fn assigned(pes: usize, map: &str, bind: &str) -> Option<String> {
         let objects = |level| {
             let size = [(Level::Hwthread, 1), (Level::Core, 2)].iter().find(|row| row.0 == level);
@@ -190,7 +201,7 @@ mod tests {
     }
 
     #[test]
-    fn pes_are_dealt_out_and_then_bound() {
+    fn pes_are_mapped_and_then_bound() {
         for (pes, map, bind, expected) in [
             (2, "slot", "core", "0415 2637"),
             (2, "core", "core:overload-allowed", "04 15"),

@@ -1,4 +1,5 @@
-//! Jobs on other machines, which the site's own launcher starts.
+//! Delegates a job that runs on other machines to an installed launcher: Hydra, Open MPI's or
+//! Slurm's.
 
 use super::options::Options;
 use super::placement::Block;
@@ -12,28 +13,28 @@ use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::os::unix::process::CommandExt;
 use std::process::Command;
 
-struct Job<'a> {
+struct RemoteJob<'a> {
     options: &'a Options,
     programs: &'a [Program],
     /// Each PE's host.
     hosts: Vec<&'a str>,
 }
 
-/// Runs the first launcher that is installed, in place of this process.
-pub fn hand_over(options: &Options, programs: &[Program], blocks: &[Block]) -> Result<u8> {
+/// Replaces this process with the first of those launchers that is installed.
+pub fn exec_launcher(options: &Options, programs: &[Program], blocks: &[Block]) -> Result<u8> {
     let hosts = blocks.iter().flat_map(|b| std::iter::repeat_n(&*b.host, b.pes as usize)).collect();
-    let job = Job { options, programs, hosts };
+    let job = RemoteJob { options, programs, hosts };
     ensure!(
         programs.iter().flat_map(|program| &program.command).all(|word| word != ":"),
         "other launchers would take the argument `:` as the start of another program; \
          pass it from a script"
     );
-    type Describe<'a> = fn(&Job<'a>, &mut Command) -> Result<()>;
+    type Describe<'a> = fn(&RemoteJob<'a>, &mut Command) -> Result<()>;
     let launchers: [(_, Describe); 4] = [
-        ("mpiexec.hydra", Job::for_hydra),
-        ("prterun", Job::for_open_mpi),
-        ("orterun", Job::for_open_mpi),
-        ("srun", Job::for_slurm),
+        ("mpiexec.hydra", RemoteJob::for_hydra),
+        ("prterun", RemoteJob::for_open_mpi),
+        ("orterun", RemoteJob::for_open_mpi),
+        ("srun", RemoteJob::for_slurm),
     ];
     for (launcher, describe) in launchers {
         let mut command = Command::new(launcher);
@@ -49,8 +50,9 @@ pub fn hand_over(options: &Options, programs: &[Program], blocks: &[Block]) -> R
     )
 }
 
-impl Job<'_> {
-    /// The assignments that all programs start with. They go in the launcher's environment.
+impl RemoteJob<'_> {
+    /// The leading variable assignments that all programs share. They are set in the launcher's
+    /// environment.
     fn common(&self) -> impl Iterator<Item = &(OsString, OsString)> {
         let is_common = |&(at, pair): &(usize, _)| {
             self.programs.iter().all(|program| program.assignments.get(at) == Some(pair))
@@ -58,7 +60,7 @@ impl Job<'_> {
         self.programs[0].assignments.iter().enumerate().take_while(is_common).map(|(_, pair)| pair)
     }
 
-    /// The program's command, behind `env` if it has assignments of its own.
+    /// The program's command line, prefixed with `env` if the program has assignments of its own.
     fn command_of(&self, program: &Program) -> Vec<OsString> {
         let own = &program.assignments[self.common().count()..];
         let mut words = Vec::from_iter((!own.is_empty()).then(|| "env".into()));
@@ -67,12 +69,21 @@ impl Job<'_> {
         words
     }
 
-    /// Adds the programs with colons between them. `own` adds the options of a program on these hosts.
-    fn add_programs(&self, command: &mut Command, own: impl Fn(&mut Command, &Program, &[&str])) {
+    /// Adds the programs, separated by colons. `add_options` adds one program's launcher options,
+    /// given the host of each of its PEs.
+    fn add_programs(
+        &self,
+        command: &mut Command,
+        add_options: impl Fn(&mut Command, &Program, &[&str]),
+    ) {
         let mut hosts = &self.hosts[..];
         for (index, program) in self.programs.iter().enumerate() {
             command.args((index > 0).then_some(":")).args(["-n", &program.pes.to_string()]);
-            own(command, program, hosts.split_off(..program.pes as usize).unwrap_or_default());
+            add_options(
+                command,
+                program,
+                hosts.split_off(..program.pes as usize).unwrap_or_default(),
+            );
             if let Some(directory) = &program.directory {
                 command.arg("-wdir").arg(directory);
             }
@@ -98,7 +109,7 @@ impl Job<'_> {
                     binding += &format!(":{width}");
                 }
                 (_, Some(level)) if binding != "none" => {
-                    _ = command.args(["-map-by", &level.to_string()])
+                    command.args(["-map-by", &level.to_string()]);
                 }
                 _ => {}
             }
@@ -120,14 +131,17 @@ impl Job<'_> {
         }
         command.args(options.report_bindings.then_some("--report-bindings"));
         command.args((options.tag_output || options.prepend_rank).then_some("--tag-output"));
-        // Open MPI passes on only the variables that it is told of.
+        // Open MPI forwards only the variables that are named with `-x`.
         let is_ours = |name: &OsString| {
             let prefixes = ["SHMEM_", "SMA_", "FARSIDE_", "UCX_"];
             prefixes.iter().any(|prefix| name.as_bytes().starts_with(prefix.as_bytes()))
         };
-        // A host has one count of slots, which all programs share.
+        // Open MPI keeps one slot count for each host, so the count must cover the PEs of all
+        // programs.
         let mut slots = HashMap::<_, usize>::new();
-        self.hosts.iter().for_each(|&host| *slots.entry(host).or_default() += 1);
+        for &host in &self.hosts {
+            *slots.entry(host).or_default() += 1;
+        }
         self.add_programs(command, |command, program, hosts| {
             let mut own = hosts.to_vec();
             own.dedup();
@@ -171,7 +185,8 @@ impl Job<'_> {
         Ok(())
     }
 
-    /// A script that becomes each PE's program. `srun --multi-prog` would need a file that outlives us.
+    /// A shell script that execs the right program for each PE. `srun --multi-prog` would need a
+    /// file, which nobody could delete once `srun` has replaced this process.
     fn dispatcher(&self) -> Result<OsString> {
         let (mut script, mut end) = (Vec::new(), 0);
         for program in self.programs {

@@ -11,7 +11,7 @@ const MAX_FILE: u64 = 16 << 20;
 const MAX_NAME: usize = 253;
 const FORMS: &str = "NAME, NAME:PES or NAME slots=PES";
 
-/// A machine, and the PEs that the user has allowed on it.
+/// A machine, and the number of PEs that the user has allowed on it.
 #[derive(Clone)]
 pub struct Host {
     pub name: String,
@@ -20,7 +20,7 @@ pub struct Host {
 
 /// Hosts in the order that they were named, with any repeats.
 #[derive(Default)]
-pub struct List {
+pub struct HostList {
     pub hosts: Vec<Host>,
     /// The settings in the list that only other launchers use, such as `port`.
     pub ignored: std::collections::BTreeSet<String>,
@@ -28,15 +28,16 @@ pub struct List {
 
 /// The hosts that one word names, and the settings that follow that word.
 #[derive(Default)]
-struct Entry {
+struct HostEntry {
     names: Vec<String>,
     slots: Option<u32>,
     max_slots: Option<u32>,
-    /// Whether the last setting may hold commas, as Hydra's `binding=user:0,1` does.
+    /// Whether the last setting was an ignored one. Its value may continue past a comma, as in
+    /// Hydra's `binding=user:0,1`.
     is_in_ignored: bool,
 }
 
-impl List {
+impl HostList {
     pub fn read(&mut self, file: &Path) -> Result<()> {
         let mut bytes = Vec::new();
         std::fs::File::open(file)?.take(MAX_FILE + 1).read_to_end(&mut bytes)?;
@@ -61,7 +62,7 @@ impl List {
     }
 
     fn add_line(&mut self, line: &str) -> Result<()> {
-        let mut entry = Entry::default();
+        let mut entry = HostEntry::default();
         for field in fields(line) {
             for (index, word) in words(field).iter().enumerate() {
                 let is_number = word.bytes().all(|byte| byte.is_ascii_digit());
@@ -85,7 +86,7 @@ impl List {
     }
 
     /// Reads a count, `KEY=VALUE`, or Hydra's `COUNT:KEY=VALUE`.
-    fn apply(&mut self, text: &str, entry: &mut Entry) -> Result<()> {
+    fn apply(&mut self, text: &str, entry: &mut HostEntry) -> Result<()> {
         if text.is_empty() {
             return Ok(());
         }
@@ -113,7 +114,7 @@ impl List {
         Ok(())
     }
 
-    fn finish(&mut self, Entry { names, slots, max_slots, .. }: Entry) -> Result<()> {
+    fn finish(&mut self, HostEntry { names, slots, max_slots, .. }: HostEntry) -> Result<()> {
         ensure!(
             self.hosts.len() + names.len() <= MAX_JOB,
             "it is past the limit of {MAX_JOB} hosts"
@@ -176,7 +177,7 @@ fn split_names(word: &str) -> Result<(Vec<String>, &str)> {
     let bracketed = word.strip_prefix('[').and_then(|rest| rest.split_once(']'));
     let (address, rest) = bracketed.unwrap_or((word, ""));
     if let Ok(parsed) = address.split('%').next().unwrap_or_default().parse::<Ipv6Addr>() {
-        // Every launcher that takes over would read the colons as the start of a count.
+        // Every external launcher would read the address's colons as the start of a count.
         ensure!(parsed.is_loopback(), "other launchers take no IPv6 address; give the host's name");
         return Ok((vec!["localhost".into()], rest.strip_prefix(':').unwrap_or(rest)));
     }
@@ -207,7 +208,8 @@ fn expand(mut pattern: &str) -> Result<Vec<String>> {
     Ok(names)
 }
 
-/// The numbers in `01-04,07`, if they are no more than `most`. Each is as wide as the first of its range.
+/// Expands ranges such as `01-04,07`, and fails if that gives more than `most` numbers. Each number
+/// is padded with zeros to the width of the first in its range.
 fn numbers(ranges: &str, most: usize) -> Result<Vec<String>> {
     let mut numbers = Vec::new();
     for range in ranges.split(',') {
@@ -229,7 +231,7 @@ mod tests {
     use super::*;
 
     fn read(text: &str) -> Result<String> {
-        let mut list = List::default();
+        let mut list = HostList::default();
         list.add(text)?;
         let show =
             |Host { name, slots }| slots.map_or(format!("{name} "), |n| format!("{name}:{n} "));

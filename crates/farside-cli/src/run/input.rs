@@ -1,4 +1,5 @@
-//! Passing what the user types to PE 0, which is outside the terminal's foreground group.
+//! Relays terminal input to PE 0, which cannot read the terminal itself because it is not in the
+//! foreground process group.
 
 use std::process::ChildStdin;
 use std::time::Duration;

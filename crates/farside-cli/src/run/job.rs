@@ -1,6 +1,6 @@
 //! Watching a running job, and deciding when and how it ends.
 
-use super::pmi::{Server, Stage};
+use super::pmi::{PeState, Server};
 use super::signals::{ENDING, Signals};
 use super::spawn::Process;
 use super::stopped;
@@ -13,61 +13,62 @@ use std::os::unix::process::ExitStatusExt;
 use std::process::ExitStatus;
 use std::time::{Duration, Instant};
 
-/// From a failure to SIGTERM. Other PEs may be about to say what is wrong, and exit by themselves.
-const LAST_WORDS: Duration = Duration::from_millis(200);
-/// From a failure to SIGKILL.
-const GRACE: Duration = Duration::from_millis(600);
-/// From a signal that ends the job to SIGKILL.
-const SIGNAL_GRACE: Duration = Duration::from_secs(2);
-/// What a PE that has asked for the job's end gets for its exit handlers.
-const EXIT_HANDLERS: Duration = Duration::from_secs(10);
-/// How long others may outlive a PE that did not finalize before the user is told.
-const PATIENCE: Duration = Duration::from_secs(2);
+/// The delay from a PE's failure to SIGTERM. Other PEs may be about to print what went wrong and
+/// exit by themselves.
+const TERM_DELAY: Duration = Duration::from_millis(200);
+/// The delay from a PE's failure to SIGKILL.
+const KILL_DELAY: Duration = Duration::from_millis(600);
+/// The delay from a signal that ends the job, such as Ctrl-C, to SIGKILL.
+const KILL_DELAY_AFTER_SIGNAL: Duration = Duration::from_secs(2);
+/// How long a PE that has aborted the job may spend in its exit handlers before it is killed.
+const EXIT_HANDLER_TIMEOUT: Duration = Duration::from_secs(10);
+/// How long the job may run on after a PE exits without finalizing, before the user is told.
+const EARLY_EXIT_WARNING_DELAY: Duration = Duration::from_secs(2);
 
-/// The job's status, if it is not plain success, and what to tell the user.
-pub struct Verdict {
+/// The exit status of a job that failed or was aborted, and what to tell the user.
+pub struct JobOutcome {
     pub status: u8,
     pub cause: Option<String>,
 }
 
-enum Step {
-    /// Signal the PEs that have not asked for the end themselves.
+/// What to do when a timer expires.
+enum TimerAction {
+    /// Signal every PE except those that have aborted the job themselves.
     SignalOthers(Signal),
     KillAll,
-    /// Say that this PE left early.
-    Mention(usize),
-    LookForStopped,
+    /// Tell the user that this PE exited without finalizing.
+    WarnOfEarlyExit(usize),
+    PollStopped,
 }
 
 pub struct Job {
     processes: Vec<Process>,
-    /// The PE of each process that has not been reaped.
+    /// The PE of each process id that has not been reaped yet.
     running: HashMap<i32, usize>,
     pmi: Server,
-    verdict: Option<Verdict>,
+    outcome: Option<JobOutcome>,
     /// The first PE to exit.
-    first_gone: Option<usize>,
+    first_exited: Option<usize>,
     /// The signal from outside that asked the job to end.
     interrupted: Option<Signal>,
     is_ending: bool,
-    schedule: Vec<(Instant, Step)>,
-    stopped: stopped::Watch,
+    timers: Vec<(Instant, TimerAction)>,
+    stopped: stopped::StopMonitor,
 }
 
 impl Job {
     pub fn new(processes: Vec<Process>, pmi: Server) -> Self {
         let running = processes.iter().enumerate().map(|(pe, p)| (p.id.as_raw(), pe)).collect();
-        let (verdict, first_gone, interrupted, is_ending, schedule, stopped) = Default::default();
         Self {
             processes,
             running,
             pmi,
-            verdict,
-            first_gone,
-            interrupted,
-            is_ending,
-            schedule,
-            stopped,
+            outcome: None,
+            first_exited: None,
+            interrupted: None,
+            is_ending: false,
+            timers: Vec::new(),
+            stopped: stopped::StopMonitor::default(),
         }
     }
 
@@ -83,7 +84,7 @@ impl Job {
         }
         let mut events = [EpollEvent::empty(); 64];
         while !self.running.is_empty() {
-            let timeout = match self.schedule.iter().map(|(due, _)| *due).min() {
+            let timeout = match self.timers.iter().map(|(due, _)| *due).min() {
                 Some(due) => {
                     let left = due.saturating_duration_since(Instant::now()).as_millis() + 1;
                     left.try_into().unwrap_or(EpollTimeout::MAX)
@@ -97,7 +98,9 @@ impl Job {
             for event in &events[..count] {
                 match event.data() {
                     SIGNALS => {
-                        std::iter::from_fn(|| signals.next()).for_each(|s| self.on_signal(s))
+                        while let Some(signal) = signals.next() {
+                            self.on_signal(signal);
+                        }
                     }
                     LISTENER => {
                         if let Some((pe, socket)) = self.pmi.reconnect() {
@@ -107,19 +110,19 @@ impl Job {
                     pe => self.serve(pe as usize),
                 }
             }
-            if let Some(pe) = self.first_gone.filter(|_| self.pmi.is_in_barrier()) {
+            if let Some(pe) = self.first_exited.filter(|_| self.pmi.is_in_barrier()) {
                 self.fail(
                     1,
                     Some(format!("PE {pe} exited, but the others wait for it to initialize")),
                 );
             }
-            self.take_due_steps();
+            self.run_due_timers();
         }
         Ok(())
     }
 
-    pub fn verdict(&mut self) -> Option<Verdict> {
-        self.verdict.take()
+    pub fn outcome(&mut self) -> Option<JobOutcome> {
+        self.outcome.take()
     }
 
     fn serve(&mut self, pe: usize) {
@@ -131,7 +134,7 @@ impl Job {
         {
             self.watch(process, pe);
         }
-        if let Stage::Aborted(status) = self.pmi.stage(pe) {
+        if let PeState::Aborted(status) = self.pmi.state(pe) {
             let cause =
                 (status != 0).then(|| format!("PE {pe} ended the job with status {status}"));
             self.fail(status as u8, cause);
@@ -140,19 +143,19 @@ impl Job {
 
     fn watch(&mut self, process: i32, pe: usize) {
         if self.stopped.is_idle() {
-            self.after(stopped::PERIOD, Step::LookForStopped);
+            self.after(stopped::PERIOD, TimerAction::PollStopped);
         }
         self.stopped.add(process, pe, process == self.processes[pe].id.as_raw());
     }
 
-    fn name_stopped(&mut self) {
-        for (pe, process) in self.stopped.look().into_iter().filter(|_| !self.is_ending) {
+    fn report_stopped(&mut self) {
+        for (pe, process) in self.stopped.poll().into_iter().filter(|_| !self.is_ending) {
             say(format_args!(
                 "oshrun: PE {pe} is stopped, and the job waits for it; `kill -CONT {process}` resumes it"
             ));
         }
         if !self.stopped.is_idle() {
-            self.after(stopped::PERIOD, Step::LookForStopped);
+            self.after(stopped::PERIOD, TimerAction::PollStopped);
         }
     }
 
@@ -163,13 +166,13 @@ impl Job {
                 self.signal(SIGTSTP, |_| true);
                 let _ = raise(SIGSTOP);
             }
-            // A second Ctrl-C means now.
+            // A second Ctrl-C kills the job at once.
             SIGINT if self.interrupted.is_some() => self.signal(SIGKILL, |_| true),
             _ => self.signal(signal, |_| true),
         }
         if ENDING.contains(&signal) && self.interrupted.is_none() {
             (self.interrupted, self.is_ending) = (Some(signal), true);
-            self.after(SIGNAL_GRACE, Step::KillAll);
+            self.after(KILL_DELAY_AFTER_SIGNAL, TimerAction::KillAll);
         }
     }
 
@@ -189,7 +192,8 @@ impl Job {
                     self.watch(id, pe);
                 }
             } else if let Some(pe) = self.running.remove(&id) {
-                // What it said before it went comes first.
+                // Handle the PE's last PMI messages first, since a finalize or an abort changes
+                // what its exit means.
                 self.serve(pe);
                 self.on_exit(pe, ExitStatus::from_raw(status));
             }
@@ -197,28 +201,32 @@ impl Job {
     }
 
     fn on_exit(&mut self, pe: usize, exit: ExitStatus) {
-        self.first_gone.get_or_insert(pe);
-        let stage = self.pmi.stage(pe);
+        self.first_exited.get_or_insert(pe);
+        let state = self.pmi.state(pe);
         match (exit.signal(), exit.code().unwrap_or_default() as u8) {
             (Some(number), _) => match self.interrupted {
                 Some(signal) => {
                     self.fail(128 + signal as u8, Some(format!("the job was ended by {signal}")))
                 }
-                // As for any command in a pipeline, a reader that has gone is not worth a message.
+                // SIGPIPE means that the reader of the output has gone. As in a shell pipeline,
+                // that needs no message.
                 None if number == SIGPIPE as i32 => self.fail(128 + number as u8, None),
                 None => self.fail(
                     128 + number as u8,
                     Some(format!("PE {pe} was killed by {}", name(number))),
                 ),
             },
-            // Old programs never finalize. If a peer does need this PE, its waiter ends the job.
-            (None, 0) if stage == Stage::Initialized => self.after(PATIENCE, Step::Mention(pe)),
+            // Old programs never finalize, so this is not a failure. If a peer does wait for this
+            // PE, that peer notices the exit and ends the job.
+            (None, 0) if state == PeState::Initialized => {
+                self.after(EARLY_EXIT_WARNING_DELAY, TimerAction::WarnOfEarlyExit(pe))
+            }
             (None, 0) => {}
             (None, status) => {
-                let early = if stage == Stage::Initialized { " without finalizing" } else { "" };
+                let early = if state == PeState::Initialized { " without finalizing" } else { "" };
                 let cause = Some(format!("PE {pe} exited with status {status}{early}"));
-                if stage == Stage::Finalized {
-                    self.verdict.get_or_insert(Verdict { status, cause });
+                if state == PeState::Finalized {
+                    self.outcome.get_or_insert(JobOutcome { status, cause });
                 } else {
                     self.fail(status, cause);
                 }
@@ -226,41 +234,43 @@ impl Job {
         }
     }
 
-    /// Ends the job, with this verdict unless it has one.
+    /// Starts to end the job. The first status and cause that were recorded are the ones reported.
     fn fail(&mut self, status: u8, cause: Option<String>) {
-        self.verdict.get_or_insert(Verdict { status, cause });
+        self.outcome.get_or_insert(JobOutcome { status, cause });
         if !std::mem::replace(&mut self.is_ending, true) {
-            self.after(LAST_WORDS, Step::SignalOthers(SIGTERM));
-            self.after(GRACE, Step::SignalOthers(SIGKILL));
-            self.after(EXIT_HANDLERS, Step::KillAll);
+            self.after(TERM_DELAY, TimerAction::SignalOthers(SIGTERM));
+            self.after(KILL_DELAY, TimerAction::SignalOthers(SIGKILL));
+            self.after(EXIT_HANDLER_TIMEOUT, TimerAction::KillAll);
         }
     }
 
-    fn after(&mut self, delay: Duration, step: Step) {
-        self.schedule.push((Instant::now() + delay, step));
+    fn after(&mut self, delay: Duration, action: TimerAction) {
+        self.timers.push((Instant::now() + delay, action));
     }
 
-    fn take_due_steps(&mut self) {
+    fn run_due_timers(&mut self) {
         let now = Instant::now();
-        while let Some(index) = self.schedule.iter().position(|(due, _)| *due <= now) {
-            match self.schedule.remove(index).1 {
-                Step::SignalOthers(signal) => {
-                    self.signal(signal, |pe| !matches!(self.pmi.stage(pe), Stage::Aborted(_)));
+        while let Some(index) = self.timers.iter().position(|(due, _)| *due <= now) {
+            match self.timers.remove(index).1 {
+                TimerAction::SignalOthers(signal) => {
+                    self.signal(signal, |pe| !matches!(self.pmi.state(pe), PeState::Aborted(_)));
                 }
-                Step::KillAll => self.signal(SIGKILL, |_| true),
-                Step::LookForStopped => self.name_stopped(),
-                Step::Mention(_) if self.is_ending => {}
-                Step::Mention(pe) => {
+                TimerAction::KillAll => self.signal(SIGKILL, |_| true),
+                TimerAction::PollStopped => self.report_stopped(),
+                TimerAction::WarnOfEarlyExit(_) if self.is_ending => {}
+                TimerAction::WarnOfEarlyExit(pe) => {
                     say(format_args!(
                         "oshrun: PE {pe} exited without finalizing; waiting for the others"
                     ));
-                    self.schedule.retain(|(_, step)| !matches!(step, Step::Mention(_)));
+                    self.timers
+                        .retain(|(_, action)| !matches!(action, TimerAction::WarnOfEarlyExit(_)));
                 }
             }
         }
     }
 
-    /// A group is signalled only until its leader is reaped, while its id cannot be reused.
+    /// Signals the process group of each chosen PE. A PE that has been reaped is skipped, because
+    /// its group id could have been reused.
     fn signal(&self, signal: Signal, is_chosen: impl Fn(usize) -> bool) {
         for &pe in self.running.values().filter(|&&pe| is_chosen(pe)) {
             let _ = killpg(self.processes[pe].id, signal);

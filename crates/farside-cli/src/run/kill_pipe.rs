@@ -1,21 +1,23 @@
-//! A pipe that has the kernel kill a PE's process group when `oshrun` ends, however it ends.
+//! A pipe that makes the kernel kill a PE's process group when `oshrun` exits, even by SIGKILL.
 //!
-//! When one end of a pipe closes, the kernel signals the owner of the other end. `oshrun` holds both ends,
-//! and the group owns both, so it does not matter which closes first. The PE holds neither, so its
-//! children inherit nothing, and closing its descriptors does not cut it loose.
+//! When one end of a pipe closes, the kernel signals the `F_SETOWN` owner of the other end if that
+//! end has `O_ASYNC`. `oshrun` holds both descriptors and the PE's group is the owner of both, so
+//! it does not matter which closes first. The PE holds neither descriptor, so its children inherit
+//! nothing, and it cannot escape by closing its descriptors.
 
 use nix::unistd::Pid;
 use std::os::fd::{AsRawFd, OwnedFd, RawFd};
 
-/// Dropping it kills the group that has armed it.
-pub struct Lifeline([OwnedFd; 2]);
+/// Dropping this kills the process group that has armed it.
+pub struct KillPipe([OwnedFd; 2]);
 
-impl Lifeline {
+impl KillPipe {
     pub fn new() -> std::io::Result<Self> {
         std::io::pipe().map(|(reader, writer)| Self([reader.into(), writer.into()]))
     }
 
-    /// What the leader of a new group calls between fork and exec. It only makes system calls.
+    /// Returns the function that arms the pipe. The leader of the new group calls it between fork
+    /// and exec, which is safe because it only makes system calls.
     pub fn arming(&self) -> impl Fn() -> nix::Result<()> + use<> {
         let ends = self.0.each_ref().map(AsRawFd::as_raw_fd);
         move || ends.into_iter().try_for_each(arm)

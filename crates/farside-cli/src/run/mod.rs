@@ -1,11 +1,12 @@
-//! `oshrun`: starts the PEs, carries their input and output, and ends the job as one.
+//! `oshrun`: starts the PEs, relays their input and output, and ends them all if one fails.
 
+mod argv;
 mod binding;
-mod hand_over;
+mod delegate;
 mod hosts;
 mod input;
 mod job;
-mod lifeline;
+mod kill_pipe;
 mod options;
 mod output;
 mod placement;
@@ -16,7 +17,6 @@ mod sink;
 mod spawn;
 mod stopped;
 mod tags;
-mod words;
 
 use crate::topology::{self, Level};
 use crate::trace;
@@ -38,14 +38,15 @@ pub fn main() -> Result<u8> {
     let programs: Vec<_> =
         options.apps().zip(counts).map(|(app, pes)| Program::new(&options, app, pes)).collect();
     if !blocks.is_empty() {
-        for directory in directory.iter().map(|directory| directory.display()) {
+        if let Some(directory) = &directory {
+            let directory = directory.display();
             say(format_args!(
                 "oshrun: after the job, gather the hosts' {directory} and run `farside trace` on it"
             ));
         }
-        return hand_over::hand_over(&options, &programs, &blocks);
+        return delegate::exec_launcher(&options, &programs, &blocks);
     }
-    let status = run_here(&options, &programs)?;
+    let status = run_locally(&options, &programs)?;
     match directory.map_or(Ok(()), |directory| trace::finish(&directory)) {
         // The job's own failure matters more.
         Err(error) if status != 0 => say(format_args!("oshrun: {error:#}")),
@@ -75,7 +76,7 @@ fn bind(options: &Options, size: usize) -> Option<Vec<Vec<usize>>> {
     cpus
 }
 
-fn run_here(options: &Options, programs: &[Program]) -> Result<u8> {
+fn run_locally(options: &Options, programs: &[Program]) -> Result<u8> {
     for directory in programs.iter().filter_map(|program| program.directory.as_ref()) {
         ensure!(directory.is_dir(), "--wdir {}: there is no such directory", directory.display());
     }
@@ -91,7 +92,7 @@ fn run_here(options: &Options, programs: &[Program]) -> Result<u8> {
     for (pe, program) in appnums.iter().map(|&appnum| &programs[appnum]).enumerate() {
         let started = match spawner.start(pe, program, cpus.as_ref().map(|cpus| &cpus[pe][..])) {
             Ok(started) => started,
-            // Those already started end with this process.
+            // The PEs that have already started are killed when this process exits.
             Err(error) => {
                 say(format_args!(
                     "oshrun: cannot start {:?} as PE {pe}: {error}",
@@ -105,7 +106,9 @@ fn run_here(options: &Options, programs: &[Program]) -> Result<u8> {
         sockets.push(started.socket);
         streams.push(started.output);
     }
-    terminal.into_iter().for_each(input::relay);
+    if let Some(input) = terminal {
+        input::relay(input);
+    }
     let style = options.tag_output.then_some(tags::Style::OpenMpi);
     let style = style.or(options.prepend_rank.then_some(tags::Style::Hydra));
     let server = pmi::Server::new(sockets, appnums).context("cannot serve PMI")?;
@@ -113,12 +116,14 @@ fn run_here(options: &Options, programs: &[Program]) -> Result<u8> {
     let mut job = job::Job::new(processes, server);
     job.run(&signals)?;
 
-    // From here on only a slow reader of the output can keep us, and a signal ends that.
+    // From here on `oshrun` can block only on a slow reader of its output, so let signals kill it.
     signals.release();
-    let verdict = job.verdict();
-    let is_whole = output.finish(verdict.is_none(), || drop(job));
-    let Some(job::Verdict { status, cause }) = verdict else { return Ok((!is_whole).into()) };
-    cause.into_iter().for_each(|cause| say(format_args!("oshrun: {cause}")));
+    let outcome = job.outcome();
+    let is_complete = output.finish(outcome.is_none(), || drop(job));
+    let Some(job::JobOutcome { status, cause }) = outcome else { return Ok((!is_complete).into()) };
+    if let Some(cause) = cause {
+        say(format_args!("oshrun: {cause}"));
+    }
     Ok(status)
 }
 

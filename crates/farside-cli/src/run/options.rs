@@ -1,7 +1,7 @@
 //! The command line.
 
+use super::argv;
 use super::binding::{Binding, Mapping};
-use super::words;
 use crate::inspection::Inspection;
 use crate::topology::Level;
 use clap::{Args, CommandFactory, Parser};
@@ -97,7 +97,8 @@ pub struct App {
     #[arg(long, aliases = ["gmca", "omca", "prtemca", "pmixmca"], num_args = 2, allow_hyphen_values = true, hide = true, value_names = ["NAME", "VALUE"])]
     mca: Vec<String>,
 
-    /// Scripts pass these to ask for what always holds here.
+    /// Options that scripts written for other launchers pass. They ask for what `oshrun` always
+    /// does, and are ignored.
     #[arg(long, short_alias = 'q', aliases = ["allow-run-as-root", "genvall", "envall", "quiet"], hide = true)]
     oversubscribe: bool,
 
@@ -106,7 +107,7 @@ pub struct App {
     pub command: Vec<OsString>,
 }
 
-/// Other launchers' ways to say what the options above say.
+/// Other launchers' spellings of the options above.
 #[derive(Args)]
 #[command(about = None, long_about = None)]
 struct Synonyms {
@@ -160,29 +161,28 @@ pub fn assignment(word: &OsStr) -> Option<(&OsStr, &OsStr)> {
     Some((OsStr::from_bytes(&bytes[..at]), OsStr::from_bytes(&bytes[at + 1..])))
 }
 
-/// Exits as for any other mistake on the command line.
-pub fn refuse(problem: impl Display) -> ! {
+/// Prints `problem` as a usage error in clap's style, and exits.
+pub fn usage_error(problem: impl Display) -> ! {
     Options::command().error(clap::error::ErrorKind::ValueValidation, problem).exit()
 }
 
 impl Options {
     pub fn from_command_line() -> Self {
-        let mut segments =
-            words::segments(Self::command(), std::env::args_os().skip(1)).into_iter();
+        let mut segments = argv::segments(Self::command(), std::env::args_os().skip(1)).into_iter();
         let mut options = Self::parse_from(segments.next().unwrap_or_default());
         let parse = |words: Vec<OsString>| {
             App::try_parse_from(&words).unwrap_or_else(|error| match Self::try_parse_from(&words) {
-                Ok(_) => refuse(format_args!(
+                Ok(_) => usage_error(format_args!(
                     "{} is for the whole job, so put it before the first program",
                     error.get(clap::error::ContextKind::InvalidArg).map_or("an option".into(), |a| a.to_string())
                 )),
-                Err(_) if words.len() == 1 => refuse("no program follows `:`; to pass a colon as an argument, put `--` before the program"),
+                Err(_) if words.len() == 1 => usage_error("no program follows `:`; to pass a colon as an argument, put `--` before the program"),
                 Err(error) => error.exit(),
             })
         };
         options.later = segments.map(parse).collect();
         options.translate_synonyms();
-        options.mention_ignored();
+        options.warn_of_ignored();
         for (variable, value) in [
             (config::VIRTUAL_NODES, options.virtual_nodes.map(|count| count.to_string())),
             (config::NETWORK_TIMEOUT, options.network_timeout.map(|seconds| seconds.to_string())),
@@ -202,12 +202,13 @@ impl Options {
         std::iter::once(&self.first).chain(&self.later)
     }
 
-    /// Has all PEs see this value of a variable.
+    /// Sets an environment variable for all PEs.
     pub fn set(&mut self, name: impl AsRef<OsStr>, value: impl AsRef<OsStr>) {
         self.first.variables.push([name.as_ref(), value.as_ref()].join(OsStr::new("=")));
     }
 
-    /// Where the PEs will write a trace, however that was asked for.
+    /// The directory for the trace, from `--trace`, from `-x FARSIDE_TRACE=DIR` or from the
+    /// environment.
     pub fn trace_directory(&self) -> Option<PathBuf> {
         let mut assignments = self.first.variables.iter().filter_map(|word| assignment(word));
         let variable = assignments
@@ -244,10 +245,12 @@ impl Options {
         settings.extend(other.launcher.clone().map(|name| ("HYDRA_LAUNCHER".into(), name)));
         settings.extend(other.iface.clone().map(|name| ("HYDRA_IFACE".into(), name)));
         self.first.variables.append(&mut self.synonyms.genvlist);
-        settings.into_iter().for_each(|(name, value)| self.set(name, value));
+        for (name, value) in settings {
+            self.set(name, value);
+        }
     }
 
-    fn mention_ignored(&self) {
+    fn warn_of_ignored(&self) {
         let names = self.apps().flat_map(|app| app.mca.iter().step_by(2));
         let mut ignored: Vec<_> = names.map(|name| format!("--mca {name}")).collect();
         ignored.extend(self.synonyms.rank_by.iter().map(|what| format!("--rank-by {what}")));

@@ -1,7 +1,7 @@
 //! How many PEs run each program, and on which machines.
 
-use super::hosts::{Host, List};
-use super::options::{App, Options, refuse};
+use super::hosts::{Host, HostList};
+use super::options::{App, Options, usage_error};
 use anyhow::{Context, Result, ensure};
 use farside_core::api::limits::{MAX_JOB, MAX_PES};
 use farside_core::api::say;
@@ -16,7 +16,8 @@ pub struct Block {
 pub struct Placement {
     /// The number of PEs of each program.
     pub counts: Vec<u32>,
-    /// The blocks, in the order of their PEs. A job on this machine has none.
+    /// The blocks, in the order of their PEs. Empty if no hosts were named, so that the job runs on
+    /// this machine.
     pub blocks: Vec<Block>,
 }
 
@@ -24,9 +25,9 @@ pub struct Placement {
 pub fn place(options: &Options) -> Result<Placement> {
     let mapping = options.map_by.unwrap_or_default();
     let per_node = options.per_node.or_else(|| mapping.per_node());
-    let mut lists = options.apps().map(named).collect::<Result<Vec<_>>>()?;
+    let mut lists = options.apps().map(named_hosts).collect::<Result<Vec<_>>>()?;
     if per_node.is_some() && options.virtual_nodes.is_none() && lists.iter().all(Vec::is_empty) {
-        lists[0] = allocated()?;
+        lists[0] = allocated_hosts()?;
     }
     let list = |index: usize| &lists[if lists[index].is_empty() { 0 } else { index }];
     let count = |(index, app): (usize, &App)| {
@@ -34,10 +35,10 @@ pub fn place(options: &Options) -> Result<Placement> {
         app.pes.unwrap_or(per_node.map_or(1, |count| count.saturating_mul(nodes)))
     };
     let counts: Vec<_> = options.apps().enumerate().map(count).collect();
-    let (total, is_here) =
-        (counts.iter().map(|&n| n as usize).sum::<usize>(), lists.iter().all(Vec::is_empty));
-    if total > if is_here { MAX_PES } else { MAX_JOB } {
-        refuse(format_args!(
+    let total: usize = counts.iter().map(|&n| n as usize).sum();
+    let is_local = lists.iter().all(Vec::is_empty);
+    if total > if is_local { MAX_PES } else { MAX_JOB } {
+        usage_error(format_args!(
             "{total} PEs: a job has 1 to {MAX_PES} PEs on one machine, and {MAX_JOB} on several"
         ));
     }
@@ -50,7 +51,7 @@ pub fn place(options: &Options) -> Result<Placement> {
         None => fill(hosts, pes, mapping.by_node),
     };
     let mut blocks = Vec::new();
-    if is_here {
+    if is_local {
         let nodes = options.virtual_nodes.unwrap_or(1) as usize;
         if let Some(count) = per_node.filter(|&count| total > count as usize * nodes) {
             say(format_args!(
@@ -69,8 +70,8 @@ pub fn place(options: &Options) -> Result<Placement> {
 }
 
 /// The hosts that a program's own options name.
-fn named(app: &App) -> Result<Vec<Host>> {
-    let mut list = List::default();
+fn named_hosts(app: &App) -> Result<Vec<Host>> {
+    let mut list = HostList::default();
     for text in &app.host {
         list.add(text).context("--host")?;
     }
@@ -84,10 +85,10 @@ fn named(app: &App) -> Result<Vec<Host>> {
     Ok(list.hosts)
 }
 
-/// The hosts of the batch job that this runs in, if it has several.
-fn allocated() -> Result<Vec<Host>> {
+/// The hosts of the enclosing Slurm or PBS allocation, or none unless it has more than one.
+fn allocated_hosts() -> Result<Vec<Host>> {
     let variable = |name| std::env::var(name).ok().filter(|value| !value.trim().is_empty());
-    let mut list = List::default();
+    let mut list = HostList::default();
     if let Some(text) = variable("SLURM_JOB_NODELIST") {
         list.add(&text).context("SLURM_JOB_NODELIST")?;
     } else if let Some(file) = variable("PBS_NODEFILE") {
@@ -111,7 +112,8 @@ fn with_slots(groups: Vec<Vec<&Host>>, slots: u32) -> Vec<Host> {
     groups.iter().map(|group| Host { name: group[0].name.clone(), slots: Some(slots) }).collect()
 }
 
-/// Gives each host one block, since only consecutive PEs share memory.
+/// Divides `pes` among the hosts. Each host gets a single block, because only consecutive PEs share
+/// memory.
 fn fill(hosts: &[Host], pes: u32, evenly: bool) -> Result<Vec<Block>> {
     let slots: u64 = hosts.iter().filter_map(|host| host.slots).map(u64::from).sum();
     let open = hosts.iter().filter(|host| host.slots.is_none()).count() as u32;
@@ -132,7 +134,8 @@ fn fill(hosts: &[Host], pes: u32, evenly: bool) -> Result<Vec<Block>> {
     Ok(blocks.filter(|block| block.pes > 0).collect())
 }
 
-/// The entries with a count take `fixed` PEs in turn, and the `open` entries with none divide `shared`.
+/// Counts the PEs of each host name. Entries with a slot count are filled in order until they hold
+/// `fixed` PEs. The `open` entries without a count divide `shared` PEs evenly.
 fn fill_in_turn(
     hosts: &[Host],
     mut fixed: u32,
@@ -152,7 +155,8 @@ fn fill_in_turn(
     counts
 }
 
-/// Deals the PEs out one at a time to the hosts that still have `room`, which is enough in all.
+/// Assigns the PEs round-robin to the hosts that still have room. The sum of `room` must be at
+/// least `pes`.
 fn share_evenly(room: &[u32], mut pes: u32) -> Vec<u32> {
     let (mut counts, mut open) = (vec![0; room.len()], Vec::from_iter(0..room.len()));
     while pes > 0 {

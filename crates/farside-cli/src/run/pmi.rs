@@ -10,27 +10,28 @@ use std::os::linux::net::SocketAddrExt;
 use std::os::unix::net::{SocketAddr, UnixListener, UnixStream};
 use std::time::Duration;
 
-/// How far a PE has got.
+/// A PE's state, as far as its PMI messages show.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Stage {
-    /// It has not spoken. It may not be an OpenSHMEM program.
-    Silent,
+pub enum PeState {
+    /// The PE has not initialized. It may not be an OpenSHMEM program at all.
+    Uninitialized,
     Initialized,
     Finalized,
-    /// It has asked for the job to end with this status.
+    /// The PE has asked for the job to end with this status.
     Aborted(i32),
 }
 
 struct Client {
     /// `None` once the PE has closed it, or has not kept to the protocol.
     socket: Option<UnixStream>,
-    /// Which of the job's programs it runs.
+    /// The index of the program that this PE runs.
     appnum: usize,
     /// The process that last wrote to the socket.
     process: Option<i32>,
     unread: Vec<u8>,
-    stage: Stage,
-    /// Those that have initialized and not finalized: Farside, and perhaps MPI.
+    state: PeState,
+    /// How many libraries in the PE have initialized and not yet finalized: Farside, and perhaps
+    /// MPI.
     libraries: usize,
     in_barrier: bool,
 }
@@ -55,7 +56,7 @@ impl Server {
                 appnum,
                 process: None,
                 unread: Vec::new(),
-                stage: Stage::Silent,
+                state: PeState::Uninitialized,
                 libraries: 0,
                 in_barrier: false,
             })
@@ -79,7 +80,7 @@ impl Server {
         let (socket, _) = self.listener.accept().ok()?;
         let user = getsockopt(&socket, sockopt::PeerCredentials).ok()?.uid();
         (user == nix::unistd::geteuid().as_raw()).then_some(())?;
-        // The PE sends one line at once, and waits for the answer.
+        // The PE sends one line straight after connecting, and waits for the reply.
         socket.set_read_timeout(Some(Duration::from_secs(5))).ok()?;
         let mut line = String::new();
         BufReader::new((&socket).take(MAX_LINE as u64)).read_line(&mut line).ok()?;
@@ -91,7 +92,8 @@ impl Server {
         Some((pe, client.socket.as_ref()?.as_fd()))
     }
 
-    /// The process that speaks for `pe`, once it has spoken.
+    /// The id of the process that last sent a message for `pe`. It may be the child of a wrapper
+    /// script.
     pub fn process(&self, pe: usize) -> Option<i32> {
         self.clients[pe].process
     }
@@ -100,22 +102,22 @@ impl Server {
         self.clients.iter().enumerate().filter_map(|(pe, c)| Some((pe, c.socket.as_ref()?.as_fd())))
     }
 
-    pub fn stage(&self, pe: usize) -> Stage {
-        self.clients[pe].stage
+    pub fn state(&self, pe: usize) -> PeState {
+        self.clients[pe].state
     }
 
-    /// Whether some PEs wait for all the others.
+    /// Whether any PE is waiting in the PMI barrier.
     pub fn is_in_barrier(&self) -> bool {
         self.in_barrier > 0
     }
 
-    /// Answers what `pe` has sent.
+    /// Replies to the requests that `pe` has sent.
     pub fn serve(&mut self, pe: usize) {
         let is_open = self.clients[pe].receive();
         while let Some(end) = self.clients[pe].unread.iter().position(|&byte| byte == b'\n') {
             let line: Vec<u8> = self.clients[pe].unread.drain(..=end).collect();
-            if let Some(answer) = self.answer(pe, Message(&String::from_utf8_lossy(&line))) {
-                self.clients[pe].send(&answer);
+            if let Some(reply) = self.reply(pe, Message(&String::from_utf8_lossy(&line))) {
+                self.clients[pe].send(&reply);
             }
         }
         if !is_open || self.clients[pe].unread.len() >= MAX_LINE {
@@ -123,13 +125,13 @@ impl Server {
         }
     }
 
-    fn answer(&mut self, pe: usize, request: Message) -> Option<String> {
+    fn reply(&mut self, pe: usize, request: Message) -> Option<String> {
         let size = self.clients.len();
         let client = &mut self.clients[pe];
         let key = request.get("key").unwrap_or_default();
         Some(match request.get("cmd").unwrap_or_default() {
             "init" => {
-                (client.stage, client.libraries) = (Stage::Initialized, client.libraries + 1);
+                (client.state, client.libraries) = (PeState::Initialized, client.libraries + 1);
                 "response_to_init pmi_version=1 pmi_subversion=1 rc=0".into()
             }
             "get_maxes" => "maxes kvsname_max=256 keylen_max=64 vallen_max=1024".into(),
@@ -158,12 +160,12 @@ impl Server {
             "finalize" => {
                 client.libraries = client.libraries.saturating_sub(1);
                 if client.libraries == 0 {
-                    client.stage = Stage::Finalized;
+                    client.state = PeState::Finalized;
                 }
                 "finalize_ack".into()
             }
             "abort" => {
-                client.stage = Stage::Aborted(
+                client.state = PeState::Aborted(
                     request.get("exitcode").and_then(|s| s.parse().ok()).unwrap_or(1),
                 );
                 return None;
@@ -199,9 +201,10 @@ impl Client {
         true
     }
 
-    /// A PE reads each answer before it asks again, so there is room unless it is broken or gone.
-    fn send(&mut self, answer: &str) {
+    /// Sends a reply, and closes the socket if that fails. A PE reads each reply before its next
+    /// request, so the socket has room unless the PE is broken or gone.
+    fn send(&mut self, reply: &str) {
         self.socket
-            .take_if(|socket| socket.write_all(format!("cmd={answer}\n").as_bytes()).is_err());
+            .take_if(|socket| socket.write_all(format!("cmd={reply}\n").as_bytes()).is_err());
     }
 }

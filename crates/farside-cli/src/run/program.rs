@@ -41,7 +41,8 @@ impl Program {
     }
 }
 
-/// Other launchers find a program on the path, then where it starts, then in the current directory.
+/// Searches as other launchers do: in `PATH`, then in the program's `--wdir`, then in the current
+/// directory. Returns `None` if the name is to be used as it is.
 fn locate(program: &OsStr, directory: Option<&Path>) -> Option<PathBuf> {
     let path = std::env::var_os("PATH").unwrap_or_default();
     let is_name = !program.as_encoded_bytes().contains(&b'/');

@@ -1,11 +1,12 @@
-//! The signals that `oshrun` takes, as a descriptor to poll.
+//! The signals that `oshrun` catches, delivered through a descriptor that it can poll.
 
 use nix::sys::signal::{SigHandler, SigSet, SigmaskHow, Signal, Signal::*, signal};
 use nix::sys::signalfd::{SfdFlags, SignalFd};
 use std::os::fd::{AsFd, BorrowedFd};
 
-/// Those that ask the job to end.
+/// The signals that ask the job to end.
 pub const ENDING: [Signal; 4] = [SIGINT, SIGTERM, SIGHUP, SIGQUIT];
+/// The signals that are passed on to the PEs without ending the job.
 const OTHERS: [Signal; 5] = [SIGUSR1, SIGUSR2, SIGTSTP, SIGCONT, SIGWINCH];
 
 pub struct Signals {
@@ -14,13 +15,15 @@ pub struct Signals {
 }
 
 impl Signals {
-    /// Call it before any thread starts.
+    /// Must be called before any thread starts, so that every thread inherits the signal mask.
     pub fn catch() -> nix::Result<Self> {
-        // SAFETY: the default action runs no code. Were it ignored, there would be no exit statuses.
+        // SAFETY: the default action runs no code. It is restored because ignoring SIGCHLD would
+        // discard the PEs' exit statuses.
         unsafe { signal(SIGCHLD, SigHandler::SigDfl) }?;
         let wanted = ENDING.into_iter().chain(OTHERS).filter(|&signal| !is_ignored(signal));
         let caught: SigSet = wanted.chain([SIGCHLD]).collect();
-        // With SIGTTIN blocked, reading the terminal from the background fails instead of stopping us.
+        // With SIGTTIN blocked, reading the terminal from the background fails instead of stopping
+        // us.
         let original_mask = (caught | SIGTTIN).thread_swap_mask(SigmaskHow::SIG_BLOCK)?;
         let fd = SignalFd::with_flags(&caught, SfdFlags::SFD_CLOEXEC | SfdFlags::SFD_NONBLOCK)?;
         Ok(Self { fd, original_mask })
@@ -47,7 +50,8 @@ impl AsFd for Signals {
     }
 }
 
-/// As under `nohup`. Such a signal stays ignored.
+/// Whether `oshrun` was started with `signal` ignored, as under `nohup`. Such a signal stays
+/// ignored.
 fn is_ignored(signal: Signal) -> bool {
     // SAFETY: zeros are a valid `sigaction`, and with no new action the call only fills it in.
     unsafe {

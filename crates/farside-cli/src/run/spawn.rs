@@ -1,9 +1,10 @@
 //! Starting one PE.
 //!
-//! Each PE leads a process group, so a signal reaches what it has started too, and a terminal's
-//! signals reach it only once, through `oshrun`. A lifeline kills the group when `oshrun` ends.
+//! Each PE leads its own process group. A signal to the group therefore reaches the PE's children
+//! too, and a terminal's signals reach the PE only once, through `oshrun`. A [`KillPipe`] kills the
+//! group when `oshrun` exits.
 
-use super::lifeline::Lifeline;
+use super::kill_pipe::KillPipe;
 use super::program::Program;
 use anyhow::{Result, ensure};
 use nix::fcntl::{FcntlArg, FdFlag, fcntl};
@@ -18,23 +19,24 @@ use std::os::unix::net::UnixStream;
 use std::os::unix::process::CommandExt;
 use std::process::{ChildStdin, Command, Stdio};
 
-/// What an outer launcher may have set, and would lead a PE or its MPI library to that launcher.
+/// Variables that an outer launcher may have set. They would make a PE or its MPI library connect
+/// to that launcher instead of `oshrun`.
 const OUTER_VARIABLES: [&str; 6] =
     ["PMI_PORT", "PMI_ID", "PMI_JOBID", "PMI_SPAWNED", "PMIX_RANK", "PMIX_NAMESPACE"];
 
 /// A PE's process group. Dropping it kills what is left of the group.
 pub struct Process {
     pub id: Pid,
-    _lifeline: Lifeline,
+    _kill_pipe: KillPipe,
 }
 
 pub struct Started {
     pub process: Process,
-    /// Our end of its PMI connection.
+    /// `oshrun`'s end of the PE's PMI connection.
     pub socket: UnixStream,
-    /// Its standard output and standard error.
+    /// The PE's standard output and standard error.
     pub output: [PipeReader; 2],
-    /// Its standard input, if it needs the terminal's relayed.
+    /// The PE's standard input, if terminal input must be relayed to it.
     pub input: Option<ChildStdin>,
 }
 
@@ -65,7 +67,7 @@ impl Spawner {
         let (socket, their_socket) = UnixStream::pair()?;
         // The kernel then says which process has written, which may be the child of a wrapper.
         setsockopt(&socket, PassCred, &true)?;
-        let lifeline = Lifeline::new()?;
+        let kill_pipe = KillPipe::new()?;
         let ((out, their_out), (err, their_err)) = (io::pipe()?, io::pipe()?);
         let mut command = Command::new(&program.command[0]);
         command.args(&program.command[1..]).process_group(0).stdout(their_out).stderr(their_err);
@@ -85,20 +87,23 @@ impl Spawner {
         command.env("PMI_RANK", pe.to_string()).env("PMI_SIZE", self.pes.to_string());
 
         let mut set = CpuSet::new();
-        cpus.into_iter().flatten().try_for_each(|&cpu| set.set(cpu))?;
+        for &cpu in cpus.unwrap_or_default() {
+            set.set(cpu)?;
+        }
         let cpus = cpus.map(|_| set);
         let (launcher, mask, (soft, hard)) = (Pid::this(), self.mask, self.file_limits);
-        let arm_lifeline = lifeline.arming();
+        let arm_kill_pipe = kill_pipe.arming();
         let prepare = move || {
-            // The lifeline misses a PE that leaves its group; this does not.
+            // The kill pipe misses a PE that leaves its process group, but the parent-death signal
+            // does not.
             nix::sys::prctl::set_pdeathsig(Signal::SIGKILL)?;
             if Pid::parent() != launcher {
                 return Err(io::ErrorKind::BrokenPipe.into());
             }
-            arm_lifeline()?;
+            arm_kill_pipe()?;
             fcntl(&their_socket, FcntlArg::F_SETFD(FdFlag::empty()))?;
             if let Some(cpus) = &cpus {
-                // A job runs unbound where the system refuses.
+                // If the system refuses the binding, the PE runs unbound.
                 let _ = sched_setaffinity(Pid::from_raw(0), cpus);
             }
             setrlimit(RLIMIT_NOFILE, soft, hard)?;
@@ -106,7 +111,7 @@ impl Spawner {
         };
         // SAFETY: `prepare` only makes system calls: it neither allocates nor locks.
         let mut child = unsafe { command.pre_exec(prepare) }.spawn()?;
-        let process = Process { id: Pid::from_raw(child.id() as i32), _lifeline: lifeline };
+        let process = Process { id: Pid::from_raw(child.id() as i32), _kill_pipe: kill_pipe };
         Ok(Started { process, socket, output: [out, err], input: child.stdin.take() })
     }
 }

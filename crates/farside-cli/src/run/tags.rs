@@ -1,6 +1,6 @@
-//! Starting each line of a stream with its PE.
+//! Prefixes each line of output with the number of its PE.
 
-/// Whose tags to write.
+/// Which launcher's tag format to imitate.
 #[derive(Clone, Copy)]
 pub enum Style {
     OpenMpi,

@@ -1,21 +1,24 @@
-//! Which call ended each wait.
+//! Works out which call ended each wait: a write to the awaited word, or the last PE's entry to a
+//! collective.
 
 use super::recording::Call;
 use farside_core::api::trace_log::{Event, NO_THRESHOLD, NOBODY, Words};
 use std::collections::{BTreeMap, HashMap};
 
-/// Of a wait on a longer array, only this many written words are searched.
-const SEARCHED: usize = 1024;
+/// For a wait on a large array, only this many of its written words are searched.
+const MAX_WORDS_SEARCHED: usize = 1024;
 
-/// The call at index `by` ended the one at index `of`.
+/// The call at index `waker` ended the wait of the call at index `waiter`.
 pub struct Cause {
-    pub by: usize,
-    pub of: usize,
-    /// Whether it did so by a write, and not by being the last to enter a collective call.
+    pub waker: usize,
+    pub waiter: usize,
+    /// Whether the waker wrote an awaited word. Otherwise it was the last to enter a collective
+    /// call.
     pub is_write: bool,
 }
 
-/// The calls that wrote one word, in order, and how many of them have ended a wait or been passed over.
+/// The calls that wrote one word, in order. The first `used` of them have already ended a wait or
+/// been skipped.
 #[derive(Default)]
 struct Writes {
     calls: Vec<usize>,
@@ -23,29 +26,31 @@ struct Writes {
 }
 
 impl Writes {
-    /// The place of the one that ended `wait`.
+    /// The position in `self.calls` of the write that ended `wait`.
     fn ending(&self, wait: &Event, calls: &[Call]) -> Option<usize> {
-        let write = |place: usize| &calls[self.calls[place]].event;
-        let come = self.calls.partition_point(|&call| calls[call].event.start < wait.end);
-        let mut place = come.checked_sub(1).filter(|&last| last >= self.used)?;
+        let write = |position: usize| &calls[self.calls[position]].event;
+        let started = self.calls.partition_point(|&call| calls[call].event.start < wait.end);
+        let mut position = started.checked_sub(1).filter(|&last| last >= self.used)?;
         if wait.surplus == NO_THRESHOLD {
-            return Some(if wait.blocked > 0 { place } else { self.used });
+            return Some(if wait.blocked > 0 { position } else { self.used });
         }
-        // Takes back the latest writes, for as long as the word stays at the threshold without them.
+        // Step back over the latest writes for as long as the word would have reached the threshold
+        // without them.
         let mut surplus = wait.surplus;
-        while place > self.used {
-            let Event { added, stored, .. } = *write(place);
-            let rise = if added > 0 { added } else { stored.wrapping_sub(write(place - 1).stored) };
+        while position > self.used {
+            let Event { added, stored, .. } = *write(position);
+            let rise =
+                if added > 0 { added } else { stored.wrapping_sub(write(position - 1).stored) };
             if !(1..=surplus).contains(&rise) {
                 break;
             }
-            (surplus, place) = (surplus - rise, place - 1);
+            (surplus, position) = (surplus - rise, position - 1);
         }
-        Some(place)
+        Some(position)
     }
 }
 
-/// `calls` are in the order of their starts.
+/// Finds the cause of every wait that has one. `calls` must be sorted by start time.
 pub fn find(calls: &[Call]) -> Vec<Cause> {
     let (mut words, mut last_to_enter) = (BTreeMap::<_, Writes>::new(), HashMap::new());
     for (index, Call { event, .. }) in calls.iter().enumerate() {
@@ -55,32 +60,36 @@ pub fn find(calls: &[Call]) -> Vec<Cause> {
         last_to_enter.insert(event.collective, index);
     }
     let mut causes = Vec::new();
-    for (of, Call { event, .. }) in calls.iter().enumerate().filter(|(_, call)| call.event.end != 0)
+    for (waiter, Call { event, .. }) in
+        calls.iter().enumerate().filter(|(_, call)| call.event.end != 0)
     {
         if event.collective != 0 {
-            let by = last_to_enter[&event.collective];
-            causes.extend((by != of && calls[by].event.start <= event.end).then_some(Cause {
-                by,
-                of,
-                is_write: false,
-            }));
+            let waker = last_to_enter[&event.collective];
+            causes.extend(
+                (waker != waiter && calls[waker].event.start <= event.end).then_some(Cause {
+                    waker,
+                    waiter,
+                    is_write: false,
+                }),
+            );
         }
 
         let mut best = None;
         for Words { pe, offset, len } in event.saw.into_iter().filter(|words| words.pe != NOBODY) {
-            for (&word, writes) in
-                words.range((pe, offset)..(pe, offset.saturating_add(len.into()))).take(SEARCHED)
+            for (&word, writes) in words
+                .range((pe, offset)..(pe, offset.saturating_add(len.into())))
+                .take(MAX_WORDS_SEARCHED)
             {
-                if let Some(place) =
-                    writes.ending(event, calls).filter(|&place| writes.calls[place] != of)
+                if let Some(position) =
+                    writes.ending(event, calls).filter(|&position| writes.calls[position] != waiter)
                 {
-                    best = best.max(Some((writes.calls[place], word, place)));
+                    best = best.max(Some((writes.calls[position], word, position)));
                 }
             }
         }
-        if let Some((by, word, place)) = best {
-            words.entry(word).or_default().used = place + 1;
-            causes.push(Cause { by, of, is_write: true });
+        if let Some((waker, word, position)) = best {
+            words.entry(word).or_default().used = position + 1;
+            causes.push(Cause { waker, waiter, is_write: true });
         }
     }
     causes

@@ -26,7 +26,9 @@ pub fn prepare(directory: &Path) -> Result<PathBuf> {
     let ready = || {
         fs::create_dir_all(directory)?;
         logs_in(directory)?.iter().try_for_each(fs::remove_file)?;
-        [TIMELINE, REPORT].iter().for_each(|name| _ = fs::remove_file(directory.join(name)));
+        for name in [TIMELINE, REPORT] {
+            let _ = fs::remove_file(directory.join(name));
+        }
         anyhow::Ok(std::path::absolute(directory)?)
     };
     ready().with_context(|| format!("cannot write a trace in {}", directory.display()))
@@ -47,11 +49,14 @@ pub fn finish(directory: &Path) -> Result<()> {
     };
     let timeline = write(TIMELINE, &|file| timeline::write(file, &recording, &causes))?;
     let report = write(REPORT, &|file| report::write(file, &recording, &causes))?;
-    // The missing logs may still be on their way from other machines.
+    // Keep the logs if some are missing, since the rest may still be on their way from other
+    // machines.
     if recording.logs.len() == recording.pes {
         recording.logs.iter().try_for_each(fs::remove_file)?;
     }
     say(format_args!("farside: wrote {} and {}", report.display(), timeline.display()));
-    recording.notices().iter().for_each(|notice| say(format_args!("farside: {notice}")));
+    for notice in recording.notices() {
+        say(format_args!("farside: {notice}"));
+    }
     Ok(())
 }

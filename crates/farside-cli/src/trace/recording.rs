@@ -1,4 +1,4 @@
-//! All the logs of one job, added up.
+//! The trace logs of all the PEs of one job, merged.
 
 use anyhow::{Context, Result, bail};
 use farside_core::api::trace_log::{Event, Header, Log, SIZES};
@@ -7,10 +7,11 @@ use std::io::Read;
 use std::path::{Path, PathBuf};
 use std::rc::Rc;
 
-/// A larger job's PEs are shown in groups of neighbours.
+/// The most rows and columns in a matrix. A job with more PEs is shown in groups of consecutive
+/// PEs.
 const GROUPS: usize = 32;
 
-/// A routine, and where it is called.
+/// A routine's name, and the source location that calls it.
 pub type Site = Rc<(String, String)>;
 
 /// One event of one PE.
@@ -24,19 +25,19 @@ pub struct Call {
 pub struct Totals {
     pub calls: u64,
     pub time: u64,
-    /// By group of PEs.
+    /// The time spent blocked, for each group of PEs.
     pub blocked: Vec<u64>,
 }
 
 pub struct Recording {
-    /// The files that it came from.
+    /// The log files that were merged.
     pub logs: Vec<PathBuf>,
     pub command: String,
     pub pes: usize,
     /// The first and the last time in any log.
     pub start: u64,
     pub end: u64,
-    /// By their starts.
+    /// Sorted by start time.
     pub calls: Vec<Call>,
     pub dropped: u64,
     /// The bytes from one group of PEs to another.
@@ -56,7 +57,8 @@ fn with_log<T>(path: &Path, work: impl FnOnce(&Log) -> T) -> Result<Option<T>> {
 }
 
 impl Recording {
-    /// Reads those of the latest job. A PE that was killed as it started may have left half a log.
+    /// Reads the logs of the most recent job among `paths`. Incomplete logs are skipped, since a PE
+    /// that was killed during start-up may have left one.
     pub fn read(paths: &[PathBuf]) -> Result<Self> {
         let mut headers = Vec::new();
         for path in paths {
@@ -70,10 +72,8 @@ impl Recording {
         };
         headers.retain(|(header, _)| (header.job, header.pes) == (latest.job, latest.pes));
         headers.sort_by_key(|(header, _)| header.pe);
-        let (pes, start) = (
-            latest.pes as usize,
-            headers.iter().fold(latest.opened, |first, (h, _)| first.min(h.opened)),
-        );
+        let pes = latest.pes as usize;
+        let start = headers.iter().fold(latest.opened, |first, (h, _)| first.min(h.opened));
         let groups = pes.div_ceil(pes.div_ceil(GROUPS));
         let mut all = Self {
             logs: headers.iter().map(|(_, path)| path.to_path_buf()).collect(),
@@ -104,7 +104,9 @@ impl Recording {
             self.traffic[own][other] += traffic.sent;
             self.traffic[other][own] += traffic.fetched;
         }
-        self.sizes.iter_mut().zip(log.header.sizes).for_each(|(total, count)| *total += count);
+        for (total, count) in self.sizes.iter_mut().zip(log.header.sizes) {
+            *total += count;
+        }
         let mut sites = BTreeMap::new();
         for (index, tally) in log.tallies.iter().enumerate().filter(|(_, tally)| tally.calls > 0) {
             let site = Rc::new((tally.routine.to_string(), tally.place.to_string()));
@@ -122,7 +124,7 @@ impl Recording {
         self.dropped += log.header.events.saturating_sub(log.ring.len() as u64);
     }
 
-    /// The PEs in a group.
+    /// The number of PEs in each group.
     pub fn group_size(&self) -> usize {
         self.pes.div_ceil(GROUPS)
     }
@@ -131,7 +133,7 @@ impl Recording {
         pe / self.group_size()
     }
 
-    /// What it lacks.
+    /// Messages for the user about dropped events and missing logs.
     pub fn notices(&self) -> Vec<String> {
         let (kept, dropped, missing) = (self.calls.len(), self.dropped, self.pes - self.logs.len());
         let mut notices = Vec::new();

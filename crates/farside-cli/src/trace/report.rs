@@ -1,4 +1,4 @@
-//! The report: one page with no script, that loads nothing.
+//! The HTML report: a single page that has no scripts and loads no other files.
 
 use super::causes::Cause;
 use super::recording::{Recording, Site};
@@ -6,10 +6,10 @@ use html_escape::encode_safe as text;
 use std::io::{Result, Write};
 use std::time::Duration;
 
-/// With more columns than this, a cell shows its figure only under the pointer.
-const ROOMY: usize = 8;
+/// With more columns than this, a cell shows its figure only as a tooltip.
+const MAX_LABELLED_COLUMNS: usize = 8;
 /// The most rows in a list.
-const ROWS: usize = 40;
+const MAX_ROWS: usize = 40;
 
 fn bytes(count: u64) -> String {
     humansize::format_size(count, humansize::BINARY.decimal_places(1))
@@ -65,7 +65,7 @@ fn site_heading(site: &Site) -> String {
 
 impl Page<'_> {
     fn start(&mut self, id: &str, title: &str, meaning: &str) -> Result<()> {
-        let class = if self.groups.len() > ROOMY { "dense" } else { "roomy" };
+        let class = if self.groups.len() > MAX_LABELLED_COLUMNS { "dense" } else { "roomy" };
         writeln!(
             self.file,
             "<section id={id} class={class}><h2>{title}</h2><p>{meaning}</p><table>"
@@ -84,9 +84,11 @@ impl Page<'_> {
 
     fn cells(&mut self, figures: &[u64], most: u64, show: fn(u64) -> String) -> Result<()> {
         for &figure in figures {
-            // The root keeps small figures visible beside large ones.
-            let (heat, shown) = ((figure as f64 / most.max(1) as f64).sqrt() * 100.0, show(figure));
-            let label = if figure == 0 || self.groups.len() > ROOMY { "" } else { &shown };
+            // The square root keeps small figures visible beside large ones.
+            let heat = (figure as f64 / most.max(1) as f64).sqrt() * 100.0;
+            let shown = show(figure);
+            let label =
+                if figure == 0 || self.groups.len() > MAX_LABELLED_COLUMNS { "" } else { &shown };
             let dark = if heat > 60.0 { " dark" } else { "" };
             write!(
                 self.file,
@@ -118,7 +120,7 @@ impl Page<'_> {
             calls.len()
         );
         self.start("unfinished", "Calls that did not return", &meaning)?;
-        for call in calls.iter().take(ROWS) {
+        for call in calls.iter().take(MAX_ROWS) {
             let since = time(call.event.start.saturating_sub(recording.start));
             writeln!(
                 self.file,
@@ -131,11 +133,11 @@ impl Page<'_> {
     }
 
     fn waits(&mut self, causes: &[Cause]) -> Result<()> {
-        let (recording, mut rows) =
-            (self.recording, vec![vec![0; self.groups.len()]; self.groups.len()]);
+        let recording = self.recording;
+        let mut rows = vec![vec![0; self.groups.len()]; self.groups.len()];
         for cause in causes {
-            let (by, of) = (&recording.calls[cause.by], &recording.calls[cause.of]);
-            rows[recording.group(of.pe)][recording.group(by.pe)] += of.event.blocked;
+            let (waker, waiter) = (&recording.calls[cause.waker], &recording.calls[cause.waiter]);
+            rows[recording.group(waiter.pe)][recording.group(waker.pe)] += waiter.event.blocked;
         }
         let meaning = "Time that the row's PE was blocked until the column's signalled it, passed it a lock, or was \
                        the last to enter a collective. It counts the events in the timeline.";
@@ -151,8 +153,8 @@ impl Page<'_> {
         let sum = |group: usize| sites.iter().map(|(_, totals)| totals.blocked[group]).sum();
         let sums: Vec<u64> = (0..self.groups.len()).map(sum).collect();
         let most = sums.iter().copied().max().unwrap_or(0);
-        let listed = if sites.len() > ROWS {
-            format!(" The first {ROWS} of {} are listed.", sites.len())
+        let listed = if sites.len() > MAX_ROWS {
+            format!(" The first {MAX_ROWS} of {} are listed.", sites.len())
         } else {
             String::new()
         };
@@ -171,7 +173,7 @@ impl Page<'_> {
             time(inside)
         )?;
         self.cells(&sums, most, time)?;
-        for (site, totals) in sites.iter().take(ROWS) {
+        for (site, totals) in sites.iter().take(MAX_ROWS) {
             write!(
                 self.file,
                 "<tr>{}<td>{}<td>{}",

@@ -8,7 +8,8 @@ use std::io::{Result, Write};
 
 pub fn write(file: &mut dyn Write, recording: &Recording, causes: &[Cause]) -> Result<()> {
     let micros = |time: u64| time.saturating_sub(recording.start) as f64 / 1e3;
-    // Tools take process 0 and thread 0 for the kernel's, and want each thread's number to be unique.
+    // Trace viewers treat process 0 and thread 0 as the kernel's, and need thread ids to be unique
+    // across processes.
     let on_track = |call: &Call, mut event: Value| {
         (event["pid"], event["tid"]) = (
             json!(call.pe + 1),
@@ -35,16 +36,16 @@ pub fn write(file: &mut dyn Write, recording: &Recording, causes: &[Cause]) -> R
         let time = if event.end == 0 { recording.end } else { event.end }.saturating_sub(event.start).max(2);
         on_track(call, json!({"ph": "X", "name": routine, "ts": micros(event.start), "dur": time as f64 / 1e3, "args": args}))
     });
-    // Perfetto leads an arrow from the slice that began first, and a wait begins before its signal. So
-    // the arrow goes to a slice of its own, which takes up the wait's last nanosecond.
+    // Perfetto draws an arrow from whichever slice began first, but a wait begins before the signal
+    // that ends it. So the arrow points to an extra slice that covers the wait's last nanosecond.
     let arrows = causes.iter().filter(|cause| cause.is_write).enumerate().flat_map(|(id, cause)| {
-        let (by, of) = (&recording.calls[cause.by], &recording.calls[cause.of]);
+        let (waker, waiter) = (&recording.calls[cause.waker], &recording.calls[cause.waiter]);
         let arrow = |phase, time| json!({"ph": phase, "bp": "e", "cat": "signal", "name": "signal", "id": id, "ts": micros(time)});
-        let seen = of.event.end - 1;
+        let seen = waiter.event.end - 1;
         [
-            on_track(by, arrow("s", by.event.start)),
-            on_track(of, json!({"ph": "X", "name": "seen", "ts": micros(seen), "dur": 0.001})),
-            on_track(of, arrow("f", seen)),
+            on_track(waker, arrow("s", waker.event.start)),
+            on_track(waiter, json!({"ph": "X", "name": "seen", "ts": micros(seen), "dur": 0.001})),
+            on_track(waiter, arrow("f", seen)),
         ]
     });
     let mut separator = r#"{"displayTimeUnit":"ns","traceEvents":["#;
