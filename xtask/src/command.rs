@@ -3,12 +3,12 @@
 use anyhow::{Context, Result, ensure};
 use std::process::Command;
 
-/// Cargo, in the checkout.
+/// A `cargo` command that runs in the root of the checkout. `words` is split at spaces.
 pub fn cargo(words: &str) -> Command {
     let mut command = Command::new(std::env::var_os("CARGO").unwrap_or("cargo".into()));
     command.current_dir(crate::root()).args(words.split(' '));
-    // Cargo describes the running package in these. Some build scripts watch them, and would make
-    // everything build again whenever the caller changes.
+    // Cargo sets these variables to describe the running package. Some build scripts watch them, so
+    // inheriting them would rebuild everything whenever a different package calls this function.
     let is_about_us =
         |name: &str| name.starts_with("CARGO_PKG_") || name.starts_with("CARGO_MANIFEST_");
     for (name, _) in std::env::vars_os().filter(|(name, _)| name.to_str().is_some_and(is_about_us))
@@ -18,7 +18,7 @@ pub fn cargo(words: &str) -> Command {
     command
 }
 
-/// Runs it, and fails if it does.
+/// Runs `command`, and returns an error unless it exits successfully.
 pub fn succeed(command: &mut Command) -> Result<()> {
     let status =
         command.status().with_context(|| format!("cannot run {:?}", command.get_program()))?;

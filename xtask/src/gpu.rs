@@ -7,7 +7,7 @@ use std::fs::{self, File};
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-/// NVIDIA's own wheels.
+/// NVIDIA's own Python wheels of the CUDA toolkit.
 const WHEELS: [&str; 5] = [
     "nvidia-cuda-nvcc==13.0.88",
     "nvidia-nvvm==13.0.88",
@@ -20,8 +20,8 @@ const WHEELS: [&str; 5] = [
 pub fn toolkit() -> Result<PathBuf> {
     let directory = target().join("cuda-13.0");
     fs::create_dir_all(target())?;
-    let turn = File::create(target().join("cuda.lock"))?;
-    turn.lock()?;
+    let lock_file = File::create(target().join("cuda.lock"))?;
+    lock_file.lock()?;
     if !directory.exists() {
         let scratch = tempfile::tempdir_in(target())?;
         let mut pip = Command::new("python3");

@@ -26,7 +26,7 @@ pub fn archive(file: &Path) -> Result<()> {
     pack(scratch.path(), name, file)
 }
 
-/// Packs the directory `name` of `parent`.
+/// Packs the directory `parent/name` into the gzipped tar archive `file`.
 pub(crate) fn pack(parent: &Path, name: &str, file: &Path) -> Result<()> {
     succeed(
         Command::new("tar")
@@ -38,8 +38,9 @@ pub(crate) fn pack(parent: &Path, name: &str, file: &Path) -> Result<()> {
     )
 }
 
-/// Just enough of an installation to compile and run a program, in the build directory. It is built in a fraction of
-/// the time, without optimisation. Programs in Rust need no `c_library`.
+/// Just enough of an installation to compile and run a program, in the build directory. It is
+/// unoptimised, and builds in a fraction of the time of [`stage`]. Pass `false` for `c_library` if
+/// the program is in Rust.
 pub fn quick_stage(c_library: bool) -> Result<PathBuf> {
     let prefix = target().join("quick/stage");
     let build = Build::start("quick", &prefix)?;
@@ -49,23 +50,23 @@ pub fn quick_stage(c_library: bool) -> Result<PathBuf> {
     build.commands(&["oshrun", "oshcc", "oshcxx"]).map(|()| prefix.clone())
 }
 
-/// One build with a profile of cargo's, and the prefix that it is installed under.
+/// A build with one cargo profile, and the prefix that it is installed under.
 struct Build<'a> {
     profile: &'a str,
     /// Where cargo leaves what it has built.
     built: PathBuf,
     prefix: &'a Path,
-    /// Locked, so that tests which run at once take turns.
-    _turn: File,
+    /// A locked file, so that tests that run concurrently build one at a time.
+    _lock_file: File,
 }
 
 impl<'a> Build<'a> {
     fn start(profile: &'a str, prefix: &'a Path) -> Result<Self> {
         let built = target().join(profile);
         fs::create_dir_all(&built)?;
-        let turn = File::create(built.join("install.lock"))?;
-        turn.lock()?;
-        Ok(Self { profile, built, prefix, _turn: turn })
+        let lock_file = File::create(built.join("install.lock"))?;
+        lock_file.lock()?;
+        Ok(Self { profile, built, prefix, _lock_file: lock_file })
     }
 
     fn cargo(&self, words: &str) -> Command {
@@ -74,7 +75,7 @@ impl<'a> Build<'a> {
         command
     }
 
-    fn place(&self, path: &str, bytes: &[u8], mode: u32) -> Result<()> {
+    fn write(&self, path: &str, bytes: &[u8], mode: u32) -> Result<()> {
         let path = self.prefix.join(path);
         replace(&path, bytes, mode).with_context(|| format!("cannot write {}", path.display()))
     }
@@ -88,15 +89,15 @@ impl<'a> Build<'a> {
         Ok(())
     }
 
-    /// Builds a package as these `kinds` of library, and installs the shared one, which is `file`.
+    /// Builds `package` with the crate types in `kinds`, and installs its shared library `file`.
     fn library(&self, package: &str, kinds: &str, file: &str) -> Result<()> {
         let soname = format!("{file}.1");
         // The libraries have threads and exit handlers, so they must never be unloaded.
         let link = format!("link-arg=-Wl,-soname,{soname},-z,nodelete");
         let mut command = self.cargo(&format!("rustc -p {package} --crate-type {kinds}"));
-        // A routine's fast path then fits one cache line.
+        // Functions are aligned to 64 bytes, so that a routine's fast path fits in one cache line.
         succeed(command.args(["--", "-C", &link, "-C", "llvm-args=-align-all-functions=6"]))?;
-        self.place(&format!("lib/{soname}"), &fs::read(self.built.join(file))?, 0o755)?;
+        self.write(&format!("lib/{soname}"), &fs::read(self.built.join(file))?, 0o755)?;
         self.link(&format!("lib/{file}"), &soname)
     }
 
@@ -104,7 +105,7 @@ impl<'a> Build<'a> {
         self.library("farside-shmem", kinds, "libshmem.so")?;
         let mut headers = farside_shmem_table::headers().into_iter();
         headers.try_for_each(|(name, text)| {
-            self.place(&format!("include/{name}"), text.as_bytes(), 0o644)
+            self.write(&format!("include/{name}"), text.as_bytes(), 0o644)
         })
     }
 
@@ -113,7 +114,7 @@ impl<'a> Build<'a> {
             self.cargo("build -p farside-cli").args(names.iter().flat_map(|name| ["--bin", name])),
         )?;
         for name in names {
-            self.place(&format!("bin/{name}"), &fs::read(self.built.join(name))?, 0o755)?;
+            self.write(&format!("bin/{name}"), &fs::read(self.built.join(name))?, 0o755)?;
         }
         ["bin/oshc++", "bin/oshCC"].into_iter().try_for_each(|link| self.link(link, "oshcxx"))
     }
@@ -126,11 +127,12 @@ pub fn install(prefix: &Path) -> Result<()> {
     build.library("farside-mpi", "cdylib", "libfarside_mpi.so")?;
     build.commands(&["oshrun", "oshcc", "oshcxx", "farside"])?;
 
-    let (built, place) = (&build.built, |path: &str, bytes: &[u8]| build.place(path, bytes, 0o644));
-    place("lib/libshmem.a", &with_weak_routines(built)?)?;
+    let built = &build.built;
+    let write = |path: &str, bytes: &[u8]| build.write(path, bytes, 0o644);
+    write("lib/libshmem.a", &with_weak_routines(built)?)?;
     for (package, header) in [("mpi", "include/farside_mpi.h"), ("cuda", "include/shmemx_cuda.cuh")]
     {
-        place(header, &fs::read(root().join(format!("crates/farside-{package}/{header}")))?)?;
+        write(header, &fs::read(root().join(format!("crates/farside-{package}/{header}")))?)?;
     }
     for (directory, name) in [
         ("pkgconfig", "farside.pc"),
@@ -140,13 +142,13 @@ pub fn install(prefix: &Path) -> Result<()> {
     ] {
         let text = fs::read_to_string(root().join("xtask/templates").join(name))?;
         let text = text.replace("@VERSION@", env!("CARGO_PKG_VERSION"));
-        place(&format!("lib/{directory}/{name}"), text.as_bytes())?;
+        write(&format!("lib/{directory}/{name}"), text.as_bytes())?;
     }
     succeed(Command::new(built.join("farside")).arg("manual").arg(prefix.join("share")))
 }
 
-/// The static library, in which a profiling tool can replace any routine. Stable Rust cannot make a
-/// weak symbol itself.
+/// The static library with every routine made a weak symbol, so that a profiling tool can replace
+/// it. Stable Rust cannot emit weak symbols itself.
 fn with_weak_routines(built: &Path) -> Result<Vec<u8>> {
     let (names, weakened) = (built.join("routines.txt"), built.join("libshmem-weak.a"));
     fs::write(&names, farside_shmem_table::routine_names().join("\n") + "\n")?;
@@ -159,7 +161,7 @@ fn with_weak_routines(built: &Path) -> Result<Vec<u8>> {
     Ok(fs::read(weakened)?)
 }
 
-/// Renames a new file into place, which leaves running jobs their old one.
+/// Writes a new file and renames it over `path`, so that running jobs keep the old file intact.
 pub(crate) fn replace(path: &Path, bytes: &[u8], mode: u32) -> Result<()> {
     if fs::read(path).is_ok_and(|old| old == bytes) {
         return Ok(());

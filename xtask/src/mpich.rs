@@ -1,4 +1,5 @@
-//! A current MPICH for the tests, from conda-forge. Its launcher and its library differ from Debian's older ones.
+//! A current MPICH for the tests, from conda-forge. Its launcher and its library differ from
+//! Debian's older ones.
 
 use crate::command::succeed;
 use crate::target;
@@ -16,21 +17,22 @@ MPICH_CC=cc exec "$prefix/bin/mpicc" "$@" -Xlinker -rpath -Xlinker "$prefix/lib"
 
 /// The commands of an installed MPICH.
 pub struct Mpich {
-    /// Its `mpicc`, over the system's compiler.
+    /// An `mpicc` that uses the system's C compiler.
     pub compiler: PathBuf,
-    /// Its Hydra.
+    /// Its `mpiexec.hydra`.
     pub launcher: PathBuf,
 }
 
-/// Installs it in the build directory the first time.
+/// The current MPICH, which the first call installs in the build directory.
 pub fn current() -> Result<Mpich> {
     let prefix = target().join("mpich-5");
     let [compiler, launcher] =
         ["bin/mpicc.system", "bin/mpiexec.hydra"].map(|path| prefix.join(path));
     fs::create_dir_all(target())?;
-    let turn = File::create(target().join("mpich.lock"))?;
-    turn.lock()?;
-    // An environment cannot be moved into place, so the compiler is written last, and marks a whole one.
+    let lock_file = File::create(target().join("mpich.lock"))?;
+    lock_file.lock()?;
+    // A conda environment cannot be built elsewhere and renamed into place. So the compiler script
+    // is written last, and its presence shows that the installation is complete.
     if !compiler.exists() {
         let _ = fs::remove_dir_all(&prefix);
         let mut create = Command::new("micromamba");

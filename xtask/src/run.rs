@@ -9,8 +9,8 @@ use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-/// Runs the program in `file` on `pes` PEs, in place of this process. Unless the build is to be a `release`, Farside's
-/// C library is not optimised.
+/// Builds the program in `file`, and replaces this process with `oshrun` to run it on `pes` PEs.
+/// Farside's C library is optimised only if `release` is set.
 pub fn run(pes: &str, release: bool, file: &Path, arguments: &[OsString]) -> Result<()> {
     let compiler = compiler(file)?;
     let prefix =
@@ -28,7 +28,7 @@ pub fn run(pes: &str, release: bool, file: &Path, arguments: &[OsString]) -> Res
     Err(oshrun.args(["-n", pes]).arg(program).args(arguments).exec().into())
 }
 
-/// The command that compiles `file`, unless that is Rust.
+/// The compiler wrapper for `file`, or `None` for a Rust file.
 fn compiler(file: &Path) -> Result<Option<&'static str>> {
     ensure!(file.is_file(), "there is no file {}", file.display());
     Ok(match file.extension().and_then(|extension| extension.to_str()) {
@@ -65,8 +65,8 @@ pub fn build_rust(file: &Path) -> Result<PathBuf> {
         [workspace]
     };
     fs::create_dir_all(package)?;
-    let turn = fs::File::create(package.join("build.lock"))?;
-    turn.lock()?;
+    let lock_file = fs::File::create(package.join("build.lock"))?;
+    lock_file.lock()?;
     fs::write(package.join("Cargo.toml"), manifest.to_string())?;
     fs::copy(root().join("Cargo.lock"), package.join("Cargo.lock"))?;
     succeed(cargo("build --release --quiet --target-dir target").current_dir(package))?;

@@ -6,7 +6,8 @@ use crate::{install, target};
 use anyhow::{Context, Result};
 use std::process::Command;
 
-/// A command that succeeds if something that the tests need is there, and its Debian package.
+/// What the tests need. Each row is a command that succeeds if the tool is installed, and the
+/// Debian package that provides it.
 const NEEDS: [(&str, &str); 22] = [
     ("cc --version", "gcc"),
     ("c++ --version", "g++"),
@@ -37,7 +38,8 @@ pub fn test() -> Result<()> {
     install_tools()?;
     let hosts = hosts()?;
     succeed(&mut cargo("fmt --all --check"))?;
-    // Link-time optimisation and the models keep one CPU busy, and leave the others to the lints.
+    // Link-time optimisation and the loom models keep only one CPU busy, so the lints run alongside
+    // them.
     std::thread::scope(|scope| {
         let product = scope.spawn(|| {
             install::stage().and_then(|_| crate::gpu::toolkit()).and_then(|_| check_models())
@@ -49,11 +51,12 @@ pub fn test() -> Result<()> {
     succeed(cargo("test --locked --workspace --no-fail-fast").env("FARSIDE_TEST_HOSTS", hosts))?;
     // The Rust API's tests again, with the network between their PEs.
     succeed(cargo("test --locked --workspace --test background --test channels --test collectives --test failures --test memory --test windows").env("FARSIDE_VIRTUAL_NODES", "2"))?;
-    // And on the weakest network.
+    // And again under `--reorder`, which acts as the weakest network that the standard allows.
     succeed(cargo("test --locked --workspace --test background --test channels --test collectives --test memory --test windows").env("FARSIDE_REORDER", "1"))
 }
 
-/// `FARSIDE_TEST_HOSTS`, with a current MPICH ahead of the MPI libraries that the caller lists there.
+/// `FARSIDE_TEST_HOSTS`, with a current MPICH ahead of the MPI libraries that the caller lists
+/// there.
 fn hosts() -> Result<String> {
     let Mpich { compiler, launcher } = mpich::current()?;
     let [compiler, launcher] = [&compiler, &launcher].map(|path| path.to_string_lossy());

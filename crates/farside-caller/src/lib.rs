@@ -1,5 +1,5 @@
-//! The program that calls one of Farside's C libraries: the line of its call, and whether it has ended by a Python
-//! exception. It is internal.
+//! Facts about the program that calls one of Farside's C libraries: the source line of the current
+//! call, and whether an uncaught Python exception is ending the program. This crate is internal.
 
 mod native;
 mod python;
@@ -8,7 +8,8 @@ pub use python::{has_uncaught_exception, on_uncaught_exception};
 
 use std::path::Path;
 
-/// The file and the line of the call, or as much as is known. One place is always the same string.
+/// The file and line of the program's call into Farside, or as much of that as is known. The string
+/// is interned, so one call site always gives the same address.
 pub fn place() -> &'static str {
     python::place().unwrap_or_else(native::place)
 }

@@ -1,15 +1,17 @@
-//! The line of a compiled program, from its stack and its debug information.
+//! Finds a compiled program's call site from its stack and its debug information.
 
 use farside_core::api::lock;
 use std::collections::BTreeMap;
 use std::ffi::{CString, c_void};
 use std::sync::Mutex;
 
-/// Files with these prefixes are the library's, or an MPI library's Fortran bindings.
-const LIBRARIES: [&str; 3] = ["libshmem.so", "libfarside_mpi.so", "libmpi"];
+/// Frames in shared objects with these prefixes are skipped. They are Farside's, or an MPI
+/// library's Fortran bindings.
+const LIBRARY_PREFIXES: [&str; 3] = ["libshmem.so", "libfarside_mpi.so", "libmpi"];
 
-/// Functions with these prefixes are the library's, its inline forms, or a profiling tool's.
-const OURS: [&str; 9] = [
+/// Frames of functions with these prefixes are skipped. They are Farside's, including its inline
+/// routines, or a profiling tool's.
+const FUNCTION_PREFIXES: [&str; 9] = [
     "shmem",
     "pshmem",
     "farside",
@@ -23,7 +25,8 @@ const OURS: [&str; 9] = [
 
 /// The file and the line of the call, or its function if the program was built without `-g`.
 pub fn place() -> &'static str {
-    /// For each return address, its place, unless it is in the library.
+    /// The call site of each return address seen so far, or `None` if the address is inside
+    /// Farside.
     static KNOWN: Mutex<BTreeMap<usize, Option<&str>>> = Mutex::new(BTreeMap::new());
     let mut found = None;
     // SAFETY: on Linux the unwinder needs no lock.
@@ -36,22 +39,28 @@ pub fn place() -> &'static str {
     found.unwrap_or_default()
 }
 
-/// A function of the program may be named like a routine. Where the library is shared, only real
-/// routines have profiling twins.
+/// Whether the function `name` belongs to Farside. A program may give its own function a name that
+/// starts with `shmem`. When Farside is a shared library, its real routines can be told apart by
+/// their `pshmem` aliases.
 fn is_ours(name: &str) -> bool {
-    let has_twin = |name: &str| {
+    let has_profiling_alias = |name: &str| {
         // SAFETY: it only looks a name up.
-        CString::new(format!("p{name}"))
-            .is_ok_and(|twin| unsafe { !libc::dlsym(libc::RTLD_DEFAULT, twin.as_ptr()).is_null() })
+        CString::new(format!("p{name}")).is_ok_and(|alias| unsafe {
+            !libc::dlsym(libc::RTLD_DEFAULT, alias.as_ptr()).is_null()
+        })
     };
-    let is_impostor = name.starts_with("shmem") && has_twin("shmem_init") && !has_twin(name);
-    OURS.iter().any(|prefix| name.starts_with(prefix)) && !is_impostor
+    let is_programs_own = name.starts_with("shmem")
+        && has_profiling_alias("shmem_init")
+        && !has_profiling_alias(name);
+    FUNCTION_PREFIXES.iter().any(|prefix| name.starts_with(prefix)) && !is_programs_own
 }
 
 fn describe(address: *mut c_void) -> Option<&'static str> {
     let object = object_of(address);
-    // Linked statically, the library is in the program's own file, and only names tell them apart.
-    if object.as_ref().is_some_and(|(_, name)| LIBRARIES.iter().any(|ours| name.starts_with(ours)))
+    // When Farside is linked statically this test misses it, and the function names below decide.
+    if object
+        .as_ref()
+        .is_some_and(|(_, name)| LIBRARY_PREFIXES.iter().any(|ours| name.starts_with(ours)))
     {
         return None;
     }
@@ -74,10 +83,10 @@ fn describe(address: *mut c_void) -> Option<&'static str> {
     Some((if is_named { place? } else { bare() }).leak())
 }
 
-/// Where the file that holds `address` is loaded, and its name.
+/// The load address and file name of the shared object that holds `address`.
 fn object_of(address: *mut c_void) -> Option<(usize, String)> {
-    // SAFETY: all zeros is a valid description, which the call fills in. Its name lasts while the file
-    // is loaded, and a function of that file is on the stack.
+    // SAFETY: all zeros is a valid `Dl_info`, which the call fills in. The file name is valid while
+    // the object is loaded, and one of the object's functions is on the stack.
     unsafe {
         let mut info: libc::Dl_info = std::mem::zeroed();
         (libc::dladdr(address, &mut info) != 0 && !info.dli_fname.is_null()).then(|| {

@@ -1,4 +1,5 @@
-//! What a Python program is doing, where the process is Python's interpreter.
+//! Finds a Python program's call site and uncaught exceptions, when the process is a Python
+//! interpreter.
 
 use farside_core::api::lock;
 use std::collections::BTreeMap;
@@ -20,7 +21,8 @@ struct Method {
 
 const METH_NOARGS: c_int = 4;
 
-/// Declares the part of Python's stable interface that is needed, and looks it up in this process.
+/// Declares the functions of Python's stable ABI that are needed, and looks them up in this
+/// process.
 macro_rules! interface {
     ($($field:ident = $name:literal: fn($($parameter:ty),*) $(-> $result:ty)?;)*) => {
         struct Python {
@@ -61,7 +63,7 @@ interface! {
 }
 
 impl Python {
-    /// Runs `work` with the interpreter's lock, if this is a thread of a running interpreter.
+    /// Runs `work` while holding the GIL, if this is a thread of a running interpreter.
     fn enter<T>(work: impl FnOnce(&Self) -> Option<T>) -> Option<T> {
         let python = PYTHON.as_ref()?;
         // SAFETY: the interpreter is running and knows this thread.
@@ -79,24 +81,29 @@ impl Python {
         }
     }
 
-    /// An attribute that `object` itself keeps alive.
+    /// A borrowed reference to an attribute, which `object` itself must keep alive.
     ///
     /// # Safety
-    /// This thread holds the interpreter's lock, and `object` is alive or null.
+    /// This thread holds the GIL, and `object` is alive or null.
     unsafe fn field(&self, object: Object, name: &CStr) -> Option<Object> {
         // SAFETY: the caller's promise.
         unsafe {
             let value = (self.attribute)(object.as_mut()?, name.as_ptr());
-            (!value.is_null()).then(|| ((self.release)(value), value).1)
+            if value.is_null() {
+                return None;
+            }
+            (self.release)(value);
+            Some(value)
         }
     }
 
     /// The innermost line outside the `shmem4py` package.
     ///
     /// # Safety
-    /// This thread holds the interpreter's lock.
+    /// This thread holds the GIL.
     unsafe fn caller(&self) -> Option<(String, u32)> {
-        // SAFETY: the caller's promise. Each attribute stays alive through the frame that is running.
+        // SAFETY: the caller's promise. Each attribute stays alive through the frame that is
+        // running.
         unsafe {
             let mut frame = (self.frame)();
             loop {
@@ -112,13 +119,16 @@ impl Python {
         }
     }
 
-    /// Whether an exception has ended the program. Python then keeps its traceback, which starts in the outermost
-    /// frame. An interactive session keeps one too and goes on, and a test runner keeps one that starts further in.
+    /// Whether an uncaught exception has ended the program. Python then sets `sys.last_traceback`
+    /// to a traceback that starts in the outermost frame. Two other cases set it too and must be
+    /// ruled out: an interactive session, which has `sys.ps1`, and a test runner, whose traceback
+    /// starts in an inner frame.
     ///
     /// # Safety
-    /// This thread holds the interpreter's lock.
+    /// This thread holds the GIL.
     unsafe fn has_failed(&self) -> Option<bool> {
-        // SAFETY: the caller's promise. `sys` keeps the traceback alive, and that keeps its frames.
+        // SAFETY: the caller's promise. `sys` keeps the traceback alive, and the traceback keeps
+        // its frames alive.
         unsafe {
             let frame = self.field((self.of_sys)(c"last_traceback".as_ptr()), c"tb_frame")?;
             let is_outermost = (self.is_true)(self.field(frame, c"f_back")?) == 0;
@@ -129,7 +139,7 @@ impl Python {
 
 pub fn place() -> Option<&'static str> {
     static KNOWN: Mutex<BTreeMap<(String, u32), &str>> = Mutex::new(BTreeMap::new());
-    // SAFETY: `enter` holds the lock.
+    // SAFETY: `enter` holds the GIL.
     let caller = Python::enter(|python| unsafe { python.caller() })?;
     Some(
         lock(&KNOWN)
@@ -138,14 +148,16 @@ pub fn place() -> Option<&'static str> {
     )
 }
 
-/// Whether this is Python, and it is running its `atexit` handlers because of an uncaught exception.
+/// Whether this is Python, and it is running its `atexit` handlers because of an uncaught
+/// exception.
 pub fn has_uncaught_exception() -> bool {
-    // SAFETY: `enter` holds the lock.
+    // SAFETY: `enter` holds the GIL.
     Python::enter(|python| unsafe { python.has_failed() }) == Some(true)
 }
 
-/// Has Python call `notify` as it ends, if an uncaught exception is the cause. That is before shmem4py finalizes,
-/// and before the process has an exit status. Outside Python, and after the first call, it does nothing.
+/// Registers a Python `atexit` handler that calls `notify` if an uncaught exception is ending the
+/// program. The handler runs before shmem4py finalizes, and before the process has an exit status.
+/// This function does nothing outside Python, or when called again.
 pub fn on_uncaught_exception(notify: fn()) {
     static NOTIFY: OnceLock<fn()> = OnceLock::new();
     unsafe extern "C" fn at_exit(_: Object, _: Object) -> Object {
@@ -154,13 +166,14 @@ pub fn on_uncaught_exception(notify: fn()) {
         {
             notify();
         }
-        // SAFETY: Python holds its lock when it calls a function. Any object will do as the result.
+        // SAFETY: Python holds the GIL when it calls a function. Any object will do as the result.
         PYTHON.as_ref().map_or(null_mut(), |python| unsafe { (python.tuple)(0) })
     }
     if NOTIFY.set(notify).is_err() {
         return;
     }
-    // SAFETY: `enter` holds the lock, and each call gets live objects. They are few, and are never released.
+    // SAFETY: `enter` holds the GIL, and each call gets live objects. The few objects made here are
+    // leaked on purpose.
     Python::enter(|python| unsafe {
         let register = python.field((python.import)(c"atexit".as_ptr()), c"register")?;
         let name = c"farside_at_exit".as_ptr();
