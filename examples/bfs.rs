@@ -1,4 +1,4 @@
-//! Breadth-first search of a random directed graph whose vertices are dealt out to the PEs.
+//! Breadth-first search of a random directed graph whose vertices are distributed over the PEs.
 //!
 //! A PE claims a vertex with a compare-and-swap on its owner, and appends it to the owner's queue.
 //! Owners take no part in that. Each PE then checks its depths against a search of its own.
@@ -12,7 +12,7 @@ use std::collections::VecDeque;
 use std::error::Error;
 use std::num::NonZero;
 
-/// Depths count from 1, so that zeroed memory means this.
+/// The depth of a vertex not yet reached. Depths count from 1, so that zeroed memory means unseen.
 const UNSEEN: u32 = 0;
 
 fn neighbours(vertex: usize, vertices: usize) -> impl Iterator<Item = usize> {

@@ -12,7 +12,7 @@ fn scramble(seed: u64) -> u64 {
     (mixed ^ mixed >> 29).wrapping_mul(0xbf58_476d_1ce4_e5b9)
 }
 
-/// The same for the same keys in any order.
+/// A checksum that does not depend on the order of the keys.
 fn checksum(keys: &[u32]) -> u64 {
     keys.iter().map(|&key| scramble(key.into())).fold(0, op::sum)
 }

@@ -18,7 +18,7 @@ enum { BAND = 16, MOST_ITERATIONS = 5000, VECTORS = 7 };
 static const double DIAGONAL = 2 * BAND + 0.01;
 
 static long me, pes, rows, slowdown, products;
-/* For two products in turn, the edges of the PE before and the PE after. */
+/* The edges received from the previous and the next PE, double-buffered across products. */
 static double edges[2][2][BAND], dots[2], sums[2], error, worst_error;
 static uint64_t arrived[2][2];
 

@@ -9,7 +9,7 @@
         if (const int code = (call)) fprintf(stderr, "%s:%d: %s gave %d\n", __FILE__, __LINE__, #call, code), shmem_global_exit(1); \
     } while (0)
 
-/* A kernel that is loaded at its first launch may have to wait for one that is spinning. */
+/* Load kernels eagerly: a lazy load at first launch may block behind a kernel that is spinning. */
 [[maybe_unused]] static const int loads_eagerly = setenv("CUDA_MODULE_LOADING", "EAGER", 0);
 
 /* Shares the node's GPUs out among its PEs, and returns this PE's. */

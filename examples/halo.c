@@ -52,7 +52,7 @@ int main(int argc, char **argv) {
         for (long i = 1; i <= rows; i++)
             for (long at = i * width + 1; at <= i * width + side; at++)
                 next[at] = (now[at - width] + now[at + width] + now[at - 1] + now[at + 1]) / 4;
-        /* A signal vouches only for its own row, so this step's must not be overtaken by the next's. */
+        /* A signal covers only its own row, so the next step's signal must not overtake this step's. */
         shmem_fence();
     }
 

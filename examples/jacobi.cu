@@ -18,10 +18,10 @@ using Row = double[WIDTH];
 struct Solver {
     Row (*grid)[ROWS];
     Row (*outbox)[2], (*inbox)[2];
-    uint64_t *arrived; /* For each side, the steps whose edge has come from it. */
+    uint64_t *arrived; /* For each side, how many steps' edges have arrived. */
     int neighbours[2];
 
-    /* Makes step `step` of the last one and its edges. Step 0 is given. */
+    /* Computes step `step` from the previous step and its edges. Step 0 is the initial grid. */
     __device__ void compute(int step) const {
         const int old = (step + 1) % 2;
         for (int i = threadIdx.x; i < ROWS * WIDTH; i += THREADS) {

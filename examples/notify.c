@@ -29,7 +29,7 @@ static void with_epochs(long step) {
 }
 
 #ifndef PLAIN
-/* The put says "done" itself. A neighbour that has sent the last step is through with the one before. */
+/* The put itself says "done". A neighbour that has sent the last step has finished with the step before. */
 static void with_notifications(long step) {
     for (int side = 0; side < 2; side++)
         MPIX_Put_notify(edge, words, MPI_LONG, neighbours[side], slot(step, 1 - side), words, MPI_LONG, 1 - side, win);

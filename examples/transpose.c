@@ -22,7 +22,7 @@ static long element(long matrix, long i, long j, long effort) {
     return value;
 }
 
-/* Block `pe` holds the part of this PE's rows that goes to that PE, already turned over. */
+/* Block `pe` holds the part of this PE's rows that goes to that PE, already transposed. */
 static void compute(long *blocks, long matrix) {
     long effort = matrix % pes == me ? 8 * slowdown : 8;
     for (long j = 0; j < rows * pes; j++)
@@ -51,7 +51,7 @@ int main(int argc, char **argv) {
 
     const double start = shmemx_wtime();
     for (long matrix = 0; matrix < matrices; matrix++) {
-        /* A blocking call may write a peer's dest at once, so the calls take turns at two. */
+        /* A blocking call may write a peer's dest at once, so calls alternate between two buffers. */
         long *dest = dests + matrix % 2 * size;
         compute(sources, matrix);
         shmem_long_alltoall(SHMEM_TEAM_WORLD, dest, sources, block);

@@ -7,7 +7,7 @@ static int is_all(const unsigned char *bytes, size_t len, int value) {
     return 1;
 }
 
-/* Random calls. Each block is filled by a neighbour, and must stay so. */
+/* Random allocations and frees. A neighbour fills each block, and the contents must survive. */
 static void random_calls(void) {
     enum { SLOTS = 24 };
     unsigned char *blocks[SLOTS] = {0};

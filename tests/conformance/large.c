@@ -24,7 +24,7 @@ static void send(unsigned char *to, unsigned char *from, size_t len) {
     CHECK(to[0] == 77 && to[len + 1] == 77);
 }
 
-/* Every PE puts to PE 0 at once, from a block that is newer than PE 0 may know. */
+/* Every PE puts to PE 0 at once, from a block so new that PE 0 may not know of it yet. */
 static void gather(size_t count) {
     long *to = shmem_malloc(pes * count * sizeof *to), *from = shmem_malloc(count * sizeof *from);
     for (size_t at = 0; at < count; at++) from[at] = me * count + at;

@@ -31,7 +31,7 @@ static void is_fair(long *lock) {
             shmem_long_atomic_set(&turn, 1, pe);
             shmem_long_wait_until(lock, SHMEM_CMP_NE, before);
         }
-        usleep(70000); /* They are asleep by now, so they must be woken too. */
+        usleep(70000); /* The waiters are asleep by now, so this tests waking them too. */
     } else {
         shmem_long_wait_until(&turn, SHMEM_CMP_EQ, 1);
         shmem_set_lock(lock);

@@ -64,7 +64,7 @@ static void atomics_from_the_node_and_the_network_agree(void) {
     CHECK(shmem_long_g(&word, 0) == 40000 * pes + 1000000);
 }
 
-/* Short and long puts take different ways. A fence must order each after each, signals too. */
+/* Short and long puts take different paths. A fence must order every combination, signals too. */
 static void fences_order_puts_of_every_size(void) {
     static uint64_t signal;
     static long sources[4][LARGE];
@@ -135,7 +135,7 @@ int main(void) {
     start_with(SHMEM_THREAD_MULTIPLE);
     last = pes - 1;
     CHECK(pes >= 3 && !(is_near(0) && is_near(last)));
-    /* UCX would have taken it. */
+    /* UCX's default SIGSEGV handler must not have been installed. */
     CHECK(signal(SIGSEGV, SIG_DFL) == SIG_DFL);
     shmem_barrier_all();
     connections_open_on_first_use();

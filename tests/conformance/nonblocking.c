@@ -100,7 +100,7 @@ static void start_three(void) {
     CHECK(!shmem_long_alltoall_nb(SHMEM_TEAM_WORLD, dest, source, 500, &requests[0]));
     CHECK(!shmemx_long_sum_reduce_nb(SHMEM_TEAM_WORLD, dest + 8000, source, 8000, &requests[1]));
     CHECK(!shmem_sync_nb(SHMEM_TEAM_WORLD, &requests[2]));
-    /* It cannot be over before the last PE has started. */
+    /* The collective cannot complete before the last PE has started it. */
     CHECK(next == 0 || shmem_req_test(&requests[2]) == SHMEMX_PENDING);
 }
 
@@ -121,7 +121,7 @@ static void starting_waits_for_nobody_and_finishing_needs_nobody(void) {
     }
 }
 
-/* Nobody is in the library, so only the agents can do it. */
+/* No PE is in the library, so only the agents can make progress. */
 static void it_runs_in_the_background(void) {
     for (long i = 0; i < MOST; i++) source[i] = 1, dest[i] = 0;
     CHECK(!shmemx_long_sum_reduce_nb(SHMEM_TEAM_WORLD, dest, source, MOST, NULL));

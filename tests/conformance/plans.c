@@ -154,7 +154,7 @@ static void collective_steps(void) {
     }
     for (int p = 0; p < 2; p++) shmemx_plan_destroy(plans[p]);
 
-    /* Each such plan takes a team, which comes back with no collective call. */
+    /* A plan with a collective takes a team slot, which must be released with no collective call. */
     for (int i = 0; i < (pes <= 3 ? 1100 : 10); i++) {
         shmemx_plan_t plan = new_plan(SHMEM_TEAM_WORLD);
         OK(shmemx_plan_sync(plan));
@@ -199,7 +199,7 @@ static void cancelling_and_destroying(void) {
     CHECK(resident_kib() < before + 512);
     shmemx_plan_destroy(plan);
 
-    /* One that never waits can be stopped too, and is then still. */
+    /* A plan that never waits can be stopped too, and then does nothing more. */
     plan = new_plan(SHMEM_TEAM_WORLD);
     OK(shmemx_plan_signal(plan, &spins, 1, SHMEM_SIGNAL_ADD, me) || shmemx_plan_start(plan, SIZE_MAX, NULL));
     shmem_signal_wait_until(&spins, SHMEM_CMP_GT, 10000);

@@ -24,7 +24,7 @@ int main(void) {
         CHECK(is_initialized() && level == life % 4 && _my_pe() == me && _num_pes() == pes);
         CHECK(shmem_pe_accessible(pes - 1) && !shmem_pe_accessible(pes) && !shmem_pe_accessible(-1));
 
-        /* Finalize frees all of these, or the later lives would run out. */
+        /* Finalize must free all of these, or a later init would run out. */
         static long *first_block;
         long *block = shmem_calloc(1000, sizeof *block);
         CHECK(block == (life ? first_block : (first_block = block)) && block[999] == 0);

@@ -1,6 +1,6 @@
 /* Random programs, checked against a model: soak [SEED [ROUNDS]].
  *
- * Every PE can work out what any thread of any PE does in a round. Each thread writes only its own lane of its
+ * Every PE can work out what any thread of any PE does in a round. Each thread writes only its own part of its
  * targets, and its updates of shared words commute, so a round has one right outcome. */
 #include "check.h"
 #include <pthread.h>
@@ -74,7 +74,7 @@ static void act(actor a, shmem_ctx_t ctx) {
     for (int i = 0; i < pes * COUNTERS; i++)
         __atomic_fetch_add(&model[i / COUNTERS].counters[i % COUNTERS], adds[i / COUNTERS][i % COUNTERS], __ATOMIC_RELAXED);
 
-    /* Its last act is a letter, which only its signal announces. */
+    /* The actor ends with a put-with-signal, whose arrival only the signal announces. */
     const size_t n = pick_length(&a, WORDS);
     long *letter = model[reader].mail[a.origin][a.thread];
     for (size_t i = 0; i < n; i++) letter[i] = pick(&a, 1000);

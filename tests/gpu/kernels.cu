@@ -137,7 +137,7 @@ static void triggers(Test t) {
         shmemx_trigger trigger;
         shmem_req_h request;
         MUST(shmemx_plan_create(SHMEM_TEAM_WORLD, &plan));
-        /* It has run before it gets its trigger. */
+        /* A plan that has already run can still be given a trigger. */
         MUST(shmemx_plan_start(plan, 5, &request) || shmem_req_wait(&request));
         CHECK(shmemx_plan_trigger(plan, 0, &trigger) == SHMEMX_ERR_FAILED);
         MUST(shmemx_plan_trigger(plan, arrivals[form], &trigger) || shmemx_plan_sync(plan));
@@ -151,7 +151,7 @@ static void triggers(Test t) {
 
 __global__ void put_to(Test t, long *dest, int pe) { t.gpu.p(dest, 1, pe), t.gpu.quiet(); }
 
-/* With an argument, it makes that mistake. */
+/* An argument names a mistake to make on purpose. */
 int main(int argc, char **argv) {
     start(4 << 20);
     MUST(shmemx_cuda_device(&gpu));

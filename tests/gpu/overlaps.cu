@@ -1,7 +1,7 @@
 /* Collectives on a stream whose dest overlaps their source. It has no kernel. */
 #include "check.cuh"
 
-/* The longer one passes through the stage in pieces. */
+/* LONG elements pass through the staging buffer in several pieces. */
 constexpr long SHORT = 1000, LONG = 150000;
 static cudaStream_t stream;
 

@@ -1,7 +1,7 @@
 /* The routines on streams, with every kind of memory on both sides. It has no kernel. */
 #include "check.cuh"
 
-/* It is longer than a lane's buffer and than the stage. */
+/* Longer than a stream queue's buffer and than the staging buffer. */
 constexpr size_t LONG = 150000;
 using Words = std::vector<long>;
 static cudaStream_t stream;
@@ -117,7 +117,7 @@ static void plans(long *inbox, long *outbox) {
     CHECK(shmem_req_wait(&request) == SHMEMX_ERR_CANCELLED);
 }
 
-/* There are more of them than lanes. */
+/* Uses more CUDA streams than there are stream queues. */
 static void many_streams() {
     *pinned_signal = 0, shmem_barrier_all();
     for (int i = 0; i < 40; i++) {
@@ -163,7 +163,7 @@ int main() {
     shmemx_cuda_free(device);
     CHECK(shmemx_cuda_malloc(16 << 20) == device);
 
-    /* It all starts again after a finalize. */
+    /* Everything works again after a finalize and a new init. */
     shmem_finalize(), start(1 << 20);
     device = device_zeros<long>(2), write(device, {me, me}), shmem_barrier_all();
     MUST(shmemx_long_put_on_stream(device, device + 1, 1, next, stream));

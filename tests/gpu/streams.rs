@@ -1,4 +1,4 @@
-//! The Rust face of streams, on any number of PEs.
+//! The Rust API for CUDA streams, on any number of PEs.
 
 use farside::cuda::Gpu;
 use farside::{ErrorKind, Plan, SignalOp, op};

@@ -73,7 +73,7 @@ typedef struct {
 
 static inline int is_dynamic(int kind) { return kind == DYNAMIC || kind == DYNAMIC_ON_ALLOC_MEM; }
 
-/* It starts as zeros. */
+/* The window's memory starts as zeros. */
 static inline window open_window(int kind, MPI_Aint bytes) {
     static const char *names[] = {"allocate", "create", "dynamic", "create on Alloc_mem", "dynamic on Alloc_mem", "shared"};
     window w = {.kind = kind};

@@ -1,4 +1,4 @@
-/* Random datatypes and every operator, with the host's MPI_Pack and MPI_Reduce_local as the judges. */
+/* Random datatypes and every operator, checked against the host's MPI_Pack and MPI_Reduce_local. */
 #include "check.h"
 #include <complex.h>
 #include <stdbool.h>
@@ -53,7 +53,7 @@ static MPI_Datatype random_type(MPI_Datatype element, int depth) {
     return padded;
 }
 
-/* What a transfer does, by the host alone. */
+/* The expected result of a transfer, computed with the host's routines alone. */
 static void move(void *to, int m, MPI_Datatype into, const void *from, int n, MPI_Datatype type) {
     int position = 0;
     MPI_Pack(from, n, type, packed, BYTES, &position, comm);
@@ -128,7 +128,7 @@ static void random_transfers(window w) {
 #define LOGICAL MPI_LAND, MPI_LOR, MPI_LXOR
 #define BITWISE MPI_BAND, MPI_BOR, MPI_BXOR
 #define SIGNED(type, datatype) OPERATORS(type, datatype, draw(9) - 4, a == b, ARITHMETIC, LOGICAL, BITWISE)
-/* Some hosts compare these as if they had a sign, so they are no judges of large ones. */
+/* Some hosts compare these types as signed, so large values cannot be checked against them. */
 #define UNSIGNED(type, datatype) \
     OPERATORS(type, datatype, draw(9), a == b, ARITHMETIC, LOGICAL, BITWISE) { \
         const type small = 1, large = (type)-2; \
@@ -170,7 +170,7 @@ static void odd_buffers(window w) {
     MPI_Get_accumulate(four, 1, MPI_INT, old, 4, MPI_INT, next, w.start[next], 4, MPI_INT, MPI_SUM, w.win), read_next(w, sizeof four);
     CHECK(!memcmp(old, (int[]){10, 2, 30, 1}, sizeof old) && !memcmp(got, (int[]){20, 2, 30, 1}, sizeof old));
 
-    /* A member with no elements has no say in the type. */
+    /* A struct member with no elements does not affect the element type. */
     MPI_Type_create_struct(2, (int[]){1, 0}, (MPI_Aint[]){0, 8}, (MPI_Datatype[]){MPI_INT, MPI_DOUBLE}, &scattered), MPI_Type_commit(&scattered);
     MPI_Accumulate(four, 1, MPI_INT, next, w.start[next], 1, scattered, MPI_SUM, w.win), read_next(w, sizeof(int)), MPI_Type_free(&scattered);
     CHECK(!memcmp(got, (int[]){30}, sizeof(int)));

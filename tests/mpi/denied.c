@@ -1,4 +1,4 @@
-/* Becomes a command that may not use cross-memory attach, as in many containers. */
+/* Execs a command with cross-memory attach forbidden, as it is in many containers. */
 #include <errno.h>
 #include <linux/filter.h>
 #include <linux/seccomp.h>

@@ -41,7 +41,7 @@ static void posts_and_starts(window w) {
         else while (!is_over) MPI_Win_test(w.win, &is_over);
         check_from(w.memory, round, previous, 9);
     }
-    /* No put lands before a late post. */
+    /* No put reaches the target before its late MPI_Win_post. */
     if (me == 0) usleep(20000), check_from(w.memory, ROUNDS - 1, previous, 9);
     MPI_Win_post(origin, 0, w.win), MPI_Win_start(target, 0, w.win);
     /* Once the start has returned, the put needs nothing of its target, which waits here for this rank. */

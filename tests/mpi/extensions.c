@@ -119,7 +119,7 @@ static void handles(int is_shared) {
     CHECK(!MPIX_Memhandle_create(words, 32, MPI_INFO_NULL, parent, later, &len) && !MPIX_Win_barrier(parent));
     CHECK((MPI_Put(five, 1, MPI_LONG, next, 0, 1, MPI_LONG, view) | MPI_Win_flush(next, view)) == MPI_ERR_RMA_RANGE);
     CHECK((MPI_Get(&got, 1, MPI_LONG, next, 2, 1, MPI_LONG, view) | MPI_Win_flush(next, view)) == MPI_ERR_RMA_RANGE);
-    /* A refusal belongs to its own context and target. */
+    /* A refused transfer is reported only by a flush of its own window and target. */
     MPI_Win twin;
     CHECK(!MPIX_Win_dup_with_info(parent, MPI_INFO_NULL, &twin));
     int code = MPI_Put(five, 1, MPI_LONG, next, 0, 1, MPI_LONG, view);

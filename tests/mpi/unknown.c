@@ -1,4 +1,4 @@
-/* A mock of an MPI library whose interface is nobody's, and with -DPROGRAM, a program on it. */
+/* A mock MPI library with an unknown ABI, and with -DPROGRAM, a program that uses it. */
 int MPI_Init(int *argc, char ***argv);
 #ifdef PROGRAM
 int main(void) { return MPI_Init(0, 0); }

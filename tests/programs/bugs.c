@@ -174,7 +174,7 @@ static void past_the_block(void) {
     if (me == 1) shmem_long_p(block + N - cured, 1, 2); /* [overrun] */
 }
 
-/* It is named like a routine. */
+/* This function of the program is named like an OpenSHMEM routine. */
 static void shmem_fetch_row(void) { shmem_long_get(own, data + !cured, N, 2); } /* [row] */
 
 static void past_the_variable(void) {

@@ -90,7 +90,7 @@ static int needed_despite_threads(int is_active_set) {
 static int needed_in_barrier(void) { return needed_despite_threads(0); }
 static int needed_in_active_set(void) { return needed_despite_threads(1); }
 
-/* With three PEs on a node, PE 1 neither speaks for its node nor watches a PE of another. */
+/* With three PEs on a node, PE 1 neither represents its node nor checks another node's liveness. */
 static int one_stops(void) {
     start();
     if (me == 1) raise(SIGSTOP);

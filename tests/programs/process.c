@@ -46,7 +46,7 @@ static int closes_all(void) {
         char *block = shmem_calloc(len, 1);
         CHECK(block && shmem_char_g(block + len - 1, next) == 0);
         shmem_char_p(block + len - 1, 1, next);
-        /* Its peers must not take it for dead. */
+        /* The other PEs must not conclude that this one has died. */
         if (me == 0 && round == 0) sleep(1);
         shmem_free(block);
     }

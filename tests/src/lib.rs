@@ -64,7 +64,7 @@ pub fn source(path: &str) -> PathBuf {
 pub struct Program {
     /// The executable.
     pub path: PathBuf,
-    /// It is removed with the program.
+    /// The directory, which is removed when this value is dropped.
     pub directory: tempfile::TempDir,
 }
 
@@ -74,7 +74,7 @@ impl Program {
         Self::build_with("", file, flags)
     }
 
-    /// The same, with `compiler` behind the wrapper.
+    /// Like [`Self::build`], with `compiler` behind the wrapper.
     pub fn build_with(compiler: &str, file: &str, flags: &[&str]) -> Self {
         let directory = tempfile::tempdir().unwrap();
         let path = directory.path().join("program");
@@ -96,19 +96,19 @@ impl Program {
         Self { path: directory.path().join("program"), directory }
     }
 
-    /// The command that runs it on `pes` PEs.
+    /// The command that runs the program on `pes` PEs.
     pub fn on(&self, pes: usize, arguments: &[&str]) -> Command {
         let mut command = oshrun(pes);
         command.arg(&self.path).args(arguments).current_dir(self.directory.path());
         command
     }
 
-    /// Runs it.
+    /// Runs the program on `pes` PEs.
     pub fn run(&self, pes: usize, arguments: &[&str]) -> Outcome {
         run(&mut self.on(pes, arguments))
     }
 
-    /// The same, with `options` of `oshrun`.
+    /// Like [`Self::run`], with `options` for `oshrun`.
     pub fn run_with(&self, options: &str, pes: usize, arguments: &[&str]) -> Outcome {
         let mut command = oshrun(pes);
         command.args(options.split_whitespace()).arg(&self.path).args(arguments);
@@ -176,7 +176,7 @@ pub struct Running {
 }
 
 impl Running {
-    /// Starts it.
+    /// Starts `command`, capturing its output.
     pub fn start(command: &mut Command) -> Self {
         let child = command.stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap();
         let (id, (done, finished)) = (Pid::from_raw(child.id() as i32), mpsc::channel());
@@ -211,12 +211,12 @@ impl Running {
         self.child.stdin.take().unwrap()
     }
 
-    /// Sends it a signal.
+    /// Sends the command a signal.
     pub fn signal(&self, signal: Signal) {
         kill(Pid::from_raw(self.id()), signal).unwrap();
     }
 
-    /// Waits for its end.
+    /// Waits for the command to exit.
     pub fn finish(mut self) -> Outcome {
         let (mut stderr, mut err) = (self.child.stderr.take().unwrap(), Vec::new());
         std::thread::scope(|scope| {

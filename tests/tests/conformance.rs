@@ -10,7 +10,7 @@ fn passes(file: &str, flags: &[&str], sizes: &[usize]) -> Program {
     program
 }
 
-/// With every PE a node, and with two nodes of two.
+/// Runs the program with each PE on its own virtual node, then on two nodes of two PEs.
 fn passes_across_nodes(program: &Program) {
     for (pes, nodes) in [(3, "3"), (4, "2")] {
         let mut command = oshrun(pes);
@@ -19,7 +19,7 @@ fn passes_across_nodes(program: &Program) {
     }
 }
 
-/// With no false alarm, and on the weakest network.
+/// The program must raise no false alarm under `--check`, and must pass under `--reorder`.
 fn passes_inspected(program: &Program) {
     for (options, pes) in [("--check", 3), ("--reorder=1", 3), ("--reorder=2 --virtual-nodes 2", 4)]
     {

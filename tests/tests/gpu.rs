@@ -91,7 +91,7 @@ fn the_bundle_passes_on_the_doubles() {
 fn the_thread_sanitizer_finds_no_race_until_a_release_is_weakened() {
     let scratch = tempfile::tempdir().unwrap();
     let with = |change: &str| {
-        // It cannot see into the engine, and needs the address space to be as it expects.
+        // TSan cannot see into the engine, and needs the address-space layout that it expects.
         let text = format!(
             r#"sed '{change}' "$PREFIX/include/shmemx_cuda.cuh" > shmemx_cuda.cuh &&
             "$NVCC" -fsanitize=thread -Wno-tsan "$GPU/kernels.cu" -I. -I"$PREFIX/include" -L"$PREFIX/lib" -lshmem &&

@@ -36,7 +36,7 @@ fn trace_report(program: &Program) -> String {
 
 fn passes_everywhere(file: &str, flags: &str) {
     let denied = Program::build_for_mpi("cc", "mpi/denied.c", "");
-    // The hosts need telling.
+    // The MPI libraries must be told not to use cross-memory attach either.
     let denied = format!(
         "env UCX_TLS=posix,self OMPI_MCA_btl_vader_single_copy_mechanism=none {:?}",
         denied.path
@@ -169,7 +169,7 @@ fn a_profiler_sees_each_call_once_wherever_it_is() {
             (format!("-shared -fPIC {tool}"), format!("farside mpi {PYTHON}"), ALL),
             (String::new(), format!("env LD_PRELOAD={tool} farside mpi"), ALL),
             (format!("{by_dlsym}"), format!("env LD_PRELOAD={by_dlsym} farside mpi"), ALL),
-            // From behind Farside, this one would take our windows to the host.
+            // Loaded after Farside, a `dlsym` profiler would bypass it, so it is not called.
             (format!("{by_dlsym}"), "farside mpi".into(), NONE),
         ] {
             let program = Program::build_for_mpi(compiler, "mpi/ring.c", &flags);
@@ -181,7 +181,7 @@ fn a_profiler_sees_each_call_once_wherever_it_is() {
 
 #[test]
 fn sanitizers_report_the_programs_mistakes_and_no_others() {
-    // The hosts leak.
+    // The MPI libraries leak memory.
     const OPTIONS: &str = "ASAN_OPTIONS=detect_leaks=0";
     for host @ (compiler, launcher) in [MPICH, OPEN_MPI] {
         for (sanitizer, report) in [("address", "heap-buffer-overflow"), ("thread", "data race")] {

@@ -43,7 +43,7 @@ fn the_halo_example_runs_on_three_hosts_and_a_cut_link_ends_it() {
     let outcome = run(&mut on_cluster(r#"oshrun --hostfile hosts -n 5 "$0" 100 300"#, &program));
     assert!(outcome.succeeds().out.ends_with(", correct\n"));
 
-    // The PEs have met once each has a connection on its data link.
+    // Start-up is over once each PE has a connection on its data interface.
     let script = r#"oshrun --host a,b,c -n 3 --network-timeout 2 "$0" 100 2000000000 & job=$!
         until ip netns exec b ss -Htn state established src 10.0.2.3 | grep -q .; do sleep 0.1; done
         ip link set b-data down; wait $job; status=$?

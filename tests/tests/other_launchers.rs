@@ -84,7 +84,7 @@ fn slurm_is_asked_to_kill_a_job_whose_pes_cannot_end_each_other() {
     let program = Program::build("programs/endings.c", &[]);
     let before_init =
         r#"sh -c '[ $PMI_RANK = 1 ] && export FARSIDE_CHECK=maybe; exec "$0" barrier barrier'"#;
-    // The signal that ends a PE is the third from the top.
+    // Farside ends a PE with the signal SIGRTMAX-2, which this wrapper blocks.
     let deaf = r#"env --block-signal=RTMAX-2 sh -c 'exec "$0" global_exit_7 compute'"#;
     for wrapper in [before_init, deaf] {
         launch(&format!(r#"{} 2 {wrapper} "$0""#, like_slurm()), &program)

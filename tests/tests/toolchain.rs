@@ -82,7 +82,7 @@ fn the_library_exports_what_the_headers_declare_and_no_more() {
     let mut declared =
         names(r"sed -n 's/^FARSIDE_API [^(]*[ *]\([a-z_0-9]*\)(.*/\1/p' include/*.h");
     // OpenSHMEM 1.6, `local_complete`, Sandia OpenSHMEM's, and the nonblocking collectives; each
-    // with its twin.
+    // with its profiling name.
     let unextended = declared.iter().filter(|name| !name.contains("shmemx_"));
     assert_eq!(unextended.count(), 2 * (1788 + 2 + 115 + 53));
     declared.insert("farside_address_map_v1".into());
