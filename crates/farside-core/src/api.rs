@@ -27,12 +27,14 @@ pub use crate::transport::ucx::version as ucx_version;
 
 // Memory.
 pub use crate::heap::{Heap, Purpose};
+pub use crate::kernel::accumulate::Verb;
 pub use crate::kernel::bytes::{Access, Bytes, Read, Write};
 pub use crate::kernel::strided::Blocks;
 pub use crate::memory::Offset;
 pub use crate::memory::allocator::Allocator;
 pub use crate::memory::map::{AddressMap, Column};
 pub use crate::memory::pool::PoolOffset;
+pub use crate::memory::regions::{Region, RegionId, VectorOp};
 pub use crate::memory::symmetric::Span;
 
 // Puts, gets, atomics and signals.
@@ -42,7 +44,7 @@ pub use crate::context::route::{
 };
 pub use crate::context::{Context, aligned};
 pub use crate::protocol::stream::{Action, Returns, Stream};
-pub use crate::protocol::{Line, Service, Topic};
+
 pub use crate::sync::atomic::{Integer, Scalar, Update};
 pub use crate::transport::shm::{
     Atomic, Get, Load, Operation, Put, Signal, Store, Strided, Swap, bits, complete_writes,

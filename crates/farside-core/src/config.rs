@@ -117,7 +117,7 @@ impl Variable {
 }
 
 /// The settings of one engine.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Default)]
 pub struct Config {
     /// The heap's size, if the user fixed one.
     pub heap_size: Option<usize>,

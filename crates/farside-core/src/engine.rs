@@ -1,6 +1,6 @@
 //! One PE's engine: its memory, its heap and its predefined teams.
 
-use crate::bootstrap::Membership;
+use crate::bootstrap::{Launcher, Membership};
 use crate::config::Config;
 use crate::error::{Error, Fatal, Result};
 use crate::heap::{Heap, HeapLayout, Ledger, Released, checked_size};
@@ -16,18 +16,22 @@ use crate::os::file::SharedFile;
 use crate::os::mapping::HUGE_PAGE;
 use crate::os::stdio::say;
 use crate::pe::{Locality, Pe};
-use crate::progress::agent::Agent;
+
+use crate::memory::regions::{RegionId, RegionTable};
 use crate::progress::node_table::NodeTable;
-use crate::progress::waiter::{Chores, WaitObserver, Waiter};
-use crate::protocol;
-use crate::protocol::{Network, Stage};
+use crate::progress::poll_list::Pollable;
+use crate::progress::waiter::{WaitObserver, Waiter};
+use crate::protocol::{Connectivity, Network, Stage};
+use crate::runtime::Runtime;
 use crate::sync::lock;
 use crate::team::Team;
-use crate::team::node::{self, Node, NodeSlots, Uplink};
 use crate::team::rounds::{self, Member};
+use crate::team::slot_table::{self, SlotTable};
 use crate::team::tag::{Kind, Tag};
 use crate::topology::capacity::{address_space_left, total_memory};
 use crate::transport::large;
+use crate::transport::ucx::Ucx;
+use crate::transport::{Transport, Worker};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
@@ -46,10 +50,10 @@ pub struct Engine {
     pub world: Team,
     /// The team of the PEs on this node.
     pub shared: Team,
-    /// What runs its plans and nonblocking collectives.
-    pub agent: Arc<Agent>,
-    /// Its connections, if the job has several nodes.
-    pub network: Option<Arc<Network>>,
+    /// Its agent, its network and its streams.
+    pub runtime: Arc<Runtime>,
+    /// The memory that other PEs can name.
+    pub regions: Arc<RegionTable>,
     /// The node's shared memory.
     pub(crate) file: Arc<SharedFile>,
     waiter: Arc<Waiter>,
@@ -59,27 +63,41 @@ pub struct Engine {
 }
 
 impl Engine {
-    /// Starts the engine. All PEs call it together. A failure of the network is `fatal`, and so is a
-    /// mistake that the checker finds.
-    pub fn start(
-        Membership { locality, machine_pes, file, network }: Membership,
+    /// Joins the job of `launcher`, and starts the engine. All PEs call it together. A failure of the network
+    /// is `fatal`, and so is a mistake that the checker finds.
+    pub fn join(launcher: &Launcher, config: Config, fatal: Fatal) -> Result<Self> {
+        let mut opened = None;
+        let membership = launcher.join(config.virtual_nodes, |pes, is_one_machine| {
+            let transport: Arc<dyn Transport> = Arc::new(Ucx::open(pes, is_one_machine)?);
+            let worker = transport.new_worker()?;
+            opened.insert((transport, worker)).1.address()
+        })?;
+        Self::start(membership, opened, config, fatal)
+    }
+
+    /// The same, for a PE that knows its job. If that has several nodes, the PE has published the address of
+    /// the worker in `back_end`.
+    pub(crate) fn start(
+        Membership { locality, machine_pes, file, cluster }: Membership,
+        back_end: Option<(Arc<dyn Transport>, Box<dyn Worker>)>,
         config: Config,
         fatal: Fatal,
     ) -> Result<Self> {
         let file = Arc::new(file);
         let node_table = NodeTable::join(file.clone(), locality)?;
-        let team_slots = NodeSlots::map(&file, locality)?;
+        let slots = SlotTable::map(&file, locality)?;
         let inspector = Inspector::new(&config, &file, locality, fatal)?;
         let observer = inspector.clone().map(|inspector| inspector as Arc<dyn WaitObserver>);
         let waiter = Arc::new(Waiter::new(node_table, observer));
-        let start = |(worker, cluster)| {
-            protocol::start(worker, (locality, cluster), &waiter, config.timeout, fatal)
-        };
-        let network = network.map(start).transpose()?;
-        let uplink = network.clone().map(|network| Uplink::new(network, inspector.as_deref()));
-        let node = Arc::new(Node::join(team_slots, waiter.clone(), uplink, inspector.clone()));
-        let world = Team::predefined(&node, locality.world(), node::WORLD);
-        let shared = Team::predefined(&node, locality.node(), node::SHARED);
+        let regions = Arc::<RegionTable>::default();
+        let network = back_end.zip(cluster).map(|((transport, worker), cluster)| {
+            let connectivity = Connectivity { transport, worker, cluster };
+            Network::start(connectivity, regions.clone(), &waiter, config.timeout, fatal)
+        });
+        let runtime =
+            Arc::new(Runtime::new(waiter.clone(), network.transpose()?, inspector.clone()));
+        let world = Team::predefined(&runtime, &slots, locality.world(), slot_table::WORLD);
+        let shared = Team::predefined(&runtime, &slots, locality.node(), slot_table::SHARED);
         rounds::warm_up(&world);
         let locality = if inspector.is_some() { locality.inspected() } else { locality };
         let statics = map_statics(&file, &world, locality, config.modes())?;
@@ -89,22 +107,25 @@ impl Engine {
         let (heap, layout) = map_heap(&file, &world, locality, size)?;
         let memory =
             Arc::new(Memory::new(heap, statics, config.check.then(|| Objects::new(fatal))));
-        network.iter().for_each(|network| network.offer(&memory));
+        regions.set(RegionId::SYMMETRIC, memory.clone());
         if let Some(inspector) = inspector {
             begin_inspection(&inspector, &config, &world, &memory)?;
         }
-        let backing =
-            Backing::new(memory.heap().clone(), node.huge_pages.clone(), network.is_some());
+        let backing = Backing::new(
+            memory.heap().clone(),
+            runtime.huge_pages.clone(),
+            runtime.network.is_some(),
+        );
         let ledger = Ledger::new(layout, machine_pes, config.commits_heap, backing).into();
-        let (agent, released) = (node.agent.clone(), Released::default());
+        let released = Released::default();
         Ok(Self {
             config,
             memory,
             layout,
             world,
             shared,
-            agent,
-            network,
+            runtime,
+            regions,
             file,
             waiter,
             ledger,
@@ -116,6 +137,12 @@ impl Engine {
     #[inline]
     pub fn me(&self) -> Pe {
         Pe(self.world.rank())
+    }
+
+    /// This PE's network, if the job has several nodes.
+    #[inline]
+    pub fn network(&self) -> Option<&Arc<Network>> {
+        self.runtime.network.as_ref()
     }
 
     /// This PE's waiter.
@@ -148,7 +175,7 @@ impl Engine {
     pub fn renew(&self) -> Result<()> {
         let tag = Tag::new(Kind::Init, 1);
         self.world.quiet_all();
-        if self.world.extremes(tag, self.agent.is_busy().into())? == [0, 0] {
+        if self.world.extremes(tag, self.runtime.agent.is_busy().into())? == [0, 0] {
             [&self.world, &self.shared].into_iter().for_each(Team::reset_sequence);
         }
         self.world.sync(tag)
@@ -167,9 +194,10 @@ impl Engine {
     pub fn wind_down(&self) -> Result<u64> {
         self.world.quiet_all();
         // Until every PE is here, one may be counting on this PE's plans.
-        let [_, is_busy] =
-            self.finishing(|| self.world.extremes(Kind::Finalize, self.agent.is_busy().into()))?;
-        self.agent.stop();
+        let [_, is_busy] = self.finishing(|| {
+            self.world.extremes(Kind::Finalize, self.runtime.agent.is_busy().into())
+        })?;
+        self.runtime.agent.stop();
         let unfinished = if is_busy == 1 { self.settle()? } else { 0 };
         [&self.world, &self.shared].into_iter().for_each(Team::reset_sequence);
         self.heap().clear();
@@ -181,7 +209,7 @@ impl Engine {
     /// UCX may abort a process whose peer exits while the two are connecting. So the exchange runs twice. The first
     /// opens every connection that an exchange needs, while no PE can leave, and the second opens none.
     pub fn leave_network(&self) -> Result<()> {
-        let Some(network) = &self.network else { return Ok(()) };
+        let Some(network) = self.network() else { return Ok(()) };
         // A PE may exit once it is past the second exchange, so all must expect that before they enter it.
         network.enter(Stage::Leaving);
         for _ in 0..2 {
@@ -194,16 +222,18 @@ impl Engine {
 
     /// Cancels the plans, runs collective calls until no PE can take a step, and cancels those too.
     fn settle(&self) -> Result<u64> {
-        self.agent.cancel(false);
+        self.runtime.agent.cancel(false);
         let mut before = None;
         loop {
-            self.agent.attempt();
-            self.network.iter().for_each(|network| network.deliver(DELIVERY));
-            let moves = Some(self.agent.moves());
+            self.runtime.agent.poll();
+            if let Some(network) = self.network() {
+                network.deliver(DELIVERY);
+            }
+            let moves = Some(self.waiter.moves());
             let has_moved = std::mem::replace(&mut before, moves) != moves;
             if self.world.extremes(Kind::Finalize, has_moved.into())? == [0, 0] {
-                let unfinished = self.agent.cancel(true);
-                self.agent.stop();
+                let unfinished = self.runtime.agent.cancel(true);
+                self.runtime.agent.stop();
                 return self.world.sync(Kind::Finalize).map(|()| unfinished);
             }
         }

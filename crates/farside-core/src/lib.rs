@@ -38,6 +38,8 @@ mod context;
 
 mod inspect;
 
+mod runtime;
+
 mod lock;
 
 mod schedule;
@@ -57,6 +59,9 @@ mod window;
 mod process;
 
 pub mod api;
+
+#[cfg(all(test, not(loom)))]
+mod simulation;
 
 #[cfg(all(test, loom))]
 mod models;

@@ -18,5 +18,8 @@ pub const MAX_PLANS: usize = 1 << 16;
 /// Requests that one PE holds at once in C.
 pub const MAX_REQUESTS: usize = 1 << 18;
 
-/// Streams that have connections of their own. Past this many, contexts and plans share them.
+/// Private contexts that have a worker of their own. Past this many, they share those workers.
+pub const MAX_PRIVATE_WORKERS: usize = 64;
+
+/// Streams of the shared worker. Past this many, shared contexts, plans and windows share streams.
 pub const MAX_STREAMS: usize = 64;

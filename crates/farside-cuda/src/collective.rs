@@ -6,11 +6,12 @@
 use crate::driver::{AT_LEAST, cu};
 use crate::gpu::STAGE;
 use crate::location::Location;
-use crate::stream::Stream;
-use crate::stream_queue::{Deed, address_of};
+use crate::steps;
+use crate::stream::CudaStream;
+use crate::stream_queue::address_of;
 use farside_core::api::{
-    Call, CollectiveCall, Error, Member, Operator, Read, ReduceKind, Result, Span, Team, Write,
-    lock,
+    Call, CollectiveCall, Error, Member, Operator, Read, ReduceKind, Result, Span, Step, Team,
+    Write, lock,
 };
 
 /// A collective call that moves data.
@@ -74,15 +75,18 @@ impl Collective<'_> {
     }
 }
 
-impl Stream<'_> {
+impl CudaStream<'_> {
     fn join(
         &self,
         team: &Team,
-        before: impl Iterator<Item = Deed>,
+        before: impl Iterator<Item = Step>,
         order: CollectiveCall,
     ) -> Result<()> {
         let make = |gate| {
-            before.chain([Deed::Open, Deed::Await(team.start(order.behind(gate)))]).collect()
+            let request = team.start(order.behind(gate));
+            before
+                .chain([steps::open_gate(gate), steps::await_request(move || request.clone())])
+                .collect()
         };
         // SAFETY: it is this stream's lane.
         unsafe { self.stream_queue()?.order(self.raw, make) }
@@ -157,7 +161,12 @@ impl Stream<'_> {
             let round = |done: usize| {
                 let part = step.min(len - done);
                 (0..inputs).try_for_each(|index| {
-                    self.copy(at(STAGE + index * part), from.plus(index * len + done), part, None)
+                    self.copy(
+                        at(STAGE + index * part),
+                        from.plus(index * len + done),
+                        part,
+                        Vec::new(),
+                    )
                 })?;
                 self.join(
                     team,
@@ -170,7 +179,7 @@ impl Stream<'_> {
                     ),
                 )?;
                 (0..outputs).try_for_each(|index| {
-                    self.copy(to.plus(index * len + done), at(index * part), part, None)
+                    self.copy(to.plus(index * len + done), at(index * part), part, Vec::new())
                 })
             };
             // Held throughout, so that two threads cannot enqueue their turns on one stream in the wrong order.

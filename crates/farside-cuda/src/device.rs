@@ -2,14 +2,14 @@
 
 use crate::driver::{BusId, Context, Device, IpcHandle, LAZY_PEER_ACCESS, PORTABLE_AND_MAPPED, cu};
 use crate::location::{Locations, Peer};
-use crate::proxy::Proxy;
+
 use crate::ring::{Drain, Ring};
-use crate::staging::{self, Staging};
+use crate::staging::Staging;
 use crate::stream_queue::StreamQueues;
 use bytemuck::{Pod, Zeroable};
 use farside_core::api::{
-    Awaited, Bytes, Engine, Error, Offset, Pe, Plan, Queue, Result, Step, Topic, Wait, Write,
-    page_size,
+    Awaited, Bytes, Engine, Error, Offset, Pe, Plan, Queue, RegionId, Result, Route, Step, Stream,
+    VectorOp, Wait, Write, page_size,
 };
 use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering::*};
 use std::sync::{Arc, Mutex, OnceLock};
@@ -78,7 +78,7 @@ pub struct Newcomer {
 }
 
 impl Newcomer {
-    const MAILBOX: usize = StreamQueues::LEN + Ring::LEN + 8 * (TRIGGERS + 1) + staging::CHUNK;
+    const MAILBOX: usize = StreamQueues::LEN + Ring::LEN + 8 * (TRIGGERS + 1) + VectorOp::MAX_BYTES;
 
     pub fn new(
         engine: &'static Engine,
@@ -122,13 +122,13 @@ impl Newcomer {
             ))?;
         }
         let locations = Locations { engine, pinned, arena: arena..arena + arena_len, peers };
-        if let Some(network) = engine.network.as_ref().filter(|_| arena_len > 0) {
-            let porter = Staging::new(
+        if engine.network().is_some() && arena_len > 0 {
+            let staging = Staging::new(
                 device.new_context()?,
-                mailbox.part(Self::MAILBOX - staging::CHUNK, staging::CHUNK),
+                mailbox.part(Self::MAILBOX - VectorOp::MAX_BYTES, VectorOp::MAX_BYTES),
                 locations.arena.clone(),
             )?;
-            network.offer_service(Topic::Devices, Box::leak(Box::new(porter)));
+            engine.regions.set(RegionId::DEVICE, Arc::new(staging));
         }
         Ok(Self { device, pins, locations, mailbox, control, offer })
     }
@@ -155,7 +155,7 @@ impl Newcomer {
             cu!(cuMemcpyHtoD_v2(control + COUNTERS, table.as_ptr(), table.len()))
                 .and_then(|()| cu!(cuCtxSynchronize()))
         }?;
-        let proxy = Arc::new(Proxy::new(engine, has_arena));
+        let proxy = engine.runtime.new_stream();
         let (stage_turn, triggers) = mailbox
             .part(StreamQueues::LEN + Ring::LEN, 8 * (TRIGGERS + 1))
             .words()
@@ -167,7 +167,7 @@ impl Newcomer {
             locations: locations.into(),
             stream_queues: StreamQueues::new(
                 mailbox.part(0, StreamQueues::LEN),
-                &engine.agent,
+                &engine.runtime.agent,
                 &proxy,
             ),
             proxy,
@@ -186,7 +186,8 @@ pub struct ReadyDevice {
     _pins: Pins,
     pub locations: Arc<Locations>,
     pub stream_queues: StreamQueues,
-    proxy: Arc<Proxy>,
+    /// The engine's stream on which the agent does what CUDA streams and kernels ask, if the job needs streams.
+    proxy: Option<Stream>,
     ring: Ring,
     /// The agent watches the ring only once a kernel could use it.
     drain: OnceLock<Arc<Queue<Drain>>>,
@@ -220,7 +221,7 @@ impl ReadyDevice {
                 locations: self.locations.clone(),
                 proxy: self.proxy.clone(),
             };
-            let queue = Queue::new(&engine.agent, drain);
+            let queue = Queue::new(&engine.runtime.agent, drain);
             queue.start(());
             queue
         });
@@ -267,6 +268,6 @@ impl Drop for ReadyDevice {
         let _ = self.settle();
         self.drain.get().into_iter().for_each(|drain| drain.cancel());
         self.stream_queues.cancel();
-        self.proxy.quiet();
+        Route(self.proxy.as_ref()).quiet();
     }
 }

@@ -10,9 +10,9 @@ mod location;
 
 mod staging;
 
-mod proxy;
-
 mod ring;
+
+mod steps;
 
 mod stream_queue;
 
@@ -28,4 +28,4 @@ pub use collective::Collective;
 pub use device::{DeviceHandle, Trigger};
 pub use driver::{RawStream, describe};
 pub use gpu::{ALIGN, Gpu};
-pub use stream::Stream;
+pub use stream::CudaStream;

@@ -1,6 +1,6 @@
 //! Where an address leads, and so who can reach it.
 
-use farside_core::api::{Access, Engine, Error, Offset, Pe, Result};
+use farside_core::api::{Access, Bytes, Engine, Error, Offset, Pe, Result, Span, Step, Target};
 use std::ops::Range;
 
 /// The start of some bytes.
@@ -10,10 +10,8 @@ pub enum Location {
     Host { address: usize, is_pinned: bool },
     /// Only the GPU does.
     Device(usize),
-    /// Symmetric memory of another node's CPU.
+    /// Symmetric memory or the device heap of a PE on another node.
     OffNode(Pe, Offset),
-    /// The device heap of another node's PE, from this offset on.
-    OffNodeDevice(Pe, usize),
 }
 
 impl Location {
@@ -22,7 +20,15 @@ impl Location {
             Self::Host { address, is_pinned } => Self::Host { address: address + bytes, is_pinned },
             Self::Device(address) => Self::Device(address + bytes),
             Self::OffNode(pe, offset) => Self::OffNode(pe, Offset(offset.0 + bytes as u64)),
-            Self::OffNodeDevice(pe, offset) => Self::OffNodeDevice(pe, offset + bytes),
+        }
+    }
+
+    /// Whether they are device memory, of this node or of another.
+    pub fn is_device_memory(self) -> bool {
+        match self {
+            Self::Host { .. } => false,
+            Self::Device(_) => true,
+            Self::OffNode(_, offset) => offset.is_on_device(),
         }
     }
 
@@ -56,6 +62,35 @@ pub struct Locations {
 }
 
 impl Locations {
+    /// `len` bytes at a location, for a step that the agent takes. On this node the step is a plain copy, even
+    /// under `--reorder`. So it is complete when the agent has taken it, as the GPU's own copies are.
+    ///
+    /// # Safety
+    /// The location has those bytes, and they allow access `A` until the step has been taken.
+    pub unsafe fn target<A: Access>(&self, location: Location, len: usize) -> Target<A> {
+        // SAFETY: the caller's promise, and an `OffNode` location names a PE of another node.
+        unsafe {
+            match location {
+                Location::Host { address, .. } => {
+                    Target::local(Bytes::new(std::ptr::with_exposed_provenance(address), len))
+                }
+                Location::OffNode(pe, offset) => {
+                    Target(Span::off_node(offset, len, self.engine.memory.locality()), pe)
+                }
+                Location::Device(_) => unreachable!("the GPU copies its own memory"),
+            }
+        }
+    }
+
+    /// The step that copies `len` bytes. One location is this process's, and neither is this node's device memory.
+    ///
+    /// # Safety
+    /// As for [`Self::target`].
+    pub unsafe fn copy(&self, to: Location, from: Location, len: usize) -> Step {
+        // SAFETY: the caller's promise.
+        unsafe { Step::Copy { to: self.target(to, len), from: self.target(from, len) } }
+    }
+
     pub fn pe(&self, pe: isize) -> Result<Pe> {
         let size = self.peers.len();
         Some(Pe(pe as usize)).filter(|pe| pe.0 < size).ok_or(Error::NoSuchPe {
@@ -91,7 +126,7 @@ impl Locations {
             0 if self.engine.memory.locality().has(pe) => Err(Error::Gpu(format!(
                 "this GPU has no peer access to that of {pe}; use the symmetric heap, or give each PE a node with --virtual-nodes"
             ))),
-            0 => Ok(Location::OffNodeDevice(pe, offset)),
+            0 => Ok(Location::OffNode(pe, Offset(Offset::DEVICE.0 + offset as u64))),
             base => Ok(Location::Device(base + offset)),
         }
     }

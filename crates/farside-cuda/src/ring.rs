@@ -5,9 +5,10 @@
 //! store, since a GPU may have no atomics on the CPU's memory. The agent takes tickets in order.
 
 use crate::location::{Location, Locations};
-use crate::proxy::Proxy;
+
 use farside_core::api::{
-    Atomic, Bytes, Effort, Error, Executor, Read, Result, Stop, Update, Write, aligned, process,
+    Atomic, Bytes, Effort, Error, Executor, Read, Result, Route, Step, Stop, Stream, Update, Write,
+    aligned, process,
 };
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::*};
@@ -75,7 +76,7 @@ impl Ring {
 pub struct Drain {
     pub ring: Ring,
     pub locations: Arc<Locations>,
-    pub proxy: Arc<Proxy>,
+    pub proxy: Option<Stream>,
 }
 
 impl Drain {
@@ -87,10 +88,8 @@ impl Drain {
         let (address, len, is_answered) = (address as usize, len as usize, kind & ANSWERED != 0);
         let garbled = || Error::Gpu("a kernel has overwritten the ring of requests".into());
         let data = (len <= SLOT - HEAD).then(|| slot.part(HEAD, len)).ok_or_else(garbled)?;
-        let (here, proxy) = (
-            Location::Host { address: data.start().expose_provenance(), is_pinned: true },
-            &self.proxy,
-        );
+        let here = Location::Host { address: data.start().expose_provenance(), is_pinned: true };
+        let (locations, route) = (&self.locations, Route(self.proxy.as_ref()));
         let there = || {
             let pe = self.locations.pe(pe as isize)?;
             match kind & 0xff {
@@ -114,24 +113,35 @@ impl Drain {
                 Some(len).filter(|len| [4, 8].contains(len)).ok_or_else(garbled)?,
             )?;
             let word = there()?;
-            if kind & ORDERED != 0 {
-                proxy.order_before(word);
+            if word.is_device_memory() {
+                return Err(Error::Gpu("atomics and signals cannot reach that PE's device memory; put the word in the symmetric heap".into()));
+            } else if kind & ORDERED != 0 {
+                route.fence();
             }
-            // SAFETY: both have that length.
-            unsafe { proxy.atomic((word, len), atomic, is_answered.then_some(data)) }
+            // SAFETY: the word has that length, and the step is taken at once.
+            Ok(unsafe {
+                match atomic {
+                    Some(atomic) => Step::Atomic {
+                        word: locations.target(word, len),
+                        atomic,
+                        old: is_answered.then_some(data),
+                    },
+                    None => Step::Fetch { word: locations.target(word, len), old: data },
+                }
+            })
         };
         let update = |update| atomic(Some(Atomic::Update(update)));
-        match kind & 0xff {
-            // SAFETY: both have that length.
-            PUT => unsafe { proxy.copy(reachable()?, here, len) },
+        let mut step = match kind & 0xff {
+            // SAFETY: both have that length, and the step is taken at once.
+            PUT => unsafe { locations.copy(reachable()?, here, len) },
             // SAFETY: as above.
-            GET => unsafe { proxy.copy(here, reachable()?, len) },
+            GET => unsafe { locations.copy(here, reachable()?, len) },
             MISTAKE => {
                 return Err(Error::Gpu("sig_op or cmp is not one of its SHMEM_ constants".into()));
             }
-            NOTHING => {}
-            FENCE => proxy.fence(),
-            QUIET => proxy.quiet(),
+            NOTHING => return Ok(is_answered),
+            FENCE => Step::Fence,
+            QUIET => Step::Quiet,
             LOAD => atomic(None)?,
             STORE => atomic(Some(Atomic::Store(value)))?,
             SWAP => atomic(Some(Atomic::Swap(value)))?,
@@ -141,8 +151,8 @@ impl Drain {
             XOR => update(Update::Xor(value))?,
             COMPARE_SWAP => update(Update::CompareSwap(expected, value))?,
             _ => return Err(garbled()),
-        }
-        Ok(is_answered)
+        };
+        step.take(route, 0).map(|_| is_answered)
     }
 }
 
@@ -168,8 +178,8 @@ impl Executor for Drain {
             ring.state(ticket)
                 .store(if is_answered { 4 * ticket + 2 } else { 4 * (ticket + SLOTS) }, Release);
         }
-        if self.steps_taken() != first {
-            self.proxy.flush();
+        if let Some(proxy) = self.proxy.as_ref().filter(|_| self.steps_taken() != first) {
+            proxy.flush();
         }
         Ok(stop)
     }

@@ -1,23 +1,19 @@
-//! Staging between nodes: requests to copy to and from a PE's device heap.
+//! The device heap as a region. Other nodes' puts and gets are staged through pinned memory.
 //!
-//! The target's network does them in a CUDA context of its own, so that none queues behind the program's work.
+//! The copies run in a CUDA context of their own, so that none queues behind the program's work.
 
 use crate::driver::{Context, cu};
-use farside_core::api::{Bytes, Error, Line, Pe, Read, Result, Returns, Service, Write, process};
+use farside_core::api::{Bytes, Offset, Region, Result, VectorOp, Verb, Write, lock, process};
 use std::ops::Range;
+use std::sync::Mutex;
 
-/// The most bytes in one request.
-pub const CHUNK: usize = 32 << 10;
-
-/// The start of a request: an offset, and the bytes to read there. The bytes to write follow it.
-type Head = [usize; 2];
-
-/// What serves this PE's device heap, one request at a time.
+/// This PE's device heap, as other nodes reach it.
 pub struct Staging {
     context: Context,
-    /// A stream of that context, and pinned memory for a request's bytes.
+    /// A CUDA stream of that context.
     stream: usize,
-    buffer: Bytes<'static, Write>,
+    /// Pinned memory of [`VectorOp::MAX_BYTES`].
+    buffer: Mutex<Bytes<'static, Write>>,
     arena: Range<usize>,
 }
 
@@ -31,7 +27,7 @@ impl Staging {
         let (_current, mut stream) = (context.enter()?, std::ptr::null_mut());
         // SAFETY: it writes one handle.
         unsafe { cu!(cuStreamCreate(&mut stream, NON_BLOCKING)) }?;
-        Ok(Self { context, stream: stream.expose_provenance(), buffer, arena })
+        Ok(Self { context, stream: stream.expose_provenance(), buffer: buffer.into(), arena })
     }
 
     /// # Safety
@@ -49,60 +45,38 @@ impl Staging {
             outcome.and(cu!(cuThreadExchangeStreamCaptureMode(&mut mode)))
         }
     }
+}
 
-    fn copy(&self, mut request: &[u8], answer: &mut Vec<u8>) -> Result<()> {
-        let head = request.split_off(..size_of::<Head>()).map(bytemuck::pod_read_unaligned::<Head>);
-        let fits = |&[offset, len]: &Head| {
-            len.max(request.len()) <= CHUNK
-                && offset.saturating_add(len.max(request.len())) <= self.arena.len()
-        };
-        let [offset, len] = head
-            .filter(fits)
-            .ok_or_else(|| Error::Gpu("a peer asks for bytes outside the device heap".into()))?;
-        let (device, host) = (self.arena.start + offset, self.buffer.start().expose_provenance());
-        if len == 0 {
-            self.buffer.part(0, request.len()).copy_from(Bytes::of(request));
-            // SAFETY: it fits both.
-            return unsafe { self.move_bytes(device, host, request.len()) };
+impl Region for Staging {
+    fn part_at(&self, _: u64) -> Option<(u64, Bytes<'_, Write>)> {
+        None
+    }
+
+    fn apply(&self, op: VectorOp, len: usize, reply: Option<Bytes<Write>>) -> Option<()> {
+        let [run] = op.runs else { return None };
+        let offset = (run.start as u64).checked_sub(Offset::DEVICE.0)? as usize;
+        if run.count != 1
+            || len > VectorOp::MAX_BYTES
+            || offset.saturating_add(len) > self.arena.len()
+        {
+            return None;
         }
-        answer.resize(len, 0);
-        // SAFETY: as above.
-        unsafe { self.move_bytes(host, device, len) }
-            .map(|()| Bytes::of_mut(answer).copy_from(self.buffer.part(0, len)))
-    }
-}
-
-impl Service for Staging {
-    fn serve(&self, request: &[u8], answer: &mut Vec<u8>) -> Result<(), u64> {
-        self.copy(request, answer).map_err(|error| process::fail("staging device memory", &error))
-    }
-}
-
-/// Writes `source` at `offset` of a device heap. It has arrived by the line's next quiet.
-pub fn put(line: &Line, (pe, offset): (Pe, usize), source: Bytes<Read>) {
-    for done in (0..source.len()).step_by(CHUNK) {
-        let (head, data): (Head, _) =
-            ([offset + done, 0], source.part(done, CHUNK.min(source.len() - done)));
-        // SAFETY: it has no answer.
-        unsafe { line.call(pe, (bytemuck::bytes_of(&head), data), None, Returns::Started) };
-    }
-    line.flush();
-}
-
-/// Fills `dest` from there.
-pub fn get(line: &Line, (pe, offset): (Pe, usize), dest: Bytes<Write>) {
-    for done in (0..dest.len()).step_by(CHUNK) {
-        let part = dest.part(done, CHUNK.min(dest.len() - done));
-        let head: Head = [offset + done, part.len()];
-        // SAFETY: the answers are awaited below.
-        unsafe {
-            line.call(
-                pe,
-                (bytemuck::bytes_of(&head), Bytes::of::<u8>(&[])),
-                Some(part),
-                Returns::Started,
-            )
+        let guard = lock(&self.buffer);
+        let buffer = guard.part(0, len);
+        let (device, host) = (self.arena.start + offset, buffer.start().expose_provenance());
+        let outcome = match (op.verb, reply) {
+            (Verb::Put, None) => {
+                buffer.copy_from(op.data);
+                // SAFETY: both have that length.
+                unsafe { self.move_bytes(device, host, len) }
+            }
+            // SAFETY: as above.
+            (Verb::Get, Some(reply)) => {
+                unsafe { self.move_bytes(host, device, len) }.map(|()| reply.copy_from(buffer))
+            }
+            _ => return None,
         };
+        outcome.unwrap_or_else(|error| process::fail("staging device memory", &error));
+        Some(())
     }
-    line.await_answers(&|other| other == pe);
 }

@@ -4,9 +4,10 @@ use crate::device::ReadyDevice;
 use crate::driver::{AT_LEAST, Current, EQUAL, RawStream, cu};
 use crate::gpu::Gpu;
 use crate::location::Location;
-use crate::stream_queue::{BOUNCE, Deed, StreamQueue};
+use crate::steps;
+use crate::stream_queue::{BOUNCE, StreamQueue};
 use farside_core::api::{
-    Atomic, Comparison, Error, Pe, Read, Request, Result, Signal, Starter, Update, Write, aligned,
+    Comparison, Error, Pe, Read, Request, Result, Signal, Starter, Step, Write, aligned,
 };
 use std::sync::MutexGuard;
 
@@ -14,7 +15,7 @@ use std::sync::MutexGuard;
 ///
 /// Its functions that take addresses are unsafe: a buffer must stay valid until the stream has passed the
 /// operation, and symmetric memory until that is complete.
-pub struct Stream<'a> {
+pub struct CudaStream<'a> {
     pub(crate) gpu: &'a Gpu,
     pub(crate) device: &'a ReadyDevice,
     pub(crate) raw: RawStream,
@@ -24,7 +25,7 @@ pub struct Stream<'a> {
 impl Gpu {
     /// # Safety
     /// `raw` is a stream of this PE's GPU, and outlives the result.
-    pub unsafe fn stream(&self, raw: RawStream) -> Result<Stream<'_>> {
+    pub unsafe fn stream(&self, raw: RawStream) -> Result<CudaStream<'_>> {
         let (device, mut is_capturing) = (self.device()?, 0);
         let current = device.context.enter()?;
         // SAFETY: the caller's promise.
@@ -36,12 +37,12 @@ impl Gpu {
                 "the stream is capturing a graph, whose replays would not wait; {cure}"
             )));
         }
-        Ok(Stream { gpu: self, device, raw, current })
+        Ok(CudaStream { gpu: self, device, raw, current })
     }
 }
 
 #[expect(clippy::missing_safety_doc, reason = "the type's comment has it")]
-impl Stream<'_> {
+impl CudaStream<'_> {
     pub(crate) fn stream_queue(&self) -> Result<MutexGuard<'_, StreamQueue>> {
         let mut id = 0;
         // SAFETY: the stream is live.
@@ -49,9 +50,9 @@ impl Stream<'_> {
             .and_then(|()| self.device.stream_queues.of(id))
     }
 
-    fn order(&self, deeds: impl IntoIterator<Item = Deed>) -> Result<()> {
+    fn order(&self, steps: impl IntoIterator<Item = Step>) -> Result<()> {
         // SAFETY: it is this stream's lane.
-        unsafe { self.stream_queue()?.order(self.raw, |_| deeds.into_iter().collect()) }
+        unsafe { self.stream_queue()?.order(self.raw, |_| steps.into_iter().collect()) }
     }
 
     /// A buffer of this process, in any memory.
@@ -79,8 +80,9 @@ impl Stream<'_> {
         to: Location,
         from: Location,
         len: usize,
-        mut last: Option<Deed>,
+        mut last: Vec<Step>,
     ) -> Result<()> {
+        let locations = &self.device.locations;
         let is_device = |place| matches!(place, Location::Device(_));
         // SAFETY: the caller's promise, and a bounce buffer has room for a part.
         unsafe {
@@ -93,7 +95,7 @@ impl Stream<'_> {
                 ))
             };
             if !is_device(to) && !is_device(from) {
-                return self.order([Deed::Copy { to, from, len }].into_iter().chain(last));
+                return self.order([locations.copy(to, from, len)].into_iter().chain(last));
             } else if to.on_gpu().and(from.on_gpu()).is_some() {
                 on_stream(to, from, len)?;
             } else {
@@ -107,33 +109,39 @@ impl Stream<'_> {
                     );
                     if is_device(from) {
                         on_stream(bounce, from, part)?;
-                        let rest = last.take_if(|_| done + part == len);
+                        let rest =
+                            if done + part == len { std::mem::take(&mut last) } else { Vec::new() };
                         stream_queue.order(self.raw, |_| {
-                            [Deed::Copy { to, from: bounce, len: part }]
-                                .into_iter()
-                                .chain(rest)
-                                .collect()
+                            [locations.copy(to, bounce, part)].into_iter().chain(rest).collect()
                         })?;
                     } else {
-                        stream_queue.order(self.raw, |_| {
-                            [Deed::Copy { to: bounce, from, len: part }].into()
-                        })?;
+                        stream_queue
+                            .order(self.raw, |_| [locations.copy(bounce, from, part)].into())?;
                         on_stream(to, bounce, part)?;
                         stream_queue.mark(self.raw)?;
                     }
                 }
             }
         }
-        last.map_or(Ok(()), |last| self.order([last]))
+        if last.is_empty() { Ok(()) } else { self.order(last) }
     }
 
     fn signal_word(&self, address: usize, pe: Pe) -> Result<Location> {
         aligned("sig_addr", address, 8)?;
         match self.device.locations.symmetric::<Write>("sig_addr", address, 8, pe)? {
-            Location::Device(_) | Location::OffNodeDevice(..) => Err(Error::Gpu(format!(
+            word if word.is_device_memory() => Err(Error::Gpu(format!(
                 "sig_addr {address:#x} is in device memory; a stream's signals are in the symmetric heap"
             ))),
             word => Ok(word),
+        }
+    }
+
+    fn signal_step(&self, word: Location, signal: Signal) -> Step {
+        // SAFETY: `signal_word` has checked it, and symmetric memory lasts until the operation is complete.
+        Step::Atomic {
+            word: unsafe { self.device.locations.target(word, 8) },
+            atomic: signal.into(),
+            old: None,
         }
     }
 
@@ -161,18 +169,17 @@ impl Stream<'_> {
         let signal = signal
             .map(|(word, signal)| self.signal_word(word, pe).map(|word| (word, signal)))
             .transpose()?;
-        let deed =
-            |(word, signal)| Deed::Signal { word, change: change_of(signal), is_ordered: true };
+        let after_data = |(word, signal)| vec![Step::Fence, self.signal_step(word, signal)];
         let is_streams = [to, from].iter().any(|place| matches!(place, Location::Device(_)))
             && to.on_gpu().and(from.on_gpu()).is_some();
         // SAFETY: the caller's promise.
         unsafe {
             match signal.filter(|_| is_streams) {
-                Some(signal) => self.copy(to, from, len, None).and_then(|()| {
+                Some(signal) => self.copy(to, from, len, Vec::new()).and_then(|()| {
                     self.signal_directly(signal.0, signal.1)
-                        .unwrap_or_else(|| self.order([deed(signal)]))
+                        .unwrap_or_else(|| self.order(after_data(signal)))
                 }),
-                None => self.copy(to, from, len, signal.map(deed)),
+                None => self.copy(to, from, len, signal.map(after_data).unwrap_or_default()),
             }
         }
     }
@@ -186,15 +193,14 @@ impl Stream<'_> {
             self.device.locations.pe(pe)?,
         )?;
         // SAFETY: the caller's promise.
-        unsafe { self.copy(self.local("dest", dest, len)?, from, len, None) }
+        unsafe { self.copy(self.local("dest", dest, len)?, from, len, Vec::new()) }
     }
 
     /// Changes a signal on `pe`.
     pub unsafe fn signal(&self, address: usize, signal: Signal, pe: isize) -> Result<()> {
         let word = self.signal_word(address, self.device.locations.pe(pe)?)?;
-        self.signal_directly(word, signal).unwrap_or_else(|| {
-            self.order([Deed::Signal { word, change: change_of(signal), is_ordered: false }])
-        })
+        self.signal_directly(word, signal)
+            .unwrap_or_else(|| self.order([self.signal_step(word, signal)]))
     }
 
     /// Holds the stream until a signal of this PE compares so with `value`.
@@ -213,23 +219,23 @@ impl Stream<'_> {
             Some((word, (value, flags))) => unsafe {
                 cu!(cuStreamWaitValue64_v2(self.raw, word, value, flags))
             },
-            None => self.order([Deed::Wait {
-                word: engine.memory.span("sig_addr", address, 8)?.local(),
+            None => self.order([steps::wait(
+                engine.memory.span("sig_addr", address, 8)?.local(),
                 comparison,
                 value,
-            }]),
+            )]),
         }
     }
 
     /// What completes the earlier operations of this stream, and of its kernels.
-    pub(crate) fn quieting(&self) -> impl Iterator<Item = Deed> + use<> {
-        self.device.ring().map(Deed::Drain).into_iter().chain([Deed::Quiet])
+    pub(crate) fn quieting(&self) -> impl Iterator<Item = Step> + use<> {
+        self.device.ring().map(steps::drain).into_iter().chain([Step::Quiet])
     }
 
     /// Holds the stream until they are complete.
     pub fn quiet(&self) -> Result<()> {
         // On one node, all that a stream has passed is complete.
-        if self.device.ring().is_none() && self.device.locations.engine.network.is_none() {
+        if self.device.ring().is_none() && self.device.locations.engine.network().is_none() {
             Ok(())
         } else {
             self.order(self.quieting())
@@ -238,29 +244,22 @@ impl Stream<'_> {
 
     /// Starts `runs` runs of a plan. The stream does not wait for them.
     pub fn start(&self, plan: Starter, runs: usize) -> Result<()> {
-        self.order([Deed::Start(plan, runs)])
+        self.order([steps::start(plan, runs)])
     }
 
     /// Holds the stream until the starts that the plan has had by then are over.
     pub fn await_plan(&self, plan: Starter) -> Result<()> {
-        self.order([Deed::AwaitPlan(plan)])
+        self.order([steps::await_request(move || plan.latest())])
     }
 
     /// Holds it until a request has ended.
     pub fn await_request(&self, request: Request) -> Result<()> {
-        self.order([Deed::Await(Some(request))])
+        self.order([steps::await_request(move || Some(request.clone()))])
     }
 
     /// Holds this thread until the stream is empty.
     pub fn synchronise(&self) -> Result<()> {
         // SAFETY: the stream is live.
         unsafe { cu!(cuStreamSynchronize(self.raw)) }
-    }
-}
-
-fn change_of(signal: Signal) -> Atomic {
-    match signal {
-        Signal::Set(value) => Atomic::Store(value),
-        Signal::Add(value) => Atomic::Update(Update::Add(value)),
     }
 }

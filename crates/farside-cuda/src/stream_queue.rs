@@ -5,11 +5,9 @@
 
 use crate::driver::{AT_LEAST, RawStream, cu};
 use crate::location::Location;
-use crate::proxy::Proxy;
-use crate::ring::Ring;
 use farside_core::api::{
-    Agent, Atomic, Bytes, Comparison, Effort, Error, Executor, Queue, Read, Request, Result,
-    Starter, Stop, Write, lock, process,
+    Agent, Bytes, Effort, Error, Executor, Queue, Result, Route, Step, Stop, Stream, Write, lock,
+    process,
 };
 use std::collections::VecDeque;
 use std::sync::atomic::{AtomicU64, Ordering::*};
@@ -22,36 +20,6 @@ pub const BOUNCE: usize = 512 << 10;
 /// The bytes before them, which hold its words.
 const WORDS: usize = 4096;
 
-/// One thing that the agent does for a stream.
-pub enum Deed {
-    Copy {
-        to: Location,
-        from: Location,
-        len: usize,
-    },
-    /// A change of a signal. If it `is_ordered`, it comes after the earlier writes to its PE.
-    Signal {
-        word: Location,
-        change: Atomic,
-        is_ordered: bool,
-    },
-    Wait {
-        word: Bytes<'static, Read>,
-        comparison: Comparison,
-        value: u64,
-    },
-    /// Waits for what kernels have asked so far.
-    Drain(Ring),
-    ReduceKind(&'static AtomicU64, u64),
-    Quiet,
-    /// Opens the gate of a collective call.
-    Open,
-    Start(Starter, usize),
-    /// Waits for the starts that a plan has had so far.
-    AwaitPlan(Starter),
-    Await(Option<Request>),
-}
-
 #[derive(Clone, Copy)]
 struct Words {
     reached: &'static AtomicU64,
@@ -61,77 +29,34 @@ struct Words {
 
 struct Runner {
     words: Words,
-    proxy: Arc<Proxy>,
+    proxy: Option<Stream>,
     steps_taken: u64,
 }
 
-impl Runner {
-    /// Does a deed, or changes it into what is left of it.
-    fn attempt(&self, deed: &mut Deed, ticket: u64) -> Result<Stop> {
-        match deed {
-            // SAFETY: each place was checked, or is a buffer that the program vouches for.
-            Deed::Copy { to, from, len } => unsafe { self.proxy.copy(*to, *from, *len) },
-            Deed::Signal { word, change, is_ordered } => {
-                if *is_ordered {
-                    self.proxy.order_before(*word);
-                }
-                // SAFETY: the place was checked.
-                unsafe { self.proxy.atomic((*word, 8), Some(*change), None) }?;
-            }
-            Deed::Wait { word, comparison, value }
-                if !comparison.holds(word.load::<u64>(), *value) =>
-            {
-                return Ok(Stop::Paused);
-            }
-            Deed::Drain(ring) => {
-                *deed = Deed::ReduceKind(ring.done, ring.asked());
-                return self.attempt(deed, ticket);
-            }
-            Deed::ReduceKind(word, value) if word.load(Acquire) < *value => {
-                return Ok(Stop::Until(word, *value));
-            }
-            Deed::Wait { .. } | Deed::ReduceKind(..) | Deed::Await(None) => {}
-            Deed::Quiet => self.proxy.quiet(),
-            Deed::Open => self.words.opened.store(ticket, Release), // Pairs with the load of the gate.
-            Deed::Start(plan, runs) => plan.release(*runs),
-            Deed::AwaitPlan(plan) => {
-                *deed = Deed::Await(plan.latest());
-                return self.attempt(deed, ticket);
-            }
-            Deed::Await(Some(request)) => match request.outcome() {
-                None => return Ok(Stop::Paused),
-                Some(Err(error)) if !matches!(*error, Error::Cancelled) => {
-                    return Err(Error::Gpu(error.to_string()));
-                }
-                Some(_) => {}
-            },
-        }
-        Ok(Stop::Done)
-    }
-}
-
 impl Executor for Runner {
-    type Work = (u64, VecDeque<Deed>);
+    type Work = (u64, VecDeque<Step>);
     const IS_COLLECTIVE: bool = false;
 
-    fn advance(&mut self, (ticket, deeds): &mut Self::Work, effort: Effort) -> Result<Stop> {
+    fn advance(&mut self, (ticket, steps): &mut Self::Work, effort: Effort) -> Result<Stop> {
         // The load and the last store pair with the stream's.
         if self.words.reached.load(Acquire) < *ticket {
             return Ok(Stop::Until(self.words.reached, *ticket));
         } else if effort == Effort::Light {
             return Ok(Stop::Paused);
         }
-        while let Some(deed) = deeds.front_mut() {
+        while let Some(step) = steps.front_mut() {
             // The call has returned long ago, and the stream has no way to take an error.
-            match self
-                .attempt(deed, *ticket)
+            match step
+                .take(Route(self.proxy.as_ref()), 0)
                 .unwrap_or_else(|error| process::fail("a stream", &error))
             {
-                Stop::Done => (_, self.steps_taken) = (deeds.pop_front(), self.steps_taken + 1),
+                Stop::Done => (_, self.steps_taken) = (steps.pop_front(), self.steps_taken + 1),
                 stop => return Ok(stop),
             }
         }
-        self.proxy.flush();
+        if let Some(proxy) = &self.proxy {
+            proxy.flush();
+        }
         self.words.done.store(*ticket, Release);
         Ok(Stop::Done)
     }
@@ -182,7 +107,7 @@ impl StreamQueue {
     pub unsafe fn order(
         &mut self,
         stream: RawStream,
-        make: impl FnOnce((&'static AtomicU64, u64)) -> VecDeque<Deed>,
+        make: impl FnOnce((&'static AtomicU64, u64)) -> VecDeque<Step>,
     ) -> Result<()> {
         // SAFETY: see above.
         unsafe { self.mark(stream) }?;
@@ -206,7 +131,7 @@ impl StreamQueues {
     pub const LEN: usize = STREAM_QUEUES * (WORDS + BOUNCE);
 
     /// `memory` is pinned, and all zeros.
-    pub fn new(memory: Bytes<'static, Write>, agent: &Arc<Agent>, proxy: &Arc<Proxy>) -> Self {
+    pub fn new(memory: Bytes<'static, Write>, agent: &Arc<Agent>, proxy: &Option<Stream>) -> Self {
         let stream_queue = |index: usize| {
             let memory = memory.part(index * (WORDS + BOUNCE), WORDS + BOUNCE);
             let [reached, opened, done] =

@@ -49,8 +49,8 @@ extern "C" fn at_exit() {
     {
         instances
             .iter()
-            .flat_map(|instance| &instance.registry.engine.network)
-            .for_each(|network| network.dismiss());
+            .filter_map(|instance| instance.registry.engine.network())
+            .for_each(|network| network.stop_thread());
     }
 }
 
@@ -63,7 +63,8 @@ extern "C" fn in_child() {
         for instance in instances.iter() {
             instance.registry.pool.unshare();
         }
-        descriptor::close_in_child();
+        // SAFETY: this is the new child, which never calls the engine or UCX.
+        unsafe { descriptor::close_in_child() };
     }
 }
 
@@ -114,9 +115,11 @@ impl Instance {
             if !is_world {
                 (config.check, config.reorder, config.trace) = (false, None, None);
             }
-            let seat = Launcher::of(Box::new(bootstrap)).seat(config.virtual_nodes)?;
-            let engine = &*Box::leak(Box::new(Engine::start(seat, config, on_fatal)?));
-            engine.network.iter().for_each(|network| network.enter(Stage::Hosted));
+            let launcher = Launcher::of(Box::new(bootstrap));
+            let engine = &*Box::leak(Box::new(Engine::join(&launcher, config, on_fatal)?));
+            if let Some(network) = engine.network() {
+                network.enter(Stage::Hosted);
+            }
             WindowRegistry::start(engine, kernel, poll_host)
         };
         // Exit instead of returning an error: the other processes may be waiting for this one
@@ -136,9 +139,10 @@ impl Instance {
     /// Delivers outstanding messages and frees the instance's communicators. Collective; it runs
     /// inside `MPI_Finalize`.
     pub fn finalize(&self) -> Result<()> {
-        let network = &self.registry.engine.network;
-        network.iter().for_each(|network| network.deliver(DELIVERY));
-        network.iter().for_each(|network| network.enter(Stage::Resting));
+        if let Some(network) = self.registry.engine.network() {
+            network.deliver(DELIVERY);
+            network.enter(Stage::Resting);
+        }
         HAS_FINALIZED.store(true, Relaxed);
         // SAFETY: both communicators are ours, and are not used again.
         unsafe {

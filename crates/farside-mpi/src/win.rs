@@ -49,7 +49,7 @@ impl Win {
         hints: Hints,
     ) -> Handle {
         let inspector = instance.registry.engine.world.inspector().map(|inspector| &**inspector);
-        let needs_large_stack = inspector.is_some() || instance.registry.engine.network.is_some();
+        let needs_large_stack = inspector.is_some() || instance.registry.engine.network().is_some();
         let (is_stand_in_collective, handle) = (stand_in.is_collective, stand_in.keep());
         WINDOWS.insert(
             handle,

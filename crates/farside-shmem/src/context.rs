@@ -33,7 +33,11 @@ pub unsafe fn create_on(
                 shape: members.shape(),
                 team,
                 is_shared,
-                stream: if is_shared { members.new_shared_stream() } else { members.new_stream() },
+                stream: if is_shared {
+                    members.runtime().new_shared_stream()
+                } else {
+                    members.runtime().new_private_stream()
+                },
                 batch: Default::default(),
             },
             MAX_CONTEXTS - 1,

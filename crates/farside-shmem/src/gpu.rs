@@ -7,7 +7,7 @@ use crate::operator::ReduceOp;
 use crate::plan::edit::{find, status};
 use crate::state;
 use farside_core::api::{Error, Result, Team};
-use farside_cuda::{Collective, DeviceHandle, Gpu, RawStream, Stream, Trigger};
+use farside_cuda::{Collective, CudaStream, DeviceHandle, Gpu, RawStream, Trigger};
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, PoisonError, RwLock};
 
@@ -94,7 +94,7 @@ pub unsafe fn trigger(call: Call, plan: PlanHandle, arrivals: u64, out: *mut Tri
 }
 
 #[inline(never)]
-unsafe fn enqueue(call: Call, stream: RawStream, work: &dyn Fn(&Stream) -> Result<()>) -> i32 {
+unsafe fn enqueue(call: Call, stream: RawStream, work: &dyn Fn(&CudaStream) -> Result<()>) -> i32 {
     // SAFETY: the C contract.
     status(call, gpu(call).and_then(|gpu| work(&unsafe { gpu.stream(stream) }?)))
 }

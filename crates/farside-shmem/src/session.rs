@@ -22,8 +22,8 @@ pub fn start(mut call: Call, context: ContextHandle, options: i64, _config: *con
         CONTEXTS.get(context.0).filter(|_| is_wanted && !call.engine().waiter().is_watched())
     {
         let engine = call.engine();
-        let shared = created.is_shared.then(|| engine.world.shared_contexts());
-        created.batch.get_or_init(|| Batch::new(&engine.agent, shared)).open();
+        let shared = created.is_shared.then(|| &engine.runtime.shared_contexts);
+        created.batch.get_or_init(|| Batch::new(&engine.runtime.agent, shared)).open();
     }
 }
 

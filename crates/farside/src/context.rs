@@ -62,7 +62,7 @@ impl<'j, S> Context<'j, S> {
     /// # Errors
     /// If the transport cannot create another context. No current transport has such a limit.
     pub fn private(&self) -> crate::error::Result<Context<'j, Private>> {
-        Ok(Context::new(self.engine, self.shape, self.engine.world.new_stream()))
+        Ok(Context::new(self.engine, self.shape, self.engine.runtime.new_private_stream()))
     }
 
     /// The elements of `object` on the PE of `rank`, through this context.

@@ -75,7 +75,7 @@ impl<'j> Team<'j> {
     /// # Errors
     /// If the transport cannot create another context. No current transport has such a limit.
     pub fn context(&self) -> Result<Context<'j>> {
-        Ok(Context::new(self.1, self.core().shape(), self.core().new_shared_stream()))
+        Ok(Context::new(self.1, self.core().shape(), self.1.runtime.new_shared_stream()))
     }
 
     /// Makes a team of the `size` members of ranks `start + i * stride`. The others get `None`.

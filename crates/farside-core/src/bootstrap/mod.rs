@@ -16,7 +16,6 @@ mod pmix;
 mod slurm;
 pub mod wire;
 
-pub use directory::Directory;
 pub use exchange::Exchange;
 pub use inherited::pass_job_to;
 
@@ -26,13 +25,14 @@ use crate::limits::MAX_JOB;
 use crate::os::file::SharedFile;
 use crate::os::stdio::say;
 use crate::pe::{Locality, Pe};
-use crate::transport::ucx::Worker;
+
 use detect::Protocol;
+use directory::Directory;
 use mpi::Mpi;
 use std::hash::BuildHasher;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 
-/// A PE's place in its job: all that an engine needs to start.
+/// Where a PE is in its job.
 pub struct Membership {
     /// This PE and its node.
     pub locality: Locality,
@@ -40,8 +40,8 @@ pub struct Membership {
     pub machine_pes: usize,
     /// The node's shared memory.
     pub file: SharedFile,
-    /// The way to the other nodes, if there are any.
-    pub network: Option<(Worker, Cluster)>,
+    /// The other nodes, if there are any.
+    pub cluster: Option<Cluster>,
 }
 
 /// What a PE knows of a job on several nodes.
@@ -50,8 +50,8 @@ pub struct Cluster {
     pub job: u64,
     /// The first PE of each node, and then the job's size.
     pub nodes: Vec<usize>,
-    /// The PEs' addresses.
-    pub directory: Directory,
+    /// Gives the network address that a PE has published.
+    pub address_of: Box<dyn Fn(Pe) -> Vec<u8> + Send + Sync>,
 }
 
 /// Whoever started this process.
@@ -104,7 +104,7 @@ impl Launcher {
         Ok(launcher)
     }
 
-    /// Takes another library of the process as the launcher.
+    /// Uses `exchange` as the launcher. It may stand for another library of the process, such as MPI.
     pub fn of(exchange: Box<dyn Exchange>) -> Self {
         Self { exchange: Some(exchange), ..Self::default() }
     }
@@ -114,8 +114,15 @@ impl Launcher {
         self.exchange.is_some()
     }
 
-    /// Meets the other PEs. All call it together.
-    pub fn seat(&self, virtual_nodes: Option<usize>) -> Result<Membership> {
+    /// Joins the job. All PEs call it together.
+    ///
+    /// If the job has several nodes, it calls `open_network` with the job's size and with whether all PEs are on
+    /// this machine. That returns the network address that this PE publishes.
+    pub fn join(
+        &self,
+        virtual_nodes: Option<usize>,
+        open_network: impl FnOnce(usize, bool) -> Result<Vec<u8>>,
+    ) -> Result<Membership> {
         if let Some(problem) = self.refusal {
             return Err(Error::Launcher(problem.into()));
         }
@@ -125,7 +132,7 @@ impl Launcher {
                 locality: Locality::alone(),
                 machine_pes: 1,
                 file: create()?,
-                network: None,
+                cluster: None,
             });
         };
         let (me, size) = exchange.place()?;
@@ -140,10 +147,8 @@ impl Launcher {
         let locality = Locality::new(me, nodes[next - 1]..nodes[next], size);
         let machine_pes = machines.iter().filter(|&&machine| machine == machines[me.0]).count();
 
-        let worker = (!locality.is_whole()).then(|| Worker::new(size, machine_pes == size));
-        let mut worker = worker.transpose()?;
-        if let Some(worker) = &mut worker {
-            Directory::publish(exchange, &worker.address()?)?;
+        if !locality.is_whole() {
+            Directory::publish(exchange, &open_network(size, machine_pes == size)?)?;
             exchange.put("job", &std::hash::RandomState::new().hash_one(()).to_string())?;
         }
         let file = if locality.index() == 0 {
@@ -159,19 +164,17 @@ impl Launcher {
                 "get shared memory from the first PE that the launcher put on this machine",
             ))?
         };
-        let cluster = |worker| {
+        let cluster = || {
             let job = exchange
                 .get(Pe(0), "job")?
                 .parse()
                 .map_err(|_| Error::Launcher("the job's name is damaged".into()))?;
-            Ok((
-                worker,
-                Cluster { job, nodes, directory: Directory::gather(exchange, &file, locality)? },
-            ))
+            let directory = Directory::gather(exchange, &file, locality)?;
+            Ok(Cluster { job, nodes, address_of: Box::new(move |pe| directory.address(pe)) })
         };
-        let network = worker.map(cluster).transpose()?;
+        let cluster = (!locality.is_whole()).then(cluster).transpose()?;
         exchange.started()?;
-        Ok(Membership { locality, machine_pes, network, file })
+        Ok(Membership { locality, machine_pes, cluster, file })
     }
 
     /// Says that this process has finished with the job, and may exit with any status. Most launchers
@@ -191,12 +194,12 @@ impl Launcher {
         }
     }
 
-    /// Whether it lets a job go on after a process has exited with 0 and without a [`Self::finalize`].
+    /// Whether the launcher lets a job go on after a process has exited with 0 and without a [`Self::finalize`].
     pub fn allows_early_exit(&self) -> bool {
         self.exchange.as_ref().is_none_or(|exchange| exchange.can_resume())
     }
 
-    /// Takes back a finalize.
+    /// Tells the launcher that this process uses the job again after [`Self::finalize`].
     pub fn resume(&self) -> Result<()> {
         let exchange = self.exchange.as_ref().filter(|exchange| exchange.can_resume());
         exchange
@@ -211,7 +214,9 @@ impl Launcher {
 
     /// Asks for the job to be ended with `status`.
     pub fn abort(&self, status: i32) {
-        self.exchange.iter().for_each(|exchange| exchange.abort(status));
+        if let Some(exchange) = &self.exchange {
+            exchange.abort(status);
+        }
     }
 }
 

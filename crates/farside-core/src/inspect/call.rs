@@ -78,11 +78,6 @@ pub(super) fn is_in_step() -> bool {
     IS_IN_STEP.get()
 }
 
-/// Records that the current call waits for the nonblocking call that was started at `site`.
-pub fn await_request(site: &'static Site) {
-    edit_wait_state(|state| state.request = Some(site));
-}
-
 /// Marks the current thread as being in a library call, until it is dropped.
 pub struct CallGuard<'a>(&'a Inspector);
 
@@ -238,6 +233,10 @@ impl Inspector {
 }
 
 impl WaitObserver for Inspector {
+    fn awaits_request(&self, site: &'static Site) {
+        edit_wait_state(|state| state.request = Some(site));
+    }
+
     fn look(&self, moves: u64) {
         if let Some(checker) = &self.checker
             && self.memory.is_set()

@@ -18,11 +18,12 @@ pub struct Direct {
 impl StreamLayer for Direct {
     unsafe fn issue(&self, pe: Pe, offset: Offset, action: Action, returns: Returns) {
         let memory = self.memory.get();
-        let Some(target) = memory.span_at(offset, action.extent()).on_node(pe) else {
+        if !memory.locality().has(pe) {
             let off_node = self.off_node.as_ref().expect("a job of several nodes has streams");
             // SAFETY: the caller's promise.
             return unsafe { off_node.issue(pe, offset, action, returns) };
-        };
+        }
+        let target = memory.span_at(offset, action.extent()).on(pe);
         match action {
             Action::Put(source, None) => target.copy_from(source),
             Action::Put(source, Some((word, signal))) => {

@@ -13,7 +13,7 @@ mod shared_mutex;
 mod stream;
 pub mod trace;
 
-pub use call::{CallGuard, await_request};
+pub use call::CallGuard;
 pub use collective::{CollectiveId, Contribution};
 
 use crate::config::Config;

@@ -1,8 +1,10 @@
 //! The loops that copy, reduce and hash memory which other PEs may be using.
 
+pub mod accumulate;
 pub mod bytes;
 pub mod combine;
 mod copy;
 pub mod hash;
+pub mod layout;
 pub mod reduce;
 pub mod strided;

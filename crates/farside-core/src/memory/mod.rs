@@ -6,6 +6,7 @@ pub mod huge_pages;
 pub mod map;
 pub mod objects;
 pub mod pool;
+pub mod regions;
 pub mod statics;
 pub mod symmetric;
 

@@ -17,6 +17,14 @@ pub struct Offset(pub u64);
 impl Offset {
     /// The start of the static data. The heap starts at 0.
     pub const STATICS: Self = Self(1 << 55);
+    /// The start of the device heap, which only a GPU can address.
+    pub const DEVICE: Self = Self(1 << 54);
+
+    /// Whether it is in the device heap.
+    #[inline(always)]
+    pub fn is_on_device(self) -> bool {
+        self.0 & Self::DEVICE.0 != 0
+    }
 }
 
 /// Memory that every PE has, and that every PE can reach.
@@ -261,6 +269,14 @@ impl<'a, A: Access> Span<'a, A> {
             locality: Locality::EVERYWHERE,
             region: PhantomData,
         }
+    }
+
+    /// The `len` bytes at `offset` on the PEs of other nodes. This process need not map them.
+    ///
+    /// # Safety
+    /// The result is used only for operations on PEs that are not on the node of `locality`.
+    pub unsafe fn off_node(offset: Offset, len: usize, locality: Locality) -> Self {
+        Self { local: 0, first: 0, offset, stride: len.max(1), len, locality, region: PhantomData }
     }
 
     /// The same object, for any time.

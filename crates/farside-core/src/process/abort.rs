@@ -48,7 +48,7 @@ pub fn end_others(status: i32) {
     if let Some(engine) = engine().filter(|engine| engine.world.shape().size() > 1) {
         std::thread::sleep(GRACE_PERIOD);
         engine.waiter().node_table().other_processes().for_each(stdio::signal_job_end);
-        if let Some(network) = &engine.network {
+        if let Some(network) = engine.network() {
             network.end_others();
         }
     }

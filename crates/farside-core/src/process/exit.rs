@@ -17,7 +17,7 @@ use crate::os::threads;
 use crate::os::threads::Own;
 use crate::os::unwind;
 use crate::os::unwind::Interrupted;
-use crate::protocol;
+
 use crate::transport::ucx;
 use std::ffi::{c_int, c_void};
 use std::ptr::null_mut;
@@ -169,16 +169,16 @@ fn leave_job() {
     if let Some(Some(timer)) = INTERRUPTION.get() {
         timer.cancel();
     }
-    if let Some(network) = &engine.network {
+    if let Some(network) = engine.network() {
         if has_finished {
             engine.waiter().node_table().set_exited();
-            protocol::linger(network);
+            network.linger();
         } else if is_in_job && !is_exit_interrupting() {
             // Peers still need the messages of the last barrier, to get as far as their own error
             // messages.
             network.deliver(DELIVERY_TIMEOUT);
         }
-        network.dismiss();
+        network.stop_thread();
     }
     // Launchers other than `oshrun` kill a job as soon as a process exits without having told them.
     match LAUNCHER.get() {

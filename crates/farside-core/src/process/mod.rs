@@ -41,7 +41,7 @@ pub fn join() -> Result<&'static Engine> {
     let _starting = lock(&STARTING);
     let engine = ENGINE.get().map_or_else(start, Ok)?;
     LAUNCHER.get().map_or(Ok(()), Launcher::resume)?;
-    if let Some(network) = &engine.network {
+    if let Some(network) = engine.network() {
         network.enter(Stage::Running);
     }
     exit::watch_thread();
@@ -65,7 +65,7 @@ fn start() -> Result<&'static Engine> {
         stdio::buffer_by_line();
         stdio::flush_when_ended(launcher.kills_at_once());
     }
-    let engine = Engine::start(launcher.seat(config.virtual_nodes)?, config, abort::on_fatal)?;
+    let engine = Engine::join(launcher, config, abort::on_fatal)?;
     let engine = ENGINE.get_or_init(|| engine);
     engine.share_copies();
     if let Some(inspector) = engine.world.inspector() {

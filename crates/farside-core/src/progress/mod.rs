@@ -3,5 +3,6 @@
 pub mod agent;
 mod liveness;
 pub mod node_table;
+pub mod poll_list;
 pub mod polling_mutex;
 pub mod waiter;

@@ -1,38 +1,42 @@
-//! The one way to wait: spin, do the agent's work, yield, then sleep, and notice when the wait can never end.
+//! The one way to wait: spin, then poll for progress, then yield, then sleep. A sleeping thread also
+//! notices when its wait can never end.
 
 use super::liveness::LivenessCheck;
 use super::node_table::NodeTable;
+use super::poll_list::{PollList, Pollable, Sources};
 use crate::error::{Error, Result};
 use crate::os::cancellation::Uncancellable;
 use crate::pe::Pe;
+use crate::site::Site;
 use crate::sync::event_count::EventCount;
 use std::cell::Cell;
-use std::sync::atomic::{AtomicBool, AtomicU32, Ordering::Relaxed};
-use std::sync::{Arc, OnceLock, Weak};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
 /// Whose write ends a wait.
 #[derive(Clone, Copy)]
 pub enum Awaited {
-    /// This PE's, and it rings its own event count afterwards.
+    /// A write by this peer, which notifies its own event count afterwards.
     Peer(Pe),
-    /// That of a lock's holder, who rings the event count of this ticket afterwards.
+    /// A write by a lock's holder, which notifies the event count of this ticket afterwards.
     Turn(u32),
-    /// Anyone's, perhaps by a plain store, so no event count rings.
+    /// A write by anyone. It may be a plain store, so no event count is notified.
     Anyone,
-    /// The same, in a wait of the program's own. The caller holds nothing, so `pthread_cancel` may end the thread.
+    /// As `Anyone`, in a wait that the program asked for. The caller holds no lock, so
+    /// `pthread_cancel` may end the thread.
     Flag,
 }
 
-/// What protocols need in order to wait. The models supply their own.
+/// What a synchronisation algorithm needs in order to wait. The loom models supply their own.
 pub trait Wait {
-    /// Spins for a moment, if that is of use, and returns whether `ready` returned true.
+    /// Spins for a moment, if spinning is of use, and returns whether `ready` returned true.
     fn soon(&self, ready: impl FnMut() -> bool) -> bool;
     /// Gives the CPU to others until `ready` has returned true.
     fn eventually(&self, awaited: Awaited, ready: &mut dyn FnMut() -> bool) -> Result<()>;
-    /// Wakes those who wait for this PE, after this thread has written.
+    /// Wakes the threads that wait for this PE. Call it after the write that they wait for.
     fn notify_own(&self);
-    /// Wakes the holder of a lock's ticket, after this thread has written.
+    /// Wakes the holder of a lock's ticket. Call it after the write that passes the lock on.
     fn notify_turn(&self, ticket: u32);
 
     /// Returns once `ready` has returned true.
@@ -42,91 +46,71 @@ pub trait Wait {
     }
 }
 
-/// Work that a waiting thread can do.
-pub trait Chores: Send + Sync {
-    /// Does what is ready, and returns whether anything was.
-    fn attempt(&self) -> bool;
-    /// Whether no thread of their own does them, so that a waiter must not sleep.
-    fn are_neglected(&self) -> bool {
-        false
-    }
-    /// A count that changes when anyone does one.
-    fn moves(&self) -> u64 {
-        0
-    }
-}
-
-/// What hears of every wait, while the job is inspected.
+/// Hears of every wait while the job is inspected. Each call is about the calling thread.
 pub trait WaitObserver: Send + Sync {
-    /// This thread's wait is long, and has failed once more. `moves` counts background work.
+    /// The next wait is for a request that the program started at `site`.
+    fn awaits_request(&self, site: &'static Site);
+    /// A long wait is still not over. `moves` is [`Waiter::moves`].
     fn look(&self, moves: u64);
-    /// It is over, after this `time`.
+    /// A wait is over, after this `time`.
     fn waited(&self, time: Duration);
-    /// This thread's test has failed.
+    /// A test, such as `shmem_test`, has failed.
     fn failed_test(&self);
 }
 
-thread_local! {
-    /// A chore may wait for the network, and chores must not nest without end.
-    static IS_IN_CHORE: Cell<bool> = const { Cell::new(false) };
-}
-
-/// Runs `work`, whose waits do none of the agent's chores.
-pub fn without_chores<T>(work: impl FnOnce() -> T) -> T {
-    let (before, outcome) = (IS_IN_CHORE.replace(true), work());
-    IS_IN_CHORE.set(before);
-    outcome
-}
-
-/// Some microseconds: enough to cover a peer that is running.
+/// Some microseconds of spinning: enough for a peer that is running to get to its write.
 const SPINS: u32 = 512;
-/// Enough to cover a peer that is in step, and so to keep chores out of the usual wait.
-const SPINS_BEFORE_CHORES: u32 = 24;
-/// How long a PE with a core of its own keeps that core.
+/// Enough for a peer that is in step, so that the usual wait is over before it polls anything.
+const SPINS_BEFORE_POLLING: u32 = 24;
+/// How long a PE with a core of its own yields before it sleeps.
 const YIELD_ALONE: Duration = Duration::from_millis(50);
-/// How long a PE that shares a core stays in its run queue.
+/// How long a PE that shares a core yields before it sleeps.
 const YIELD_CROWDED: Duration = Duration::from_millis(2);
 /// The same under a CPU quota, where the time that one PE spends waiting is taken from the others.
 const YIELD_THROTTLED: Duration = Duration::from_micros(50);
-/// How long a PE whose program has failed still waits for its peers. They may be about to fail in the same way.
+/// How long a PE whose program has failed still waits for its peers, which may be about to fail in
+/// the same way.
 const WAIT_AFTER_FAILURE: Duration = Duration::from_secs(1);
-/// With fewer failures between two patrols, the program computes between its tests.
+/// A program that fails this many tests between two liveness checks is in a tight loop. With fewer,
+/// it computes between its tests.
 const TIGHT: u32 = 5000;
+
+/// The sources that hold this PE's own operations. Even a short wait may depend on them.
+fn own_work() -> Sources {
+    Sources::NETWORK | Sources::QUEUES
+}
 
 /// The waiter of one PE. Any number of threads may use it at once.
 pub struct Waiter {
     node_table: NodeTable,
-    crowded: AtomicBool,
-    /// Whether it is a CPU quota that leaves this PE less than a CPU.
-    throttled: AtomicBool,
+    is_crowded: AtomicBool,
+    /// Whether a CPU quota leaves this PE less than one CPU.
+    is_throttled: AtomicBool,
     /// Whether the program has failed, and is only running its exit handlers.
     has_failed: AtomicBool,
-    /// How long a wait spins before it does anything else.
+    /// Whether the library has no threads of its own, so that waiting threads must not sleep.
+    is_threadless: AtomicBool,
+    /// How often a wait spins before it does anything else.
     spins: AtomicU32,
-    has_chores: AtomicBool,
-    /// The agent's, which `has_chores` is about, and the network's.
-    chores: OnceLock<Weak<dyn Chores>>,
-    network: OnceLock<Arc<dyn Chores>>,
-    /// What it does for peers, while it has a CPU of its own.
-    favours: OnceLock<Arc<dyn Chores>>,
+    poll_list: PollList,
     observer: Option<Arc<dyn WaitObserver>>,
+    /// Boxed, to keep its stores out of the cache line that every wait reads.
+    moves: Box<AtomicU64>,
 }
 
 impl Waiter {
-    /// A waiter that assumes the node is crowded until [`Self::count_cpus`].
+    /// A waiter that takes the node to be crowded until [`Self::count_cpus`].
     pub fn new(node_table: NodeTable, observer: Option<Arc<dyn WaitObserver>>) -> Self {
-        let (spins, has_chores, chores, network, favours) = Default::default();
         Self {
             node_table,
-            crowded: AtomicBool::new(true),
-            throttled: AtomicBool::new(false),
-            has_failed: AtomicBool::new(false),
-            spins,
-            has_chores,
-            chores,
-            network,
-            favours,
+            is_crowded: true.into(),
+            is_throttled: false.into(),
+            has_failed: false.into(),
+            is_threadless: false.into(),
+            spins: 0.into(),
+            poll_list: PollList::default(),
             observer,
+            moves: Box::default(),
         }
     }
 
@@ -136,19 +120,19 @@ impl Waiter {
         &self.node_table
     }
 
-    /// Decides whether the machine, which has this many PEs, is crowded. Call it once all have joined.
+    /// Decides whether the machine, which runs `machine_pes` PEs, has more PEs than CPUs. Call it
+    /// once all have joined.
     pub fn count_cpus(&self, machine_pes: usize) {
-        // Of other nodes on the machine, we do not know which CPUs they are on.
-        let has_neighbours = machine_pes > self.node_table.size();
-        // They are taken to share this node's quota.
-        let is_throttled =
-            self.node_table.cpu_share() * (self.node_table.size() as f64) < machine_pes as f64;
-        self.throttled.store(is_throttled, Relaxed);
+        let node = &self.node_table;
+        // We do not know which CPUs the machine's other nodes use. We assume that they share our quota.
+        let has_neighbours = machine_pes > node.size();
+        let is_throttled = node.cpu_share() * (node.size() as f64) < machine_pes as f64;
+        self.is_throttled.store(is_throttled, Relaxed);
         let is_crowded = is_throttled
-            || self.node_table.size() > self.node_table.cpus()
+            || node.size() > node.cpus()
             || has_neighbours && machine_pes > crate::topology::cpus::online();
-        self.crowded.store(is_crowded, Relaxed);
-        self.set_has_chores(false);
+        self.is_crowded.store(is_crowded, Relaxed);
+        self.choose_spins();
     }
 
     /// Makes long waits fail from now on, because the program has failed and its peers may never come.
@@ -156,76 +140,80 @@ impl Waiter {
         self.has_failed.store(true, Relaxed);
     }
 
-    /// Gives waiting threads their chores, for good.
-    pub fn assign(&self, chores: Weak<dyn Chores>) {
-        self.chores.get_or_init(|| chores);
+    /// Says that from now on only waiting threads make progress: the process is exiting, or the
+    /// network is simulated.
+    pub fn set_threadless(&self) {
+        self.is_threadless.store(true, Relaxed);
     }
 
-    /// Has waiting threads poll the network, for good.
-    pub fn connect(&self, network: Arc<dyn Chores>) {
-        self.network.get_or_init(|| network);
+    /// See [`Self::set_threadless`].
+    pub fn is_threadless(&self) -> bool {
+        self.is_threadless.load(Relaxed)
     }
 
-    /// Has threads that wait for long do `favours` for peers, for good.
-    pub fn employ(&self, favours: Arc<dyn Chores>) {
-        self.favours.get_or_init(|| favours);
+    /// Puts a source on the poll list, for as long as the caller keeps it alive.
+    pub fn register(&self, source: Sources, pollable: &Arc<impl Pollable + 'static>) {
+        self.poll_list.register(source, Arc::downgrade(pollable) as _);
+        self.set_active(source, true);
     }
 
-    /// Wakes the agent if it has work, because something has come over the network.
-    pub fn wake_agent(&self) {
-        if self.has_chores.load(Relaxed) {
-            self.node_table.wake_agent();
-        }
+    /// Says whether a source on the poll list may have work.
+    pub fn set_active(&self, source: Sources, is_active: bool) {
+        self.poll_list.set_active(source, is_active);
+        self.choose_spins();
     }
 
+    /// Whether one of these sources may have work.
     #[inline]
-    fn may_have_chores(&self) -> bool {
-        self.has_chores.load(Relaxed) || self.network.get().is_some()
+    pub fn is_active(&self, sources: Sources) -> bool {
+        self.poll_list.is_any_active(sources)
     }
 
-    /// Says whether attempting the chores may be of use.
-    pub fn set_has_chores(&self, has_chores: bool) {
-        let spins =
-            if has_chores || self.network.get().is_some() { SPINS_BEFORE_CHORES } else { SPINS };
+    /// Polls these sources once, and returns whether any had work.
+    #[inline]
+    pub fn poll(&self, sources: Sources) -> bool {
+        self.poll_list.poll(sources)
+    }
+
+    fn choose_spins(&self) {
+        let spins = if self.is_active(own_work()) { SPINS_BEFORE_POLLING } else { SPINS };
         let spins = if self.is_crowded() || self.observer.is_some() { 0 } else { spins };
-        // A needless store would take the line from every thread that waits.
-        if (self.spins.load(Relaxed), self.has_chores.load(Relaxed)) != (spins, has_chores) {
+        // A needless store would take the cache line from every thread that waits.
+        if self.spins.load(Relaxed) != spins {
             self.spins.store(spins, Relaxed);
-            self.has_chores.store(has_chores, Relaxed);
         }
     }
 
-    /// Returns whether there was one to do.
-    #[inline]
-    fn do_chores(&self) -> bool {
-        self.may_have_chores() && self.attempt_chores()
+    /// Notes that background work has advanced, so this PE is not stalled.
+    pub fn count_move(&self) {
+        self.moves.fetch_add(1, Relaxed);
     }
 
-    fn attempt_chores(&self) -> bool {
-        let _uncancellable = Uncancellable::begin();
-        let mut has_moved = self.network.get().is_some_and(|network| network.attempt());
-        if self.has_chores.load(Relaxed) && !IS_IN_CHORE.replace(true) {
-            has_moved |=
-                self.chores.get().and_then(Weak::upgrade).is_some_and(|chores| chores.attempt());
-            IS_IN_CHORE.set(false);
-        }
-        has_moved
+    /// A count that changes whenever background work advances.
+    pub fn moves(&self) -> u64 {
+        self.moves.load(Relaxed)
     }
 
-    /// Whether it has an onlooker.
+    /// Whether the job is inspected.
     #[inline]
     pub fn is_watched(&self) -> bool {
         self.observer.is_some()
     }
 
+    /// The observer, if the job is inspected.
+    #[inline]
+    pub fn observer(&self) -> Option<&dyn WaitObserver> {
+        self.observer.as_deref()
+    }
+
     /// Whether the node has more PEs than CPUs.
     #[inline]
     pub fn is_crowded(&self) -> bool {
-        self.crowded.load(Relaxed)
+        self.is_crowded.load(Relaxed)
     }
 
-    /// Takes the outcome of a test. A program that tests in a tight loop is waiting, so it too gives
-    /// way on a crowded node, and learns when no PE is left to end the loop.
+    /// Takes the outcome of a test. A program that tests in a tight loop is in effect waiting. So it
+    /// too yields on a crowded node, and gets an error when no PE is left that could end its loop.
     #[inline]
     pub fn tested(&self, passed: bool) -> Result<()> {
         /// Failed tests between two looks at the clock.
@@ -239,15 +227,17 @@ impl Waiter {
             }
             return Ok(());
         }
-        self.observer.iter().for_each(|observer| observer.failed_test());
+        if let Some(observer) = &self.observer {
+            observer.failed_test();
+        }
         self.give_way();
         if failures.is_multiple_of(BATCH) { self.kept_failing(failures) } else { Ok(()) }
     }
 
-    /// Does a chore, or else lets a PE that has no CPU have this one.
+    /// Polls once. If there was nothing to do, it yields to a PE that has no CPU.
     #[inline]
     pub fn give_way(&self) {
-        if !self.do_chores() && self.is_crowded() {
+        if !self.poll(own_work()) && self.is_crowded() {
             std::thread::yield_now();
         }
     }
@@ -256,33 +246,28 @@ impl Waiter {
     fn kept_failing(&self, failures: u32) -> Result<()> {
         thread_local!(static STREAK: Cell<Option<(LivenessCheck, u32)>> = const { Cell::new(None) });
         let fresh = || (LivenessCheck::new(), failures);
-        let (mut patrol, since) = STREAK.take().filter(|s| s.1 < failures).unwrap_or_else(fresh);
-        STREAK.set(Some(if !patrol.is_due() {
-            (patrol, since)
+        let (mut check, since) = STREAK.take().filter(|s| s.1 < failures).unwrap_or_else(fresh);
+        STREAK.set(Some(if !check.is_due() {
+            (check, since)
         } else if failures - since < TIGHT {
             fresh()
         } else {
-            self.look(&mut patrol, Awaited::Anyone)?;
-            (patrol, failures)
+            self.look(&mut check, Awaited::Anyone)?;
+            (check, failures)
         }));
         Ok(())
     }
 
-    fn look(&self, patrol: &mut LivenessCheck, awaited: Awaited) -> Result<()> {
+    fn look(&self, check: &mut LivenessCheck, awaited: Awaited) -> Result<()> {
         let peer = if let Awaited::Peer(pe) = awaited { Some(pe) } else { None };
-        patrol.look(&self.node_table, peer, self.moves())
+        check.look(&self.node_table, peer, self.moves())
     }
 
-    fn moves(&self) -> u64 {
-        self.chores.get().and_then(Weak::upgrade).map_or(0, |chores| chores.moves())
-    }
-
-    /// Waiters hold consecutive tickets, so each gets a event count to itself.
+    /// The PEs that wait for a lock hold consecutive tickets, so each gets an event count to itself.
     #[inline]
     fn events_of_turn(&self, ticket: u32) -> &EventCount {
-        self.node_table.event_count(
-            self.node_table.locality().node().pe((ticket % self.node_table.size() as u32) as usize),
-        )
+        let node = self.node_table.locality().node();
+        self.node_table.event_count(node.pe((ticket % node.size() as u32) as usize))
     }
 
     #[cold]
@@ -293,7 +278,7 @@ impl Waiter {
         start: Instant,
         uncancellable: &Uncancellable,
     ) -> Result<()> {
-        let mut patrol = LivenessCheck::new();
+        let mut check = LivenessCheck::new();
         let event_count = match awaited {
             Awaited::Peer(pe) => Some(self.node_table.event_count(pe)),
             Awaited::Turn(ticket) => Some(self.events_of_turn(ticket)),
@@ -315,29 +300,31 @@ impl Waiter {
                 // SAFETY: a caller that passes `Flag` holds nothing, and neither does this function.
                 unsafe { uncancellable.point() };
             }
-            if patrol.is_due() {
+            if check.is_due() {
                 if self.has_failed.load(Relaxed) && start.elapsed() > WAIT_AFTER_FAILURE {
                     return Err(Error::ProgramFailed);
                 }
-                self.look(&mut patrol, awaited)?;
-                self.observer.iter().for_each(|observer| observer.look(self.moves()));
+                self.look(&mut check, awaited)?;
+                if let Some(observer) = &self.observer {
+                    observer.look(self.moves());
+                }
             }
         }
     }
 
-    fn persist(&self, awaited: Awaited, ready: &mut dyn FnMut() -> bool) -> Result<()> {
+    fn poll_then_sleep(&self, awaited: Awaited, ready: &mut dyn FnMut() -> bool) -> Result<()> {
         let (mut start, uncancellable) = (None, Uncancellable::begin());
-        let limit = match (self.throttled.load(Relaxed), self.is_crowded()) {
+        let limit = match (self.is_throttled.load(Relaxed), self.is_crowded()) {
             (true, _) => YIELD_THROTTLED,
             (_, true) => YIELD_CROWDED,
             (_, false) => YIELD_ALONE,
         };
-        // The spins that were cut short for the chores' sake come now, with chores in between.
-        let is_cut_short = self.may_have_chores() || self.observer.is_some();
+        // If the first spins were cut short in order to poll, the rest come now, between polls.
+        let is_cut_short = self.is_active(own_work()) || self.observer.is_some();
         let spins = if is_cut_short && !self.is_crowded() { SPINS / 2 } else { 0 };
         let mut spins_left = spins;
         while !ready() {
-            if self.do_chores() || self.favours.get().is_some_and(|favours| favours.attempt()) {
+            if self.poll(own_work() | Sources::REQUEST_SLOT | Sources::SHARED_COPY) {
                 (start, spins_left) = (None, spins);
             } else if spins_left > 0 {
                 spins_left -= 1;
@@ -348,9 +335,7 @@ impl Waiter {
                     break;
                 }
                 let start = *start.get_or_insert_with(Instant::now);
-                if start.elapsed() > limit
-                    && !self.network.get().is_some_and(|network| network.are_neglected())
-                {
+                if start.elapsed() > limit && !self.is_threadless() {
                     return self.sleep(awaited, ready, start, &uncancellable);
                 }
             }
@@ -365,7 +350,7 @@ impl Wait for Waiter {
         if ready() {
             return true;
         }
-        // Looking without a pause is slower: it takes the line back while the writer is getting it.
+        // Loading without a pause is slower: it takes the cache line back while the writer needs it.
         for _ in 0..self.spins.load(Relaxed) {
             std::hint::spin_loop();
             if ready() {
@@ -379,9 +364,10 @@ impl Wait for Waiter {
     fn eventually(&self, awaited: Awaited, ready: &mut dyn FnMut() -> bool) -> Result<()> {
         thread_local!(static IS_TIMED: Cell<bool> = const { Cell::new(false) });
         let Some(observer) = self.observer.as_ref().filter(|_| !IS_TIMED.replace(true)) else {
-            return self.persist(awaited, ready);
+            return self.poll_then_sleep(awaited, ready);
         };
-        let (start, outcome) = (Instant::now(), self.persist(awaited, ready));
+        let start = Instant::now();
+        let outcome = self.poll_then_sleep(awaited, ready);
         IS_TIMED.set(false);
         observer.waited(start.elapsed());
         outcome
@@ -398,8 +384,15 @@ impl Wait for Waiter {
     }
 }
 
-/// How long to sleep when no event count will ring. It is a small share of the time waited so far, and
-/// grows slowly past a millisecond, so that the delays along a chain of waiters do not compound.
+/// How long to sleep when no event count will be notified. It is a small share of the time waited so
+/// far, and grows slowly past a millisecond, so that delays along a chain of waiters do not compound.
 fn nap(waited: Duration) -> Duration {
     (waited / 32).min(Duration::from_millis(1) + waited / 4096).min(Duration::from_millis(10))
+}
+
+/// Passes the time while another thread does something brief, such as holding a spinlock. It polls nothing.
+#[cold]
+pub fn pause(tries: &mut u32) {
+    *tries = tries.saturating_add(1);
+    if *tries < 128 { std::hint::spin_loop() } else { std::thread::yield_now() }
 }

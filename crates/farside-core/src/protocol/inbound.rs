@@ -1,28 +1,29 @@
-//! The target's side: putting each stream's batches in order, and doing their records.
+//! The target's side: putting each stream's batches in order, and performing their records on regions.
 //!
-//! This PE's CPU does them, so they are atomic with what PEs on its node do.
+//! The target's CPU performs every record. So atomics from other nodes are atomic with those from PEs
+//! on the target's own node.
 
-use super::matching::Mailbox;
-use super::wire::{HEADER, Header, Notice, Reader, Record};
-use crate::kernel::bytes::{Bytes, Read, Write};
-use crate::memory::{Memory, Offset};
-use crate::pe::Pe;
+use super::wire::{Header, Reader, Record, Selector};
+use crate::kernel::accumulate::Verb;
+use crate::kernel::bytes::{Bytes, Read};
+use crate::kernel::layout::Run;
+use crate::memory::regions::{Region, RegionId, Rows, VectorOp};
 use crate::transport::shm;
 use std::collections::{BTreeMap, HashMap};
 
-/// Batches that have come ahead of their turn.
+/// The number of a stream's next batch, and the batches that have arrived before their turn.
 #[derive(Default)]
-struct Queue {
+struct Arrivals {
     next: u64,
     early: BTreeMap<u64, Vec<u8>>,
 }
 
-/// Puts batches in order. UCX may deliver them in any.
+/// Puts batches in order, by origin and stream. A back end may deliver them in any order.
 #[derive(Default)]
-pub struct Sequencer(HashMap<(u32, u16), Queue>);
+pub struct Sequencer(HashMap<(u32, u16), Arrivals>);
 
 impl Sequencer {
-    /// Takes a batch, and gives those of its stream whose turn has come.
+    /// Takes a batch, and returns the batches of its stream whose turn has now come.
     pub fn arrive(&mut self, header: Header, batch: Vec<u8>) -> Vec<Vec<u8>> {
         let queue = self.0.entry((header.origin, header.stream)).or_default();
         if header.number != queue.next {
@@ -37,112 +38,150 @@ impl Sequencer {
     }
 }
 
-/// Which service a line's requests are for.
-#[derive(Clone, Copy)]
-pub enum Topic {
-    /// The windows'. Only this one may refuse.
-    Windows,
-    /// That of the device heap.
-    Devices,
-}
-
-/// A PE's service for each topic.
-pub type Services = [Option<&'static dyn Service>; 2];
-
-/// What does the requests of other PEs' lines. It must not wait for the network.
-pub trait Service: Sync {
-    /// Does one and fills `answer`, or refuses it with a ticket.
-    fn serve(&self, request: &[u8], answer: &mut Vec<u8>) -> Result<(), u64>;
-    /// Hears that a peer has refused one of this PE's, before any later answer of that peer.
-    fn refused(&self, _ticket: u64) {}
-}
-
-/// What doing a record asks of the rest of the network.
+/// What performing a batch needs from its caller.
 pub enum Effect<'a> {
-    /// Send this to the origin.
-    Reply(Record<'a>),
-    /// The origin wants the key of the segment there.
-    Expose(Offset),
-    /// The origin has answered a question of this stream.
-    Answered(u16, Bytes<'a, Read>),
-    /// The job has been ended.
-    End,
-    /// The origin has news of PEs that exit without finalizing.
-    Notice(Notice),
+    /// Send this reply to the origin.
+    Reply(Bytes<'a, Read>),
+    /// Tell the origin that an operation was refused, before any later reply.
+    Refuse { owner: u64 },
+    /// Reply with the key for an offset of this region.
+    ReplyWithKey(RegionId, &'a dyn Region, u64),
+    /// Handle a record that addresses no region.
+    Other(Record<'a>),
 }
 
-/// Does a batch's records. It stops with `None` at one that is malformed or out of bounds, or when
-/// `effect` does.
+/// Performs records in order. It stops with `None` when `effect` does, or at a record that is malformed
+/// or is out of the bounds of a predefined region. An operation on any other region is refused in that
+/// case, since a correct peer cannot always know that its memory has been detached.
 pub fn perform(
-    (header, batch): (Header, &[u8]),
-    (memory, services): (Option<&Memory>, Services),
-    mailbox: &mut Mailbox,
+    records: &[u8],
+    rows: &Rows,
     mut effect: impl FnMut(Effect) -> Option<()>,
 ) -> Option<()> {
-    let (origin, mut reader) = (Pe(header.origin as usize), Reader(&batch[HEADER..]));
-    let bytes = |at: Offset, len: usize| -> Option<Bytes<Write>> {
-        if len == 0 { Some(Bytes::of_mut::<u8>(&mut [])) } else { memory?.at(at, len) }
-    };
-    let answer = |effect: &mut dyn FnMut(Effect) -> Option<()>, data: Bytes<Read>| {
-        // An answer tells the origin that its earlier writes are complete.
-        shm::complete_writes();
-        effect(Effect::Reply(Record::Answer { stream: header.stream, data }))
-    };
+    let (mut reader, mut selector) = (Reader(records), Selector::SYMMETRIC);
+    let find = |selector: Selector| rows.get(&selector.region).map(|region| &**region);
+    let (mut region, mut reply) = (find(selector), Vec::new());
     while !reader.0.is_empty() {
-        // The origin's fences are not sent, so one stands before every record.
+        // The origin's fences are not sent, so we act as if one stood before every record.
         shm::order_writes();
-        match reader.record()? {
-            Record::Put { to, data } => bytes(to, data.len())?.copy_from(data),
-            Record::Get { from, len } => answer(&mut effect, bytes(from, len.into())?.readable())?,
-            Record::Atomic { word, is_wide, atomic, fetches } => {
-                let (len, mut old) = (if is_wide { 8 } else { 4 }, [0u8; 8]);
-                let word =
-                    bytes(word, len).filter(|word| word.start().addr().is_multiple_of(len))?;
-                let old = Bytes::of_mut(&mut old[..len]);
-                atomic.apply(word, fetches.then_some(old));
-                if fetches {
-                    answer(&mut effect, old.readable())?;
-                }
+        let record = reader.record()?;
+        let outcome = match (record, region) {
+            (Record::Select(next), _) => {
+                (selector, region) = (next, find(next));
+                continue;
             }
-            Record::Expose { segment } => effect(Effect::Expose(segment))?,
-            Record::Answer { stream, data } => effect(Effect::Answered(stream, data))?,
-            Record::Post { envelope, round, data } => mailbox.post(origin, envelope, round, data),
-            Record::Probe { envelope } => {
-                if let Some(is_retired) = mailbox.probe(origin, envelope) {
-                    effect(Effect::Reply(Record::Closed {
-                        sequence: envelope.sequence,
-                        is_retired,
-                    }))?;
-                }
+            (Record::Put { to, data }, _) => {
+                region.and_then(|region| put(region, to, data)).map(|()| None)
             }
-            Record::Closed { sequence, is_retired } => {
-                mailbox.peer_has_closed(origin, sequence, is_retired)
+            (Record::Get { len: 0, .. }, _) => Some(Some(Bytes::of::<u8>(&[]))),
+            (Record::KeyRequest { at }, Some(region)) => {
+                effect(Effect::ReplyWithKey(selector.region, region, at))?;
+                continue;
             }
-            Record::End => effect(Effect::End)?,
-            Record::Notice(notice) => effect(Effect::Notice(notice))?,
-            Record::Call { topic, head, is_answered, .. } => {
-                let mut reply = Vec::new();
-                if let Err(ticket) = (*services.get(usize::from(topic))?)?.serve(head, &mut reply) {
-                    reply.clear();
-                    effect(Effect::Reply(Record::Refused { ticket }))?;
-                }
-                if is_answered {
-                    answer(&mut effect, Bytes::of(&reply))?;
-                }
+            _ if record.addresses_region() => {
+                region.and_then(|region| access(region, record, &mut reply))
             }
-            Record::Refused { ticket } => services[Topic::Windows as usize]?.refused(ticket),
+            _ => {
+                effect(Effect::Other(record))?;
+                continue;
+            }
+        };
+        let reply = match outcome {
+            Some(reply) => reply,
+            None if selector.region <= RegionId::DEVICE => return None,
+            None => {
+                effect(Effect::Refuse { owner: selector.owner })?;
+                record.is_request().then(|| Bytes::of::<u8>(&[]))
+            }
+        };
+        if let Some(reply) = reply {
+            // A reply tells the origin that its earlier writes are complete.
+            shm::complete_writes();
+            effect(Effect::Reply(reply))?;
         }
     }
     Some(())
 }
 
+#[inline(always)]
+fn put(region: &dyn Region, to: u64, data: Bytes<Read>) -> Option<()> {
+    let Some(bytes) = region.bytes(to, data.len()) else {
+        let runs = &[Run::whole(to as isize, data.len())];
+        return region.apply(VectorOp { verb: Verb::Put, runs, data }, data.len(), None);
+    };
+    bytes.copy_from(data);
+    Some(())
+}
+
+/// Performs a record that addresses `region`, and returns its reply if it has one. That may lie in `buffer`.
+#[inline(always)]
+fn access<'a>(
+    region: &'a dyn Region,
+    record: Record,
+    buffer: &'a mut Vec<u8>,
+) -> Option<Option<Bytes<'a, Read>>> {
+    buffer.clear();
+    match record {
+        Record::Get { from, len } => {
+            if let Some(bytes) = region.bytes(from, len.into()) {
+                return Some(Some(bytes.readable()));
+            }
+            let runs = &[Run::whole(from as isize, len.into())];
+            let get = VectorOp { verb: Verb::Get, runs, data: Bytes::of::<u8>(&[]) };
+            apply_vector(region, get, Some(buffer))?;
+        }
+        Record::Atomic { word, is_wide, atomic, fetches } => {
+            let len = if is_wide { 8 } else { 4 };
+            let word =
+                region.bytes(word, len).filter(|word| word.start().addr().is_multiple_of(len))?;
+            atomic.apply(
+                word,
+                fetches.then(|| {
+                    buffer.resize(len, 0);
+                    Bytes::of_mut(buffer)
+                }),
+            );
+        }
+        Record::Vector { verb, fetches, runs, data } => {
+            let (runs, []) = runs.as_chunks::<{ size_of::<Run>() }>() else { return None };
+            let runs: Vec<Run> = runs.iter().map(|run| bytemuck::pod_read_unaligned(run)).collect();
+            apply_vector(region, VectorOp { verb, runs: &runs, data }, fetches.then_some(buffer))?;
+        }
+        Record::Lookup { at } => {
+            let part =
+                region.part_at(at).map_or([0; 2], |(start, part)| [start, part.len() as u64]);
+            buffer.extend(part.into_iter().flat_map(u64::to_le_bytes));
+        }
+        _ => return None,
+    }
+    Some(record.is_request().then(|| Bytes::of(buffer)))
+}
+
+/// Checks that the lengths of `op` agree with each other, and has `region` do it.
+fn apply_vector(region: &dyn Region, op: VectorOp, reply: Option<&mut Vec<u8>>) -> Option<()> {
+    let len = op.runs.iter().try_fold(0usize, |len, run| {
+        run.hull()?;
+        len.checked_add(run.block.checked_mul(run.count)?).filter(|&len| len <= VectorOp::MAX_BYTES)
+    })?;
+    if op.data.len() != op.verb.operand(len) || !len.is_multiple_of(op.verb.element()) {
+        return None;
+    }
+    let reply = reply.map(|reply| {
+        reply.resize(len, 0);
+        Bytes::of_mut(reply)
+    });
+    region.apply(op, len, reply)
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::memory::Memory;
     use crate::memory::symmetric::SymmetricRegion;
     use crate::os::file::SharedFile;
     use crate::pe::Locality;
     use crate::protocol::wire::tests::random_record;
+    use std::sync::Arc;
 
     const FIRST: Header = Header { job: 0, origin: 0, stream: 0, number: 0 };
 
@@ -163,35 +202,26 @@ mod tests {
     fn no_batch_reaches_past_the_allocated_heap() {
         const EXTENT: usize = 4096;
         let file = SharedFile::create().unwrap().into();
-        let memory = Memory::new(
-            SymmetricRegion::map(&file, Locality::alone(), 4 * EXTENT, 1).unwrap(),
-            None,
-            None,
-        );
+        let heap = SymmetricRegion::map(&file, Locality::alone(), 4 * EXTENT, 1).unwrap();
+        let memory = Arc::new(Memory::new(heap, None, None));
         memory.extend_heap(EXTENT).unwrap();
-        let (mut random, mut refused) = (fastrand::Rng::with_seed(10), 0);
+        let rows = Rows::from([(RegionId::SYMMETRIC, memory.clone() as _)]);
+        let (mut random, mut malformed) = (fastrand::Rng::with_seed(10), 0);
         for _ in 0..50_000 {
-            let mut batch = vec![0; HEADER];
+            let mut batch = Vec::new();
             (0..3).for_each(|_| random_record(&mut random, 4500, &[0xff; 500]).write(&mut batch));
             let at = random.usize(..batch.len());
             batch[at] = random.u8(..);
-            let outcome = perform(
-                (FIRST, &batch),
-                (Some(&memory), [None; _]),
-                &mut Mailbox::default(),
-                |effect| {
-                    assert!(
-                        !matches!(effect, Effect::Reply(Record::Answer { data, .. }) if data.len() > EXTENT)
-                    );
-                    Some(())
-                },
-            );
-            refused += usize::from(outcome.is_none());
+            let outcome = perform(&batch, &rows, |effect| {
+                assert!(!matches!(effect, Effect::Reply(data) if data.len() > EXTENT));
+                Some(())
+            });
+            malformed += usize::from(outcome.is_none());
         }
         let mut heap = vec![0u8; 4 * EXTENT];
         Bytes::of_mut(&mut heap)
             .copy_from(memory.heap().span::<Read>(memory.heap().start(), 4 * EXTENT).local());
         assert!(heap[..EXTENT].contains(&0xff) && heap[EXTENT..].iter().all(|&byte| byte == 0));
-        assert!((1000..49_000).contains(&refused));
+        assert!((1000..49_000).contains(&malformed));
     }
 }

@@ -1,20 +1,21 @@
-//! The messages of collective calls that have come over the network and are not yet read.
+//! Matching the messages of collective calls: those that have come over the network wait here until
+//! their call reads them.
 
 use super::wire::Envelope;
 use crate::kernel::bytes::{Bytes, Read};
 use crate::pe::Pe;
 use std::collections::{HashMap, VecDeque};
 
-/// How many sequences that it has closed a PE remembers, to tell members that still wait for it.
+/// How many closed sequences a PE remembers, so that it can tell members that still wait for it.
 const REMEMBERED: usize = 1 << 14;
 
 enum Content {
-    Post { round: u8, data: Vec<u8> },
+    Data { round: u8, data: Vec<u8> },
     Probe,
     Closed { is_retired: bool },
 }
 
-struct Letter {
+struct Message {
     from: Pe,
     base: u64,
     tag: u64,
@@ -22,42 +23,44 @@ struct Letter {
 }
 
 /// Why a message will not come.
-pub enum Trouble {
-    /// This PE is at the same place in the sequence, but in the call of this tag.
+pub enum Mismatch {
+    /// That PE is at the same position in the sequence, but in a call with this other tag.
     Differs(Pe, u64),
-    /// The sender has closed the sequence, by giving the team up or else by a failure.
+    /// The sender has closed the sequence, so it will send no more.
     Closed {
-        /// Which.
+        /// Whether it has destroyed the team. Otherwise one of its calls has failed.
         is_retired: bool,
     },
 }
 
-/// For each sequence, the letters in order of arrival. A sequence need not exist yet on this PE.
+/// For each sequence, the messages in order of arrival. A sequence need not exist yet on this PE.
 #[derive(Default)]
-pub struct Mailbox {
-    sequences: HashMap<u64, VecDeque<Letter>>,
+pub struct MessageQueues {
+    sequences: HashMap<u64, VecDeque<Message>>,
     closed: HashMap<u64, bool>,
     closing_order: VecDeque<u64>,
 }
 
-impl Mailbox {
+impl MessageQueues {
     fn add(&mut self, from: Pe, Envelope { sequence, base, tag }: Envelope, content: Content) {
         if !self.closed.contains_key(&sequence) {
-            let letters = self.sequences.entry(sequence).or_default();
-            // A note replaces the sender's last one.
-            let is_note = |content: &Content| !matches!(content, Content::Post { .. });
-            letters.retain(|old| !(is_note(&content) && is_note(&old.content) && old.from == from));
-            letters.push_back(Letter { from, base, tag, content });
+            let messages = self.sequences.entry(sequence).or_default();
+            // A probe or a notice of closing replaces the last such note from the same sender.
+            let is_note = |content: &Content| !matches!(content, Content::Data { .. });
+            messages
+                .retain(|old| !(is_note(&content) && is_note(&old.content) && old.from == from));
+            messages.push_back(Message { from, base, tag, content });
         }
     }
 
-    pub fn post(&mut self, from: Pe, envelope: Envelope, round: u8, bytes: Bytes<Read>) {
+    pub fn add_data(&mut self, from: Pe, envelope: Envelope, round: u8, bytes: Bytes<Read>) {
         let mut data = vec![0; bytes.len()];
         Bytes::of_mut(&mut data).copy_from(bytes);
-        self.add(from, envelope, Content::Post { round, data });
+        self.add(from, envelope, Content::Data { round, data });
     }
 
-    /// Notes that a PE is waiting. If the sequence is closed here, it returns whether by retiring.
+    /// Notes that a PE is waiting. If this PE has closed the sequence, it returns whether it did so by
+    /// destroying the team.
     pub fn probe(&mut self, from: Pe, envelope: Envelope) -> Option<bool> {
         self.add(from, envelope, Content::Probe);
         self.closed.get(&envelope.sequence).copied()
@@ -71,42 +74,43 @@ impl Mailbox {
         );
     }
 
-    /// Takes a message, if it has come. Unless calls are `numbered`, a letter of another call is taken
-    /// for one of a later call.
+    /// Takes a message, if it has come. An active set's calls are not `numbered`, so there a message
+    /// with another tag is taken to belong to a later call, and is no mismatch.
     pub fn take(
         &mut self,
         from: Pe,
         mine: Envelope,
         wanted: u8,
         numbered: bool,
-    ) -> Result<Option<Vec<u8>>, Trouble> {
-        let Some(letters) = self.sequences.get_mut(&mine.sequence) else { return Ok(None) };
-        let is_it = |letter: &Letter| {
-            matches!(letter.content, Content::Post { round, .. } if round == wanted)
-                && (letter.from, letter.base, letter.tag) == (from, mine.base, mine.tag)
+    ) -> Result<Option<Vec<u8>>, Mismatch> {
+        let Some(messages) = self.sequences.get_mut(&mine.sequence) else { return Ok(None) };
+        let is_it = |message: &Message| {
+            matches!(message.content, Content::Data { round, .. } if round == wanted)
+                && (message.from, message.base, message.tag) == (from, mine.base, mine.tag)
         };
-        if let Some(index) = letters.iter().position(is_it)
-            && let Some(Letter { content: Content::Post { data, .. }, .. }) = letters.remove(index)
+        if let Some(index) = messages.iter().position(is_it)
+            && let Some(Message { content: Content::Data { data, .. }, .. }) =
+                messages.remove(index)
         {
-            if !numbered && letters.is_empty() {
+            if !numbered && messages.is_empty() {
                 self.sequences.remove(&mine.sequence);
             }
             return Ok(Some(data));
         }
-        letters.retain(|letter| letter.base >= mine.base);
-        letters.iter().filter(|_| numbered).try_for_each(|letter| match letter.content {
-            Content::Closed { is_retired } if letter.from == from => {
-                Err(Trouble::Closed { is_retired })
+        messages.retain(|message| message.base >= mine.base);
+        messages.iter().filter(|_| numbered).try_for_each(|message| match message.content {
+            Content::Closed { is_retired } if message.from == from => {
+                Err(Mismatch::Closed { is_retired })
             }
-            _ if letter.base == mine.base && letter.tag != mine.tag => {
-                Err(Trouble::Differs(letter.from, letter.tag))
+            _ if message.base == mine.base && message.tag != mine.tag => {
+                Err(Mismatch::Differs(message.from, message.tag))
             }
             _ => Ok(()),
         })?;
         Ok(None)
     }
 
-    /// Drops a sequence's letters, now and from now on.
+    /// Drops a sequence's messages, those that have come and those that will.
     pub fn close(&mut self, sequence: u64, is_retired: bool) {
         self.sequences.remove(&sequence);
         if self.closed.insert(sequence, is_retired).is_none() {

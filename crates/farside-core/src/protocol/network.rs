@@ -1,67 +1,152 @@
-//! One PE's network: the state that its threads share, and what the program asks of it.
+//! One PE's network: its workers, waiting on them, and what the rest of the engine asks of them.
 
-use super::inbound::{Service, Topic};
-use super::matching::Trouble;
+use super::matching::Mismatch;
 use super::peers::Stage;
+use super::pool::StreamPool;
+use super::refusals::Refusals;
+use super::thread::Monitor;
 use super::wire::{Envelope, Record};
-use super::worker::{CONTROL, State};
+use super::worker::{CONTROL, Common, WorkerState};
+use crate::bootstrap::Cluster;
 use crate::error::{Error, Fatal, Result, cannot};
 use crate::kernel::bytes::{Bytes, Read};
-use crate::memory::Memory;
+use crate::limits::MAX_PRIVATE_WORKERS;
+use crate::memory::regions::{RegionId, RegionTable};
 use crate::os::cancellation::Uncancellable;
 use crate::os::descriptor::Descriptor;
 use crate::pe::Pe;
+use crate::progress::poll_list::{Pollable, Sources};
 use crate::progress::polling_mutex::{Guard, PollingMutex};
-use crate::progress::waiter::{Awaited, Chores, Wait, Waiter};
-use std::sync::Arc;
+use crate::progress::waiter::{Awaited, Wait, Waiter};
+use crate::sync::lock;
+use crate::transport::{Transport, Worker};
+use std::cell::Cell;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::{Arc, Mutex, OnceLock};
 use std::time::{Duration, Instant};
 
-/// The longest that a record is held back, and half the longest that a peer's goes unseen.
+/// The longest that a record is held back. A peer's record goes unseen for twice this at most.
 pub(super) const TICK: Duration = Duration::from_micros(400);
+
+/// What a PE needs in order to reach other nodes.
+pub struct Connectivity {
+    /// The back end.
+    pub transport: Arc<dyn Transport>,
+    /// The worker whose address this PE has published.
+    pub worker: Box<dyn Worker>,
+    /// The other PEs.
+    pub cluster: Cluster,
+}
+
+/// A worker behind its lock, on cache lines of its own.
+#[repr(align(128))]
+pub(super) struct LockedWorker {
+    pub state: PollingMutex<WorkerState>,
+    /// Its bit in [`PRIVATE_IN_USE`], or 0 if it is the shared worker.
+    pub bit: u64,
+}
+
+thread_local! {
+    /// The private workers on which this thread may have outstanding operations. Its waits poll these,
+    /// and leave other threads' workers alone.
+    static PRIVATE_IN_USE: Cell<u64> = const { Cell::new(0) };
+}
+
+impl LockedWorker {
+    /// Has the calling thread's waits poll this worker until it is idle.
+    #[inline]
+    pub fn adopt(&self) {
+        if self.bit != 0 {
+            PRIVATE_IN_USE.set(PRIVATE_IN_USE.get() | self.bit);
+        }
+    }
+}
 
 /// One PE's connections to the PEs on other nodes.
 pub struct Network {
-    pub(super) state: PollingMutex<State>,
-    /// Whether the program has polled since the thread last looked.
-    pub(super) is_attended: AtomicBool,
+    pub(super) common: Arc<Common>,
+    pub(super) shared: Arc<LockedWorker>,
+    /// They are made in order, and last as long as the network.
+    pub(super) private: [OnceLock<Arc<LockedWorker>>; MAX_PRIVATE_WORKERS],
+    pub(super) pool: Mutex<StreamPool>,
+    /// Whether the program has polled the shared worker since the network's thread last looked.
+    pub(super) is_polled: AtomicBool,
     /// Whether the program has exited without finalizing.
     pub(super) has_exited: AtomicBool,
-    /// Whether the thread has ended, or has been told to.
-    pub(super) is_unserved: AtomicBool,
-    /// An eventfd that wakes the thread.
-    pub(super) alarm: Descriptor,
+    /// Whether the network's thread has ended, or has been told to.
+    pub(super) is_stopped: AtomicBool,
+    /// The eventfd that wakes that thread, if there is a thread.
+    pub(super) wakeup: OnceLock<Descriptor>,
+    /// If there is none, polling threads do its checks with this.
+    monitor: Option<Mutex<Monitor>>,
     pub(super) waiter: Arc<Waiter>,
-    /// Peers may be writing this PE's memory, so a failure cannot be handed to the program.
+    /// Peers may be writing to this PE's buffers, so a failure cannot be returned to the program.
     pub(super) fatal: Fatal,
-    /// The first PE of each node, and then the job's size.
-    pub(super) nodes: Vec<usize>,
 }
 
 impl Network {
-    /// Lets peers reach this PE's memory.
-    pub fn offer(&self, memory: &Arc<Memory>) {
-        self.lock().memory = Some(memory.clone());
-    }
-
-    /// Has `service` do the requests of their lines.
-    pub fn offer_service(&self, topic: Topic, service: &'static dyn Service) {
-        self.lock().services[topic as usize] = Some(service);
+    /// Starts to serve `regions` to the other nodes. `timeout` is how long a peer may be silent.
+    pub fn start(
+        Connectivity { transport, mut worker, cluster }: Connectivity,
+        regions: Arc<RegionTable>,
+        waiter: &Arc<Waiter>,
+        timeout: Option<Duration>,
+        fatal: Fatal,
+    ) -> Result<Arc<Self>> {
+        let (locality, descriptor) = (waiter.node_table().locality(), worker.descriptor()?);
+        let has_thread = transport.abilities().allows_threads;
+        let refusals = Refusals::default();
+        let common = Arc::new(Common { transport, locality, cluster, regions, refusals, timeout });
+        let mut state = WorkerState::new(worker, common.clone(), 0, Stage::Running);
+        let monitor = Monitor::new(&mut state);
+        let network = Arc::new(Self {
+            common,
+            shared: Arc::new(LockedWorker { state: PollingMutex::new(state), bit: 0 }),
+            private: [const { OnceLock::new() }; _],
+            pool: Mutex::default(),
+            is_polled: false.into(),
+            has_exited: false.into(),
+            is_stopped: false.into(),
+            wakeup: OnceLock::new(),
+            monitor: (!has_thread).then(|| monitor.into()),
+            waiter: waiter.clone(),
+            fatal,
+        });
+        waiter.register(Sources::NETWORK, &network);
+        if has_thread {
+            network.start_thread(monitor, descriptor)?;
+        } else {
+            waiter.set_threadless();
+        }
+        Ok(network)
     }
 
     /// The node of a PE.
     pub fn node_of(&self, pe: Pe) -> usize {
-        self.nodes.partition_point(|&first| first <= pe.0) - 1
+        self.common.cluster.nodes.partition_point(|&first| first <= pe.0) - 1
     }
 
-    #[inline]
-    pub(super) fn lock(&self) -> Guard<'_, State> {
-        self.state.lock()
+    /// The back end's clock.
+    pub fn now(&self) -> Instant {
+        self.common.transport.now()
     }
 
-    /// Unlocks, and sees to it that what is under way goes on without the caller.
+    /// The operations that their targets have refused.
+    pub fn refusals(&self) -> &Refusals {
+        &self.common.refusals
+    }
+
+    pub(super) fn private_workers(&self) -> impl Iterator<Item = &Arc<LockedWorker>> {
+        self.private.iter().map_while(OnceLock::get)
+    }
+
+    fn workers(&self) -> impl Iterator<Item = &Arc<LockedWorker>> {
+        self.private_workers().chain([&self.shared])
+    }
+
+    /// Unlocks a worker, and makes sure that its outstanding operations advance without the caller.
     #[inline]
-    pub(super) fn release(&self, mut state: Guard<'_, State>) {
+    pub(super) fn release(&self, mut state: Guard<'_, WorkerState>) {
         if state.is_thread_asleep && state.is_active() {
             state.is_thread_asleep = false;
             drop(state);
@@ -70,131 +155,153 @@ impl Network {
     }
 
     pub(super) fn wake_thread(&self) {
-        let _uncancellable = Uncancellable::begin();
-        let alarm = self.must(self.alarm.get().map_err(cannot("go on")));
-        let _ = nix::unistd::write(alarm, &1u64.to_ne_bytes());
+        let (Some(wakeup), _uncancellable) = (self.wakeup.get(), Uncancellable::begin()) else {
+            return;
+        };
+        let wakeup = self.or_fail(wakeup.get().map_err(cannot("go on")));
+        let _ = nix::unistd::write(wakeup, &1u64.to_ne_bytes());
     }
 
+    /// The value, or else the end of the job.
     #[inline]
-    pub(super) fn must<T>(&self, result: Result<T>) -> T {
+    pub(super) fn or_fail<T>(&self, result: Result<T>) -> T {
         result.unwrap_or_else(|error| (self.fatal)(Some(&error)))
     }
 
-    /// Polls on behalf of the program.
-    pub(super) fn attend(&self, state: &mut State) -> bool {
-        self.is_attended.store(true, Relaxed);
-        self.must(state.poll())
+    /// Polls a worker on a thread of the program.
+    pub(super) fn poll_worker(&self, worker: &LockedWorker, state: &mut WorkerState) -> bool {
+        if worker.bit == 0 {
+            self.is_polled.store(true, Relaxed);
+        }
+        self.or_fail(state.poll())
     }
 
-    /// Waits until the state is `ready`, and returns it so.
+    /// Waits until the state of `worker` is `ready`, and returns it locked.
     pub(super) fn wait<'a>(
-        &'a self,
-        mut state: Guard<'a, State>,
-        mut ready: impl FnMut(&mut State) -> bool,
-    ) -> Guard<'a, State> {
+        &self,
+        worker: &'a LockedWorker,
+        mut state: Guard<'a, WorkerState>,
+        mut ready: impl FnMut(&mut WorkerState) -> bool,
+    ) -> Guard<'a, WorkerState> {
         if ready(&mut state) {
             return state;
         }
         state.push(None);
+        worker.adopt();
         self.release(state);
         let mut found = None;
-        self.must(self.waiter.eventually(Awaited::Anyone, &mut || {
-            found = self.state.try_lock().and_then(|mut state| ready(&mut state).then_some(state));
+        self.or_fail(self.waiter.eventually(Awaited::Anyone, &mut || {
+            found =
+                worker.state.try_lock().and_then(|mut state| ready(&mut state).then_some(state));
             found.is_some()
         }));
         found.expect("the wait is over")
     }
 
-    /// Says which peers this PE needs from now on.
+    /// Says which peers this PE depends on from now on.
     pub fn enter(&self, stage: Stage) {
-        let mut state = self.lock();
-        state.peers.stage = stage;
+        self.workers().for_each(|worker| worker.state.lock().peers.stage = stage);
         // UCX would report each peer that exits, on standard output.
-        state.worker.set_silent(!matches!(stage, Stage::Running | Stage::Hosted));
+        self.common.transport.set_silent(!matches!(stage, Stage::Running | Stage::Hosted));
     }
 
-    /// Sends a message of a collective call. It never waits: a call sends only a few.
-    pub fn post(&self, to: Pe, envelope: Envelope, round: u8, data: Bytes<Read>) {
-        let mut state = self.lock();
-        let index = self.must(state.tell(to, Record::Post { envelope, round, data }));
-        state.links[index].writes += 1;
+    /// Frees the registrations of one of this PE's regions, and the keys of these regions of its peers.
+    ///
+    /// # Safety
+    /// No PE has an outstanding operation on `own`, nor this PE on `remote`, and none will start one.
+    pub unsafe fn forget_regions(&self, own: RegionId, remote: impl Iterator<Item = RegionId>) {
+        let WorkerState { registrations, keys, wire, .. } = &mut *self.shared.state.lock();
+        // SAFETY: the caller's promise. Private workers address only symmetric memory.
+        unsafe {
+            registrations.forget(&*self.common.transport, own);
+            remote.for_each(|region| keys.forget(&mut *wire.worker, region));
+        }
+    }
+
+    /// Sends a message of a collective call. A call sends only a few, so this needs no credit and never waits.
+    pub fn send(&self, to: Pe, envelope: Envelope, round: u8, data: Bytes<Read>) {
+        let mut state = self.shared.state.lock();
+        let index =
+            self.or_fail(state.send_control(to, Record::Collective { envelope, round, data }));
+        state.connections[index].counts.writes += 1;
         state.transmit(index);
         self.release(state);
     }
 
-    /// Takes a message of a collective call, if it has come. Unless calls are `numbered`, none is known
-    /// to be out of step.
-    pub fn collect(
+    /// Takes a message of a collective call, if it has come. A mismatch between two PEs' calls can be
+    /// found only if the calls are `numbered`, as a team's are and an active set's are not.
+    pub fn try_receive(
         &self,
         from: Pe,
         mine: Envelope,
         round: u8,
         numbered: bool,
-    ) -> Result<Option<Vec<u8>>, Trouble> {
-        let mut state = self.lock();
-        let taken = state.mailbox.take(from, mine, round, numbered);
-        if matches!(taken, Ok(None)) && state.termination.is_under_way() {
-            // A PE says that it has exited after all that it has posted.
+    ) -> Result<Option<Vec<u8>>, Mismatch> {
+        let mut state = self.shared.state.lock();
+        let taken = state.messages.take(from, mine, round, numbered);
+        let is_missing = matches!(taken, Ok(None));
+        state.peers.awaited =
+            Some(from).filter(|&from| is_missing && !self.common.locality.has(from));
+        if is_missing && state.termination.is_under_way() {
+            // A PE's notice of its exit comes after all its messages, so this one will never come.
             if state.termination.has_exited(from) {
                 (self.fatal)(Some(&Error::PeerGone(from)));
-            } else if !self.waiter.node_table().locality().has(from)
-                && state.termination.should_ask(from)
-            {
-                self.must(state.ping(from));
+            } else if !self.common.locality.has(from) && state.termination.should_ask(from) {
+                self.or_fail(state.ping(from));
                 self.release(state);
             }
         }
         taken
     }
 
-    /// Tells a PE which call this one is waiting in, so that one of them finds out if they differ.
+    /// Tells a PE which call this PE is waiting in, so that one of the two notices if their calls differ.
     pub fn probe(&self, pe: Pe, envelope: Envelope) {
-        let mut state = self.lock();
-        let index = self.must(state.tell(pe, Record::Probe { envelope }));
+        let mut state = self.shared.state.lock();
+        let index = self.or_fail(state.send_control(pe, Record::Probe { envelope }));
         state.transmit(index);
         self.release(state);
     }
 
-    /// Notes that this PE will post no more on a sequence.
+    /// Notes that this PE will send no more in a call sequence.
     pub fn close(&self, sequence: u64, is_retired: bool) {
-        self.lock().mailbox.close(sequence, is_retired);
+        self.shared.state.lock().messages.close(sequence, is_retired);
     }
 
-    /// Waits until every PE has the messages that this one has posted and has answered its pings, or has gone; for
-    /// `limit` at most.
+    /// Waits until each peer has got this PE's collective messages and has replied to its pings, or is
+    /// lost. It gives up after `limit`.
     pub fn deliver(&self, limit: Duration) {
-        let (mut state, start) = (self.lock(), Instant::now());
-        let indices: Vec<_> = state.links_of(CONTROL).collect();
-        for &index in &indices {
-            let writes = state.links[index].writes;
-            state.links[index].confirm(writes);
-            state.activate(index);
+        let deadline = self.now() + limit;
+        for worker in self.workers() {
+            let mut state = worker.state.lock();
+            let mut goals = Vec::new();
+            for index in state.connections_of(CONTROL) {
+                let connection = &mut state.connections[index];
+                connection.confirm(connection.counts.writes);
+                goals.push((index, connection.requests_issued()));
+                state.activate(index);
+            }
+            self.release(self.wait(worker, state, |WorkerState { connections, peers, .. }| {
+                let is_done = |&(index, goal): &(usize, u64)| {
+                    connections[index].counts.replies >= goal
+                        || peers.is_lost(connections[index].pe)
+                };
+                goals.iter().all(is_done) || self.now() > deadline
+            }));
         }
-        let goals: Vec<_> =
-            indices.into_iter().map(|index| (index, state.links[index].asked())).collect();
-        self.release(self.wait(state, |State { links, peers, .. }| {
-            let is_done = |&(i, asked): &(usize, u64)| {
-                links[i].answers >= asked || peers.is_lost(links[i].pe)
-            };
-            goals.iter().all(is_done) || start.elapsed() > limit
-        }));
     }
 
     /// Tells the first PE of every other node that the job has been ended, if that can be done soon.
     pub fn end_others(&self) {
         const LIMIT: Duration = Duration::from_millis(500);
-        let (start, locality) = (Instant::now(), self.waiter.node_table().locality());
-        let mut leaders = self.nodes[..self.nodes.len() - 1]
-            .iter()
-            .map(|&pe| Pe(pe))
-            .filter(|&pe| !locality.has(pe));
-        let mut has_told = false;
+        let (start, Common { locality, cluster, .. }) = (Instant::now(), &*self.common);
+        let firsts = cluster.nodes[..cluster.nodes.len() - 1].iter().map(|&pe| Pe(pe));
+        let (mut untold, mut has_told) = (firsts.filter(|&pe| !locality.has(pe)), false);
         while start.elapsed() < if has_told { LIMIT } else { LIMIT / 10 } {
-            // This very thread may have it, if it is the network that has failed.
-            if let Some(mut state) = self.state.try_lock() {
+            // If it is the network that has failed, this very thread may hold the lock.
+            if let Some(mut state) = self.shared.state.try_lock() {
                 has_told = true;
                 state.peers.stage = Stage::Resting;
-                leaders.by_ref().for_each(|pe| _ = state.tell(pe, Record::End));
+                untold.by_ref().for_each(|pe| _ = state.send_control(pe, Record::End));
                 if state.poll().is_err() || !state.is_active() {
                     return;
                 }
@@ -202,19 +309,38 @@ impl Network {
             std::thread::sleep(TICK);
         }
     }
-}
 
-impl Chores for Network {
-    fn are_neglected(&self) -> bool {
-        self.is_unserved.load(Relaxed)
-    }
-
-    fn attempt(&self) -> bool {
-        let Some(mut state) = self.state.try_lock() else { return false };
+    /// Sends what a worker holds and polls it, unless another thread has it. Returns whether anything
+    /// happened, and whether the worker still needs polling.
+    fn poll_for_wait(&self, worker: &LockedWorker) -> (bool, bool) {
+        let Some(mut state) = worker.state.try_lock() else { return (false, true) };
         state.waits += 1;
         state.push(None);
-        let has_moved = self.attend(&mut state);
+        let outcome = (self.poll_worker(worker, &mut state), state.is_active());
         self.release(state);
+        outcome
+    }
+}
+
+impl Pollable for Network {
+    /// Polls the shared worker, and the private workers that this thread is using.
+    fn poll(&self) -> bool {
+        let (mut has_moved, mut in_use) = (false, PRIVATE_IN_USE.get());
+        while in_use != 0 {
+            let index = in_use.trailing_zeros();
+            in_use &= in_use - 1;
+            let worker = self.private[index as usize].get();
+            let (has_its_moved, is_active) =
+                worker.map_or((false, false), |w| self.poll_for_wait(w));
+            has_moved |= has_its_moved;
+            if !is_active {
+                PRIVATE_IN_USE.set(PRIVATE_IN_USE.get() & !(1 << index));
+            }
+        }
+        has_moved |= self.poll_for_wait(&self.shared).0;
+        if let Some(monitor) = &self.monitor {
+            lock(monitor).stand_in(self);
+        }
         has_moved
     }
 }

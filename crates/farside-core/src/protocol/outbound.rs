@@ -1,386 +1,478 @@
-//! A stream: the operations of one context, on PEs of other nodes.
+//! The origin's side of a stream: turning operations into records and RMA.
 //!
-//! Small operations become records, which the target does in order, so a fence costs them nothing.
-//! Large puts go as RMA, in no order. After a fence, an operation waits for the earlier ones of the
-//! other kind to the same PE, and a large put for those of both.
+//! Small operations become records. The target performs those in order, so a fence costs them nothing.
+//! Large puts and gets go as RMA, in no order. After a fence, any operation waits for the earlier RMA to
+//! its PE, and a large put also waits for the earlier records.
 //!
-//! A record is sent at once, unless the program is in a burst of them. It is then held until the batch
-//! is full, the program waits for anything, or the network's thread ticks.
+//! A record is sent at once, unless the program is in a burst of operations. It is then held until its
+//! batch is full, until the program waits for anything, or until the next tick of the network's thread.
 
-use super::endpoint::{Link, Question, RMA_WINDOW, Rma};
-use super::inbound::Topic;
-use super::network::Network;
-use super::wire::Record;
-use super::worker::{BATCH, SEGMENT, State};
+use super::connection::{Connection, OnReply, RMA_CREDIT, Rma};
+use super::keys::RemoteSegment;
+use super::network::{LockedWorker, Network};
+use super::stream::{Action, Blocks, Returns, StreamLayer};
+use super::wire::{Record, Selector};
+use super::worker::{Burst, WorkerState};
 use crate::kernel::bytes::{Bytes, Read, Write};
-use crate::limits::MAX_STREAMS;
 use crate::memory::Offset;
+use crate::memory::regions::{RegionId, VectorOp};
 use crate::pe::Pe;
 use crate::progress::polling_mutex::Guard;
-use crate::protocol::stream::{Action, Blocks, Returns, Stream, StreamLayer};
-use crate::sync::lock;
-use crate::transport::shm::{Atomic, Signal};
-use crate::transport::ucx::Key;
+use crate::transport::shm::Atomic;
+use std::ops::Range;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
-/// Longer transfers go as RMA.
-const SMALL: usize = 16 << 10;
-/// RMA goes in parts of this length at most, so that several fit the window.
-const PART: usize = RMA_WINDOW / 4;
+/// RMA goes in parts of this length at most, so that several fit a connection's credit.
+const PART: usize = RMA_CREDIT / 4;
 /// A pause this long ends a burst.
 const PAUSE: Duration = Duration::from_micros(50);
-/// The batches of a burst that go at once. Someone is waiting for a signal, so more of those do.
+/// How many batches at the start of a burst are sent at once. Someone is usually waiting for a signal, so
+/// more of those are.
 const PROMPT: u32 = 2;
 const PROMPT_SIGNALS: u32 = 8;
 
-/// The operations of one context, or of several.
-struct Outlet {
+/// A region of another PE.
+#[derive(Clone, Copy)]
+pub struct RemoteRegion {
+    /// Its PE.
+    pub pe: Pe,
+    /// Its id there.
+    pub id: RegionId,
+    /// Whose flush is to report it if that PE refuses an operation. See [`Network::refusals`].
+    pub owner: u64,
+}
+
+impl RemoteRegion {
+    #[inline(always)]
+    pub(super) fn selector(self) -> Selector {
+        Selector { region: self.id, owner: self.owner }
+    }
+
+    /// The predefined region that holds a symmetric offset.
+    #[inline(always)]
+    fn holding(offset: Offset, pe: Pe) -> Self {
+        let id = if offset.is_on_device() { RegionId::DEVICE } else { RegionId::SYMMETRIC };
+        Self { pe, id, owner: 0 }
+    }
+}
+
+/// A record that is sent once the data before it has arrived.
+type Trailer = Option<(Selector, Record<'static>)>;
+
+/// One user's handle of a stream of the network.
+pub struct NetworkStream {
     network: Arc<Network>,
-    id: u16,
-    /// Counts the outlets of this stream.
-    _share: Arc<()>,
+    worker: Arc<LockedWorker>,
+    /// Its index among the worker's streams.
+    index: usize,
+    /// Counts the stream's users.
+    _user: Arc<()>,
 }
 
-/// Hands out a network's streams.
-pub struct Streams {
-    network: Arc<Network>,
-    shares: std::sync::Mutex<Vec<Arc<()>>>,
-}
-
-impl Streams {
-    /// None has been handed out.
-    pub fn new(network: Arc<Network>) -> Self {
-        Self { network, shares: Default::default() }
-    }
-
-    /// The stream with the fewest users, which is a new one if all are in use and there may be more.
-    pub fn take(&self) -> Stream {
-        Stream(Arc::new(self.outlet()))
-    }
-
-    /// The same, as a line.
-    pub fn line(&self, topic: Topic) -> Line {
-        Line(self.outlet(), topic)
-    }
-
-    fn outlet(&self) -> Outlet {
-        let mut shares = lock(&self.shares);
-        if shares.len() < MAX_STREAMS && shares.iter().all(|share| Arc::strong_count(share) > 1) {
-            shares.push(Arc::default());
-            self.network.lock().streams.push(Default::default());
-        }
-        let least =
-            shares.iter().enumerate().rev().min_by_key(|(_, share)| Arc::strong_count(share));
-        let (index, share) = least.expect("there is one");
-        Outlet { network: self.network.clone(), id: index as u16 + 1, _share: share.clone() }
-    }
-
-    /// Waits until what every stream has issued is complete.
-    pub fn quiet(&self) {
-        let count = self.network.lock().streams.len();
-        (1..count as u16).for_each(|id| {
-            Outlet { network: self.network.clone(), id, _share: Arc::default() }.quiet_on(&|_| true)
-        });
-    }
-}
-
-/// A stream of requests to other PEs' services, which each does in order.
-pub struct Line(Outlet, Topic);
-
-impl Line {
-    /// Sends a request, of two parts that are below 64 KiB together. They are free when it returns.
-    ///
-    /// # Safety
-    /// If it `returns` once started, `answer` lasts until [`Self::await_answers`] or a quiet.
-    pub unsafe fn call(
-        &self,
-        pe: Pe,
-        (head, data): (&[u8], Bytes<Read>),
-        answer: Option<Bytes<Write>>,
-        returns: Returns,
-    ) {
-        let (record, mut turn) = (
-            Record::Call { topic: self.1 as u8, head, data, is_answered: answer.is_some() },
-            self.0.turn(pe),
-        );
-        let Some(answer) = answer else {
-            turn.link().write(record);
-            return turn.send(PROMPT);
-        };
-        // SAFETY: it lasts until the answer, by `answer` or by the caller's promise.
-        let answers = turn.link().ask(record, Question::Reply(unsafe { answer.unbound() }));
-        turn.answer(answers, returns);
-    }
-
-    /// Says that no more requests will follow soon.
-    pub fn flush(&self) {
-        self.0.flush();
-    }
-
-    /// Waits for the answers that the chosen PEs owe.
-    pub fn await_answers(&self, chosen: &dyn Fn(Pe) -> bool) {
-        self.0.settle(chosen, false);
-    }
-
-    /// Waits until they have done every request.
-    pub fn quiet_on(&self, chosen: &dyn Fn(Pe) -> bool) {
-        self.0.settle(chosen, true);
-    }
-}
-
-/// A link that is locked, and ready for an operation.
-struct Turn<'a> {
-    stream: &'a Outlet,
-    state: Guard<'a, State>,
+/// A connection whose worker is locked, and that admits another operation.
+struct Locked<'a> {
+    stream: &'a NetworkStream,
+    state: Guard<'a, WorkerState>,
     index: usize,
 }
 
-impl Turn<'_> {
-    #[inline]
-    fn link(&mut self) -> &mut Link {
-        &mut self.state.links[self.index]
+impl Locked<'_> {
+    #[inline(always)]
+    fn connection(&mut self) -> &mut Connection {
+        &mut self.state.connections[self.index]
     }
 
-    fn wait(self, mut ready: impl FnMut(&mut Link) -> bool) -> Self {
+    /// The connection, ready for a record on `region`.
+    #[inline(always)]
+    fn on(&mut self, region: RemoteRegion) -> &mut Connection {
+        self.connection().select(region.selector());
+        self.connection()
+    }
+
+    fn wait(self, mut ready: impl FnMut(&mut Connection) -> bool) -> Self {
         let Self { stream, mut state, index } = self;
         state.activate(index);
-        Self {
-            stream,
-            state: stream.network.wait(state, |state| ready(&mut state.links[index])),
-            index,
-        }
+        let state = stream.wait(state, |state| ready(&mut state.connections[index]));
+        Self { stream, state, index }
     }
 
-    /// Sends the batch, or holds it if a burst has had its `prompt` ones.
+    /// Sends the batch, or holds it if this burst has had its `prompt` batches. Then it unlocks.
     #[inline(always)]
     fn send(mut self, prompt: u32) {
-        let is_held = self.link().is_active && self.link().held() < BATCH;
-        if !is_held || self.state.streams[usize::from(self.stream.id)].burst.0 < prompt {
-            self.decide(prompt);
+        let batch_size = self.state.abilities.batch_size;
+        let is_held = self.connection().is_active && self.connection().held() < batch_size;
+        if !is_held || self.state.streams[self.stream.index].burst.batches < prompt {
+            self.send_or_hold(prompt);
         }
-        self.end();
+        self.unlock();
     }
 
     #[inline(never)]
-    fn decide(&mut self, prompt: u32) {
-        let (id, waits, is_full) =
-            (usize::from(self.stream.id), self.state.waits, self.link().held() >= BATCH);
-        let (count, sent, waits_then) = self.state.streams[id].burst;
-        let is_burst =
-            waits == waits_then && (is_full || sent.is_some_and(|sent| sent.elapsed() < PAUSE));
-        let count = if is_burst { count } else { 0 };
-        if count >= prompt && !is_full {
-            self.state.streams[id].burst.1 = Some(Instant::now());
-            return self.state.activate(self.index);
+    fn send_or_hold(&mut self, prompt: u32) {
+        let (NetworkStream { network, worker, index: stream, .. }, state) =
+            (self.stream, &mut *self.state);
+        let is_full = state.connections[self.index].held() >= state.abilities.batch_size;
+        let (burst, waits) = (state.streams[*stream].burst, state.waits);
+        let is_recent = || burst.last_use.is_some_and(|last| network.now() - last < PAUSE);
+        let mut batches =
+            if waits == burst.waits && (is_full || is_recent()) { burst.batches } else { 0 };
+        worker.adopt();
+        if batches >= prompt && !is_full {
+            state.activate(self.index);
+        } else {
+            state.transmit(self.index);
+            batches = batches.saturating_add(1);
+            if is_full {
+                network.poll_worker(worker, state);
+            }
         }
-        self.state.transmit(self.index);
-        if is_full {
-            self.stream.network.attend(&mut self.state);
-        }
-        self.state.streams[id].burst = (count.saturating_add(1), Some(Instant::now()), waits);
+        state.streams[*stream].burst = Burst { batches, last_use: Some(network.now()), waits };
     }
 
-    /// Waits for this many answers, or else lets them come later.
-    fn answer(self, answers: u64, returns: Returns) {
+    /// Adds a request whose reply goes to `dest`, and unlocks.
+    ///
+    /// # Safety
+    /// With [`Returns::Started`], `dest` lasts until the reply has come.
+    unsafe fn request(
+        mut self,
+        region: RemoteRegion,
+        record: Record,
+        dest: Bytes<Write>,
+        returns: Returns,
+    ) {
+        // SAFETY: the caller's promise, or we wait for the reply here.
+        let replies = self.on(region).request(record, OnReply::Fill(unsafe { dest.unbound() }));
         match returns {
-            Returns::Done => self.wait(|link| link.answers >= answers).end(),
+            Returns::Done => self.wait(|connection| connection.counts.replies >= replies).unlock(),
             Returns::Started => self.send(PROMPT),
         }
     }
 
-    /// Waits for this many RMA operations, or else lets them end later.
-    fn land(mut self, flights: u64, returns: Returns) {
-        self.state.start_rma(self.index);
-        self.wait(|link| returns == Returns::Started || link.landed >= flights).end();
+    /// Adds a record that writes, and unlocks. It is a request too if its reply has a `dest`.
+    ///
+    /// # Safety
+    /// As for [`Self::request`].
+    #[inline(always)]
+    unsafe fn update(
+        mut self,
+        region: RemoteRegion,
+        record: Record,
+        dest: Option<Bytes<Write>>,
+        returns: Returns,
+    ) {
+        let Some(dest) = dest else {
+            self.on(region).write(record);
+            return self.send(PROMPT);
+        };
+        self.connection().counts.writes += 1;
+        // SAFETY: the caller's promise.
+        unsafe { self.request(region, record, dest, returns) }
     }
 
     #[inline(always)]
-    fn end(mut self) {
-        if !std::mem::replace(&mut self.link().is_dirty, true) {
-            self.state.streams[usize::from(self.stream.id)].dirty.push(self.index);
+    fn unlock(mut self) {
+        if !std::mem::replace(&mut self.connection().is_dirty, true) {
+            self.state.streams[self.stream.index].dirty.push(self.index);
         }
         self.stream.network.release(self.state);
     }
 
-    /// Calls `transfer` for each part of `len` bytes at `start`, with its offset in them, its length,
-    /// its address and its key.
-    fn each_segment(
-        mut self,
-        start: Offset,
-        len: usize,
-        mut transfer: impl FnMut(&mut Link, usize, usize, u64, Key),
-    ) -> Self {
-        let mut done = 0;
-        while done < len {
-            let at = start.0 + done as u64;
-            let segment = self.state.segment_of(Offset(at));
-            let skip = (at - segment.0) as usize;
-            let part = (len - done).min(PART).min((SEGMENT - at % SEGMENT) as usize);
-            // The peer's heap may have grown since it last gave the key.
-            if self.link().segments.get(&segment).is_none_or(|known| known.len < skip + part) {
-                let answers = self.link().ask(Record::Expose { segment }, Question::Key(segment));
-                self = self.wait(|link| link.answers >= answers);
+    /// The segment of `region` from `at` on. The first transfer to a segment waits for its key.
+    fn segment(mut self, region: RemoteRegion, at: u64) -> (Self, RemoteSegment) {
+        let endpoint = self.connection().endpoint;
+        loop {
+            if let Some(segment) = self.state.keys.find(region.id, endpoint, at) {
+                return (self, segment);
             }
-            let known = self.link().segments[&segment];
-            assert!(skip + part <= known.len, "the PEs' regions are equally long");
-            transfer(self.link(), done, part, known.address + skip as u64, known.key);
-            done += part;
+            let replies = self
+                .on(region)
+                .request(Record::KeyRequest { at }, OnReply::LearnKey(region.id, at));
+            self = self.wait(|connection| connection.counts.replies >= replies);
         }
-        self
     }
 }
 
-impl Outlet {
-    #[inline(always)]
-    fn turn(&self, pe: Pe) -> Turn<'_> {
-        let mut state = self.network.lock();
-        let (index, fences) = (
-            self.network.must(state.link(self.id, pe)),
-            state.streams[usize::from(self.id)].fences,
-        );
-        let mut turn = Turn { stream: self, state, index };
-        if !turn.link().admits(fences) {
-            let id = usize::from(self.id);
-            turn.state = self
-                .network
-                .wait(turn.state, |state| state.links[index].admits(state.streams[id].fences));
-        }
-        turn
+impl NetworkStream {
+    pub(super) fn new(
+        network: &Arc<Network>,
+        worker: &Arc<LockedWorker>,
+        index: usize,
+        user: Arc<()>,
+    ) -> Self {
+        Self { network: network.clone(), worker: worker.clone(), index, _user: user }
     }
 
-    /// Puts `source` at `to`, and then changes a signal, if one is given.
+    fn wait<'a>(
+        &'a self,
+        state: Guard<'a, WorkerState>,
+        ready: impl FnMut(&mut WorkerState) -> bool,
+    ) -> Guard<'a, WorkerState> {
+        self.network.wait(&self.worker, state, ready)
+    }
+
+    /// Locks the connection to `pe`, once it admits another operation.
+    #[inline(always)]
+    fn lock(&self, pe: Pe) -> Locked<'_> {
+        let mut state = self.worker.state.lock();
+        let index = self.network.or_fail(state.connection(self.index, pe));
+        let admits = |state: &mut WorkerState| {
+            state.connections[index].admits(state.streams[self.index].fences)
+        };
+        if !admits(&mut state) {
+            state = self.wait(state, admits);
+        }
+        Locked { stream: self, state, index }
+    }
+
+    /// Puts `source` at offset `to` of `region`.
     ///
     /// # Safety
-    /// If it `returns` once started, `source` lasts until the next quiet or local completion.
-    unsafe fn put(
+    /// With [`Returns::Started`], `source` lasts until the next quiet or local completion.
+    pub unsafe fn put(&self, region: RemoteRegion, to: u64, source: Bytes<Read>, returns: Returns) {
+        // SAFETY: the caller's promise.
+        unsafe { self.put_then(region, to, source, None, returns) }
+    }
+
+    /// # Safety
+    /// As for [`Self::put`].
+    #[inline(always)]
+    unsafe fn put_then(
         &self,
-        pe: Pe,
-        to: Offset,
+        region: RemoteRegion,
+        to: u64,
         source: Bytes<Read>,
-        signal: Option<(Offset, Signal)>,
+        signal: Trailer,
         returns: Returns,
     ) {
-        let signal = signal.map(|(word, signal)| Record::Atomic {
-            word,
-            is_wide: true,
-            atomic: signal.into(),
-            fetches: false,
-        });
-        if source.len() > SMALL {
+        let mut locked = self.lock(region.pe);
+        if source.len() > locked.state.abilities.eager_limit {
             // SAFETY: the caller's promise.
-            return unsafe { self.put_large(pe, to, source, signal, returns) };
+            return unsafe { self.put_large(locked, (region, to), source, signal, returns) };
+        } else if !source.is_empty() {
+            locked.on(region).write(Record::Put { to, data: source });
         }
-        let mut turn = self.turn(pe);
-        if !source.is_empty() {
-            turn.link().write(Record::Put { to, data: source });
+        if let Some((selector, signal)) = signal {
+            locked.connection().select(selector);
+            locked.connection().write(signal);
         }
-        signal.into_iter().for_each(|signal| turn.link().write(signal));
-        turn.send(if signal.is_some() { PROMPT_SIGNALS } else { PROMPT });
+        locked.send(if signal.is_some() { PROMPT_SIGNALS } else { PROMPT });
     }
 
     /// # Safety
     /// As for [`Self::put`].
     #[inline(never)]
-    unsafe fn put_large(
-        &self,
-        pe: Pe,
-        to: Offset,
+    unsafe fn put_large<'a>(
+        &'a self,
+        mut locked: Locked<'a>,
+        (region, to): (RemoteRegion, u64),
         source: Bytes<Read>,
-        signal: Option<Record<'static>>,
+        mut signal: Trailer,
         returns: Returns,
     ) {
-        let mut turn = self.turn(pe);
-        let fenced = turn.link().fenced_writes;
-        turn.link().confirm(fenced);
-        let mut turn = turn.wait(|link| link.writes_done >= fenced).each_segment(
-            to,
-            source.len(),
-            |link, done, len, address, key| {
-                // SAFETY: the key covers the part, and `source` lasts until it has landed, by `land` or by
-                // the caller's promise.
-                unsafe {
-                    link.launch(Rma::Put(address, key, source.part(done, len).unbound()));
-                    link.launch(Rma::Flush(len, signal.filter(|_| done + len == source.len())));
-                }
-            },
-        );
-        let puts = turn.link().launched() - 1;
-        turn.land(puts, returns);
-    }
-
-    /// Fills `dest` from `from`.
-    ///
-    /// # Safety
-    /// If it `returns` once started, `dest` lasts until the next quiet.
-    unsafe fn get(&self, pe: Pe, from: Offset, dest: Bytes<Write>, returns: Returns) {
-        let mut turn = self.turn(pe);
-        if dest.len() <= SMALL {
-            // SAFETY: it lasts until the answer, by `answer` or by the caller's promise.
-            let question = Question::Data(unsafe { dest.unbound() });
-            let answers = turn.link().ask(Record::Get { from, len: dest.len() as u16 }, question);
-            return turn.answer(answers, returns);
+        let fenced = locked.connection().counts.fenced_writes;
+        locked.connection().confirm(fenced);
+        locked = locked.wait(|connection| connection.counts.writes_done >= fenced);
+        let (mut done, mut last_put) = (0, 0);
+        while done < source.len() {
+            let segment;
+            let at = to + done as u64;
+            (locked, segment) = locked.segment(region, at);
+            let most = if segment.rma.is_some() { PART } else { VectorOp::MAX_BYTES };
+            let data = source.part(done, (source.len() - done).min(segment.len).min(most));
+            done += data.len();
+            let Some((address, key)) = segment.rma else {
+                locked.on(region).write(Record::Put { to: at, data });
+                locked.send(PROMPT);
+                locked = self.lock(region.pe);
+                continue;
+            };
+            let (connection, signal) =
+                (locked.connection(), signal.take_if(|_| done == source.len()));
+            // SAFETY: the key covers the part. `source` lasts until the put is complete, by the caller's
+            // promise or because we wait below.
+            unsafe {
+                connection.queue(Rma::Put(address, key, data.unbound()));
+                last_put = connection.rma_issued();
+                connection.queue(Rma::Arrival { bytes: data.len(), signal });
+            }
         }
-        let mut turn = turn.each_segment(from, dest.len(), |link, done, len, address, key| {
-            // SAFETY: as in `put_large`.
-            unsafe { link.launch(Rma::Get(address, key, dest.part(done, len).unbound())) };
-        });
-        let gets = turn.link().launched();
-        turn.land(gets, returns);
+        if signal.is_some() {
+            // SAFETY: it has no bytes.
+            unsafe { locked.connection().queue(Rma::Arrival { bytes: 0, signal }) };
+        }
+        self.start_rma(locked, if returns == Returns::Done { last_put } else { 0 });
     }
 
-    /// Applies `atomic` to a word of `len` bytes, and gives what it held to `old`, if that is given.
+    /// Starts the queued RMA operations, waits until `count` are complete, and unlocks.
+    fn start_rma(&self, mut locked: Locked, count: u64) {
+        self.worker.adopt();
+        locked.state.start_rma(locked.index);
+        locked.wait(|connection| connection.counts.rma_done >= count).unlock();
+    }
+
+    /// Fills `dest` from offset `from` of `region`.
     ///
     /// # Safety
-    /// If it `returns` once started, `old` lasts until the next quiet.
-    unsafe fn atomic(
+    /// With [`Returns::Started`], `dest` lasts until the next quiet or [`Self::await_replies`].
+    pub unsafe fn get(
         &self,
-        pe: Pe,
-        (word, len): (Offset, usize),
+        region: RemoteRegion,
+        from: u64,
+        dest: Bytes<Write>,
+        returns: Returns,
+    ) {
+        let record = |from, dest: Bytes<Write>| Record::Get { from, len: dest.len() as u16 };
+        let (mut locked, mut done, mut replies) = (self.lock(region.pe), 0, 0);
+        if dest.len() <= locked.state.abilities.eager_limit {
+            // SAFETY: the caller's promise.
+            return unsafe { locked.request(region, record(from, dest), dest, returns) };
+        }
+        while done < dest.len() {
+            let segment;
+            let at = from + done as u64;
+            (locked, segment) = locked.segment(region, at);
+            let most = if segment.rma.is_some() { PART } else { VectorOp::MAX_BYTES };
+            let part = dest.part(done, (dest.len() - done).min(segment.len).min(most));
+            done += part.len();
+            // SAFETY: as in `put_large`.
+            unsafe {
+                if let Some((address, key)) = segment.rma {
+                    locked.connection().queue(Rma::Get(address, key, part.unbound()));
+                } else {
+                    replies = locked.connection().requests_issued() + 1;
+                    locked.request(region, record(at, part), part, Returns::Started);
+                    locked = self.lock(region.pe);
+                }
+            }
+        }
+        if returns == Returns::Started {
+            return self.start_rma(locked, 0);
+        }
+        let gets = locked.connection().rma_issued();
+        self.start_rma(locked.wait(|connection| connection.counts.replies >= replies), gets);
+    }
+
+    /// Applies `atomic` to a word of `len` bytes. Its old value goes to `old`, if that is given.
+    ///
+    /// # Safety
+    /// With [`Returns::Started`], `old` lasts until the next quiet or [`Self::await_replies`].
+    #[inline]
+    pub unsafe fn atomic(
+        &self,
+        region: RemoteRegion,
+        (word, len): (u64, usize),
         atomic: Atomic,
         old: Option<Bytes<Write>>,
         returns: Returns,
     ) {
-        let (record, mut turn) = (
-            Record::Atomic { word, is_wide: len == 8, atomic, fetches: old.is_some() },
-            self.turn(pe),
-        );
-        let Some(old) = old else {
-            turn.link().write(record);
-            return turn.send(PROMPT);
-        };
-        turn.link().writes += 1;
-        // SAFETY: as in `get`.
-        let answers = turn.link().ask(record, Question::Data(unsafe { old.unbound() }));
-        turn.answer(answers, returns);
+        let record = Record::Atomic { word, is_wide: len == 8, atomic, fetches: old.is_some() };
+        // SAFETY: the caller's promise.
+        unsafe { self.lock(region.pe).update(region, record, old, returns) }
     }
 
-    /// Waits for the RMA operations on the chosen PEs, and returns those PEs' links.
-    fn land(&self, chosen: impl Fn(Pe) -> bool) -> (Guard<'_, State>, Vec<(usize, u64)>) {
-        let state = self.network.lock();
-        let dirty = state.streams[usize::from(self.id)]
-            .dirty
-            .iter()
-            .filter(|&&i| chosen(state.links[i].pe));
-        let goals: Vec<_> = dirty.map(|&index| (index, state.links[index].launched())).collect();
-        (
-            self.network
-                .wait(state, |state| goals.iter().all(|&(i, goal)| state.links[i].landed >= goal)),
-            goals,
-        )
+    /// Changes a word of 8 bytes, after all earlier operations of this stream on its PE. It waits for none
+    /// of them, and is sent without delay.
+    pub fn signal(&self, region: RemoteRegion, word: u64, atomic: Atomic) {
+        let mut locked = self.lock(region.pe);
+        let signal = Some((region.selector(), signal_record(word, atomic)));
+        // SAFETY: it has no bytes.
+        unsafe { locked.connection().queue(Rma::Arrival { bytes: 0, signal }) };
+        locked.state.start_rma(locked.index);
+        locked.state.flush(self.index);
+        locked.unlock();
+    }
+
+    /// Starts a strided or accumulating operation. What its bytes held goes to `reply`, if that is given.
+    /// Its operand is free when this returns.
+    ///
+    /// # Safety
+    /// `reply` lasts until the next quiet or [`Self::await_replies`].
+    pub unsafe fn apply(&self, region: RemoteRegion, op: VectorOp, reply: Option<Bytes<Write>>) {
+        let record = Record::vector(op, reply.is_some());
+        // SAFETY: the caller's promise.
+        unsafe { self.lock(region.pe).update(region, record, reply, Returns::Started) }
+    }
+
+    /// The offsets of the contiguous part of `region` that holds `at`. They are empty if no part does.
+    pub fn look_up(&self, region: RemoteRegion, at: u64) -> Range<u64> {
+        let mut reply = [0u64; 2];
+        let dest = Bytes::of_mut(&mut reply);
+        // SAFETY: it returns when done.
+        unsafe { self.lock(region.pe).request(region, Record::Lookup { at }, dest, Returns::Done) };
+        let [start, len] = reply.map(u64::from_le);
+        start..start.saturating_add(len)
+    }
+
+    /// Waits until the earlier operations on the chosen PEs no longer use their local buffers.
+    pub fn await_replies(&self, chosen: &dyn Fn(Pe) -> bool) {
+        self.settle(chosen, false);
+    }
+
+    /// Waits until they are complete at their targets too.
+    pub fn complete(&self, chosen: &dyn Fn(Pe) -> bool) {
+        self.settle(chosen, true);
+    }
+
+    /// Waits for the RMA operations on the chosen PEs, and returns those PEs' connections.
+    fn await_rma(
+        &self,
+        chosen: impl Fn(Pe) -> bool,
+    ) -> (Guard<'_, WorkerState>, Vec<(usize, u64)>) {
+        let state = self.worker.state.lock();
+        let dirty =
+            state.streams[self.index].dirty.iter().map(|&index| (index, &state.connections[index]));
+        let goals: Vec<_> =
+            dirty.filter(|(_, c)| chosen(c.pe)).map(|(index, c)| (index, c.rma_issued())).collect();
+        let is_done = |state: &mut WorkerState| {
+            goals.iter().all(|&(index, goal)| state.connections[index].counts.rma_done >= goal)
+        };
+        (self.wait(state, is_done), goals)
+    }
+
+    /// Waits for the chosen PEs' replies. If it `confirms`, one reply of each follows all writes.
+    fn settle(&self, chosen: &dyn Fn(Pe) -> bool, confirms: bool) {
+        // The completion of a put may send a signal, so the ping comes after it.
+        let (mut state, mut goals) = self.await_rma(chosen);
+        for (index, goal) in &mut goals {
+            let connection = &mut state.connections[*index];
+            connection.confirm(if confirms { connection.counts.writes } else { 0 });
+            *goal = connection.requests_issued();
+            state.activate(*index);
+        }
+        let mut state = self.wait(state, |state| {
+            goals.iter().all(|&(index, goal)| state.connections[index].counts.replies >= goal)
+        });
+        let WorkerState { streams, connections, .. } = &mut *state;
+        streams[self.index].dirty.retain(|&index| {
+            connections[index].is_dirty = !connections[index].is_quiet();
+            connections[index].is_dirty
+        });
+        self.network.release(state);
     }
 }
 
-impl StreamLayer for Outlet {
+#[inline(always)]
+fn signal_record(word: u64, atomic: Atomic) -> Record<'static> {
+    Record::Atomic { word, is_wide: true, atomic, fetches: false }
+}
+
+impl StreamLayer for NetworkStream {
     unsafe fn issue(&self, pe: Pe, offset: Offset, action: Action, returns: Returns) {
+        let (region, at) = (RemoteRegion::holding(offset, pe), offset.0);
         // SAFETY: the caller's promise.
         unsafe {
             match action {
-                Action::Put(source, signal) => self.put(pe, offset, source, signal, returns),
-                // The target copies a word in one access.
-                Action::Get(dest) | Action::Load(dest) => self.get(pe, offset, dest, returns),
+                Action::Put(source, signal) => {
+                    let signal = signal.map(|(word, signal)| {
+                        (Selector::SYMMETRIC, signal_record(word.0, signal.into()))
+                    });
+                    self.put_then(region, at, source, signal, returns);
+                }
+                // The target copies a word in one access, so a get of one is atomic.
+                Action::Get(dest) | Action::Load(dest) => self.get(region, at, dest, returns),
                 Action::Atomic(len, atomic, old) => {
-                    self.atomic(pe, (offset, len), atomic, old, returns)
+                    self.atomic(region, (at, len), atomic, old, returns)
                 }
             }
         }
@@ -390,49 +482,26 @@ impl StreamLayer for Outlet {
         let mut blocks = blocks.peekable();
         while let Some((offset, dest)) = blocks.next() {
             let returns = if blocks.peek().is_some() { Returns::Started } else { Returns::Done };
-            // SAFETY: gets of one length end in order, and the last returns when done.
-            unsafe { self.get(pe, offset, dest, returns) }
+            // SAFETY: gets of one length complete in order, and the last returns when done.
+            unsafe { self.get(RemoteRegion::holding(offset, pe), offset.0, dest, returns) }
         }
     }
 
     fn fence(&self) {
-        self.network.lock().streams[usize::from(self.id)].fences += 1;
+        self.worker.state.lock().streams[self.index].fences += 1;
     }
 
     fn flush(&self) {
-        let mut state = self.network.lock();
-        state.push(Some(self.id));
+        let mut state = self.worker.state.lock();
+        state.flush(self.index);
         self.network.release(state);
     }
 
     fn free_sources(&self) {
-        self.network.release(self.land(|_| true).0);
+        self.network.release(self.await_rma(|_| true).0);
     }
 
     fn quiet_on(&self, chosen: &dyn Fn(Pe) -> bool) {
-        self.settle(chosen, true);
-    }
-}
-
-impl Outlet {
-    /// Waits for the chosen PEs' answers, and if it `confirms`, for their writes too.
-    fn settle(&self, chosen: &dyn Fn(Pe) -> bool, confirms: bool) {
-        // Landing may add a signal, so the question comes after.
-        let (mut state, mut goals) = self.land(chosen);
-        for (index, goal) in &mut goals {
-            let link = &mut state.links[*index];
-            link.confirm(if confirms { link.writes } else { 0 });
-            *goal = link.asked();
-            state.activate(*index);
-        }
-        let mut state = self
-            .network
-            .wait(state, |state| goals.iter().all(|&(i, goal)| state.links[i].answers >= goal));
-        let State { streams, links, .. } = &mut *state;
-        streams[usize::from(self.id)].dirty.retain(|&index| {
-            links[index].is_dirty = !links[index].is_quiet();
-            links[index].is_dirty
-        });
-        self.network.release(state);
+        self.complete(chosen);
     }
 }

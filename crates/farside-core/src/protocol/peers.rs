@@ -1,107 +1,109 @@
-//! Whether the PEs that this one talks to are still there.
+//! Failure detection: whether the PEs that a worker talks to are still there.
+//!
+//! A peer is lost if the back end says so, or if it stays silent for the timeout although it has been
+//! pinged. So a stopped process and a cut cable are noticed too.
 
 use crate::error::{Error, Result};
 use crate::pe::Pe;
-use std::collections::HashMap;
+use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
-/// How long a PE outlives its connection to another. The launcher knows why that one ended, and speaks
-/// first.
+/// How long a PE goes on after it has lost a peer. The launcher knows why the peer ended, so this lets
+/// the launcher's message come first.
 pub const GRACE: Duration = Duration::from_secs(1);
 
-/// Where a PE is in its use of the library.
+/// Which of its peers a PE depends on.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Stage {
     /// It needs every peer.
     Running,
-    /// It is in the last barrier, which a peer may have left already.
+    /// It is in the last barrier of finalize, which a peer may have left already.
     Leaving,
-    /// It needs none.
+    /// It has finalized, and needs no peer.
     Resting,
-    /// Another library in the process watches its peers.
+    /// Another library in the process, such as MPI, watches the peers.
     Hosted,
 }
 
+#[derive(Default)]
 struct Peer {
-    has_spoken: bool,
-    /// When it was last found to have spoken.
-    heard: Instant,
+    /// The first check since its last message.
+    silent_since: Option<Instant>,
     is_pinged: bool,
-    lost: Option<(Instant, String)>,
+    /// Why its connection has failed, and the first check since.
+    lost: Option<(String, Option<Instant>)>,
 }
 
+/// The peers of one worker.
 pub struct Peers {
     pub stage: Stage,
-    /// How long a peer may be silent, unless that is for ever.
+    /// The PE whose collective message this PE last found missing, unless that has come since.
+    pub awaited: Option<Pe>,
+    /// How long a peer may be silent. `None` is for ever.
     timeout: Option<Duration>,
-    known: HashMap<Pe, Peer>,
-    last_round: Instant,
+    known: BTreeMap<Pe, Peer>,
+    last_check: Instant,
 }
 
 impl Peers {
-    pub fn new(timeout: Option<Duration>) -> Self {
-        Self { stage: Stage::Running, timeout, known: HashMap::new(), last_round: Instant::now() }
+    pub fn new(stage: Stage, timeout: Option<Duration>, now: Instant) -> Self {
+        Self { stage, awaited: None, timeout, known: BTreeMap::new(), last_check: now }
     }
 
-    /// The time between two rounds.
+    /// The time between two checks.
     pub fn period(&self) -> Duration {
         self.timeout.map_or(GRACE, |timeout| timeout.min(4 * GRACE)) / 8
     }
 
-    fn peer(&mut self, pe: Pe) -> &mut Peer {
-        self.known.entry(pe).or_insert_with(|| Peer {
-            has_spoken: false,
-            heard: Instant::now(),
-            is_pinged: false,
-            lost: None,
-        })
-    }
-
     /// Starts to watch `pe`.
     pub fn watch(&mut self, pe: Pe) {
-        self.peer(pe);
+        self.known.entry(pe).or_default();
     }
 
+    /// Notes a sign of life from `pe`.
     pub fn hear(&mut self, pe: Pe) {
-        self.peer(pe).has_spoken = true;
+        self.known.entry(pe).or_default().silent_since = None;
     }
 
-    pub fn lose(&mut self, pe: Pe, cause: String) {
-        self.peer(pe).lost.get_or_insert((Instant::now(), cause));
+    /// Notes that the connection to `pe` has failed.
+    pub fn lose(&mut self, pe: Pe, cause: impl ToString) {
+        self.known.entry(pe).or_default().lost.get_or_insert_with(|| (cause.to_string(), None));
     }
 
     pub fn is_lost(&self, pe: Pe) -> bool {
         self.known.get(&pe).is_some_and(|peer| peer.lost.is_some())
     }
 
-    /// Makes a round if one is due, and returns the PEs to ping.
-    pub fn round(&mut self, now: Instant) -> Result<Vec<Pe>> {
-        let (late, mut silent) = (now.saturating_duration_since(self.last_round), Vec::new());
-        if late < self.period() {
+    /// Checks every peer if that is due. It returns the PEs to ping, and fails if a needed peer is gone.
+    pub fn check(&mut self, now: Instant) -> Result<Vec<Pe>> {
+        let (interval, mut silent) = (now.saturating_duration_since(self.last_check), Vec::new());
+        if interval < self.period() {
             return Ok(silent);
         }
-        self.last_round = now;
-        // After the whole job was suspended, silence means nothing.
+        self.last_check = now;
+        // A check that is very late means that the whole job was suspended, so silence means nothing.
         let is_excused = matches!(self.stage, Stage::Resting | Stage::Hosted)
-            || late > 4 * self.period() + GRACE;
+            || interval > 4 * self.period() + GRACE;
         for (&pe, peer) in &mut self.known {
-            if std::mem::take(&mut peer.has_spoken) || is_excused {
-                (peer.heard, peer.is_pinged) = (now, false);
+            if peer.silent_since.is_none() || is_excused {
+                (peer.silent_since, peer.is_pinged) = (Some(now), false);
             }
-            match (&peer.lost, self.timeout) {
-                (Some((since, cause)), _)
-                    if self.stage == Stage::Running && now - *since > GRACE =>
-                {
+            if let Some((cause, since)) = &mut peer.lost {
+                // In finalize a peer exits only once its messages have arrived, so its loss matters only if one is missing.
+                let is_needed = self.stage == Stage::Running
+                    || self.stage == Stage::Leaving && self.awaited == Some(pe);
+                if now - *since.get_or_insert(now) >= GRACE && is_needed {
                     return Err(Error::PeerLost { peer: pe, cause: cause.clone() });
+                } else if self.stage == Stage::Leaving {
+                    continue;
                 }
-                (_, Some(timeout)) if now - peer.heard > timeout => {
-                    return Err(Error::PeerSilent { peer: pe, timeout });
-                }
-                (None, Some(timeout)) if now - peer.heard > timeout / 4 && !peer.is_pinged => {
-                    peer.is_pinged = true;
-                    silent.push(pe);
-                }
-                _ => {}
+            }
+            let Some((timeout, since)) = self.timeout.zip(peer.silent_since) else { continue };
+            if now - since > timeout {
+                return Err(Error::PeerSilent { peer: pe, timeout });
+            } else if now - since > timeout / 4 && !peer.is_pinged && peer.lost.is_none() {
+                peer.is_pinged = true;
+                silent.push(pe);
             }
         }
         Ok(silent)

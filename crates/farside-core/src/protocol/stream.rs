@@ -1,4 +1,7 @@
-//! A stream: what carries one context's operations, wherever they are not plain loads and stores.
+//! A stream carries one context's operations wherever they are not plain loads and stores.
+//!
+//! Streams are layers. The network's is at the bottom, and the checker, the tracer and reordering each
+//! wrap the stream below them.
 
 use crate::kernel::bytes::{Bytes, Read, Write};
 use crate::memory::Offset;
@@ -9,7 +12,7 @@ use std::sync::Arc;
 /// When a call returns.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Returns {
-    /// When its local buffer is done with.
+    /// When its local buffer may be used again.
     Done,
     /// At once. Its local buffer is in use until the next quiet.
     Started,
@@ -24,7 +27,7 @@ pub enum Action<'a> {
     Get(Bytes<'a, Write>),
     /// Fills them with one atomic read of a word.
     Load(Bytes<'a, Write>),
-    /// Changes a word of this many bytes. What it held goes to the buffer, if there is one.
+    /// Changes a word of this many bytes. The old value goes to the buffer, if there is one.
     Atomic(usize, Atomic, Option<Bytes<'a, Write>>),
 }
 
@@ -42,21 +45,21 @@ impl Action<'_> {
 /// The parts of a strided get.
 pub type Blocks<'i, 'a> = dyn Iterator<Item = (Offset, Bytes<'a, Write>)> + 'i;
 
-/// One kind of stream.
+/// One layer of a stream.
 pub trait StreamLayer: Send + Sync {
     /// Does `action` at `offset` on `pe`.
     ///
     /// # Safety
-    /// If it `returns` once started, its buffer lasts until the next quiet, or for a put, until the next
+    /// With [`Returns::Started`], the action's buffer lasts until the next quiet, or for a put, until the next
     /// local completion.
     unsafe fn issue(&self, pe: Pe, offset: Offset, action: Action, returns: Returns);
-    /// Fills each buffer from its offset on `pe`. They are equally long.
+    /// Fills each buffer from its offset on `pe`. All the buffers are equally long.
     fn get_blocks(&self, pe: Pe, blocks: &mut Blocks) {
         get_one_by_one(self, pe, blocks);
     }
     /// Orders the earlier puts and atomics on each PE before the later ones.
     fn fence(&self);
-    /// Says that no more operations will follow soon.
+    /// Sends what is being held for a fuller batch, because no more operations will follow soon.
     fn flush(&self);
     /// Waits until the sources of the earlier puts are free.
     fn free_sources(&self);
@@ -65,10 +68,10 @@ pub trait StreamLayer: Send + Sync {
 }
 
 /// A strided get, as one get for each block.
-pub fn get_one_by_one(carrier: &(impl StreamLayer + ?Sized), pe: Pe, blocks: &mut Blocks) {
+pub fn get_one_by_one(stream: &(impl StreamLayer + ?Sized), pe: Pe, blocks: &mut Blocks) {
     // SAFETY: each returns when done.
     blocks.for_each(|(offset, dest)| unsafe {
-        carrier.issue(pe, offset, Action::Get(dest), Returns::Done)
+        stream.issue(pe, offset, Action::Get(dest), Returns::Done)
     });
 }
 
@@ -82,7 +85,7 @@ impl Stream {
         Arc::ptr_eq(&self.0, &other.0)
     }
 
-    /// Does `action`, and returns when its buffer is done with.
+    /// Does `action`, and returns when its buffer may be used again.
     #[inline]
     pub fn perform(&self, pe: Pe, offset: Offset, action: Action) {
         // SAFETY: it returns when done.

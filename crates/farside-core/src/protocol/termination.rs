@@ -1,7 +1,7 @@
-//! Finding the end of a job whose PEs exit without finalizing.
+//! Termination detection, for a job whose PEs exit without finalizing.
 //!
 //! Such a PE stays, and its network thread goes on serving its memory, until every PE has exited. The PEs form a
-//! tree under PE 0. News of the first exit floods the tree. From then on each PE tells its parent whenever the
+//! tree under PE 0. News of the first exit is broadcast along the tree. From then on each PE tells its parent whenever the
 //! activity of its subtree changes. When all have exited, PE 0 sends a release down. When all that have not exited
 //! are waiting, PE 0 ends the job. A job that finalizes sends none of this.
 
@@ -11,20 +11,21 @@ use crate::pe::Pe;
 use std::collections::HashSet;
 use std::time::{Duration, Instant};
 
-/// The children of a PE.
+/// The number of children that a PE has.
 const FAN_OUT: usize = 4;
-/// How long all must be waiting. Reports are a little old, and a message may be on its way.
+/// How long all PEs must be waiting before the job fails. Reports are a little old, and a message may be on its way.
 const STALL: Duration = Duration::from_secs(1);
 
-/// One PE's part in it.
+/// One PE's state.
 pub struct Termination {
     me: Pe,
     size: usize,
     /// The first PE that this one has heard to have exited.
     first: Option<Pe>,
-    /// The PEs that have said so themselves, and this one once it has exited.
+    /// The PEs that have told this one of their own exit, and this one once it has exited.
     exited: HashSet<Pe>,
-    /// The PEs that this one has told of its own exit, and those that it has made sure will tell it of theirs.
+    /// The PEs that this one has told of its own exit, and those that it has pinged so that they
+    /// will tell it of theirs.
     told: HashSet<Pe>,
     asked: HashSet<Pe>,
     children: [Activity; FAN_OUT],
@@ -73,10 +74,10 @@ impl Termination {
     /// Notes that this PE's program has exited.
     pub fn exit(&mut self) {
         self.exited.insert(self.me);
-        self.flood(self.me);
+        self.broadcast(self.me);
     }
 
-    /// Notes that this PE talks with `pe`, which then hears of this one's exit.
+    /// Notes that this PE talks with `pe`, so `pe` must hear of this PE's exit.
     #[inline]
     pub fn introduce(&mut self, pe: Pe) {
         if self.is_under_way()
@@ -88,12 +89,13 @@ impl Termination {
         }
     }
 
-    /// Whether this PE, which waits for `pe`, has still to send it something, so that it will be told of its exit.
+    /// Whether this PE must ping `pe`, for which it is waiting. A PE tells of its exit only those that it
+    /// has talked with. This returns true once for each PE.
     pub fn should_ask(&mut self, pe: Pe) -> bool {
         self.asked.insert(pe)
     }
 
-    fn flood(&mut self, exited: Pe) {
+    fn broadcast(&mut self, exited: Pe) {
         if self.first.is_none() {
             self.first = Some(exited);
             let neighbours = self.parent().into_iter().chain(self.children());
@@ -111,7 +113,7 @@ impl Termination {
         match notice {
             Notice::Exited(pe) => {
                 self.exited.extend((pe == from).then_some(pe));
-                self.flood(pe);
+                self.broadcast(pe);
             }
             Notice::Subtree(activity) => {
                 if let Some(child) = self.children().position(|pe| pe == from) {
@@ -126,7 +128,7 @@ impl Termination {
     pub fn advance(&mut self, own: Activity, now: Instant) -> Result<Vec<(Pe, Notice)>> {
         let Some(first) = self.first else { return Ok(Vec::new()) };
         let activity = self.children.into_iter().fold(own, Activity::min);
-        // An exited PE may still be sending answers, which are its peers' activity and not its own.
+        // An exited PE may still be sending replies, which are its peers' activity and not its own.
         if activity != self.reported.0 && self.reported.0 != Activity::Exited {
             self.reported = (activity, Some(now));
             self.unsent.extend(self.parent().map(|pe| (pe, Notice::Subtree(activity))));

@@ -1,19 +1,20 @@
-//! The thread that serves the network while the program does not: its start, its loop and its end.
+//! The network's thread. It serves peers while the program does not, sends batches that have been held
+//! for a tick, checks that peers are alive, and runs termination detection.
 //!
-//! A thread that waits in the library polls the network itself. If the network's thread slept on UCX's
-//! descriptor then, every message would wake it and take the program's core. So while the program
-//! polls, that thread only looks in at each tick; it sleeps on the descriptor once the program stops.
+//! A program thread that waits in the library polls the network itself. If the network's thread slept on
+//! the back end's descriptor meanwhile, every message would wake it and take the program's core. So while
+//! the program polls, the thread only looks in at each tick. It sleeps on the descriptor once the program
+//! stops polling.
 
 use super::network::{Network, TICK};
 use super::peers::Stage;
-use super::worker::State;
-use crate::bootstrap::Cluster;
-use crate::error::{Error, Fatal, Result, cannot};
+use super::wire::Activity;
+use super::worker::WorkerState;
+use crate::error::{Error, Result, cannot};
 use crate::os::threads::Own;
-use crate::pe::{Locality, Pe};
-use crate::progress::polling_mutex::PollingMutex;
-use crate::progress::waiter::Waiter;
-use crate::transport::ucx::Worker;
+use crate::pe::Pe;
+use crate::progress::poll_list::Sources;
+use crate::progress::polling_mutex::Guard;
 use nix::poll::{PollFd, PollFlags, ppoll};
 use nix::sys::eventfd::{EfdFlags, EventFd};
 use std::os::fd::{BorrowedFd, OwnedFd};
@@ -21,178 +22,245 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
-/// An exiting program looks at the thread this often.
+/// An exiting program looks at the network's thread this often.
 const LOOK: Duration = Duration::from_micros(500);
-/// After this many looks with no sign of life, it gives the thread up. A signal handler that has called `exit` may
-/// have interrupted the holder of a lock that the thread needs. Looks are counted, and not timed, so that a job can
-/// be suspended.
+/// After this many looks with no heartbeat, the program stops waiting for the thread. A signal handler
+/// that has called `exit` may have interrupted the holder of a lock that the thread needs. Looks are
+/// counted, and not timed, so that a job can be suspended.
 const LOOKS: u32 = 2000;
 
-/// Starts to serve. `timeout` is how long a peer may be silent.
-pub fn start(
-    mut worker: Worker,
-    (locality, mut cluster): (Locality, Cluster),
-    waiter: &Arc<Waiter>,
-    timeout: Option<Duration>,
-    fatal: Fatal,
-) -> Result<Arc<Network>> {
-    let (descriptor, nodes) = (worker.descriptor()?, std::mem::take(&mut cluster.nodes));
-    let mut state = State::new(worker, locality, cluster, timeout);
-    state.streams.push(Default::default());
-    // Each PE watches the next, so that one which nobody is talking to is missed too.
-    let next = Pe((locality.me().0 + 1) % locality.world().size());
-    state.peers.watch(next);
-    const ACTION: &str = "start the network's thread";
-    let alarm = EventFd::from_flags(EfdFlags::EFD_CLOEXEC | EfdFlags::EFD_NONBLOCK)
-        .map_err(cannot(ACTION))?;
-    let network = Arc::new(Network {
-        state: PollingMutex::new(state),
-        is_attended: false.into(),
-        has_exited: false.into(),
-        is_unserved: false.into(),
-        alarm: OwnedFd::from(alarm).into(),
-        waiter: waiter.clone(),
-        fatal,
-        nodes,
-    });
-    network.waiter.connect(network.clone());
-    let thread =
-        Thread { network: network.clone(), next, next_heartbeat: 0, last_patrol: Instant::now() };
-    Own::Network.start(move || thread.serve(descriptor)).map_err(cannot(ACTION))?;
-    Ok(network)
-}
-
-/// Serves this PE's peers until every PE has exited, for a program that has exited without finalizing. It takes no
-/// lock and does not allocate, so a signal handler may call it.
-pub fn linger(network: &Network) {
-    let node_table = network.waiter.node_table();
-    network.has_exited.store(true, Relaxed);
-    network.wake_thread();
-    let (mut heartbeat, mut looks) = (0, 0);
-    while !network.is_unserved.load(Relaxed) && looks < LOOKS {
-        std::thread::sleep(LOOK);
-        let latest = node_table.heartbeat(node_table.me());
-        looks = if std::mem::replace(&mut heartbeat, latest) == latest { looks + 1 } else { 0 };
-    }
-}
-
 impl Network {
-    /// Ends the thread, because the process is exiting and UCX is about to be taken down. An exit
-    /// handler that still uses the network serves it by waiting.
-    pub fn dismiss(&self) {
-        self.is_unserved.store(true, Relaxed);
-        // Once the lock is free the thread is out of UCX. So it is if the exiting thread itself has the lock.
-        for _ in (0..LOOKS / 10).take_while(|_| self.state.try_lock().is_none()) {
+    pub(super) fn start_thread(
+        self: &Arc<Self>,
+        monitor: Monitor,
+        descriptor: Option<BorrowedFd<'static>>,
+    ) -> Result<()> {
+        const ACTION: &str = "start the network's thread";
+        let wakeup = EventFd::from_flags(EfdFlags::EFD_CLOEXEC | EfdFlags::EFD_NONBLOCK)
+            .map_err(cannot(ACTION))?;
+        self.wakeup.get_or_init(|| OwnedFd::from(wakeup).into());
+        let network = self.clone();
+        Own::Network
+            .start(move || network.serve(monitor, descriptor))
+            .map(drop)
+            .map_err(cannot(ACTION))
+    }
+
+    /// Serves this PE's peers until every PE has exited, for a program that has exited without
+    /// finalizing. It takes no lock and does not allocate, so a signal handler may call it.
+    pub fn linger(&self) {
+        let node_table = self.waiter.node_table();
+        self.has_exited.store(true, Relaxed);
+        self.wake_thread();
+        let (mut heartbeat, mut looks) = (0, 0);
+        while !self.is_stopped.load(Relaxed) && looks < LOOKS {
+            if self.wakeup.get().is_none() {
+                self.waiter.poll(Sources::NETWORK);
+                continue;
+            }
+            std::thread::sleep(LOOK);
+            let latest = node_table.heartbeat(node_table.me());
+            looks = if std::mem::replace(&mut heartbeat, latest) == latest { looks + 1 } else { 0 };
+        }
+    }
+
+    /// Ends the thread, because the process is exiting and the back end is about to be taken down. An
+    /// exit handler that still uses the network polls it while it waits.
+    pub fn stop_thread(&self) {
+        self.stop();
+        // The thread holds the shared worker's lock whenever it is in the back end. So once the lock is
+        // free the thread is out for good. If the lock stays taken, the exiting thread itself has it.
+        for _ in (0..LOOKS / 10).take_while(|_| self.shared.state.try_lock().is_none()) {
             std::thread::sleep(LOOK);
         }
     }
-}
 
-struct Thread {
-    network: Arc<Network>,
-    /// The PE that this one watches, and that PE's last heartbeat if it is on this node.
-    next: Pe,
-    next_heartbeat: u32,
-    last_patrol: Instant,
-}
+    fn stop(&self) {
+        self.is_stopped.store(true, Relaxed);
+        self.waiter.set_threadless();
+    }
 
-impl Thread {
-    fn serve(mut self, descriptor: BorrowedFd) {
-        let network = &*self.network.clone();
+    fn serve(&self, mut monitor: Monitor, descriptor: Option<BorrowedFd>) {
         loop {
             let (mut is_armed, mut limit) = (false, TICK);
-            let is_attended = network.is_attended.swap(false, Relaxed);
-            // A program that is busy with the network all the time must not keep the patrol out.
-            let is_due = self.last_patrol.elapsed() > 64 * TICK;
-            let must_lock = is_due || !is_attended;
-            if let Some(mut state) =
-                if must_lock { Some(network.lock()) } else { network.state.try_lock() }
-            {
+            let is_polled = self.is_polled.swap(false, Relaxed);
+            // A program that uses the network all the time must not keep the liveness check out.
+            let must_lock = monitor.is_due(self) || !is_polled;
+            let lock = &self.shared.state;
+            if let Some(mut state) = if must_lock { Some(lock.lock()) } else { lock.try_lock() } {
                 let was_active = state.is_active();
-                let Some(has_moved) = self.advance(&mut state, is_due) else {
-                    return network.is_unserved.store(true, Relaxed);
-                };
-                if state.has_ended {
-                    // A program that lingers must not exit before the node's other PEs have been told.
-                    network.is_unserved.store(!network.has_exited.load(Relaxed), Relaxed);
-                    // This PE may be ending the job too, and its exit needs the state.
+                let Some(turn) = monitor.advance(self, &mut state) else { return self.stop() };
+                let mut state = self.unless_ended(state);
+                if turn.has_moved && !is_polled {
                     drop(state);
-                    (network.fatal)(None);
-                }
-                if has_moved && !is_attended {
-                    drop(state);
-                    network.waiter.wake_agent();
+                    if self.waiter.is_active(Sources::QUEUES) {
+                        self.waiter.node_table().wake_agent();
+                    }
                     continue;
                 }
-                is_armed = !is_attended && state.worker.arm();
-                if !is_attended && !is_armed {
-                    continue;
+                if !is_polled && descriptor.is_some() {
+                    is_armed = state.wire.worker.arm();
+                    if !is_armed {
+                        continue;
+                    }
                 }
                 state.is_thread_asleep = is_armed && !was_active && !state.is_active();
-                limit = if state.is_thread_asleep { state.peers.period() } else { TICK };
+                if state.is_thread_asleep && !turn.is_private_active {
+                    limit = state.peers.period();
+                }
                 if state.termination.is_under_way() {
                     limit = limit.min(LOOK * LOOKS / 20);
                 }
             }
-            self.sleep(descriptor, is_armed, limit);
+            self.sleep(descriptor.filter(|_| is_armed), limit);
         }
     }
 
-    /// Moves the network on, and returns whether anything happened, or `None` if the thread is to end.
-    fn advance(&mut self, state: &mut State, patrols: bool) -> Option<bool> {
-        let network = &*self.network.clone();
-        let (node_table, has_exited) =
-            (network.waiter.node_table(), network.has_exited.load(Relaxed));
-        // A program that has finalized may close our descriptors. A later init then fails.
-        let is_closed = state.peers.stage == Stage::Resting && network.alarm.get().is_err();
-        if is_closed || network.is_unserved.load(Relaxed) {
-            return None;
-        }
-        if has_exited && !state.termination.has_exited(node_table.me()) {
-            state.exit();
-            // UCX would report each peer that ends.
-            state.worker.set_silent(true);
-        }
-        state.push(None);
-        let outcome = state.poll().and_then(|has_moved| {
-            if patrols {
-                self.patrol(state)?;
+    /// Ends this process if a peer has ended the job.
+    fn unless_ended<'a>(&self, state: Guard<'a, WorkerState>) -> Guard<'a, WorkerState> {
+        if state.has_ended {
+            // A program that lingers must not exit before the node's other PEs have been told.
+            if !self.has_exited.load(Relaxed) {
+                self.stop();
             }
-            let is_stalled = state.termination.is_under_way() && node_table.is_stalled();
-            state.terminate(is_stalled).map(|()| has_moved)
-        });
-        // A peer that could not stay is no failure for a program that has finished.
-        let is_over = matches!(outcome, Err(Error::PeerLost { .. }))
-            || state.termination.is_released() && !state.is_active();
-        (!has_exited || !is_over).then(|| network.must(outcome))
+            // This PE may be ending the job too, and its exit needs the lock.
+            drop(state);
+            (self.fatal)(None);
+        }
+        state
     }
 
-    /// Sleeps until the alarm, the `limit`, or UCX's `descriptor` if that `is_armed`.
-    fn sleep(&self, descriptor: BorrowedFd, is_armed: bool, limit: Duration) {
-        // Without the alarm, the next patrol finds out what has become of it.
-        let Ok(alarm) = self.network.alarm.get() else { return std::thread::sleep(limit) };
-        let mut fds = [alarm, descriptor].map(|fd| PollFd::new(fd, PollFlags::POLLIN));
-        let _ = ppoll(&mut fds[..1 + usize::from(is_armed)], Some(limit.into()), None);
+    /// Sleeps until the thread is woken, until `descriptor` is readable, or for `limit`.
+    fn sleep(&self, descriptor: Option<BorrowedFd>, limit: Duration) {
+        let wakeup = || self.wakeup.get().and_then(|wakeup| wakeup.get().ok());
+        // If the program has closed the eventfd, the next liveness check reports that.
+        let Some(own) = wakeup() else { return std::thread::sleep(limit) };
+        let mut fds = [own, descriptor.unwrap_or(own)].map(|fd| PollFd::new(fd, PollFlags::POLLIN));
+        let _ = ppoll(&mut fds[..1 + usize::from(descriptor.is_some())], Some(limit.into()), None);
         if fds[0].any() == Some(true) {
-            let _ = self.network.alarm.get().map(|alarm| nix::unistd::read(alarm, &mut [0; 8]));
-            // The program is in a burst, so what it holds can wait for a tick.
+            let _ = wakeup().map(|wakeup| nix::unistd::read(wakeup, &mut [0; 8]));
+            // The program is in a burst of operations, so its batch can fill for a tick.
             std::thread::sleep(TICK);
         }
     }
+}
 
-    /// Shows that this PE is running, and looks whether its peers are. A PE of this node needs no ping.
-    fn patrol(&mut self, state: &mut State) -> Result<()> {
-        let (node_table, next) = (self.network.waiter.node_table(), self.next);
-        self.last_patrol = Instant::now();
+/// What one call of [`Monitor::advance`] has found.
+#[derive(Default)]
+struct Turn {
+    has_moved: bool,
+    /// Whether a private worker must be polled again at the next tick.
+    is_private_active: bool,
+}
+
+/// The periodic work of the network's thread.
+#[derive(Clone, Copy)]
+pub struct Monitor {
+    /// Each PE watches the next, so that the job also notices the loss of a PE that nobody talks to.
+    next: Pe,
+    /// That PE's last heartbeat, if it is on this node.
+    next_heartbeat: u32,
+    last_check: Instant,
+}
+
+impl Monitor {
+    pub fn new(state: &mut WorkerState) -> Self {
+        let locality = state.common.locality;
+        let next = Pe((locality.me().0 + 1) % locality.world().size());
+        state.peers.watch(next);
+        Self { next, next_heartbeat: 0, last_check: state.common.transport.now() }
+    }
+
+    fn is_due(&self, network: &Network) -> bool {
+        network.now() - self.last_check > 64 * TICK
+    }
+
+    /// Does the thread's work once, for a network that has no thread.
+    pub fn stand_in(&mut self, network: &Network) {
+        let mut state = network.shared.state.lock();
+        if self.advance(network, &mut state).is_none() {
+            network.stop();
+        }
+        network.unless_ended(state);
+    }
+
+    /// Polls every worker, and checks the peers if that is due. Returns `None` if the thread is to end.
+    fn advance(&mut self, network: &Network, state: &mut WorkerState) -> Option<Turn> {
+        // A program that has finalized may close our descriptors. A later init then fails.
+        let is_closed = state.peers.stage == Stage::Resting
+            && network.wakeup.get().is_some_and(|wakeup| wakeup.get().is_err());
+        if is_closed || network.is_stopped.load(Relaxed) {
+            return None;
+        }
+        let has_exited = network.has_exited.load(Relaxed);
+        let outcome = self.poll_all(network, state, has_exited);
+        // The loss of a peer is no failure for a program that has finished.
+        let is_over = matches!(outcome, Err(Error::PeerLost { .. }))
+            || state.termination.is_released() && !state.is_active();
+        (!has_exited || !is_over).then(|| network.or_fail(outcome))
+    }
+
+    fn poll_all(
+        &mut self,
+        network: &Network,
+        shared: &mut WorkerState,
+        has_exited: bool,
+    ) -> Result<Turn> {
+        let (is_due, next, me) = (self.is_due(network), self.next, shared.common.locality.me());
+        let poll = |state: &mut WorkerState| {
+            if has_exited && !state.termination.has_exited(me) {
+                state.exit();
+                // UCX would report each peer that ends.
+                network.common.transport.set_silent(true);
+            }
+            state.push(None);
+            state.poll()
+        };
+        let mut turn = Turn { has_moved: poll(shared)?, ..Turn::default() };
+        for worker in network.private_workers() {
+            // A thread that holds a private worker never waits for the shared one, so this cannot deadlock.
+            let state = if is_due { Some(worker.state.lock()) } else { worker.state.try_lock() };
+            let Some(mut state) = state else {
+                turn.is_private_active = true;
+                continue;
+            };
+            if is_due || has_exited || state.is_active() {
+                turn.has_moved |= poll(&mut state)?;
+            }
+            if is_due {
+                state.check_peers(next)?;
+            }
+            state.is_thread_asleep = !state.is_active();
+            turn.is_private_active |= state.is_active();
+        }
+        if is_due {
+            self.check_peers(network, shared)?;
+        }
+        if shared.termination.is_under_way() {
+            let is_idle = shared.is_idle() && !turn.is_private_active;
+            shared.report_activity(match is_idle {
+                true if has_exited => Activity::Exited,
+                true if network.waiter.node_table().is_stalled() => Activity::Waiting,
+                _ => Activity::Busy,
+            })?;
+        }
+        Ok(turn)
+    }
+
+    /// Shows that this PE is running, and checks that its peers are. A PE of this node needs no ping.
+    fn check_peers(&mut self, network: &Network, state: &mut WorkerState) -> Result<()> {
+        let (node_table, next) = (network.waiter.node_table(), self.next);
+        self.last_check = network.now();
         node_table.beat();
         if node_table.locality().has(next) {
             let heartbeat = node_table.heartbeat(next);
             if std::mem::replace(&mut self.next_heartbeat, heartbeat) != heartbeat {
                 state.peers.hear(next);
             } else if node_table.has_ended(next) {
-                state.peers.lose(next, "its process has ended".into());
+                state.peers.lose(next, "its process has ended");
             }
         }
-        state.patrol(next)
+        network.common.transport.check_health()?;
+        state.check_peers(next)
     }
 }

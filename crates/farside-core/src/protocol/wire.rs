@@ -1,9 +1,11 @@
-//! What PEs send each other: numbered batches of records. Numbers are little-endian.
+//! What PEs send each other. An active message is one batch: a header, and then records.
 //!
-//! Decoding takes any bytes, and reads none outside them.
+//! Numbers are little-endian. A record starts with a word whose low byte is its kind, and whose other
+//! seven bytes are its first field. Decoding accepts any bytes, and reads none outside them.
 
+use crate::kernel::accumulate::Verb;
 use crate::kernel::bytes::{Bytes, Read};
-use crate::memory::Offset;
+use crate::memory::regions::{RegionId, VectorOp};
 use crate::pe::Pe;
 use crate::sync::atomic::Update;
 use crate::transport::shm::Atomic;
@@ -13,31 +15,45 @@ use crate::transport::shm::Atomic;
 pub struct Header {
     /// A random number that only this job's PEs know.
     pub job: u64,
+    /// The sender, and which of its streams this is.
     pub origin: u32,
     pub stream: u16,
-    /// Its place among the origin's batches on this stream to this PE.
+    /// How many batches that stream has sent to this PE before.
     pub number: u64,
 }
 
-/// A message of a collective call, or a note about one.
+/// The region that records address.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Selector {
+    pub region: RegionId,
+    /// If the target refuses an operation on the region, it sends this back. See `refusals`.
+    pub owner: u64,
+}
+
+impl Selector {
+    /// What each batch starts with.
+    pub const SYMMETRIC: Self = Self { region: RegionId::SYMMETRIC, owner: 0 };
+}
+
+/// Says which collective call a message belongs to.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Envelope {
-    /// Which sequence of calls it belongs to.
+    /// The call sequence.
     pub sequence: u64,
-    /// Which call, as the rounds before it.
+    /// The call's position in it, as the number of rounds that earlier calls took.
     pub base: u64,
-    /// What its sender takes that call to be.
+    /// The kind and the arguments of the call, as the sender has them.
     pub tag: u64,
 }
 
-/// What the PEs of one subtree are doing. The first that applies to any of them counts.
+/// What the PEs of one subtree are doing. The subtree's activity is the first that any of them has.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Activity {
-    /// The program is running, or has operations under way.
+    /// The program is running, or has outstanding operations.
     Busy,
-    /// It has been waiting for a while, and nothing in its own process can end the wait.
+    /// The program has been waiting for a while, and nothing in its own process can end the wait.
     Waiting,
-    /// It has exited without finalizing.
+    /// The program has exited without finalizing.
     Exited,
 }
 
@@ -52,78 +68,97 @@ pub enum Notice {
     Release,
 }
 
-/// Something for the target to do. It does a stream's records in order.
+/// Something for the target to do. The target performs a stream's records in order, and so replies to
+/// them in order. Offsets are in the selected region.
 #[derive(Clone, Copy)]
 pub enum Record<'a> {
+    /// Selects the region of the records that follow it in this batch.
+    Select(Selector),
     Put {
-        to: Offset,
+        to: u64,
         data: Bytes<'a, Read>,
     },
-    /// Answered with the bytes. With none, the answer just says that the earlier records are done.
+    /// The reply has the bytes. A get of no bytes is a ping: its reply shows that all earlier records
+    /// have been performed.
     Get {
-        from: Offset,
+        from: u64,
         len: u16,
     },
-    /// On a word of 8 bytes, or else 4. If it `fetches`, it is answered with the old value.
+    /// On a word of 8 bytes if it `is_wide`, or else of 4. If it `fetches`, the reply is the old value.
     Atomic {
-        word: Offset,
+        word: u64,
         is_wide: bool,
         atomic: Atomic,
         fetches: bool,
     },
-    /// Answered with the address, the length and the key of the segment that starts there.
-    Expose {
-        segment: Offset,
+    /// A strided or accumulating operation. `runs` holds the four words of each run. If it `fetches`,
+    /// the reply is what those bytes held.
+    Vector {
+        verb: Verb,
+        fetches: bool,
+        runs: &'a [u8],
+        data: Bytes<'a, Read>,
     },
-    /// The answer to the oldest question that is open on that stream of the target.
-    Answer {
+    /// The reply has the offset and the length of the region's contiguous part there, or two zeros.
+    Lookup {
+        at: u64,
+    },
+    /// The reply has the offset, the length, the address and the packed key of the registered segment
+    /// there. It is empty if RMA cannot reach that offset.
+    KeyRequest {
+        at: u64,
+    },
+    /// The reply to the oldest open request of that stream of the receiver. If the request was
+    /// refused, it is empty.
+    Reply {
         stream: u16,
         data: Bytes<'a, Read>,
     },
-    Post {
+    /// The sender has refused an operation whose [`Selector`] had this owner.
+    Refused {
+        owner: u64,
+    },
+    /// This stream has a private worker, at this address. Replies to its requests go there.
+    ReplyTo {
+        address: &'a [u8],
+    },
+    /// A message of a collective call.
+    Collective {
         envelope: Envelope,
         round: u8,
         data: Bytes<'a, Read>,
     },
-    /// The origin has been waiting for the target in this call.
+    /// The sender has been waiting for the receiver in this collective call.
     Probe {
         envelope: Envelope,
     },
-    /// The origin will post no more on this sequence.
+    /// The sender will send no more in this call sequence.
     Closed {
         sequence: u64,
         is_retired: bool,
     },
-    /// The job has been ended.
+    /// The job has been ended, as by `shmem_global_exit`.
     End,
     Notice(Notice),
-    /// A request to the target's service: `head`, and then `data`. It is read back as all `head`.
-    Call {
-        topic: u8,
-        head: &'a [u8],
-        data: Bytes<'a, Read>,
-        is_answered: bool,
-    },
-    /// The origin's service has refused a request, and this is what it says about it.
-    Refused {
-        ticket: u64,
-    },
 }
 
 const PUT: u8 = 0;
 const PUT_WORD: u8 = 1;
 const GET: u8 = 2;
-const EXPOSE: u8 = 3;
-const ANSWER: u8 = 4;
-const POST: u8 = 5;
+const KEY_REQUEST: u8 = 3;
+const REPLY: u8 = 4;
+const COLLECTIVE: u8 = 5;
 const PROBE: u8 = 6;
 const CLOSED: u8 = 7;
 const END: u8 = 8;
-const CALL: u8 = 9;
+const VECTOR: u8 = 9;
 const REFUSED: u8 = 10;
 const EXITED: u8 = 11;
 const SUBTREE: u8 = 12;
 const RELEASE: u8 = 13;
+const SELECT: u8 = 14;
+const LOOKUP: u8 = 15;
+const REPLY_TO: u8 = 16;
 /// Its low three bits are the operator.
 const ATOMIC: u8 = 0x80;
 const WIDE: u8 = 0x10;
@@ -133,7 +168,7 @@ const FETCHES: u8 = 0x20;
 pub const HEADER: usize = 22;
 
 impl Header {
-    /// Writes it over the start of `batch`.
+    /// Writes the header over the start of `batch`.
     pub fn write(self, batch: &mut [u8]) {
         batch[..8].copy_from_slice(&self.job.to_le_bytes());
         batch[8..12].copy_from_slice(&self.origin.to_le_bytes());
@@ -142,33 +177,49 @@ impl Header {
     }
 }
 
-impl Record<'_> {
-    /// Appends it. A record starts with a word whose low byte is its kind. Data is below 64 KiB.
+impl<'a> Record<'a> {
+    /// The record of a vector operation.
+    pub fn vector(VectorOp { verb, runs, data }: VectorOp<'a>, fetches: bool) -> Self {
+        Self::Vector { verb, fetches, runs: bytemuck::cast_slice(runs), data }
+    }
+
+    /// Whether it reads or writes the selected region, or asks about it.
+    #[inline(always)]
+    pub fn addresses_region(&self) -> bool {
+        self.is_request()
+            || matches!(self, Self::Put { .. } | Self::Atomic { .. } | Self::Vector { .. })
+    }
+
+    /// Whether the target replies to it.
+    #[inline(always)]
+    pub fn is_request(&self) -> bool {
+        match *self {
+            Self::Atomic { fetches, .. } | Self::Vector { fetches, .. } => fetches,
+            _ => matches!(self, Self::Get { .. } | Self::Lookup { .. } | Self::KeyRequest { .. }),
+        }
+    }
+
+    /// Appends the record. Each of its byte strings is shorter than 64 KiB.
     #[inline(always)]
     pub fn write(self, batch: &mut Vec<u8>) {
         let mut words = |kind: u8, first: u64, rest: &[u64]| {
             batch.extend((first << 8 | u64::from(kind)).to_le_bytes());
             rest.iter().for_each(|word| batch.extend(word.to_le_bytes()));
         };
-        let mut prefix = &[][..];
-        let data = match self {
-            Self::Call { topic, head, data, is_answered } => {
-                prefix = head;
-                (words(CALL, (topic << 1 | u8::from(is_answered)).into(), &[]), data).1
-            }
-            Self::Refused { ticket } => return words(REFUSED, 0, &[ticket]),
+        match self {
+            Self::Select(Selector { region, owner }) => words(SELECT, 0, &[region.0, owner]),
             Self::Put { to, data } if data.len() == 8 => {
                 let mut word = [0; 8];
                 Bytes::of_mut(&mut word).copy_from(data);
-                return words(PUT_WORD, to.0, &[u64::from_le_bytes(word)]);
+                words(PUT_WORD, to, &[u64::from_le_bytes(word)]);
             }
-            Self::Put { to, data } => (words(PUT, to.0, &[]), data).1,
-            Self::Answer { stream, data } => (words(ANSWER, stream.into(), &[]), data).1,
-            Self::Post { envelope: Envelope { sequence, base, tag }, round, data } => {
-                (words(POST, round.into(), &[sequence, base, tag]), data).1
+            Self::Put { to, data } => {
+                words(PUT, to, &[]);
+                write_string(batch, data);
             }
             Self::Get { from, len } => {
-                return (words(GET, from.0, &[]), batch.extend(len.to_le_bytes())).1;
+                words(GET, from, &[]);
+                batch.extend(len.to_le_bytes());
             }
             Self::Atomic { word, is_wide, atomic, fetches } => {
                 let kind =
@@ -181,31 +232,56 @@ impl Record<'_> {
                     Atomic::Update(Update::Or(value)) => (4, value),
                     Atomic::Update(Update::Xor(value)) => (5, value),
                     Atomic::Update(Update::CompareSwap(old, new)) => {
-                        return words(kind | 6, word.0, &[old, new]);
+                        return words(kind | 6, word, &[old, new]);
                     }
                 };
-                return words(kind | operator, word.0, &[value]);
+                words(kind | operator, word, &[value]);
             }
-            Self::Expose { segment } => return words(EXPOSE, segment.0, &[]),
+            Self::Vector { verb, fetches, runs, data } => {
+                let (kind, [class, size, function]) = match verb {
+                    Verb::Put => (0, [0; 3]),
+                    Verb::Get => (1, [0; 3]),
+                    Verb::Accumulate(operator) => (2, bytemuck::cast(operator)),
+                };
+                let first = [kind, class, size, function, fetches.into(), 0, 0, 0];
+                words(VECTOR, u64::from_le_bytes(first), &[]);
+                write_string(batch, Bytes::of(runs));
+                write_string(batch, data);
+            }
+            Self::Lookup { at } => words(LOOKUP, 0, &[at]),
+            Self::KeyRequest { at } => words(KEY_REQUEST, at, &[]),
+            Self::Reply { stream, data } => {
+                words(REPLY, stream.into(), &[]);
+                write_string(batch, data);
+            }
+            Self::Refused { owner } => words(REFUSED, 0, &[owner]),
+            Self::ReplyTo { address } => {
+                words(REPLY_TO, 0, &[]);
+                write_string(batch, Bytes::of(address));
+            }
+            Self::Collective { envelope: Envelope { sequence, base, tag }, round, data } => {
+                words(COLLECTIVE, round.into(), &[sequence, base, tag]);
+                write_string(batch, data);
+            }
             Self::Probe { envelope: Envelope { sequence, base, tag } } => {
-                return words(PROBE, 0, &[sequence, base, tag]);
+                words(PROBE, 0, &[sequence, base, tag])
             }
-            Self::Closed { sequence, is_retired } => {
-                return words(CLOSED, is_retired.into(), &[sequence]);
-            }
-            Self::End => return words(END, 0, &[]),
-            Self::Notice(Notice::Exited(pe)) => return words(EXITED, pe.0 as u64, &[]),
-            Self::Notice(Notice::Subtree(activity)) => return words(SUBTREE, activity as u64, &[]),
-            Self::Notice(Notice::Release) => return words(RELEASE, 0, &[]),
-        };
-        batch.extend(
-            u16::try_from(prefix.len() + data.len()).expect("the caller cuts it up").to_le_bytes(),
-        );
-        batch.extend_from_slice(prefix);
-        let start = batch.len();
-        batch.resize(start + data.len(), 0);
-        Bytes::of_mut(&mut batch[start..]).copy_from(data);
+            Self::Closed { sequence, is_retired } => words(CLOSED, is_retired.into(), &[sequence]),
+            Self::End => words(END, 0, &[]),
+            Self::Notice(Notice::Exited(pe)) => words(EXITED, pe.0 as u64, &[]),
+            Self::Notice(Notice::Subtree(activity)) => words(SUBTREE, activity as u64, &[]),
+            Self::Notice(Notice::Release) => words(RELEASE, 0, &[]),
+        }
     }
+}
+
+/// Appends a length of two bytes, and then that many bytes.
+#[inline(always)]
+fn write_string(batch: &mut Vec<u8>, data: Bytes<Read>) {
+    batch.extend(u16::try_from(data.len()).expect("the caller cuts it up").to_le_bytes());
+    let start = batch.len();
+    batch.resize(start + data.len(), 0);
+    Bytes::of_mut(&mut batch[start..]).copy_from(data);
 }
 
 /// What is left of a batch.
@@ -225,9 +301,13 @@ impl<'a> Reader<'a> {
         self.take().map(u16::from_le_bytes)
     }
 
-    fn data(&mut self) -> Option<Bytes<'a, Read>> {
+    fn string(&mut self) -> Option<&'a [u8]> {
         let len = self.short()?.into();
-        self.0.split_off(..len).map(Bytes::of)
+        self.0.split_off(..len)
+    }
+
+    fn data(&mut self) -> Option<Bytes<'a, Read>> {
+        self.string().map(Bytes::of)
     }
 
     fn envelope(&mut self) -> Option<Envelope> {
@@ -240,40 +320,52 @@ impl<'a> Reader<'a> {
         Some(Header { job, origin, stream: self.short()?, number: self.word()? })
     }
 
-    /// The next record, unless the bytes are none.
+    /// The next record, or `None` if the bytes are not a record.
     #[inline]
     pub fn record(&mut self) -> Option<Record<'a>> {
         let first = self.word()?;
-        let (kind, figure) = (first as u8, first >> 8);
+        let (kind, field) = (first as u8, first >> 8);
         Some(match kind {
-            PUT => Record::Put { to: Offset(figure), data: self.data()? },
-            PUT_WORD => Record::Put { to: Offset(figure), data: Bytes::of(self.0.split_off(..8)?) },
-            GET => Record::Get { from: Offset(figure), len: self.short()? },
-            EXPOSE => Record::Expose { segment: Offset(figure) },
-            ANSWER => Record::Answer { stream: figure.try_into().ok()?, data: self.data()? },
-            POST => Record::Post {
-                round: figure.try_into().ok()?,
+            PUT => Record::Put { to: field, data: self.data()? },
+            PUT_WORD => Record::Put { to: field, data: Bytes::of(self.0.split_off(..8)?) },
+            GET => Record::Get { from: field, len: self.short()? },
+            KEY_REQUEST => Record::KeyRequest { at: field },
+            REPLY => Record::Reply { stream: field.try_into().ok()?, data: self.data()? },
+            COLLECTIVE => Record::Collective {
+                round: field.try_into().ok()?,
                 envelope: self.envelope()?,
                 data: self.data()?,
             },
             PROBE => Record::Probe { envelope: self.envelope()? },
-            CLOSED => Record::Closed { is_retired: figure != 0, sequence: self.word()? },
+            CLOSED => Record::Closed { is_retired: field != 0, sequence: self.word()? },
             END => Record::End,
-            EXITED => Record::Notice(Notice::Exited(Pe(figure as usize))),
+            EXITED => Record::Notice(Notice::Exited(Pe(field as usize))),
             SUBTREE => Record::Notice(Notice::Subtree(
-                *[Activity::Busy, Activity::Waiting, Activity::Exited].get(figure as usize)?,
+                *[Activity::Busy, Activity::Waiting, Activity::Exited].get(field as usize)?,
             )),
             RELEASE => Record::Notice(Notice::Release),
-            CALL => {
-                let len = self.short()?.into();
-                Record::Call {
-                    topic: (figure >> 1) as u8,
-                    head: self.0.split_off(..len)?,
-                    data: Bytes::of::<u8>(&[]),
-                    is_answered: figure & 1 != 0,
+            VECTOR => {
+                let [kind, class, size, function, fetches, ..] = field.to_le_bytes();
+                let verb = match kind {
+                    0 => Verb::Put,
+                    1 => Verb::Get,
+                    _ => {
+                        Verb::Accumulate(bytemuck::checked::try_cast([class, size, function]).ok()?)
+                    }
+                };
+                Record::Vector {
+                    verb,
+                    fetches: fetches != 0,
+                    runs: self.string()?,
+                    data: self.data()?,
                 }
             }
-            REFUSED => Record::Refused { ticket: self.word()? },
+            SELECT => {
+                Record::Select(Selector { region: RegionId(self.word()?), owner: self.word()? })
+            }
+            LOOKUP => Record::Lookup { at: self.word()? },
+            REPLY_TO => Record::ReplyTo { address: self.string()? },
+            REFUSED => Record::Refused { owner: self.word()? },
             _ => {
                 let value = self.word()?;
                 let atomic = match (kind & !(WIDE | FETCHES)).checked_sub(ATOMIC)? {
@@ -287,7 +379,7 @@ impl<'a> Reader<'a> {
                     _ => return None,
                 };
                 Record::Atomic {
-                    word: Offset(figure),
+                    word: field,
                     is_wide: kind & WIDE != 0,
                     atomic,
                     fetches: kind & FETCHES != 0,
@@ -300,10 +392,11 @@ impl<'a> Reader<'a> {
 #[cfg(test)]
 pub mod tests {
     use super::*;
+    use crate::kernel::accumulate::{AccumulateOp, Class, Element, Function};
 
     /// A valid record, whose offsets are below `reach`.
     pub fn random_record<'a>(random: &mut fastrand::Rng, reach: u64, data: &'a [u8]) -> Record<'a> {
-        let (at, value) = (Offset(random.u64(..reach)), random.u64(..));
+        let (at, value) = (random.u64(..reach), random.u64(..));
         let data = Bytes::of(&data[..[8, random.usize(..=data.len())][random.usize(..2)]]);
         let envelope = Envelope { sequence: random.u64(..3), base: random.u64(..), tag: value };
         let updates = [Update::Add, Update::And, Update::Or, Update::Xor, |v: u64| {
@@ -314,22 +407,27 @@ pub mod tests {
             6 => Atomic::Swap(value),
             index => Atomic::Update(updates[index](value)),
         };
-        match random.u8(..14) {
+        match random.u8(..17) {
             0 => Record::Put { to: at, data },
             1 => Record::Get { from: at, len: random.u16(..) },
-            2 => Record::Expose { segment: at },
-            3 => Record::Answer { stream: random.u16(..), data },
-            4 => Record::Post { envelope, round: random.u8(..), data },
+            2 => Record::KeyRequest { at },
+            3 => Record::Reply { stream: random.u16(..), data },
+            4 => Record::Collective { envelope, round: random.u8(..), data },
             5 => Record::Probe { envelope },
             6 => Record::Closed { sequence: value, is_retired: random.bool() },
             7 => Record::End,
-            8 => Record::Call {
-                topic: random.u8(..3),
-                head: b"head",
-                data,
-                is_answered: random.bool(),
-            },
-            9 => Record::Refused { ticket: value },
+            8 => {
+                let or = AccumulateOp {
+                    element: Element { class: Class::Unsigned, size: 2 },
+                    function: Function::Or,
+                };
+                let verb = [Verb::Put, Verb::Get, Verb::Accumulate(or)][random.usize(..3)];
+                Record::Vector { verb, fetches: random.bool(), runs: &[1; 32], data }
+            }
+            9 => Record::Refused { owner: value },
+            13 => Record::Select(Selector { region: RegionId(random.u64(..3)), owner: value }),
+            14 => Record::Lookup { at },
+            15 => Record::ReplyTo { address: b"address" },
             10 => Record::Notice(Notice::Exited(Pe(random.usize(..1 << 20)))),
             11 => Record::Notice(Notice::Subtree(Activity::Waiting)),
             12 => Record::Notice(Notice::Release),
@@ -347,7 +445,7 @@ pub mod tests {
     }
 
     #[test]
-    fn records_survive_the_trip_and_damaged_ones_are_read_within_their_bounds() {
+    fn records_decode_as_written_and_damaged_ones_within_their_bounds() {
         let mut random = fastrand::Rng::with_seed(8);
         let data: Vec<u8> = (0..=200).collect();
         for _ in 0..20_000 {
@@ -367,7 +465,7 @@ pub mod tests {
     }
 
     #[test]
-    fn a_header_survives_the_trip() {
+    fn a_header_decodes_as_written() {
         let (header, mut batch) =
             (Header { job: u64::MAX - 1, origin: 70_000, stream: 9, number: 1 << 40 }, [0; HEADER]);
         header.write(&mut batch);

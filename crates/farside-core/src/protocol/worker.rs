@@ -1,353 +1,432 @@
-//! All of a PE's links, and moving them on. One thread at a time has it.
+//! The state of one worker: its streams, their connections, and what arrives on them.
+//!
+//! A PE has one shared worker, whose address every peer knows. It serves all incoming records, and has
+//! the streams of shared contexts, plans, windows and collectives. A private worker has the one stream
+//! of a private context, and receives only the replies to that stream's requests.
 
-use super::endpoint::Link;
-use super::inbound::{self, Effect, Sequencer, Services};
-use super::matching::Mailbox;
+use super::connection::{Connection, OnReply, Wire};
+use super::inbound::{self, Effect, Sequencer};
+use super::keys::{Registrations, RemoteKeys};
+use super::matching::MessageQueues;
 use super::peers::{Peers, Stage};
+use super::refusals::Refusals;
 use super::termination::Termination;
-use super::wire::{Activity, Header, Reader, Record};
-use crate::bootstrap::{Cluster, Directory};
+use super::wire::{Activity, HEADER, Header, Reader, Record};
+use crate::bootstrap::Cluster;
 use crate::error::{Error, Result};
-use crate::kernel::bytes::Bytes;
-use crate::memory::{Memory, Offset};
+use crate::kernel::bytes::{Bytes, Read};
+use crate::memory::regions::RegionTable;
 use crate::os::cancellation::Uncancellable;
 use crate::pe::{Locality, Pe};
-use crate::transport::ucx::{Event, Worker, check_descriptors};
-use std::collections::HashMap;
+use crate::transport::{Abilities, Endpoint, Event, Transport, Worker};
+use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-/// The stream of answers and of collectives' messages.
-pub const CONTROL: u16 = 0;
-/// A batch is sent at this length.
-pub const BATCH: usize = 30 << 10;
-/// Memory is registered in segments of this size, when a peer first needs one.
-pub const SEGMENT: u64 = 64 << 20;
+/// The index of the stream that carries pings, and on the shared worker also replies and the messages
+/// of collectives. On a private worker it is the only stream.
+pub const CONTROL: usize = 0;
+
+/// What all of a PE's workers have in common.
+pub struct Common {
+    pub transport: Arc<dyn Transport>,
+    pub locality: Locality,
+    pub cluster: Cluster,
+    pub regions: Arc<RegionTable>,
+    pub refusals: Refusals,
+    /// How long a peer may be silent. `None` is for ever.
+    pub timeout: Option<Duration>,
+}
+
+/// A run of batches that a stream has sent with no pause and no wait between them.
+#[derive(Clone, Copy, Default)]
+pub struct Burst {
+    pub batches: u32,
+    /// When the stream was last used, and its worker's count of `waits` then.
+    pub last_use: Option<Instant>,
+    pub waits: u64,
+}
 
 /// The origin's side of one stream.
 #[derive(Default)]
-pub struct Outbound {
-    /// For each PE, one more than the index of its link, or 0.
-    links: Vec<u32>,
-    /// The links that may not be quiet.
+pub struct StreamState {
+    /// For each PE, one more than the index of its connection, or 0.
+    connections: Vec<u32>,
+    /// The connections that may not be quiet.
     pub dirty: Vec<usize>,
     pub fences: u64,
-    /// The batches in the current burst, when the last was sent, and the network's `waits` then.
-    pub burst: (u32, Option<Instant>, u64),
+    pub burst: Burst,
 }
 
-pub struct State {
-    pub worker: Worker,
-    locality: Locality,
-    job: u64,
-    directory: Directory,
-    pub memory: Option<Arc<Memory>>,
-    pub services: Services,
-    pub streams: Vec<Outbound>,
-    pub links: Vec<Link>,
-    /// The links that hold records, or that UCX is working on.
+/// How replies reach a peer's private worker. The connection is opened for the first reply.
+enum ReplyPath {
+    Address(Vec<u8>),
+    Connection(usize),
+}
+
+/// One thread at a time has it.
+pub struct WorkerState {
+    pub wire: Wire,
+    pub common: Arc<Common>,
+    pub abilities: Abilities,
+    /// The number that its first stream has on the wire. It is 0 on the shared worker alone.
+    first_stream: u16,
+    pub streams: Vec<StreamState>,
+    pub connections: Vec<Connection>,
+    /// The connections that need polling: see [`Self::activate`].
     active: Vec<usize>,
-    /// The bytes of RMA that UCX is working on.
-    rma_bytes: usize,
+    pub keys: RemoteKeys,
+    pub peers: Peers,
     sequencer: Sequencer,
     events: Vec<Event>,
-    /// For each segment that has been registered, its length then and the answer that says so.
-    exposed: HashMap<Offset, (usize, Vec<u8>)>,
-    pub mailbox: Mailbox,
-    pub peers: Peers,
-    pub termination: Termination,
-    /// How often the program has waited.
+    /// How often a waiting thread has polled it.
     pub waits: u64,
-    /// Whether the network's thread sleeps until a message comes.
+    /// Whether the network's thread must be woken if the worker becomes active.
     pub is_thread_asleep: bool,
+
+    // Only the shared worker uses the rest.
+    pub registrations: Registrations,
+    reply_paths: BTreeMap<(Pe, u16), ReplyPath>,
+    pub messages: MessageQueues,
+    pub termination: Termination,
+    /// Whether a peer has said that the job has been ended.
     pub has_ended: bool,
 }
 
-impl State {
+impl WorkerState {
     pub fn new(
-        worker: Worker,
-        locality: Locality,
-        cluster: Cluster,
-        timeout: Option<Duration>,
+        worker: Box<dyn Worker>,
+        common: Arc<Common>,
+        first_stream: u16,
+        stage: Stage,
     ) -> Self {
+        let (abilities, locality) = (common.transport.abilities(), common.locality);
         Self {
-            worker,
-            locality,
-            job: cluster.job,
-            directory: cluster.directory,
-            memory: None,
-            services: [None; _],
-            streams: Vec::new(),
-            links: Vec::new(),
+            wire: Wire { worker, needs_flush: !abilities.completes_puts_remotely, rma_bytes: 0 },
+            abilities,
+            first_stream,
+            streams: vec![StreamState::default()],
+            connections: Vec::new(),
             active: Vec::new(),
-            rma_bytes: 0,
+            keys: RemoteKeys::default(),
+            peers: Peers::new(stage, common.timeout, common.transport.now()),
             sequencer: Sequencer::default(),
             events: Vec::new(),
-            exposed: HashMap::new(),
-            mailbox: Mailbox::default(),
-            peers: Peers::new(timeout),
-            termination: Termination::new(locality.me(), locality.world().size()),
             waits: 0,
-            is_thread_asleep: false,
+            is_thread_asleep: true,
+            registrations: Registrations::default(),
+            reply_paths: BTreeMap::new(),
+            messages: MessageQueues::default(),
+            termination: Termination::new(locality.me(), locality.world().size()),
             has_ended: false,
+            common,
         }
     }
 
-    /// The index of a stream's link to `pe`, which is opened on first use.
+    #[inline(always)]
+    fn is_private(&self) -> bool {
+        self.first_stream != 0
+    }
+
+    #[inline(always)]
+    fn find(&self, stream: usize, pe: Pe) -> Option<usize> {
+        (*self.streams.get(stream)?.connections.get(pe.0)? as usize).checked_sub(1)
+    }
+
+    /// The index of a stream's connection to `pe`, which is opened on first use.
     #[inline]
-    pub fn link(&mut self, stream: u16, pe: Pe) -> Result<usize> {
-        match self.streams[usize::from(stream)].links.get(pe.0) {
-            Some(&number @ 1..) => Ok(number as usize - 1),
-            _ => self.open(stream, pe),
-        }
+    pub fn connection(&mut self, stream: usize, pe: Pe) -> Result<usize> {
+        self.find(stream, pe).map_or_else(|| self.open(stream, pe), Ok)
     }
 
     #[cold]
-    fn open(&mut self, stream: u16, pe: Pe) -> Result<usize> {
-        // A thread's first hash map makes a system call.
-        let _uncancellable = Uncancellable::begin();
-        // The default context shares the control stream's connection. A question and its answer then
-        // take one socket, and TCP's acknowledgements ride on them.
-        let twin = self.streams.get(usize::from(stream ^ 1)).filter(|_| stream <= 1);
-        let endpoint = match twin.and_then(|twin| twin.links.get(pe.0)?.checked_sub(1)) {
-            Some(index) => Ok(self.links[index as usize].endpoint),
-            // SAFETY: each PE published its own worker's address.
-            None => unsafe { self.worker.connect(&self.directory.address(pe)) },
+    fn open(&mut self, stream: usize, pe: Pe) -> Result<usize> {
+        // The default context shares the control stream's endpoint. A request and its reply then take
+        // one socket, and TCP's acknowledgements ride on them.
+        let endpoint = match self.find(stream ^ 1, pe).filter(|_| stream <= 1) {
+            Some(index) => self.connections[index].endpoint,
+            None => self.connect(pe, &(self.common.cluster.address_of)(pe))?,
         };
-        check_descriptors()?;
-        let endpoint =
-            endpoint.map_err(|error| Error::PeerLost { peer: pe, cause: error.to_string() })?;
-        let header =
-            Header { job: self.job, origin: self.locality.me().0 as u32, stream, number: 0 };
-        self.links.push(Link::new(pe, endpoint, header));
+        let index = self.add_connection(pe, endpoint, stream);
+        if self.is_private() {
+            let address = self.wire.worker.address()?;
+            self.connections[index].append(Record::ReplyTo { address: &address });
+        }
+        let connections = &mut self.streams[stream].connections;
+        connections.resize(self.common.locality.world().size(), 0);
+        connections[pe.0] = index as u32 + 1;
+        Ok(index)
+    }
+
+    fn connect(&mut self, pe: Pe, address: &[u8]) -> Result<Endpoint> {
+        // SAFETY: a PE of this job gave it as the address of one of its workers.
+        let endpoint = unsafe { self.wire.worker.connect(address) };
+        self.common.transport.check_health()?;
         self.peers.watch(pe);
-        let links = &mut self.streams[usize::from(stream)].links;
-        links.resize(self.locality.world().size(), 0);
-        links[pe.0] = self.links.len() as u32;
-        Ok(self.links.len() - 1)
+        endpoint.map_err(|error| Error::PeerLost { peer: pe, cause: error.to_string() })
     }
 
-    /// The indices of a stream's links.
-    pub fn links_of(&self, stream: u16) -> impl Iterator<Item = usize> {
-        self.streams[usize::from(stream)]
-            .links
-            .iter()
-            .filter_map(|&number| (number as usize).checked_sub(1))
+    fn add_connection(&mut self, pe: Pe, endpoint: Endpoint, stream: usize) -> usize {
+        let header = Header {
+            job: self.common.cluster.job,
+            origin: self.common.locality.me().0 as u32,
+            stream: self.first_stream + stream as u16,
+            number: 0,
+        };
+        self.connections.push(Connection::new(pe, endpoint, header));
+        self.connections.len() - 1
     }
 
-    /// The start of the segment that holds a symmetric byte. It is the same on every PE.
-    pub fn segment_of(&self, at: Offset) -> Offset {
-        let (start, _) =
-            self.memory.as_ref().and_then(|memory| memory.run_around(at)).expect("it was checked");
-        Offset(start.0.max(at.0 - at.0 % SEGMENT))
+    /// The indices of a stream's connections.
+    pub fn connections_of(&self, stream: usize) -> Vec<usize> {
+        let numbers = self.streams[stream].connections.iter();
+        numbers.filter_map(|&number| (number as usize).checked_sub(1)).collect()
     }
 
-    /// Has a link looked after until it holds nothing and UCX is done with it.
+    /// Has a connection polled until it holds no record and the back end is done with it. Nothing wakes
+    /// a thread for a private worker's replies, so there it is also polled until they have come.
     #[inline]
     pub fn activate(&mut self, index: usize) {
-        if !std::mem::replace(&mut self.links[index].is_active, true) {
+        if !std::mem::replace(&mut self.connections[index].is_active, true) {
             self.active.push(index);
         }
     }
 
-    /// Whether any link needs looking after.
+    /// Whether any connection needs polling.
     #[inline]
     pub fn is_active(&self) -> bool {
         !self.active.is_empty()
     }
 
-    /// Sends what a link holds.
+    /// Whether nothing is outstanding.
+    pub fn is_idle(&self) -> bool {
+        !self.is_active() && !self.connections.iter().any(Connection::awaits_reply)
+    }
+
+    /// Sends the records that a connection holds.
     pub fn transmit(&mut self, index: usize) {
-        let link = &mut self.links[index];
-        if let Err(error) = link.transmit(&mut self.worker) {
-            self.peers.lose(link.pe, error.to_string());
-        } else if link.is_busy() {
+        let (is_private, connection) = (self.is_private(), &mut self.connections[index]);
+        if let Err(error) = connection.transmit(&mut self.wire) {
+            self.peers.lose(connection.pe, error);
+        } else if connection.is_busy() || is_private && connection.awaits_reply() {
             self.activate(index);
         }
     }
 
-    /// Starts the RMA operations that a link has just been given, as far as they fit its window.
+    /// Starts the RMA operations that a connection has just queued, as far as there is credit.
     pub fn start_rma(&mut self, index: usize) {
         self.activate(index);
-        let link = &mut self.links[index];
-        if let Err(error) = link.reap(&mut self.worker, &mut self.rma_bytes) {
-            self.peers.lose(link.pe, error.to_string());
+        let connection = &mut self.connections[index];
+        if let Err(error) = connection.advance(&mut self.wire) {
+            self.peers.lose(connection.pe, error);
         }
     }
 
-    /// Adds a record to the control stream, to go with the next that are sent.
-    pub fn tell(&mut self, pe: Pe, record: Record) -> Result<usize> {
-        let index = self.link(CONTROL, pe)?;
-        self.links[index].tell(record);
+    /// Adds a record to the control stream, and returns the connection. It is sent by the next poll.
+    pub fn send_control(&mut self, pe: Pe, record: Record) -> Result<usize> {
+        self.connection(CONTROL, pe).inspect(|&index| self.append(index, record))
+    }
+
+    fn append(&mut self, index: usize, record: Record) {
+        self.connections[index].append(record);
         self.activate(index);
-        if self.links[index].held() >= BATCH {
+        if self.connections[index].held() >= self.abilities.batch_size {
             self.transmit(index);
         }
-        Ok(index)
     }
 
-    /// Sends what the links hold, of every stream or of one, and notes what UCX has finished.
-    pub fn push(&mut self, only: Option<u16>) {
-        let Self { active, links, worker, peers, streams, rma_bytes, .. } = self;
+    /// Advances the active connections, and sends the records that they hold: those of every stream, or
+    /// of `only` one.
+    pub fn push(&mut self, only: Option<usize>) {
+        let is_private = self.is_private();
+        let Self { active, connections, wire, peers, .. } = self;
         active.retain(|&index| {
-            let link = &mut links[index];
-            let sends = only.is_none_or(|s| {
-                streams[usize::from(s)].links.get(link.pe.0) == Some(&(index as u32 + 1))
-            });
-            let sent = if sends { link.transmit(worker) } else { Ok(()) };
-            let outcome = sent.and_then(|()| link.reap(worker, rma_bytes));
-            link.is_active = outcome.is_ok() && (link.is_busy() || link.held() > 0);
-            outcome.unwrap_or_else(|error| peers.lose(link.pe, error.to_string()));
-            link.is_active
+            let connection = &mut connections[index];
+            let sends = only.is_none_or(|stream| stream == connection.header.stream.into());
+            let sent = if sends { connection.transmit(wire) } else { Ok(()) };
+            connection.is_active = match sent.and_then(|()| connection.advance(wire)) {
+                Ok(()) => {
+                    connection.is_busy()
+                        || connection.held() > 0
+                        || is_private && connection.awaits_reply()
+                }
+                Err(error) => {
+                    peers.lose(connection.pe, error);
+                    false
+                }
+            };
+            connection.is_active
         });
     }
 
-    /// Does what has come in, and answers it. Returns whether anything has happened.
+    /// Sends the records that one stream holds.
+    pub fn flush(&mut self, stream: usize) {
+        self.push(Some(usize::from(self.first_stream) + stream));
+    }
+
+    /// Performs what has arrived, and sends the replies. Returns whether anything has happened.
     pub fn poll(&mut self) -> Result<bool> {
         let _uncancellable = Uncancellable::begin();
         let mut events = std::mem::take(&mut self.events);
-        let has_moved = self.worker.progress(&mut events)?;
+        let has_moved = self.wire.worker.progress(&mut events)?;
         for event in events.drain(..) {
             match event {
                 Event::Message(batch) => self.receive(batch)?,
                 Event::Lost(endpoint, cause) => {
-                    let link = self.links.iter().find(|link| link.endpoint == endpoint);
-                    link.into_iter().for_each(|link| self.peers.lose(link.pe, cause.clone()));
+                    if let Some(lost) = self.connections.iter().find(|c| c.endpoint == endpoint) {
+                        self.peers.lose(lost.pe, cause);
+                    }
                 }
             }
         }
         self.events = events;
-        self.push(Some(CONTROL));
+        // Replies are in stream 0 on the wire, so this leaves a private worker's batches to fill.
+        self.push(Some(0));
         Ok(has_moved)
     }
 
     fn receive(&mut self, batch: Vec<u8>) -> Result<()> {
-        // It may be a stray from another job that had this address.
+        // It may be meant for an earlier job that had this address.
         let is_ours = |header: &Header| {
-            header.job == self.job && (header.origin as usize) < self.locality.world().size()
+            header.job == self.common.cluster.job
+                && (header.origin as usize) < self.common.locality.world().size()
         };
         let Some(header) = Reader(&batch).header().filter(is_ours) else { return Ok(()) };
         let origin = Pe(header.origin as usize);
         self.peers.hear(origin);
         self.termination.introduce(origin);
+        // A private worker serves no region, and so touches nothing that other threads use.
+        let regions = (!self.is_private()).then(|| self.common.regions.clone());
+        let (rows, no_rows) = (regions.as_ref().map(|regions| regions.read()), BTreeMap::new());
         for batch in self.sequencer.arrive(header, batch) {
-            let (memory, mut mailbox, mut failure) =
-                (self.memory.clone(), std::mem::take(&mut self.mailbox), None);
-            let services = self.services;
-            let effect = |effect: Effect| {
-                self.take_effect(header, effect).map_err(|error| failure = Some(error)).ok()
-            };
-            let outcome = inbound::perform(
-                (header, &batch),
-                (memory.as_deref(), services),
-                &mut mailbox,
-                effect,
-            );
-            self.mailbox = mailbox;
-            outcome.ok_or_else(|| failure.unwrap_or(Error::Malformed(origin)))?;
+            let mut failure = None;
+            inbound::perform(&batch[HEADER..], rows.as_deref().unwrap_or(&no_rows), |effect| {
+                self.take_effect(origin, header.stream, effect).map_err(|e| failure = Some(e)).ok()
+            })
+            .ok_or_else(|| failure.unwrap_or(Error::Malformed(origin)))?;
         }
         Ok(())
     }
 
-    fn take_effect(&mut self, header: Header, effect: Effect) -> Result<()> {
-        let origin = Pe(header.origin as usize);
-        match effect {
-            Effect::Reply(record) => _ = self.tell(origin, record)?,
-            Effect::Expose(segment) => {
-                let answer = self.expose(segment)?.ok_or(Error::Malformed(origin))?;
-                self.tell(
-                    origin,
-                    Record::Answer { stream: header.stream, data: Bytes::of(&answer) },
-                )?;
+    /// Sends a record to the worker that has this stream of `origin`.
+    fn respond(&mut self, origin: Pe, stream: u16, record: Record) -> Result<()> {
+        let index = match self.reply_paths.get_mut(&(origin, stream)) {
+            None => self.connection(CONTROL, origin)?,
+            Some(ReplyPath::Connection(index)) => *index,
+            Some(ReplyPath::Address(address)) => {
+                let address = std::mem::take(address);
+                let endpoint = self.connect(origin, &address)?;
+                let index = self.add_connection(origin, endpoint, CONTROL);
+                self.reply_paths.insert((origin, stream), ReplyPath::Connection(index));
+                index
             }
-            Effect::Answered(stream, data) => {
-                let number =
-                    self.streams.get(usize::from(stream)).and_then(|s| s.links.get(origin.0));
-                let index = number
-                    .and_then(|number| number.checked_sub(1))
-                    .ok_or(Error::Malformed(origin))?;
-                self.links[index as usize].answer(&mut self.worker, data)?;
-            }
-            Effect::End => self.has_ended = true,
-            Effect::Notice(notice) => self.termination.hear(origin, notice),
-        }
-        Ok(())
-    }
-
-    /// Registers as much of a segment as is allocated, unless it has been, and describes it.
-    fn expose(&mut self, segment: Offset) -> Result<Option<Vec<u8>>> {
-        let Some((start, run)) = self.memory.as_ref().and_then(|memory| memory.run_around(segment))
-        else {
-            return Ok(None);
         };
-        let skip = (segment.0 - start.0) as usize;
-        let bytes =
-            run.part(skip, (run.len() - skip).min((SEGMENT - segment.0 % SEGMENT) as usize));
-        if self.exposed.get(&segment).is_none_or(|&(len, _)| len < bytes.len()) {
-            // SAFETY: the network keeps the regions, and in a job that has one no page is given back.
-            let key = unsafe { self.worker.expose(bytes) }?;
-            let [address, len] =
-                [bytes.start().addr(), bytes.len()].map(|word| (word as u64).to_le_bytes());
-            self.exposed.insert(segment, (bytes.len(), [&address[..], &len, &key].concat()));
-        }
-        Ok(Some(self.exposed[&segment].1.clone()))
+        self.append(index, record);
+        Ok(())
     }
 
-    /// Asks a PE for an answer that shows that it is there, and has done all that the control stream has sent it.
+    fn take_effect(&mut self, origin: Pe, stream: u16, effect: Effect) -> Result<()> {
+        match effect {
+            Effect::Reply(data) => self.respond(origin, stream, Record::Reply { stream, data })?,
+            Effect::Refuse { owner } => self.respond(origin, stream, Record::Refused { owner })?,
+            Effect::ReplyWithKey(id, region, at) => {
+                let reply =
+                    self.registrations.describe(&*self.common.transport, (id, region), at)?;
+                self.respond(origin, stream, Record::Reply { stream, data: Bytes::of(&reply) })?;
+            }
+            Effect::Other(Record::Reply { stream, data }) => {
+                self.take_reply(origin, stream, data)?
+            }
+            Effect::Other(Record::Refused { owner }) => self.common.refusals.note(owner, origin),
+            Effect::Other(Record::ReplyTo { address }) => {
+                self.reply_paths.insert((origin, stream), ReplyPath::Address(address.into()));
+            }
+            Effect::Other(Record::Collective { envelope, round, data }) => {
+                self.messages.add_data(origin, envelope, round, data);
+            }
+            Effect::Other(Record::Probe { envelope }) => {
+                if let Some(is_retired) = self.messages.probe(origin, envelope) {
+                    let closed = Record::Closed { sequence: envelope.sequence, is_retired };
+                    self.send_control(origin, closed)?;
+                }
+            }
+            Effect::Other(Record::Closed { sequence, is_retired }) => {
+                self.messages.peer_has_closed(origin, sequence, is_retired);
+            }
+            Effect::Other(Record::End) => self.has_ended = true,
+            Effect::Other(Record::Notice(notice)) => self.termination.hear(origin, notice),
+            Effect::Other(_) => return Err(Error::Malformed(origin)),
+        }
+        Ok(())
+    }
+
+    fn take_reply(&mut self, from: Pe, stream: u16, data: Bytes<Read>) -> Result<()> {
+        let index = self.find(stream.wrapping_sub(self.first_stream).into(), from);
+        let connection = &mut self.connections[index.ok_or(Error::Malformed(from))?];
+        let is_valid = match connection.take_reply() {
+            Some(OnReply::Fill(dest)) if dest.len() == data.len() => {
+                dest.copy_from(data);
+                true
+            }
+            // The request was refused.
+            Some(OnReply::Fill(_)) => data.is_empty(),
+            Some(OnReply::LearnKey(region, at)) => {
+                let mut reply = vec![0; data.len()];
+                Bytes::of_mut(&mut reply).copy_from(data);
+                self.keys.learn(
+                    &mut *self.wire.worker,
+                    (region, connection.endpoint, at),
+                    &reply,
+                )?
+            }
+            None => false,
+        };
+        if is_valid { Ok(()) } else { Err(Error::Malformed(from)) }
+    }
+
+    /// Pings a PE on the control stream.
     pub fn ping(&mut self, pe: Pe) -> Result<()> {
-        let index = self.link(CONTROL, pe)?;
-        self.links[index].ping();
+        let index = self.connection(CONTROL, pe)?;
+        self.connections[index].ping();
         self.transmit(index);
         Ok(())
     }
 
-    /// Pings the peers that have been silent, and fails if one is lost. The caller follows the heartbeat of `next`
-    /// if that is on this node.
-    pub fn patrol(&mut self, next: Pe) -> Result<()> {
-        check_descriptors()?;
+    /// Pings the peers that have been silent, and fails if one is lost. If `next` is on this node, the
+    /// caller follows its heartbeat instead.
+    pub fn check_peers(&mut self, next: Pe) -> Result<()> {
+        let locality = self.common.locality;
         // A PE that is about to end opens no connection for this, since its peer may be about to end too.
         let may_connect =
-            self.peers.stage == Stage::Running && !self.termination.has_exited(self.locality.me());
-        for pe in self.peers.round(Instant::now())? {
-            let is_connected = self.links_of(CONTROL).any(|index| self.links[index].pe == pe);
-            if is_connected || may_connect && !self.locality.has(pe) {
+            self.peers.stage == Stage::Running && !self.termination.has_exited(locality.me());
+        for pe in self.peers.check(self.common.transport.now())? {
+            if self.find(CONTROL, pe).is_some() || may_connect && !locality.has(pe) {
                 self.ping(pe)?;
-            } else if pe != next || !self.locality.has(pe) {
-                // Its silence means nothing, since it has not been asked.
+            } else if pe != next || !locality.has(pe) {
+                // Its silence means nothing, since it has not been pinged.
                 self.peers.hear(pe);
             }
         }
         Ok(())
     }
 
-    /// Whether nothing is under way.
-    pub fn is_idle(&self) -> bool {
-        !self.is_active() && !self.links.iter().any(Link::is_asking)
-    }
-
-    /// Begins this PE's part in the end of a job that has not finalized.
+    /// Starts to complete this worker's operations, because the program has exited without finalizing.
     pub fn exit(&mut self) {
         self.termination.exit();
-        for index in 0..self.links.len() {
-            // The answer shows that the connection is up, and that the program's last operations are complete.
-            self.links[index].ping();
-            self.activate(index);
-            self.termination.introduce(self.links[index].pe);
+        for stream in 0..self.streams.len() {
+            for index in self.connections_of(stream) {
+                // The reply shows that the connection is up, and that the last operations are complete.
+                self.connections[index].ping();
+                self.activate(index);
+                self.termination.introduce(self.connections[index].pe);
+            }
         }
     }
 
-    /// Sends the notices that the end of such a job needs. `is_stalled` says that the program's wait is long.
-    pub fn terminate(&mut self, is_stalled: bool) -> Result<()> {
-        if !self.termination.is_under_way() {
-            return Ok(());
-        }
-        let activity = match self.is_idle() {
-            true if self.termination.has_exited(self.locality.me()) => Activity::Exited,
-            true if is_stalled => Activity::Waiting,
-            _ => Activity::Busy,
-        };
-        for (pe, notice) in self.termination.advance(activity, Instant::now())? {
-            let index = self.tell(pe, Record::Notice(notice))?;
+    /// Reports this PE's activity to termination detection, and sends the notices that follow from it.
+    pub fn report_activity(&mut self, activity: Activity) -> Result<()> {
+        for (pe, notice) in self.termination.advance(activity, self.common.transport.now())? {
+            let index = self.send_control(pe, Record::Notice(notice))?;
             self.transmit(index);
         }
         Ok(())

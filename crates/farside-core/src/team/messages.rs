@@ -1,9 +1,11 @@
-//! Carrying a sequence's messages: as posts on the sender's board within a node, and by mail between nodes.
+//! The messages of a call sequence. Within a node the sender publishes a message in its own sync slots.
+//! Between nodes a message is an active message.
 //!
-//! Every member posts on its board in a call's first round, so a peer can see whether it is in the
-//! same call. Mail says which call it is of, and a member that has waited long sends a probe that does.
+//! Members that make different calls must get an error, not a hang. So on a node every member publishes
+//! its call's tag in the first round, whether or not it has anything to send. An active message carries
+//! the tag, and a member that has waited long for one sends a probe with its own tag.
 
-use super::node::TeamSlots;
+use super::slot_table::TeamSlots;
 use super::sync_slots::SyncSlots;
 use super::tag::Tag;
 use crate::error::{Error, Result};
@@ -11,7 +13,7 @@ use crate::kernel::bytes::Bytes;
 use crate::pe::PeSet;
 use crate::progress::agent::{Effort, Stop};
 use crate::progress::waiter::Wait;
-use crate::protocol::{Envelope, Network, Trouble};
+use crate::protocol::{Envelope, Mismatch, Network};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -19,14 +21,14 @@ use std::time::{Duration, Instant};
 pub struct Messages {
     pub shape: PeSet,
     pub rank: usize,
-    /// The team's boards, and which of each pair is this sequence's. Without them, all goes by mail, and
-    /// calls are not numbered.
+    /// The team's sync slots, and which of each pair is this sequence's. An active set has none, so all its
+    /// messages take the network, and its calls are not numbered.
     team_slots: Option<(TeamSlots, usize)>,
     /// The network and the sequence's name on it, if members are on other nodes.
-    mail: Option<(Arc<Network>, u64)>,
+    network_sequence: Option<(Arc<Network>, u64)>,
     /// The rounds of the calls that have finished.
     pub base: u64,
-    /// The last round that this member has posted.
+    /// The last round that this member has published.
     posted: u64,
     /// The round that it is waiting for, and when it will next probe.
     probe: Option<(u64, Instant)>,
@@ -37,37 +39,43 @@ impl Messages {
         shape: PeSet,
         rank: usize,
         team_slots: Option<(TeamSlots, usize)>,
-        mail: Option<(Arc<Network>, u64)>,
+        network_sequence: Option<(Arc<Network>, u64)>,
     ) -> Self {
-        Self { shape, rank, team_slots, mail, base: 0, posted: 0, probe: None }
+        Self { shape, rank, team_slots, network_sequence, base: 0, posted: 0, probe: None }
     }
 
-    /// The board of a member on this node.
+    /// The sync slots of a member on this node.
     #[inline(always)]
     fn sync_slots(&self, rank: usize) -> Option<&SyncSlots> {
         let (team_slots, which) = self.team_slots.as_ref()?;
-        (self.mail.is_none() || team_slots.is_on_node(self.shape.pe(rank)))
+        (self.network_sequence.is_none() || team_slots.is_on_node(self.shape.pe(rank)))
             .then(|| &team_slots.pair(rank)[*which])
     }
 
-    /// Whether it has given up.
+    /// Whether this member has closed the sequence.
     #[inline(always)]
     pub fn is_closed(&self) -> bool {
         self.sync_slots(self.rank).is_some_and(SyncSlots::is_closed)
     }
 
-    /// Gives up, so that members that wait for this one get an error instead of a hang.
+    /// Closes the sequence, so that members that wait for this one get an error instead of a hang.
     pub fn break_off(&self) {
-        self.sync_slots(self.rank).into_iter().for_each(SyncSlots::break_off);
-        self.mail.iter().for_each(|(network, sequence)| network.close(*sequence, false));
+        if let Some(own) = self.sync_slots(self.rank) {
+            own.break_off();
+        }
+        if let Some((network, sequence)) = &self.network_sequence {
+            network.close(*sequence, false);
+        }
     }
 
     /// Starts afresh, under another name. No member may be in a call.
     pub fn reset(&mut self, name: u64) {
-        self.sync_slots(self.rank).into_iter().for_each(SyncSlots::wipe);
-        self.mail
-            .iter_mut()
-            .for_each(|(network, sequence)| network.close(std::mem::replace(sequence, name), true));
+        if let Some(own) = self.sync_slots(self.rank) {
+            own.wipe();
+        }
+        if let Some((network, sequence)) = &mut self.network_sequence {
+            network.close(std::mem::replace(sequence, name), true);
+        }
         (self.base, self.posted) = (0, 0);
     }
 
@@ -75,9 +83,9 @@ impl Messages {
     #[inline(always)]
     pub fn finish(&mut self, rounds: usize) {
         self.base += rounds as u64;
-        self.sync_slots(self.rank)
-            .into_iter()
-            .for_each(|sync_slots| sync_slots.cell(self.base + 1).prepare());
+        if let Some(own) = self.sync_slots(self.rank) {
+            own.cell(self.base + 1).prepare();
+        }
     }
 
     #[inline(always)]
@@ -85,14 +93,15 @@ impl Messages {
         let number = self.base + 1 + round as u64;
         if self.posted < number {
             self.posted = number;
-            self.sync_slots(self.rank)
-                .into_iter()
-                .for_each(|sync_slots| sync_slots.post(number, tag.at_step(round), words));
+            if let Some(own) = self.sync_slots(self.rank) {
+                own.post(number, tag.at_step(round), words);
+            }
         }
     }
 
     fn envelope(&self, tag: Tag) -> (&Network, Envelope) {
-        let (network, sequence) = self.mail.as_ref().expect("a member without a board gets mail");
+        let (network, sequence) =
+            self.network_sequence.as_ref().expect("a member without sync slots is on another node");
         (network, Envelope { sequence: *sequence, base: self.base, tag: tag.0 })
     }
 
@@ -105,7 +114,7 @@ impl Messages {
             return self.post(round, tag, words);
         }
         let (network, envelope) = self.envelope(tag);
-        network.post(self.shape.pe(to), envelope, round as u8, Bytes::of(words));
+        network.send(self.shape.pe(to), envelope, round as u8, Bytes::of(words));
     }
 
     #[inline(always)]
@@ -120,7 +129,7 @@ impl Messages {
         let number = self.base + 1 + round as u64;
         let (Some(sync_slots), Some((team_slots, _))) = (self.sync_slots(from), &self.team_slots)
         else {
-            return self.collect((round, from), tag, words);
+            return self.receive_off_node((round, from), tag, words);
         };
         let cell = sync_slots.cell(number);
         let has_come = match effort {
@@ -136,7 +145,7 @@ impl Messages {
         self.missed((round, from), tag)
     }
 
-    /// Finds out why a post was not there.
+    /// Finds out why a message was not in its sender's sync slots.
     #[inline(never)]
     fn missed(&mut self, (round, from): (usize, usize), tag: Tag) -> Result<Stop> {
         let (sync_slots, peer) =
@@ -154,16 +163,16 @@ impl Messages {
                 return Err(sync_slots.disagreement(peer, number(round), tag.at_step(round)));
             }
         }
-        // No post will come by mail in this round, but a probe that differs may have.
-        if self.mail.is_some() {
-            self.collect((round, from), tag, &mut [])
+        // No message of this round takes the network, but a probe with another tag may have come.
+        if self.network_sequence.is_some() {
+            self.receive_off_node((round, from), tag, &mut [])
         } else {
             Ok(Stop::For(peer))
         }
     }
 
     #[inline(never)]
-    fn collect(
+    fn receive_off_node(
         &mut self,
         (round, from): (usize, usize),
         tag: Tag,
@@ -173,27 +182,27 @@ impl Messages {
         const NEXT_PROBE: Duration = Duration::from_secs(1);
         let ((network, envelope), peer, is_numbered) =
             (self.envelope(tag), self.shape.pe(from), self.team_slots.is_some());
-        match network.collect(peer, envelope, round as u8, is_numbered) {
+        match network.try_receive(peer, envelope, round as u8, is_numbered) {
             Ok(Some(data)) if data.len() == size_of_val(words) => {
                 Bytes::of_mut(words).copy_from(Bytes::of(&data));
                 return Ok(Stop::Done);
             }
             Ok(Some(_)) => return Err(Error::Malformed(peer)),
             Ok(None) => {}
-            Err(Trouble::Differs(peer, theirs)) => {
+            Err(Mismatch::Differs(peer, theirs)) => {
                 return Err(Error::OutOfStep {
                     mine: tag.to_string(),
                     peer,
                     theirs: Tag(theirs).to_string(),
                 });
             }
-            Err(Trouble::Closed { is_retired: true }) => {
+            Err(Mismatch::Closed { is_retired: true }) => {
                 return Err(Error::PeerLeft { mine: tag.to_string(), peer });
             }
-            Err(Trouble::Closed { .. }) => return Err(Error::TeamBroken(peer)),
+            Err(Mismatch::Closed { .. }) => return Err(Error::TeamBroken(peer)),
         }
         if is_numbered && self.sync_slots(from).is_none() {
-            let (number, now) = (self.base + round as u64, Instant::now());
+            let (number, now) = (self.base + round as u64, network.now());
             self.probe = Some(match self.probe.filter(|probe| probe.0 == number) {
                 Some((_, due)) if due <= now => {
                     network.probe(peer, envelope);

@@ -2,8 +2,8 @@
 //!
 //! Invariant: a slot is wiped only after every member has left or retired.
 
-use super::node::Slot;
 use super::rounds::{self, Member};
+use super::slot_table::Slot;
 use super::tag::{Kind, Tag};
 use super::{BLOCKING, NONBLOCKING, Team};
 use crate::error::{Error, Result};
@@ -56,7 +56,7 @@ impl Team {
 
     fn try_split(&self, arguments: [isize; 3], shape: PeSet) -> Result<Option<Team>> {
         let rank = shape.rank_of(self.shape.pe(self.rank));
-        let slot = rank.and_then(|_| self.team_slots.node().take_slot());
+        let slot = rank.and_then(|_| self.team_slots.table().take_slot());
         // No member starts the split after the next before all have finished this one.
         let number = self.splits.fetch_add(1, Relaxed);
         let published = |rank| &self.sync_slots(rank).slots[number as usize % 2];
@@ -64,7 +64,9 @@ impl Team {
         let (tag, is_exhausted) =
             (Tag::new(Kind::Split, digest(arguments) as usize), rank.is_some() && slot.is_none());
         if self.extremes(tag, is_exhausted.into())? != [0, 0] {
-            slot.into_iter().for_each(|slot| self.team_slots.node().free_slot(slot));
+            if let Some(slot) = slot {
+                self.team_slots.table().free_slot(slot);
+            }
             return Err(Error::TooManyTeams);
         }
         let slot_of = |rank| {
@@ -72,7 +74,14 @@ impl Team {
                 as Slot
         };
         Ok(rank.map(|rank| {
-            Self::new(self.team_slots.node(), shape, rank, digest((self.name, number)), slot_of)
+            Self::new(
+                &self.runtime,
+                self.team_slots.table(),
+                shape,
+                rank,
+                digest((self.name, number)),
+                slot_of,
+            )
         }))
     }
 
@@ -95,24 +104,26 @@ impl Team {
 
     /// Gives up a team that came from a split, without waiting. It is destroyed once all members have.
     pub fn retire(self) {
-        self.stop_lane();
+        self.close_sequences();
         self.team_slots.pair(self.rank)[NONBLOCKING].retire();
         rounds::retire(&self);
-        self.team_slots.node().retire_slot(self.slot, self.shape.size());
+        self.team_slots.table().retire_slot(self.slot, self.shape.size());
     }
 
     /// Destroys a team that came from a split, and that no member is using or will use.
     pub fn abandon(self) {
-        self.stop_lane();
-        self.team_slots.node().free_slot(self.slot);
+        self.close_sequences();
+        self.team_slots.table().free_slot(self.slot);
     }
 
-    fn stop_lane(&self) {
-        self.sequence.get().into_iter().for_each(|sequence| sequence.cancel());
-        for uplink in self.team_slots.node().uplink.iter().filter(|_| self.spans_nodes()) {
-            [BLOCKING, NONBLOCKING]
-                .into_iter()
-                .for_each(|which| uplink.network.close(self.sequence_id(which), true));
+    fn close_sequences(&self) {
+        if let Some(sequence) = self.sequence.get() {
+            sequence.cancel();
+        }
+        if let Some(network) = self.runtime.network.as_ref().filter(|_| self.spans_nodes()) {
+            for which in [BLOCKING, NONBLOCKING] {
+                network.close(self.sequence_id(which), true);
+            }
         }
     }
 }

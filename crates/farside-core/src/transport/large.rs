@@ -1,19 +1,20 @@
 //! Large puts on a node, which a target that is waiting helps to copy.
 //!
-//! The origin offers the copy as an shared copy and starts on it, so a target that is busy costs nothing.
-//! What the target copies lands in its own cache, where it will want it.
+//! The origin offers the target a share of the copy and starts at once, so a target that is busy costs
+//! nothing. What the target copies lands in its own cache, where it will soon be read.
 
 use crate::kernel::bytes::{Bytes, Read, Write};
 use crate::memory::{Memory, Offset};
 use crate::pe::Pe;
-use crate::progress::waiter::{Chores, Waiter};
+use crate::progress::poll_list::{Pollable, Sources};
+use crate::progress::waiter::Waiter;
 use crate::sync::shared_copy::Description;
 use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
 /// Shorter puts are over before a waiter notices them.
 pub const LEAST: usize = 128 << 10;
-/// A waiter is this much copying late at most.
+/// The unit of work. A helping thread sees the end of its own wait after one such copy at the latest.
 const PIECE: usize = 32 << 10;
 /// Old programs wait for the last element of a put, so the origin writes this many bytes after the rest.
 const TAIL: usize = 64;
@@ -26,10 +27,10 @@ struct Copier {
     waiter: Arc<Waiter>,
 }
 
-/// Has this process's large puts look for help, and its waiting threads give it, for good.
+/// From now on, this process's large puts ask their targets for help, and its waiting threads give it.
 pub fn enable(memory: Arc<Memory>, waiter: Arc<Waiter>) {
     let copier = COPIER.get_or_init(|| Arc::new(Copier { memory, waiter }));
-    copier.waiter.employ(copier.clone());
+    copier.waiter.register(Sources::SHARED_COPY, copier);
 }
 
 /// Copies a put of [`LEAST`] bytes or more.
@@ -51,7 +52,7 @@ fn copy_piece(dest: Bytes<Write>, source: Bytes<Read>, piece: u32) {
 impl Copier {
     /// Copies, unless no other PE could help. The target can read only a source that is symmetric.
     fn share(&self, dest: Bytes<Write>, source: Bytes<Read>) -> Option<()> {
-        /// A piece that takes longer is held up.
+        /// If the target takes longer than this over a piece, it has lost its CPU or has ended.
         const PROMPT: Duration = Duration::from_micros(200);
         let (Self { memory, waiter }, len) = (self, source.len());
         let (node_table, (origin, from)) =
@@ -73,7 +74,7 @@ impl Copier {
         node_table.shared_copy(target).run(description, pieces, work, is_helper_there).then_some(())
     }
 
-    /// It gives `None` if this PE's heap has not yet grown that far.
+    /// Copies one piece of a peer's put. Returns `None` if this PE's heap has not yet grown that far.
     fn help(&self, [to, from, len, origin]: Description, piece: u32) -> Option<()> {
         let (len, origin) = (len as usize, Pe(origin as usize));
         let (dest, _) = self.memory.at(Offset(to), len).zip(self.memory.at(Offset(from), len))?;
@@ -82,8 +83,8 @@ impl Copier {
     }
 }
 
-impl Chores for Copier {
-    fn attempt(&self) -> bool {
+impl Pollable for Copier {
+    fn poll(&self) -> bool {
         let node_table = self.waiter.node_table();
         let shared_copy = node_table.shared_copy(node_table.me());
         shared_copy.is_open()

@@ -1,53 +1,13 @@
 //! Carrying out a transfer on a target's memory, from this process.
 
 use super::control::Control;
-use super::layout::{Layout, Run};
-use super::operator::{AccumulateOp, Function, Kernel, Kernels};
 use crate::error::{Fault, Result, cannot};
+use crate::kernel::accumulate::{AccumulateOp, Function, Kernel, Kernels, Verb};
 use crate::kernel::bytes::{Access, Bytes, Read, Write};
+use crate::kernel::layout::{Layout, Run};
 use crate::kernel::strided;
 use crate::kernel::strided::Blocks;
 use crate::os::cross_memory::CrossMemory;
-
-/// What a transfer does at its target.
-#[derive(Clone, Copy, Debug)]
-pub enum Verb {
-    /// It writes.
-    Put,
-    /// It reads.
-    Get,
-    /// It combines atomically, and may read what was there.
-    Accumulate(AccumulateOp),
-}
-
-impl Verb {
-    /// What fetches the same, and changes nothing.
-    #[inline]
-    pub(super) fn reading(self) -> Self {
-        match self {
-            Self::Accumulate(operator) => {
-                Self::Accumulate(AccumulateOp { function: Function::Keep, ..operator })
-            }
-            _ => Self::Get,
-        }
-    }
-
-    /// The bytes that must not be parted.
-    #[inline]
-    pub(super) fn element(self) -> usize {
-        if let Self::Accumulate(operator) = self { operator.element.size.max(1).into() } else { 1 }
-    }
-
-    /// The bytes that the origin brings for `len` of the target's.
-    #[inline]
-    pub(super) fn operand(self, len: usize) -> usize {
-        match self {
-            Self::Get | Self::Accumulate(AccumulateOp { function: Function::Keep, .. }) => 0,
-            Self::Accumulate(AccumulateOp { function: Function::CompareSwap, .. }) => 2 * len,
-            _ => len,
-        }
-    }
-}
 
 /// Memory of this process, and the offset that its first byte has in some layouts.
 #[derive(Clone, Copy)]

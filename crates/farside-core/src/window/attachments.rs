@@ -4,9 +4,10 @@
 //! changes; a reader starts again if the version has changed meanwhile. A handle names its entry and a
 //! random token. Its user is counted in the entry, and its owner ends it only once none is left.
 
-use super::control::{Control, Word, pause};
+use super::control::{Control, Word};
 use crate::error::{Error, Fault, Result};
 use crate::memory::pool::{Pool, PoolOffset};
+use crate::progress::waiter::pause;
 use std::collections::HashMap;
 use std::ops::Range;
 use std::sync::atomic::{AtomicU64, Ordering::*, fence};
@@ -31,8 +32,8 @@ impl Extent {
     }
 }
 
-/// An entry's number, from 1 on, and its token.
-#[derive(Clone, Copy, Default)]
+/// An entry's number, from 1 on, and its token. The token is also the handle's id in the region table.
+#[derive(Clone, Copy)]
 pub struct Key(pub u64, pub u64);
 
 type Entry = [AtomicU64; 8];
@@ -235,9 +236,9 @@ impl AttachmentTable {
         Ok(())
     }
 
-    /// Makes a handle's entry.
-    pub fn grant(&mut self, regions: Attachments, extent: Extent) -> Result<Key> {
-        let ((number, entry), token) = (self.vacancy(regions, extent)?, fastrand::u64(1..));
+    /// Makes a handle's entry. `token` is random, and is not 0.
+    pub fn grant(&mut self, regions: Attachments, extent: Extent, token: u64) -> Result<Key> {
+        let (number, entry) = self.vacancy(regions, extent)?;
         entry[TOKEN].store(token, SeqCst);
         Ok(Key(number, token))
     }

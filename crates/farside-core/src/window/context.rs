@@ -2,12 +2,12 @@
 
 use super::group::WindowGroup;
 use super::pending::{self, Issued};
-use super::refusals::{refusal, ticket};
-use super::target::Origin;
+
+use super::target::{Origin, refusal};
 use super::transfer::{Space, Transfer, Trip};
 use crate::error::Result;
 use crate::inspect::Inspector;
-use crate::protocol::Line;
+use crate::protocol::NetworkStream;
 use crate::sync::lock;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex};
@@ -26,19 +26,19 @@ type Pending = Mutex<(Vec<Issued>, fastrand::Rng)>;
 
 pub struct WindowContext {
     number: u64,
-    line: Option<Arc<Line>>,
+    stream: Option<Arc<NetworkStream>>,
     inspection: Option<(&'static Inspector, Pending)>,
 }
 
 impl WindowContext {
-    pub fn new(group: &WindowGroup, line: Option<Arc<Line>>) -> Self {
+    pub fn new(group: &WindowGroup, stream: Option<Arc<NetworkStream>>) -> Self {
         let inspection = group.registry.engine.world.inspector().map(|inspector| {
             (&**inspector, Mutex::new((Vec::new(), fastrand::Rng::with_seed(inspector.new_seed()))))
         });
         let spans_nodes = group.targets.iter().any(|target| target.on_node.is_none());
         Self {
             number: group.registry.contexts.fetch_add(1, Relaxed) + 1,
-            line: line.filter(|_| spans_nodes),
+            stream: stream.filter(|_| spans_nodes),
             inspection,
         }
     }
@@ -46,12 +46,12 @@ impl WindowContext {
     /// Whether every transfer is complete when it returns.
     #[inline(always)]
     pub fn is_prompt(&self) -> bool {
-        self.line.is_none() && self.inspection.is_none()
+        self.stream.is_none() && self.inspection.is_none()
     }
 
     #[inline(always)]
     pub fn origin<'a>(&'a self, group: &'a WindowGroup) -> Origin<'a> {
-        Origin { registry: group.registry, line: self.line.as_deref(), context: self.number }
+        Origin { registry: group.registry, stream: self.stream.as_deref(), context: self.number }
     }
 
     #[inline]
@@ -103,8 +103,9 @@ impl WindowContext {
         inspector.trace_transfer(pe, written.max(fetched), written == 0);
         if !is_held && !inspector.checks() {
             return Ok(());
-        } else if !is_held {
-            self.line.iter().for_each(|line| line.await_answers(&|other| other == pe));
+        }
+        if let Some(stream) = self.stream.as_ref().filter(|_| !is_held) {
+            stream.await_replies(&|other| other == pe);
         }
         let (base, unit) = match trip.space {
             Space::Handle(_, extent, unit) => (extent.address, unit),
@@ -147,19 +148,22 @@ impl WindowContext {
         completion: Completion,
     ) -> Result<()> {
         let outcome = self.settle(group, rank, completion);
-        let refusers = group.registry.refusals.take(self.number, |pe| group.is_chosen(rank, pe));
-        if refusers.is_empty() { outcome } else { Err(refusal()) }
+        let network = group.registry.engine.network().filter(|_| self.stream.is_some());
+        let is_refused = network.is_some_and(|network| {
+            !network.refusals().take(self.number, |pe| group.is_chosen(rank, pe)).is_empty()
+        });
+        if is_refused { Err(refusal()) } else { outcome }
     }
 
     /// Completes all transfers, and leaves it to a flush of `heir` to report those that were refused.
     pub fn hand_over(&self, group: &WindowGroup, heir: &Self) {
-        let (refusals, _) =
-            (&group.registry.refusals, self.settle(group, None, Completion::Remote));
-        if self.number != heir.number {
-            refusals
-                .take(self.number, |_| true)
-                .into_iter()
-                .for_each(|pe| refusals.note(ticket(heir.number, pe)));
+        let _ = self.settle(group, None, Completion::Remote);
+        if let Some(network) =
+            group.registry.engine.network().filter(|_| self.number != heir.number)
+        {
+            for pe in network.refusals().take(self.number, |_| true) {
+                network.refusals().note(heir.number, pe);
+            }
         }
     }
 
@@ -183,12 +187,12 @@ impl WindowContext {
                 outcome = outcome.and(self.end(group, inspector, issued));
             }
         }
-        if let Some(line) = &self.line {
+        if let Some(stream) = &self.stream {
             let chosen = |pe| group.is_chosen(rank, pe);
             if completion == Completion::Local {
-                line.await_answers(&chosen)
+                stream.await_replies(&chosen)
             } else {
-                line.quiet_on(&chosen)
+                stream.complete(&chosen)
             }
         }
         outcome

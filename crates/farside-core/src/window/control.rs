@@ -4,6 +4,7 @@
 //! latch. So accumulates of any type and length are atomic with each other.
 
 use crate::kernel::bytes::{Bytes, Write};
+use crate::progress::waiter::pause;
 use std::sync::atomic::{AtomicU64, Ordering::*};
 
 /// The index of a word. Each group starts on a pair of cache lines of its own.
@@ -22,6 +23,11 @@ impl Word {
     pub const COUNTERS: Self = Self(34);
     /// The access epochs that have been completed at this rank.
     pub const COMPLETIONS: Self = Self(80);
+
+    /// Where the word is in its block.
+    pub fn offset(self) -> u64 {
+        8 * self.0 as u64
+    }
 
     /// The place of a segment of entries.
     pub fn segment(number: usize) -> Self {
@@ -81,8 +87,10 @@ impl Control {
         &self.0[index]
     }
 
-    pub fn has(self, Word(index): Word) -> bool {
-        index < self.0.len()
+    /// Its bytes.
+    pub fn block(self) -> Bytes<'static, Write> {
+        // SAFETY: they are atomics, which allow any access.
+        unsafe { Bytes::new(self.0.as_ptr().cast(), size_of_val(self.0)) }
     }
 
     /// Changes a word after this thread's earlier accesses, and before its later ones.
@@ -109,11 +117,4 @@ impl Control {
         latch.store(0, Release); // Pairs with the swap above.
         outcome
     }
-}
-
-/// Passes the time while another thread does something brief.
-#[cold]
-pub fn pause(tries: &mut u32) {
-    *tries = tries.saturating_add(1);
-    if *tries < 128 { std::hint::spin_loop() } else { std::thread::yield_now() }
 }

@@ -3,13 +3,14 @@
 use super::access::DirectAccess;
 use super::attachments::Extent;
 use super::control::Control;
-use super::exposure::Exposure;
 use super::group::WindowGroup;
+use super::region::{Coverage, Exposure};
 use super::registry::WindowRegistry;
 use super::target::{OnNode, Target};
 use crate::error::{Error, Fault, Result};
 use crate::kernel::bytes::{Bytes, Write};
 use crate::memory::pool::PoolOffset;
+use crate::memory::regions::RegionId;
 use crate::os::cross_memory::CrossMemory;
 use crate::os::mapping::page_size;
 use crate::pe::Pe;
@@ -18,7 +19,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
 /// What one rank tells the others in one exchange.
-pub type Words = [usize; 12];
+pub type Words = [usize; 14];
 
 /// Returns every rank's words, in order. All ranks call it together.
 pub type Gather<'a> = &'a dyn Fn(Words) -> Result<Vec<Words>>;
@@ -39,8 +40,9 @@ pub enum WindowMemory {
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
 struct Card {
-    /// 0 if the rank has failed.
-    number: usize,
+    /// The rows of the rank's memory and of its control block. The first is 0 if the rank has failed.
+    id: usize,
+    control_id: usize,
     pe: usize,
     process: usize,
     cookie: [usize; 2],
@@ -51,6 +53,7 @@ struct Card {
     place: usize,
     unit: usize,
     is_dynamic: usize,
+    unused: usize,
 }
 
 /// Gives every rank's words, unless some rank has failed. The first word is not 0.
@@ -132,14 +135,22 @@ impl WindowGroup {
                 _ => None,
             };
             let memory = bytes.map(|bytes| extent_of(registry, bytes)).transpose()?;
-            let (number, control) = (fastrand::u64(1..), Control::new(control));
-            let (blocks, book) = (std::mem::take(&mut blocks), Default::default());
-            Ok((Arc::new(Exposure { number, control, memory, blocks, book }), place, unit))
+            let control = Control::new(control);
+            let exposure = Exposure {
+                id: registry
+                    .add_region(control, memory.map_or(Coverage::Attached, Coverage::Fixed)),
+                control_id: registry.engine.regions.add(Arc::new(control)),
+                control,
+                memory,
+                blocks: std::mem::take(&mut blocks),
+                attachments: Default::default(),
+                handles: Default::default(),
+            };
+            Ok((Arc::new(exposure), place, unit))
         };
         let side = wish.and_then(expose);
         blocks.into_iter().for_each(|block| _ = registry.pool.free(block));
         let exposure = side.as_ref().ok().map(|side| side.0.clone());
-        exposure.iter().for_each(|exposure| registry.enter(exposure));
 
         let connect = || {
             let cards = share(
@@ -166,7 +177,9 @@ impl WindowGroup {
                 Ok(Self::new(registry, rank, exposure, targets, adjacent.is_some()))
             }
             (outcome, exposure) => {
-                exposure.iter().for_each(|exposure| registry.remove(exposure));
+                if let Some(exposure) = exposure {
+                    registry.remove(&exposure, std::iter::empty());
+                }
                 Err(outcome.err().expect("a rank with no side has failed"))
             }
         }
@@ -199,7 +212,9 @@ fn card_of(
     let Extent { address, len, place } =
         exposure.memory.unwrap_or(Extent { address: 0, len: 0, place: PoolOffset::PRIVATE });
     Card {
-        number: exposure.number as usize,
+        id: exposure.id.0 as usize,
+        control_id: exposure.control_id.0 as usize,
+        unused: 0,
         pe: registry.engine.me().0,
         process: std::process::id() as usize,
         cookie: [
@@ -242,8 +257,16 @@ fn target_of(
     let on_node =
         registry.engine.memory.locality().has(pe).then_some(()).map(on_node).transpose()?;
     let (direct, known) = (Bytes::of_mut::<u8>(&mut []), Default::default());
-    let mut target =
-        Target { direct, unit: card.unit, on_node, pe, number: card.number as u64, memory, known };
+    let mut target = Target {
+        direct,
+        unit: card.unit,
+        on_node,
+        pe,
+        id: RegionId(card.id as u64),
+        control_id: RegionId(card.control_id as u64),
+        memory,
+        known,
+    };
     match (adjacent, target.reach(registry, memory)?) {
         (Some(part), _) => target.direct = part,
         (_, Some(DirectAccess::Mapped(mapped))) => target.direct = mapped.0,

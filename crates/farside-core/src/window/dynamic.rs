@@ -4,11 +4,13 @@ use super::access::DirectAccess;
 use super::attachments::{AttachmentTable, Attachments, Extent, Key};
 use super::create::extent_of;
 use super::handle::Window;
+use super::region::Coverage;
 use super::transfer::Space;
 use crate::error::{Fault, Result};
 use crate::kernel::bytes::{Bytes, Write};
 use crate::kernel::hash::digest;
 use crate::memory::pool::PoolOffset;
+use crate::memory::regions::RegionId;
 use crate::sync::lock;
 use bytemuck::{Pod, Zeroable};
 use std::sync::Arc;
@@ -44,7 +46,7 @@ impl Window {
     ) -> Result<T> {
         let exposure = &self.group.exposure;
         self.group.target(self.rank())?;
-        work(&mut lock(&exposure.book), Attachments(exposure.control, &self.registry().pool))
+        work(&mut lock(&exposure.attachments), Attachments(exposure.control, &self.registry().pool))
     }
 
     /// Whether its displacements are the addresses of attached regions.
@@ -87,7 +89,7 @@ impl Window {
         let target = self.group.target(rank)?;
         let missing =
             || Fault::Range.of(format_args!("rank {rank} has attached nothing at {address:#x}"));
-        let region = target.find(self.group.origin(), address, true)?.ok_or_else(missing)?;
+        let region = target.find(self.group.origin(), address, true).ok_or_else(missing)?;
         self.invalidate_holes(target, region)?;
         Ok(match target.reach(self.registry(), region)? {
             Some(DirectAccess::Mapped(memory)) => {
@@ -98,7 +100,7 @@ impl Window {
     }
 
     fn seal(&self, MemoryHandle { rank, key, address, len, .. }: MemoryHandle) -> Option<u64> {
-        Some(digest((self.group.targets.get(rank)?.number, key, address, len)))
+        Some(digest((self.group.targets.get(rank)?.id.0, key, address, len)))
     }
 
     fn verified(&self, handle: MemoryHandle) -> Result<Key> {
@@ -112,7 +114,12 @@ impl Window {
     /// Makes a handle of `memory`, which lasts until that has been revoked.
     pub fn grant(&self, memory: Bytes<'static, Write>) -> Result<MemoryHandle> {
         let extent = extent_of(self.registry(), memory)?;
-        let Key(number, token) = self.edit(|book, regions| book.grant(regions, extent))?;
+        let Key(number, token) = self.edit(|book, regions| {
+            let exposure = &self.group.exposure;
+            let id = self.registry().add_region(exposure.control, Coverage::Handle(extent));
+            lock(&exposure.handles).insert(id);
+            book.grant(regions, extent, id.0)
+        })?;
         let handle = MemoryHandle {
             rank: self.rank(),
             key: [number, token],
@@ -128,9 +135,14 @@ impl Window {
         let key = self.verified(handle)?;
         let is_revoked =
             self.edit(|book, regions| Ok(handle.rank == self.rank() && book.revoke(regions, key)))?;
-        is_revoked.then_some(()).ok_or_else(|| {
-            Fault::Argument.of("the memory handle is another rank's, or has been released")
-        })
+        if !is_revoked {
+            return Err(
+                Fault::Argument.of("the memory handle is another rank's, or has been released")
+            );
+        }
+        lock(&self.group.exposure.handles).remove(&RegionId(key.1));
+        self.registry().engine.regions.remove(RegionId(key.1));
+        Ok(())
     }
 
     /// A window of the first `len` bytes that a handle names. It waits for nobody.

@@ -43,13 +43,9 @@ impl Window {
         if lock == LockType::Unchecked {
             return Ok(());
         }
-        let before = target.fetch_add(origin, Word::REQUESTS, STEPS[lock as usize])?;
+        let before = target.fetch_add(origin, Word::REQUESTS, STEPS[lock as usize]);
         let mask = if lock == LockType::Exclusive { u64::MAX } else { u32::MAX.into() };
-        self.registry().wait(|| {
-            target
-                .fetch_add(origin, Word::RELEASES, 0)
-                .is_ok_and(|releases| (releases ^ before) & mask == 0)
-        })
+        self.registry().wait(|| (target.fetch_add(origin, Word::RELEASES, 0) ^ before) & mask == 0)
     }
 
     #[inline(always)]
@@ -60,7 +56,7 @@ impl Window {
                 self.context.origin(&self.group),
                 Word::RELEASES,
                 Change::Add(step),
-            )?,
+            ),
         }
         Ok(())
     }
@@ -238,7 +234,8 @@ impl Window {
     /// Gives the memory of a closed window back to the pool.
     pub fn dispose(&self) {
         if !self.is_derived() && self.group.is_freed.load(Relaxed) {
-            self.registry().remove(&self.group.exposure);
+            self.registry()
+                .remove(&self.group.exposure, self.group.targets.iter().map(|target| target.id));
         }
     }
 }

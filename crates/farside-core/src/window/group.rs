@@ -3,7 +3,7 @@
 //! Invariant: every word that a rank waits for is in its own control block, and no peer lowers it.
 
 use super::control::{Change, Word};
-use super::exposure::Exposure;
+use super::region::Exposure;
 use super::registry::WindowRegistry;
 use super::target::{Origin, Target};
 use crate::error::{Error, Fault, Result};
@@ -102,7 +102,7 @@ impl WindowGroup {
 
     #[inline(always)]
     pub fn origin(&self) -> Origin<'_> {
-        Origin { registry: self.registry, line: self.registry.line.as_deref(), context: 0 }
+        Origin { registry: self.registry, stream: self.registry.stream.as_deref(), context: 0 }
     }
 
     #[inline(always)]
@@ -133,12 +133,12 @@ impl WindowGroup {
 
     /// What a trace calls a word of a rank.
     fn traced(target: &Target, Word(word): Word) -> Offset {
-        Offset((target.number << 24) + 8 * word as u64)
+        Offset((target.id.0 << 24) + 8 * word as u64)
     }
 
     /// Adds to a word that `target` waits for.
     #[inline]
-    pub fn signal(&self, origin: Origin, target: &Target, word: Word) -> Result<()> {
+    pub fn signal(&self, origin: Origin, target: &Target, word: Word) {
         if let Some(inspector) = self.registry.engine.world.inspector() {
             inspector.trace_signal(target.pe, Self::traced(target, word), Signal::Add(1));
         }
@@ -163,7 +163,7 @@ impl WindowGroup {
         let size = self.targets.len();
         if let Some(inspector) = self.registry.engine.world.inspector() {
             inspector.trace_collective(crate::kernel::hash::digest((
-                self.targets[0].number,
+                self.targets[0].id.0,
                 word(0).0,
                 count,
             )));
@@ -174,7 +174,7 @@ impl WindowGroup {
                 self.origin(),
                 word(round),
                 Change::Store(count),
-            )?;
+            );
             let word = self.exposure.control.word(word(round));
             self.registry.wait(|| word.load(Acquire) >= count)?;
         }
@@ -208,9 +208,10 @@ impl WindowGroup {
             return Err(Fault::Epoch.of("the window is posted already; wait for that epoch first"));
         }
         active.completions += origins.len() as u64;
-        origins.iter().try_for_each(|&rank| {
-            self.signal(self.origin(), &self.targets[rank], Word::posts(self.rank))
-        })
+        for &rank in origins {
+            self.signal(self.origin(), &self.targets[rank], Word::posts(self.rank));
+        }
+        Ok(())
     }
 
     /// Ends the exposure epoch if all its origins have completed, or if it `blocks`, once they have.
@@ -258,7 +259,8 @@ impl WindowGroup {
         self.advance(Epoch::Started, Epoch::None);
         targets.into_iter().try_for_each(|rank| {
             self.is_started[rank].store(false, Relaxed);
-            self.signal(self.origin(), self.target(rank)?, Word::COMPLETIONS)
+            self.signal(self.origin(), self.target(rank)?, Word::COMPLETIONS);
+            Ok(())
         })
     }
 }

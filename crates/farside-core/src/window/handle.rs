@@ -5,14 +5,14 @@ use super::attachments::{Attachments, Extent};
 use super::context::{Completion, WindowContext};
 use super::create::{Gather, WindowMemory};
 use super::group::{Epoch, WindowGroup};
-use super::operator::{AccumulateOp, Kernel};
 use super::registry::WindowRegistry;
 use super::target::Target;
 use super::transfer::{Space, Transfer};
 use crate::error::{Fault, Result};
+use crate::kernel::accumulate::{AccumulateOp, Kernel};
 use crate::kernel::bytes::{Bytes, Read, Write};
 use crate::memory::pool::PoolOffset;
-use crate::protocol::Topic;
+use crate::protocol::Network;
 use crate::sync::lock;
 use std::sync::atomic::{AtomicBool, AtomicU8, AtomicU32, Ordering::*};
 use std::sync::{Arc, Mutex, Weak};
@@ -58,7 +58,7 @@ impl Window {
         wish: Result<(WindowMemory, usize)>,
     ) -> Result<Arc<Self>> {
         let group = Arc::new(WindowGroup::create(registry, place, gather, wish)?);
-        let context = Arc::new(WindowContext::new(&group, registry.line.clone()));
+        let context = Arc::new(WindowContext::new(&group, registry.stream.clone()));
         let space = if group.exposure.memory.is_some() { Space::Fixed } else { Space::Attached };
         let contexts = Arc::new(Mutex::new(vec![Arc::downgrade(&context)]));
         Ok(Self::new((group, contexts), context, None, (space, None)))
@@ -102,7 +102,7 @@ impl Window {
         self.group.target(self.rank())?;
         let context = Arc::new(WindowContext::new(
             &self.group,
-            self.registry().engine.world.new_line(Topic::Windows).map(Arc::new),
+            self.registry().engine.network().map(Network::shared_stream).map(Arc::new),
         ));
         let mut contexts = lock(&self.contexts);
         contexts.retain(|context| context.strong_count() > 0);
@@ -334,7 +334,10 @@ impl Window {
             // Another node may refuse it, and must then not be notified.
             self.context.complete(&self.group, Some(transfer.rank), Completion::Remote)?;
         }
-        counter.map_or(Ok(()), |counter| self.group.signal(origin, target, counter))
+        if let Some(counter) = counter {
+            self.group.signal(origin, target, counter);
+        }
+        Ok(())
     }
 
     /// Each rank makes its duplicates alone, so nothing pairs one with another rank's.

@@ -1,12 +1,10 @@
 //! Windows: memory that a group of PEs exposes to each other, each with its own length, and MPI's epochs.
 //!
-//! A transfer is a copy where the target's memory is in the pool, a system call where it is private to a
-//! process of the node, and otherwise a request that the target's agent or network thread serves. None
-//! needs the target's program. Files are listed from the bottom up.
-
-mod layout;
-
-mod operator;
+//! A window's memory is a row of its PE's region table. A transfer is a copy if the target's memory is in the
+//! node's pool, and cross-memory attach if it is private to a process of the node. Otherwise it goes through
+//! `protocol`, as any other operation does. No transfer needs the target's program to make a call.
+//!
+//! Files are listed from the bottom up.
 
 mod control;
 
@@ -14,11 +12,7 @@ mod attachments;
 
 mod access;
 
-mod exposure;
-
-mod refusals;
-
-mod request_slot;
+mod region;
 
 mod registry;
 
@@ -44,13 +38,14 @@ mod rules;
 
 mod dynamic;
 
-pub use access::Verb;
+pub use crate::kernel::accumulate::{
+    AccumulateOp, Class, Element, Function, Kernel, Kernels, Verb, kernel,
+};
+pub use crate::kernel::layout::Layout;
 pub use control::most_counters;
 pub use create::{Gather, WindowMemory, Words};
 pub use dynamic::MemoryHandle;
 pub use epochs::LockType;
 pub use handle::Window;
-pub use layout::Layout;
-pub use operator::{AccumulateOp, Class, Element, Function, Kernel, Kernels, kernel};
 pub use registry::WindowRegistry;
 pub use transfer::{Buffer, Transfer};

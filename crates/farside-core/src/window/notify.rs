@@ -74,7 +74,7 @@ impl WindowGroup {
         let target = self.target(rank)?;
         if self.counters[rank].load(Relaxed) == 0 {
             self.counters[rank]
-                .store(1 + target.fetch_add(self.origin(), Word::COUNTERS, 0)? as usize, Relaxed);
+                .store(1 + target.fetch_add(self.origin(), Word::COUNTERS, 0) as usize, Relaxed);
         }
         Ok(self.counters[rank].load(Relaxed).saturating_sub(1))
     }

@@ -3,8 +3,8 @@
 //! Reordering holds them until then, and reads and fills their buffers that late. The checker remembers
 //! them, to find a buffer that changes too early and a transfer that races with one of them.
 
-use super::access::Verb;
 use super::transfer::{Buffer, Space, Transfer};
+use crate::kernel::accumulate::Verb;
 use crate::kernel::bytes::{Access, Bytes};
 use crate::site::Site;
 use std::mem::MaybeUninit;

@@ -1,160 +1,137 @@
-//! The registry: what all of a PE's windows share, and where peers' requests find their window.
+//! What all of a PE's windows share: the pool, the request slot, a stream, and a way to wait.
 
-use super::exposure::{Exposure, Head};
-use super::operator::Kernels;
-use super::refusals::Refusals;
-use super::request_slot::RequestSlot;
+use super::attachments::AttachmentTable;
+use super::control::Control;
+use super::region::{Coverage, Exposure, WindowRegion};
 use crate::engine::Engine;
 use crate::error::Result;
+use crate::kernel::accumulate::Kernels;
 use crate::memory::pool::{Pool, PoolOffset};
+use crate::memory::regions::RegionId;
 use crate::os::cross_memory;
-use crate::progress::agent::Duty;
+use crate::progress::poll_list::{Pollable, Sources};
 use crate::progress::waiter::{Awaited, Wait};
-use crate::protocol::{Line, Service, Topic};
-use std::collections::BTreeMap;
-use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
-use std::sync::{Arc, PoisonError, RwLock};
+use crate::protocol::{Network, NetworkStream, RequestSlot};
+use crate::sync::lock;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 /// One PE's registry. It lasts as long as the process.
 pub struct WindowRegistry {
     /// The PE's engine.
     pub engine: &'static Engine,
-    /// Its shared memory.
+    /// The shared memory that its windows are allocated from.
     pub pool: Pool,
     pub(super) kernels: Kernels,
-    /// Lets another library in the process make progress.
-    courtesy: Box<dyn Fn() + Send + Sync>,
-    /// The way to other nodes of the windows that have no line of their own.
-    pub(super) line: Option<Arc<Line>>,
+    /// The stream of all windows but duplicates, if the job has several nodes.
+    pub(super) stream: Option<Arc<NetworkStream>>,
     pub(super) request_slot: (PoolOffset, RequestSlot),
-    /// A random word, which peers read to make sure that they have reached this process.
+    /// A random word, which peers read by cross-memory attach to make sure that they have the right process.
     pub(super) cookie: AtomicU64,
-    pub(super) refusals: Refusals,
-    /// The contexts that have been made.
+    /// How many contexts have been made.
     pub(super) contexts: AtomicU64,
-    has_private_memory: AtomicBool,
-    exposures: RwLock<BTreeMap<u64, Arc<Exposure>>>,
+    /// Its entries of the poll list.
+    _pollables: [Arc<dyn Pollable>; 2],
 }
 
 impl WindowRegistry {
-    /// Starts the engine's only registry. It waits for no peer. Long waits call `courtesy` now and then.
+    /// Starts the engine's only registry. It waits for no peer. Long waits call `poll_host`, so that an MPI
+    /// library in the process makes progress too.
     pub fn start(
         engine: &'static Engine,
         kernels: Kernels,
-        courtesy: impl Fn() + Send + Sync + 'static,
+        poll_host: impl Fn() + Send + Sync + 'static,
     ) -> Result<&'static Self> {
-        let pool = Pool::new(engine.file.clone(), engine.memory.locality())?;
-        let (place, request_slot) = pool.allocate(RequestSlot::LEN, 128)?;
-        let (courtesy, line) =
-            (Box::new(courtesy), engine.world.new_line(Topic::Windows).map(Arc::new));
-        let (cookie, exposures) = (fastrand::u64(..).into(), RwLock::default());
-        let registry = &*Box::leak(Box::new(Self {
+        let (pool, waiter) =
+            (Pool::new(engine.file.clone(), engine.memory.locality())?, engine.waiter());
+        let (offset, bytes) = pool.allocate(RequestSlot::LEN, 128)?;
+        let slot = RequestSlot(bytes);
+        let server = Arc::new(move || slot.serve(&engine.regions));
+        let host = Arc::new(move || {
+            poll_host();
+            false
+        });
+        waiter.register(Sources::REQUEST_SLOT, &server);
+        waiter.set_active(Sources::REQUEST_SLOT, false);
+        waiter.register(Sources::HOST, &host);
+        cross_memory::admit(waiter.node_table().other_processes().map(|id| id.as_raw() as u32));
+        Ok(Box::leak(Box::new(Self {
             engine,
             pool,
             kernels,
-            courtesy,
-            line,
-            request_slot: (place, RequestSlot(request_slot)),
-            cookie,
-            refusals: Refusals::default(),
+            stream: engine.network().map(Network::shared_stream).map(Arc::new),
+            request_slot: (offset, slot),
+            cookie: fastrand::u64(..).into(),
             contexts: 0.into(),
-            has_private_memory: false.into(),
-            exposures,
-        }));
-        cross_memory::admit(
-            engine.waiter().node_table().other_processes().map(|id| id.as_raw() as u32),
-        );
-        engine.network.iter().for_each(|network| network.offer_service(Topic::Windows, registry));
-        Ok(registry)
+            _pollables: [server, host],
+        })))
     }
 
-    pub(super) fn enter(&self, exposure: &Arc<Exposure>) {
-        self.exposures
-            .write()
-            .unwrap_or_else(PoisonError::into_inner)
-            .insert(exposure.number, exposure.clone());
+    /// Adds a row for memory of the window that has this control block.
+    pub(super) fn add_region(&'static self, control: Control, coverage: Coverage) -> RegionId {
+        let region = WindowRegion { coverage, control, pool: &self.pool, kernels: self.kernels };
+        self.engine.regions.add(Arc::new(region))
     }
 
-    /// No request reaches the window afterwards, and its blocks are free.
-    pub(super) fn remove(&self, exposure: &Exposure) {
-        self.exposures.write().unwrap_or_else(PoisonError::into_inner).remove(&exposure.number);
-        let segments = std::mem::take(&mut crate::sync::lock(&exposure.book).segments);
+    /// Takes a window down, once no rank is using it. `peers` are the ids of its memory on the other ranks.
+    pub(super) fn remove(&self, exposure: &Exposure, peers: impl Iterator<Item = RegionId>) {
+        let handles = std::mem::take(&mut *lock(&exposure.handles));
+        for id in handles.into_iter().chain([exposure.id, exposure.control_id]) {
+            self.engine.regions.remove(id);
+        }
+        if let Some(network) = self.engine.network() {
+            // SAFETY: every rank has completed its transfers before the barrier that frees the window.
+            unsafe { network.forget_regions(exposure.id, peers) };
+        }
+        let AttachmentTable { segments, .. } = std::mem::take(&mut *lock(&exposure.attachments));
         exposure.blocks.iter().chain(&segments).for_each(|&block| _ = self.pool.free(block));
     }
 
-    fn with<T>(&self, number: u64, work: impl FnOnce(&Exposure) -> Option<T>) -> Option<T> {
-        work(self.exposures.read().unwrap_or_else(PoisonError::into_inner).get(&number)?)
-    }
-
-    /// Returns once `ready` has returned true. The peer that it needs may itself be waiting for this
-    /// process in another library.
+    /// Returns once `ready` has returned true.
     #[inline(always)]
     pub(super) fn wait(&self, mut ready: impl FnMut() -> bool) -> Result<()> {
-        match () {
-            () if ready() => Ok(()),
-            () if self.has_private_memory.load(Relaxed) => self.attend(&mut ready),
-            () if self.engine.waiter().soon(&mut ready) => Ok(()),
-            () => self.wait_long(&mut ready),
+        let waiter = self.engine.waiter();
+        if ready() {
+            Ok(())
+        } else if waiter.is_active(Sources::REQUEST_SLOT) {
+            self.wait_at_request_slot(&mut ready)
+        } else if waiter.soon(&mut ready) {
+            Ok(())
+        } else {
+            self.wait_long(&mut ready)
         }
     }
 
-    /// Waits at the request slot. A thread that is there anyway does a short transfer sooner than a system call.
+    /// A thread that is spinning anyway does a peer's short transfer sooner than a system call would.
     #[inline(never)]
-    fn attend(&self, ready: &mut dyn FnMut() -> bool) -> Result<()> {
-        let mut ready = || {
-            self.attempt();
+    fn wait_at_request_slot(&self, ready: &mut dyn FnMut() -> bool) -> Result<()> {
+        let slot = self.request_slot.1;
+        slot.pollers().fetch_add(1, Relaxed);
+        let is_ready = self.engine.waiter().soon(|| {
+            slot.serve(&self.engine.regions);
             ready()
-        };
-        self.request_slot.1.attendants().fetch_add(1, Relaxed);
-        let is_ready = self.engine.waiter().soon(&mut ready);
-        self.request_slot.1.attendants().fetch_sub(1, Relaxed);
-        if is_ready { Ok(()) } else { self.wait_long(&mut ready) }
+        });
+        slot.pollers().fetch_sub(1, Relaxed);
+        if is_ready { Ok(()) } else { self.wait_long(ready) }
     }
 
-    /// Gets ready for the requests of peers that cannot map some memory of this PE.
-    pub(super) fn open_request_slot(&'static self) -> Result<()> {
-        self.has_private_memory.store(true, Relaxed);
-        self.engine.agent.take_on(self)
+    /// Gets ready for the requests of peers on this node that cannot map some memory of this PE.
+    pub(super) fn open_request_slot(&self) -> Result<()> {
+        self.engine.waiter().set_active(Sources::REQUEST_SLOT, true);
+        self.engine.runtime.agent.start_thread()
     }
 
+    /// The peer that this wait needs may itself be waiting for this process in an MPI call.
     #[inline(never)]
     fn wait_long(&self, ready: &mut dyn FnMut() -> bool) -> Result<()> {
-        self.engine.waiter().eventually(Awaited::Anyone, &mut || {
-            ready() || {
-                (self.courtesy)();
-                false
-            }
-        })
+        let waiter = self.engine.waiter();
+        waiter.eventually(Awaited::Anyone, &mut || ready() || waiter.poll(Sources::HOST) && ready())
     }
 
-    /// Gives others their turn, because the program seems to be polling.
+    /// Lets others make progress, because the program seems to be polling.
     #[cold]
     pub(super) fn give_way(&self) {
-        (self.courtesy)();
+        self.engine.waiter().poll(Sources::HOST);
         self.engine.waiter().give_way();
-    }
-}
-
-impl Service for WindowRegistry {
-    fn serve(&self, mut request: &[u8], answer: &mut Vec<u8>) -> Result<(), u64> {
-        let head = Head::split_off(&mut request).ok_or(0u64)?;
-        self.with(head.window, |exposure| {
-            exposure.serve((&self.pool, self.kernels), head, request, answer)
-        })
-        .ok_or(head.ticket)
-    }
-
-    fn refused(&self, ticket: u64) {
-        self.refusals.note(ticket);
-    }
-}
-
-impl Duty for WindowRegistry {
-    fn is_due(&self) -> bool {
-        self.request_slot.1.is_asked()
-    }
-
-    fn attempt(&self) -> bool {
-        self.request_slot.1.answer(|request, answer| self.serve(request, answer).is_ok())
     }
 }

@@ -1,12 +1,13 @@
 //! A transfer, from the origin's buffers to the memory that its target names.
 
-use super::access::{self, DirectAccess, Mapped, Verb, kernel_of};
+use super::access::{self, DirectAccess, Mapped, kernel_of};
 use super::attachments::{Attachments, Extent, Key};
-use super::exposure::{REQUEST, Request};
-use super::layout::{Layout, Run};
 use super::target::{Origin, Target};
 use crate::error::{Error, Fault, Result};
+use crate::kernel::accumulate::Verb;
 use crate::kernel::bytes::{Access, Bytes, Read, Write};
+use crate::kernel::layout::{Layout, Run};
+use crate::memory::regions::{RegionId, VectorOp};
 use crate::os::mapping::is_mapped;
 use crate::protocol::stream::Returns;
 use std::mem::MaybeUninit;
@@ -15,6 +16,8 @@ use std::ops::Range;
 /// The bytes and the runs of one step from this process. An accumulate's fit the cache, and let others in.
 const PLAIN: (usize, usize) = (1 << 30, 1024);
 const LATCHED: (usize, usize) = (256 << 10, 1024);
+/// The same for a step that the target does.
+const SENT: (usize, usize) = (VectorOp::MAX_BYTES, VectorOp::MAX_RUNS);
 
 /// Memory of the origin.
 #[derive(Clone)]
@@ -114,7 +117,7 @@ fn out_of_range(rank: usize, hull: Range<isize>, extent: Extent) -> Error {
 
 /// Whether it may take several requests, of which a target could do one and refuse the next.
 fn is_split(layout: &Layout) -> bool {
-    layout.size() > if layout.is_contiguous() { REQUEST.0 } else { REQUEST.1 }
+    layout.size() > if layout.is_contiguous() { SENT.0 } else { SENT.1 }
 }
 
 impl Transfer<'_> {
@@ -143,7 +146,7 @@ impl Trip<'_> {
     /// If it fails for the transfer's own fault, it has written nothing.
     ///
     /// # Safety
-    /// The result lasts until the line's answers from the target have come.
+    /// The transfer's buffers last until its local completion.
     #[inline]
     pub unsafe fn make(self, transfer: &Transfer) -> Result<()> {
         let (written, fetched) = transfer.lens()?;
@@ -154,10 +157,10 @@ impl Trip<'_> {
             return Ok(());
         }
         let (rank, mut _pin) = (transfer.rank, None);
-        let (key, extent, unit) = match (self.space, &self.target.on_node) {
-            (Space::Fixed, _) => (Key::default(), Some(self.target.memory), self.target.unit),
-            (Space::Attached, _) => (Key::default(), None, 1),
-            (Space::Handle(key, extent, unit), None) => (key, Some(extent), unit),
+        let (id, extent, unit) = match (self.space, &self.target.on_node) {
+            (Space::Fixed, _) => (self.target.id, Some(self.target.memory), self.target.unit),
+            (Space::Attached, _) => (self.target.id, None, 1),
+            (Space::Handle(key, extent, unit), None) => (RegionId(key.1), Some(extent), unit),
             (Space::Handle(key, named, unit), Some(on_node)) => {
                 let stale =
                     || Fault::Range.of(format_args!("rank {rank} has released this memory handle"));
@@ -165,7 +168,7 @@ impl Trip<'_> {
                     .pin(key)
                     .ok_or_else(stale)?;
                 _pin = Some(pin);
-                (key, Some(Extent { len: extent.len.min(named.len), ..extent }), unit)
+                (RegionId(key.1), Some(Extent { len: extent.len.min(named.len), ..extent }), unit)
             }
         };
         let start = transfer.displacement.checked_mul(unit as isize);
@@ -184,14 +187,14 @@ impl Trip<'_> {
                 return Err(out_of_range(rank, layout.hull(), extent));
             }
             Some(extent) => Some(extent),
-            None => self.region(layout.hull(), is_split(layout))?,
+            None => self.region(layout.hull(), is_split(layout)),
         };
         let pieces = if extent.is_none() { self.pieces(layout, transfer)? } else { Vec::new() };
         let issue = |verb, len, source, result| match extent {
             _ if self.is_dry || len == 0 => Ok(()),
             // SAFETY: the caller's promise.
             Some(extent) => unsafe {
-                self.issue((key, extent), verb, (layout, len), source, result)
+                self.issue((id, extent), verb, (layout, len), source, result)
             },
             None => self.carry_pieces(&pieces, verb, len, source, result),
         };
@@ -204,15 +207,13 @@ impl Trip<'_> {
 
     /// The attached region that holds all these addresses. Unless it must be `fresh`, the target may yet refuse them.
     #[inline]
-    fn region(self, addresses: Range<isize>, fresh: bool) -> Result<Option<Extent>> {
-        match self.target.find(self.origin, addresses.start as usize, fresh)? {
-            Some(region) if !region.holds(&addresses) && fresh => Ok(None),
-            Some(region) if !region.holds(&addresses) => Ok(self
-                .target
-                .find(self.origin, addresses.start as usize, true)?
-                .filter(|region| region.holds(&addresses))),
-            found => Ok(found),
+    fn region(self, addresses: Range<isize>, fresh: bool) -> Option<Extent> {
+        let find = |fresh| self.target.find(self.origin, addresses.start as usize, fresh);
+        let found = find(fresh)?;
+        if found.holds(&addresses) {
+            return Some(found);
         }
+        (!fresh).then(|| find(true))?.filter(|region| region.holds(&addresses))
     }
 
     /// Cuts a target buffer that no one region holds into parts that one does.
@@ -227,10 +228,8 @@ impl Trip<'_> {
                         .last()
                         .map(|piece: &(Extent, _)| piece.0)
                         .filter(|region| region.holds(&(start..end)));
-                    let region = last.map_or_else(
-                        || self.target.find(self.origin, start as usize, true),
-                        |last| Ok(Some(last)),
-                    )?;
+                    let region =
+                        last.or_else(|| self.target.find(self.origin, start as usize, true));
                     let piece = |region: Extent| (region, start..end.min(region.end() as isize));
                     let piece = region
                         .map(piece)
@@ -270,7 +269,7 @@ impl Trip<'_> {
                 // SAFETY: `with_packed` waits for the answers.
                 unsafe {
                     self.carry_packed(
-                        (Key::default(), *region),
+                        (self.target.id, *region),
                         verb,
                         (&layout, part),
                         data.part(verb.operand(done), verb.operand(part)),
@@ -290,12 +289,17 @@ impl Trip<'_> {
     #[inline]
     unsafe fn issue(
         self,
-        (key, extent): (Key, Extent),
+        (id, extent): (RegionId, Extent),
         verb: Verb,
         (layout, len): (&Layout, usize),
         source: Option<&Buffer<Read>>,
         result: Option<&Buffer<Write>>,
     ) -> Result<()> {
+        // Such a put or get is like one of symmetric memory, and the stream chooses between records and RMA.
+        let is_plain = self.target.on_node.is_none()
+            && layout.is_contiguous()
+            && matches!(self.space, Space::Fixed);
+        let (region, start) = (self.target.region(self.origin, id), layout.hull().start as u64);
         match (verb, source, result, self.target.reach(self.origin.registry, extent)?) {
             (Verb::Put, Some(source), _, Some(DirectAccess::Mapped(memory))) => {
                 access::copy((memory, layout), (source.memory, &source.layout), len)
@@ -303,9 +307,29 @@ impl Trip<'_> {
             (Verb::Get, _, Some(result), Some(DirectAccess::Mapped(memory))) => {
                 access::copy((result.memory, &result.layout), (memory, layout), len)
             }
+            (Verb::Put, Some(source), _, None) if is_plain && source.layout.is_contiguous() => {
+                // A transfer that reordering has held back may have a copy as its source, which ends after this call.
+                let is_inspected = self.origin.registry.engine.world.inspector().is_some();
+                let returns = if is_inspected { Returns::Done } else { Returns::Started };
+                // SAFETY: the caller's promise.
+                unsafe {
+                    self.origin.stream().put(region, start, source.memory.0.part(0, len), returns)
+                }
+            }
+            (Verb::Get, _, Some(result), None) if is_plain && result.layout.is_contiguous() => {
+                // SAFETY: the caller's promise.
+                unsafe {
+                    self.origin.stream().get(
+                        region,
+                        start,
+                        result.memory.0.part(0, len),
+                        Returns::Started,
+                    )
+                }
+            }
             // SAFETY: the caller's promise, or `with_packed` waits.
             _ => self.with_packed(verb, len, (source, result), false, |data, reply| unsafe {
-                self.carry_packed((key, extent), verb, (layout, len), data, reply)
+                self.carry_packed((id, extent), verb, (layout, len), data, reply)
             })?,
         }
         Ok(())
@@ -341,10 +365,9 @@ impl Trip<'_> {
                 // SAFETY: `pack` has written every byte.
                 let reply = unsafe { Bytes::of_uninit(&mut unpacked) };
                 let outcome = work(data, Some(reply));
-                self.origin
-                    .line
-                    .into_iter()
-                    .for_each(|line| line.await_answers(&|pe| pe == self.target.pe));
+                if let Some(stream) = self.origin.stream {
+                    stream.await_replies(&|pe| pe == self.target.pe);
+                }
                 outcome.map(|()| {
                     access::copy(
                         (result.memory, &result.layout),
@@ -362,7 +385,7 @@ impl Trip<'_> {
     #[inline]
     unsafe fn carry_packed(
         self,
-        (key, extent): (Key, Extent),
+        (id, extent): (RegionId, Extent),
         verb: Verb,
         (layout, len): (&Layout, usize),
         data: Bytes<Read>,
@@ -372,8 +395,8 @@ impl Trip<'_> {
             self.target.reach(self.origin.registry, extent)?.zip(self.target.on_node.as_ref());
         let limits = match (reach, verb) {
             _ if len == 0 => return Ok(()),
-            (None, _) => REQUEST,
-            (Some((DirectAccess::CrossMemory(_), _)), _) if !layout.is_contiguous() => REQUEST,
+            (None, _) => SENT,
+            (Some((DirectAccess::CrossMemory(_), _)), _) if !layout.is_contiguous() => SENT,
             (_, Verb::Accumulate(_)) => LATCHED,
             _ => PLAIN,
         };
@@ -382,11 +405,10 @@ impl Trip<'_> {
                 data.part(verb.operand(part.start), verb.operand(part.len())),
                 reply.map(|reply| reply.part(part.start, part.len())),
             );
-            let request = Request::Access { key, verb, fetches: reply.is_some(), runs, data };
-            let size = || (part.len(), runs.iter().map(|run| run.count).sum());
+            let op = VectorOp { verb, runs, data };
             match reach {
                 Some((DirectAccess::CrossMemory(_), _))
-                    if self.target.offer(self.origin, request, size(), reply) =>
+                    if self.target.offer(self.origin, id, (op, part.len()), reply) =>
                 {
                     Ok(())
                 }
@@ -398,7 +420,7 @@ impl Trip<'_> {
                     reply,
                 ),
                 // SAFETY: the caller's promise.
-                None => unsafe { self.target.ask(self.origin, request, reply, Returns::Started) },
+                None => unsafe { self.target.send(self.origin, id, op, reply) },
             }
         })
     }

@@ -30,7 +30,7 @@ pub struct Stream<'scope, 'env: 'scope> {
 
 /// Waits, when dropped, for everything that the scope has enqueued, however the scope ends.
 struct ScopeGuard<'a> {
-    core: farside_cuda::Stream<'a>,
+    core: farside_cuda::CudaStream<'a>,
     plans: RefCell<Vec<Starter>>,
 }
 
@@ -45,7 +45,7 @@ impl Drop for ScopeGuard<'_> {
 }
 
 pub(super) fn scope<'env, R>(
-    core: farside_cuda::Stream,
+    core: farside_cuda::CudaStream,
     work: impl for<'scope> FnOnce(&'scope Stream<'scope, 'env>) -> Result<R>,
 ) -> Result<R> {
     let scope_guard = ScopeGuard { core, plans: RefCell::default() };

@@ -8,7 +8,7 @@ use crate::error::{Result, cannot};
 use crate::memory::Offset;
 use crate::os::threads::Own;
 use crate::pe::Pe;
-use crate::progress::waiter::without_chores;
+use crate::progress::poll_list::without_queues;
 use crate::protocol::stream::{Action, Returns, Stream, StreamLayer};
 use crate::sync::lock;
 use std::collections::BTreeMap;
@@ -125,7 +125,7 @@ impl Reordered {
         let backlog = backlog.get_or_insert_with(|| Backlog::new(self.below.clone(), seed()));
         // The stream below may wait. Polling for progress during that wait could re-enter this
         // stream, whose lock is held.
-        without_chores(|| work(backlog));
+        without_queues(|| work(backlog));
         let due = backlog.next_due();
         if is_timer || due.is_some_and(|due| listed.is_none_or(|listed| due < listed)) {
             let mut list = lock(&self.reorder.listed);

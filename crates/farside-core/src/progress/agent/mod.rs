@@ -11,4 +11,4 @@ mod thread;
 pub use queue::{Executor, Queue, Stop};
 pub use request::{Outcome, Request};
 pub use task::Effort;
-pub use thread::{Agent, Duty};
+pub use thread::Agent;

@@ -132,7 +132,7 @@ impl<M: Executor> Queue<M> {
         Request {
             task: self.clone(),
             order,
-            site: self.agent.waiter.is_watched().then(Site::current).flatten(),
+            site: self.agent.waiter.observer().and_then(|_| Site::current()),
         }
     }
 

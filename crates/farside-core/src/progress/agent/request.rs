@@ -3,7 +3,8 @@
 use super::task::{Attempt, Effort, Task};
 use super::thread::Agent;
 use crate::error::Error;
-use crate::progress::waiter::{Awaited, Chores, Wait};
+use crate::progress::poll_list::Pollable;
+use crate::progress::waiter::{Awaited, Wait};
 use crate::site::Site;
 use std::sync::Arc;
 
@@ -59,10 +60,11 @@ impl Request {
                     self.has_finished()
                         || self.task.advance(Effort::Full, self.order) == Attempt::Moved
                 };
-                self.site.into_iter().for_each(crate::inspect::await_request);
-                if let Err(error) =
-                    self.task.agent().waiter.eventually(Awaited::Anyone, &mut is_over)
-                {
+                let waiter = &self.task.agent().waiter;
+                if let Some((observer, site)) = waiter.observer().zip(self.site) {
+                    observer.awaits_request(site);
+                }
+                if let Err(error) = waiter.eventually(Awaited::Anyone, &mut is_over) {
                     self.task.abort(error);
                 }
             }
@@ -74,7 +76,7 @@ impl Request {
     pub fn any<'a>(requests: impl Iterator<Item = &'a Self> + Clone, waits: bool) -> Option<usize> {
         let first = requests.clone().next()?;
         let (agent, ended) = (first.task.agent(), || requests.clone().position(Self::has_finished));
-        let has_ended = || ended().is_some() || (agent.attempt() && ended().is_some());
+        let has_ended = || ended().is_some() || (agent.poll() && ended().is_some());
         let waited = match waits {
             true => agent.waiter.until(Awaited::Anyone, has_ended),
             false => agent.waiter.tested(has_ended()),

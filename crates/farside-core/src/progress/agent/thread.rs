@@ -9,11 +9,12 @@
 use super::task::{Attempt, Effort, QueueState, Task};
 use crate::error::{Error, Result, cannot};
 use crate::os::threads::Own;
-use crate::progress::waiter::{Chores, Waiter};
+use crate::progress::poll_list::{Pollable, Sources};
+use crate::progress::waiter::Waiter;
 use crate::sync::lock;
 use crate::topology::cpus;
-use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::*};
-use std::sync::{Arc, Mutex, MutexGuard, OnceLock};
+use std::sync::atomic::{AtomicBool, Ordering::*};
+use std::sync::{Arc, Mutex, MutexGuard};
 use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
@@ -40,14 +41,6 @@ struct Listed {
 #[repr(align(128))]
 struct Summons(AtomicBool);
 
-/// Work that peers hand to the agent. They ring its event count afterwards.
-pub trait Duty: Sync {
-    /// Whether there is some.
-    fn is_due(&self) -> bool;
-    /// Does it, and returns whether there was some.
-    fn attempt(&self) -> bool;
-}
-
 /// One PE's agent. Its thread starts with the first order that does not finish at once.
 pub struct Agent {
     /// This PE's waiter.
@@ -55,24 +48,22 @@ pub struct Agent {
     list: Mutex<Vec<Listed>>,
     thread: Mutex<Option<JoinHandle<()>>>,
     is_stopping: AtomicBool,
-    /// The passes over the list that have taken a step.
-    moves: AtomicU64,
     summons: Summons,
-    duty: OnceLock<&'static dyn Duty>,
 }
 
 impl Agent {
     /// An agent with nothing to do. Threads that wait on `waiter` will do its work.
     pub fn new(waiter: Arc<Waiter>) -> Arc<Self> {
-        let (list, thread, is_stopping, moves, summons, duty) = Default::default();
-        let agent = Arc::new(Self { waiter, list, thread, is_stopping, moves, summons, duty });
-        agent.waiter.assign(Arc::<Self>::downgrade(&agent));
+        let (list, thread, is_stopping, summons) = Default::default();
+        let agent = Arc::new(Self { waiter, list, thread, is_stopping, summons });
+        agent.waiter.register(Sources::QUEUES, &agent);
+        agent.waiter.set_active(Sources::QUEUES, false);
         agent
     }
 
     fn running(self: &Arc<Self>) -> Result<MutexGuard<'_, Option<JoinHandle<()>>>> {
         let (mut thread, agent) = (lock(&self.thread), self.clone());
-        if thread.is_none() && !self.is_stopping.load(Relaxed) {
+        if thread.is_none() && !self.is_stopping.load(Relaxed) && !self.waiter.is_threadless() {
             *thread = Some(
                 Own::Agent
                     .start(move || agent.run())
@@ -82,9 +73,8 @@ impl Agent {
         Ok(thread)
     }
 
-    /// Has the thread do `duty`, which is always the same one, until it is stopped.
-    pub fn take_on(self: &Arc<Self>, duty: &'static dyn Duty) -> Result<()> {
-        self.duty.get_or_init(|| duty);
+    /// Starts the thread unless it is running, so that it serves the request slot.
+    pub fn start_thread(self: &Arc<Self>) -> Result<()> {
         self.running().map(drop)
     }
 
@@ -95,7 +85,7 @@ impl Agent {
         let mut list = lock(&self.list);
         if !task.state().is_listed.swap(true, SeqCst) {
             list.push(Listed { task, events: 0, since: Instant::now() });
-            self.waiter.set_has_chores(true);
+            self.waiter.set_active(Sources::QUEUES, true);
         }
         drop(list);
         self.waiter.node_table().wake_agent();
@@ -126,7 +116,7 @@ impl Agent {
                 stays
             }
         });
-        self.waiter.set_has_chores(!list.is_empty());
+        self.waiter.set_active(Sources::QUEUES, !list.is_empty());
         !list.is_empty()
     }
 
@@ -158,8 +148,8 @@ impl Agent {
             has_moved |= attempt == Attempt::Moved;
             is_stuck |= attempt == Attempt::Stuck;
         }
-        if self.duty.get().is_some_and(|duty| duty.attempt()) || has_moved {
-            self.moves.fetch_add(1, Relaxed);
+        if self.waiter.poll(Sources::REQUEST_SLOT) || has_moved {
+            self.waiter.count_move();
             return Attempt::Moved;
         }
         if is_stuck || has_parked { Attempt::Stuck } else { Attempt::Taken }
@@ -182,7 +172,8 @@ impl Agent {
                 used = now;
             }
             // A peer that has handed it work often has more.
-            let expects = self.duty.get().is_some() && now - used < spin.min(SPIN_SHARED);
+            let expects =
+                self.waiter.is_active(Sources::REQUEST_SLOT) && now - used < spin.min(SPIN_SHARED);
             let goes_on = expects
                 || attempt == Attempt::Moved
                 || attempt == Attempt::Stuck && now - used < spin;
@@ -213,8 +204,7 @@ impl Agent {
                 _ => Duration::from_secs(86_400),
             };
             let has_work = || {
-                !is_busy && !lock(&self.list).is_empty()
-                    || self.duty.get().is_some_and(|duty| duty.is_due())
+                !is_busy && !lock(&self.list).is_empty() || self.waiter.poll(Sources::REQUEST_SLOT)
             };
             node_table.agent_sleeps_unless(|| has_work() || self.is_stopping.load(Relaxed), limit);
         }
@@ -252,13 +242,9 @@ impl Agent {
     }
 }
 
-impl Chores for Agent {
-    fn attempt(&self) -> bool {
+impl Pollable for Agent {
+    fn poll(&self) -> bool {
         self.pass() == Attempt::Moved
-    }
-
-    fn moves(&self) -> u64 {
-        self.moves.load(Relaxed)
     }
 }
 

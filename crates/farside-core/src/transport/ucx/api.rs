@@ -33,6 +33,7 @@ constants! {
     UCS_ERR_LAST: Status = -100;
     UCS_THREAD_MODE_SERIALIZED: c_int = 1;
     UCP_PARAM_FIELD_FEATURES: u64 = 1;
+    UCP_PARAM_FIELD_MT_WORKERS_SHARED: u64 = 1 << 5;
     UCP_FEATURE_RMA: u64 = 1 << 1;
     UCP_FEATURE_WAKEUP: u64 = 1 << 4;
     UCP_FEATURE_AM: u64 = 1 << 6;
@@ -60,6 +61,9 @@ pub type Rest = [u64; 32];
 pub struct Params {
     pub field_mask: u64,
     pub features: u64,
+    /// Four fields about requests and tags, which we do not set.
+    pub unused: [u64; 4],
+    pub mt_workers_shared: c_int,
     pub rest: Rest,
 }
 
@@ -151,6 +155,8 @@ functions! {
     fn ucp_request_check_status(Handle) -> Status;
     fn ucp_request_free(Handle) -> ();
     fn ucp_mem_map(Handle, *const MemMapParams, *mut Handle) -> Status;
+    fn ucp_mem_unmap(Handle, Handle) -> Status;
+    fn ucp_rkey_destroy(Handle) -> ();
     fn ucp_rkey_pack(Handle, Handle, *mut *mut u8, *mut usize) -> Status;
     fn ucp_rkey_buffer_release(*mut u8) -> ();
     fn ucp_ep_rkey_unpack(Handle, *const u8, *mut Handle) -> Status;
@@ -201,7 +207,7 @@ mod tests {
     #[test]
     fn the_declarations_match_the_header() {
         let mut facts = offsets! {
-            "ucp_params_t" Params: field_mask, features;
+            "ucp_params_t" Params: field_mask, features, mt_workers_shared;
             "ucp_worker_params_t" WorkerParams: field_mask, thread_mode;
             "ucp_err_handler_t" ErrHandler: cb, arg;
             "ucp_ep_params_t" EpParams: field_mask, address, err_mode, err_handler;

@@ -10,7 +10,7 @@ use std::sync::Arc;
 /// `count` blocks of `block` bytes, from `start` on, each `stride` bytes after the last.
 #[derive(Clone, Copy, Debug, Pod, Zeroable)]
 #[repr(C)]
-pub(super) struct Run {
+pub struct Run {
     pub start: isize,
     pub block: usize,
     pub count: usize,
@@ -154,7 +154,7 @@ impl Layout {
     }
 
     /// Walks it from its start.
-    pub(super) fn cursor(&self) -> Cursor<'_> {
+    pub(crate) fn cursor(&self) -> Cursor<'_> {
         let mut cursor = Cursor { stack: Vec::new(), run: Run::zeroed(), used: 0 };
         cursor.descend(self, 0);
         cursor
@@ -163,7 +163,7 @@ impl Layout {
     /// Cuts its first `len` bytes into chunks of whole elements, and calls `each` with a chunk's runs and
     /// its place among those bytes. A chunk has up to `most` bytes, and about `runs` runs at most.
     #[inline]
-    pub(super) fn chunks(
+    pub(crate) fn chunks(
         &self,
         len: usize,
         element: usize,
@@ -193,7 +193,7 @@ impl Layout {
 }
 
 /// A place in a layout. Its user takes no more bytes than the layout has.
-pub(super) struct Cursor<'a> {
+pub struct Cursor<'a> {
     /// The nodes above the current run, each with its shift and its next child.
     stack: Vec<(&'a Shape, isize, usize)>,
     /// What is left of the current run, and how much of its first block has been taken.

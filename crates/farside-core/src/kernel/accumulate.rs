@@ -75,6 +75,46 @@ pub struct AccumulateOp {
     pub function: Function,
 }
 
+/// What a transfer does at its target.
+#[derive(Clone, Copy, Debug)]
+pub enum Verb {
+    /// It writes.
+    Put,
+    /// It reads.
+    Get,
+    /// It combines atomically, and may read what was there.
+    Accumulate(AccumulateOp),
+}
+
+impl Verb {
+    /// The verb that fetches the same bytes, and changes nothing.
+    #[inline]
+    pub(crate) fn reading(self) -> Self {
+        match self {
+            Self::Accumulate(operator) => {
+                Self::Accumulate(AccumulateOp { function: Function::Keep, ..operator })
+            }
+            _ => Self::Get,
+        }
+    }
+
+    /// The size of an element. A transfer is never cut inside one.
+    #[inline]
+    pub(crate) fn element(self) -> usize {
+        if let Self::Accumulate(operator) = self { operator.element.size.max(1).into() } else { 1 }
+    }
+
+    /// The bytes that the origin brings for `len` of the target's.
+    #[inline]
+    pub(crate) fn operand(self, len: usize) -> usize {
+        match self {
+            Self::Get | Self::Accumulate(AccumulateOp { function: Function::Keep, .. }) => 0,
+            Self::Accumulate(AccumulateOp { function: Function::CompareSwap, .. }) => 2 * len,
+            _ => len,
+        }
+    }
+}
+
 /// The code of a function that computes.
 pub type Kernel = &'static (dyn Fold + Sync);
 

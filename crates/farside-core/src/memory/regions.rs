@@ -1,0 +1,109 @@
+//! The region table: all memory of this PE that other PEs can name.
+//!
+//! A remote address is a region and an offset in it. Symmetric memory, the device heap, windows, their
+//! control blocks and memory handles are all rows of this table. So one protocol serves them all, and
+//! a new kind of memory only has to implement [`Region`].
+
+use super::{Memory, Offset};
+use crate::kernel::accumulate::Verb;
+use crate::kernel::bytes::{Bytes, Read, Write};
+use crate::kernel::layout::Run;
+use std::collections::BTreeMap;
+use std::sync::{Arc, PoisonError, RwLock, RwLockReadGuard};
+
+/// Names a region among those of one PE.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct RegionId(pub u64);
+
+impl RegionId {
+    /// The symmetric heap and the static data. Its offsets are [`Offset`]s.
+    pub const SYMMETRIC: Self = Self(0);
+    /// The device heap. Its offsets start at [`Offset::DEVICE`].
+    pub const DEVICE: Self = Self(1);
+}
+
+/// A put, a get or an accumulate on a list of strided runs of a region.
+#[derive(Clone, Copy)]
+pub struct VectorOp<'a> {
+    /// What it does to those bytes.
+    pub verb: Verb,
+    /// The offsets of the bytes.
+    pub runs: &'a [Run],
+    /// The operand, with no gaps.
+    pub data: Bytes<'a, Read>,
+}
+
+impl VectorOp<'_> {
+    /// The most bytes of a region that one may touch if it is sent to another PE.
+    pub const MAX_BYTES: usize = 32 << 10;
+    /// About the most runs that it may then have.
+    pub const MAX_RUNS: usize = 256;
+}
+
+/// Memory that other PEs can reach. Its functions run on whichever thread is polling, so they must not
+/// wait for the network.
+pub trait Region: Send + Sync {
+    /// The contiguous part that holds `offset`, and that part's own offset, if the CPU can address it.
+    fn part_at(&self, offset: u64) -> Option<(u64, Bytes<'_, Write>)>;
+
+    /// The `len` bytes at `offset`, if one such part holds them all.
+    #[inline]
+    fn bytes(&self, offset: u64, len: usize) -> Option<Bytes<'_, Write>> {
+        let (start, part) = self.part_at(offset)?;
+        let skip = (offset - start) as usize;
+        (len <= part.len() - skip).then(|| part.part(skip, len))
+    }
+
+    /// Does an operation on `len` bytes in all, and fills `reply` with what they held. If it returns
+    /// `None`, it has refused and changed nothing. Contiguous puts and gets come here too if
+    /// [`Self::bytes`] has none for them.
+    fn apply(&self, _op: VectorOp, _len: usize, _reply: Option<Bytes<Write>>) -> Option<()> {
+        None
+    }
+
+    /// Whether its parts may be registered with the network, so that peers reach them by RMA.
+    fn allows_rma(&self) -> bool {
+        false
+    }
+}
+
+impl Region for Memory {
+    fn part_at(&self, offset: u64) -> Option<(u64, Bytes<'_, Write>)> {
+        self.run_around(Offset(offset)).map(|(start, bytes)| (start.0, bytes))
+    }
+
+    fn allows_rma(&self) -> bool {
+        true
+    }
+}
+
+/// The rows of a table.
+pub type Rows = BTreeMap<RegionId, Arc<dyn Region>>;
+
+/// One PE's regions.
+#[derive(Default)]
+pub struct RegionTable(RwLock<Rows>);
+
+impl RegionTable {
+    /// Sets the row of a predefined region.
+    pub fn set(&self, id: RegionId, region: Arc<dyn Region>) {
+        self.0.write().unwrap_or_else(PoisonError::into_inner).insert(id, region);
+    }
+
+    /// Adds a region. Its id is random, so an id that outlives its region will not find another.
+    pub fn add(&self, region: Arc<dyn Region>) -> RegionId {
+        let id = RegionId(fastrand::u64(RegionId::DEVICE.0 + 1..));
+        self.set(id, region);
+        id
+    }
+
+    /// Removes a region, and waits for any thread that is serving a peer's operation on it.
+    pub fn remove(&self, id: RegionId) {
+        self.0.write().unwrap_or_else(PoisonError::into_inner).remove(&id);
+    }
+
+    /// The rows. None is removed while the guard lives.
+    pub fn read(&self) -> RwLockReadGuard<'_, Rows> {
+        self.0.read().unwrap_or_else(PoisonError::into_inner)
+    }
+}

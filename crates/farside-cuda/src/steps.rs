@@ -1,0 +1,53 @@
+//! The steps by which a CUDA stream waits for the engine, beyond those that a plan has.
+
+use crate::ring::Ring;
+use farside_core::api::{Bytes, Comparison, Error, Read, Request, Result, Starter, Step, Stop};
+use std::sync::atomic::{AtomicU64, Ordering::*};
+
+fn callback(function: impl FnMut() -> Result<Stop> + Send + 'static) -> Step {
+    Step::Callback(Box::new(function))
+}
+
+/// Waits until `word` compares so with `value`.
+pub fn wait(word: Bytes<'static, Read>, comparison: Comparison, value: u64) -> Step {
+    callback(move || {
+        Ok(if comparison.holds(word.load::<u64>(), value) { Stop::Done } else { Stop::Paused })
+    })
+}
+
+/// Waits until the agent has done what kernels have requested by the time that the step is reached.
+pub fn drain(ring: Ring) -> Step {
+    let mut goal = None;
+    callback(move || {
+        let goal = *goal.get_or_insert_with(|| ring.asked());
+        Ok(if ring.done.load(Acquire) >= goal { Stop::Done } else { Stop::Until(ring.done, goal) })
+    })
+}
+
+/// Lets the collective call that is gated by this word and value begin.
+pub fn open_gate((word, value): (&'static AtomicU64, u64)) -> Step {
+    callback(move || {
+        word.store(value, Release); // Pairs with the call's load of its gate.
+        Ok(Stop::Done)
+    })
+}
+
+/// Starts `runs` runs of a plan.
+pub fn start(plan: Starter, runs: usize) -> Step {
+    callback(move || {
+        plan.release(runs);
+        Ok(Stop::Done)
+    })
+}
+
+/// Waits for the request, if there is one, that `request` gives when the step is reached.
+pub fn await_request(request: impl Fn() -> Option<Request> + Send + 'static) -> Step {
+    let mut awaited = None;
+    callback(move || match awaited.get_or_insert_with(&request).as_ref().map(Request::outcome) {
+        Some(None) => Ok(Stop::Paused),
+        Some(Some(Err(error))) if !matches!(*error, Error::Cancelled) => {
+            Err(Error::Gpu(error.to_string()))
+        }
+        _ => Ok(Stop::Done),
+    })
+}
