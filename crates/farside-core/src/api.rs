@@ -22,17 +22,17 @@ pub use crate::engine::{DELIVERY, Engine};
 pub mod process {
     pub use crate::process::*;
 }
-pub use crate::protocol::Stage;
+pub use crate::protocol::JobPhase;
 pub use crate::transport::ucx::version as ucx_version;
 
 // Memory.
 pub use crate::heap::{Heap, Purpose};
-pub use crate::kernel::accumulate::Verb;
+pub use crate::kernel::accumulate::Opcode;
 pub use crate::kernel::bytes::{Access, Bytes, Read, Write};
 pub use crate::kernel::strided::Blocks;
 pub use crate::memory::Offset;
 pub use crate::memory::allocator::Allocator;
-pub use crate::memory::map::{AddressMap, Column};
+pub use crate::memory::map::{AddressMap, MapRegion};
 pub use crate::memory::pool::PoolOffset;
 pub use crate::memory::regions::{Region, RegionId, VectorOp};
 pub use crate::memory::symmetric::Span;
@@ -40,7 +40,7 @@ pub use crate::memory::symmetric::Span;
 // Puts, gets, atomics and signals.
 pub use crate::context::batch::Batch;
 pub use crate::context::route::{
-    Change, Fetch, LoadInto, NonFetching, Nonblocking, Route, Routed, StreamTarget,
+    Fetch, LoadInto, NonFetching, Nonblocking, Route, Routed, StreamTarget, UntypedAtomic,
 };
 pub use crate::context::{Context, aligned};
 pub use crate::protocol::stream::{Action, Returns, Stream};
@@ -64,9 +64,9 @@ pub mod collective {
 pub use crate::kernel::reduce::{
     Arithmetic, Compiled, Elementwise, Fold, Ordered, ReduceKind, Vectors,
 };
-pub use crate::schedule::Call;
+pub use crate::schedule::CollectiveOp;
 pub use crate::team::Team;
-pub use crate::team::call::{CollectiveCall, Operator, Spacing, Value};
+pub use crate::team::call::{BoxedFold, CollectiveCall, Strides, Value};
 pub use crate::team::rounds::{Member, prepare};
 pub use crate::team::tag::{Kind, Tag};
 

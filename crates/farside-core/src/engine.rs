@@ -3,7 +3,7 @@
 use crate::bootstrap::{Launcher, Membership};
 use crate::config::Config;
 use crate::error::{Error, Fatal, Result};
-use crate::heap::{Heap, HeapLayout, Ledger, Released, checked_size};
+use crate::heap::{Heap, HeapLayout, HeapState, ReleasedBlocks, checked_size};
 use crate::inspect::Inspector;
 use crate::memory::Memory;
 use crate::memory::backing::Backing;
@@ -21,7 +21,7 @@ use crate::memory::regions::{RegionId, RegionTable};
 use crate::progress::node_table::NodeTable;
 use crate::progress::poll_list::Pollable;
 use crate::progress::waiter::{WaitObserver, Waiter};
-use crate::protocol::{Connectivity, Network, Stage};
+use crate::protocol::{Connectivity, JobPhase, Network};
 use crate::runtime::Runtime;
 use crate::sync::lock;
 use crate::team::Team;
@@ -57,9 +57,9 @@ pub struct Engine {
     /// The node's shared memory.
     pub(crate) file: Arc<SharedFile>,
     waiter: Arc<Waiter>,
-    ledger: Mutex<Ledger>,
+    state: Mutex<HeapState>,
     /// The blocks that this PE has finished with, and that its peers may not have.
-    pub released: Released,
+    pub released: ReleasedBlocks,
 }
 
 impl Engine {
@@ -116,8 +116,8 @@ impl Engine {
             runtime.huge_pages.clone(),
             runtime.network.is_some(),
         );
-        let ledger = Ledger::new(layout, machine_pes, config.commits_heap, backing).into();
-        let released = Released::default();
+        let state = HeapState::new(layout, machine_pes, config.commits_heap, backing).into();
+        let released = ReleasedBlocks::default();
         Ok(Self {
             config,
             memory,
@@ -128,7 +128,7 @@ impl Engine {
             regions,
             file,
             waiter,
-            ledger,
+            state,
             released,
         })
     }
@@ -161,9 +161,9 @@ impl Engine {
 
     /// The heap, for one collective call on the world team.
     pub fn heap(&self) -> Heap<'_> {
-        let ledger = lock(&self.ledger);
+        let state = lock(&self.state);
         Heap {
-            ledger,
+            state,
             released: &self.released,
             memory: &self.memory,
             world: &self.world,
@@ -211,12 +211,12 @@ impl Engine {
     pub fn leave_network(&self) -> Result<()> {
         let Some(network) = self.network() else { return Ok(()) };
         // A PE may exit once it is past the second exchange, so all must expect that before they enter it.
-        network.enter(Stage::Leaving);
+        network.enter(JobPhase::Leaving);
         for _ in 0..2 {
             self.world.extremes(Kind::Finalize, 0)?;
             network.deliver(DELIVERY);
         }
-        network.enter(Stage::Resting);
+        network.enter(JobPhase::Resting);
         Ok(())
     }
 

@@ -14,7 +14,7 @@ use crate::sync::atomic::{AtomicU32, AtomicU64};
 use crate::sync::event_count::EventCount;
 use crate::sync::shared_copy::SharedCopy;
 use crate::team::counters::{self, COUNTERS};
-use crate::team::rounds::{self, Member, Progress};
+use crate::team::rounds::{self, Member, RoundCounters};
 use crate::team::sync_slots::SyncSlots;
 use crate::team::tag::{Kind, Tag};
 use crate::transport::shm::{self, Signal};
@@ -41,7 +41,7 @@ struct Pe {
     node: Arc<Node>,
     rank: usize,
     size: usize,
-    progress: Progress,
+    progress: RoundCounters,
 }
 
 /// It never spins, so every wait that is not over at once goes through the event counts.
@@ -75,7 +75,7 @@ impl Wait for Pe {
 }
 
 impl Member for Pe {
-    fn shape(&self) -> PeSet {
+    fn pe_set(&self) -> PeSet {
         PeSet::world(self.size)
     }
 
@@ -87,7 +87,7 @@ impl Member for Pe {
         &self.node.team_slots[rank]
     }
 
-    fn progress(&self) -> &Progress {
+    fn progress(&self) -> &RoundCounters {
         &self.progress
     }
 
@@ -120,7 +120,7 @@ fn model(size: usize, preemptions: usize, program: fn(&Pe), check: fn(&Node)) {
     (builder.preemption_bound, builder.max_branches) = (Some(preemptions), 10_000);
     builder.check(move || {
         let node = Arc::new(Node::default());
-        let pe = |rank| Pe { node: node.clone(), rank, size, progress: Progress::default() };
+        let pe = |rank| Pe { node: node.clone(), rank, size, progress: RoundCounters::default() };
         let others: Vec<_> =
             (1..size).map(pe).map(|pe| loom::thread::spawn(move || program(&pe))).collect();
         program(&pe(0));
@@ -216,7 +216,7 @@ fn a_retired_board_is_wiped_only_after_its_last_reader() {
     let program = |pe: &Pe| {
         pe.trade(1, || rounds::barrier(pe, Kind::Barrier.into()).unwrap());
         rounds::retire(pe);
-        if pe.sync_slots(pe.rank).is_deserted(pe.size) {
+        if pe.sync_slots(pe.rank).have_all_left(pe.size) {
             pe.sync_slots(pe.rank).wipe();
             pe.node.data[pe.rank].set(2);
         }
@@ -236,7 +236,7 @@ fn pes_out_of_step_all_get_an_error_and_none_hangs() {
 #[test]
 fn counters_survive_immediate_reuse_and_end_at_zero() {
     fn barrier(pe: &Pe) {
-        counters::barrier(pe.shape(), pe.rank, pe, |rank, k| &pe.node.counters[rank][k]).unwrap();
+        counters::barrier(pe.pe_set(), pe.rank, pe, |rank, k| &pe.node.counters[rank][k]).unwrap();
     }
     let all_zero =
         |node: &Node| assert!(node.counters.as_flattened().iter().all(|c| c.load(Relaxed) == 0));

@@ -139,7 +139,7 @@ impl Locality {
     }
 
     /// Whether the job has no other node.
-    pub fn is_whole(self) -> bool {
+    pub fn is_single_node(self) -> bool {
         self.len == self.size
     }
 
@@ -161,7 +161,7 @@ impl Locality {
 
     /// Like [`Self::index_of`], for a PE that is known to be on the node.
     #[inline(always)]
-    pub fn place_of(self, pe: Pe) -> usize {
+    pub fn index_on_node(self, pe: Pe) -> usize {
         pe.0.wrapping_sub(self.first as usize)
     }
 }

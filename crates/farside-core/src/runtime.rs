@@ -58,7 +58,7 @@ impl Runtime {
         runtime.default_stream = runtime.new_stream();
         runtime.collective_stream =
             runtime.shared_stream().map(|stream| match &runtime.inspector {
-                Some(inspector) => inspector.weakened(stream, false),
+                Some(inspector) => inspector.reordered(stream, false),
                 None => stream,
             });
         runtime

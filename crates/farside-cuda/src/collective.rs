@@ -10,8 +10,8 @@ use crate::steps;
 use crate::stream::CudaStream;
 use crate::stream_queue::address_of;
 use farside_core::api::{
-    Call, CollectiveCall, Error, Member, Operator, Read, ReduceKind, Result, Span, Step, Team,
-    Write, lock,
+    BoxedFold, CollectiveCall, CollectiveOp, Error, Member, Read, ReduceKind, Result, Span, Step,
+    Team, Write, lock,
 };
 
 /// A collective call that moves data.
@@ -24,7 +24,7 @@ pub enum Collective<'a> {
     /// A part from each member to each.
     Alltoall,
     /// A reduction, by the operator that this makes.
-    Reduce(&'a dyn Fn() -> Operator),
+    Reduce(&'a dyn Fn() -> BoxedFold),
 }
 
 impl Collective<'_> {
@@ -62,11 +62,13 @@ impl Collective<'_> {
         is_strict: bool,
     ) -> CollectiveCall {
         let order = match self {
-            Self::Broadcast(root) => {
-                CollectiveCall::new(Call::Broadcast { len, root: root as usize }, dest, source)
-            }
-            Self::Fcollect => CollectiveCall::new(Call::Fcollect { len }, dest, source),
-            Self::Alltoall => CollectiveCall::new(Call::Alltoall { len }, dest, source),
+            Self::Broadcast(root) => CollectiveCall::new(
+                CollectiveOp::Broadcast { len, root: root as usize },
+                dest,
+                source,
+            ),
+            Self::Fcollect => CollectiveCall::new(CollectiveOp::Fcollect { len }, dest, source),
+            Self::Alltoall => CollectiveCall::new(CollectiveOp::Alltoall { len }, dest, source),
             Self::Reduce(operator) => {
                 CollectiveCall::reduce(dest, source, operator(), ReduceKind::All)
             }
@@ -83,7 +85,7 @@ impl CudaStream<'_> {
         order: CollectiveCall,
     ) -> Result<()> {
         let make = |gate| {
-            let request = team.start(order.behind(gate));
+            let request = team.start(order.gated_by(gate));
             before
                 .chain([steps::open_gate(gate), steps::await_request(move || request.clone())])
                 .collect()
@@ -110,7 +112,7 @@ impl CudaStream<'_> {
         len: usize,
         is_strict: bool,
     ) -> Result<()> {
-        let (locations, size) = (&self.device.locations, team.shape().size());
+        let (locations, size) = (&self.device.locations, team.pe_set().size());
         if let Collective::Broadcast(rank) = call
             && rank as usize >= size
         {
@@ -150,8 +152,8 @@ impl CudaStream<'_> {
         is_strict: bool,
     ) -> Result<()> {
         let ([outputs, inputs], (turn, tickets)) =
-            (call.parts(team.shape().size()), &self.device.stage_turn);
-        let (step, stage) = (call.piece(team.shape().size()), self.gpu.stage);
+            (call.parts(team.pe_set().size()), &self.device.stage_turn);
+        let (step, stage) = (call.piece(team.pe_set().size()), self.gpu.stage);
         let at = |offset| Location::Host {
             address: stage.local().start().expose_provenance() + offset,
             is_pinned: true,

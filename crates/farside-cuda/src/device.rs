@@ -1,7 +1,9 @@
 //! One PE's GPU: the memory that it can address, and what its kernels are given.
 
-use crate::driver::{BusId, Context, Device, IpcHandle, LAZY_PEER_ACCESS, PORTABLE_AND_MAPPED, cu};
-use crate::location::{Locations, Peer};
+use crate::driver::{
+    BusId, CudaContext, Device, IpcHandle, LAZY_PEER_ACCESS, PORTABLE_AND_MAPPED, cu,
+};
+use crate::location::{Locations, PeerBases};
 
 use crate::ring::{Drain, Ring};
 use crate::staging::Staging;
@@ -53,7 +55,7 @@ pub struct Trigger {
 pub struct Offer(IpcHandle, BusId);
 
 /// Heaps that are pinned, for as long as it lives.
-struct Pins(Context, Vec<usize>);
+struct Pins(CudaContext, Vec<usize>);
 
 impl Drop for Pins {
     fn drop(&mut self) {
@@ -89,7 +91,8 @@ impl Newcomer {
         let (mut pins, locality) =
             (Pins(device.primary_context()?, Vec::new()), engine.memory.locality());
         let (_current, mut offer) = (pins.0.enter()?, Offer(Zeroable::zeroed(), device.bus_id()?));
-        let mut peers: Box<[Peer]> = vec![Peer::default(); locality.world().size()].into();
+        let mut peers: Box<[PeerBases]> =
+            vec![PeerBases::default(); locality.world().size()].into();
         let (mut control, mut arena) = (0, 0);
         // It is not CUDA's, which a reset of the device would free while the agent looks at it.
         let pages = vec![0u8; Self::MAILBOX + 2 * page_size()].leak();
@@ -146,7 +149,7 @@ impl Newcomer {
                 || unsafe { cu!(cuIpcOpenMemHandle_v2(&mut arena, handle, LAZY_PEER_ACCESS)) };
             if pe == engine.me() || open().is_ok() {
                 let has_atomics = (pe == engine.me() || device.has_atomics_on(&bus_id)).into();
-                locations.peers[pe.0] = Peer { arena, has_atomics, ..locations.peers[pe.0] };
+                locations.peers[pe.0] = PeerBases { arena, has_atomics, ..locations.peers[pe.0] };
             }
         }
         let table: &[u8] = bytemuck::cast_slice(&locations.peers);
@@ -182,7 +185,7 @@ impl Newcomer {
 
 /// A GPU that is ready. Dropping it waits for its work, and completes that.
 pub struct ReadyDevice {
-    pub context: Context,
+    pub context: CudaContext,
     _pins: Pins,
     pub locations: Arc<Locations>,
     pub stream_queues: StreamQueues,

@@ -175,32 +175,33 @@ impl Device {
     }
 
     /// The context that the CUDA runtime uses.
-    pub fn primary_context(self) -> Result<Context> {
+    pub fn primary_context(self) -> Result<CudaContext> {
         let mut context = 0;
         // SAFETY: see above.
-        unsafe { cu!(cuDevicePrimaryCtxRetain(&mut context, self.0)) }.map(|()| Context(context))
+        unsafe { cu!(cuDevicePrimaryCtxRetain(&mut context, self.0)) }
+            .map(|()| CudaContext(context))
     }
 
     /// A context whose work is queued apart from the program's.
-    pub fn new_context(self) -> Result<Context> {
+    pub fn new_context(self) -> Result<CudaContext> {
         let mut context = 0;
         // SAFETY: see above. The new one is current, until it is popped.
         unsafe {
             cu!(cuCtxCreate_v2(&mut context, 0, self.0))
                 .and_then(|()| cu!(cuCtxPopCurrent_v2(&mut 0)))
         }
-        .map(|()| Context(context))
+        .map(|()| CudaContext(context))
     }
 }
 
 /// A `CUcontext`, which is never destroyed.
 #[derive(Clone, Copy)]
-pub struct Context(usize);
+pub struct CudaContext(usize);
 
 /// Keeps a context current on this thread.
 pub struct Current(PhantomData<*const ()>);
 
-impl Context {
+impl CudaContext {
     pub fn enter(self) -> Result<Current> {
         // SAFETY: the context is live.
         unsafe { cu!(cuCtxPushCurrent_v2(self.0)) }.map(|()| Current(PhantomData))

@@ -44,7 +44,7 @@ impl Location {
 /// What the GPU can address of one PE. A base is 0 if it cannot. `shmemx_cuda.cuh` has the same struct.
 #[derive(Clone, Copy, Default, bytemuck::Pod, bytemuck::Zeroable)]
 #[repr(C)]
-pub struct Peer {
+pub struct PeerBases {
     pub heap: usize,
     pub arena: usize,
     /// Whether atomics work on its arena.
@@ -58,7 +58,7 @@ pub struct Locations {
     pub pinned: usize,
     /// The addresses of this PE's device heap.
     pub arena: Range<usize>,
-    pub peers: Box<[Peer]>,
+    pub peers: Box<[PeerBases]>,
 }
 
 impl Locations {

@@ -2,14 +2,14 @@
 //!
 //! The copies run in a CUDA context of their own, so that none queues behind the program's work.
 
-use crate::driver::{Context, cu};
-use farside_core::api::{Bytes, Offset, Region, Result, VectorOp, Verb, Write, lock, process};
+use crate::driver::{CudaContext, cu};
+use farside_core::api::{Bytes, Offset, Opcode, Region, Result, VectorOp, Write, lock, process};
 use std::ops::Range;
 use std::sync::Mutex;
 
 /// This PE's device heap, as other nodes reach it.
 pub struct Staging {
-    context: Context,
+    context: CudaContext,
     /// A CUDA stream of that context.
     stream: usize,
     /// Pinned memory of [`VectorOp::MAX_BYTES`].
@@ -19,7 +19,7 @@ pub struct Staging {
 
 impl Staging {
     pub fn new(
-        context: Context,
+        context: CudaContext,
         buffer: Bytes<'static, Write>,
         arena: Range<usize>,
     ) -> Result<Self> {
@@ -64,14 +64,14 @@ impl Region for Staging {
         let guard = lock(&self.buffer);
         let buffer = guard.part(0, len);
         let (device, host) = (self.arena.start + offset, buffer.start().expose_provenance());
-        let outcome = match (op.verb, reply) {
-            (Verb::Put, None) => {
+        let outcome = match (op.opcode, reply) {
+            (Opcode::Put, None) => {
                 buffer.copy_from(op.data);
                 // SAFETY: both have that length.
                 unsafe { self.move_bytes(device, host, len) }
             }
-            // SAFETY: as above.
-            (Verb::Get, Some(reply)) => {
+            (Opcode::Get, Some(reply)) => {
+                // SAFETY: as above.
                 unsafe { self.move_bytes(host, device, len) }.map(|()| reply.copy_from(buffer))
             }
             _ => return None,

@@ -138,11 +138,8 @@ impl CudaStream<'_> {
 
     fn signal_step(&self, word: Location, signal: Signal) -> Step {
         // SAFETY: `signal_word` has checked it, and symmetric memory lasts until the operation is complete.
-        Step::Atomic {
-            word: unsafe { self.device.locations.target(word, 8) },
-            atomic: signal.into(),
-            old: None,
-        }
+        let word = unsafe { self.device.locations.target(word, 8) };
+        Step::Atomic { word, atomic: signal.into(), old: None }
     }
 
     /// Changes a signal by the stream alone, if that can be done. It comes after the stream's own copies.

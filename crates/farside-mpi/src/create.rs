@@ -10,8 +10,8 @@ use crate::host::host;
 use crate::instance::{Instance, WORLD, reaches_outside_world};
 use crate::stand_in::StandIn;
 use crate::win::{Attributes, WINDOWS, Win};
-use farside_core::api::stack::with_room;
-use farside_core::api::window::{Window, WindowMemory, Words};
+use farside_core::api::stack::with_enough_stack;
+use farside_core::api::window::{ExchangeWords, Window, WindowMemory};
 use farside_core::api::{Bytes, Fault, Write, is_readable};
 use std::ffi::c_int;
 
@@ -121,7 +121,8 @@ unsafe fn create(
         }
         Flavour::Dynamic => WindowMemory::Dynamic,
     };
-    let gather = |words: Words| comm.gather(&[words]).map_err(|failure| Fault::Peer.of(failure));
+    let gather =
+        |words: ExchangeWords| comm.gather(&[words]).map_err(|failure| Fault::Peer.of(failure));
     let window =
         Window::create(instance.registry, (comm.rank, comm.size), &gather, Ok((backing, unit)))?;
     let base = if out.is_some() { window.base(comm.rank)? } else { base };
@@ -148,7 +149,7 @@ fn create_or_forward(
     comm: Handle,
     create: impl FnOnce() -> Result<bool>,
 ) -> c_int {
-    match with_room(create) {
+    match with_enough_stack(create) {
         Ok(true) => 0,
         Ok(false) => forward(),
         Err(failure) => failure.raise(routine, HandlerOwner::Comm(comm)),
@@ -183,7 +184,7 @@ routines! {
         Some(win) => win.run(routine.0, || {
             win.window.check_no_fence_epoch()?;
             win.window.close()?;
-            with_room(|| win.unregister()).map(|()| host().write(win_pointer, host().mpi.WIN_NULL))
+            with_enough_stack(|| win.unregister()).map(|()| host().write(win_pointer, host().mpi.WIN_NULL))
         }),
         None => routine.1(),
     };

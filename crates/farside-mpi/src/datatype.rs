@@ -7,7 +7,7 @@ use crate::failure::{Failure, Result, call, failure};
 use crate::handle_table::HandleTable;
 use crate::host::{copy_nothing, host};
 use farside_core::api::lock;
-use farside_core::api::stack::with_room;
+use farside_core::api::stack::with_enough_stack;
 use farside_core::api::window::{AccumulateOp, Class, Element, Function, Kernel, Layout};
 use std::ffi::{c_int, c_void};
 use std::ptr::null_mut;
@@ -239,7 +239,7 @@ impl Datatype {
         // SAFETY: the caller's promise.
         unsafe {
             DATATYPES.get(handle.masked()).map_or_else(
-                || with_room(|| Self::decode_and_cache(handle.masked(), comm_self)),
+                || with_enough_stack(|| Self::decode_and_cache(handle.masked(), comm_self)),
                 Ok,
             )
         }

@@ -2,7 +2,7 @@
 
 use crate::abi::Handle;
 use crate::host::host;
-use farside_core::api::stack::with_room;
+use farside_core::api::stack::with_enough_stack;
 use farside_core::api::{Error, Fault, Site, await_reader, say};
 use std::ffi::c_int;
 use std::fmt::Display;
@@ -70,7 +70,7 @@ impl Failure {
         unsafe {
             if get(object, &mut handler) == 0 {
                 if handler == host.mpi.ERRORS_ARE_FATAL {
-                    with_room(|| report(routine, &self));
+                    with_enough_stack(|| report(routine, &self));
                 }
                 (host.call.Errhandler_free)(&mut handler);
             }

@@ -11,10 +11,10 @@ use crate::element::kernel;
 use crate::failure::{Result, call, report};
 use crate::host::{exit_with, host};
 use farside_core::api::config::Config;
-use farside_core::api::stack::with_room;
+use farside_core::api::stack::with_enough_stack;
 use farside_core::api::window::WindowRegistry;
 use farside_core::api::{
-    DELIVERY, Engine, Error, Launcher, Stage, descriptor, digest, flush_and_exit, lock,
+    DELIVERY, Engine, Error, JobPhase, Launcher, descriptor, digest, flush_and_exit, lock,
 };
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{LazyLock, Mutex, OnceLock};
@@ -106,7 +106,7 @@ impl Instance {
                 call!(Iprobe(mpi.ANY_SOURCE, mpi.ANY_TAG, comm_all, &mut 0, &mut [0; 8]))
             };
             if !HAS_FINALIZED.load(Relaxed) {
-                let _ = with_room(probe);
+                let _ = with_enough_stack(probe);
             }
         };
         let start = || {
@@ -118,7 +118,7 @@ impl Instance {
             let launcher = Launcher::of(Box::new(bootstrap));
             let engine = &*Box::leak(Box::new(Engine::join(&launcher, config, on_fatal)?));
             if let Some(network) = engine.network() {
-                network.enter(Stage::Hosted);
+                network.enter(JobPhase::Hosted);
             }
             WindowRegistry::start(engine, kernel, poll_host)
         };
@@ -141,7 +141,7 @@ impl Instance {
     pub fn finalize(&self) -> Result<()> {
         if let Some(network) = self.registry.engine.network() {
             network.deliver(DELIVERY);
-            network.enter(Stage::Resting);
+            network.enter(JobPhase::Resting);
         }
         HAS_FINALIZED.store(true, Relaxed);
         // SAFETY: both communicators are ours, and are not used again.

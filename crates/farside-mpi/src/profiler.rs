@@ -7,7 +7,7 @@
 
 use crate::host::host;
 use crate::loader::{Library, file_of, has_dynamic_symbol, loaded_files, own_file};
-use farside_core::api::stack::with_room;
+use farside_core::api::stack::with_enough_stack;
 use std::ffi::{CStr, CString};
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{LazyLock, OnceLock};
@@ -44,7 +44,7 @@ impl Profiler {
         *self.address.get_or_init(|| {
             let c_name = |name: &str| CString::new(name).unwrap_or_default();
             let profiling_names: Vec<_> = profiling_names.iter().copied().map(c_name).collect();
-            let address = with_room(|| search(&c_name(name), &profiling_names));
+            let address = with_enough_stack(|| search(&c_name(name), &profiling_names));
             self.is_absent.store(address.is_none(), Relaxed);
             address
         })

@@ -10,8 +10,8 @@ use crate::export::window_routines;
 use crate::failure::{Failure, Result, call, failure, non_null};
 use crate::host::host;
 use crate::win::Win;
-use farside_core::api::stack::with_room;
-use farside_core::api::window::{AccumulateOp, Buffer, Class, Function, Layout, Transfer, Verb};
+use farside_core::api::stack::with_enough_stack;
+use farside_core::api::window::{AccumulateOp, Buffer, Class, Function, Layout, Opcode, Transfer};
 use farside_core::api::{Access, Bytes, Read, Write};
 use std::ffi::{c_int, c_void};
 
@@ -103,7 +103,7 @@ pub unsafe fn transfer(
         let result = result.map(|result| result.buffer::<Write>(win)).transpose()?;
         let datatype = Datatype::of(datatype, &win.instance.comm_self)?;
         let target = datatype.layout(count)?;
-        let verb = match function {
+        let opcode = match function {
             Some(function) if target.size() > 0 => {
                 let sides = source
                     .iter()
@@ -120,15 +120,16 @@ pub unsafe fn transfer(
                         "an accumulate's datatypes must all consist of one predefined type"
                     )
                 })?;
-                Verb::Accumulate(AccumulateOp { element, function })
+                Opcode::Accumulate(AccumulateOp { element, function })
             }
-            _ if source.is_some() => Verb::Put,
-            _ => Verb::Get,
+            _ if source.is_some() => Opcode::Put,
+            _ => Opcode::Get,
         };
         let (source, result) = (source.map(|side| side.0), result.map(|side| side.0));
-        let transfer = Transfer { verb, source, result, rank: rank as usize, displacement, target };
+        let transfer =
+            Transfer { opcode, source, result, rank: rank as usize, displacement, target };
         let notify = notify.map(|index| index as usize);
-        Ok(with_room(|| win.window.start_transfer(&transfer, notify))?)
+        Ok(with_enough_stack(|| win.window.start_transfer(&transfer, notify))?)
     }
 }
 
@@ -221,14 +222,14 @@ unsafe fn compare_and_swap(
         operand.part(0, len).copy_from(Bytes::<Read>::new(new, len));
         operand.part(len, len).copy_from(Bytes::<Read>::new(expected, len));
         let transfer = Transfer {
-            verb: Verb::Accumulate(AccumulateOp { element, function: Function::CompareSwap }),
+            opcode: Opcode::Accumulate(AccumulateOp { element, function: Function::CompareSwap }),
             source: Some(Buffer::whole(operand.readable())),
             result: Some(Buffer::whole(Bytes::new(result, len))),
             rank: rank as usize,
             displacement,
             target: Layout::bytes(len),
         };
-        let started = with_room(|| win.window.start_transfer(&transfer, None));
+        let started = with_enough_stack(|| win.window.start_transfer(&transfer, None));
         Ok(started.and(win.window.flush_local(Some(rank as usize)))?)
     }
 }

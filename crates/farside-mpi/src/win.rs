@@ -6,7 +6,7 @@ use crate::handle_table::HandleTable;
 use crate::hints::Hints;
 use crate::instance::Instance;
 use crate::stand_in::StandIn;
-use farside_core::api::stack::with_room;
+use farside_core::api::stack::with_enough_stack;
 use farside_core::api::window::Window;
 use farside_core::api::{CallGuard, Caller, Inspector, Site};
 use std::ffi::c_int;
@@ -104,7 +104,7 @@ impl Win {
         routine: &'static str,
         body: impl FnOnce() -> Result<()>,
     ) -> c_int {
-        with_room(|| {
+        with_enough_stack(|| {
             let _call = self.inspector.and_then(|inspector| Self::enter(inspector, routine));
             self.code_of(routine, body())
         })

@@ -40,7 +40,7 @@ fn export(routine: &Routine) -> String {
         let run = if is_short(body) { "run_short" } else { "run" };
         work = format!("call.{run}({signature:?}, #[inline(always)] move || {work})");
     } else if body == "setup::global_exit" {
-        work = format!("stack::with_room(move || {work})");
+        work = format!("stack::with_enough_stack(move || {work})");
     }
     let shared = format!(
         "#[inline(always)] unsafe fn run_{name}({list}) -> {returns} {{ let call = Call::new(c\"{name}\", {context}); {work} }}\n"
@@ -123,7 +123,7 @@ fn rust_type(c: &str, element: &str) -> String {
         "shmemx_plan_t" => "PlanHandle",
         "struct shmemx_device" => "DeviceHandle",
         "struct shmemx_trigger" => "Trigger",
-        "shmem_team_config_t" => "team::Config",
+        "shmem_team_config_t" => "team::TeamConfig",
         "shmem_ctx_session_config_t" => "u8",
         other => panic!("the table uses the C type {other}, which has no Rust type here"),
     };

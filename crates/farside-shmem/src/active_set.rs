@@ -15,7 +15,7 @@ const _: () = assert!(SYNC_WORDS <= SYNC_SIZE as usize);
 #[inline(never)]
 fn on_set(call: Call, [start, log_stride, size]: [i32; 3], sync: *mut i64, work: &dyn Fn(Group)) {
     let engine = call.engine();
-    let world = engine.world.shape();
+    let world = engine.world.pe_set();
     let stride = if (0..32).contains(&log_stride) { 1 << log_stride } else { 0 };
     let Some(members) = world.subset(start as isize, stride, size as isize) else {
         call.fail(format!(

@@ -5,8 +5,8 @@ use crate::handle::{ContextHandle, TeamHandle};
 use crate::inspect::{self, Guard};
 use crate::state::{self, CONTEXTS, MAP, NEEDS_STACK, TEAMS};
 use farside_core::api::{
-    Access, Bytes, Column, Context, Engine, Error, Member, Operation, Result, Route, Routed, Team,
-    cancellation, process, stack,
+    Access, Bytes, Context, Engine, Error, MapRegion, Member, Operation, Result, Route, Routed,
+    Team, cancellation, process, stack,
 };
 
 use std::convert::Infallible;
@@ -38,7 +38,7 @@ impl Call {
     /// job is inspected. The members of a collective call must agree on `signature`.
     #[inline(always)]
     pub fn run<T>(self, signature: &'static str, body: impl FnOnce() -> T) -> T {
-        stack::with_room(move || {
+        stack::with_enough_stack(move || {
             let _call = self.enter(signature);
             body()
         })
@@ -66,9 +66,9 @@ impl Call {
             let _call = self.enter_small();
             body()
         };
-        // Skip `with_room` if the stack is already large enough: its extra frames would slow the
+        // Skip `with_enough_stack` if the stack is already large enough: its extra frames would slow the
         // checker's search for the caller's source line.
-        if stack::has_room() { entered() } else { stack::with_room(entered) }
+        if stack::has_enough_stack() { entered() } else { stack::with_enough_stack(entered) }
     }
 
     /// Begins the call, if the job is inspected. A collective call's members must agree on
@@ -215,10 +215,10 @@ impl Call {
     pub fn context_or_invalid(self) -> Option<Context<'static>> {
         let engine = self.engine();
         let (members, route) = match self.context {
-            CTX_DEFAULT => (engine.world.shape(), engine.world.route()),
+            CTX_DEFAULT => (engine.world.pe_set(), engine.world.route()),
             CTX_INVALID => return None,
             ContextHandle(handle) => match CONTEXTS.get(handle) {
-                Some(context) => (context.shape, Route(context.stream.as_ref())),
+                Some(context) => (context.pe_set, Route(context.stream.as_ref())),
                 None => {
                     self.fail(format_args!("context {handle:#x} was destroyed, or never created"))
                 }
@@ -245,14 +245,14 @@ impl Call {
         rank: i32,
     ) -> Option<Bytes<'static, O::Access>> {
         let find = |column| self.find_in(column, operation, address, rank);
-        find(Column::Heap).or_else(|| find(Column::Statics))
+        find(MapRegion::Heap).or_else(|| find(MapRegion::Statics))
     }
 
     /// Like [`Self::find`], but searches only one region.
     #[inline(always)]
     pub fn find_in<O: Operation>(
         self,
-        column: Column,
+        column: MapRegion,
         operation: &O,
         address: usize,
         rank: i32,
@@ -260,7 +260,7 @@ impl Call {
         let rank = rank as u32 as usize;
         let pe = match self.context {
             CTX_DEFAULT => rank,
-            ContextHandle(handle) => CONTEXTS.get(handle)?.shape.get(rank)?.0,
+            ContextHandle(handle) => CONTEXTS.get(handle)?.pe_set.get(rank)?.0,
         };
         // SAFETY: the map describes the process's engine, which is never dropped.
         unsafe { MAP.find(column, address, operation.extent(), O::ALIGN, pe) }
@@ -282,11 +282,12 @@ impl Call {
         rank: i32,
         otherwise: impl FnOnce(O) -> O::Output,
     ) -> O::Output {
-        if let Some(target) = self.find_in(Column::Heap, &operation, address.addr(), rank) {
+        if let Some(target) = self.find_in(MapRegion::Heap, &operation, address.addr(), rank) {
             return operation.apply(target);
         }
         std::hint::cold_path();
-        let Some(target) = self.find_in(Column::Statics, &operation, address.addr(), rank) else {
+        let Some(target) = self.find_in(MapRegion::Statics, &operation, address.addr(), rank)
+        else {
             return otherwise(operation);
         };
         let output = operation.apply(target);

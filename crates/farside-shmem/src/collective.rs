@@ -41,7 +41,7 @@ impl Buffers {
     }
 
     /// The spans of `dest` and `source` that hold `total` elements at strides `dst` and `sst`.
-    pub fn spaced(
+    pub fn strided(
         &self,
         total: usize,
         dst: isize,
@@ -82,7 +82,7 @@ impl Buffers {
     #[inline(never)]
     pub fn alltoalls(&self, group: Group, dst: isize, sst: isize, count: usize) {
         let (dest, source) =
-            self.call.must(self.spaced(count.saturating_mul(group.size()), dst, sst));
+            self.call.must(self.strided(count.saturating_mul(group.size()), dst, sst));
         let (dest, source) = ((dest, dst as usize), (source.local(), sst as usize));
         self.call.must(collective::alltoall_strided(group, dest, source, count, self.element));
     }

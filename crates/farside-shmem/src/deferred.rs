@@ -1,7 +1,9 @@
 //! Builds the collective calls that the engine runs later, for nonblocking routines and for plans.
 
 use crate::collective::Buffers;
-use farside_core::api::{Call, CollectiveCall, Error, Operator, ReduceKind, Result, Spacing};
+use farside_core::api::{
+    BoxedFold, CollectiveCall, CollectiveOp, Error, ReduceKind, Result, Strides,
+};
 
 #[inline(never)]
 pub fn broadcast(buffers: Buffers, size: usize, count: usize, root: i32) -> Result<CollectiveCall> {
@@ -9,26 +11,30 @@ pub fn broadcast(buffers: Buffers, size: usize, count: usize, root: i32) -> Resu
         return Err(Error::NoSuchPe { argument: "PE_root", rank: root as isize, size });
     }
     let (dest, source) = (buffers.try_span(count)?, buffers.try_span(count)?);
-    Ok(CollectiveCall::new(Call::Broadcast { len: dest.len(), root: root as usize }, dest, source))
+    Ok(CollectiveCall::new(
+        CollectiveOp::Broadcast { len: dest.len(), root: root as usize },
+        dest,
+        source,
+    ))
 }
 
 #[inline(never)]
 pub fn collect(buffers: Buffers, _: usize, count: usize) -> Result<CollectiveCall> {
     let source = buffers.try_span(count)?;
-    Ok(CollectiveCall::new(Call::Collect { len: source.len() }, buffers.room()?, source))
+    Ok(CollectiveCall::new(CollectiveOp::Collect { len: source.len() }, buffers.room()?, source))
 }
 
 #[inline(never)]
 pub fn fcollect(buffers: Buffers, size: usize, count: usize) -> Result<CollectiveCall> {
     let (dest, source) = (buffers.try_span(count.saturating_mul(size))?, buffers.try_span(count)?);
-    Ok(CollectiveCall::new(Call::Fcollect { len: source.len() }, dest, source))
+    Ok(CollectiveCall::new(CollectiveOp::Fcollect { len: source.len() }, dest, source))
 }
 
 #[inline(never)]
 pub fn alltoall(buffers: Buffers, size: usize, count: usize) -> Result<CollectiveCall> {
     let total = count.saturating_mul(size);
     let (dest, source) = (buffers.try_span(total)?, buffers.try_span(total)?);
-    Ok(CollectiveCall::new(Call::Alltoall { len: count * buffers.element }, dest, source))
+    Ok(CollectiveCall::new(CollectiveOp::Alltoall { len: count * buffers.element }, dest, source))
 }
 
 #[inline(never)]
@@ -39,17 +45,17 @@ pub fn alltoalls(
     sst: isize,
     count: usize,
 ) -> Result<CollectiveCall> {
-    let (dest, source) = buffers.spaced(count.saturating_mul(size), dst, sst)?;
-    let spacing = Spacing { dest: dst as usize, source: sst as usize, element: buffers.element };
-    Ok(CollectiveCall::new(Call::Alltoall { len: count * buffers.element }, dest, source)
-        .spaced(spacing))
+    let (dest, source) = buffers.strided(count.saturating_mul(size), dst, sst)?;
+    let spacing = Strides { dest: dst as usize, source: sst as usize, element: buffers.element };
+    Ok(CollectiveCall::new(CollectiveOp::Alltoall { len: count * buffers.element }, dest, source)
+        .strided(spacing))
 }
 
 #[inline(never)]
 pub fn reduce(
     buffers: Buffers,
     count: usize,
-    operator: Operator,
+    operator: BoxedFold,
     kind: ReduceKind,
 ) -> Result<CollectiveCall> {
     Ok(CollectiveCall::reduce(buffers.try_span(count)?, buffers.try_span(count)?, operator, kind))

@@ -27,7 +27,7 @@ pub struct RequestHandle(pub usize);
 #[repr(transparent)]
 pub struct PlanHandle(pub usize);
 
-struct Slot<T> {
+struct HandleEntry<T> {
     handle: AtomicUsize,
     /// While the slot is empty, the next entry of the free list, encoded like
     /// `FreeSlots::recycled`.
@@ -46,7 +46,7 @@ struct FreeSlots {
 /// A table of up to `N` values. Every handle is at least `N`, which leaves small numbers for the
 /// predefined handles. A new table is all zeros, so it takes no room in the library's file.
 pub struct Handles<T, const N: usize> {
-    slots: [Slot<T>; N],
+    slots: [HandleEntry<T>; N],
     free_slots: Mutex<FreeSlots>,
 }
 
@@ -54,7 +54,7 @@ impl<T, const N: usize> Handles<T, N> {
     pub const fn new() -> Self {
         Self {
             slots: [const {
-                Slot {
+                HandleEntry {
                     handle: AtomicUsize::new(0),
                     next: AtomicUsize::new(0),
                     value: AtomicPtr::new(std::ptr::null_mut()),

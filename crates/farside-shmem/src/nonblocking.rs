@@ -25,7 +25,7 @@ unsafe fn start(
         }
         return ERR_FAILED;
     };
-    match (make(team.shape().size()), out) {
+    match (make(team.pe_set().size()), out) {
         (Ok(collective), Some(out)) => *out = request::issue(call, team.start(collective)),
         (Ok(collective), None) => team.start_without_request(collective),
         (Err(error), _) => call.fail(error),

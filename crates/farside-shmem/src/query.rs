@@ -21,11 +21,11 @@ pub fn my_pe(call: Call) -> i32 {
 }
 
 pub fn n_pes(call: Call) -> i32 {
-    world(call).shape().size() as i32
+    world(call).pe_set().size() as i32
 }
 
 pub fn pe_accessible(call: Call, pe: i32) -> i32 {
-    call.engine().world.shape().get(pe as usize).is_some().into()
+    call.engine().world.pe_set().get(pe as usize).is_some().into()
 }
 
 pub fn addr_accessible(call: Call, address: *const u8, pe: i32) -> i32 {
@@ -44,11 +44,11 @@ pub fn team_ptr(call: Call, team: TeamHandle, address: *const u8, rank: i32) -> 
             .get(rank as usize)
             .filter(|&pe| call.engine().waiter().node_table().locality().has(pe))?;
         if let Some(inspector) = process::inspector() {
-            stack::with_room(|| inspector.expose(pe));
+            stack::with_enough_stack(|| inspector.expose(pe));
         }
         Some(span.on(pe).start())
     };
-    call.team_or_invalid(team).and_then(|team| peer_copy(team.shape())).unwrap_or_default()
+    call.team_or_invalid(team).and_then(|team| peer_copy(team.pe_set())).unwrap_or_default()
 }
 
 pub unsafe fn initialized(call: Call, initialized: *mut i32) {

@@ -4,7 +4,7 @@ use crate::call::Call;
 use crate::constants::*;
 use crate::request;
 use crate::state::{self, CONTEXTS, IS_CONCURRENT, PLANS, REQUESTS, TEAMS, THREAD_LEVEL};
-use farside_core::api::stack::with_room;
+use farside_core::api::stack::with_enough_stack;
 use farside_core::api::unwind::{self, Interrupted};
 use farside_core::api::{Engine, Error, Kind, Result, process};
 
@@ -82,7 +82,7 @@ pub fn start_pes(call: Call, _npes: i32) {
         if status == 0 {
             DEPTH.fetch_min(1, Relaxed);
             // SAFETY: the program is over.
-            with_room(|| unsafe { finalize(Call::new(c"exit", CTX_DEFAULT)) });
+            with_enough_stack(|| unsafe { finalize(Call::new(c"exit", CTX_DEFAULT)) });
         }
     }
     static ONCE: Once = Once::new();

@@ -3,7 +3,7 @@
 use crate::call::Call;
 use crate::constants::{SIGNAL_ADD, SIGNAL_SET};
 use crate::watch;
-use farside_core::api::{self, Bytes, Column, Error, Put, Read, Returns, Signal};
+use farside_core::api::{self, Bytes, Error, MapRegion, Put, Read, Returns, Signal};
 
 #[inline(always)]
 pub unsafe fn put<T, const IS_BLOCKING: bool>(
@@ -21,7 +21,7 @@ pub unsafe fn put<T, const IS_BLOCKING: bool>(
     // A short message to the heap is latency-bound, so it gets the shortest path.
     if source.len() <= 16
         && let Ok(signal) = signal(operator, value)
-        && let Some(dest) = call.find_in(Column::Heap, &Put(source), dest.addr(), pe)
+        && let Some(dest) = call.find_in(MapRegion::Heap, &Put(source), dest.addr(), pe)
         && let Some(word) = call.find(&signal, word.addr(), pe)
     {
         return api::put_signal(dest, source, word, signal);

@@ -40,7 +40,7 @@ pub struct CreatedContext {
     pub stream: Option<Stream>,
     pub batch: OnceLock<Batch>,
     pub is_shared: bool,
-    pub shape: PeSet,
+    pub pe_set: PeSet,
     pub team: TeamHandle,
 }
 
@@ -48,7 +48,7 @@ pub static CONTEXTS: Handles<CreatedContext, MAX_CONTEXTS> = Handles::new();
 
 pub struct CreatedPlan {
     pub plan: Mutex<Plan>,
-    pub shape: PeSet,
+    pub pe_set: PeSet,
     pub team: TeamHandle,
 }
 

@@ -9,7 +9,7 @@ use farside_core::api::{Error, Member, Result, Team};
 
 /// A `shmem_team_config_t`.
 #[repr(C)]
-pub struct Config {
+pub struct TeamConfig {
     num_contexts: i32,
 }
 
@@ -18,30 +18,30 @@ pub fn my_pe(call: Call, team: TeamHandle) -> i32 {
 }
 
 pub fn n_pes(call: Call, team: TeamHandle) -> i32 {
-    call.team_or_invalid(team).map_or(-1, |team| team.shape().size() as i32)
+    call.team_or_invalid(team).map_or(-1, |team| team.pe_set().size() as i32)
 }
 
 pub fn translate_pe(call: Call, from: TeamHandle, rank: i32, to: TeamHandle) -> i32 {
     let translated = || {
-        let pe = call.team_or_invalid(from)?.shape().get(rank as usize)?;
-        call.team_or_invalid(to)?.shape().rank_of(pe)
+        let pe = call.team_or_invalid(from)?.pe_set().get(rank as usize)?;
+        call.team_or_invalid(to)?.pe_set().rank_of(pe)
     };
     translated().map_or(-1, |rank| rank as i32)
 }
 
-pub unsafe fn get_config(call: Call, team: TeamHandle, mask: i64, config: *mut Config) -> i32 {
+pub unsafe fn get_config(call: Call, team: TeamHandle, mask: i64, config: *mut TeamConfig) -> i32 {
     if call.team_or_invalid(team).is_none() || !is_usable(call, config, mask) {
         return -1;
     }
     if mask & TEAM_NUM_CONTEXTS != 0 {
         let num_contexts = TEAMS.get(team.0).map_or(0, |split| split.num_contexts);
         // SAFETY: the C contract.
-        unsafe { config.write(Config { num_contexts }) };
+        unsafe { config.write(TeamConfig { num_contexts }) };
     }
     0
 }
 
-fn is_usable(call: Call, config: *const Config, mask: i64) -> bool {
+fn is_usable(call: Call, config: *const TeamConfig, mask: i64) -> bool {
     if mask & !TEAM_NUM_CONTEXTS != 0 {
         call.explain(format_args!(
             "config_mask {mask:#x} is neither 0 nor SHMEM_TEAM_NUM_CONTEXTS"
@@ -56,7 +56,7 @@ fn is_usable(call: Call, config: *const Config, mask: i64) -> bool {
 
 /// The arguments of a split for one new team: its configuration, and where to store its handle.
 struct NewTeam {
-    config: *const Config,
+    config: *const TeamConfig,
     mask: i64,
     handle: *mut TeamHandle,
     /// What the standard calls `handle`.
@@ -105,7 +105,7 @@ pub unsafe fn split_strided(
     start: i32,
     stride: i32,
     size: i32,
-    config: *const Config,
+    config: *const TeamConfig,
     mask: i64,
     handle: *mut TeamHandle,
 ) -> i32 {
@@ -120,10 +120,10 @@ pub unsafe fn split_2d(
     call: Call,
     parent: TeamHandle,
     width: i32,
-    x_config: *const Config,
+    x_config: *const TeamConfig,
     x_mask: i64,
     x_handle: *mut TeamHandle,
-    y_config: *const Config,
+    y_config: *const TeamConfig,
     y_mask: i64,
     y_handle: *mut TeamHandle,
 ) -> i32 {

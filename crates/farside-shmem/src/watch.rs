@@ -4,7 +4,7 @@ use crate::call::{Call, bytes_of};
 use crate::constants::*;
 use crate::state::MAP;
 use farside_core::api::{
-    self, Awaited, Bytes, Column, Comparison, Conditions, Integer, Read, Wait, aligned,
+    self, Awaited, Bytes, Comparison, Conditions, Integer, MapRegion, Read, Wait, aligned,
     cancellation, process,
 };
 
@@ -46,7 +46,7 @@ pub fn words<T: Integer>(
     unsafe {
         let is_in =
             |column| MAP.find::<Read>(column, address.addr(), len, size_of::<T>(), 0).is_some();
-        if !is_in(Column::Heap) && !is_in(Column::Statics) {
+        if !is_in(MapRegion::Heap) && !is_in(MapRegion::Statics) {
             check::<T>(call, argument, address.addr(), len);
         }
         Bytes::new(address.cast(), len)

@@ -146,7 +146,7 @@ pub fn open<T: Pod>(
 ) -> Result<Ends<'_, T>> {
     const ROUTINE: &str = "Job::channel";
     // `member` is not called in a closure, so that its panic reports the caller's line.
-    let peer = member(engine.world.shape(), to.unwrap_or(0));
+    let peer = member(engine.world.pe_set(), to.unwrap_or(0));
     let to = to.and(Some(peer));
     assert!(capacity > 0, "a channel needs room for at least one message");
     let align = End::<T>::ALIGN;

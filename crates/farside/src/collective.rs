@@ -109,7 +109,7 @@ impl Team<'_> {
         let _call = inspect::enter_on::<T>("Team::broadcast");
         let group = self.group();
         let (dest, source) = checked_pair(dest, source, 1);
-        member(self.core().shape(), root);
+        member(self.core().pe_set(), root);
         let (dest, source) = (Some(dest.span()), source.span().readable());
         collective::broadcast(group, dest, source, root as isize).in_routine("Team::broadcast")
     }
@@ -120,7 +120,7 @@ impl Team<'_> {
     pub fn broadcast_value<T: Pod>(&self, value: T, root: usize) -> Result<T> {
         let _call = inspect::enter_on::<T>("Team::broadcast_value");
         api::prepare(self.core());
-        member(self.core().shape(), root);
+        member(self.core().pe_set(), root);
         let mut value = [value];
         let bytes = Bytes::of_mut(&mut value);
         let outcome = if is_one_word::<T>() {

@@ -42,14 +42,14 @@ pub struct Private(PhantomData<*const ()>);
 /// ```
 pub struct Context<'j, S = Shared> {
     engine: &'j Engine,
-    shape: PeSet,
+    pe_set: PeSet,
     stream: Option<Stream>,
     sharing: PhantomData<S>,
 }
 
 impl<'j, S> Context<'j, S> {
-    pub(crate) fn new(engine: &'j Engine, shape: PeSet, stream: Option<Stream>) -> Self {
-        Self { engine, shape, stream, sharing: PhantomData }
+    pub(crate) fn new(engine: &'j Engine, pe_set: PeSet, stream: Option<Stream>) -> Self {
+        Self { engine, pe_set, stream, sharing: PhantomData }
     }
 
     #[inline(always)]
@@ -62,7 +62,7 @@ impl<'j, S> Context<'j, S> {
     /// # Errors
     /// If the transport cannot create another context. No current transport has such a limit.
     pub fn private(&self) -> crate::error::Result<Context<'j, Private>> {
-        Ok(Context::new(self.engine, self.shape, self.engine.runtime.new_private_stream()))
+        Ok(Context::new(self.engine, self.pe_set, self.engine.runtime.new_private_stream()))
     }
 
     /// The elements of `object` on the PE of `rank`, through this context.
@@ -72,7 +72,7 @@ impl<'j, S> Context<'j, S> {
     #[inline(always)]
     #[track_caller]
     pub fn on<'a, T: Pod>(&'a self, object: impl Into<Slice<'a, T>>, rank: usize) -> Remote<'a, T> {
-        object.into().on_pe(member(self.shape, rank), || self.route())
+        object.into().on_pe(member(self.pe_set, rank), || self.route())
     }
 
     /// Changes `signal` on the PE of `rank`. It is not ordered after any put.
@@ -82,7 +82,7 @@ impl<'j, S> Context<'j, S> {
     #[inline]
     #[track_caller]
     pub fn send_signal(&self, signal: &Signal, change: SignalOp, rank: usize) {
-        signal.send_to("Context::send_signal", member(self.shape, rank), change, self.route());
+        signal.send_to("Context::send_signal", member(self.pe_set, rank), change, self.route());
     }
 
     /// Ensures that each PE receives this context's earlier puts, atomics and signals before its
@@ -113,6 +113,6 @@ impl<S> Drop for Context<'_, S> {
 
 impl<S> fmt::Debug for Context<'_, S> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Context").field("pes", &self.shape.size()).finish_non_exhaustive()
+        f.debug_struct("Context").field("pes", &self.pe_set.size()).finish_non_exhaustive()
     }
 }

@@ -7,8 +7,8 @@ use crate::slice::Slice;
 use crate::team::Team;
 use bytemuck::Pod;
 use farside_core::api::{
-    Bytes, Call, CollectiveCall, Fold, Member, Operator, Read, ReduceKind, Spacing, Span, Value,
-    Write,
+    BoxedFold, Bytes, CollectiveCall, CollectiveOp, Fold, Member, Read, ReduceKind, Span, Strides,
+    Value, Write,
 };
 use std::marker::PhantomData;
 use std::sync::Arc;
@@ -30,11 +30,11 @@ impl<'a, T> Borrowing<'a, T> {
 /// Boxes `operator` as a reduction kernel for the engine.
 pub fn operator<'a, T: Pod>(
     operator: impl Fn(T, T) -> T + Send + Sync + 'a,
-) -> Borrowing<'a, Operator> {
+) -> Borrowing<'a, BoxedFold> {
     let kernel: Box<dyn Fold + Send + Sync + 'a> = Box::new(kernel(operator));
     // SAFETY: only the lifetime changes, and the result keeps it.
     Borrowing(
-        unsafe { std::mem::transmute::<Box<dyn Fold + Send + Sync + 'a>, Operator>(kernel) },
+        unsafe { std::mem::transmute::<Box<dyn Fold + Send + Sync + 'a>, BoxedFold>(kernel) },
         PhantomData,
     )
 }
@@ -81,9 +81,9 @@ pub fn broadcast<'a, T: Pod>(
     source: Slice<'a, T>,
     root: usize,
 ) -> Borrowing<'a, CollectiveCall> {
-    member(team.core().shape(), root);
+    member(team.core().pe_set(), root);
     on_slices(checked_pair(dest, source, 1), |dest, source| {
-        CollectiveCall::new(Call::Broadcast { len: dest.len(), root }, dest, source)
+        CollectiveCall::new(CollectiveOp::Broadcast { len: dest.len(), root }, dest, source)
     })
 }
 
@@ -93,9 +93,9 @@ pub fn broadcast_value<'a, T: Pod>(
     value: T,
     root: usize,
 ) -> (Borrowing<'a, CollectiveCall>, Arc<Value>) {
-    member(team.core().shape(), root);
+    member(team.core().pe_set(), root);
     on_value(value, |dest, source| {
-        CollectiveCall::new(Call::Broadcast { len: dest.len(), root }, dest, source)
+        CollectiveCall::new(CollectiveOp::Broadcast { len: dest.len(), root }, dest, source)
     })
 }
 
@@ -106,7 +106,7 @@ pub fn fcollect<'a, T: Pod>(
     source: Slice<'a, T>,
 ) -> Borrowing<'a, CollectiveCall> {
     on_slices(checked_pair(dest, source, team.size()), |dest, source| {
-        CollectiveCall::new(Call::Fcollect { len: source.len() }, dest, source)
+        CollectiveCall::new(CollectiveOp::Fcollect { len: source.len() }, dest, source)
     })
 }
 
@@ -117,7 +117,8 @@ pub fn collect<'a, T: Pod>(
 ) -> (Borrowing<'a, CollectiveCall>, Arc<Value>) {
     let total = Arc::default();
     let call = on_slices((dest, source), |dest, source| {
-        CollectiveCall::new(Call::Collect { len: source.len() }, dest, source).reporting_to(&total)
+        CollectiveCall::new(CollectiveOp::Collect { len: source.len() }, dest, source)
+            .with_total_in(&total)
     });
     (call, total)
 }
@@ -131,10 +132,10 @@ pub fn alltoall<'a, T: Pod>(
 ) -> Borrowing<'a, CollectiveCall> {
     let len = alltoall_count(team.size(), (dest.0.len(), dest.1), (source.0.len(), source.1))
         * size_of::<T>();
-    let spacing = Spacing { dest: dest.1, source: source.1, element: size_of::<T>() };
+    let spacing = Strides { dest: dest.1, source: source.1, element: size_of::<T>() };
     on_slices((dest.0, source.0), |dest, source| {
-        let call = CollectiveCall::new(Call::Alltoall { len }, dest, source);
-        if (spacing.dest, spacing.source) == (1, 1) { call } else { call.spaced(spacing) }
+        let call = CollectiveCall::new(CollectiveOp::Alltoall { len }, dest, source);
+        if (spacing.dest, spacing.source) == (1, 1) { call } else { call.strided(spacing) }
     })
 }
 
@@ -143,7 +144,7 @@ pub fn alltoall<'a, T: Pod>(
 pub fn reduce<'a, T: Pod>(
     dest: Slice<'a, T>,
     source: Slice<'a, T>,
-    operator: Borrowing<'a, Operator>,
+    operator: Borrowing<'a, BoxedFold>,
     kind: ReduceKind,
 ) -> Borrowing<'a, CollectiveCall> {
     on_slices(checked_pair(dest, source, 1), |dest, source| {
@@ -153,7 +154,7 @@ pub fn reduce<'a, T: Pod>(
 
 pub fn reduce_value<'a, T: Pod>(
     value: T,
-    operator: Borrowing<'a, Operator>,
+    operator: Borrowing<'a, BoxedFold>,
     kind: ReduceKind,
 ) -> (Borrowing<'a, CollectiveCall>, Arc<Value>) {
     on_value(value, |dest, source| CollectiveCall::reduce(dest, source, operator.0, kind))

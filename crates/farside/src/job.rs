@@ -35,7 +35,7 @@ impl Job {
             engine,
             world,
             node,
-            context: Context::new(engine, engine.world.shape(), engine.world.route().0.cloned()),
+            context: Context::new(engine, engine.world.pe_set(), engine.world.route().0.cloned()),
         }
     }
 
@@ -53,7 +53,7 @@ impl Job {
     /// The number of PEs.
     #[inline]
     pub fn pes(&self) -> usize {
-        self.engine.world.shape().size()
+        self.engine.world.pe_set().size()
     }
 
     /// The team of all PEs, in which a rank is a PE's number.

@@ -91,7 +91,7 @@ impl<'a> Plan<'a> {
     #[track_caller]
     fn on<A: Access>(&self, span: Span<'a, A>, rank: usize) -> Target<A> {
         // SAFETY: the module's invariant.
-        Target(unsafe { span.unbound() }, member(self.team.core().shape(), rank))
+        Target(unsafe { span.unbound() }, member(self.team.core().pe_set(), rank))
     }
 
     fn here<A: Access>(&self, span: Span<'a, A>) -> Target<A> {

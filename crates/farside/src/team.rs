@@ -57,17 +57,17 @@ impl<'j> Team<'j> {
     /// The number of members.
     #[inline]
     pub fn size(&self) -> usize {
-        self.core().shape().size()
+        self.core().pe_set().size()
     }
 
     /// The PE that has this rank, or `None` if the rank is out of range.
     pub fn pe_of(&self, rank: usize) -> Option<usize> {
-        Some(self.core().shape().get(rank)?.0)
+        Some(self.core().pe_set().get(rank)?.0)
     }
 
     /// The rank of `pe`, if it is a member.
     pub fn rank_of(&self, pe: usize) -> Option<usize> {
-        self.core().shape().rank_of(farside_core::api::Pe(pe.min(isize::MAX as usize)))
+        self.core().pe_set().rank_of(farside_core::api::Pe(pe.min(isize::MAX as usize)))
     }
 
     /// Makes a context that numbers PEs by this team's ranks.
@@ -75,7 +75,7 @@ impl<'j> Team<'j> {
     /// # Errors
     /// If the transport cannot create another context. No current transport has such a limit.
     pub fn context(&self) -> Result<Context<'j>> {
-        Ok(Context::new(self.1, self.core().shape(), self.1.runtime.new_shared_stream()))
+        Ok(Context::new(self.1, self.core().pe_set(), self.1.runtime.new_shared_stream()))
     }
 
     /// Makes a team of the `size` members of ranks `start + i * stride`. The others get `None`.

@@ -51,9 +51,9 @@ fn credits_bound_the_messages_in_flight() {
         let mut sends = |expected: &[bool]| {
             job.barrier()?;
             if let Some(sender) = &mut sender {
-                for &has_room in expected {
-                    assert_eq!(sender.is_ready(), has_room);
-                    if has_room {
+                for &has_enough_stack in expected {
+                    assert_eq!(sender.is_ready(), has_enough_stack);
+                    if has_enough_stack {
                         sender.send(&[expected.len() as u8])?;
                     }
                 }

@@ -16,7 +16,7 @@ pub struct Binding {
 
 /// The value of `--map-by`.
 #[derive(Clone, Copy, Default)]
-pub struct Mapping {
+pub struct MapBy {
     /// The level of object, such as sockets, over which a machine's PEs are distributed
     /// round-robin.
     pub level: Option<Level>,
@@ -81,7 +81,7 @@ impl FromStr for Binding {
     }
 }
 
-impl FromStr for Mapping {
+impl FromStr for MapBy {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
@@ -104,7 +104,7 @@ impl FromStr for Mapping {
     }
 }
 
-impl Mapping {
+impl MapBy {
     /// The number of PEs that `ppr` puts on each machine, assuming that all have this machine's
     /// topology.
     pub fn per_node(&self) -> Option<u32> {
@@ -121,7 +121,7 @@ type Sets = Vec<Vec<usize>>;
 pub fn assign(
     objects: impl Fn(Level) -> Sets,
     pes: usize,
-    map: Mapping,
+    map: MapBy,
     bind: Level,
 ) -> Option<Sets> {
     let is_mapped = map.level.is_some() || map.width.is_some();
@@ -161,7 +161,7 @@ fn round_robin(
     objects: &impl Fn(Level) -> Sets,
     unit: Level,
     pes: usize,
-    map: Mapping,
+    map: MapBy,
 ) -> Option<Sets> {
     let units = objects(unit);
     let domains = match map.level {
@@ -223,7 +223,7 @@ mod tests {
     #[test]
     fn what_is_no_mapping_or_binding_is_refused() {
         for text in ["rack", "ppr:0:node", "ppr:2", "ppr:2:slot", "socket:PE=x", "socket:2"] {
-            assert!(text.parse::<Mapping>().is_err(), "{text}");
+            assert!(text.parse::<MapBy>().is_err(), "{text}");
         }
         for text in ["", "rack", "socket:2", "core:0", "core:1:2"] {
             assert!(text.parse::<Binding>().is_err(), "{text}");

@@ -2,7 +2,7 @@
 //! Slurm's.
 
 use super::options::Options;
-use super::placement::Block;
+use super::placement::RankBlock;
 use super::program::Program;
 use crate::topology::Level;
 use anyhow::{Context, Result, bail, ensure};
@@ -21,7 +21,7 @@ struct RemoteJob<'a> {
 }
 
 /// Replaces this process with the first of those launchers that is installed.
-pub fn exec_launcher(options: &Options, programs: &[Program], blocks: &[Block]) -> Result<u8> {
+pub fn exec_launcher(options: &Options, programs: &[Program], blocks: &[RankBlock]) -> Result<u8> {
     let hosts = blocks.iter().flat_map(|b| std::iter::repeat_n(&*b.host, b.pes as usize)).collect();
     let job = RemoteJob { options, programs, hosts };
     ensure!(

@@ -219,8 +219,8 @@ fn numbers(ranges: &str, most: usize) -> Result<Vec<String>> {
             bail!("{:?} is not a number or a range such as 01-04", abridged(range));
         };
         ensure!(first <= last, "the range {} runs backwards", abridged(range));
-        let has_room = last - first < (most - numbers.len()) as u128;
-        ensure!(has_room, "it is past the limit of {MAX_JOB} hosts");
+        let has_enough_stack = last - first < (most - numbers.len()) as u128;
+        ensure!(has_enough_stack, "it is past the limit of {MAX_JOB} hosts");
         numbers.extend((first..=last).map(|number| format!("{number:0width$}")));
     }
     Ok(numbers)

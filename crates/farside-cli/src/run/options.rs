@@ -1,7 +1,7 @@
 //! The command line.
 
 use super::argv;
-use super::binding::{Binding, Mapping};
+use super::binding::{Binding, MapBy};
 use crate::inspection::Inspection;
 use crate::topology::Level;
 use clap::{Args, CommandFactory, Parser};
@@ -39,7 +39,7 @@ pub struct Options {
 
     /// Deal the PEs out over these: node, slot, or what --bind-to takes
     #[arg(long, value_name = "[ppr:N:]WHAT[:PE=CORES]")]
-    pub map_by: Option<Mapping>,
+    pub map_by: Option<MapBy>,
 
     /// Print each PE's CPUs
     #[arg(long, alias = "display-map")]

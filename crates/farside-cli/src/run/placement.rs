@@ -8,7 +8,7 @@ use farside_core::api::say;
 use std::collections::HashMap;
 
 /// Consecutive PEs on one host.
-pub struct Block {
+pub struct RankBlock {
     pub host: String,
     pub pes: u32,
 }
@@ -18,7 +18,7 @@ pub struct Placement {
     pub counts: Vec<u32>,
     /// The blocks, in the order of their PEs. Empty if no hosts were named, so that the job runs on
     /// this machine.
-    pub blocks: Vec<Block>,
+    pub blocks: Vec<RankBlock>,
 }
 
 /// Places the job that the options describe.
@@ -114,7 +114,7 @@ fn with_slots(groups: Vec<Vec<&Host>>, slots: u32) -> Vec<Host> {
 
 /// Divides `pes` among the hosts. Each host gets a single block, because only consecutive PEs share
 /// memory.
-fn fill(hosts: &[Host], pes: u32, evenly: bool) -> Result<Vec<Block>> {
+fn fill(hosts: &[Host], pes: u32, evenly: bool) -> Result<Vec<RankBlock>> {
     let slots: u64 = hosts.iter().filter_map(|host| host.slots).map(u64::from).sum();
     let open = hosts.iter().filter(|host| host.slots.is_none()).count() as u32;
     ensure!(open > 0 || slots >= pes.into(), "the hosts have room for {slots} PEs, not {pes}");
@@ -129,8 +129,10 @@ fn fill(hosts: &[Host], pes: u32, evenly: bool) -> Result<Vec<Block>> {
         let by_name = fill_in_turn(hosts, pes - shared, shared, open);
         groups.iter().map(|group| by_name[&group[0].name.to_ascii_lowercase()]).collect()
     };
-    let blocks =
-        groups.iter().zip(counts).map(|(group, pes)| Block { host: group[0].name.clone(), pes });
+    let blocks = groups
+        .iter()
+        .zip(counts)
+        .map(|(group, pes)| RankBlock { host: group[0].name.clone(), pes });
     Ok(blocks.filter(|block| block.pes > 0).collect())
 }
 

@@ -1,6 +1,6 @@
 //! The launcher's end of PMI-1.
 
-use farside_core::api::pmi::{MAX_LINE, Message, STORE_PREFIX};
+use farside_core::api::pmi::{MAX_LINE, PmiMessage, STORE_PREFIX};
 use nix::sys::socket::{ControlMessageOwned, MsgFlags, getsockopt, recvmsg, sockopt};
 use std::collections::HashMap;
 use std::hash::BuildHasher;
@@ -84,7 +84,7 @@ impl Server {
         socket.set_read_timeout(Some(Duration::from_secs(5))).ok()?;
         let mut line = String::new();
         BufReader::new((&socket).take(MAX_LINE as u64)).read_line(&mut line).ok()?;
-        let pe = Message(&line).get("rank")?.parse().ok()?;
+        let pe = PmiMessage(&line).get("rank")?.parse().ok()?;
         let client: &mut Client = self.clients.get_mut(pe)?;
         socket.set_nonblocking(true).ok()?;
         (client.socket, client.unread) = (Some(socket), Vec::new());
@@ -116,7 +116,7 @@ impl Server {
         let is_open = self.clients[pe].receive();
         while let Some(end) = self.clients[pe].unread.iter().position(|&byte| byte == b'\n') {
             let line: Vec<u8> = self.clients[pe].unread.drain(..=end).collect();
-            if let Some(reply) = self.reply(pe, Message(&String::from_utf8_lossy(&line))) {
+            if let Some(reply) = self.reply(pe, PmiMessage(&String::from_utf8_lossy(&line))) {
                 self.clients[pe].send(&reply);
             }
         }
@@ -125,7 +125,7 @@ impl Server {
         }
     }
 
-    fn reply(&mut self, pe: usize, request: Message) -> Option<String> {
+    fn reply(&mut self, pe: usize, request: PmiMessage) -> Option<String> {
         let size = self.clients.len();
         let client = &mut self.clients[pe];
         let key = request.get("key").unwrap_or_default();

@@ -30,7 +30,7 @@ pub struct Process {
     _kill_pipe: KillPipe,
 }
 
-pub struct Started {
+pub struct Spawned {
     pub process: Process,
     /// `oshrun`'s end of the PE's PMI connection.
     pub socket: UnixStream,
@@ -63,7 +63,7 @@ impl Spawner {
         pe: usize,
         program: &Program,
         cpus: Option<&[usize]>,
-    ) -> io::Result<Started> {
+    ) -> io::Result<Spawned> {
         let (socket, their_socket) = UnixStream::pair()?;
         // The kernel then says which process has written, which may be the child of a wrapper.
         setsockopt(&socket, PassCred, &true)?;
@@ -112,6 +112,6 @@ impl Spawner {
         // SAFETY: `prepare` only makes system calls: it neither allocates nor locks.
         let mut child = unsafe { command.pre_exec(prepare) }.spawn()?;
         let process = Process { id: Pid::from_raw(child.id() as i32), _kill_pipe: kill_pipe };
-        Ok(Started { process, socket, output: [out, err], input: child.stdin.take() })
+        Ok(Spawned { process, socket, output: [out, err], input: child.stdin.take() })
     }
 }

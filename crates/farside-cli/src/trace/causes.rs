@@ -1,8 +1,8 @@
 //! Works out which call ended each wait: a write to the awaited word, or the last PE's entry to a
 //! collective.
 
-use super::recording::Call;
-use farside_core::api::trace_log::{Event, NO_THRESHOLD, NOBODY, Words};
+use super::recording::TracedCall;
+use farside_core::api::trace_log::{ByteRange, Event, NO_PE, NO_THRESHOLD};
 use std::collections::{BTreeMap, HashMap};
 
 /// For a wait on a large array, only this many of its written words are searched.
@@ -27,7 +27,7 @@ struct Writes {
 
 impl Writes {
     /// The position in `self.calls` of the write that ended `wait`.
-    fn ending(&self, wait: &Event, calls: &[Call]) -> Option<usize> {
+    fn ending(&self, wait: &Event, calls: &[TracedCall]) -> Option<usize> {
         let write = |position: usize| &calls[self.calls[position]].event;
         let started = self.calls.partition_point(|&call| calls[call].event.start < wait.end);
         let mut position = started.checked_sub(1).filter(|&last| last >= self.used)?;
@@ -51,16 +51,16 @@ impl Writes {
 }
 
 /// Finds the cause of every wait that has one. `calls` must be sorted by start time.
-pub fn find(calls: &[Call]) -> Vec<Cause> {
+pub fn find(calls: &[TracedCall]) -> Vec<Cause> {
     let (mut words, mut last_to_enter) = (BTreeMap::<_, Writes>::new(), HashMap::new());
-    for (index, Call { event, .. }) in calls.iter().enumerate() {
-        if event.wrote.pe != NOBODY {
+    for (index, TracedCall { event, .. }) in calls.iter().enumerate() {
+        if event.wrote.pe != NO_PE {
             words.entry((event.wrote.pe, event.wrote.offset)).or_default().calls.push(index);
         }
         last_to_enter.insert(event.collective, index);
     }
     let mut causes = Vec::new();
-    for (waiter, Call { event, .. }) in
+    for (waiter, TracedCall { event, .. }) in
         calls.iter().enumerate().filter(|(_, call)| call.event.end != 0)
     {
         if event.collective != 0 {
@@ -75,7 +75,8 @@ pub fn find(calls: &[Call]) -> Vec<Cause> {
         }
 
         let mut best = None;
-        for Words { pe, offset, len } in event.saw.into_iter().filter(|words| words.pe != NOBODY) {
+        for ByteRange { pe, offset, len } in event.saw.into_iter().filter(|words| words.pe != NO_PE)
+        {
             for (&word, writes) in words
                 .range((pe, offset)..(pe, offset.saturating_add(len.into())))
                 .take(MAX_WORDS_SEARCHED)

@@ -1,7 +1,7 @@
 //! The trace logs of all the PEs of one job, merged.
 
 use anyhow::{Context, Result, bail};
-use farside_core::api::trace_log::{Event, Header, Log, SIZES};
+use farside_core::api::trace_log::{Event, Log, LogHeader, SIZES};
 use std::collections::BTreeMap;
 use std::io::Read;
 use std::path::{Path, PathBuf};
@@ -12,12 +12,12 @@ use std::rc::Rc;
 const GROUPS: usize = 32;
 
 /// A routine's name, and the source location that calls it.
-pub type Site = Rc<(String, String)>;
+pub type TracedSite = Rc<(String, String)>;
 
 /// One event of one PE.
-pub struct Call {
+pub struct TracedCall {
     pub pe: usize,
-    pub site: Site,
+    pub site: TracedSite,
     pub event: Event,
 }
 
@@ -38,12 +38,12 @@ pub struct Recording {
     pub start: u64,
     pub end: u64,
     /// Sorted by start time.
-    pub calls: Vec<Call>,
+    pub calls: Vec<TracedCall>,
     pub dropped: u64,
     /// The bytes from one group of PEs to another.
     pub traffic: Vec<Vec<u64>>,
     pub sizes: [u64; SIZES],
-    pub sites: BTreeMap<Site, Totals>,
+    pub sites: BTreeMap<TracedSite, Totals>,
 }
 
 fn with_log<T>(path: &Path, work: impl FnOnce(&Log) -> T) -> Result<Option<T>> {
@@ -67,7 +67,7 @@ impl Recording {
         let Some(&(latest, _)) = headers.iter().max_by_key(|(header, _)| header.opened) else {
             bail!(
                 "no PE has left a {} there; did the program initialize?",
-                Header::current_version()
+                LogHeader::current_version()
             )
         };
         headers.retain(|(header, _)| (header.job, header.pes) == (latest.job, latest.pes));
@@ -108,7 +108,7 @@ impl Recording {
             *total += count;
         }
         let mut sites = BTreeMap::new();
-        for (index, tally) in log.tallies.iter().enumerate().filter(|(_, tally)| tally.calls > 0) {
+        for (index, tally) in log.sites.iter().enumerate().filter(|(_, tally)| tally.calls > 0) {
             let site = Rc::new((tally.routine.to_string(), tally.place.to_string()));
             let totals = self.sites.entry(site.clone()).or_insert(Totals {
                 calls: 0,
@@ -119,7 +119,8 @@ impl Recording {
             totals.blocked[own] += tally.blocked;
             sites.insert(index as u16, site);
         }
-        let call = |&event: &Event| Some(Call { pe, site: sites.get(&event.site)?.clone(), event });
+        let call =
+            |&event: &Event| Some(TracedCall { pe, site: sites.get(&event.site)?.clone(), event });
         self.calls.extend(log.events().filter_map(call));
         self.dropped += log.header.events.saturating_sub(log.ring.len() as u64);
     }

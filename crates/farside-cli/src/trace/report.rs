@@ -1,7 +1,7 @@
 //! The HTML report: a single page that has no scripts and loads no other files.
 
 use super::causes::Cause;
-use super::recording::{Recording, Site};
+use super::recording::{Recording, TracedSite};
 use html_escape::encode_safe as text;
 use std::io::{Result, Write};
 use std::time::Duration;
@@ -59,7 +59,7 @@ pub fn write(file: &mut dyn Write, recording: &Recording, causes: &[Cause]) -> R
     writeln!(file, "</main>\n</html>")
 }
 
-fn site_heading(site: &Site) -> String {
+fn site_heading(site: &TracedSite) -> String {
     format!("<th class=site scope=row>{} <small>{}</small>", text(&site.0), text(&site.1))
 }
 

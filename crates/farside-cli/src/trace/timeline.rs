@@ -1,8 +1,8 @@
 //! The timeline, in the JSON trace event format that Perfetto reads.
 
 use super::causes::Cause;
-use super::recording::{Call, Recording};
-use farside_core::api::trace_log::NOBODY;
+use super::recording::{Recording, TracedCall};
+use farside_core::api::trace_log::NO_PE;
 use serde_json::{Value, json};
 use std::io::{Result, Write};
 
@@ -10,7 +10,7 @@ pub fn write(file: &mut dyn Write, recording: &Recording, causes: &[Cause]) -> R
     let micros = |time: u64| time.saturating_sub(recording.start) as f64 / 1e3;
     // Trace viewers treat process 0 and thread 0 as the kernel's, and need thread ids to be unique
     // across processes.
-    let on_track = |call: &Call, mut event: Value| {
+    let on_track = |call: &TracedCall, mut event: Value| {
         (event["pid"], event["tid"]) = (
             json!(call.pe + 1),
             json!(usize::from(call.event.thread) * recording.pes + call.pe + 1),
@@ -27,7 +27,7 @@ pub fn write(file: &mut dyn Write, recording: &Recording, causes: &[Cause]) -> R
         let (event, (routine, place)) = (&call.event, &*call.site);
         let details = [
             ("at", (!place.is_empty()).then(|| json!(place))),
-            ("pe", (event.peer != NOBODY).then(|| json!(event.peer))),
+            ("pe", (event.peer != NO_PE).then(|| json!(event.peer))),
             ("bytes", (event.bytes > 0).then(|| json!(event.bytes))),
             ("blocked_ns", (event.blocked > 0).then(|| json!(event.blocked))),
             ("unfinished", (event.end == 0).then_some(Value::Bool(true))),

@@ -11,15 +11,15 @@ use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd, OwnedFd, RawFd};
 
 /// A PMI-1 socket. It stays open until the process ends or the program closes it.
 #[derive(Clone, Copy)]
-pub struct Connection(&'static Descriptor);
+pub struct PmiConnection(&'static Descriptor);
 
-impl From<OwnedFd> for Connection {
+impl From<OwnedFd> for PmiConnection {
     fn from(socket: OwnedFd) -> Self {
         Self(Box::leak(Box::new(socket.into())))
     }
 }
 
-impl Connection {
+impl PmiConnection {
     /// Duplicates a descriptor that an MPI library may use too, and may close when it finalizes.
     /// Both descriptors are closed on exec, so a program that this PE runs cannot talk to the
     /// launcher as this PE.
@@ -87,7 +87,7 @@ impl Port {
         address.map(Self).ok_or(Error::BadVariable { name: "PMI_PORT", value, expected })
     }
 
-    pub fn connect(&self) -> Result<Connection> {
+    pub fn connect(&self) -> Result<PmiConnection> {
         let socket =
             TcpStream::connect(self.0).map_err(cannot("reach the launcher at PMI_PORT"))?;
         Ok(OwnedFd::from(socket).into())

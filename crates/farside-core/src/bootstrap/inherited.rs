@@ -116,8 +116,9 @@ impl Exchange for Inherited {
 
     fn get(&self, pe: Pe, key: &str) -> Result<String> {
         let part = self.read::<PART_SIZE>(pe.0)?;
-        let value =
-            super::wire::Message(&String::from_utf8_lossy(&part[1..])).get(key).map(String::from);
+        let value = super::wire::PmiMessage(&String::from_utf8_lossy(&part[1..]))
+            .get(key)
+            .map(String::from);
         value.ok_or_else(|| Error::Launcher(format!("{pe} has published no {key}")))
     }
 }

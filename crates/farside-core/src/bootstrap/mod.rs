@@ -147,7 +147,7 @@ impl Launcher {
         let locality = Locality::new(me, nodes[next - 1]..nodes[next], size);
         let machine_pes = machines.iter().filter(|&&machine| machine == machines[me.0]).count();
 
-        if !locality.is_whole() {
+        if !locality.is_single_node() {
             Directory::publish(exchange, &open_network(size, machine_pes == size)?)?;
             exchange.put("job", &std::hash::RandomState::new().hash_one(()).to_string())?;
         }
@@ -172,7 +172,7 @@ impl Launcher {
             let directory = Directory::gather(exchange, &file, locality)?;
             Ok(Cluster { job, nodes, address_of: Box::new(move |pe| directory.address(pe)) })
         };
-        let cluster = (!locality.is_whole()).then(cluster).transpose()?;
+        let cluster = (!locality.is_single_node()).then(cluster).transpose()?;
         exchange.started()?;
         Ok(Membership { locality, machine_pes, cluster, file })
     }

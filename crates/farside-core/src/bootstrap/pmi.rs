@@ -4,10 +4,10 @@
 //! finalizes. Under any other launcher, whichever of Farside and MPI opens the session must also
 //! close it.
 
-use super::connection::{Connection, Port};
+use super::connection::{PmiConnection, Port};
 use super::detect::variable;
 use super::exchange::Exchange;
-use super::wire::{Message, STORE_PREFIX};
+use super::wire::{PmiMessage, STORE_PREFIX};
 use super::{mapping, slurm};
 use crate::config::number;
 use crate::error::{Error, Result, cannot};
@@ -25,7 +25,7 @@ const INIT: &str = "cmd=init pmi_version=1 pmi_subversion=1";
 const SLURM_TIMEOUT_MS: u16 = 20_000;
 
 pub struct Pmi {
-    connection: Mutex<Connection>,
+    connection: Mutex<PmiConnection>,
     /// The value of `PMI_FD`, if that is how the launcher is reached.
     pmi_fd: Option<RawFd>,
     me: Pe,
@@ -43,7 +43,7 @@ impl Pmi {
         let fd = number("PMI_FD")?.unwrap_or(usize::MAX);
         let raw = RawFd::try_from(fd).unwrap_or(-1);
         // SAFETY: by the protocol, `PMI_FD` names the launcher's socket.
-        let connection = unsafe { Connection::share(raw) }.map_err(|error| match error.raw_os_error() {
+        let connection = unsafe { PmiConnection::share(raw) }.map_err(|error| match error.raw_os_error() {
             Some(libc::EBADF) => Error::Launcher(format!(
                 "PMI_FD={fd} is not open; a wrapper must leave it open, and a program that a PE \
                  starts must unset PMI_FD and PMI_SIZE to run alone"
@@ -64,7 +64,7 @@ impl Pmi {
         let mut pmi = match port.other_connection() {
             Some(fd) => {
                 // SAFETY: the descriptor is connected to the launcher's port.
-                let connection = unsafe { Connection::share(fd) };
+                let connection = unsafe { PmiConnection::share(fd) };
                 Self::new(connection.map_err(cannot("use PMI_PORT"))?, id, false)
             }
             None => Self::new(port.connect()?, id, true),
@@ -72,7 +72,7 @@ impl Pmi {
         pmi.request(&format!("cmd=initack pmiid={id}"), "cmd")?;
         // Three more lines follow the reply.
         let settings = [pmi.receive()?, pmi.receive()?, pmi.receive()?].concat();
-        let setting = |key| Message(&settings).get(key)?.parse().ok();
+        let setting = |key| PmiMessage(&settings).get(key)?.parse().ok();
         let (me, size) = setting("rank").zip(setting("size")).ok_or_else(|| {
             Error::Launcher(format!("the launcher gave no rank and size in {settings:?}"))
         })?;
@@ -80,7 +80,7 @@ impl Pmi {
         pmi.open()
     }
 
-    fn new(connection: Connection, me: usize, owns_session: bool) -> Self {
+    fn new(connection: PmiConnection, me: usize, owns_session: bool) -> Self {
         let (pmi_fd, size, store, has_started) = Default::default();
         Self {
             connection: connection.into(),
@@ -115,7 +115,7 @@ impl Pmi {
 
     /// The connection to the launcher. If the program has closed it and the launcher is `oshrun`,
     /// this reconnects through the socket that has the store's name.
-    fn connection(&self) -> io::Result<Connection> {
+    fn connection(&self) -> io::Result<PmiConnection> {
         let mut connection = lock(&self.connection);
         if connection.fd().is_err() && self.is_oshrun() {
             let socket = UnixStream::connect_addr(&SocketAddr::from_abstract_name(&self.store)?)?;
@@ -138,7 +138,7 @@ impl Pmi {
     /// Receives the reply to a request that has been sent, and returns one of its fields.
     fn receive_reply(&self, request: &str, field: &str) -> Result<String> {
         let line = self.receive()?;
-        let reply = Message(&line);
+        let reply = PmiMessage(&line);
         let value = reply.get(field).filter(|_| reply.get("rc").is_none_or(|rc| rc == "0"));
         value.map(String::from).ok_or_else(|| {
             Error::Launcher(format!("the launcher answered {request:?} with {:?}", line.trim_end()))

@@ -3,9 +3,9 @@
 //! Slurm accepts one init and one finalize from each process, and never replies to a second init.
 //! It also ignores the status in an abort, and kills the job step with SIGKILL.
 
-use super::connection::Connection;
-use super::wire::Message;
-use crate::os::threads::Own;
+use super::connection::PmiConnection;
+use super::wire::PmiMessage;
+use crate::os::threads::LibraryThread;
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use std::io;
 use std::os::fd::{AsRawFd, BorrowedFd, OwnedFd, RawFd};
@@ -21,7 +21,7 @@ pub fn owns(store: &str) -> bool {
 /// Waits until a connection has data to read or the time is up, and returns which connections have
 /// data.
 pub fn readable<const N: usize>(
-    connections: [Connection; N],
+    connections: [PmiConnection; N],
     timeout: impl Into<PollTimeout> + Copy,
 ) -> io::Result<[bool; N]> {
     let mut polled = Vec::new();
@@ -42,11 +42,11 @@ pub fn readable<const N: usize>(
 ///
 /// # Safety
 /// Nothing in this process owns `pmi_fd`, whose file is replaced.
-pub unsafe fn start_proxy(launcher: Connection, pmi_fd: RawFd) -> io::Result<()> {
+pub unsafe fn start_proxy(launcher: PmiConnection, pmi_fd: RawFd) -> io::Result<()> {
     let (ours, theirs) = UnixStream::pair()?;
     // SAFETY: the caller's promise.
     nix::Error::result(unsafe { libc::dup3(theirs.as_raw_fd(), pmi_fd, libc::O_CLOEXEC) })?;
-    let library = Connection::from(OwnedFd::from(ours));
+    let library = PmiConnection::from(OwnedFd::from(ours));
     let serve = move || -> io::Result<()> {
         loop {
             let [has_request, has_reply] = readable([library, launcher], PollTimeout::NONE)?;
@@ -55,7 +55,7 @@ pub unsafe fn start_proxy(launcher: Connection, pmi_fd: RawFd) -> io::Result<()>
             }
             if has_request {
                 let request = library.receive()?;
-                match own_reply(Message(&request)) {
+                match own_reply(PmiMessage(&request)) {
                     Some(reply) => library.send(format!("cmd={reply}\n").as_bytes())?,
                     None => launcher.send(request.as_bytes())?,
                 }
@@ -63,10 +63,10 @@ pub unsafe fn start_proxy(launcher: Connection, pmi_fd: RawFd) -> io::Result<()>
         }
     };
     // The thread ends when either side closes its socket.
-    Own::Proxy.start(move || drop(serve())).map(drop)
+    LibraryThread::Proxy.start(move || drop(serve())).map(drop)
 }
 
-fn own_reply(request: Message) -> Option<&'static str> {
+fn own_reply(request: PmiMessage) -> Option<&'static str> {
     match (request.get("cmd")?, request.get("pmi_version")) {
         ("init", Some("1")) => Some("response_to_init rc=0 pmi_version=1 pmi_subversion=1"),
         ("init", _) => Some("response_to_init rc=-1 pmi_version=1 pmi_subversion=1"),
@@ -78,7 +78,7 @@ fn own_reply(request: Message) -> Option<&'static str> {
 /// Sends `abort` only if the PEs on this machine have not all exited after ten seconds, so that the
 /// job normally ends with their own statuses. This process is about to exit, so a child does the
 /// waiting.
-pub fn abort_later(launcher: Connection, abort: &[u8]) -> io::Result<()> {
+pub fn abort_later(launcher: PmiConnection, abort: &[u8]) -> io::Result<()> {
     const TIMEOUT_MS: libc::c_int = 10_000;
     let fd = launcher.fd()?;
     let mut hangup = libc::pollfd { fd, events: libc::POLLRDHUP, revents: 0 };

@@ -11,9 +11,9 @@ pub const MAX_LINE: usize = 4096;
 
 /// One message, which is one line.
 #[derive(Clone, Copy)]
-pub struct Message<'a>(pub &'a str);
+pub struct PmiMessage<'a>(pub &'a str);
 
-impl<'a> Message<'a> {
+impl<'a> PmiMessage<'a> {
     /// The value of the first word with this key.
     pub fn get(&self, key: &str) -> Option<&'a str> {
         self.0.split_ascii_whitespace().find_map(|word| word.strip_prefix(key)?.strip_prefix('='))
@@ -24,7 +24,7 @@ impl<'a> Message<'a> {
 mod tests {
     #[test]
     fn a_key_matches_whole_and_its_value_may_hold_equals_signs() {
-        let message = super::Message("cmd=put  keys=no key=a value=b=c\n");
+        let message = super::PmiMessage("cmd=put  keys=no key=a value=b=c\n");
         assert_eq!(message.get("key"), Some("a"));
         assert_eq!(message.get("value"), Some("b=c"));
         assert_eq!(message.get("rc"), None);

@@ -10,7 +10,7 @@ use crate::memory::symmetric::Span;
 use crate::memory::{Memory, Offset};
 use crate::pe::{Pe, PeSet};
 use crate::progress::waiter::Waiter;
-use crate::schedule::Call;
+use crate::schedule::CollectiveOp;
 use crate::sync::atomic::AtomicU64;
 use crate::sync::atomic::Ordering::Relaxed;
 use crate::team::call::Operands;
@@ -95,7 +95,7 @@ impl<'a> ActiveSet<'a> {
                 Ok((0..group.size()).map(|rank| [words_of(rank)[0]; 2]).fold(min_max, widen))
             });
         }
-        let call = Call::Reduce { len: 16, element: 16, reach: ReduceKind::All };
+        let call = CollectiveOp::Reduce { len: 16, element: 16, kind: ReduceKind::All };
         let buffer = Span::private(Bytes::of_mut(&mut min_max));
         // SAFETY: every bit pattern is a valid `[u64; 2]`.
         let operator = &unsafe { Elementwise::new(widen) };
@@ -115,7 +115,7 @@ impl<'a> ActiveSet<'a> {
     ) -> Result<()> {
         let Self { pe_set, rank, .. } = *self;
         let name = digest((pe_set, self.sync.offset()));
-        let id = CollectiveId { shape: pe_set, rank, name, number: inspector.count_call(name) };
+        let id = CollectiveId { pe_set, rank, name, number: inspector.count_call(name) };
         inspector.inspect_collective(id, tag, contribution, &|word| self.extremes(word))
     }
 }
@@ -190,7 +190,7 @@ impl<'a> Group<'a> {
     #[inline]
     fn pe_set(self) -> PeSet {
         match self {
-            Self::Team(team) | Self::Strict(team) => team.shape(),
+            Self::Team(team) | Self::Strict(team) => team.pe_set(),
             Self::Set(set) => set.pe_set,
         }
     }
@@ -231,7 +231,7 @@ impl<'a> Group<'a> {
         match self {
             Self::Team(team) | Self::Strict(team) => team.sync(tag),
             Self::Set(set) if set.sequence.is_some() => {
-                self.run(&Operands::new(Call::Sync, tag, None, &set.sync.readable()))
+                self.run(&Operands::new(CollectiveOp::Sync, tag, None, &set.sync.readable()))
             }
             Self::Set(set) => set.barrier(),
         }

@@ -9,9 +9,9 @@ use crate::kernel::strided;
 use crate::kernel::strided::Blocks;
 use crate::memory::Offset;
 use crate::memory::symmetric::Span;
-use crate::schedule::Call;
+use crate::schedule::CollectiveOp;
 use crate::team::Team;
-use crate::team::call::{Operands, Spacing};
+use crate::team::call::{Operands, Strides};
 use crate::team::overlap::bytes_before;
 use crate::team::rounds::{self, Member};
 use crate::team::sync_slots::WORDS;
@@ -50,7 +50,7 @@ pub fn broadcast(
     })?;
     if group.spans_nodes() {
         return group.run(&Operands::new(
-            Call::Broadcast { len, root },
+            CollectiveOp::Broadcast { len, root },
             tag,
             dest.as_ref(),
             &source,
@@ -89,7 +89,7 @@ pub fn broadcast_as<const N: usize>(
         ..Contribution::default()
     })?;
     if team.spans_nodes() {
-        let call = Call::Broadcast { len: value.len(), root };
+        let call = CollectiveOp::Broadcast { len: value.len(), root };
         let value = Span::private(value);
         return team.run(&Operands::new(call, tag, Some(&value), &value.readable()));
     }
@@ -159,7 +159,7 @@ pub fn fcollect(group: Group, dest: Span<Write>, source: Bytes<Read>) -> Result<
     })?;
     if group.spans_nodes() {
         return group.run(&Operands::new(
-            Call::Fcollect { len },
+            CollectiveOp::Fcollect { len },
             tag,
             Some(&dest),
             &Span::private(source),
@@ -204,7 +204,7 @@ fn fcollect_by_sync_slots(
     let mut words = [0; WORDS];
     Bytes::of_mut(&mut words).part(0, len).copy_from(source);
     let round = rounds::publish(team, tag, &words[..len.div_ceil(8)])?;
-    for rank in 0..team.shape().size() {
+    for rank in 0..team.pe_set().size() {
         team.sync_slots(rank).cell(round).read(&mut words[..len.div_ceil(8)]);
         dest.part(rank * len, len).copy_from(Bytes::of(&words).part(0, len));
     }
@@ -221,7 +221,7 @@ pub fn collect(group: Group, dest: Span<Write>, source: Bytes<Read>) -> Result<u
         sent: source.len(),
     })?;
     if group.spans_nodes() {
-        let call = Call::Collect { len: source.len() };
+        let call = CollectiveOp::Collect { len: source.len() };
         let source = Span::private(source);
         let mut total = [0];
         group.run(&Operands {
@@ -276,7 +276,7 @@ pub fn alltoall(group: Group, dest: Span<Write>, source: Bytes<Read>) -> Result<
     })?;
     if group.spans_nodes() {
         return group.run(&Operands::new(
-            Call::Alltoall { len },
+            CollectiveOp::Alltoall { len },
             tag,
             Some(&dest),
             &Span::private(source),
@@ -305,9 +305,9 @@ pub fn alltoall_strided(
         sent: count * element,
         ..Contribution::default()
     })?;
-    let spacing = Spacing { dest: dest_stride, source: source_stride, element };
+    let spacing = Strides { dest: dest_stride, source: source_stride, element };
     if group.spans_nodes() {
-        let call = Call::Alltoall { len: count * element };
+        let call = CollectiveOp::Alltoall { len: count * element };
         let source = Span::private(source);
         let spacing = Some(spacing);
         return group.run(&Operands { spacing, ..Operands::new(call, tag, Some(&dest), &source) });

@@ -10,7 +10,7 @@ use crate::kernel::bytes::{Bytes, Read, Write};
 use crate::kernel::combine::combine;
 use crate::kernel::reduce::{Fold, ReduceKind};
 use crate::memory::symmetric::Span;
-use crate::schedule::{Call, slice_range};
+use crate::schedule::{CollectiveOp, slice_range};
 use crate::team::Team;
 use crate::team::butterfly::levels;
 use crate::team::call::Operands;
@@ -25,22 +25,22 @@ pub fn reduce(
     dest: Span<Write>,
     source: Span<Read>,
     fold: &dyn Fold,
-    reach: ReduceKind,
+    kind: ReduceKind,
 ) -> Result<()> {
-    let tag = group.tag(Tag::of_reduction(reach, source.len()), dest.offset(), source.offset());
+    let tag = group.tag(Tag::of_reduction(kind, source.len()), dest.offset(), source.offset());
     group.inspect_collective(tag, || Contribution {
         source: Some(source.local()),
         dest: Some(dest.local()),
         sent: 0,
     })?;
     if group.spans_nodes() {
-        return by_schedule(group, tag, dest, source, fold, reach);
+        return by_schedule(group, tag, dest, source, fold, kind);
     }
     match group.team() {
         Some(team) if source.len() == 8 => {
-            by_sync_slots::<1>(team, tag, dest.local(), source.local(), fold, reach)
+            by_sync_slots::<1>(team, tag, dest.local(), source.local(), fold, kind)
         }
-        _ => reduce_bytes(group, tag, dest, source, fold, reach),
+        _ => reduce_bytes(group, tag, dest, source, fold, kind),
     }
 }
 
@@ -50,9 +50,9 @@ pub fn reduce_private<const N: usize>(
     team: &Team,
     value: Bytes<Write>,
     fold: &dyn Fold,
-    reach: ReduceKind,
+    kind: ReduceKind,
 ) -> Result<()> {
-    let tag = Tag::of_reduction(reach, value.len());
+    let tag = Tag::of_reduction(kind, value.len());
     team.inspect_collective(tag, Contribution::default)?;
     if team.spans_nodes() {
         return by_schedule(
@@ -61,10 +61,10 @@ pub fn reduce_private<const N: usize>(
             Span::private(value),
             Span::private(value.readable()),
             fold,
-            reach,
+            kind,
         );
     }
-    by_sync_slots::<N>(team, tag, value, value.readable(), fold, reach)
+    by_sync_slots::<N>(team, tag, value, value.readable(), fold, kind)
 }
 
 #[inline(never)]
@@ -74,9 +74,9 @@ fn by_schedule(
     dest: Span<Write>,
     source: Span<Read>,
     fold: &dyn Fold,
-    reach: ReduceKind,
+    kind: ReduceKind,
 ) -> Result<()> {
-    let call = Call::Reduce { len: source.len(), element: fold.element_size(), reach };
+    let call = CollectiveOp::Reduce { len: source.len(), element: fold.element_size(), kind };
     group.run(&Operands { operator: Some(fold), ..Operands::new(call, tag, Some(&dest), &source) })
 }
 
@@ -87,7 +87,7 @@ fn reduce_bytes(
     dest: Span<Write>,
     source: Span<Read>,
     fold: &dyn Fold,
-    reach: ReduceKind,
+    kind: ReduceKind,
 ) -> Result<()> {
     let len = source.len();
     let size = group.size();
@@ -108,10 +108,10 @@ fn reduce_bytes(
                 let len = step.min(len - offset);
                 let (dest, source) =
                     (dest.local().part(offset, len), source.local().part(offset, len));
-                by_sync_slots::<WORDS>(team, tag, dest, source, fold, reach)
+                by_sync_slots::<WORDS>(team, tag, dest, source, fold, kind)
             })
         }
-        _ => by_slices(group, tag, dest, source, fold, reach),
+        _ => by_slices(group, tag, dest, source, fold, kind),
     }
 }
 
@@ -123,7 +123,7 @@ fn by_sync_slots<const N: usize>(
     dest: Bytes<Write>,
     source: Bytes<Read>,
     fold: &dyn Fold,
-    reach: ReduceKind,
+    kind: ReduceKind,
 ) -> Result<()> {
     let len = source.len();
     let add = |left: &mut [u64; N], right: &[u64; N]| {
@@ -132,16 +132,16 @@ fn by_sync_slots<const N: usize>(
     };
     let mut total = [0; N];
     Bytes::of_mut(&mut total).part(0, len).copy_from(source);
-    let mut prefix = (reach == ReduceKind::Inclusive).then_some(total);
+    let mut prefix = (kind == ReduceKind::Inclusive).then_some(total);
     rounds::exchange(team, tag, &mut total, len.div_ceil(8), add, |part| match &mut prefix {
-        _ if reach == ReduceKind::All => {}
+        _ if kind == ReduceKind::All => {}
         Some(prefix) => {
             let nearer = std::mem::replace(prefix, *part);
             add(prefix, &nearer);
         }
         None => prefix = Some(*part),
     })?;
-    if reach != ReduceKind::All {
+    if kind != ReduceKind::All {
         total = prefix.unwrap_or([0; N]);
     }
     dest.copy_from(Bytes::of(&total).part(0, len));
@@ -156,12 +156,12 @@ fn by_slices(
     dest: Span<Write>,
     source: Span<Read>,
     fold: &dyn Fold,
-    reach: ReduceKind,
+    kind: ReduceKind,
 ) -> Result<()> {
     let mine = slice_range(source.len(), fold.element_size(), group.size(), group.rank());
     let (dest, source) = (dest.part(mine.start, mine.len()), source.part(mine.start, mine.len()));
     group.sync(tag)?;
     let (to, from) = (|rank| dest.on(group.pe(rank)), |rank| source.on(group.pe(rank)));
-    combine(group.size(), group.rank(), to, from, fold, reach);
+    combine(group.size(), group.rank(), to, from, fold, kind);
     group.sync(tag)
 }

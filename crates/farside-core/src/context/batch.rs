@@ -20,7 +20,7 @@ use std::sync::{Arc, Mutex};
 /// More than the number of cache misses that a core can have outstanding.
 const SLOTS: usize = 32;
 
-type Slot = Cell<Option<(Bytes<'static, Write>, Update<u64>)>>;
+type BatchEntry = Cell<Option<(Bytes<'static, Write>, Update<u64>)>>;
 
 #[derive(Default)]
 pub(super) struct BatchRing {
@@ -28,7 +28,7 @@ pub(super) struct BatchRing {
     head: AtomicUsize,
     tail: AtomicUsize,
     drain_lock: Mutex<()>,
-    slots: [Slot; SLOTS],
+    slots: [BatchEntry; SLOTS],
 }
 
 // SAFETY: by the invariant, one thread at a time accesses a slot. The release stores to `head` and

@@ -129,7 +129,7 @@ impl Routed for Signal {
 }
 
 /// An atomic on a word of `len` bytes, whose old value goes to `old`, if that is given.
-pub struct Change<'a> {
+pub struct UntypedAtomic<'a> {
     /// The atomic operation.
     pub atomic: Atomic,
     /// The word's size in bytes: 4 or 8.
@@ -138,7 +138,7 @@ pub struct Change<'a> {
     pub old: Option<Bytes<'a, Write>>,
 }
 
-impl Operation for Change<'_> {
+impl Operation for UntypedAtomic<'_> {
     type Output = ();
     type Access = Write;
     #[inline(always)]
@@ -151,7 +151,7 @@ impl Operation for Change<'_> {
     }
 }
 
-impl Routed for Change<'_> {
+impl Routed for UntypedAtomic<'_> {
     fn send(self, off_node: StreamTarget) {
         off_node.perform(Action::Atomic(self.len, self.atomic, self.old));
     }
@@ -172,7 +172,7 @@ impl<T: Integer> Operation for NonFetching<T> {
 
 impl<T: Integer> Routed for NonFetching<T> {
     fn send(self, off_node: StreamTarget) {
-        Change { atomic: Atomic::Update(self.0.map(bits)), len: size_of::<T>(), old: None }
+        UntypedAtomic { atomic: Atomic::Update(self.0.map(bits)), len: size_of::<T>(), old: None }
             .send(off_node);
     }
 }

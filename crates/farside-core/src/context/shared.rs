@@ -9,7 +9,7 @@
 use super::batch::BatchRing;
 use crate::memory::Offset;
 use crate::pe::Pe;
-use crate::protocol::stream::{Action, Blocks, Returns, Stream, StreamLayer};
+use crate::protocol::stream::{Action, GetBlocks, Returns, Stream, StreamLayer};
 use crate::sync::lock;
 use std::sync::atomic::{AtomicBool, Ordering::*};
 use std::sync::{Arc, Mutex};
@@ -116,7 +116,7 @@ impl StreamLayer for Tracked {
     }
 
     /// The gets are complete when this returns, so a barrier has nothing to wait for.
-    fn get_blocks(&self, pe: Pe, blocks: &mut Blocks) {
+    fn get_blocks(&self, pe: Pe, blocks: &mut GetBlocks) {
         self.entry.stream.get_blocks(pe, blocks);
     }
 

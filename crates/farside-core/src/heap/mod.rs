@@ -58,7 +58,7 @@ impl HeapLayout {
 }
 
 /// One PE's private record of the heap.
-pub struct Ledger {
+pub struct HeapState {
     layout: HeapLayout,
     /// How many PEs share this machine's memory.
     machine_pes: usize,
@@ -69,7 +69,7 @@ pub struct Ledger {
     quarantine: Quarantine,
 }
 
-impl Ledger {
+impl HeapState {
     /// An empty heap.
     pub fn new(layout: HeapLayout, machine_pes: usize, commits: bool, backing: Backing) -> Self {
         Self {
@@ -85,9 +85,9 @@ impl Ledger {
 
 /// The addresses of blocks that are to be freed once every PE has released them.
 #[derive(Default)]
-pub struct Released(Mutex<BTreeSet<usize>>);
+pub struct ReleasedBlocks(Mutex<BTreeSet<usize>>);
 
-impl Released {
+impl ReleasedBlocks {
     /// Records that this PE will not use the block at `address` again. This does not wait for other
     /// PEs.
     pub fn insert(&self, address: usize) {
@@ -102,8 +102,8 @@ impl Released {
 /// The heap, locked for one collective call. Each call also acts as a quiet of every context, and
 /// as a barrier.
 pub struct Heap<'a> {
-    pub(crate) ledger: MutexGuard<'a, Ledger>,
-    pub(crate) released: &'a Released,
+    pub(crate) state: MutexGuard<'a, HeapState>,
+    pub(crate) released: &'a ReleasedBlocks,
     pub(crate) memory: &'a Memory,
     pub(crate) world: &'a Team,
     pub(crate) _uncancellable: Uncancellable,
@@ -129,18 +129,18 @@ impl Heap<'_> {
         let old = self.block(address)?;
         let request = HeapRequest::resize(old.start, size);
         let in_place =
-            self.ledger.allocator.find_in_place(old.clone(), size.saturating_add(self.red_zone()));
+            self.state.allocator.find_in_place(old.clone(), size.saturating_add(self.red_zone()));
         let in_place = in_place.or((size <= old.len()).then(|| old.clone()));
         let new = in_place.or_else(|| self.find(size, GRANULE));
         let new = self.prepare(request, size, new, false)?;
         let moved_to = self.region().start() + new.start;
         let mut unused = new.end..old.end;
         if moved_to != address {
-            self.ledger.backing.copy(old.clone(), new.start);
+            self.state.backing.copy(old.clone(), new.start);
             unused = old.clone();
         }
         if moved_to == address {
-            self.ledger.allocator.give_back(old);
+            self.state.allocator.give_back(old);
         } else {
             self.give_back(old);
         }
@@ -155,25 +155,24 @@ impl Heap<'_> {
     /// were prepared.
     pub fn pin(&mut self, len: usize) -> Result<usize> {
         let len = len
-            .min(self.ledger.layout.capacity)
+            .min(self.state.layout.capacity)
             .max(self.memory.heap_addresses().len())
             .next_multiple_of(CHUNK);
         // Pinning gives every page its memory, so a length that does not fit in memory must be
         // refused here.
-        let room = available_memory() / self.ledger.machine_pes;
-        let fits = self.ledger.backing.untouched(0..len) <= room;
+        let room = available_memory() / self.state.machine_pes;
+        let fits = self.state.backing.untouched(0..len) <= room;
         if self.world.extremes(Kind::Heap, fits.into())?[0] == 0 {
             let reason = "pinning the heap would take more memory than is available".into();
             return Err(Error::OutOfMemory { bytes: len, reason });
         }
         self.prepare(HeapRequest::allocate(Purpose::Bytes, len, 1), len, Some(0..len), false)?;
-        self.ledger.backing.keep_pages();
+        self.state.backing.keep_pages();
         // CUDA refuses to copy a block that is only partly pinned. A dummy block at the end of the
         // pinned part keeps later blocks from crossing it.
-        if len + GRANULE <= self.ledger.layout.capacity
-            && self.ledger.allocator.block(len).is_none()
+        if len + GRANULE <= self.state.layout.capacity && self.state.allocator.block(len).is_none()
         {
-            self.ledger.allocator.take(len..len + GRANULE);
+            self.state.allocator.take(len..len + GRANULE);
         }
         Ok(len)
     }
@@ -209,9 +208,9 @@ impl Heap<'_> {
 
     /// Frees every block and its memory. No PE may still be using a block.
     pub(crate) fn clear(&mut self) {
-        self.ledger.backing.trim(0..usize::MAX);
-        self.ledger.allocator = Allocator::new(self.ledger.layout.capacity);
-        self.ledger.quarantine = Quarantine::default();
+        self.state.backing.trim(0..usize::MAX);
+        self.state.allocator = Allocator::new(self.state.layout.capacity);
+        self.state.quarantine = Quarantine::default();
         self.released.addresses().clear();
         if let Some(objects) = self.memory.objects() {
             objects.clear();
@@ -224,12 +223,11 @@ impl Heap<'_> {
 
     fn block(&self, address: usize) -> Result<Range<usize>> {
         let offset = address.wrapping_sub(self.region().start());
-        if let Some(objects) =
-            self.memory.objects().filter(|_| self.ledger.quarantine.holds(offset))
+        if let Some(objects) = self.memory.objects().filter(|_| self.state.quarantine.holds(offset))
         {
             objects.in_block("the pointer", address, 1);
         }
-        self.ledger.allocator.block(offset).ok_or(Error::NotAllocated(address))
+        self.state.allocator.block(offset).ok_or(Error::NotAllocated(address))
     }
 
     /// The unused bytes after each block, which let the checker tell an overrun from the next
@@ -242,11 +240,11 @@ impl Heap<'_> {
         if let Some(objects) = self.memory.objects() {
             objects.allocated(self.region().start() + block.start, size.max(1), block.len());
         }
-        self.ledger.allocator.take(block);
+        self.state.allocator.take(block);
     }
 
     fn give_back(&mut self, block: Range<usize>) {
-        let Ledger { allocator, quarantine, .. } = &mut *self.ledger;
+        let HeapState { allocator, quarantine, .. } = &mut *self.state;
         match self.memory.objects() {
             Some(objects) => {
                 objects.freed(self.memory.heap().start() + block.start);
@@ -260,24 +258,24 @@ impl Heap<'_> {
     /// quarantine and leaves out the red zone.
     fn find(&mut self, size: usize, align: usize) -> Option<Range<usize>> {
         self.fit(size.saturating_add(self.red_zone()), align).or_else(|| {
-            let Ledger { allocator, quarantine, .. } = &mut *self.ledger;
+            let HeapState { allocator, quarantine, .. } = &mut *self.state;
             quarantine.empty(allocator);
             self.fit(size, align)
         })
     }
 
     fn fit(&self, size: usize, align: usize) -> Option<Range<usize>> {
-        let allocator = &self.ledger.allocator;
+        let allocator = &self.state.allocator;
         let cache_aligned =
             || allocator.find(size, align.max(CACHE_LINE)).filter(|_| size >= CACHE_LINE);
         cache_aligned()
             .or_else(|| allocator.find(size, align))
-            .filter(|_| align <= self.ledger.layout.align)
+            .filter(|_| align <= self.state.layout.align)
     }
 
     fn trim(&mut self, unused: Range<usize>) {
         if unused.len() >= TRIM_THRESHOLD {
-            self.ledger.backing.trim(unused);
+            self.state.backing.trim(unused);
         }
     }
 
@@ -290,7 +288,7 @@ impl Heap<'_> {
         block: Option<Range<usize>>,
         zeroed: bool,
     ) -> Result<Range<usize>> {
-        let Ledger { layout, machine_pes: pes, commits, ref mut backing, .. } = *self.ledger;
+        let HeapState { layout, machine_pes: pes, commits, ref mut backing, .. } = *self.state;
         self.world.quiet_all();
         let unused = block.clone().map_or(0, |block| backing.unused(block));
         let room = if commits && unused > 0 {

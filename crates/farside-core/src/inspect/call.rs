@@ -146,7 +146,7 @@ impl Inspector {
 
     /// Runs `step` as part of the call that was made at `site`, such as a plan's step or a
     /// nonblocking collective. The call that this thread is in, if any, is restored afterwards.
-    pub fn on_behalf<T>(
+    pub fn run_as_call<T>(
         &self,
         site: &'static Site,
         is_traced: bool,
@@ -243,7 +243,7 @@ impl WaitObserver for Inspector {
         {
             // In a job of several nodes, this wait may be inside a stream, which then holds a lock
             // that `deliver` needs.
-            if self.locality.is_whole() {
+            if self.locality.is_single_node() {
                 self.deliver();
             }
             checker.check_deadlock(

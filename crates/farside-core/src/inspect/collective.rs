@@ -24,7 +24,7 @@ pub struct Contribution<'a> {
 #[derive(Clone, Copy)]
 pub struct CollectiveId {
     /// The PEs that take part.
-    pub shape: PeSet,
+    pub pe_set: PeSet,
     /// This PE's rank among them.
     pub rank: usize,
     /// The name of the call sequence, which is the same on all members.
@@ -35,7 +35,7 @@ pub struct CollectiveId {
 
 impl CollectiveId {
     fn key(&self) -> u64 {
-        digest((self.shape, self.name, self.number))
+        digest((self.pe_set, self.name, self.number))
     }
 }
 
@@ -65,7 +65,7 @@ impl Inspector {
         if let Some(source) = contribution.source {
             checker.check_buffer("source", source, false);
         }
-        checker.inspect_collective(id.key(), (id.shape, id.rank), call, extremes)?;
+        checker.inspect_collective(id.key(), (id.pe_set, id.rank), call, extremes)?;
         if let Some(dest) = contribution.dest {
             checker.check_buffer("dest", dest.readable(), true);
         }
@@ -88,13 +88,13 @@ impl Inspector {
         }
     }
 
-    fn count_traffic(&self, CollectiveId { shape, rank, .. }: CollectiveId, sent: usize) {
+    fn count_traffic(&self, CollectiveId { pe_set, rank, .. }: CollectiveId, sent: usize) {
         if let Some(tracer) = &self.tracer
             && sent > 0
         {
-            (0..shape.size())
+            (0..pe_set.size())
                 .filter(|&other| other != rank)
-                .for_each(|other| tracer.moved(shape.pe(other), sent, false));
+                .for_each(|other| tracer.moved(pe_set.pe(other), sent, false));
         }
     }
 }

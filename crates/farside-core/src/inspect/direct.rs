@@ -3,7 +3,7 @@
 
 use crate::memory::{LateMemory, Offset};
 use crate::pe::Pe;
-use crate::protocol::stream::{Action, Blocks, Returns, Stream, StreamLayer, get_one_by_one};
+use crate::protocol::stream::{Action, GetBlocks, Returns, Stream, StreamLayer, get_one_by_one};
 use crate::transport::shm;
 use crate::transport::shm::{Get, Operation};
 
@@ -34,7 +34,7 @@ impl StreamLayer for Direct {
         }
     }
 
-    fn get_blocks(&self, pe: Pe, blocks: &mut Blocks) {
+    fn get_blocks(&self, pe: Pe, blocks: &mut GetBlocks) {
         match self.off_node.as_ref().filter(|_| !self.memory.get().locality().has(pe)) {
             Some(off_node) => off_node.get_blocks(pe, blocks),
             None => get_one_by_one(self, pe, blocks),

@@ -7,7 +7,7 @@ use crate::inspect::direct::Direct;
 use crate::kernel::bytes::prefetch;
 use crate::memory::Offset;
 use crate::pe::Pe;
-use crate::protocol::stream::{Action, Blocks, Returns, Stream, StreamLayer, get_one_by_one};
+use crate::protocol::stream::{Action, GetBlocks, Returns, Stream, StreamLayer, get_one_by_one};
 use crate::sync::lock;
 use crate::transport::shm::Atomic;
 use std::sync::Arc;
@@ -32,7 +32,7 @@ impl Inspector {
         Stream(Arc::new(Inspected {
             inspector: self.clone(),
             id,
-            below: self.weakened(self.direct(off_node), is_shared),
+            below: self.reordered(self.direct(off_node), is_shared),
         }))
     }
 
@@ -46,7 +46,7 @@ impl Inspector {
     }
 
     /// Wraps `stream` in a reordering layer under `--reorder`, and otherwise returns it unchanged.
-    pub fn weakened(&self, stream: Stream, is_shared: bool) -> Stream {
+    pub fn reordered(&self, stream: Stream, is_shared: bool) -> Stream {
         match &self.reorder {
             Some(reorder) => reorder.over(stream, is_shared),
             None => stream,
@@ -125,7 +125,7 @@ impl StreamLayer for Inspected {
 
     /// Passes the blocks on together unless the checker is on, so that tracing does not turn one
     /// round trip into many.
-    fn get_blocks(&self, pe: Pe, blocks: &mut Blocks) {
+    fn get_blocks(&self, pe: Pe, blocks: &mut GetBlocks) {
         if self.inspector.checks() {
             return get_one_by_one(self, pe, blocks);
         }

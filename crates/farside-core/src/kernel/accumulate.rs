@@ -77,7 +77,7 @@ pub struct AccumulateOp {
 
 /// What a transfer does at its target.
 #[derive(Clone, Copy, Debug)]
-pub enum Verb {
+pub enum Opcode {
     /// It writes.
     Put,
     /// It reads.
@@ -86,7 +86,7 @@ pub enum Verb {
     Accumulate(AccumulateOp),
 }
 
-impl Verb {
+impl Opcode {
     /// The verb that fetches the same bytes, and changes nothing.
     #[inline]
     pub(crate) fn reading(self) -> Self {

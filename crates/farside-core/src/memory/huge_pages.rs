@@ -13,7 +13,7 @@ use super::symmetric::SymmetricRegion;
 use crate::os::cancellation::Uncancellable;
 use crate::os::executable::is_static;
 use crate::os::mapping::{HUGE_PAGE, page_size};
-use crate::os::threads::Own;
+use crate::os::threads::LibraryThread;
 use crate::sync::lock;
 use std::collections::BTreeSet;
 use std::ops::Range;
@@ -35,7 +35,7 @@ const MAX_MISSES: usize = 32;
 const NOTHING_DUE: usize = usize::MAX;
 
 #[derive(Default)]
-struct Pending {
+struct Candidates {
     heap: Option<Arc<SymmetricRegion>>,
     /// The offsets in the heap of the huge pages that have not been made.
     offsets: BTreeSet<usize>,
@@ -48,7 +48,7 @@ pub struct HugePages {
     /// The lowest offset of a block that is new or is being filled, or [`NOTHING_DUE`]. This is
     /// only a hint.
     due_from: AtomicUsize,
-    pending: Mutex<Pending>,
+    pending: Mutex<Candidates>,
 }
 
 impl Default for HugePages {
@@ -71,7 +71,8 @@ impl HugePages {
         // A statically linked program could not fork any more once it had a second thread.
         if !pending.has_thread && !is_static() {
             let this = self.clone();
-            pending.has_thread = Own::Pages.start(move || this.scan_periodically()).is_ok();
+            pending.has_thread =
+                LibraryThread::Pages.start(move || this.scan_periodically()).is_ok();
         }
     }
 
@@ -110,7 +111,7 @@ impl HugePages {
         let mut has_made_one = false;
         while misses > 0 {
             // The lock is held for one page at a time, so that an allocation never waits for long.
-            let Pending { heap, offsets, refusals, .. } = &mut *lock(&self.pending);
+            let Candidates { heap, offsets, refusals, .. } = &mut *lock(&self.pending);
             let Some((heap, &next)) = heap.as_ref().zip(offsets.range(from..).next()) else {
                 break;
             };

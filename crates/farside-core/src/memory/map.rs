@@ -18,7 +18,7 @@ const _: () = assert!(MAX_PES <= ROWS);
 
 /// The regions in the table.
 #[derive(Clone, Copy)]
-pub enum Column {
+pub enum MapRegion {
     /// The symmetric heap.
     Heap,
     /// The static data.
@@ -58,7 +58,7 @@ impl AddressMap {
 
     /// Enters these addresses of a region in the table. While other threads may be reading the
     /// table, the addresses may only grow at the end.
-    pub(super) fn set(&self, column: Column, region: &SymmetricRegion, addresses: Range<usize>) {
+    pub(super) fn set(&self, column: MapRegion, region: &SymmetricRegion, addresses: Range<usize>) {
         let (first, count) = (region.locality().node().pe(0).0, region.locality().node().size());
         let parts = self.parts[first.min(ROWS)..(first + count).min(ROWS)]
             .iter()
@@ -78,7 +78,8 @@ impl AddressMap {
 
     pub(super) fn activate(&self, locality: Locality) {
         self.rows.store(locality.world().size().min(ROWS), Relaxed);
-        self.pes.store(if locality.is_whole() { locality.world().size() } else { 0 }, Relaxed);
+        self.pes
+            .store(if locality.is_single_node() { locality.world().size() } else { 0 }, Relaxed);
     }
 
     /// Makes the map find nothing.
@@ -103,7 +104,7 @@ impl AddressMap {
     #[inline(always)]
     pub unsafe fn find<'a, A: Access>(
         &self,
-        column: Column,
+        column: MapRegion,
         address: usize,
         len: usize,
         align: usize,

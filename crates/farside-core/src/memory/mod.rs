@@ -17,7 +17,7 @@ use crate::kernel::bytes::{Access, Bytes, Read, Write};
 use crate::os::executable::is_in_executable;
 use crate::os::stack;
 use crate::pe::{Locality, Pe};
-use map::{AddressMap, Column};
+use map::{AddressMap, MapRegion};
 use objects::Objects;
 use statics::Statics;
 use std::ops::Range;
@@ -109,11 +109,11 @@ impl Memory {
         if !self.locality().is_direct(self.locality().me()) {
             return;
         }
-        map.set(Column::Heap, &self.heap, self.heap_addresses());
+        map.set(MapRegion::Heap, &self.heap, self.heap_addresses());
         if let Some(statics) = &self.statics
             && let Some(addresses) = statics.shared().next()
         {
-            map.set(Column::Statics, statics.region(), addresses);
+            map.set(MapRegion::Statics, statics.region(), addresses);
         }
         map.activate(self.heap.locality());
     }

@@ -5,7 +5,7 @@
 //! a new kind of memory only has to implement [`Region`].
 
 use super::{Memory, Offset};
-use crate::kernel::accumulate::Verb;
+use crate::kernel::accumulate::Opcode;
 use crate::kernel::bytes::{Bytes, Read, Write};
 use crate::kernel::layout::Run;
 use std::collections::BTreeMap;
@@ -26,7 +26,7 @@ impl RegionId {
 #[derive(Clone, Copy)]
 pub struct VectorOp<'a> {
     /// What it does to those bytes.
-    pub verb: Verb,
+    pub opcode: Opcode,
     /// The offsets of the bytes.
     pub runs: &'a [Run],
     /// The operand, with no gaps.

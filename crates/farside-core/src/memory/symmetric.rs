@@ -363,7 +363,7 @@ impl<'a, A: Access> Span<'a, A> {
         self.at(if pe == self.locality.me() {
             self.local
         } else {
-            self.first + self.locality.place_of(pe) * self.stride
+            self.first + self.locality.index_on_node(pe) * self.stride
         })
     }
 

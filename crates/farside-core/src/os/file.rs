@@ -120,7 +120,7 @@ impl SharedFile {
 
     /// The process that has locked byte `index` with [`Self::claim`], unless that is this process
     /// or none.
-    pub fn claimant(&self, index: usize) -> io::Result<Option<Pid>> {
+    pub fn lock_holder(&self, index: usize) -> io::Result<Option<Pid>> {
         let mut lock = byte_lock(index);
         fcntl(self.fd()?, FcntlArg::F_GETLK(&mut lock))?;
         Ok((lock.l_type != libc::F_UNLCK as i16).then(|| Pid::from_raw(lock.l_pid)))

@@ -2,7 +2,7 @@
 //!
 //! A thread may have as little as 16 KiB of stack, of which the C library takes about half. On-node
 //! operations fit in the rest. UCX, PMIx, MPI libraries, the CUDA driver and the reader of debug
-//! information do not, so any call that may reach them goes through [`with_room`]. A thread with an
+//! information do not, so any call that may reach them goes through [`with_enough_stack`]. A thread with an
 //! ordinary stack never switches.
 
 use super::cancellation::Uncancellable;
@@ -43,7 +43,7 @@ impl SpareStack {
 /// Whether enough of the current stack is free. The bounds of a user-level thread's stack are
 /// unknown, so such a stack counts as too small.
 #[inline(always)]
-pub fn has_room() -> bool {
+pub fn has_enough_stack() -> bool {
     let marker = 0u8;
     let (low, high) = SAFE_POINTERS.get().unwrap_or_else(measure);
     (low..=high).contains(&(&raw const marker).addr())
@@ -79,7 +79,7 @@ type ErasedClosure = unsafe extern "C" fn(*mut c_void);
 
 /// Runs `work` on this thread, with at least 256 KiB of stack if the system has the memory.
 #[inline(always)]
-pub fn with_room<T, F: FnOnce() -> T>(work: F) -> T {
+pub fn with_enough_stack<T, F: FnOnce() -> T>(work: F) -> T {
     unsafe extern "C" fn enter<T, F: FnOnce() -> T>(slot: *mut c_void) {
         // SAFETY: `slot` is the variable of that name below, whose closure is taken only here,
         // once.
@@ -102,7 +102,7 @@ pub fn with_room<T, F: FnOnce() -> T>(work: F) -> T {
 /// Calling `entry(slot)` is sound.
 #[inline(never)]
 unsafe fn dispatch(slot: *mut c_void, entry: ErasedClosure) {
-    if has_room() {
+    if has_enough_stack() {
         // SAFETY: the caller's promise.
         return unsafe { entry(slot) };
     }

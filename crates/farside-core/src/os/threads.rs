@@ -10,7 +10,7 @@ use std::thread::JoinHandle;
 
 /// A thread that the library starts.
 #[derive(Clone, Copy)]
-pub enum Own {
+pub enum LibraryThread {
     /// Runs plans and nonblocking collectives.
     Agent,
     /// Serves requests from other nodes.
@@ -38,7 +38,7 @@ const THREAD_NAMES: [&str; 6] = [
 /// The id and the start time of each thread that UCX or PMIx has started for us.
 static DEPENDENCY_THREADS: Mutex<Vec<(i32, u64)>> = Mutex::new(Vec::new());
 
-impl Own {
+impl LibraryThread {
     /// Starts the thread with all signals blocked, so that it receives none of the program's.
     pub fn start(self, work: impl FnOnce() + Send + 'static) -> std::io::Result<JoinHandle<()>> {
         let thread = std::thread::Builder::new().name(THREAD_NAMES[self as usize].into());
@@ -65,7 +65,7 @@ pub struct Thread {
 }
 
 /// What a thread is doing.
-pub enum Activity {
+pub enum ThreadActivity {
     /// Running, or waiting for a CPU.
     Running,
     /// In a system call that may return by itself. This is also the answer if the system does not
@@ -117,15 +117,15 @@ impl Thread {
     }
 
     /// What the thread is doing now.
-    pub fn activity(&self) -> Activity {
+    pub fn activity(&self) -> ThreadActivity {
         let call = std::fs::read_to_string(self.directory.join("syscall")).unwrap_or_default();
         match call.split_whitespace().collect::<Vec<_>>()[..] {
-            ["running"] => Activity::Running,
+            ["running"] => ThreadActivity::Running,
             // A futex call whose fourth argument, the timeout, is null.
             [number, _, _, _, "0x0", ..] if number.parse() == Ok(libc::SYS_futex) => {
-                Activity::Blocked
+                ThreadActivity::Blocked
             }
-            _ => Activity::Sleeping,
+            _ => ThreadActivity::Sleeping,
         }
     }
 }

@@ -76,11 +76,11 @@ impl PlanExecutor {
             Step::Collective(_) => self.take_step(effort),
             Step::Wait { signal, .. } => self.take_step(effort).inspect(|stop| {
                 if let Stop::Done = stop {
-                    inspector.on_behalf(site, true, || inspector.watch_at::<u64>(signal));
+                    inspector.run_as_call(site, true, || inspector.watch_at::<u64>(signal));
                 }
             }),
             _ if effort == Effort::Light => Ok(Stop::Paused),
-            _ => inspector.on_behalf(site, true, || self.take_step(effort)),
+            _ => inspector.run_as_call(site, true, || self.take_step(effort)),
         }
     }
 
@@ -88,7 +88,7 @@ impl PlanExecutor {
         let route = Route(self.stream.as_ref());
         match &mut self.steps[self.next] {
             Step::Collective(call) => {
-                self.sequence.as_mut().expect("it came with a sequence").follow(call, effort)
+                self.sequence.as_mut().expect("it came with a sequence").run_call(call, effort)
             }
             step if !effort.covers(step.bytes()) => Ok(Stop::Paused),
             step @ Step::Wait { .. } => match step.take(route, self.run)? {

@@ -3,7 +3,7 @@
 //! A plan is a list of steps. So is what a CUDA stream hands to the agent, and each request of a kernel is
 //! decoded into steps too.
 
-use crate::context::route::{Change, LoadInto, Route};
+use crate::context::route::{LoadInto, Route, UntypedAtomic};
 use crate::error::Result;
 use crate::kernel::bytes::{Access, Bytes, Read, Scratch, Write};
 use crate::kernel::reduce::Fold;
@@ -11,7 +11,7 @@ use crate::kernel::strided::Blocks;
 use crate::memory::symmetric::Span;
 use crate::pe::Pe;
 use crate::progress::agent::Stop;
-use crate::team::call::{CollectiveCall, Operator};
+use crate::team::call::{BoxedFold, CollectiveCall};
 use crate::transport::shm::{Atomic, Signal};
 
 /// Bytes on one PE.
@@ -43,7 +43,7 @@ pub enum Step {
     /// An atomic on an aligned word. Its old value goes to `old`.
     Atomic { word: Target<Write>, atomic: Atomic, old: Option<Bytes<'static, Write>> },
     /// `dest = dest op source`, on this PE.
-    Fold { dest: Bytes<'static, Write>, source: Bytes<'static, Read>, operator: Operator },
+    Fold { dest: Bytes<'static, Write>, source: Bytes<'static, Read>, operator: BoxedFold },
     /// A fence.
     Fence,
     /// A quiet.
@@ -92,7 +92,7 @@ impl Step {
             Self::Fetch { word, old } => route.perform(LoadInto(*old), word.0, word.1),
             Self::Atomic { word, atomic, old } => {
                 route.perform(
-                    Change { atomic: *atomic, len: word.0.len(), old: *old },
+                    UntypedAtomic { atomic: *atomic, len: word.0.len(), old: *old },
                     word.0,
                     word.1,
                 );

@@ -5,7 +5,7 @@ use super::state::{
 };
 use crate::error::Error;
 use crate::os::cancellation::Uncancellable;
-use crate::os::stack::with_room;
+use crate::os::stack::with_enough_stack;
 use crate::os::stdio;
 use crate::os::stdio::say;
 use crate::site::Site;
@@ -45,7 +45,7 @@ pub fn end_others(status: i32) {
     if let Some(launcher) = launcher.filter(|launcher| !launcher.kills_at_once()) {
         launcher.abort(status);
     }
-    if let Some(engine) = engine().filter(|engine| engine.world.shape().size() > 1) {
+    if let Some(engine) = engine().filter(|engine| engine.world.pe_set().size() > 1) {
         std::thread::sleep(GRACE_PERIOD);
         engine.waiter().node_table().other_processes().for_each(stdio::signal_job_end);
         if let Some(network) = engine.network() {
@@ -93,7 +93,7 @@ pub fn fail(routine: &str, problem: &dyn Display) -> ! {
 #[cold]
 pub fn fail_with(status: i32, routine: &str, problem: &dyn Display) -> ! {
     let _uncancellable = Uncancellable::begin();
-    with_room(|| {
+    with_enough_stack(|| {
         report(routine, problem);
         end_others(status);
     });

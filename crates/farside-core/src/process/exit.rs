@@ -10,11 +10,11 @@ use super::state::{
 };
 use crate::engine::Engine;
 use crate::os::cancellation::Uncancellable;
-use crate::os::stack::with_room;
+use crate::os::stack::with_enough_stack;
 use crate::os::stdio;
 use crate::os::stdio::Timer;
 use crate::os::threads;
-use crate::os::threads::Own;
+use crate::os::threads::LibraryThread;
 use crate::os::unwind;
 use crate::os::unwind::Interrupted;
 
@@ -63,7 +63,7 @@ pub(super) fn watch() {
 }
 
 extern "C" fn before_handlers(status: c_int, _: *mut c_void) {
-    with_room(|| begin_exit(status & 0xff));
+    with_enough_stack(|| begin_exit(status & 0xff));
 }
 
 /// Arranges to notice when the calling thread, which has initialized the library, calls `exit` or
@@ -109,7 +109,7 @@ extern "C" fn on_thread_end(_: *mut c_void) {
     }
     static ONCE: Once = Once::new();
     if !is_forked() {
-        ONCE.call_once(|| _ = Own::Exit.start(exit_after_the_program));
+        ONCE.call_once(|| _ = LibraryThread::Exit.start(exit_after_the_program));
     }
 }
 
@@ -145,7 +145,7 @@ pub fn has_dropped_out() -> bool {
 /// launcher's library are still usable.
 extern "C" fn after_handlers() {
     if engine().is_some() {
-        with_room(leave_job);
+        with_enough_stack(leave_job);
     }
 }
 

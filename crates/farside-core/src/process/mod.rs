@@ -24,7 +24,7 @@ use crate::os::stdio;
 use crate::os::stdio::say;
 use crate::os::threads::starting_library;
 use crate::pe::Pe;
-use crate::protocol::Stage;
+use crate::protocol::JobPhase;
 use crate::sync::lock;
 use crate::team::tag::{Kind, Tag};
 use state::{ENGINE, INSPECTOR, LAUNCHER, USERS};
@@ -42,7 +42,7 @@ pub fn join() -> Result<&'static Engine> {
     let engine = ENGINE.get().map_or_else(start, Ok)?;
     LAUNCHER.get().map_or(Ok(()), Launcher::resume)?;
     if let Some(network) = engine.network() {
-        network.enter(Stage::Running);
+        network.enter(JobPhase::Running);
     }
     exit::watch_thread();
     USERS.fetch_add(1, SeqCst);

@@ -42,14 +42,14 @@ impl LivenessCheck {
             std::mem::replace(&mut self.moves, moves) == moves && !program_has_others();
         node_table.set_stalled(if is_stalled { Self::PERIOD * 5 / 2 } else { Duration::ZERO });
         // A PE of another node may yet end the wait. The network finds out if none can.
-        let is_whole = node_table.locality().is_whole();
+        let is_single_node = node_table.locality().is_single_node();
         let gone = match peer {
             Some(pe) => node_table.is_gone(pe).then_some(pe),
-            None => node_table.gone_while_all_stall().filter(|_| is_stalled && is_whole),
+            None => node_table.gone_while_all_stall().filter(|_| is_stalled && is_single_node),
         };
         self.alarms = gone.map_or(0, |_| self.alarms + 1);
         let finishing =
-            node_table.finishing_while_all_stall().filter(|_| peer.is_none() && is_whole);
+            node_table.finishing_while_all_stall().filter(|_| peer.is_none() && is_single_node);
         self.doubts = finishing.map_or(0, |_| self.doubts.saturating_add(1));
         if let Some(pe) =
             finishing.filter(|&pe| self.doubts == Self::DOUBTS && pe != node_table.me())

@@ -20,7 +20,7 @@ const CPU_WORDS: usize = libc::CPU_SETSIZE as usize / 64;
 
 /// Its own pair of cache lines, since CPUs fetch lines in pairs.
 #[repr(C, align(128))]
-struct Entry {
+struct NodeEntry {
     event_count: EventCount,
     /// Its agent sleeps on this.
     agent_events: EventCount,
@@ -45,13 +45,13 @@ struct Entry {
 }
 
 // SAFETY: every field is made of atomic integers.
-unsafe impl Atomics for Entry {}
+unsafe impl Atomics for NodeEntry {}
 
 /// This PE's view of the node's PEs.
 pub struct NodeTable {
     locality: Locality,
     file: Arc<SharedFile>,
-    entries: SharedArray<Entry>,
+    entries: SharedArray<NodeEntry>,
     /// How many CPUs this PE's control group can keep busy, if that is limited.
     cpu_quota: Option<f64>,
 }
@@ -61,10 +61,10 @@ impl NodeTable {
     pub fn join(file: Arc<SharedFile>, locality: Locality) -> Result<Self> {
         let size = locality.node().size();
         let (mapping, _) = file
-            .map_section(size * size_of::<Entry>(), Alignment::ANY)
+            .map_section(size * size_of::<NodeEntry>(), Alignment::ANY)
             .map_err(cannot("map the node's shared memory"))?;
         file.claim(locality.index()).map_err(cannot("lock the node's shared memory"))?;
-        let entries = SharedArray::<Entry>::from(mapping);
+        let entries = SharedArray::<NodeEntry>::from(mapping);
         // The first entry gathers the CPUs of all.
         for cpu in crate::topology::cpus::allowed() {
             entries[0].cpus[cpu / 64].fetch_or(1 << (cpu % 64), Relaxed);
@@ -89,11 +89,11 @@ impl NodeTable {
     }
 
     #[inline(always)]
-    fn own(&self) -> &Entry {
+    fn own(&self) -> &NodeEntry {
         &self.entries[self.locality.index()]
     }
 
-    fn entry(&self, pe: Pe) -> Option<&Entry> {
+    fn entry(&self, pe: Pe) -> Option<&NodeEntry> {
         self.entries.get(self.locality.index_of(pe)?)
     }
 
@@ -157,7 +157,7 @@ impl NodeTable {
 
     /// Wakes the agent of `pe`, once, if that PE has left work to it.
     pub fn nudge(&self, pe: Pe) {
-        let Some(Entry { agent_events, neglected, .. }) = self.entry(pe) else { return };
+        let Some(NodeEntry { agent_events, neglected, .. }) = self.entry(pe) else { return };
         if neglected.load(Relaxed) == 1 && neglected.swap(0, Relaxed) == 1 {
             agent_events.notify();
         }
@@ -166,8 +166,8 @@ impl NodeTable {
     /// The process of another PE of the node, while it runs. A process that closes its descriptors loses its claim on
     /// the file, so without a claim we look for the process itself.
     fn process(&self, index: usize) -> Option<Pid> {
-        self.file.claimant(index).ok().flatten().or_else(|| {
-            let Entry { process, started, .. } = &self.entries[index];
+        self.file.lock_holder(index).ok().flatten().or_else(|| {
+            let NodeEntry { process, started, .. } = &self.entries[index];
             let process = process.load(Relaxed);
             (process != std::process::id() && procfs::is_running(process, started.load(Relaxed)))
                 .then(|| Pid::from_raw(process as i32))

@@ -60,7 +60,7 @@ impl Rma {
 }
 
 /// What all connections of a worker share.
-pub struct Wire {
+pub struct BackEnd {
     pub worker: Box<dyn Worker>,
     /// Whether the back end needs a flush to tell that a put has arrived.
     pub needs_flush: bool,
@@ -234,34 +234,36 @@ impl Connection {
         self.rma.push_back(rma);
     }
 
-    fn start_rma(&mut self, wire: &mut Wire) -> Result<()> {
+    fn start_rma(&mut self, back_end: &mut BackEnd) -> Result<()> {
         for rma in self.rma.range(self.rma_started.len()..) {
-            let (worker, endpoint) = (&mut wire.worker, self.endpoint);
+            let (worker, endpoint) = (&mut back_end.worker, self.endpoint);
             self.rma_started.push_back(match *rma {
-                Rma::Arrival { bytes: 1.., .. } if wire.needs_flush => worker.flush(endpoint)?,
+                Rma::Arrival { bytes: 1.., .. } if back_end.needs_flush => {
+                    worker.flush(endpoint)?
+                }
                 // Operations count as complete in the order of the queue, so this follows the earlier ones.
                 Rma::Arrival { .. } => Ticket::COMPLETE,
-                _ if self.rma_bytes >= RMA_CREDIT || wire.rma_bytes >= RMA_TOTAL => break,
+                _ if self.rma_bytes >= RMA_CREDIT || back_end.rma_bytes >= RMA_TOTAL => break,
                 // SAFETY: the promise of the caller of `queue`.
                 Rma::Put(to, key, source) => unsafe { worker.put(endpoint, to, key, source) }?,
                 // SAFETY: as above.
                 Rma::Get(from, key, dest) => unsafe { worker.get(endpoint, from, key, dest) }?,
             });
             self.rma_bytes += rma.cost();
-            wire.rma_bytes += rma.cost();
+            back_end.rma_bytes += rma.cost();
         }
         Ok(())
     }
 
     /// Sends the batch, if it has a record.
-    pub fn transmit(&mut self, wire: &mut Wire) -> Result<()> {
+    pub fn transmit(&mut self, back_end: &mut BackEnd) -> Result<()> {
         if self.held() == 0 {
             return Ok(());
         }
         self.header.write(&mut self.batch);
         self.header.number += 1;
         // SAFETY: unless the send is complete at once, the batch is set aside with its ticket.
-        let ticket = unsafe { wire.worker.send(self.endpoint, &self.batch) };
+        let ticket = unsafe { back_end.worker.send(self.endpoint, &self.batch) };
         if let Ok(ticket) = ticket
             && ticket != Ticket::COMPLETE
         {
@@ -274,23 +276,23 @@ impl Connection {
     }
 
     /// Notes the operations that are complete, and sends and starts what was waiting for them.
-    pub fn advance(&mut self, wire: &mut Wire) -> Result<()> {
+    pub fn advance(&mut self, back_end: &mut BackEnd) -> Result<()> {
         while let Some((ticket, batch)) = self.sending.front()
-            && wire.worker.test(*ticket)?
+            && back_end.worker.test(*ticket)?
         {
             self.bytes -= batch.capacity() + OVERHEAD;
             self.sending.pop_front();
         }
         loop {
-            self.start_rma(wire)?;
+            self.start_rma(back_end)?;
             match self.rma_started.front() {
-                Some(&ticket) if wire.worker.test(ticket)? => self.rma_started.pop_front(),
+                Some(&ticket) if back_end.worker.test(ticket)? => self.rma_started.pop_front(),
                 _ => return Ok(()),
             };
             let rma = self.rma.pop_front().expect("it had a ticket");
             self.counts.rma_done += 1;
             self.rma_bytes -= rma.cost();
-            wire.rma_bytes -= rma.cost();
+            back_end.rma_bytes -= rma.cost();
             if let Rma::Arrival { signal: Some((selector, record)), .. } = rma {
                 self.select(selector);
                 self.write(record);
@@ -298,7 +300,7 @@ impl Connection {
                 if self.counts.rma_done <= self.counts.fenced_rma {
                     self.counts.fenced_writes = self.counts.writes;
                 }
-                self.transmit(wire)?;
+                self.transmit(back_end)?;
             }
         }
     }

@@ -4,7 +4,7 @@
 //! on the target's own node.
 
 use super::wire::{Header, Reader, Record, Selector};
-use crate::kernel::accumulate::Verb;
+use crate::kernel::accumulate::Opcode;
 use crate::kernel::bytes::{Bytes, Read};
 use crate::kernel::layout::Run;
 use crate::memory::regions::{Region, RegionId, Rows, VectorOp};
@@ -13,14 +13,14 @@ use std::collections::{BTreeMap, HashMap};
 
 /// The number of a stream's next batch, and the batches that have arrived before their turn.
 #[derive(Default)]
-struct Arrivals {
+struct StreamOrder {
     next: u64,
     early: BTreeMap<u64, Vec<u8>>,
 }
 
 /// Puts batches in order, by origin and stream. A back end may deliver them in any order.
 #[derive(Default)]
-pub struct Sequencer(HashMap<(u32, u16), Arrivals>);
+pub struct Sequencer(HashMap<(u32, u16), StreamOrder>);
 
 impl Sequencer {
     /// Takes a batch, and returns the batches of its stream whose turn has now come.
@@ -107,7 +107,7 @@ pub fn perform(
 fn put(region: &dyn Region, to: u64, data: Bytes<Read>) -> Option<()> {
     let Some(bytes) = region.bytes(to, data.len()) else {
         let runs = &[Run::whole(to as isize, data.len())];
-        return region.apply(VectorOp { verb: Verb::Put, runs, data }, data.len(), None);
+        return region.apply(VectorOp { opcode: Opcode::Put, runs, data }, data.len(), None);
     };
     bytes.copy_from(data);
     Some(())
@@ -127,7 +127,7 @@ fn access<'a>(
                 return Some(Some(bytes.readable()));
             }
             let runs = &[Run::whole(from as isize, len.into())];
-            let get = VectorOp { verb: Verb::Get, runs, data: Bytes::of::<u8>(&[]) };
+            let get = VectorOp { opcode: Opcode::Get, runs, data: Bytes::of::<u8>(&[]) };
             apply_vector(region, get, Some(buffer))?;
         }
         Record::Atomic { word, is_wide, atomic, fetches } => {
@@ -142,10 +142,14 @@ fn access<'a>(
                 }),
             );
         }
-        Record::Vector { verb, fetches, runs, data } => {
+        Record::Vector { opcode, fetches, runs, data } => {
             let (runs, []) = runs.as_chunks::<{ size_of::<Run>() }>() else { return None };
             let runs: Vec<Run> = runs.iter().map(|run| bytemuck::pod_read_unaligned(run)).collect();
-            apply_vector(region, VectorOp { verb, runs: &runs, data }, fetches.then_some(buffer))?;
+            apply_vector(
+                region,
+                VectorOp { opcode, runs: &runs, data },
+                fetches.then_some(buffer),
+            )?;
         }
         Record::Lookup { at } => {
             let part =
@@ -163,7 +167,7 @@ fn apply_vector(region: &dyn Region, op: VectorOp, reply: Option<&mut Vec<u8>>) 
         run.hull()?;
         len.checked_add(run.block.checked_mul(run.count)?).filter(|&len| len <= VectorOp::MAX_BYTES)
     })?;
-    if op.data.len() != op.verb.operand(len) || !len.is_multiple_of(op.verb.element()) {
+    if op.data.len() != op.opcode.operand(len) || !len.is_multiple_of(op.opcode.element()) {
         return None;
     }
     let reply = reply.map(|reply| {

@@ -15,7 +15,7 @@ enum Content {
     Closed { is_retired: bool },
 }
 
-struct Message {
+struct CollectiveMessage {
     from: Pe,
     base: u64,
     tag: u64,
@@ -36,7 +36,7 @@ pub enum Mismatch {
 /// For each sequence, the messages in order of arrival. A sequence need not exist yet on this PE.
 #[derive(Default)]
 pub struct MessageQueues {
-    sequences: HashMap<u64, VecDeque<Message>>,
+    sequences: HashMap<u64, VecDeque<CollectiveMessage>>,
     closed: HashMap<u64, bool>,
     closing_order: VecDeque<u64>,
 }
@@ -49,7 +49,7 @@ impl MessageQueues {
             let is_note = |content: &Content| !matches!(content, Content::Data { .. });
             messages
                 .retain(|old| !(is_note(&content) && is_note(&old.content) && old.from == from));
-            messages.push_back(Message { from, base, tag, content });
+            messages.push_back(CollectiveMessage { from, base, tag, content });
         }
     }
 
@@ -84,12 +84,12 @@ impl MessageQueues {
         numbered: bool,
     ) -> Result<Option<Vec<u8>>, Mismatch> {
         let Some(messages) = self.sequences.get_mut(&mine.sequence) else { return Ok(None) };
-        let is_it = |message: &Message| {
+        let is_it = |message: &CollectiveMessage| {
             matches!(message.content, Content::Data { round, .. } if round == wanted)
                 && (message.from, message.base, message.tag) == (from, mine.base, mine.tag)
         };
         if let Some(index) = messages.iter().position(is_it)
-            && let Some(Message { content: Content::Data { data, .. }, .. }) =
+            && let Some(CollectiveMessage { content: Content::Data { data, .. }, .. }) =
                 messages.remove(index)
         {
             if !numbered && messages.is_empty() {

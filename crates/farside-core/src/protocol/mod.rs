@@ -33,6 +33,6 @@ mod worker;
 pub use matching::Mismatch;
 pub use network::{Connectivity, Network};
 pub use outbound::{NetworkStream, RemoteRegion};
-pub use peers::Stage;
+pub use peers::JobPhase;
 pub use request_slot::RequestSlot;
 pub use wire::Envelope;

@@ -1,7 +1,7 @@
 //! One PE's network: its workers, waiting on them, and what the rest of the engine asks of them.
 
 use super::matching::Mismatch;
-use super::peers::Stage;
+use super::peers::JobPhase;
 use super::pool::StreamPool;
 use super::refusals::Refusals;
 use super::thread::Monitor;
@@ -97,7 +97,7 @@ impl Network {
         let has_thread = transport.abilities().allows_threads;
         let refusals = Refusals::default();
         let common = Arc::new(Common { transport, locality, cluster, regions, refusals, timeout });
-        let mut state = WorkerState::new(worker, common.clone(), 0, Stage::Running);
+        let mut state = WorkerState::new(worker, common.clone(), 0, JobPhase::Running);
         let monitor = Monitor::new(&mut state);
         let network = Arc::new(Self {
             common,
@@ -199,10 +199,10 @@ impl Network {
     }
 
     /// Says which peers this PE depends on from now on.
-    pub fn enter(&self, stage: Stage) {
-        self.workers().for_each(|worker| worker.state.lock().peers.stage = stage);
+    pub fn enter(&self, phase: JobPhase) {
+        self.workers().for_each(|worker| worker.state.lock().peers.phase = phase);
         // UCX would report each peer that exits, on standard output.
-        self.common.transport.set_silent(!matches!(stage, Stage::Running | Stage::Hosted));
+        self.common.transport.set_silent(!matches!(phase, JobPhase::Running | JobPhase::Hosted));
     }
 
     /// Frees the registrations of one of this PE's regions, and the keys of these regions of its peers.
@@ -210,11 +210,11 @@ impl Network {
     /// # Safety
     /// No PE has an outstanding operation on `own`, nor this PE on `remote`, and none will start one.
     pub unsafe fn forget_regions(&self, own: RegionId, remote: impl Iterator<Item = RegionId>) {
-        let WorkerState { registrations, keys, wire, .. } = &mut *self.shared.state.lock();
+        let WorkerState { registrations, keys, back_end, .. } = &mut *self.shared.state.lock();
         // SAFETY: the caller's promise. Private workers address only symmetric memory.
         unsafe {
             registrations.forget(&*self.common.transport, own);
-            remote.for_each(|region| keys.forget(&mut *wire.worker, region));
+            remote.for_each(|region| keys.forget(&mut *back_end.worker, region));
         }
     }
 
@@ -300,7 +300,7 @@ impl Network {
             // If it is the network that has failed, this very thread may hold the lock.
             if let Some(mut state) = self.shared.state.try_lock() {
                 has_told = true;
-                state.peers.stage = Stage::Resting;
+                state.peers.phase = JobPhase::Resting;
                 untold.by_ref().for_each(|pe| _ = state.send_control(pe, Record::End));
                 if state.poll().is_err() || !state.is_active() {
                     return;

@@ -10,7 +10,7 @@
 use super::connection::{Connection, OnReply, RMA_CREDIT, Rma};
 use super::keys::RemoteSegment;
 use super::network::{LockedWorker, Network};
-use super::stream::{Action, Blocks, Returns, StreamLayer};
+use super::stream::{Action, GetBlocks, Returns, StreamLayer};
 use super::wire::{Record, Selector};
 use super::worker::{Burst, WorkerState};
 use crate::kernel::bytes::{Bytes, Read, Write};
@@ -478,7 +478,7 @@ impl StreamLayer for NetworkStream {
         }
     }
 
-    fn get_blocks(&self, pe: Pe, blocks: &mut Blocks) {
+    fn get_blocks(&self, pe: Pe, blocks: &mut GetBlocks) {
         let mut blocks = blocks.peekable();
         while let Some((offset, dest)) = blocks.next() {
             let returns = if blocks.peek().is_some() { Returns::Started } else { Returns::Done };

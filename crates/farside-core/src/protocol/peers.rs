@@ -14,7 +14,7 @@ pub const GRACE: Duration = Duration::from_secs(1);
 
 /// Which of its peers a PE depends on.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Stage {
+pub enum JobPhase {
     /// It needs every peer.
     Running,
     /// It is in the last barrier of finalize, which a peer may have left already.
@@ -36,7 +36,7 @@ struct Peer {
 
 /// The peers of one worker.
 pub struct Peers {
-    pub stage: Stage,
+    pub phase: JobPhase,
     /// The PE whose collective message this PE last found missing, unless that has come since.
     pub awaited: Option<Pe>,
     /// How long a peer may be silent. `None` is for ever.
@@ -46,8 +46,8 @@ pub struct Peers {
 }
 
 impl Peers {
-    pub fn new(stage: Stage, timeout: Option<Duration>, now: Instant) -> Self {
-        Self { stage, awaited: None, timeout, known: BTreeMap::new(), last_check: now }
+    pub fn new(phase: JobPhase, timeout: Option<Duration>, now: Instant) -> Self {
+        Self { phase, awaited: None, timeout, known: BTreeMap::new(), last_check: now }
     }
 
     /// The time between two checks.
@@ -82,7 +82,7 @@ impl Peers {
         }
         self.last_check = now;
         // A check that is very late means that the whole job was suspended, so silence means nothing.
-        let is_excused = matches!(self.stage, Stage::Resting | Stage::Hosted)
+        let is_excused = matches!(self.phase, JobPhase::Resting | JobPhase::Hosted)
             || interval > 4 * self.period() + GRACE;
         for (&pe, peer) in &mut self.known {
             if peer.silent_since.is_none() || is_excused {
@@ -90,11 +90,11 @@ impl Peers {
             }
             if let Some((cause, since)) = &mut peer.lost {
                 // In finalize a peer exits only once its messages have arrived, so its loss matters only if one is missing.
-                let is_needed = self.stage == Stage::Running
-                    || self.stage == Stage::Leaving && self.awaited == Some(pe);
+                let is_needed = self.phase == JobPhase::Running
+                    || self.phase == JobPhase::Leaving && self.awaited == Some(pe);
                 if now - *since.get_or_insert(now) >= GRACE && is_needed {
                     return Err(Error::PeerLost { peer: pe, cause: cause.clone() });
-                } else if self.stage == Stage::Leaving {
+                } else if self.phase == JobPhase::Leaving {
                     continue;
                 }
             }

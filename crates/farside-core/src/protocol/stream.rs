@@ -43,7 +43,7 @@ impl Action<'_> {
 }
 
 /// The parts of a strided get.
-pub type Blocks<'i, 'a> = dyn Iterator<Item = (Offset, Bytes<'a, Write>)> + 'i;
+pub type GetBlocks<'i, 'a> = dyn Iterator<Item = (Offset, Bytes<'a, Write>)> + 'i;
 
 /// One layer of a stream.
 pub trait StreamLayer: Send + Sync {
@@ -54,7 +54,7 @@ pub trait StreamLayer: Send + Sync {
     /// local completion.
     unsafe fn issue(&self, pe: Pe, offset: Offset, action: Action, returns: Returns);
     /// Fills each buffer from its offset on `pe`. All the buffers are equally long.
-    fn get_blocks(&self, pe: Pe, blocks: &mut Blocks) {
+    fn get_blocks(&self, pe: Pe, blocks: &mut GetBlocks) {
         get_one_by_one(self, pe, blocks);
     }
     /// Orders the earlier puts and atomics on each PE before the later ones.
@@ -68,7 +68,7 @@ pub trait StreamLayer: Send + Sync {
 }
 
 /// A strided get, as one get for each block.
-pub fn get_one_by_one(stream: &(impl StreamLayer + ?Sized), pe: Pe, blocks: &mut Blocks) {
+pub fn get_one_by_one(stream: &(impl StreamLayer + ?Sized), pe: Pe, blocks: &mut GetBlocks) {
     // SAFETY: each returns when done.
     blocks.for_each(|(offset, dest)| unsafe {
         stream.issue(pe, offset, Action::Get(dest), Returns::Done)

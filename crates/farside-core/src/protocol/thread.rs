@@ -7,11 +7,11 @@
 //! stops polling.
 
 use super::network::{Network, TICK};
-use super::peers::Stage;
+use super::peers::JobPhase;
 use super::wire::Activity;
 use super::worker::WorkerState;
 use crate::error::{Error, Result, cannot};
-use crate::os::threads::Own;
+use crate::os::threads::LibraryThread;
 use crate::pe::Pe;
 use crate::progress::poll_list::Sources;
 use crate::progress::polling_mutex::Guard;
@@ -40,7 +40,7 @@ impl Network {
             .map_err(cannot(ACTION))?;
         self.wakeup.get_or_init(|| OwnedFd::from(wakeup).into());
         let network = self.clone();
-        Own::Network
+        LibraryThread::Network
             .start(move || network.serve(monitor, descriptor))
             .map(drop)
             .map_err(cannot(ACTION))
@@ -99,7 +99,7 @@ impl Network {
                     continue;
                 }
                 if !is_polled && descriptor.is_some() {
-                    is_armed = state.wire.worker.arm();
+                    is_armed = state.back_end.worker.arm();
                     if !is_armed {
                         continue;
                     }
@@ -187,7 +187,7 @@ impl Monitor {
     /// Polls every worker, and checks the peers if that is due. Returns `None` if the thread is to end.
     fn advance(&mut self, network: &Network, state: &mut WorkerState) -> Option<Turn> {
         // A program that has finalized may close our descriptors. A later init then fails.
-        let is_closed = state.peers.stage == Stage::Resting
+        let is_closed = state.peers.phase == JobPhase::Resting
             && network.wakeup.get().is_some_and(|wakeup| wakeup.get().is_err());
         if is_closed || network.is_stopped.load(Relaxed) {
             return None;

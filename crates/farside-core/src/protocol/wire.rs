@@ -3,7 +3,7 @@
 //! Numbers are little-endian. A record starts with a word whose low byte is its kind, and whose other
 //! seven bytes are its first field. Decoding accepts any bytes, and reads none outside them.
 
-use crate::kernel::accumulate::Verb;
+use crate::kernel::accumulate::Opcode;
 use crate::kernel::bytes::{Bytes, Read};
 use crate::memory::regions::{RegionId, VectorOp};
 use crate::pe::Pe;
@@ -94,7 +94,7 @@ pub enum Record<'a> {
     /// A strided or accumulating operation. `runs` holds the four words of each run. If it `fetches`,
     /// the reply is what those bytes held.
     Vector {
-        verb: Verb,
+        opcode: Opcode,
         fetches: bool,
         runs: &'a [u8],
         data: Bytes<'a, Read>,
@@ -179,8 +179,8 @@ impl Header {
 
 impl<'a> Record<'a> {
     /// The record of a vector operation.
-    pub fn vector(VectorOp { verb, runs, data }: VectorOp<'a>, fetches: bool) -> Self {
-        Self::Vector { verb, fetches, runs: bytemuck::cast_slice(runs), data }
+    pub fn vector(VectorOp { opcode, runs, data }: VectorOp<'a>, fetches: bool) -> Self {
+        Self::Vector { opcode, fetches, runs: bytemuck::cast_slice(runs), data }
     }
 
     /// Whether it reads or writes the selected region, or asks about it.
@@ -237,11 +237,11 @@ impl<'a> Record<'a> {
                 };
                 words(kind | operator, word, &[value]);
             }
-            Self::Vector { verb, fetches, runs, data } => {
-                let (kind, [class, size, function]) = match verb {
-                    Verb::Put => (0, [0; 3]),
-                    Verb::Get => (1, [0; 3]),
-                    Verb::Accumulate(operator) => (2, bytemuck::cast(operator)),
+            Self::Vector { opcode, fetches, runs, data } => {
+                let (kind, [class, size, function]) = match opcode {
+                    Opcode::Put => (0, [0; 3]),
+                    Opcode::Get => (1, [0; 3]),
+                    Opcode::Accumulate(operator) => (2, bytemuck::cast(operator)),
                 };
                 let first = [kind, class, size, function, fetches.into(), 0, 0, 0];
                 words(VECTOR, u64::from_le_bytes(first), &[]);
@@ -346,15 +346,15 @@ impl<'a> Reader<'a> {
             RELEASE => Record::Notice(Notice::Release),
             VECTOR => {
                 let [kind, class, size, function, fetches, ..] = field.to_le_bytes();
-                let verb = match kind {
-                    0 => Verb::Put,
-                    1 => Verb::Get,
-                    _ => {
-                        Verb::Accumulate(bytemuck::checked::try_cast([class, size, function]).ok()?)
-                    }
+                let opcode = match kind {
+                    0 => Opcode::Put,
+                    1 => Opcode::Get,
+                    _ => Opcode::Accumulate(
+                        bytemuck::checked::try_cast([class, size, function]).ok()?,
+                    ),
                 };
                 Record::Vector {
-                    verb,
+                    opcode,
                     fetches: fetches != 0,
                     runs: self.string()?,
                     data: self.data()?,
@@ -421,8 +421,8 @@ pub mod tests {
                     element: Element { class: Class::Unsigned, size: 2 },
                     function: Function::Or,
                 };
-                let verb = [Verb::Put, Verb::Get, Verb::Accumulate(or)][random.usize(..3)];
-                Record::Vector { verb, fetches: random.bool(), runs: &[1; 32], data }
+                let opcode = [Opcode::Put, Opcode::Get, Opcode::Accumulate(or)][random.usize(..3)];
+                Record::Vector { opcode, fetches: random.bool(), runs: &[1; 32], data }
             }
             9 => Record::Refused { owner: value },
             13 => Record::Select(Selector { region: RegionId(random.u64(..3)), owner: value }),

@@ -4,11 +4,11 @@
 //! the streams of shared contexts, plans, windows and collectives. A private worker has the one stream
 //! of a private context, and receives only the replies to that stream's requests.
 
-use super::connection::{Connection, OnReply, Wire};
+use super::connection::{BackEnd, Connection, OnReply};
 use super::inbound::{self, Effect, Sequencer};
 use super::keys::{Registrations, RemoteKeys};
 use super::matching::MessageQueues;
-use super::peers::{Peers, Stage};
+use super::peers::{JobPhase, Peers};
 use super::refusals::Refusals;
 use super::termination::Termination;
 use super::wire::{Activity, HEADER, Header, Reader, Record};
@@ -18,7 +18,7 @@ use crate::kernel::bytes::{Bytes, Read};
 use crate::memory::regions::RegionTable;
 use crate::os::cancellation::Uncancellable;
 use crate::pe::{Locality, Pe};
-use crate::transport::{Abilities, Endpoint, Event, Transport, Worker};
+use crate::transport::{Abilities, Endpoint, Transport, Worker, WorkerEvent};
 use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -66,7 +66,7 @@ enum ReplyPath {
 
 /// One thread at a time has it.
 pub struct WorkerState {
-    pub wire: Wire,
+    pub back_end: BackEnd,
     pub common: Arc<Common>,
     pub abilities: Abilities,
     /// The number that its first stream has on the wire. It is 0 on the shared worker alone.
@@ -78,7 +78,7 @@ pub struct WorkerState {
     pub keys: RemoteKeys,
     pub peers: Peers,
     sequencer: Sequencer,
-    events: Vec<Event>,
+    events: Vec<WorkerEvent>,
     /// How often a waiting thread has polled it.
     pub waits: u64,
     /// Whether the network's thread must be woken if the worker becomes active.
@@ -98,18 +98,22 @@ impl WorkerState {
         worker: Box<dyn Worker>,
         common: Arc<Common>,
         first_stream: u16,
-        stage: Stage,
+        phase: JobPhase,
     ) -> Self {
         let (abilities, locality) = (common.transport.abilities(), common.locality);
         Self {
-            wire: Wire { worker, needs_flush: !abilities.completes_puts_remotely, rma_bytes: 0 },
+            back_end: BackEnd {
+                worker,
+                needs_flush: !abilities.completes_puts_remotely,
+                rma_bytes: 0,
+            },
             abilities,
             first_stream,
             streams: vec![StreamState::default()],
             connections: Vec::new(),
             active: Vec::new(),
             keys: RemoteKeys::default(),
-            peers: Peers::new(stage, common.timeout, common.transport.now()),
+            peers: Peers::new(phase, common.timeout, common.transport.now()),
             sequencer: Sequencer::default(),
             events: Vec::new(),
             waits: 0,
@@ -149,7 +153,7 @@ impl WorkerState {
         };
         let index = self.add_connection(pe, endpoint, stream);
         if self.is_private() {
-            let address = self.wire.worker.address()?;
+            let address = self.back_end.worker.address()?;
             self.connections[index].append(Record::ReplyTo { address: &address });
         }
         let connections = &mut self.streams[stream].connections;
@@ -160,7 +164,7 @@ impl WorkerState {
 
     fn connect(&mut self, pe: Pe, address: &[u8]) -> Result<Endpoint> {
         // SAFETY: a PE of this job gave it as the address of one of its workers.
-        let endpoint = unsafe { self.wire.worker.connect(address) };
+        let endpoint = unsafe { self.back_end.worker.connect(address) };
         self.common.transport.check_health()?;
         self.peers.watch(pe);
         endpoint.map_err(|error| Error::PeerLost { peer: pe, cause: error.to_string() })
@@ -206,7 +210,7 @@ impl WorkerState {
     /// Sends the records that a connection holds.
     pub fn transmit(&mut self, index: usize) {
         let (is_private, connection) = (self.is_private(), &mut self.connections[index]);
-        if let Err(error) = connection.transmit(&mut self.wire) {
+        if let Err(error) = connection.transmit(&mut self.back_end) {
             self.peers.lose(connection.pe, error);
         } else if connection.is_busy() || is_private && connection.awaits_reply() {
             self.activate(index);
@@ -217,7 +221,7 @@ impl WorkerState {
     pub fn start_rma(&mut self, index: usize) {
         self.activate(index);
         let connection = &mut self.connections[index];
-        if let Err(error) = connection.advance(&mut self.wire) {
+        if let Err(error) = connection.advance(&mut self.back_end) {
             self.peers.lose(connection.pe, error);
         }
     }
@@ -239,12 +243,12 @@ impl WorkerState {
     /// of `only` one.
     pub fn push(&mut self, only: Option<usize>) {
         let is_private = self.is_private();
-        let Self { active, connections, wire, peers, .. } = self;
+        let Self { active, connections, back_end, peers, .. } = self;
         active.retain(|&index| {
             let connection = &mut connections[index];
             let sends = only.is_none_or(|stream| stream == connection.header.stream.into());
-            let sent = if sends { connection.transmit(wire) } else { Ok(()) };
-            connection.is_active = match sent.and_then(|()| connection.advance(wire)) {
+            let sent = if sends { connection.transmit(back_end) } else { Ok(()) };
+            connection.is_active = match sent.and_then(|()| connection.advance(back_end)) {
                 Ok(()) => {
                     connection.is_busy()
                         || connection.held() > 0
@@ -268,11 +272,11 @@ impl WorkerState {
     pub fn poll(&mut self) -> Result<bool> {
         let _uncancellable = Uncancellable::begin();
         let mut events = std::mem::take(&mut self.events);
-        let has_moved = self.wire.worker.progress(&mut events)?;
+        let has_moved = self.back_end.worker.progress(&mut events)?;
         for event in events.drain(..) {
             match event {
-                Event::Message(batch) => self.receive(batch)?,
-                Event::Lost(endpoint, cause) => {
+                WorkerEvent::Message(batch) => self.receive(batch)?,
+                WorkerEvent::Lost(endpoint, cause) => {
                     if let Some(lost) = self.connections.iter().find(|c| c.endpoint == endpoint) {
                         self.peers.lose(lost.pe, cause);
                     }
@@ -374,7 +378,7 @@ impl WorkerState {
                 let mut reply = vec![0; data.len()];
                 Bytes::of_mut(&mut reply).copy_from(data);
                 self.keys.learn(
-                    &mut *self.wire.worker,
+                    &mut *self.back_end.worker,
                     (region, connection.endpoint, at),
                     &reply,
                 )?
@@ -398,7 +402,7 @@ impl WorkerState {
         let locality = self.common.locality;
         // A PE that is about to end opens no connection for this, since its peer may be about to end too.
         let may_connect =
-            self.peers.stage == Stage::Running && !self.termination.has_exited(locality.me());
+            self.peers.phase == JobPhase::Running && !self.termination.has_exited(locality.me());
         for pe in self.peers.check(self.common.transport.now())? {
             if self.find(CONTROL, pe).is_some() || may_connect && !locality.has(pe) {
                 self.ping(pe)?;

@@ -3,8 +3,8 @@
 //! of its own `source` and `dest`. Messages only say when a buffer is ready, and when it is free
 //! again.
 
+use super::layout::Subgroup;
 use super::patterns::Builder;
-use super::placement::Subgroup;
 use super::step::BufferOffset::{Dest, Source};
 use super::step::Register::Total;
 use super::step::ScheduleStep;
@@ -25,14 +25,14 @@ impl Builder<'_> {
     fn staggered_indices(&self, subgroup: Subgroup) -> impl Iterator<Item = usize> + use<> {
         let first = match subgroup {
             Subgroup::Team => self.rank,
-            _ => self.placement.node_of(self.rank),
+            _ => self.layout.node_of(self.rank),
         };
-        (first..self.placement.count(subgroup)).chain(0..first)
+        (first..self.layout.count(subgroup)).chain(0..first)
     }
 
     /// Fills the first `len` bytes of this member's `dest` from this node's member of `subgroup`.
     fn copy_on_node(&mut self, subgroup: Subgroup, len: usize) {
-        let leader = self.placement.rank(subgroup, self.placement.node_of(self.rank));
+        let leader = self.layout.rank(subgroup, self.layout.node_of(self.rank));
         if leader != self.rank {
             // A broadcast's root may have no `dest`.
             let from = if matches!(subgroup, Subgroup::LeadersWith(root) if root == leader) {
@@ -46,17 +46,13 @@ impl Builder<'_> {
 
     fn put_to_all(&mut self, subgroup: Subgroup, offset: usize, len: usize) {
         for index in self.staggered_indices(subgroup) {
-            self.copy(
-                Dest(self.placement.rank(subgroup, index), offset),
-                Source(self.rank, 0),
-                len,
-            );
+            self.copy(Dest(self.layout.rank(subgroup, index), offset), Source(self.rank, 0), len);
         }
     }
 
     pub fn bulk_broadcast(&mut self, len: usize, root: usize) {
         let me = self.rank;
-        let placement = self.placement;
+        let layout = self.layout;
         let leaders = Subgroup::LeadersWith(root);
         if !self.spans_nodes() {
             let tree = (Subgroup::Team, root);
@@ -66,8 +62,8 @@ impl Builder<'_> {
             return self.reduce_up(tree, levels, 0);
         }
         // The leaders each take a part from the root, and then the other parts from each other.
-        let part = |node| slice_range(len, 1, placement.nodes(), node);
-        let own = placement.index(leaders, me);
+        let part = |node| slice_range(len, 1, layout.nodes(), node);
+        let own = layout.index(leaders, me);
         self.barrier();
         if let Some(first) = own.map(|node| if me == root { 0..len } else { part(node) }) {
             self.copy(Dest(me, first.start), Source(root, first.start), first.len());
@@ -75,7 +71,7 @@ impl Builder<'_> {
         self.disseminate(leaders);
         for node in self.staggered_indices(leaders).skip(1).filter(|_| own.is_some() && me != root)
         {
-            let holder = placement.rank(leaders, node);
+            let holder = layout.rank(leaders, node);
             let part = part(node);
             let from = if holder == root { Source } else { Dest };
             self.copy(Dest(me, part.start), from(holder, part.start), part.len());
@@ -87,23 +83,23 @@ impl Builder<'_> {
 
     /// Each member reduces one slice of the array on behalf of all members. No other member
     /// accesses that slice, so reducing in place is safe.
-    pub fn bulk_reduce(&mut self, len: usize, element: usize, reach: ReduceKind) {
+    pub fn bulk_reduce(&mut self, len: usize, element: usize, kind: ReduceKind) {
         let combine = |this: &mut Self, subgroup, workers, of_dest| {
-            let index = this.placement.index(workers, this.rank).expect("it is a worker");
-            let slice = slice_range(len, element, this.placement.count(workers), index);
+            let index = this.layout.index(workers, this.rank).expect("it is a worker");
+            let slice = slice_range(len, element, this.layout.count(workers), index);
             if !slice.is_empty() {
                 this.push(ScheduleStep::Combine {
                     subgroup,
                     of_dest,
                     offset: slice.start,
                     len: slice.len(),
-                    reach,
+                    kind,
                 });
             }
             this.barrier();
         };
         self.barrier();
-        if !self.spans_nodes() || reach != ReduceKind::All {
+        if !self.spans_nodes() || kind != ReduceKind::All {
             return combine(self, Subgroup::Team, Subgroup::Team, false);
         }
         combine(self, self.node(), self.node(), false);
@@ -118,7 +114,7 @@ impl Builder<'_> {
         self.put_to_all(subgroup, self.rank * len, len);
         self.barrier();
         if self.spans_nodes() {
-            self.copy_on_node(Subgroup::Leaders, len * self.placement.size());
+            self.copy_on_node(Subgroup::Leaders, len * self.layout.size());
             self.reduce_on_node(0);
         }
     }

@@ -8,37 +8,41 @@
 //! - Operands combine in rank order, in a way that depends on the call and the placement alone.
 
 mod bulk;
+mod layout;
 mod patterns;
-mod placement;
 #[cfg(test)]
 mod simulator;
 mod small;
 mod step;
 
 pub use bulk::slice_range;
-pub use placement::Placement;
-pub use step::{BufferOffset, Call, PAYLOAD, REGISTERS, Register, Schedule, ScheduleStep};
+pub use layout::RankLayout;
+pub use step::{BufferOffset, CollectiveOp, PAYLOAD, REGISTERS, Register, Schedule, ScheduleStep};
 
 impl Schedule {
     /// Replaces this schedule with the steps that member `rank` takes for `call`.
-    pub fn make(&mut self, call: Call, placement: &Placement, rank: usize) {
+    pub fn make(&mut self, call: CollectiveOp, layout: &RankLayout, rank: usize) {
         self.steps.clear();
         (self.rounds, self.is_barrier) = (0, false);
-        let size = placement.size();
-        let mut builder = patterns::Builder::new(self, placement, rank);
+        let size = layout.size();
+        let mut builder = patterns::Builder::new(self, layout, rank);
         match call {
-            Call::Sync => builder.barrier(),
-            Call::Broadcast { len: len @ ..=PAYLOAD, root } => builder.small_broadcast(len, root),
-            Call::Broadcast { len, root } => builder.bulk_broadcast(len, root),
-            Call::Reduce { len: len @ ..=PAYLOAD, reach, .. } => builder.small_reduce(len, reach),
-            Call::Reduce { len, element, reach } => builder.bulk_reduce(len, element, reach),
-            Call::Fcollect { len } if len * size <= PAYLOAD => builder.small_fcollect(len),
-            Call::Fcollect { len } => builder.bulk_fcollect(len),
-            Call::Collect { len } => builder.collect(len),
-            Call::Alltoall { len } if len * size <= PAYLOAD && size <= patterns::RADIX => {
+            CollectiveOp::Sync => builder.barrier(),
+            CollectiveOp::Broadcast { len: len @ ..=PAYLOAD, root } => {
+                builder.small_broadcast(len, root)
+            }
+            CollectiveOp::Broadcast { len, root } => builder.bulk_broadcast(len, root),
+            CollectiveOp::Reduce { len: len @ ..=PAYLOAD, kind, .. } => {
+                builder.small_reduce(len, kind)
+            }
+            CollectiveOp::Reduce { len, element, kind } => builder.bulk_reduce(len, element, kind),
+            CollectiveOp::Fcollect { len } if len * size <= PAYLOAD => builder.small_fcollect(len),
+            CollectiveOp::Fcollect { len } => builder.bulk_fcollect(len),
+            CollectiveOp::Collect { len } => builder.collect(len),
+            CollectiveOp::Alltoall { len } if len * size <= PAYLOAD && size <= patterns::RADIX => {
                 builder.small_alltoall(len);
             }
-            Call::Alltoall { len } => builder.bulk_alltoall(len),
+            CollectiveOp::Alltoall { len } => builder.bulk_alltoall(len),
         }
     }
 }

@@ -2,7 +2,7 @@
 //! round. Members outside the subgroup count those rounds too, so that all members agree on round
 //! numbers.
 
-use super::placement::{Placement, Subgroup};
+use super::layout::{RankLayout, Subgroup};
 use super::step::Register::{self, *};
 use super::step::{BufferOffset, Schedule, ScheduleStep};
 use std::ops::Range;
@@ -14,7 +14,7 @@ pub const RADIX: usize = 8;
 /// Writes one member's steps.
 pub struct Builder<'a> {
     pub schedule: &'a mut Schedule,
-    pub placement: &'a Placement,
+    pub layout: &'a RankLayout,
     pub rank: usize,
 }
 
@@ -24,8 +24,8 @@ fn width(level: usize) -> usize {
 }
 
 impl<'a> Builder<'a> {
-    pub fn new(schedule: &'a mut Schedule, placement: &'a Placement, rank: usize) -> Self {
-        Self { schedule, placement, rank }
+    pub fn new(schedule: &'a mut Schedule, layout: &'a RankLayout, rank: usize) -> Self {
+        Self { schedule, layout, rank }
     }
 
     pub fn push(&mut self, step: ScheduleStep) {
@@ -58,16 +58,16 @@ impl<'a> Builder<'a> {
 
     /// The members on this member's node.
     pub fn node(&self) -> Subgroup {
-        Subgroup::Node(self.placement.node_of(self.rank))
+        Subgroup::Node(self.layout.node_of(self.rank))
     }
 
     pub fn spans_nodes(&self) -> bool {
-        self.placement.nodes() > 1
+        self.layout.nodes() > 1
     }
 
     /// The levels of a tree over `subgroup`.
     pub fn levels(&self, subgroup: Subgroup) -> Range<usize> {
-        0..(self.placement.max_count(subgroup) - 1)
+        0..(self.layout.max_count(subgroup) - 1)
             .checked_ilog(RADIX)
             .map_or(0, |log| log as usize + 1)
     }
@@ -82,14 +82,14 @@ impl<'a> Builder<'a> {
         levels: impl Iterator<Item = usize>,
         mut round: impl FnMut(&mut Self, usize, usize, usize, &dyn Fn(usize) -> usize),
     ) {
-        let placement = self.placement;
-        let count = self.placement.count(subgroup);
+        let layout = self.layout;
+        let count = self.layout.count(subgroup);
         let wrap = |index: usize| if index < count { index } else { index - count };
-        let me = placement.index(subgroup, self.rank).map(|index| wrap(index + count - root));
+        let me = layout.index(subgroup, self.rank).map(|index| wrap(index + count - root));
         for level in levels {
             if let Some(me) = me {
                 round(self, width(level), me, count, &|i| {
-                    placement.rank(subgroup, wrap(wrap(i) + root))
+                    layout.rank(subgroup, wrap(wrap(i) + root))
                 });
             }
             self.schedule.rounds += 1;

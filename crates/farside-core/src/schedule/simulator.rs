@@ -21,10 +21,10 @@ fn add_words(left: &[u8], right: &[u8]) -> Vec<u8> {
         .collect()
 }
 
-fn folded(operands: &[Vec<u8>], reach: ReduceKind) -> Vec<Vec<u8>> {
+fn folded(operands: &[Vec<u8>], kind: ReduceKind) -> Vec<Vec<u8>> {
     let mut totals = vec![operands[0].clone()];
     operands[1..].iter().for_each(|next| totals.push(compose(&totals[totals.len() - 1], next)));
-    match reach {
+    match kind {
         ReduceKind::All => vec![totals[totals.len() - 1].clone(); totals.len()],
         ReduceKind::Inclusive => totals,
         ReduceKind::Exclusive => {
@@ -55,7 +55,7 @@ struct Cost {
 }
 
 struct SimulatedTeam<'a> {
-    placement: &'a Placement,
+    layout: &'a RankLayout,
     members: Vec<SimulatedMember>,
     is_in_place: bool,
     fold: fn(&[u8], &[u8]) -> Vec<u8>,
@@ -75,7 +75,7 @@ impl SimulatedTeam<'_> {
             BufferOffset::Dest(rank, offset) => (rank, offset + self.members[me].shift),
         };
         self.moved[me] += if rank == me { 0 } else { len };
-        let nodes = [me, rank].map(|rank| self.placement.node_of(rank));
+        let nodes = [me, rank].map(|rank| self.layout.node_of(rank));
         if nodes[0] != nodes[1] {
             for node in nodes {
                 self.crossed[node] += len;
@@ -119,14 +119,13 @@ impl SimulatedTeam<'_> {
                 let result = (self.fold)(&left, &right);
                 self.bytes(me, register(out), len).copy_from_slice(&result);
             }
-            ScheduleStep::Combine { subgroup, of_dest, offset, len, reach } => {
-                let ranks =
-                    (0..self.placement.count(subgroup)).map(|i| self.placement.rank(subgroup, i));
+            ScheduleStep::Combine { subgroup, of_dest, offset, len, kind } => {
+                let ranks = (0..self.layout.count(subgroup)).map(|i| self.layout.rank(subgroup, i));
                 let ranks: Vec<_> = ranks.collect();
                 let from = if of_dest { BufferOffset::Dest } else { BufferOffset::Source };
                 let operands: Vec<_> =
                     ranks.iter().map(|&r| self.bytes(me, from(r, offset), len).to_vec()).collect();
-                for (rank, result) in ranks.into_iter().zip(folded(&operands, reach)) {
+                for (rank, result) in ranks.into_iter().zip(folded(&operands, kind)) {
                     self.bytes(me, BufferOffset::Dest(rank, offset), len).copy_from_slice(&result);
                 }
             }
@@ -174,35 +173,38 @@ impl SimulatedTeam<'_> {
 
 /// Runs a call, and checks its result. In a collect, each member contributes 0, 1 or 2 times `len`
 /// bytes.
-fn simulate(call: Call, placement: &Placement, random: &mut fastrand::Rng) -> Cost {
-    let size = placement.size();
+fn simulate(call: CollectiveOp, layout: &RankLayout, random: &mut fastrand::Rng) -> Cost {
+    let size = layout.size();
     let call_of = |rank| match call {
-        Call::Collect { len } => Call::Collect { len: len * (rank % 3) },
+        CollectiveOp::Collect { len } => CollectiveOp::Collect { len: len * (rank % 3) },
         call => call,
     };
     let source_len = |rank| match call_of(rank) {
-        Call::Sync => 0,
-        Call::Alltoall { len } => len * size,
-        Call::Broadcast { len, .. } | Call::Reduce { len, .. } => len,
-        Call::Fcollect { len } | Call::Collect { len } => len,
+        CollectiveOp::Sync => 0,
+        CollectiveOp::Alltoall { len } => len * size,
+        CollectiveOp::Broadcast { len, .. } | CollectiveOp::Reduce { len, .. } => len,
+        CollectiveOp::Fcollect { len } | CollectiveOp::Collect { len } => len,
     };
     // Each factor `a` is odd, because a product of even factors soon becomes 0 and hides the
     // earlier operands.
     let operand = |rank| (0..source_len(rank)).map(|i| random.u8(..) | (!i & 1) as u8).collect();
     let sources: Vec<Vec<u8>> = (0..size).map(operand).collect();
     let expected = match call {
-        Call::Sync => sources.clone(),
-        Call::Broadcast { root, .. } => vec![sources[root].clone(); size],
-        Call::Reduce { reach, .. } => folded(&sources, reach),
-        Call::Fcollect { .. } | Call::Collect { .. } => vec![sources.concat(); size],
-        Call::Alltoall { len } => (0..size)
+        CollectiveOp::Sync => sources.clone(),
+        CollectiveOp::Broadcast { root, .. } => vec![sources[root].clone(); size],
+        CollectiveOp::Reduce { kind, .. } => folded(&sources, kind),
+        CollectiveOp::Fcollect { .. } | CollectiveOp::Collect { .. } => {
+            vec![sources.concat(); size]
+        }
+        CollectiveOp::Alltoall { len } => (0..size)
             .map(|r| sources.iter().flat_map(|s| &s[r * len..][..len]).copied().collect())
             .collect(),
     };
-    let is_in_place = matches!(call, Call::Reduce { .. } | Call::Broadcast { .. }) && random.bool();
+    let is_in_place = matches!(call, CollectiveOp::Reduce { .. } | CollectiveOp::Broadcast { .. })
+        && random.bool();
     let member = |(rank, source): (usize, Vec<u8>)| {
         let mut schedule = Schedule::default();
-        schedule.make(call_of(rank), placement, rank);
+        schedule.make(call_of(rank), layout, rank);
         let messages = schedule.steps.iter().filter_map(|step| match *step {
             ScheduleStep::Send { round, .. } => Some((round, false)),
             ScheduleStep::Receive { round, .. } => Some((round, true)),
@@ -213,19 +215,19 @@ fn simulate(call: Call, placement: &Placement, random: &mut fastrand::Rng) -> Co
         SimulatedMember { schedule, next: None, source, dest, registers: [[0xdd; _]; _], shift: 0 }
     };
     let mut team = SimulatedTeam {
-        placement,
+        layout,
         members: sources.into_iter().enumerate().map(member).collect(),
         is_in_place,
-        fold: if let Call::Reduce { .. } = call { compose } else { add_words },
+        fold: if let CollectiveOp::Reduce { .. } = call { compose } else { add_words },
         messages: HashMap::new(),
         moved: vec![0; size],
-        crossed: vec![0; placement.nodes()],
+        crossed: vec![0; layout.nodes()],
     };
     team.run(random);
 
     let Schedule { rounds, is_barrier, .. } = team.members[0].schedule;
     for (member, expected) in team.members.iter().zip(expected) {
-        assert!(member.dest == expected, "{call:?} on {placement:?}");
+        assert!(member.dest == expected, "{call:?} on {layout:?}");
         assert_eq!((member.schedule.rounds, member.schedule.is_barrier), (rounds, is_barrier));
     }
     let steps = team.members.iter().map(|member| member.schedule.steps.len()).max().unwrap();
@@ -233,12 +235,9 @@ fn simulate(call: Call, placement: &Placement, random: &mut fastrand::Rng) -> Co
     Cost { rounds, steps, moved, crossed }
 }
 
-fn reductions(len: usize) -> [Call; 3] {
-    [ReduceKind::All, ReduceKind::Inclusive, ReduceKind::Exclusive].map(|reach| Call::Reduce {
-        len,
-        element: 2,
-        reach,
-    })
+fn reductions(len: usize) -> [CollectiveOp; 3] {
+    [ReduceKind::All, ReduceKind::Inclusive, ReduceKind::Exclusive]
+        .map(|kind| CollectiveOp::Reduce { len, element: 2, kind })
 }
 
 #[test]
@@ -249,18 +248,21 @@ fn every_call_is_right_on_every_team_up_to_70() {
         while let left @ 1.. = size - uneven.iter().sum::<usize>() {
             uneven.push(random.usize(1..=left.min(12)));
         }
-        for placement in [vec![size], vec![1; size], uneven].map(Placement::new) {
-            simulate(Call::Sync, &placement, &mut random);
+        for layout in [vec![size], vec![1; size], uneven].map(RankLayout::new) {
+            simulate(CollectiveOp::Sync, &layout, &mut random);
             for len in [0, 2, PAYLOAD, PAYLOAD + 2, 1000] {
-                let broadcast = Call::Broadcast { len, root: random.usize(..size) };
+                let broadcast = CollectiveOp::Broadcast { len, root: random.usize(..size) };
                 for call in reductions(len).into_iter().chain([broadcast]) {
-                    simulate(call, &placement, &mut random);
+                    simulate(call, &layout, &mut random);
                 }
             }
             for len in [0, 1, PAYLOAD / size, PAYLOAD / size + 1] {
-                for call in [Call::Fcollect { len }, Call::Collect { len }, Call::Alltoall { len }]
-                {
-                    simulate(call, &placement, &mut random);
+                for call in [
+                    CollectiveOp::Fcollect { len },
+                    CollectiveOp::Collect { len },
+                    CollectiveOp::Alltoall { len },
+                ] {
+                    simulate(call, &layout, &mut random);
                 }
             }
         }
@@ -272,10 +274,10 @@ fn small_calls_take_logarithmic_rounds_and_steps_up_to_65536_pes() {
     let mut random = fastrand::Rng::with_seed(6);
     for size in [64, 4096, 65_536_usize] {
         let levels = size.ilog2().div_ceil(3) as usize;
-        for placement in [vec![size], vec![32; size / 32]].map(Placement::new) {
-            let others = [Call::Sync, Call::Broadcast { len: 8, root: size / 3 }];
+        for layout in [vec![size], vec![32; size / 32]].map(RankLayout::new) {
+            let others = [CollectiveOp::Sync, CollectiveOp::Broadcast { len: 8, root: size / 3 }];
             for call in reductions(8).into_iter().chain(others) {
-                let cost = simulate(call, &placement, &mut random);
+                let cost = simulate(call, &layout, &mut random);
                 assert!(
                     cost.rounds <= 2 * levels + 2 && cost.steps <= 32 * levels + 16,
                     "{call:?} {cost:?}"
@@ -290,18 +292,18 @@ fn large_calls_move_no_more_as_the_team_grows() {
     const LEN: usize = 64 << 10;
     let mut random = fastrand::Rng::with_seed(7);
     for nodes in [1, 2, 16] {
-        let placement = Placement::new(vec![4; nodes]);
+        let layout = RankLayout::new(vec![4; nodes]);
         let size = 4 * nodes;
         // For each call, as multiples of `LEN`: the most bytes that one member may move, and the
         // most that may enter and leave one node.
         for (call, moved, crossed) in [
-            (Call::Broadcast { len: LEN, root: 1 }, 1, 2),
+            (CollectiveOp::Broadcast { len: LEN, root: 1 }, 1, 2),
             (reductions(LEN)[0], 3, 4),
             (reductions(LEN)[1], 2, 16),
-            (Call::Fcollect { len: LEN / size }, 2, 2),
-            (Call::Alltoall { len: LEN / size }, 1, 8),
+            (CollectiveOp::Fcollect { len: LEN / size }, 2, 2),
+            (CollectiveOp::Alltoall { len: LEN / size }, 1, 8),
         ] {
-            let cost = simulate(call, &placement, &mut random);
+            let cost = simulate(call, &layout, &mut random);
             assert!(
                 cost.moved <= moved * LEN && cost.crossed <= crossed * LEN,
                 "{call:?} {cost:?}"

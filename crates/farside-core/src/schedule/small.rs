@@ -2,8 +2,8 @@
 //! access no peer's buffer. If a team spans nodes, only one member of each node communicates with
 //! other nodes.
 
+use super::layout::Subgroup;
 use super::patterns::Builder;
-use super::placement::Subgroup;
 use super::step::BufferOffset::{Dest, Scratch, Source};
 use super::step::Register::{self, *};
 use super::step::ScheduleStep;
@@ -17,9 +17,9 @@ impl Builder<'_> {
 
     /// Broadcasts `data` within this node, from the node's member of `subgroup`.
     pub fn broadcast_on_node(&mut self, subgroup: Subgroup, data: Register, len: usize) {
-        let placement = self.placement;
+        let layout = self.layout;
         let node = self.node();
-        let root = placement.rank(subgroup, placement.node_of(self.rank)) - placement.rank(node, 0);
+        let root = layout.rank(subgroup, layout.node_of(self.rank)) - layout.rank(node, 0);
         self.broadcast_down((node, root), self.levels(node), data, len);
     }
 
@@ -47,11 +47,11 @@ impl Builder<'_> {
     }
 
     /// Scans the whole team's `Total` registers, and leaves this member's result in `Saved`.
-    pub fn team_scan(&mut self, len: usize, reach: ReduceKind) {
+    pub fn team_scan(&mut self, len: usize, kind: ReduceKind) {
         let has_node_prefix =
-            reach == ReduceKind::Inclusive || self.rank > self.placement.rank(self.node(), 0);
+            kind == ReduceKind::Inclusive || self.rank > self.layout.rank(self.node(), 0);
         self.scan(self.node(), len);
-        match reach {
+        match kind {
             ReduceKind::Inclusive => self.assign(Saved, Total, len),
             _ if has_node_prefix => self.assign(Saved, Prefix, len),
             _ => self.push(ScheduleStep::Set { register: Saved, word: 0 }),
@@ -59,7 +59,7 @@ impl Builder<'_> {
         if self.spans_nodes() {
             // The last member of a node now has that node's total.
             self.scan(Subgroup::LastOnNodes, len);
-            if self.placement.node_of(self.rank) == 0 {
+            if self.layout.node_of(self.rank) == 0 {
                 self.schedule.rounds += self.levels(self.node()).len();
                 return;
             }
@@ -79,7 +79,7 @@ impl Builder<'_> {
         }
         if self.spans_nodes() {
             self.broadcast_down(
-                (leaders, self.placement.node_of(root)),
+                (leaders, self.layout.node_of(root)),
                 self.levels(leaders),
                 Total,
                 len,
@@ -89,21 +89,21 @@ impl Builder<'_> {
         self.copy(Dest(self.rank, 0), Scratch(Total, 0), len);
     }
 
-    pub fn small_reduce(&mut self, len: usize, reach: ReduceKind) {
+    pub fn small_reduce(&mut self, len: usize, kind: ReduceKind) {
         self.copy(Scratch(Total, 0), Source(self.rank, 0), len);
-        if reach == ReduceKind::All {
+        if kind == ReduceKind::All {
             self.team_all_reduce(len)
         } else {
-            self.team_scan(len, reach)
+            self.team_scan(len, kind)
         }
-        let result = if reach == ReduceKind::All { Total } else { Saved };
+        let result = if kind == ReduceKind::All { Total } else { Saved };
         self.copy(Dest(self.rank, 0), Scratch(result, 0), len);
     }
 
     /// Each member places its part in a register of zeros, so that the sum of the registers is the
     /// concatenation of the parts.
     pub fn small_fcollect(&mut self, len: usize) {
-        let whole = len * self.placement.size();
+        let whole = len * self.layout.size();
         self.push(ScheduleStep::Set { register: Total, word: 0 });
         self.copy(Scratch(Total, self.rank * len), Source(self.rank, 0), len);
         self.team_all_reduce(whole.next_multiple_of(8));
@@ -113,7 +113,7 @@ impl Builder<'_> {
     /// For a team of at most `RADIX` members. Each member sends its whole `source` to every peer,
     /// and each peer picks out its own part.
     pub fn small_alltoall(&mut self, len: usize) {
-        let (me, size) = (self.rank, self.placement.size());
+        let (me, size) = (self.rank, self.layout.size());
         let peers = || (me + 1..size).chain(0..me);
         self.copy(Scratch(Total, 0), Source(me, 0), len * size);
         peers().for_each(|peer| self.send(peer, Total, len * size));

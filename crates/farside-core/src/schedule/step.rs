@@ -1,6 +1,6 @@
 //! What a schedule is made of.
 
-use super::placement::Subgroup;
+use super::layout::Subgroup;
 use crate::kernel::reduce::ReduceKind;
 
 /// The maximum size of a message in bytes, which is also the size of a register.
@@ -9,16 +9,16 @@ pub const PAYLOAD: usize = 112;
 /// A collective call. Each `len` is in bytes, and is one member's part.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[expect(missing_docs, reason = "the standard defines them")]
-pub enum Call {
+pub enum CollectiveOp {
     Sync,
     Broadcast { len: usize, root: usize },
-    Reduce { len: usize, element: usize, reach: ReduceKind },
+    Reduce { len: usize, element: usize, kind: ReduceKind },
     Fcollect { len: usize },
     Collect { len: usize },
     Alltoall { len: usize },
 }
 
-impl Call {
+impl CollectiveOp {
     /// The number of bytes that member `rank` sends to each other member. It is 0 for a reduction,
     /// whose traffic depends on the algorithm.
     pub fn sent_by(self, rank: usize) -> usize {
@@ -76,7 +76,7 @@ pub enum ScheduleStep {
     Fold { out: Register, left: Register, right: Register, len: usize },
     /// Reduces one slice of the `source` arrays of the members in `subgroup` (of their `dest`
     /// arrays, if `of_dest`), and writes the results to that slice of each member's `dest`.
-    Combine { subgroup: Subgroup, of_dest: bool, offset: usize, len: usize, reach: ReduceKind },
+    Combine { subgroup: Subgroup, of_dest: bool, offset: usize, len: usize, kind: ReduceKind },
     /// For a collect: checks that `dest` has room for `Total` bytes, and adds `Saved` to the offset
     /// of every later copy to `dest`.
     SetDestOffset,

@@ -4,7 +4,7 @@ use super::{Ending, Job, Process, contents, seeds};
 use crate::context::route::Routed;
 use crate::engine::Engine;
 use crate::error::Result;
-use crate::kernel::accumulate::{Verb, kernel};
+use crate::kernel::accumulate::{Opcode, kernel};
 use crate::kernel::bytes::{Bytes, Write};
 use crate::memory::Offset;
 use crate::memory::regions::{Region, RegionId, VectorOp};
@@ -13,7 +13,7 @@ use crate::sync::lock;
 use crate::team::tag::Kind;
 use crate::transport::shm::{Get, Put, Signal};
 use crate::window::{
-    Buffer, Layout, LockType, Transfer, Window, WindowMemory, WindowRegistry, Words,
+    Buffer, ExchangeWords, Layout, LockType, Transfer, Window, WindowMemory, WindowRegistry,
 };
 use std::sync::{Arc, Mutex};
 
@@ -92,7 +92,7 @@ fn a_record_outside_symmetric_memory_ends_its_target() {
 /// Makes a window. Its engine is never dropped.
 fn window(process: &Process, memory: WindowMemory) -> Arc<Window> {
     let engine: &'static Engine = Box::leak(Box::new(process.engine.clone()));
-    let gather = |mine: Words| -> Result<Vec<Words>> {
+    let gather = |mine: ExchangeWords| -> Result<Vec<ExchangeWords>> {
         let of_rank = |rank| {
             let words = mine.map(|word| if rank == process.me { word as u64 } else { 0 });
             let all = engine
@@ -118,7 +118,7 @@ unsafe fn put(
 ) {
     let (source, target) = (Some(Buffer::whole(Bytes::of(data))), Layout::bytes(data.len()));
     let transfer = Transfer {
-        verb: Verb::Put,
+        opcode: Opcode::Put,
         source,
         result: None,
         rank,

@@ -8,7 +8,7 @@
 use super::atomic::{AtomicU32, AtomicU64, Ordering::*};
 
 /// What to copy, in an encoding that the owner and its helpers agree on.
-pub type Description = [u64; 4];
+pub type CopyDescription = [u64; 4];
 
 /// A slot for one shared copy at a time. The slot has its own pair of cache lines, since helpers
 /// poll it.
@@ -42,7 +42,7 @@ impl SharedCopy {
     /// Returns false without copying anything if the slot is in use.
     pub fn run(
         &self,
-        description: Description,
+        description: CopyDescription,
         pieces: u32,
         mut work: impl FnMut(u32),
         mut is_helper_there: impl FnMut() -> bool,
@@ -85,7 +85,7 @@ impl SharedCopy {
 
     /// Takes one piece and passes it to `work`. Returns false if no piece was left. If `work` gives
     /// `None`, the owner copies the piece instead.
-    pub fn help(&self, work: impl FnOnce(Description, u32) -> Option<()>) -> bool {
+    pub fn help(&self, work: impl FnOnce(CopyDescription, u32) -> Option<()>) -> bool {
         let take = |left| has_pieces(left).then(|| left - END);
         let Ok(left) = self.left.fetch_update(Acquire, Relaxed, take) else { return false };
         let description = self.description.each_ref().map(|word| word.load(Relaxed));

@@ -8,13 +8,13 @@ use crate::kernel::strided;
 use crate::kernel::strided::Blocks;
 use crate::memory::Offset;
 use crate::memory::symmetric::Span;
-use crate::schedule::{Call, PAYLOAD};
+use crate::schedule::{CollectiveOp, PAYLOAD};
 use crate::site::Site;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Acquire};
 
 /// A reduction operator that any thread may run.
-pub type Operator = Box<dyn Fold + Send + Sync>;
+pub type BoxedFold = Box<dyn Fold + Send + Sync>;
 
 /// A small private buffer, shared between a nonblocking call and the code that reads its result.
 #[derive(Default)]
@@ -30,7 +30,7 @@ impl Value {
 
 /// The strides of a strided alltoall, counted in elements.
 #[derive(Clone, Copy)]
-pub struct Spacing {
+pub struct Strides {
     /// The stride of `dest`.
     pub dest: usize,
     /// The stride of `source`.
@@ -39,7 +39,7 @@ pub struct Spacing {
     pub element: usize,
 }
 
-impl Spacing {
+impl Strides {
     /// Whether an element of `dest` shares a byte with an element of `source`. Each range runs from
     /// its first element to the end of its last. Arrays that only interleave do not overlap.
     #[inline]
@@ -50,9 +50,8 @@ impl Spacing {
             // Only the last element of `source` that starts before the end of this element of
             // `dest` can overlap it.
             let start = dest.start().addr() + offset;
-            (start + self.element - 1).checked_sub(first).is_some_and(|reach| {
-                first + (reach / step * step).min(source.len() - self.element) + self.element
-                    > start
+            (start + self.element - 1).checked_sub(first).is_some_and(|kind| {
+                first + (kind / step * step).min(source.len() - self.element) + self.element > start
             })
         };
         dest.overlaps(source) && (0..dest.len()).step_by(self.dest * self.element).any(meets_source)
@@ -61,10 +60,10 @@ impl Spacing {
     /// A copy of the first `count` elements of `source`, with no gaps.
     pub fn pack(self, source: Bytes<Read>, count: usize) -> Result<Scratch> {
         let packed = Blocks::new(count, 1, 1, self.element)?;
-        let spaced = Blocks::new(count, 1, self.source as isize, self.element)?;
+        let strided = Blocks::new(count, 1, self.source as isize, self.element)?;
         // SAFETY: the blocks have no gaps, so the copy below writes every byte.
         let mut copy = unsafe { Scratch::new(packed.extent()) };
-        strided::copy(copy.bytes(), packed, source.part(0, spaced.extent()), spaced);
+        strided::copy(copy.bytes(), packed, source.part(0, strided.extent()), strided);
         Ok(copy)
     }
 }
@@ -73,7 +72,7 @@ impl Spacing {
 #[derive(Clone, Copy)]
 pub struct Operands<'a> {
     /// The call.
-    pub call: Call,
+    pub call: CollectiveOp,
     /// What members must agree on.
     pub tag: Tag,
     /// Where the result goes. Only a broadcast's root may have no `dest`.
@@ -81,7 +80,7 @@ pub struct Operands<'a> {
     /// This member's input.
     pub source: &'a Span<'a, Read>,
     /// The strides, for a strided alltoall.
-    pub spacing: Option<Spacing>,
+    pub spacing: Option<Strides>,
     /// The operator, for a reduction or a scan.
     pub operator: Option<&'a dyn Fold>,
     /// Where a collect stores the total number of bytes.
@@ -92,7 +91,7 @@ impl<'a> Operands<'a> {
     /// A call that needs only its buffers.
     #[inline(always)]
     pub fn new(
-        call: Call,
+        call: CollectiveOp,
         tag: Tag,
         dest: Option<&'a Span<'a, Write>>,
         source: &'a Span<'a, Read>,
@@ -104,11 +103,11 @@ impl<'a> Operands<'a> {
 /// One member's part in a nonblocking or planned call. Its buffers have exactly the length that the
 /// call needs, except that a collect's `dest` covers all the room that is available.
 pub struct CollectiveCall {
-    call: Call,
+    call: CollectiveOp,
     dest: Span<'static, Write>,
     source: Span<'static, Read>,
-    spacing: Option<Spacing>,
-    operator: Option<Operator>,
+    spacing: Option<Strides>,
+    operator: Option<BoxedFold>,
     /// The buffer of a call made with [`Self::by_value`], or where a collect stores its total.
     value: Option<Arc<Value>>,
     is_quiet: bool,
@@ -122,7 +121,11 @@ pub struct CollectiveCall {
 impl CollectiveCall {
     /// A call on these buffers.
     #[inline]
-    pub fn new(call: Call, dest: Span<'static, Write>, source: Span<'static, Read>) -> Self {
+    pub fn new(
+        call: CollectiveOp,
+        dest: Span<'static, Write>,
+        source: Span<'static, Read>,
+    ) -> Self {
         Self {
             call,
             dest,
@@ -140,7 +143,7 @@ impl CollectiveCall {
     /// A sync.
     pub fn sync() -> Self {
         let nothing = Span::private(Bytes::of_mut::<u8>(&mut []));
-        Self::new(Call::Sync, nothing, nothing.readable())
+        Self::new(CollectiveOp::Sync, nothing, nothing.readable())
     }
 
     /// A sync that comes after a quiet.
@@ -159,10 +162,11 @@ impl CollectiveCall {
     pub fn reduce(
         dest: Span<'static, Write>,
         source: Span<'static, Read>,
-        operator: Operator,
-        reach: ReduceKind,
+        operator: BoxedFold,
+        kind: ReduceKind,
     ) -> Self {
-        let call = Call::Reduce { len: source.len(), element: operator.element_size(), reach };
+        let call =
+            CollectiveOp::Reduce { len: source.len(), element: operator.element_size(), kind };
         Self { operator: Some(operator), ..Self::new(call, dest, source) }
     }
 
@@ -178,16 +182,16 @@ impl CollectiveCall {
     ) -> Self {
         // SAFETY: the call keeps `value` alive for as long as it holds the buffers.
         let buffer = unsafe { Span::private(value.bytes(len)).unbound() };
-        make(buffer, buffer.readable()).reporting_to(value)
+        make(buffer, buffer.readable()).with_total_in(value)
     }
 
     /// Makes a collect store its total number of bytes in the first word of `value`.
-    pub fn reporting_to(self, value: &Arc<Value>) -> Self {
+    pub fn with_total_in(self, value: &Arc<Value>) -> Self {
         Self { value: Some(value.clone()), ..self }
     }
 
     /// Makes an alltoall strided.
-    pub fn spaced(self, spacing: Spacing) -> Self {
+    pub fn strided(self, spacing: Strides) -> Self {
         Self { spacing: Some(spacing), ..self }
     }
 
@@ -199,7 +203,7 @@ impl CollectiveCall {
 
     /// Delays the call until the `gate`'s word has reached the `gate`'s value. Later calls in the
     /// sequence wait behind it.
-    pub fn behind(self, gate: (&'static AtomicU64, u64)) -> Self {
+    pub fn gated_by(self, gate: (&'static AtomicU64, u64)) -> Self {
         Self { gate: Some(gate), ..self }
     }
 
@@ -239,16 +243,16 @@ impl CollectiveCall {
     #[inline]
     pub fn tag(&self) -> Tag {
         let tag = match self.call {
-            Call::Sync => Kind::Barrier.into(),
-            Call::Broadcast { len, root } => Tag::new(Kind::Broadcast, len).from_root(root),
-            Call::Reduce { len, reach, .. } => Tag::of_reduction(reach, len),
-            Call::Fcollect { len } => Tag::new(Kind::Fcollect, len),
-            Call::Collect { .. } => Kind::Collect.into(),
-            Call::Alltoall { len } => Tag::new(Kind::Alltoall, len),
+            CollectiveOp::Sync => Kind::Barrier.into(),
+            CollectiveOp::Broadcast { len, root } => Tag::new(Kind::Broadcast, len).from_root(root),
+            CollectiveOp::Reduce { len, kind, .. } => Tag::of_reduction(kind, len),
+            CollectiveOp::Fcollect { len } => Tag::new(Kind::Fcollect, len),
+            CollectiveOp::Collect { .. } => Kind::Collect.into(),
+            CollectiveOp::Alltoall { len } => Tag::new(Kind::Alltoall, len),
         };
         match self.call {
             _ if !self.is_strict => tag,
-            Call::Broadcast { .. } | Call::Reduce { .. } => {
+            CollectiveOp::Broadcast { .. } | CollectiveOp::Reduce { .. } => {
                 tag.on(self.dest.offset(), self.source.offset())
             }
             _ => tag.on(self.dest.offset(), Offset(0)),

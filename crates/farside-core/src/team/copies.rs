@@ -125,7 +125,7 @@ impl Copies {
         (ranks, own): (&[usize], usize),
         of_dest: bool,
         bytes: Range<usize>,
-        reach: ReduceKind,
+        kind: ReduceKind,
     ) {
         /// The maximum size of the staging buffer.
         const STAGING: usize = 16 << 20;
@@ -160,7 +160,7 @@ impl Copies {
             let from = |i| {
                 if dest.on_node(pe(i)).is_some() { source.on(pe(i)) } else { staged(i).readable() }
             };
-            combine(ranks.len(), own, to, from, operator, reach);
+            combine(ranks.len(), own, to, from, operator, kind);
             for &i in &off_node {
                 // SAFETY: as above.
                 route.perform(unsafe { Nonblocking::new(Put(staged(i).readable())) }, dest, pe(i));

@@ -17,16 +17,16 @@ pub const COUNTERS: usize =
 
 /// Returns once every member has entered. `counter(rank, k)` is counter `k` of a member.
 pub fn barrier<'a>(
-    shape: PeSet,
+    pe_set: PeSet,
     rank: usize,
     waiter: &impl Wait,
     counter: impl Fn(usize, usize) -> &'a AtomicU64,
 ) -> Result<()> {
-    let size = shape.size();
+    let size = pe_set.size();
     for k in 0..size.next_power_of_two().ilog2() as usize {
         counter((rank + (1 << k)) % size, k).fetch_add(1, Release); // Pairs with the load below.
         waiter.notify_own();
-        let (own, sender) = (counter(rank, k), shape.pe((rank + size - (1 << k)) % size));
+        let (own, sender) = (counter(rank, k), pe_set.pe((rank + size - (1 << k)) % size));
         waiter.until(Awaited::Peer(sender), || own.load(Acquire) != 0)?;
         own.fetch_sub(1, Relaxed);
     }

@@ -19,7 +19,7 @@ use std::time::{Duration, Instant};
 
 /// One member's side of a sequence's messages.
 pub struct Messages {
-    pub shape: PeSet,
+    pub pe_set: PeSet,
     pub rank: usize,
     /// The team's sync slots, and which of each pair is this sequence's. An active set has none, so all its
     /// messages take the network, and its calls are not numbered.
@@ -29,26 +29,26 @@ pub struct Messages {
     /// The rounds of the calls that have finished.
     pub base: u64,
     /// The last round that this member has published.
-    posted: u64,
+    published: u64,
     /// The round that it is waiting for, and when it will next probe.
     probe: Option<(u64, Instant)>,
 }
 
 impl Messages {
     pub fn new(
-        shape: PeSet,
+        pe_set: PeSet,
         rank: usize,
         team_slots: Option<(TeamSlots, usize)>,
         network_sequence: Option<(Arc<Network>, u64)>,
     ) -> Self {
-        Self { shape, rank, team_slots, network_sequence, base: 0, posted: 0, probe: None }
+        Self { pe_set, rank, team_slots, network_sequence, base: 0, published: 0, probe: None }
     }
 
     /// The sync slots of a member on this node.
     #[inline(always)]
     fn sync_slots(&self, rank: usize) -> Option<&SyncSlots> {
         let (team_slots, which) = self.team_slots.as_ref()?;
-        (self.network_sequence.is_none() || team_slots.is_on_node(self.shape.pe(rank)))
+        (self.network_sequence.is_none() || team_slots.is_on_node(self.pe_set.pe(rank)))
             .then(|| &team_slots.pair(rank)[*which])
     }
 
@@ -59,9 +59,9 @@ impl Messages {
     }
 
     /// Closes the sequence, so that members that wait for this one get an error instead of a hang.
-    pub fn break_off(&self) {
+    pub fn close_broken(&self) {
         if let Some(own) = self.sync_slots(self.rank) {
-            own.break_off();
+            own.close_broken();
         }
         if let Some((network, sequence)) = &self.network_sequence {
             network.close(*sequence, false);
@@ -76,7 +76,7 @@ impl Messages {
         if let Some((network, sequence)) = &mut self.network_sequence {
             network.close(std::mem::replace(sequence, name), true);
         }
-        (self.base, self.posted) = (0, 0);
+        (self.base, self.published) = (0, 0);
     }
 
     /// Ends a call of this many rounds.
@@ -89,12 +89,12 @@ impl Messages {
     }
 
     #[inline(always)]
-    fn post(&mut self, round: usize, tag: Tag, words: &[u64]) {
+    fn publish(&mut self, round: usize, tag: Tag, words: &[u64]) {
         let number = self.base + 1 + round as u64;
-        if self.posted < number {
-            self.posted = number;
+        if self.published < number {
+            self.published = number;
             if let Some(own) = self.sync_slots(self.rank) {
-                own.post(number, tag.at_step(round), words);
+                own.publish(number, tag.at_step(round), words);
             }
         }
     }
@@ -108,13 +108,13 @@ impl Messages {
     #[inline(always)]
     pub fn send(&mut self, round: usize, to: usize, tag: Tag, words: &[u64]) {
         if round > 0 {
-            self.post(0, tag, &[]);
+            self.publish(0, tag, &[]);
         }
         if self.sync_slots(to).is_some() {
-            return self.post(round, tag, words);
+            return self.publish(round, tag, words);
         }
         let (network, envelope) = self.envelope(tag);
-        network.send(self.shape.pe(to), envelope, round as u8, Bytes::of(words));
+        network.send(self.pe_set.pe(to), envelope, round as u8, Bytes::of(words));
     }
 
     #[inline(always)]
@@ -125,7 +125,7 @@ impl Messages {
         words: &mut [u64],
         effort: Effort,
     ) -> Result<Stop> {
-        self.post(0, tag, &[]);
+        self.publish(0, tag, &[]);
         let number = self.base + 1 + round as u64;
         let (Some(sync_slots), Some((team_slots, _))) = (self.sync_slots(from), &self.team_slots)
         else {
@@ -140,7 +140,7 @@ impl Messages {
             cell.read(words);
             return Ok(Stop::Done);
         } else if !has_come && effort == Effort::Light {
-            return Ok(Stop::For(self.shape.pe(from)));
+            return Ok(Stop::For(self.pe_set.pe(from)));
         }
         self.missed((round, from), tag)
     }
@@ -149,7 +149,7 @@ impl Messages {
     #[inline(never)]
     fn missed(&mut self, (round, from): (usize, usize), tag: Tag) -> Result<Stop> {
         let (sync_slots, peer) =
-            (self.sync_slots(from).expect("it is on this node"), self.shape.pe(from));
+            (self.sync_slots(from).expect("it is on this node"), self.pe_set.pe(from));
         let (is_closed, number) =
             (sync_slots.is_closed(), |round: usize| self.base + 1 + round as u64);
         let cell =
@@ -181,7 +181,7 @@ impl Messages {
         const FIRST_PROBE: Duration = Duration::from_millis(100);
         const NEXT_PROBE: Duration = Duration::from_secs(1);
         let ((network, envelope), peer, is_numbered) =
-            (self.envelope(tag), self.shape.pe(from), self.team_slots.is_some());
+            (self.envelope(tag), self.pe_set.pe(from), self.team_slots.is_some());
         match network.try_receive(peer, envelope, round as u8, is_numbered) {
             Ok(Some(data)) if data.len() == size_of_val(words) => {
                 Bytes::of_mut(words).copy_from(Bytes::of(&data));

@@ -26,12 +26,12 @@ use crate::pe::PeSet;
 use crate::progress::agent::{Agent, Outcome, Queue, Request};
 use crate::progress::waiter::Wait;
 use crate::runtime::Runtime;
-use crate::schedule::{Call, Placement};
+use crate::schedule::{CollectiveOp, RankLayout};
 use crate::sync::lock;
 use crate::transport::shm;
 use call::{CollectiveCall, Operands};
 use messages::Messages;
-use rounds::{Member, Progress};
+use rounds::{Member, RoundCounters};
 use sequence::CallSequence;
 use slot_table::{Slot, SlotTable, TeamSlots};
 use std::hash::Hash;
@@ -51,13 +51,13 @@ pub(crate) fn widen(a: [u64; 2], b: [u64; 2]) -> [u64; 2] {
 
 /// A team that this PE belongs to. One thread at a time makes collective calls on it.
 pub struct Team {
-    shape: PeSet,
+    pe_set: PeSet,
     rank: usize,
     /// This member's slot.
     slot: Slot,
     runtime: Arc<Runtime>,
     team_slots: TeamSlots,
-    progress: Progress,
+    progress: RoundCounters,
     /// Its blocking calls, if it spans nodes. On one node they use the sync slots directly, which takes a
     /// third of the time at 8 bytes.
     spanning: Option<Box<Mutex<CallSequence>>>,
@@ -79,29 +79,29 @@ impl Team {
     pub fn predefined(
         runtime: &Arc<Runtime>,
         table: &Arc<SlotTable>,
-        shape: PeSet,
+        pe_set: PeSet,
         slot: Slot,
     ) -> Self {
-        let rank = shape.rank_of(runtime.locality().me()).expect("this PE is a member");
-        Self::new(runtime, table, shape, rank, slot.into(), |_| slot)
+        let rank = pe_set.rank_of(runtime.locality().me()).expect("this PE is a member");
+        Self::new(runtime, table, pe_set, rank, slot.into(), |_| slot)
     }
 
     /// `slot_of` gives the slot of each member on this node.
     fn new(
         runtime: &Arc<Runtime>,
         table: &Arc<SlotTable>,
-        shape: PeSet,
+        pe_set: PeSet,
         rank: usize,
         name: u64,
         slot_of: impl Fn(usize) -> Slot,
     ) -> Self {
-        let on_node = |other| if runtime.locality().has(shape.pe(other)) { other } else { rank };
-        let members = (0..shape.size()).map(on_node).map(|rank| (shape.pe(rank), slot_of(rank)));
+        let on_node = |other| if runtime.locality().has(pe_set.pe(other)) { other } else { rank };
+        let members = (0..pe_set.size()).map(on_node).map(|rank| (pe_set.pe(rank), slot_of(rank)));
         let team_slots = TeamSlots::new(table, &runtime.agent.waiter, members);
         let (progress, spanning, sequence, last_without_request, splits, resets) =
             Default::default();
         let mut team = Self {
-            shape,
+            pe_set,
             rank,
             slot: slot_of(rank),
             runtime: runtime.clone(),
@@ -116,7 +116,7 @@ impl Team {
             splits,
             resets,
         };
-        team.spanning = (!runtime.locality().has_all(shape))
+        team.spanning = (!runtime.locality().has_all(pe_set))
             .then(|| Box::new(team.sequence_on(BLOCKING).into()));
         team
     }
@@ -165,9 +165,9 @@ impl Team {
     #[cold]
     #[inline(never)]
     fn inspect_slowly(&self, tag: Tag, contribution: Contribution) -> Result<()> {
-        let Self { shape, rank, name, .. } = *self;
+        let Self { pe_set, rank, name, .. } = *self;
         let id =
-            CollectiveId { shape, rank, name, number: self.blocking_calls.fetch_add(1, Relaxed) };
+            CollectiveId { pe_set, rank, name, number: self.blocking_calls.fetch_add(1, Relaxed) };
         let extremes = |word| self.fold(Kind::Check.into(), [word; 2], widen);
         self.inspector().map_or(Ok(()), |inspector| {
             inspector.inspect_collective(id, tag, contribution, &extremes)
@@ -192,7 +192,7 @@ impl Team {
         self.inspect_collective(tag, Contribution::default)?;
         if self.spans_nodes() {
             return self.run(&Operands::new(
-                Call::Sync,
+                CollectiveOp::Sync,
                 tag,
                 None,
                 &Span::private(Bytes::of::<u8>(&[])),
@@ -244,7 +244,7 @@ impl Team {
         const { assert!(cfg!(loom) || N <= sync_slots::WORDS) };
         if self.spans_nodes() {
             let (call, buffer) = (
-                Call::Reduce { len: 8 * N, element: 8 * N, reach: ReduceKind::All },
+                CollectiveOp::Reduce { len: 8 * N, element: 8 * N, kind: ReduceKind::All },
                 Span::private(Bytes::of_mut(&mut total)),
             );
             // SAFETY: any bytes make words.
@@ -282,14 +282,14 @@ impl Team {
 
     fn sequence_on(&self, which: usize) -> CallSequence {
         let network =
-            self.runtime.network.as_ref().filter(|_| !self.runtime.locality().has_all(self.shape));
-        let nodes: Vec<_> = (0..self.shape.size())
-            .map(|rank| network.map_or(0, |network| network.node_of(self.shape.pe(rank))))
+            self.runtime.network.as_ref().filter(|_| !self.runtime.locality().has_all(self.pe_set));
+        let nodes: Vec<_> = (0..self.pe_set.size())
+            .map(|rank| network.map_or(0, |network| network.node_of(self.pe_set.pe(rank))))
             .collect();
         let off_node = network.map(|network| (network.clone(), self.sequence_id(which)));
         CallSequence::new(
-            Messages::new(self.shape, self.rank, Some((self.team_slots.clone(), which)), off_node),
-            Placement::new(nodes.chunk_by(|a, b| a == b).map(<[_]>::len)),
+            Messages::new(self.pe_set, self.rank, Some((self.team_slots.clone(), which)), off_node),
+            RankLayout::new(nodes.chunk_by(|a, b| a == b).map(<[_]>::len)),
             network.and(self.runtime.collective_stream.clone()),
         )
     }
@@ -304,16 +304,16 @@ impl Team {
     /// A sequence for one call among PEs that have no team, if they span nodes. All give the same `name`.
     pub(crate) fn active_set_sequence(
         &self,
-        shape: PeSet,
+        pe_set: PeSet,
         rank: usize,
         name: impl Hash,
     ) -> Option<CallSequence> {
         let network =
-            self.runtime.network.clone().filter(|_| !self.runtime.locality().has_all(shape))?;
-        let messages = Messages::new(shape, rank, None, Some((network, digest((shape, name)))));
+            self.runtime.network.clone().filter(|_| !self.runtime.locality().has_all(pe_set))?;
+        let messages = Messages::new(pe_set, rank, None, Some((network, digest((pe_set, name)))));
         Some(CallSequence::new(
             messages,
-            Placement::new([shape.size()]),
+            RankLayout::new([pe_set.size()]),
             self.runtime.collective_stream.clone(),
         ))
     }
@@ -368,8 +368,8 @@ impl Team {
 
 impl Member for Team {
     #[inline(always)]
-    fn shape(&self) -> PeSet {
-        self.shape
+    fn pe_set(&self) -> PeSet {
+        self.pe_set
     }
 
     #[inline(always)]
@@ -383,7 +383,7 @@ impl Member for Team {
     }
 
     #[inline(always)]
-    fn progress(&self) -> &Progress {
+    fn progress(&self) -> &RoundCounters {
         &self.progress
     }
 

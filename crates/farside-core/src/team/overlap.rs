@@ -4,11 +4,11 @@
 //! member can rearrange its own buffers before the first step or after the last, without telling
 //! its peers.
 
-use super::call::{Operands, Spacing};
+use super::call::{Operands, Strides};
 use crate::error::Result;
 use crate::kernel::bytes::{Bytes, Read, Scratch, Write};
 use crate::memory::symmetric::Span;
-use crate::schedule::Call;
+use crate::schedule::CollectiveOp;
 
 /// What one member does about an overlap.
 pub enum Overlap {
@@ -45,28 +45,33 @@ impl Overlap {
         let source = operands.source.local();
         let is_shifted = dest.start() != source.start();
         Ok(match (operands.call, operands.spacing) {
-            (Call::Broadcast { root, .. }, _) => {
+            (CollectiveOp::Broadcast { root, .. }, _) => {
                 (is_shifted && root == rank).then_some(Self::RootLast)
             }
-            (Call::Reduce { .. }, _) if is_shifted => {
+            (CollectiveOp::Reduce { .. }, _) if is_shifted => {
                 dest.copy_from(source);
                 Some(Self::InPlace)
             }
-            (Call::Fcollect { len }, _) if dest.part(rank * len, len).start() == source.start() => {
+            (CollectiveOp::Fcollect { len }, _)
+                if dest.part(rank * len, len).start() == source.start() =>
+            {
                 None
             }
-            (Call::Alltoall { len }, Some(spacing)) => {
+            (CollectiveOp::Alltoall { len }, Some(spacing)) => {
                 if spacing.overlaps(dest, source) {
                     Some(Self::Copied(spacing.pack(source, len / spacing.element * size)?))
                 } else {
                     None
                 }
             }
-            (Call::Fcollect { .. } | Call::Alltoall { .. }, _) => {
+            (CollectiveOp::Fcollect { .. } | CollectiveOp::Alltoall { .. }, _) => {
                 Some(Self::Copied(Scratch::copy_of(source)))
             }
             // How much of `dest` a collect fills is known only once it runs: see `bytes_before`.
-            (Call::Sync | Call::Reduce { .. } | Call::Collect { .. }, _) => None,
+            (
+                CollectiveOp::Sync | CollectiveOp::Reduce { .. } | CollectiveOp::Collect { .. },
+                _,
+            ) => None,
         })
     }
 
@@ -74,7 +79,7 @@ impl Overlap {
     pub fn apply<T>(&mut self, operands: &Operands, run: impl FnOnce(&Operands) -> T) -> T {
         match self {
             Self::Copied(copy) => {
-                let spacing = operands.spacing.map(|spacing| Spacing { source: 1, ..spacing });
+                let spacing = operands.spacing.map(|spacing| Strides { source: 1, ..spacing });
                 run(&Operands {
                     source: &Span::private(copy.bytes().readable()),
                     spacing,

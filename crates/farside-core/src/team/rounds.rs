@@ -34,7 +34,7 @@ const _: () = assert!(RING_LEN > 2 * LEVELS);
 /// One member's private round counters for one team. Only one thread at a time makes collective
 /// calls on a team, so relaxed accesses are enough.
 #[derive(Default)]
-pub struct Progress {
+pub struct RoundCounters {
     published: std::sync::atomic::AtomicU64,
     settled: std::sync::atomic::AtomicU64,
 }
@@ -42,13 +42,13 @@ pub struct Progress {
 /// One member's view of a team. It is a trait so that the loom models can supply their own.
 pub trait Member {
     /// The team's PEs.
-    fn shape(&self) -> PeSet;
+    fn pe_set(&self) -> PeSet;
     /// This member's rank.
     fn rank(&self) -> usize;
     /// The sync slots of member `rank`.
     fn sync_slots(&self, rank: usize) -> &SyncSlots;
     /// This member's round counters.
-    fn progress(&self) -> &Progress;
+    fn progress(&self) -> &RoundCounters;
     /// This PE's waiter.
     fn waiter(&self) -> &impl Wait;
 }
@@ -64,7 +64,7 @@ pub fn prepare(member: &impl Member) {
 /// Touches the sync slots that this member will read, so that its first pass through the ring takes
 /// no page faults.
 pub fn warm_up(member: &impl Member) {
-    let (size, rank) = (member.shape().size(), member.rank());
+    let (size, rank) = (member.pe_set().size(), member.rank());
     (0..levels(size))
         .flat_map(|level| sources(size, rank, level))
         .for_each(|source| member.sync_slots(source).touch());
@@ -89,7 +89,7 @@ pub fn exchange<const N: usize>(
     mut fold: impl FnMut(&mut [u64; N], &[u64; N]),
     mut earlier: impl FnMut(&[u64; N]),
 ) -> Result<()> {
-    let (size, rank) = (member.shape().size(), member.rank());
+    let (size, rank) = (member.pe_set().size(), member.rank());
     let first = member.progress().published.load(Relaxed) + 1;
     for level in 0..levels(size) {
         let tag = tag.at_step(level);
@@ -133,7 +133,7 @@ pub fn broadcast(member: &impl Member, tag: Tag, root: usize, words: &mut [u64])
 
 /// Returns on the root once every member has entered. The other members may return at once.
 pub fn report(member: &impl Member, tag: Tag, root: usize) -> Result<()> {
-    let size = member.shape().size();
+    let size = member.pe_set().size();
     if levels(size) > 1 {
         return barrier(member, tag);
     }
@@ -151,7 +151,7 @@ pub fn report(member: &impl Member, tag: Tag, root: usize) -> Result<()> {
 /// leave too few free cells in the ring for one.
 #[inline(always)]
 fn make_room(member: &impl Member, tag: Tag) -> Result<()> {
-    let Progress { published, settled } = member.progress();
+    let RoundCounters { published, settled } = member.progress();
     if published.load(Relaxed) + 1 + LEVELS >= settled.load(Relaxed) + RING_LEN {
         barrier(member, tag)?;
     }
@@ -164,24 +164,24 @@ pub fn leave(member: &impl Member) -> Result<()> {
     // That barrier does not show that a peer has finished reading its last round. The counter
     // barrier that follows it does.
     let counter = |rank, k| &member.sync_slots(rank).exit_counters[k];
-    counters::barrier(member.shape(), member.rank(), member.waiter(), counter)
+    counters::barrier(member.pe_set(), member.rank(), member.waiter(), counter)
 }
 
 /// Leaves the team without waiting. Members that make further calls on the team get an error.
 pub fn retire(member: &impl Member) {
     member.sync_slots(member.rank()).retire();
     member.waiter().notify_own();
-    (0..member.shape().size()).for_each(|rank| member.sync_slots(rank).desert());
+    (0..member.pe_set().size()).for_each(|rank| member.sync_slots(rank).mark_left());
 }
 
 #[inline(always)]
 fn publish_entry(member: &impl Member, tag: Tag, words: &[u64]) -> Result<u64> {
     let sync_slots = member.sync_slots(member.rank());
     if sync_slots.is_closed() {
-        return Err(Error::TeamBroken(member.shape().pe(member.rank())));
+        return Err(Error::TeamBroken(member.pe_set().pe(member.rank())));
     }
     let round = member.progress().published.load(Relaxed) + 1;
-    sync_slots.post(round, tag, words);
+    sync_slots.publish(round, tag, words);
     member.progress().published.store(round, Relaxed);
     Ok(round)
 }
@@ -205,7 +205,7 @@ fn read(
 #[inline(never)]
 fn await_entry(member: &impl Member, source: usize, round: u64, tag: Tag) -> Result<()> {
     let sync_slots = member.sync_slots(source);
-    let peer = member.shape().pe(source);
+    let peer = member.pe_set().pe(source);
     let cell = sync_slots.cell(round);
     member.waiter().notify_own();
     member
@@ -214,7 +214,7 @@ fn await_entry(member: &impl Member, source: usize, round: u64, tag: Tag) -> Res
     if cell.holds(round) && cell.tag() == tag {
         return Ok(());
     }
-    member.sync_slots(member.rank()).break_off();
+    member.sync_slots(member.rank()).close_broken();
     member.waiter().notify_own();
     Err(sync_slots.disagreement(peer, round, tag))
 }

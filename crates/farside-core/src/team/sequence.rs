@@ -21,7 +21,7 @@ use crate::progress::agent::{Effort, Executor, Stop};
 use crate::progress::waiter::{Awaited, Wait, Waiter};
 use crate::protocol::stream::Stream;
 use crate::schedule::{
-    BufferOffset, Call, PAYLOAD, Placement, REGISTERS, Register, Schedule, ScheduleStep,
+    BufferOffset, CollectiveOp, PAYLOAD, REGISTERS, RankLayout, Register, Schedule, ScheduleStep,
 };
 use std::sync::Arc;
 
@@ -34,11 +34,11 @@ const BARRIER: usize = 0;
 pub struct CallSequence {
     messages: Messages,
     copies: Copies,
-    placement: Placement,
+    layout: RankLayout,
     settled: u64,
     /// A cache of the barrier's schedule and those of recent calls, since a program's loop usually
     /// repeats a few calls.
-    schedules: [(Call, Schedule); CACHED_SCHEDULES],
+    schedules: [(CollectiveOp, Schedule); CACHED_SCHEDULES],
     /// The indices in `schedules` of the running schedule and of the most recently built one.
     current: usize,
     newest: usize,
@@ -64,34 +64,30 @@ pub struct CallSequence {
 }
 
 impl CallSequence {
-    pub(super) fn new(
-        messages: Messages,
-        mut placement: Placement,
-        stream: Option<Stream>,
-    ) -> Self {
-        let mut schedules = std::array::from_fn(|_| (Call::Sync, Schedule::default()));
-        let mut rounds = |call, placement: &Placement| {
-            schedules[BARRIER].1.make(call, placement, messages.rank);
+    pub(super) fn new(messages: Messages, mut layout: RankLayout, stream: Option<Stream>) -> Self {
+        let mut schedules = std::array::from_fn(|_| (CollectiveOp::Sync, Schedule::default()));
+        let mut rounds = |call, layout: &RankLayout| {
+            schedules[BARRIER].1.make(call, layout, messages.rank);
             schedules[BARRIER].1.rounds
         };
         // Ignore node boundaries if the longest two-level schedules would not fit in the ring. That
         // happens only to a huge team on very uneven nodes.
         let longest = [
-            Call::Collect { len: 0 },
-            Call::Reduce { len: 2 * PAYLOAD, element: 1, reach: ReduceKind::All },
+            CollectiveOp::Collect { len: 0 },
+            CollectiveOp::Reduce { len: 2 * PAYLOAD, element: 1, kind: ReduceKind::All },
         ];
-        if placement.nodes() > 1
+        if layout.nodes() > 1
             && longest.iter().any(|&call| {
-                rounds(call, &placement) + 2 * rounds(Call::Sync, &placement) > RING_LEN as usize
+                rounds(call, &layout) + 2 * rounds(CollectiveOp::Sync, &layout) > RING_LEN as usize
             })
         {
-            placement = Placement::new([placement.size()]);
+            layout = RankLayout::new([layout.size()]);
         }
-        rounds(Call::Sync, &placement);
+        rounds(CollectiveOp::Sync, &layout);
         Self {
-            copies: Copies::new(messages.shape, stream),
+            copies: Copies::new(messages.pe_set, stream),
             messages,
-            placement,
+            layout,
             settled: 0,
             schedules,
             current: BARRIER,
@@ -110,9 +106,9 @@ impl CallSequence {
     /// Makes the sequence report its calls to an inspector. All members must pass the same sequence
     /// name with it.
     pub(super) fn inspected_by(self, inspector: Option<(Arc<Inspector>, u64)>) -> Self {
-        let (shape, rank) = (self.messages.shape, self.messages.rank);
+        let (pe_set, rank) = (self.messages.pe_set, self.messages.rank);
         let inspection = inspector
-            .map(|(inspector, name)| (inspector, CollectiveId { shape, rank, name, number: 0 }));
+            .map(|(inspector, name)| (inspector, CollectiveId { pe_set, rank, name, number: 0 }));
         Self { inspection, ..self }
     }
 
@@ -132,9 +128,9 @@ impl CallSequence {
     }
 
     #[inline]
-    fn begin(&mut self, call: Call) -> Result<()> {
+    fn begin(&mut self, call: CollectiveOp) -> Result<()> {
         if self.messages.is_closed() {
-            return Err(Error::TeamBroken(self.messages.shape.pe(self.messages.rank)));
+            return Err(Error::TeamBroken(self.messages.pe_set.pe(self.messages.rank)));
         }
         let cached = self.schedules.iter().position(|(cached, _)| *cached == call);
         let index = cached.unwrap_or_else(|| self.make_schedule(call));
@@ -147,12 +143,12 @@ impl CallSequence {
     }
 
     #[inline(never)]
-    fn make_schedule(&mut self, call: Call) -> usize {
+    fn make_schedule(&mut self, call: CollectiveOp) -> usize {
         self.newest = self.newest % (CACHED_SCHEDULES - 1) + 1;
         let barrier_rounds = self.schedules[BARRIER].1.rounds;
         let (cached, schedule) = &mut self.schedules[self.newest];
         *cached = call;
-        schedule.make(call, &self.placement, self.messages.rank);
+        schedule.make(call, &self.layout, self.messages.rank);
         assert!(schedule.rounds + 2 * barrier_rounds <= RING_LEN as usize);
         self.newest
     }
@@ -176,9 +172,9 @@ impl CallSequence {
 
     /// Begins or continues a nonblocking or planned call, ignoring its gate.
     #[inline]
-    pub fn follow(&mut self, call: &CollectiveCall, effort: Effort) -> Result<Stop> {
+    pub fn run_call(&mut self, call: &CollectiveCall, effort: Effort) -> Result<Stop> {
         if self.inspection.is_some() {
-            self.follow_inspected(call, effort)
+            self.run_call_inspected(call, effort)
         } else {
             self.run(&call.operands(), effort)
         }
@@ -186,18 +182,18 @@ impl CallSequence {
 
     #[cold]
     #[inline(never)]
-    fn follow_inspected(&mut self, call: &CollectiveCall, effort: Effort) -> Result<Stop> {
+    fn run_call_inspected(&mut self, call: &CollectiveCall, effort: Effort) -> Result<Stop> {
         let (inspector, id) = self.inspection.clone().expect("it is inspected");
         let operands = call.operands();
         if !self.is_in_call() {
             let sent = operands.call.sent_by(id.rank);
-            inspector.on_behalf(call.site(), false, || {
+            inspector.run_as_call(call.site(), false, || {
                 inspector.begin_nonblocking(id, operands.tag, sent)
             });
         }
         let outcome = self.run(&operands, effort);
         if let Err(error @ Error::OutOfStep { .. }) = &outcome {
-            inspector.on_behalf(call.site(), false, || inspector.report_mistake(error));
+            inspector.run_as_call(call.site(), false, || inspector.report_mistake(error));
         }
         if !self.is_in_call() {
             inspector.finish_nonblocking(id);
@@ -212,7 +208,7 @@ impl CallSequence {
     #[inline]
     fn run(&mut self, operands: &Operands, effort: Effort) -> Result<Stop> {
         if !self.is_in_call() {
-            self.overlap = Overlap::prepare(operands, self.messages.rank, self.placement.size())?;
+            self.overlap = Overlap::prepare(operands, self.messages.rank, self.layout.size())?;
         }
         if self.overlap.is_none() {
             let stop = self.run_steps(operands, effort)?;
@@ -312,7 +308,7 @@ impl CallSequence {
             ScheduleStep::Set { register, word } => {
                 self.registers[register as usize] =
                     std::array::from_fn(|i| if i == 0 { word } else { 0 });
-                if let (Call::Collect { .. }, Some(dest)) = (operands.call, operands.dest) {
+                if let (CollectiveOp::Collect { .. }, Some(dest)) = (operands.call, operands.dest) {
                     self.registers[register as usize][1] =
                         overlap::bytes_before(dest.local(), operands.source.local());
                 }
@@ -321,12 +317,12 @@ impl CallSequence {
                 self.fold(operands, [out, left, right], len)
             }
             ScheduleStep::Combine { len, .. } if is_deferred(len) => return Ok(Stop::Paused),
-            ScheduleStep::Combine { subgroup, of_dest, offset, len, reach } => {
-                let ranks: Vec<_> = (0..self.placement.count(subgroup))
-                    .map(|i| self.placement.rank(subgroup, i))
+            ScheduleStep::Combine { subgroup, of_dest, offset, len, kind } => {
+                let ranks: Vec<_> = (0..self.layout.count(subgroup))
+                    .map(|i| self.layout.rank(subgroup, i))
                     .collect();
-                let own = self.placement.index(subgroup, self.messages.rank).unwrap_or(0);
-                self.copies.combine(operands, (&ranks, own), of_dest, offset..offset + len, reach);
+                let own = self.layout.index(subgroup, self.messages.rank).unwrap_or(0);
+                self.copies.combine(operands, (&ranks, own), of_dest, offset..offset + len, kind);
             }
             ScheduleStep::SetDestOffset => {
                 let [total, shift] =
@@ -352,7 +348,7 @@ impl CallSequence {
             let least = self.registers[left][1].min(self.registers[right][1]);
             let sum = |i: usize| self.registers[left][i].wrapping_add(self.registers[right][i]);
             self.registers[out] = std::array::from_fn(sum);
-            if let Call::Collect { .. } = operands.call {
+            if let CollectiveOp::Collect { .. } = operands.call {
                 self.registers[out][1] = least;
             }
             return;
@@ -371,7 +367,7 @@ impl Executor for CallSequence {
     fn advance(&mut self, call: &mut CollectiveCall, effort: Effort) -> Result<Stop> {
         match call.closed_gate() {
             Some((word, value)) => Ok(Stop::Until(word, value)),
-            None => self.follow(call, effort),
+            None => self.run_call(call, effort),
         }
     }
 
@@ -382,7 +378,7 @@ impl Executor for CallSequence {
 
     fn abandon(&mut self) {
         self.copies.complete();
-        self.messages.break_off();
+        self.messages.close_broken();
         self.next = None;
         self.dest_too_short = None;
         self.overlap = None;

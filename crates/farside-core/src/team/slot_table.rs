@@ -56,7 +56,7 @@ impl SlotTable {
     pub(super) fn take_slot(&self) -> Option<Slot> {
         let mut retired = lock(&self.retired);
         let deserted =
-            retired.extract_if(.., |(slot, size)| self.own_pair(*slot)[0].is_deserted(*size));
+            retired.extract_if(.., |(slot, size)| self.own_pair(*slot)[0].have_all_left(*size));
         deserted.for_each(|(slot, _)| self.free_slot(slot));
         lock(&self.free).pop()
     }

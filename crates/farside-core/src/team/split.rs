@@ -14,26 +14,26 @@ use std::sync::atomic::Ordering::Relaxed;
 impl Team {
     /// Makes another team of the same members.
     pub fn duplicate(&self) -> Result<Team> {
-        Ok(self.split([-2, 0, 0], self.shape)?.expect("this PE is a member"))
+        Ok(self.split([-2, 0, 0], self.pe_set)?.expect("this PE is a member"))
     }
 
     /// Makes a team of the ranks `start + i * stride`. Other members get `None`.
     pub fn split_strided(&self, start: isize, stride: isize, size: isize) -> Result<Option<Team>> {
-        let bad = Error::BadSubset { start, stride, size, of: self.shape.size() };
-        self.split([start, stride, size], self.shape.subset(start, stride, size).ok_or(bad)?)
+        let bad = Error::BadSubset { start, stride, size, of: self.pe_set.size() };
+        self.split([start, stride, size], self.pe_set.subset(start, stride, size).ok_or(bad)?)
     }
 
     /// Lays the ranks out in rows of `width`, and makes this member's row and its column.
     pub fn split_2d(&self, width: isize) -> Result<[Team; 2]> {
-        let (size, rank) = (self.shape.size() as isize, self.rank as isize);
+        let (size, rank) = (self.pe_set.size() as isize, self.rank as isize);
         if width < 1 {
             return Err(Error::BadSubset { start: 0, stride: 1, size: width, of: size as usize });
         }
         let width = width.min(size);
         let (x, row_start) = (rank % width, rank / width * width);
         let line = |axis, start, stride, len| {
-            let shape = self.shape.subset(start, stride, len).expect("a line is inside its grid");
-            Ok(self.split([-1, axis, width], shape)?.expect("a PE is on its own line"))
+            let pe_set = self.pe_set.subset(start, stride, len).expect("a line is inside its grid");
+            Ok(self.split([-1, axis, width], pe_set)?.expect("a PE is on its own line"))
         };
         let row = line(0, row_start, 1, width.min(size - row_start))?;
         match line(1, x, width, (size - x + width - 1) / width) {
@@ -46,16 +46,16 @@ impl Team {
     }
 
     /// All members call it with the same `arguments`, and with equal or disjoint shapes.
-    fn split(&self, arguments: [isize; 3], shape: PeSet) -> Result<Option<Team>> {
-        match self.try_split(arguments, shape) {
+    fn split(&self, arguments: [isize; 3], pe_set: PeSet) -> Result<Option<Team>> {
+        match self.try_split(arguments, pe_set) {
             // That was a barrier, so the teams that these members have retired are now free.
-            Err(Error::TooManyTeams) => self.try_split(arguments, shape),
+            Err(Error::TooManyTeams) => self.try_split(arguments, pe_set),
             outcome => outcome,
         }
     }
 
-    fn try_split(&self, arguments: [isize; 3], shape: PeSet) -> Result<Option<Team>> {
-        let rank = shape.rank_of(self.shape.pe(self.rank));
+    fn try_split(&self, arguments: [isize; 3], pe_set: PeSet) -> Result<Option<Team>> {
+        let rank = pe_set.rank_of(self.pe_set.pe(self.rank));
         let slot = rank.and_then(|_| self.team_slots.table().take_slot());
         // No member starts the split after the next before all have finished this one.
         let number = self.splits.fetch_add(1, Relaxed);
@@ -70,14 +70,14 @@ impl Team {
             return Err(Error::TooManyTeams);
         }
         let slot_of = |rank| {
-            published(self.shape.rank_of(shape.pe(rank)).expect("it is a subset")).load(Relaxed)
+            published(self.pe_set.rank_of(pe_set.pe(rank)).expect("it is a subset")).load(Relaxed)
                 as Slot
         };
         Ok(rank.map(|rank| {
             Self::new(
                 &self.runtime,
                 self.team_slots.table(),
-                shape,
+                pe_set,
                 rank,
                 digest((self.name, number)),
                 slot_of,
@@ -107,7 +107,7 @@ impl Team {
         self.close_sequences();
         self.team_slots.pair(self.rank)[NONBLOCKING].retire();
         rounds::retire(&self);
-        self.team_slots.table().retire_slot(self.slot, self.shape.size());
+        self.team_slots.table().retire_slot(self.slot, self.pe_set.size());
     }
 
     /// Destroys a team that came from a split, and that no member is using or will use.

@@ -36,7 +36,7 @@ impl SyncCell {
     /// Whether the cell holds the entry of `round`.
     #[inline(always)]
     pub fn holds(&self, round: u64) -> bool {
-        self.round.load(Acquire) == round // Pairs with the store in `post`.
+        self.round.load(Acquire) == round // Pairs with the store in `publish`.
     }
 
     /// The tag of the entry in the cell.
@@ -95,7 +95,7 @@ impl SyncSlots {
     /// Publishes the entry of `round`. A peer that sees the entry also sees this thread's earlier
     /// writes.
     #[inline(always)]
-    pub fn post(&self, round: u64, tag: Tag, words: &[u64]) {
+    pub fn publish(&self, round: u64, tag: Tag, words: &[u64]) {
         let cell = self.cell(round);
         cell.write(words);
         cell.tag.store(tag.0, Relaxed);
@@ -109,7 +109,7 @@ impl SyncSlots {
     }
 
     /// Closes the slots, so that members that wait for the owner get an error instead of hanging.
-    pub fn break_off(&self) {
+    pub fn close_broken(&self) {
         self.closed.store(BROKEN, Release);
     }
 
@@ -119,12 +119,12 @@ impl SyncSlots {
     }
 
     /// Records that one more member will not access these slots again.
-    pub fn desert(&self) {
-        self.retired.fetch_add(1, Release); // Pairs with the load in `is_deserted`.
+    pub fn mark_left(&self) {
+        self.retired.fetch_add(1, Release); // Pairs with the load in `have_all_left`.
     }
 
     /// Whether all `size` members have stopped accessing these slots.
-    pub fn is_deserted(&self, size: usize) -> bool {
+    pub fn have_all_left(&self, size: usize) -> bool {
         self.retired.load(Acquire) == size as u64
     }
 

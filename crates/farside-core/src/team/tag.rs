@@ -74,8 +74,8 @@ impl Tag {
 
     /// A reduction or a scan of `len` bytes.
     #[inline]
-    pub fn of_reduction(reach: ReduceKind, len: usize) -> Self {
-        let kind = match reach {
+    pub fn of_reduction(kind: ReduceKind, len: usize) -> Self {
+        let kind = match kind {
             ReduceKind::All => Kind::Reduce,
             ReduceKind::Inclusive => Kind::InclusiveScan,
             ReduceKind::Exclusive => Kind::ExclusiveScan,

@@ -2,7 +2,7 @@
 
 use super::simulated::{Simulated, Simulation};
 use super::ucx::Ucx;
-use super::{Endpoint, Event, RemoteKey, Ticket, Transport, Worker};
+use super::{Endpoint, RemoteKey, Ticket, Transport, Worker, WorkerEvent};
 use crate::kernel::bytes::Bytes;
 use nix::poll::{PollFd, PollFlags, poll};
 use std::time::Duration;
@@ -33,8 +33,8 @@ impl<'a> Pair<'a> {
                 let mut events = Vec::new();
                 worker.progress(&mut events).unwrap();
                 received.extend(events.into_iter().map(|event| match event {
-                    Event::Message(message) => message,
-                    Event::Lost(_, cause) => panic!("an endpoint has failed: {cause}"),
+                    WorkerEvent::Message(message) => message,
+                    WorkerEvent::Lost(_, cause) => panic!("an endpoint has failed: {cause}"),
                 }));
             }
         }

@@ -8,7 +8,7 @@ use crate::memory::{Memory, Offset};
 use crate::pe::Pe;
 use crate::progress::poll_list::{Pollable, Sources};
 use crate::progress::waiter::Waiter;
-use crate::sync::shared_copy::Description;
+use crate::sync::shared_copy::CopyDescription;
 use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
@@ -75,7 +75,7 @@ impl Copier {
     }
 
     /// Copies one piece of a peer's put. Returns `None` if this PE's heap has not yet grown that far.
-    fn help(&self, [to, from, len, origin]: Description, piece: u32) -> Option<()> {
+    fn help(&self, [to, from, len, origin]: CopyDescription, piece: u32) -> Option<()> {
         let (len, origin) = (len as usize, Pe(origin as usize));
         let (dest, _) = self.memory.at(Offset(to), len).zip(self.memory.at(Offset(from), len))?;
         copy_piece(dest, self.memory.span_at(Offset(from), len).readable().on(origin), piece);

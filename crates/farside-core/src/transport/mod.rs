@@ -59,7 +59,7 @@ impl Ticket {
 }
 
 /// What [`Worker::progress`] has found.
-pub enum Event {
+pub enum WorkerEvent {
     /// An active message has arrived.
     Message(Vec<u8>),
     /// An endpoint has failed, for this reason.
@@ -161,7 +161,7 @@ pub trait Worker: Send {
     unsafe fn release_key(&mut self, key: RemoteKey);
 
     /// Advances all operations, adds what has happened to `events`, and returns whether anything did.
-    fn progress(&mut self, events: &mut Vec<Event>) -> Result<bool>;
+    fn progress(&mut self, events: &mut Vec<WorkerEvent>) -> Result<bool>;
 
     /// A descriptor that becomes readable when there is work after [`Self::arm`], if the back end
     /// has one. It stays open as long as the process runs.

@@ -7,7 +7,7 @@
 //! arrives in two pieces and only after it has completed, and what a process has sent may be lost when it
 //! exits. A use of an unregistered address panics.
 
-use super::{Abilities, Endpoint, Event, Registration, RemoteKey, Ticket, Transport, Worker};
+use super::{Abilities, Endpoint, Registration, RemoteKey, Ticket, Transport, Worker, WorkerEvent};
 use crate::error::Result;
 use crate::kernel::bytes::{Bytes, Read, Write};
 use crate::sync::lock;
@@ -66,18 +66,18 @@ struct Process {
 #[derive(Default)]
 struct WorkerEnd {
     process: usize,
-    inbox: Vec<Event>,
+    inbox: Vec<WorkerEvent>,
     /// For each endpoint, the worker at its other end, and when its last put will have arrived.
     endpoints: Vec<(usize, Duration)>,
     outstanding: BTreeSet<Ticket>,
 }
 
-type Action = Box<dyn FnOnce(&mut World) + Send>;
+type Scheduled = Box<dyn FnOnce(&mut World) + Send>;
 
 struct World {
     random: fastrand::Rng,
     now: Duration,
-    agenda: BTreeMap<(Duration, u64), Action>,
+    agenda: BTreeMap<(Duration, u64), Scheduled>,
     /// Numbers actions, tickets and registrations.
     serial: u64,
     processes: Vec<Process>,
@@ -102,9 +102,9 @@ impl World {
         time + Duration::from_nanos(self.random.u64(500..most))
     }
 
-    fn at(&mut self, time: Duration, action: impl FnOnce(&mut Self) + Send + 'static) {
+    fn at(&mut self, time: Duration, scheduled: impl FnOnce(&mut Self) + Send + 'static) {
         let serial = self.next_serial();
-        self.agenda.insert((time, serial), Box::new(action));
+        self.agenda.insert((time, serial), Box::new(scheduled));
     }
 
     fn process(&mut self, worker: usize) -> &mut Process {
@@ -132,7 +132,7 @@ impl World {
         self.at(time, move |world| {
             world.workers[worker]
                 .inbox
-                .push(Event::Lost(Endpoint(endpoint), "it has ended".into()));
+                .push(WorkerEvent::Lost(Endpoint(endpoint), "it has ended".into()));
             world.wake(worker);
         });
     }
@@ -426,7 +426,7 @@ impl Worker for SimulatedWorker {
             let arrival = world.after(world.now);
             world.at(arrival, move |world| {
                 if send.retire(world) || world.random.bool() {
-                    world.workers[send.to].inbox.push(Event::Message(message));
+                    world.workers[send.to].inbox.push(WorkerEvent::Message(message));
                     world.wake(send.to);
                 }
             });
@@ -542,7 +542,7 @@ impl Worker for SimulatedWorker {
         self.transport.world().process(self.id).traffic.keys -= 1;
     }
 
-    fn progress(&mut self, events: &mut Vec<Event>) -> Result<bool> {
+    fn progress(&mut self, events: &mut Vec<WorkerEvent>) -> Result<bool> {
         events.append(&mut self.transport.poll().workers[self.id].inbox);
         Ok(!events.is_empty())
     }

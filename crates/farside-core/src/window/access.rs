@@ -2,7 +2,7 @@
 
 use super::control::Control;
 use crate::error::{Fault, Result, cannot};
-use crate::kernel::accumulate::{AccumulateOp, Function, Kernel, Kernels, Verb};
+use crate::kernel::accumulate::{AccumulateOp, Function, Kernel, Kernels, Opcode};
 use crate::kernel::bytes::{Access, Bytes, Read, Write};
 use crate::kernel::layout::{Layout, Run};
 use crate::kernel::strided;
@@ -99,22 +99,22 @@ impl DirectAccess<'_> {
         Ok(())
     }
 
-    /// Does `verb` on `runs`, of `len` bytes in all. `data` is its operand, and `reply` gets what was there.
+    /// Does `opcode` on `runs`, of `len` bytes in all. `data` is its operand, and `reply` gets what was there.
     pub fn apply(
         self,
         (control, kernels): (Control, Kernels),
-        verb: Verb,
+        opcode: Opcode,
         (runs, len): (&[Run], usize),
         data: Bytes<Read>,
         reply: Option<Bytes<Write>>,
     ) -> Result<()> {
         let fetch = || reply.map_or(Ok(()), |reply| self.gather(runs, reply));
-        let operator = match verb {
-            Verb::Put => return self.scatter(runs, data),
-            Verb::Get => return fetch(),
-            Verb::Accumulate(operator) => operator,
+        let operator = match opcode {
+            Opcode::Put => return self.scatter(runs, data),
+            Opcode::Get => return fetch(),
+            Opcode::Accumulate(operator) => operator,
         };
-        let is_whole = |run: &Run| run.block.is_multiple_of(verb.element());
+        let is_whole = |run: &Run| run.block.is_multiple_of(opcode.element());
         match (kernel_of(kernels, operator)?, self, operator.function) {
             (None, _, Function::Keep) => control.latched(fetch),
             (None, _, Function::Replace) if reply.is_none() => {

@@ -19,10 +19,10 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
 /// What one rank tells the others in one exchange.
-pub type Words = [usize; 14];
+pub type ExchangeWords = [usize; 14];
 
 /// Returns every rank's words, in order. All ranks call it together.
-pub type Gather<'a> = &'a dyn Fn(Words) -> Result<Vec<Words>>;
+pub type Gather<'a> = &'a dyn Fn(ExchangeWords) -> Result<Vec<ExchangeWords>>;
 
 /// Where a rank's memory comes from. All ranks give the same kind.
 #[derive(Clone, Copy)]
@@ -57,8 +57,8 @@ struct Card {
 }
 
 /// Gives every rank's words, unless some rank has failed. The first word is not 0.
-fn share(gather: Gather, mine: Result<Words>) -> Result<Vec<Words>> {
-    let all = gather(*mine.as_ref().unwrap_or(&Words::default()))?;
+fn share(gather: Gather, mine: Result<ExchangeWords>) -> Result<Vec<ExchangeWords>> {
+    let all = gather(*mine.as_ref().unwrap_or(&ExchangeWords::default()))?;
     mine?;
     match all.iter().position(|words| words[0] == 0) {
         Some(rank) => {
@@ -68,7 +68,7 @@ fn share(gather: Gather, mine: Result<Words>) -> Result<Vec<Words>> {
     }
 }
 
-fn tell(figure: usize) -> Words {
+fn tell(figure: usize) -> ExchangeWords {
     std::array::from_fn(|index| if index == 0 { 1 } else { figure })
 }
 
@@ -80,8 +80,9 @@ fn lay_out(
     blocks: &mut Vec<PoolOffset>,
 ) -> Result<(PoolOffset, usize, usize)> {
     let lens = share(gather, Ok(tell(len)))?;
-    let sum =
-        |ranks: &[Words]| ranks.iter().fold(0usize, |sum, words| sum.saturating_add(words[1]));
+    let sum = |ranks: &[ExchangeWords]| {
+        ranks.iter().fold(0usize, |sum, words| sum.saturating_add(words[1]))
+    };
     let reserve = || {
         registry
             .pool

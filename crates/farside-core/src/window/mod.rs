@@ -39,11 +39,11 @@ mod rules;
 mod dynamic;
 
 pub use crate::kernel::accumulate::{
-    AccumulateOp, Class, Element, Function, Kernel, Kernels, Verb, kernel,
+    AccumulateOp, Class, Element, Function, Kernel, Kernels, Opcode, kernel,
 };
 pub use crate::kernel::layout::Layout;
 pub use control::most_counters;
-pub use create::{Gather, WindowMemory, Words};
+pub use create::{ExchangeWords, Gather, WindowMemory};
 pub use dynamic::MemoryHandle;
 pub use epochs::LockType;
 pub use handle::Window;

@@ -4,7 +4,7 @@
 //! them, to find a buffer that changes too early and a transfer that races with one of them.
 
 use super::transfer::{Buffer, Space, Transfer};
-use crate::kernel::accumulate::Verb;
+use crate::kernel::accumulate::Opcode;
 use crate::kernel::bytes::{Access, Bytes};
 use crate::site::Site;
 use std::mem::MaybeUninit;
@@ -72,10 +72,12 @@ impl Issued {
     /// Explains the race, if it has one with a `later` transfer.
     pub fn race_with(&self, later: &Self) -> Option<String> {
         let (mine, theirs) = self.bytes.as_ref().zip(later.bytes.as_ref())?;
-        let verbs = (self.transfer.verb, later.transfer.verb);
-        let is_allowed =
-            matches!(verbs, (Verb::Get, Verb::Get) | (Verb::Accumulate(_), Verb::Accumulate(_)));
-        let only_reads = |issued: &Self| issued.transfer.verb.operand(1) == 0;
+        let opcodes = (self.transfer.opcode, later.transfer.opcode);
+        let is_allowed = matches!(
+            opcodes,
+            (Opcode::Get, Opcode::Get) | (Opcode::Accumulate(_), Opcode::Accumulate(_))
+        );
+        let only_reads = |issued: &Self| issued.transfer.opcode.operand(1) == 0;
         let (rank, common) = (
             self.transfer.rank,
             mine.end.min(theirs.end).saturating_sub(mine.start.max(theirs.start)),
@@ -104,7 +106,8 @@ impl Issued {
     pub fn outlives_buffers(&mut self) -> bool {
         let Some(source) = &self.transfer.source else { return false };
         if self.transfer.result.is_some()
-            || self.is_held && (source.size() > COPIED || !matches!(self.transfer.verb, Verb::Put))
+            || self.is_held
+                && (source.size() > COPIED || !matches!(self.transfer.opcode, Opcode::Put))
         {
             return false;
         }
@@ -121,7 +124,7 @@ impl Issued {
 pub fn shuffled(transfers: Vec<Issued>, random: &mut fastrand::Rng) -> Vec<Issued> {
     let (mut all, free): (Vec<_>, Vec<_>) = transfers
         .into_iter()
-        .partition(|issued| matches!(issued.transfer.verb, Verb::Accumulate(_)));
+        .partition(|issued| matches!(issued.transfer.opcode, Opcode::Accumulate(_)));
     free.into_iter().for_each(|issued| all.insert(random.usize(..=all.len()), issued));
     all
 }

@@ -107,7 +107,7 @@ impl Region for WindowRegion {
             .then_some(())?;
         // SAFETY: as in `part_at`.
         let memory = DirectAccess::Mapped(unsafe { own(extent) });
-        memory.apply((self.control, self.kernels), op.verb, (op.runs, len), op.data, reply).ok()
+        memory.apply((self.control, self.kernels), op.opcode, (op.runs, len), op.data, reply).ok()
     }
 
     /// A key cannot be taken back from a peer, so only fixed memory gets one.
@@ -125,7 +125,7 @@ impl Region for Control {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::kernel::accumulate::{AccumulateOp, Class, Element, Function, Verb, kernel};
+    use crate::kernel::accumulate::{AccumulateOp, Class, Element, Function, Opcode, kernel};
     use crate::os::file::SharedFile;
     use crate::pe::Locality;
 
@@ -154,10 +154,10 @@ mod tests {
                 count: random.usize(..9),
                 stride: random.isize(-30..30),
             };
-            let verb = [Verb::Put, Verb::Accumulate(or)][random.usize(..2)];
+            let opcode = [Opcode::Put, Opcode::Accumulate(or)][random.usize(..2)];
             let data = Bytes::of(&[1u8; 64][..run.size()]);
             served += usize::from(
-                region.apply(VectorOp { verb, runs: &[run], data }, run.size(), None).is_some(),
+                region.apply(VectorOp { opcode, runs: &[run], data }, run.size(), None).is_some(),
             );
             if let Some(bytes) = region.bytes(start as u64, data.len()) {
                 bytes.copy_from(data);

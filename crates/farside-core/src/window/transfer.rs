@@ -4,7 +4,7 @@ use super::access::{self, DirectAccess, Mapped, kernel_of};
 use super::attachments::{Attachments, Extent, Key};
 use super::target::{Origin, Target};
 use crate::error::{Error, Fault, Result};
-use crate::kernel::accumulate::Verb;
+use crate::kernel::accumulate::Opcode;
 use crate::kernel::bytes::{Access, Bytes, Read, Write};
 use crate::kernel::layout::{Layout, Run};
 use crate::memory::regions::{RegionId, VectorOp};
@@ -72,7 +72,7 @@ impl<'a, A: Access> Buffer<'a, A> {
 #[derive(Clone)]
 pub struct Transfer<'a> {
     /// What it does.
-    pub verb: Verb,
+    pub opcode: Opcode,
     /// What it brings, if its verb has an operand.
     pub source: Option<Buffer<'a, Read>>,
     /// Where the target's earlier contents go.
@@ -126,7 +126,7 @@ impl Transfer<'_> {
     pub(super) fn lens(&self) -> Result<(usize, usize)> {
         let (room, fetched) =
             (self.target.size(), self.result.as_ref().map_or(0, |_| self.target.size()));
-        let brought = self.source.as_ref().map_or(0, Buffer::size) / self.verb.operand(1).max(1);
+        let brought = self.source.as_ref().map_or(0, Buffer::size) / self.opcode.operand(1).max(1);
         let too_long = |what, len, into, room| {
             Err(Fault::Truncate.of(format_args!("{what} has {len} bytes, but {into} holds {room}")))
         };
@@ -150,7 +150,7 @@ impl Trip<'_> {
     #[inline]
     pub unsafe fn make(self, transfer: &Transfer) -> Result<()> {
         let (written, fetched) = transfer.lens()?;
-        if let Verb::Accumulate(operator) = transfer.verb {
+        if let Opcode::Accumulate(operator) = transfer.opcode {
             kernel_of(self.origin.registry.kernels, operator)?;
         }
         if transfer.target.size() == 0 {
@@ -190,19 +190,19 @@ impl Trip<'_> {
             None => self.region(layout.hull(), is_split(layout)),
         };
         let pieces = if extent.is_none() { self.pieces(layout, transfer)? } else { Vec::new() };
-        let issue = |verb, len, source, result| match extent {
+        let issue = |opcode, len, source, result| match extent {
             _ if self.is_dry || len == 0 => Ok(()),
             // SAFETY: the caller's promise.
             Some(extent) => unsafe {
-                self.issue((id, extent), verb, (layout, len), source, result)
+                self.issue((id, extent), opcode, (layout, len), source, result)
             },
-            None => self.carry_pieces(&pieces, verb, len, source, result),
+            None => self.carry_pieces(&pieces, opcode, len, source, result),
         };
         if written < fetched {
-            issue(transfer.verb.reading(), fetched, None, transfer.result.as_ref())?;
+            issue(transfer.opcode.reading(), fetched, None, transfer.result.as_ref())?;
         }
         // The elements that it changes are fetched again, in the same atomic step.
-        issue(transfer.verb, written, transfer.source.as_ref(), transfer.result.as_ref())
+        issue(transfer.opcode, written, transfer.source.as_ref(), transfer.result.as_ref())
     }
 
     /// The attached region that holds all these addresses. Unless it must be `fresh`, the target may yet refuse them.
@@ -233,7 +233,7 @@ impl Trip<'_> {
                     let piece = |region: Extent| (region, start..end.min(region.end() as isize));
                     let piece = region
                         .map(piece)
-                        .filter(|(_, piece)| piece.len().is_multiple_of(transfer.verb.element()));
+                        .filter(|(_, piece)| piece.len().is_multiple_of(transfer.opcode.element()));
                     let (region, piece) = piece.ok_or_else(|| {
                         Fault::Range.of(format_args!(
                             "rank {} has not attached the {} bytes at {start:#x}",
@@ -254,12 +254,12 @@ impl Trip<'_> {
     fn carry_pieces(
         self,
         pieces: &[(Extent, Range<isize>)],
-        verb: Verb,
+        opcode: Opcode,
         len: usize,
         source: Option<&Buffer<Read>>,
         result: Option<&Buffer<Write>>,
     ) -> Result<()> {
-        self.with_packed(verb, len, (source, result), true, |data, reply| {
+        self.with_packed(opcode, len, (source, result), true, |data, reply| {
             let mut done = 0;
             for (region, piece) in pieces {
                 let (layout, part) = (
@@ -270,9 +270,9 @@ impl Trip<'_> {
                 unsafe {
                     self.carry_packed(
                         (self.target.id, *region),
-                        verb,
+                        opcode,
                         (&layout, part),
-                        data.part(verb.operand(done), verb.operand(part)),
+                        data.part(opcode.operand(done), opcode.operand(part)),
                         reply.map(|reply| reply.part(done, part)),
                     )?;
                 }
@@ -282,7 +282,7 @@ impl Trip<'_> {
         })
     }
 
-    /// Does `verb` on the first `len` bytes of `layout`, which `extent` holds.
+    /// Does `opcode` on the first `len` bytes of `layout`, which `extent` holds.
     ///
     /// # Safety
     /// As for [`Self::make`].
@@ -290,7 +290,7 @@ impl Trip<'_> {
     unsafe fn issue(
         self,
         (id, extent): (RegionId, Extent),
-        verb: Verb,
+        opcode: Opcode,
         (layout, len): (&Layout, usize),
         source: Option<&Buffer<Read>>,
         result: Option<&Buffer<Write>>,
@@ -300,14 +300,14 @@ impl Trip<'_> {
             && layout.is_contiguous()
             && matches!(self.space, Space::Fixed);
         let (region, start) = (self.target.region(self.origin, id), layout.hull().start as u64);
-        match (verb, source, result, self.target.reach(self.origin.registry, extent)?) {
-            (Verb::Put, Some(source), _, Some(DirectAccess::Mapped(memory))) => {
+        match (opcode, source, result, self.target.reach(self.origin.registry, extent)?) {
+            (Opcode::Put, Some(source), _, Some(DirectAccess::Mapped(memory))) => {
                 access::copy((memory, layout), (source.memory, &source.layout), len)
             }
-            (Verb::Get, _, Some(result), Some(DirectAccess::Mapped(memory))) => {
+            (Opcode::Get, _, Some(result), Some(DirectAccess::Mapped(memory))) => {
                 access::copy((result.memory, &result.layout), (memory, layout), len)
             }
-            (Verb::Put, Some(source), _, None) if is_plain && source.layout.is_contiguous() => {
+            (Opcode::Put, Some(source), _, None) if is_plain && source.layout.is_contiguous() => {
                 // A transfer that reordering has held back may have a copy as its source, which ends after this call.
                 let is_inspected = self.origin.registry.engine.world.inspector().is_some();
                 let returns = if is_inspected { Returns::Done } else { Returns::Started };
@@ -316,7 +316,7 @@ impl Trip<'_> {
                     self.origin.stream().put(region, start, source.memory.0.part(0, len), returns)
                 }
             }
-            (Verb::Get, _, Some(result), None) if is_plain && result.layout.is_contiguous() => {
+            (Opcode::Get, _, Some(result), None) if is_plain && result.layout.is_contiguous() => {
                 // SAFETY: the caller's promise.
                 unsafe {
                     self.origin.stream().get(
@@ -328,8 +328,8 @@ impl Trip<'_> {
                 }
             }
             // SAFETY: the caller's promise, or `with_packed` waits.
-            _ => self.with_packed(verb, len, (source, result), false, |data, reply| unsafe {
-                self.carry_packed((id, extent), verb, (layout, len), data, reply)
+            _ => self.with_packed(opcode, len, (source, result), false, |data, reply| unsafe {
+                self.carry_packed((id, extent), opcode, (layout, len), data, reply)
             })?,
         }
         Ok(())
@@ -340,19 +340,19 @@ impl Trip<'_> {
     #[inline]
     fn with_packed(
         self,
-        verb: Verb,
+        opcode: Opcode,
         len: usize,
         (source, result): (Option<&Buffer<Read>>, Option<&Buffer<Write>>),
         waits: bool,
         work: impl FnOnce(Bytes<Read>, Option<Bytes<Write>>) -> Result<()>,
     ) -> Result<()> {
         let (packed, mut unpacked);
-        let data = match source.filter(|_| verb.operand(len) > 0) {
+        let data = match source.filter(|_| opcode.operand(len) > 0) {
             Some(source) if source.layout.is_contiguous() => {
-                source.memory.0.part(0, verb.operand(len))
+                source.memory.0.part(0, opcode.operand(len))
             }
             Some(source) => {
-                packed = source.pack(verb.operand(len));
+                packed = source.pack(opcode.operand(len));
                 // SAFETY: `pack` has written every byte.
                 unsafe { Bytes::of_filled(&packed) }
             }
@@ -386,26 +386,26 @@ impl Trip<'_> {
     unsafe fn carry_packed(
         self,
         (id, extent): (RegionId, Extent),
-        verb: Verb,
+        opcode: Opcode,
         (layout, len): (&Layout, usize),
         data: Bytes<Read>,
         reply: Option<Bytes<Write>>,
     ) -> Result<()> {
         let reach =
             self.target.reach(self.origin.registry, extent)?.zip(self.target.on_node.as_ref());
-        let limits = match (reach, verb) {
+        let limits = match (reach, opcode) {
             _ if len == 0 => return Ok(()),
             (None, _) => SENT,
             (Some((DirectAccess::CrossMemory(_), _)), _) if !layout.is_contiguous() => SENT,
-            (_, Verb::Accumulate(_)) => LATCHED,
+            (_, Opcode::Accumulate(_)) => LATCHED,
             _ => PLAIN,
         };
-        layout.chunks(len, verb.element(), limits, |runs: &[Run], part| {
+        layout.chunks(len, opcode.element(), limits, |runs: &[Run], part| {
             let (data, reply) = (
-                data.part(verb.operand(part.start), verb.operand(part.len())),
+                data.part(opcode.operand(part.start), opcode.operand(part.len())),
                 reply.map(|reply| reply.part(part.start, part.len())),
             );
-            let op = VectorOp { verb, runs, data };
+            let op = VectorOp { opcode, runs, data };
             match reach {
                 Some((DirectAccess::CrossMemory(_), _))
                     if self.target.offer(self.origin, id, (op, part.len()), reply) =>
@@ -414,7 +414,7 @@ impl Trip<'_> {
                 }
                 Some((reach, on_node)) => reach.apply(
                     (on_node.control, self.origin.registry.kernels),
-                    verb,
+                    opcode,
                     (runs, part.len()),
                     data,
                     reply,

@@ -13,7 +13,7 @@ use farside_core::api::{CollectiveCall, Error, Result};
 #[inline(never)]
 unsafe fn add(call: Call, plan: PlanHandle, make: &dyn Fn(usize) -> Result<CollectiveCall>) -> i32 {
     let Some(created) = find(call, plan) else { return ERR_FAILED };
-    let collective = call.must(make(created.shape.size()));
+    let collective = call.must(make(created.pe_set.size()));
     match created.plan().add_collective(call.team(created.team), collective) {
         outcome @ Err(Error::TooManyTeams) => edit::status(call, outcome),
         outcome => call.must(outcome.map(|()| 0)),

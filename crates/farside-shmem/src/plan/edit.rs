@@ -78,6 +78,6 @@ pub unsafe fn local<A: Access>(
 pub fn add(call: Call, plan: PlanHandle, make: &dyn Fn(&StepArguments) -> Result<Step>) -> i32 {
     let Some(created) = find(call, plan) else { return ERR_FAILED };
     let arguments =
-        StepArguments(call, Context::new(&call.engine().memory, created.shape, Route(None)));
+        StepArguments(call, Context::new(&call.engine().memory, created.pe_set, Route(None)));
     status(call, make(&arguments).and_then(|step| created.plan().add(step)))
 }

@@ -11,7 +11,7 @@ use crate::plan::Plan;
 use crate::signal::{Signal, SignalOp};
 use crate::team::{Team, signed};
 use bytemuck::Pod;
-use farside_core::api::{Comparison, Operator, Starter};
+use farside_core::api::{BoxedFold, Comparison, Starter};
 use farside_cuda::Collective;
 use std::cell::RefCell;
 use std::fmt;
@@ -240,7 +240,7 @@ impl<'scope> Stream<'scope, '_> {
         source: impl Into<Buffer<'scope, T>>,
         operator: impl Fn(T, T) -> T + Clone + Send + Sync + 'static,
     ) -> Result<()> {
-        let make = || -> Operator { Box::new(kernel(operator.clone())) };
+        let make = || -> BoxedFold { Box::new(kernel(operator.clone())) };
         self.collective(
             "Stream::reduce",
             team,

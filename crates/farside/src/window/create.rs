@@ -6,7 +6,7 @@ use crate::error::{InRoutine, Result};
 use crate::inspect;
 use crate::team::Team;
 use bytemuck::Pod;
-use farside_core::api::window::{self, WindowMemory, WindowRegistry, Words};
+use farside_core::api::window::{self, ExchangeWords, WindowMemory, WindowRegistry};
 use farside_core::api::{self, Bytes, Error as Cause, Kind, Tag, collective, lock, process};
 use std::mem::ManuallyDrop;
 use std::sync::{Arc, Mutex};
@@ -30,8 +30,8 @@ fn registry() -> Result<&'static WindowRegistry, Cause> {
 impl<'j> Team<'j> {
     /// Gathers `mine` from every member. It uses broadcasts by value, because an fcollect needs
     /// symmetric memory, which only the world team can allocate.
-    fn gather(&self, mine: Words) -> Result<Vec<Words>, Cause> {
-        const PART: usize = size_of::<Words>() / 16;
+    fn gather(&self, mine: ExchangeWords) -> Result<Vec<ExchangeWords>, Cause> {
+        const PART: usize = size_of::<ExchangeWords>() / 16;
         let mut all = vec![mine; self.size()];
         for (root, words) in all.iter_mut().enumerate() {
             for part in words.chunks_mut(PART) {

@@ -6,7 +6,7 @@ use super::operator::{Element, Operator, accumulate_op};
 use crate::error::Result;
 use crate::number::AtomicInteger;
 use bytemuck::Pod;
-use farside_core::api::window::{Buffer, Function, Layout, Transfer, Verb};
+use farside_core::api::window::{Buffer, Function, Layout, Opcode, Transfer};
 use farside_core::api::{Bytes, Read, Write};
 
 /// The origin's buffers: the data to send, and where to store the target's contents.
@@ -23,15 +23,21 @@ impl<T: Pod> Window<'_, T> {
     fn transfer(
         &self,
         routine: &'static str,
-        verb: Verb,
+        opcode: Opcode,
         (rank, index): (usize, usize),
         (source, result): Buffers,
         notify: Option<usize>,
     ) -> Result<()> {
         let target = Layout::bytes(result.map_or(source.map_or(0, Bytes::len), Bytes::len));
         let (source, result) = (source.map(Buffer::whole), result.map(Buffer::whole));
-        let transfer =
-            Transfer { verb, source, result, rank, displacement: displacement::<T>(index), target };
+        let transfer = Transfer {
+            opcode,
+            source,
+            result,
+            rank,
+            displacement: displacement::<T>(index),
+            target,
+        };
         self.call(routine, |core| {
             // SAFETY: `flush_local` ends the engine's use of the buffers, even if either call
             // fails.
@@ -50,7 +56,7 @@ impl<T: Pod> Window<'_, T> {
                 Ok(())
             }
             None => {
-                self.transfer("Window::put", Verb::Put, (rank, index), (Some(source), None), None)
+                self.transfer("Window::put", Opcode::Put, (rank, index), (Some(source), None), None)
             }
         }
     }
@@ -66,7 +72,7 @@ impl<T: Pod> Window<'_, T> {
                 Ok(())
             }
             None => {
-                self.transfer("Window::get", Verb::Get, (rank, index), (None, Some(dest)), None)
+                self.transfer("Window::get", Opcode::Get, (rank, index), (None, Some(dest)), None)
             }
         }
     }
@@ -82,7 +88,7 @@ impl<T: Pod> Window<'_, T> {
     ) -> Result<()> {
         self.transfer(
             "Window::put_notify",
-            Verb::Put,
+            Opcode::Put,
             (rank, index),
             (Some(Bytes::of(source)), None),
             Some(counter),
@@ -100,7 +106,7 @@ impl<T: Pod> Window<'_, T> {
     ) -> Result<()> {
         self.transfer(
             "Window::get_notify",
-            Verb::Get,
+            Opcode::Get,
             (rank, index),
             (None, Some(Bytes::of_mut(dest))),
             Some(counter),
@@ -167,7 +173,7 @@ impl<T: Element> Window<'_, T> {
                 let source = Some(source).filter(|_| operator.function != Function::Keep);
                 self.transfer(
                     routine,
-                    Verb::Accumulate(operator),
+                    Opcode::Accumulate(operator),
                     (rank, index),
                     (source, old),
                     None,
@@ -218,11 +224,11 @@ impl<T: Element> Window<'_, T> {
     where
         T: AtomicInteger,
     {
-        let verb = Verb::Accumulate(accumulate_op::<T>(Function::CompareSwap));
+        let opcode = Opcode::Accumulate(accumulate_op::<T>(Function::CompareSwap));
         let operand = [new, current];
         let mut old = [new];
         let buffers = (Some(Bytes::of(&operand)), Some(Bytes::of_mut(&mut old)));
-        self.transfer("Window::compare_and_swap", verb, (rank, index), buffers, None)
+        self.transfer("Window::compare_and_swap", opcode, (rank, index), buffers, None)
             .map(|()| old[0])
     }
 }

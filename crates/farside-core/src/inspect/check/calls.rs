@@ -6,14 +6,14 @@ use crate::os::file::SharedFile;
 use crate::pe::{Pe, PeSet};
 use bytemuck::{Pod, Zeroable};
 
-type Description = Text<384>;
+type CallDescription = Text<384>;
 
 /// Returns the minimum and the maximum of the words that the members pass. It is also a barrier.
 pub type Extremes<'a> = &'a dyn Fn(u64) -> Result<[u64; 2]>;
 
 fn explain_mismatch(
-    (pe, call): (Pe, Description),
-    (other, others_call): (Pe, Description),
+    (pe, call): (Pe, CallDescription),
+    (other, others_call): (Pe, CallDescription),
 ) -> String {
     format!(
         "the PEs are in different collective calls\n  {pe} is in {call}\n  {other} is in {others_call}\n  \
@@ -33,7 +33,8 @@ pub fn compare(
     if min_max[0] >> 16 == min_max[1] >> 16 {
         return Ok(None);
     }
-    let mine: [u64; size_of::<Description>() / 8] = bytemuck::cast(Description::new(&describe()));
+    let mine: [u64; size_of::<CallDescription>() / 8] =
+        bytemuck::cast(CallDescription::new(&describe()));
     // Broadcasts a description word by word, as the maximum of the owner's word and zeros.
     let fetch = |owner: usize| {
         let mut words = mine.map(|word| if rank == owner { word } else { 0 });
@@ -52,7 +53,7 @@ struct RecentCall {
     key: u64,
     digest: u64,
     pe: u64,
-    call: Description,
+    call: CallDescription,
 }
 
 /// The recent nonblocking collective calls on a node, each as described by the first member to
@@ -78,7 +79,7 @@ impl RecentCalls {
     ) -> Option<String> {
         self.0.with(key as usize % ENTRIES, |mut contents| {
             let entry: &mut RecentCall = contents.one();
-            let call = || Description::new(&describe());
+            let call = || CallDescription::new(&describe());
             if entry.key != key || entry.pe == pe.0 as u64 {
                 *entry = RecentCall { key, digest, pe: pe.0 as u64, call: call() };
             }

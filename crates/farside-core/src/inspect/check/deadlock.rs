@@ -8,7 +8,7 @@ use crate::error::Result;
 use crate::inspect::shared_mutex::{SharedMutexes, Text};
 use crate::os::file::SharedFile;
 use crate::os::threads;
-use crate::os::threads::Activity;
+use crate::os::threads::ThreadActivity;
 use crate::pe::{Locality, Pe};
 use bytemuck::{Pod, Zeroable};
 use std::collections::BTreeMap;
@@ -65,9 +65,11 @@ impl DeadlockDetector {
         let mut have_all_polled = self.waits.values().all(|(_, has_polled)| *has_polled);
         for thread in threads::all().filter(|thread| !self.waits.contains_key(&thread.id)) {
             match thread.activity() {
-                Activity::Running if thread.is_ours => have_all_polled = false,
-                Activity::Running | Activity::Sleeping => has_changed |= !thread.is_ours,
-                Activity::Blocked => {}
+                ThreadActivity::Running if thread.is_ours => have_all_polled = false,
+                ThreadActivity::Running | ThreadActivity::Sleeping => {
+                    has_changed |= !thread.is_ours
+                }
+                ThreadActivity::Blocked => {}
             }
         }
         let waits: Vec<_> = self.waits.values().map(|(wait, _)| wait.as_str()).collect();

@@ -6,7 +6,7 @@
 //! it knows with every word that it writes, and in every collective call. A fence by itself
 //! completes nothing, and never orders a get.
 
-use super::shadow::{ATOMIC, Access, SYNCHRONOUS, Shadow, WRITES};
+use super::shadow::{ATOMIC, RecordedAccess, SYNCHRONOUS, Shadow, WRITES};
 use super::vector_clock::{Clock, Facts, join};
 use crate::inspect::shared_mutex::Contents;
 use bytemuck::{Pod, Zeroable};
@@ -96,17 +96,17 @@ impl<'a> History<'a> {
     #[inline]
     pub fn record(
         &mut self,
-        access: &Access,
+        access: &RecordedAccess,
         clock: &Clock,
-        is_fenced: impl Fn(&Access) -> bool,
-    ) -> Option<Access> {
-        let is_ordered = |earlier: &Access| {
+        is_fenced: impl Fn(&RecordedAccess) -> bool,
+    ) -> Option<RecordedAccess> {
+        let is_ordered = |earlier: &RecordedAccess| {
             earlier.origin == access.origin
                 && earlier.obeys_fences()
                 && access.obeys_fences()
                 && is_fenced(earlier)
         };
-        let races = |earlier: &Access| {
+        let races = |earlier: &RecordedAccess| {
             (earlier.is(WRITES) || access.is(WRITES))
                 && !(earlier.is(ATOMIC) && access.is(ATOMIC))
                 && !is_ordered(earlier)
@@ -118,7 +118,7 @@ impl<'a> History<'a> {
     }
 
     /// Whether a PE with this clock knows that `access` is complete.
-    fn is_complete(&self, access: &Access, clock: &Clock) -> bool {
+    fn is_complete(&self, access: &RecordedAccess, clock: &Clock) -> bool {
         let origin = usize::from(access.origin);
         let EpochFacts { delivered, completed } =
             &self.progress[origin * CONTEXTS + usize::from(access.context)];
@@ -133,7 +133,7 @@ impl<'a> History<'a> {
 
     /// Whether a PE with this clock knows that the word which `write` changed or signalled has been
     /// seen since.
-    fn is_seen(&self, write: &Access, clock: &Clock) -> bool {
+    fn is_seen(&self, write: &RecordedAccess, clock: &Clock) -> bool {
         write.version > 0
             && self.words[usize::from(write.word)].facts.prove(write.version - 1, clock)
     }
@@ -142,8 +142,8 @@ impl<'a> History<'a> {
     /// is complete. That is so if the PE knows that a later write, on the same context and to the
     /// same target, has been seen.
     #[cold]
-    pub fn lacks_only_fence(&self, access: &Access, clock: &Clock) -> bool {
-        let follows = |write: &Access| {
+    pub fn lacks_only_fence(&self, access: &RecordedAccess, clock: &Clock) -> bool {
+        let follows = |write: &RecordedAccess| {
             (write.origin, write.context) == (access.origin, access.context)
                 && write.time > access.time
                 && write.obeys_fences()
@@ -156,7 +156,7 @@ impl<'a> History<'a> {
     /// word and its new version in `write`: a PE that sees that version knows that `write` is
     /// complete.
     #[inline]
-    pub fn announce(&mut self, word: usize, write: &mut Access, clock: &Clock) {
+    pub fn announce(&mut self, word: usize, write: &mut RecordedAccess, clock: &Clock) {
         let origin = usize::from(write.origin);
         let pes = self.pes;
         let (known, last_writes) = self.writers[word * 2 * pes..][..2 * pes].split_at_mut(pes);
@@ -176,7 +176,7 @@ impl<'a> History<'a> {
 
     /// Like [`Self::announce`], for a plain store. Its address is unknown, so it may end any wait
     /// on this memory.
-    pub fn announce_store(&mut self, mut store: Access, clock: &Clock) {
+    pub fn announce_store(&mut self, mut store: RecordedAccess, clock: &Clock) {
         self.announce(word_count(self.pes), &mut store, clock);
     }
 
@@ -212,7 +212,7 @@ impl<'a> History<'a> {
             }
         }
         self.observe(word_count(self.pes), pe, clock);
-        let is_around = |write: &Access| {
+        let is_around = |write: &RecordedAccess| {
             let is_payload =
                 usize::from(write.word) != word_at(write.start, write.is(ATOMIC), self.pes);
             write.is(WRITES)

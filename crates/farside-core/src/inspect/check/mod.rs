@@ -72,8 +72,8 @@ impl Checker {
         memory: LateMemory,
         fatal: Fatal,
     ) -> Result<Self> {
-        let finds_races = locality.is_whole() && locality.world().size() <= races::MAX_PES;
-        if locality.me() == Pe(0) && !locality.is_whole() {
+        let finds_races = locality.is_single_node() && locality.world().size() <= races::MAX_PES;
+        if locality.me() == Pe(0) && !locality.is_single_node() {
             say(format_args!(
                 "farside: races and deadlocks are not checked in a job of several nodes"
             ));
@@ -85,7 +85,7 @@ impl Checker {
         }
         let races = finds_races.then(|| RaceDetector::new(file, locality)).transpose()?;
         let deadlock = locality
-            .is_whole()
+            .is_single_node()
             .then(|| DeadlockDetector::new(file, locality))
             .transpose()?
             .map(Mutex::new);

@@ -1,7 +1,7 @@
 //! Checking the operations of a stream.
 
 use super::races::{NewAccess, Race};
-use super::shadow::{ATOMIC, Access, LOCAL_DEST, SYNCHRONOUS, WRITES};
+use super::shadow::{ATOMIC, LOCAL_DEST, RecordedAccess, SYNCHRONOUS, WRITES};
 use super::{Checker, CheckerState, SITES, SiteText};
 use crate::kernel::bytes::{Bytes, Read};
 use crate::memory::Offset;
@@ -195,7 +195,7 @@ impl Checker {
     fn report(&self, race: &Race) -> ! {
         let (start, end) =
             (race.earlier.start.max(race.later.start), race.earlier.end.min(race.later.end));
-        let site_of = |access: &Access| {
+        let site_of = |access: &RecordedAccess| {
             let site = usize::from(access.site);
             self.sites.with(access.origin.into(), |mut texts| {
                 texts.take::<SiteText>(SITES)[site].to_string()

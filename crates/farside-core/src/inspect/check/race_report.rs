@@ -1,7 +1,7 @@
 //! Explains a race to the user, and suggests a fix.
 
 use super::races::Race;
-use super::shadow::{ATOMIC, Access, SYNCHRONOUS, WRITES};
+use super::shadow::{ATOMIC, RecordedAccess, SYNCHRONOUS, WRITES};
 use crate::pe::Pe;
 
 /// Why a program that relies on a barrier for a shared context works, and is still reported.
@@ -11,8 +11,8 @@ pub const BARRIER_NOTE: &str = "Farside's barrier completes shared contexts, but
 impl Race {
     /// The report of this race. `object` describes the bytes, and `site_of` gives an access's
     /// routine and source line.
-    pub fn explain(&self, object: &str, site_of: impl Fn(&Access) -> String) -> String {
-        let line = |access: &Access| {
+    pub fn explain(&self, object: &str, site_of: impl Fn(&RecordedAccess) -> String) -> String {
+        let line = |access: &RecordedAccess| {
             let verb = if access.is(WRITES) { "writes" } else { "reads" };
             let how = if access.is(ATOMIC) { " atomically" } else { "" };
             format!("{} {verb} it{how} in {}", Pe(access.origin.into()), site_of(access))

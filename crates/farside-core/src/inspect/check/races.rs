@@ -5,7 +5,7 @@
 
 use super::history::{BULK, CONTEXTS, History, word_at, word_count};
 use super::sampling::AtomicSampler;
-use super::shadow::{ATOMIC, Access, SYNCHRONOUS, WRITES};
+use super::shadow::{ATOMIC, RecordedAccess, SYNCHRONOUS, WRITES};
 use super::vector_clock::join;
 use crate::error::Result;
 use crate::inspect::shared_mutex::SharedMutexes;
@@ -28,7 +28,7 @@ pub struct NewAccess {
     pub pe: Pe,
     pub offset: Offset,
     pub len: usize,
-    /// Bits of [`Access::kind`].
+    /// Bits of [`RecordedAccess::kind`].
     pub kind: u8,
     pub context: usize,
     /// Whether the access is a store to this PE's own memory, which a fence of any context orders.
@@ -39,8 +39,8 @@ pub struct NewAccess {
 /// Two accesses to the memory of `pe` that nothing orders.
 pub struct Race {
     pub pe: Pe,
-    pub earlier: Access,
-    pub later: Access,
+    pub earlier: RecordedAccess,
+    pub later: RecordedAccess,
     /// Whether the PE of the later access knew that the earlier access had been issued.
     pub knew_of_earlier: bool,
     /// Whether that PE learnt so from a write which a fence would have ordered after the earlier
@@ -137,7 +137,7 @@ impl RaceDetector {
         if kind & !SYNCHRONOUS == WRITES | ATOMIC && self.sampler.skips(global_word, context) {
             return None;
         }
-        let mut access = Access {
+        let mut access = RecordedAccess {
             start,
             end: start + len as u64,
             time: self.clock[self.me],
@@ -149,7 +149,7 @@ impl RaceDetector {
             context: context as u8,
             kind,
         };
-        let is_fenced = |earlier: &Access| {
+        let is_fenced = |earlier: &RecordedAccess| {
             let its_context = usize::from(earlier.context);
             (is_store || its_context == context) && earlier.epoch < self.contexts[its_context].epoch
         };
@@ -157,7 +157,8 @@ impl RaceDetector {
         let race = self.histories.with(pe.0, |contents| {
             let mut history = History::new(contents, pes);
             if let Some(Offset(start)) = signal {
-                let mut change = Access { start, end: start + 8, kind: kind | ATOMIC, ..access };
+                let mut change =
+                    RecordedAccess { start, end: start + 8, kind: kind | ATOMIC, ..access };
                 history.announce(word, &mut change, clock);
                 (access.word, access.version) = (change.word, change.version);
                 if let Some(earlier) = history.record(&change, clock, is_fenced) {
@@ -182,7 +183,7 @@ impl RaceDetector {
     }
 
     #[cold]
-    fn diagnose(&mut self, pe: Pe, earlier: Access, later: Access) -> Race {
+    fn diagnose(&mut self, pe: Pe, earlier: RecordedAccess, later: RecordedAccess) -> Race {
         let origin = Pe(earlier.origin.into());
         let spans_barrier = self.with_history(origin, |history, clock| {
             history.barriers[usize::from(earlier.context)].prove(earlier.time, clock)
@@ -269,7 +270,7 @@ impl RaceDetector {
         let origin = self.me as u16;
         let context = context as u8;
         let epoch = state.epoch;
-        let store = Access { origin, context, epoch, ..bytemuck::Zeroable::zeroed() };
+        let store = RecordedAccess { origin, context, epoch, ..bytemuck::Zeroable::zeroed() };
         for pe in (0..self.clock.len()).filter(|&pe| state.is_dirty(pe) && chosen(Pe(pe))) {
             self.with_history(Pe(pe), |history, clock| history.announce_store(store, clock));
         }
@@ -289,7 +290,7 @@ impl RaceDetector {
     /// Publishes this PE's vector clock to the next PE that takes the lock.
     pub fn unlock(&mut self, Offset(offset): Offset) {
         let (word, global_word) = self.atomic_word(Pe(0), offset);
-        let mut release = Access { origin: self.me as u16, ..bytemuck::Zeroable::zeroed() };
+        let mut release = RecordedAccess { origin: self.me as u16, ..bytemuck::Zeroable::zeroed() };
         self.with_history(Pe(0), |history, clock| history.announce(word, &mut release, clock));
         self.sampler.announced(Some(global_word));
         self.sampler.end();

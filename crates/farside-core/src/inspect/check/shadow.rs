@@ -6,7 +6,7 @@
 
 use bytemuck::{Pod, Zeroable};
 
-/// The bits of [`Access::kind`].
+/// The bits of [`RecordedAccess::kind`].
 pub const WRITES: u8 = 1;
 pub const ATOMIC: u8 = 2;
 /// The access was complete when its call returned.
@@ -18,7 +18,7 @@ pub const LOCAL_DEST: u8 = 8;
 /// One access by the library.
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
-pub struct Access {
+pub struct RecordedAccess {
     /// The range of symmetric offsets. An empty range marks an unused entry.
     pub start: u64,
     pub end: u64,
@@ -36,7 +36,7 @@ pub struct Access {
     pub kind: u8,
 }
 
-impl Access {
+impl RecordedAccess {
     #[inline]
     pub fn is(&self, kind: u8) -> bool {
         self.kind & kind != 0
@@ -77,7 +77,7 @@ pub struct Shadow {
     /// For the pages that hash to each element, a bit for each level in use whose granules are
     /// smaller than a page.
     pages: [u8; PAGES],
-    cells: [[Access; WAYS]; CELLS],
+    cells: [[RecordedAccess; WAYS]; CELLS],
 }
 
 /// Granules are 8, 32, 128 bytes and so on.
@@ -102,8 +102,13 @@ fn page(number: u64) -> usize {
 impl Shadow {
     /// Finds an access that overlaps the bytes from `start` to `end`, and that `chosen` accepts.
     #[inline]
-    pub fn find(&self, start: u64, end: u64, chosen: impl Fn(&Access) -> bool) -> Option<Access> {
-        let is_match = |access: &&Access| access.overlaps(start, end) && chosen(access);
+    pub fn find(
+        &self,
+        start: u64,
+        end: u64,
+        chosen: impl Fn(&RecordedAccess) -> bool,
+    ) -> Option<RecordedAccess> {
+        let is_match = |access: &&RecordedAccess| access.overlaps(start, end) && chosen(access);
         let within = |level, start: u64, end: u64| {
             let granules = start >> granule_bits(level)..((end - 1) >> granule_bits(level)) + 1;
             granules
@@ -132,12 +137,12 @@ impl Shadow {
     }
 
     /// Every access in the table.
-    pub fn all(&self) -> impl Iterator<Item = &Access> {
+    pub fn all(&self) -> impl Iterator<Item = &RecordedAccess> {
         self.cells.as_flattened().iter().filter(|access| access.end != 0)
     }
 
     #[inline]
-    pub fn insert(&mut self, access: &Access) {
+    pub fn insert(&mut self, access: &RecordedAccess) {
         let bits = (access.end - access.start).next_power_of_two().ilog2();
         let level = bits.saturating_sub(granule_bits(0)).div_ceil(2);
         self.levels |= 1 << level;
@@ -170,7 +175,7 @@ mod tests {
         for time in 1..3000 {
             let (start, end) = range();
             let (from, to) = range();
-            shadow.insert(&Access { start, end, time, ..Access::zeroed() });
+            shadow.insert(&RecordedAccess { start, end, time, ..RecordedAccess::zeroed() });
             let found = shadow.find(from, to, |access| access.time == time);
             assert_eq!(
                 found.is_some(),

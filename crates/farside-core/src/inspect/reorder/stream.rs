@@ -6,7 +6,7 @@
 use super::backlog::Backlog;
 use crate::error::{Result, cannot};
 use crate::memory::Offset;
-use crate::os::threads::Own;
+use crate::os::threads::LibraryThread;
 use crate::pe::Pe;
 use crate::progress::poll_list::without_queues;
 use crate::protocol::stream::{Action, Returns, Stream, StreamLayer};
@@ -32,7 +32,7 @@ impl Reorder {
     pub fn start() -> Result<Arc<Self>> {
         let reorder = Arc::new(Self::default());
         let timed = reorder.clone();
-        Own::Reorder
+        LibraryThread::Reorder
             .start(move || timed.run_timer())
             .map_err(cannot("start the reordering thread"))?;
         Ok(reorder)

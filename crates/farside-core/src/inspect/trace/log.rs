@@ -12,14 +12,14 @@ pub const SITES: usize = 512;
 /// most `2^k` bytes.
 pub const SIZES: usize = 48;
 /// The value of a PE field that names no PE.
-pub const NOBODY: u32 = u32::MAX;
+pub const NO_PE: u32 = u32::MAX;
 /// The [`Event::surplus`] of a call that did not wait for a word to reach a threshold.
 pub const NO_THRESHOLD: u64 = u64::MAX;
 
 /// The start of a log.
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
-pub struct Header {
+pub struct LogHeader {
     /// The version of Farside that wrote the log.
     pub version: Text<32>,
     /// An id that is the same in all logs of one job.
@@ -38,7 +38,7 @@ pub struct Header {
     pub sizes: [u64; SIZES],
 }
 
-impl Header {
+impl LogHeader {
     /// The [`Self::version`] that this build writes, and the only one that it reads.
     pub fn current_version() -> String {
         format!("Farside {} log", env!("CARGO_PKG_VERSION"))
@@ -48,7 +48,7 @@ impl Header {
 /// What a PE's operations have moved between it and one peer.
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
-pub struct Traffic {
+pub struct PeerBytes {
     /// The bytes to the peer.
     pub sent: u64,
     /// The bytes from it.
@@ -58,7 +58,7 @@ pub struct Traffic {
 /// The totals of one call site.
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
-pub struct Tally {
+pub struct SiteTotals {
     /// The number of calls that have begun.
     pub calls: u64,
     /// The total time spent in the calls that have returned.
@@ -74,18 +74,18 @@ pub struct Tally {
 /// A range of bytes in one PE's symmetric memory.
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
-pub struct Words {
+pub struct ByteRange {
     /// The symmetric offset of the first byte.
     pub offset: u64,
-    /// The PE that owns the memory, or [`NOBODY`].
+    /// The PE that owns the memory, or [`NO_PE`].
     pub pe: u32,
     /// The length in bytes.
     pub len: u32,
 }
 
-impl Words {
+impl ByteRange {
     /// No range.
-    pub const NONE: Self = Self { offset: 0, pe: NOBODY, len: 0 };
+    pub const NONE: Self = Self { offset: 0, pe: NO_PE, len: 0 };
 }
 
 /// One call, or a polling loop of consecutive test calls.
@@ -103,18 +103,18 @@ pub struct Event {
     /// For a blocking collective call, a nonzero id that is the same on every member. Otherwise 0.
     pub collective: u64,
     /// The word that the call wrote, which may have ended another PE's wait.
-    pub wrote: Words,
+    pub wrote: ByteRange,
     /// The value that the call added to that word, or 0.
     pub added: u64,
     /// The value that the call stored in that word, or 0.
     pub stored: u64,
     /// The words that the call waited for, or tested successfully.
-    pub saw: [Words; 2],
+    pub saw: [ByteRange; 2],
     /// By how much the word exceeded the threshold that the call waited for, or [`NO_THRESHOLD`].
     pub surplus: u64,
-    /// The call's target PE, or [`NOBODY`] if it had none or several.
+    /// The call's target PE, or [`NO_PE`] if it had none or several.
     pub peer: u32,
-    /// The call site, as an index into [`Log::tallies`].
+    /// The call site, as an index into [`Log::sites`].
     pub site: u16,
     /// The calling thread. A PE's threads are numbered from 0.
     pub thread: u16,
@@ -123,11 +123,11 @@ pub struct Event {
 /// A whole log.
 pub struct Log<'a> {
     /// The header.
-    pub header: &'a mut Header,
+    pub header: &'a mut LogHeader,
     /// The traffic, indexed by peer.
-    pub traffic: &'a mut [Traffic],
+    pub traffic: &'a mut [PeerBytes],
     /// The totals, indexed by call site.
-    pub tallies: &'a mut [Tally],
+    pub sites: &'a mut [SiteTotals],
     /// The latest events. Event `n` is at index `n` modulo the length.
     pub ring: &'a mut [Event],
 }
@@ -141,9 +141,9 @@ fn capacity(pes: usize) -> usize {
 impl<'a> Log<'a> {
     /// The size of a log in bytes, in a job of `pes` PEs.
     pub fn bytes(pes: usize) -> usize {
-        size_of::<Header>()
-            + pes * size_of::<Traffic>()
-            + SITES * size_of::<Tally>()
+        size_of::<LogHeader>()
+            + pes * size_of::<PeerBytes>()
+            + SITES * size_of::<SiteTotals>()
             + capacity(pes) * size_of::<Event>()
     }
 
@@ -156,7 +156,7 @@ impl<'a> Log<'a> {
     pub(super) fn new(mut contents: Contents<'a>, pes: usize) -> Self {
         let header = contents.one();
         let traffic = contents.take(pes);
-        Self { header, traffic, tallies: contents.take(SITES), ring: contents.take(capacity(pes)) }
+        Self { header, traffic, sites: contents.take(SITES), ring: contents.take(capacity(pes)) }
     }
 
     /// Interprets the contents of a file as a log. Returns `None` unless they are a complete log of
@@ -165,9 +165,9 @@ impl<'a> Log<'a> {
         let len = size_of_val(file);
         let bytes = bytemuck::cast_slice_mut(file);
         let contents: &mut [u8] = bytes.get_mut(crate::inspect::shared_mutex::LOCK_BYTES..)?;
-        let Header { version, pe, pes, .. } =
-            *bytemuck::from_bytes(contents.get(..size_of::<Header>())?);
-        (version.to_string() == Header::current_version()
+        let LogHeader { version, pe, pes, .. } =
+            *bytemuck::from_bytes(contents.get(..size_of::<LogHeader>())?);
+        (version.to_string() == LogHeader::current_version()
             && pe < pes
             && len == Self::file_bytes(pes as usize))
         .then(|| Self::new(Contents(contents), pes as usize))

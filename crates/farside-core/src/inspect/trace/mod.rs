@@ -11,7 +11,7 @@ use crate::pe::{Locality, Pe};
 use crate::site::Site;
 use crate::sync::atomic::Update;
 use crate::transport::shm::Atomic;
-use log::{Event, Header, Log, NO_THRESHOLD, NOBODY, SITES, SIZES, Words};
+use log::{ByteRange, Event, Log, LogHeader, NO_PE, NO_THRESHOLD, SITES, SIZES};
 use std::cell::Cell;
 use std::os::fd::AsFd;
 use std::path::Path;
@@ -94,7 +94,7 @@ impl Tracer {
         let words: Vec<_> =
             std::env::args_os().map(|word| word.to_string_lossy().into_owned()).collect();
         tracer.with(|Log { header, .. }| {
-            header.version = Text::new(&Header::current_version());
+            header.version = Text::new(&LogHeader::current_version());
             header.command = Text::new(&words.join(" "));
             header.pe = locality.me().0 as u32;
             header.pes = pes as u32;
@@ -121,8 +121,8 @@ impl Tracer {
         let continues = |last: &CurrentCall| {
             usize::from(last.event.site) == index && start < last.event.end + MAX_POLLING_GAP
         };
-        let wrote = Words::NONE;
-        let saw = [Words::NONE; 2];
+        let wrote = ByteRange::NONE;
+        let saw = [ByteRange::NONE; 2];
         let event = Event {
             start,
             end: 0,
@@ -134,12 +134,12 @@ impl Tracer {
             stored: 0,
             saw,
             surplus: NO_THRESHOLD,
-            peer: NOBODY,
+            peer: NO_PE,
             site: index as u16,
             thread,
         };
-        CURRENT_CALL.replace(Some(self.with(|Log { header, tallies, ring, .. }| {
-            let tally = &mut tallies[index];
+        CURRENT_CALL.replace(Some(self.with(|Log { header, sites, ring, .. }| {
+            let tally = &mut sites[index];
             if tally.routine.is_empty() {
                 let (routine, place) = if index == SITES - 1 {
                     ("other calls", "")
@@ -171,8 +171,8 @@ impl Tracer {
         let blocked = if call.has_failed { time } else { call.blocked.min(time) };
         call.event.blocked += blocked;
         LAST_FAILED_TEST.set(call.has_failed.then_some(call));
-        self.with(|Log { header, tallies, ring, .. }| {
-            let tally = &mut tallies[usize::from(call.event.site)];
+        self.with(|Log { header, sites, ring, .. }| {
+            let tally = &mut sites[usize::from(call.event.site)];
             tally.time += time;
             tally.blocked += blocked;
             if header.events - call.number <= ring.len() as u64 {
@@ -185,7 +185,7 @@ impl Tracer {
     pub(super) fn moved(&self, pe: Pe, bytes: usize, is_fetch: bool) {
         edit(|CurrentCall { event, .. }| {
             event.peer =
-                if event.bytes == 0 || event.peer == pe.0 as u32 { pe.0 as u32 } else { NOBODY };
+                if event.bytes == 0 || event.peer == pe.0 as u32 { pe.0 as u32 } else { NO_PE };
             event.bytes += bytes as u64;
         });
         self.with(|Log { header, traffic, .. }| {
@@ -199,7 +199,7 @@ impl Tracer {
     /// Records that the current call wrote a word of `pe`, and `how`, if that is known.
     pub(super) fn wrote(&self, pe: Pe, Offset(offset): Offset, len: usize, how: Option<Atomic>) {
         edit(|CurrentCall { event, .. }| {
-            event.wrote = Words { offset, pe: pe.0 as u32, len: len as u32 };
+            event.wrote = ByteRange { offset, pe: pe.0 as u32, len: len as u32 };
             (event.added, event.stored) = match how {
                 Some(Atomic::Update(Update::Add(value))) => (value, 0),
                 Some(Atomic::Store(value) | Atomic::Swap(value)) => (0, value),
@@ -214,8 +214,8 @@ impl Tracer {
 
     /// Records that the current call has seen these words change, unless the call is a failed test.
     pub(super) fn saw(&self, which: usize, pe: Pe, Offset(offset): Offset, len: usize) {
-        let words = Words { offset, pe: pe.0 as u32, len: len.try_into().unwrap_or(u32::MAX) };
-        edit(|call| call.event.saw[which] = if call.has_failed { Words::NONE } else { words });
+        let words = ByteRange { offset, pe: pe.0 as u32, len: len.try_into().unwrap_or(u32::MAX) };
+        edit(|call| call.event.saw[which] = if call.has_failed { ByteRange::NONE } else { words });
     }
 
     /// Records that the current call is the collective call that `key` identifies.

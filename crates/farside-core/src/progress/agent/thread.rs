@@ -8,7 +8,7 @@
 
 use super::task::{Attempt, Effort, QueueState, Task};
 use crate::error::{Error, Result, cannot};
-use crate::os::threads::Own;
+use crate::os::threads::LibraryThread;
 use crate::progress::poll_list::{Pollable, Sources};
 use crate::progress::waiter::Waiter;
 use crate::sync::lock;
@@ -65,7 +65,7 @@ impl Agent {
         let (mut thread, agent) = (lock(&self.thread), self.clone());
         if thread.is_none() && !self.is_stopping.load(Relaxed) && !self.waiter.is_threadless() {
             *thread = Some(
-                Own::Agent
+                LibraryThread::Agent
                     .start(move || agent.run())
                     .map_err(cannot("start the agent's thread"))?,
             );

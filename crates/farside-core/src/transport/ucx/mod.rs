@@ -13,7 +13,7 @@ use crate::error::{Error, Result};
 use crate::kernel::bytes::{Bytes, Write};
 use crate::limits::{MAX_PRIVATE_WORKERS, MAX_STREAMS};
 use crate::os::cancellation::Uncancellable;
-use crate::os::stack::with_room;
+use crate::os::stack::with_enough_stack;
 use crate::os::threads::starting_library;
 use crate::os::{descriptor, imports, stdio};
 use api::*;
@@ -37,7 +37,7 @@ pub fn is_taken_down_first() -> bool {
 #[inline(always)]
 fn enter<T>(call: impl FnOnce() -> T) -> T {
     let _uncancellable = Uncancellable::begin();
-    with_room(call)
+    with_enough_stack(call)
 }
 
 /// The settings of TCP's segment sizes, unless the user has made any. By default UCX makes a system call

@@ -5,7 +5,7 @@ use super::hooks::{self, check_descriptors};
 use super::{Ucx, enter};
 use crate::error::Result;
 use crate::kernel::bytes::{Bytes, Read, Write};
-use crate::transport::{Endpoint, Event, RemoteKey, Ticket, Worker};
+use crate::transport::{Endpoint, RemoteKey, Ticket, Worker, WorkerEvent};
 use std::collections::BTreeMap;
 use std::ffi::c_void;
 use std::os::fd::BorrowedFd;
@@ -16,7 +16,7 @@ const PLAIN: RequestParam = RequestParam { op_attr_mask: 0, flags: 0, rest: [0; 
 /// What UCX's callbacks have reported. They run only within a call on the worker.
 #[derive(Default)]
 struct Reports {
-    messages: Vec<Event>,
+    messages: Vec<WorkerEvent>,
     failures: Vec<(Handle, Status)>,
 }
 
@@ -47,7 +47,7 @@ unsafe extern "C" fn on_message(
     unsafe {
         if len > 0 && (*param).recv_attr & UCP_AM_RECV_ATTR_FLAG_RNDV == 0 {
             let message = std::slice::from_raw_parts(data, len).into();
-            (*reports.cast::<Reports>()).messages.push(Event::Message(message));
+            (*reports.cast::<Reports>()).messages.push(WorkerEvent::Message(message));
         }
     }
     UCS_OK
@@ -209,7 +209,7 @@ impl Worker for UcpWorker {
         enter(|| unsafe { (self.api.ucp_rkey_destroy)(with_exposed_provenance_mut(key.0)) });
     }
 
-    fn progress(&mut self, events: &mut Vec<Event>) -> Result<bool> {
+    fn progress(&mut self, events: &mut Vec<WorkerEvent>) -> Result<bool> {
         // SAFETY: the worker is ours.
         let has_moved = enter(|| unsafe { (self.api.ucp_worker_progress)(self.handle) }) != 0;
         // SAFETY: no callback runs outside a call on the worker.
@@ -217,8 +217,9 @@ impl Worker for UcpWorker {
         events.append(&mut reports.messages);
         for (failed, status) in reports.failures.drain(..) {
             let index = self.endpoints.iter().position(|&endpoint| endpoint == failed);
-            events
-                .extend(index.map(|index| Event::Lost(Endpoint(index), self.api.explain(status))));
+            events.extend(
+                index.map(|index| WorkerEvent::Lost(Endpoint(index), self.api.explain(status))),
+            );
         }
         if hooks::has_run_out() {
             check_descriptors()?;

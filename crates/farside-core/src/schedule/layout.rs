@@ -6,7 +6,7 @@ use std::ops::Range;
 /// two runs are on one machine. That keeps operands in rank order wherever the launcher put the
 /// PEs.
 #[derive(Clone, Debug)]
-pub struct Placement {
+pub struct RankLayout {
     /// The first rank of each node, and then the team's size.
     starts: Vec<usize>,
     /// The number of ranks on the largest node.
@@ -28,7 +28,7 @@ pub enum Subgroup {
     LeadersWith(usize),
 }
 
-impl Placement {
+impl RankLayout {
     /// A placement on nodes with these numbers of ranks. No size may be 0.
     pub fn new(sizes: impl IntoIterator<Item = usize>) -> Self {
         let mut starts = vec![0];
