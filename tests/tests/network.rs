@@ -24,6 +24,14 @@ fn the_rules_of_the_network_hold() {
 }
 
 #[test]
+fn private_contexts_make_progress_outside_the_library() {
+    let program = Program::build("programs/private_contexts.c", &["-pthread"]);
+    for (pes, nodes) in [(2, "2"), (5, "4")] {
+        assert_eq!(run(&mut on_nodes(&program, pes, nodes, &[])).succeeds().out, "passed\n");
+    }
+}
+
+#[test]
 fn tcp_segments_are_large_unless_the_user_sets_them() {
     let program = Program::build("conformance/locks.c", &[]);
     let mut command = on_nodes(&program, 2, "2", &[]);

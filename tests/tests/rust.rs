@@ -119,7 +119,12 @@ fn every_row_of_the_benchmark_runs_and_moves_the_right_data() {
     assert_eq!(outcome.out.lines().filter(|line| line.contains("|  |")).count(), 3);
     let outcome = run(&mut cargo("xtask bench --rounds 1 --suite nonblocking")).succeeds();
     assert!(outcome.out.contains("| `reduce_1m_nb` | ") && !outcome.out.contains("|  |"));
+    let outcome =
+        run(&mut cargo("xtask bench --rounds 1 --suite threads --virtual-nodes 2 rate_2_private"))
+            .succeeds();
+    assert!(outcome.out.contains("| `rate_2_private` | "));
     // Warnings are errors in these builds.
     Program::build("../benches/yardstick.c", &[]);
+    Program::build("../benches/threads.c", &[]);
     Program::build("../benches/nonblocking.c", &[]);
 }

@@ -18,8 +18,8 @@ pub unsafe fn create(call: Call, options: i64, out: *mut ContextHandle) -> i32 {
     unsafe { create_on(call, TEAM_WORLD, options, out) }
 }
 
-/// Of the options, only `SHMEM_CTX_PRIVATE` has an effect: barriers do not complete a private
-/// context.
+/// Of the options, only `SHMEM_CTX_PRIVATE` has an effect: a private context has a worker of its own
+/// between nodes, and barriers do not complete it.
 pub unsafe fn create_on(
     call: Call,
     team: TeamHandle,

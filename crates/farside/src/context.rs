@@ -57,7 +57,8 @@ impl<'j, S> Context<'j, S> {
         Route(self.stream.as_ref())
     }
 
-    /// Makes a context on the same team, for the calling thread alone.
+    /// Makes a context on the same team, for the calling thread alone. Its operations on other nodes
+    /// take no lock that other threads take.
     ///
     /// # Errors
     /// If the transport cannot create another context. No current transport has such a limit.

@@ -20,6 +20,8 @@ enum Suite {
     Yardstick,
     /// Nonblocking collectives; peers are MPI libraries, compiled with -DMPI
     Nonblocking,
+    /// Message rates of threads, on private and on shared contexts; peers are OpenSHMEM libraries
+    Threads,
     /// MPI's windows, on 2 ranks; each peer is an MPI library, alone and under `farside mpi`
     Windows,
 }
@@ -90,6 +92,7 @@ fn measure(options: &Options) -> Result<Table> {
     let (file, more_rows) = match options.suite {
         Suite::Yardstick => ("yardstick.c", Some("launch")),
         Suite::Nonblocking => ("nonblocking.c", None),
+        Suite::Threads => ("threads.c", None),
         Suite::Windows => return windows(options),
     };
     let source = root().join("benches").join(file);
@@ -178,7 +181,11 @@ fn build(options: &Options, source: &Path, scratch: &Path) -> Result<Vec<Column>
     };
     let (oshcc, pes) = (vec![bin.join("oshcc").into()], words(&format!("-n {}", options.pes))?);
     let nodes = words(&format!("--virtual-nodes {}", options.virtual_nodes.unwrap_or(1)))?;
-    let oshrun = [vec![bin.join("oshrun").into()], pes.clone(), nodes].concat();
+    let mut oshrun = [vec![bin.join("oshrun").into()], pes.clone(), nodes].concat();
+    if options.suite == Suite::Threads {
+        // A PE that is bound to one core could not run its threads side by side.
+        oshrun.extend(words("--bind-to none")?);
+    }
 
     let mut columns = vec![column("C", &[oshcc.clone(), words("-O2")?].concat(), &oshrun)?];
     if options.suite == Suite::Yardstick {
