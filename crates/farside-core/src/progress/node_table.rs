@@ -19,6 +19,7 @@ use std::time::Duration;
 const CPU_WORDS: usize = libc::CPU_SETSIZE as usize / 64;
 
 /// Its own pair of cache lines, since CPUs fetch lines in pairs.
+#[cfg_attr(loom, derive(Default))]
 #[repr(C, align(128))]
 struct NodeEntry {
     event_count: EventCount,
@@ -51,7 +52,11 @@ unsafe impl Atomics for NodeEntry {}
 pub struct NodeTable {
     locality: Locality,
     file: Arc<SharedFile>,
+    #[cfg(not(loom))]
     entries: SharedArray<NodeEntry>,
+    /// Loom's atomics cannot live in a mapped file.
+    #[cfg(loom)]
+    entries: Box<dyn std::ops::Deref<Target = [NodeEntry]> + Send + Sync>,
     /// How many CPUs this PE's control group can keep busy, if that is limited.
     cpu_quota: Option<f64>,
 }
@@ -73,7 +78,21 @@ impl NodeTable {
         own.cpu_group.store(quota.as_ref().map_or(0, |quota| quota.group), Relaxed);
         own.started.store(Stat::of(process).map_or(0, |stat| stat.started), Relaxed);
         own.process.store(process, Relaxed);
+        #[cfg(loom)]
+        let entries = Box::new(entries);
         Ok(Self { locality, file, entries, cpu_quota: quota.map(|quota| quota.cpus) })
+    }
+
+    /// The table of a job of one PE, for the loom models.
+    #[cfg(all(test, loom))]
+    pub fn for_model() -> Self {
+        thread_local!(static FILE: Arc<SharedFile> = SharedFile::create().unwrap().into());
+        Self {
+            locality: Locality::new(Pe(0), 0..1, 1),
+            file: FILE.with(Arc::clone),
+            entries: Box::new(vec![NodeEntry::default()]),
+            cpu_quota: None,
+        }
     }
 
     /// This PE.

@@ -2,20 +2,21 @@
 //! needs it is waiting, so pollers cannot starve that thread.
 
 use crate::os::sanitizer::Unsanitized;
+use crate::sync::atomic::{AtomicU32, Ordering::Relaxed};
+use crate::sync::mutex::{TryMutex, TryMutexGuard};
 use std::ops::{Deref, DerefMut};
-use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
-use std::sync::{Mutex, MutexGuard, TryLockError};
+use std::sync::{PoisonError, TryLockError};
 
 /// As with [`crate::sync::lock`], a panic does not spoil it.
 pub struct PollingMutex<T> {
-    value: Mutex<T>,
+    value: TryMutex<T>,
     /// The threads that are waiting for it.
     claimants: AtomicU32,
 }
 
 /// The locked value. Its holder works for other threads too, in an order that ThreadSanitizer cannot see.
 pub struct Guard<'a, T> {
-    value: MutexGuard<'a, T>,
+    value: TryMutexGuard<'a, T>,
     _unsanitized: Unsanitized,
 }
 
@@ -26,7 +27,7 @@ impl<T> PollingMutex<T> {
     }
 
     #[inline]
-    fn if_free(&self) -> Option<MutexGuard<'_, T>> {
+    fn if_free(&self) -> Option<TryMutexGuard<'_, T>> {
         match self.value.try_lock() {
             Ok(value) => Some(value),
             Err(TryLockError::Poisoned(poisoned)) => Some(poisoned.into_inner()),
@@ -39,7 +40,7 @@ impl<T> PollingMutex<T> {
     pub fn lock(&self) -> Guard<'_, T> {
         let value = self.if_free().unwrap_or_else(|| {
             self.claimants.fetch_add(1, Relaxed);
-            let value = crate::sync::lock(&self.value);
+            let value = self.value.lock().unwrap_or_else(PoisonError::into_inner);
             self.claimants.fetch_sub(1, Relaxed);
             value
         });

@@ -5,7 +5,7 @@ use loom::sync::atomic;
 #[cfg(not(loom))]
 use std::sync::atomic;
 
-pub use atomic::{AtomicU32, AtomicU64, Ordering, fence};
+pub use atomic::{AtomicBool, AtomicU32, AtomicU64, Ordering, fence};
 
 /// A number that the CPU reads or writes in one access.
 ///

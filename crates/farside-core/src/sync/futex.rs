@@ -29,11 +29,15 @@ impl Futex {
     }
 }
 
-/// A stand-in for the kernel's futex in the loom models. It ignores the time limit, so a lost
-/// wake-up shows as a deadlock.
+/// A stand-in for the kernel's futex in the loom models. A sleep with a limit of less than an hour
+/// times out as soon as the other threads have had a turn. A longer sleep never times out, so a
+/// lost wake-up shows as a deadlock.
 #[cfg(loom)]
 impl Futex {
-    pub fn wait(&self, expected: u32, _limit: Duration) {
+    pub fn wait(&self, expected: u32, limit: Duration) {
+        if limit < Duration::from_secs(3600) {
+            return loom::thread::yield_now();
+        }
         let queue = self.queue.0.lock().unwrap();
         if self.word.load(super::atomic::Ordering::Relaxed) == expected {
             drop(self.queue.1.wait(queue));

@@ -1,8 +1,9 @@
-//! Synchronisation primitives. The loom models replace their atomics and their futex.
+//! Synchronisation primitives. The loom models replace their atomics, mutexes and futex.
 
 pub mod atomic;
 pub mod event_count;
 mod futex;
+pub mod mutex;
 pub mod shared_copy;
 
 use std::sync::{Mutex, MutexGuard, PoisonError};

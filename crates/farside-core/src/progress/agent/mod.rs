@@ -3,6 +3,9 @@
 //! Whoever has time advances a queue: the thread that starts an order, one that waits for anything,
 //! or the agent's thread. Only the last is needed for progress, and the others spare a wake-up.
 
+#[cfg(all(test, loom))]
+mod models;
+mod primitives;
 mod queue;
 mod request;
 mod task;

@@ -10,11 +10,12 @@ use crate::os::stdio::say;
 use crate::pe::Pe;
 use crate::progress::polling_mutex::PollingMutex;
 use crate::site::Site;
-use crate::sync::lock;
+use crate::sync::atomic::{AtomicBool, Ordering::*};
+use crate::sync::mutex::{Mutex, lock};
 use std::collections::VecDeque;
 use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::*};
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
 use std::time::{Duration, Instant};
 
 /// Why a machine has stopped.

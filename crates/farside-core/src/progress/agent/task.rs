@@ -1,10 +1,11 @@
 //! A queue, as the agent and requests see it.
 
 use crate::error::Error;
-use crate::sync::lock;
+use crate::sync::atomic::{self, AtomicBool, Ordering::*};
+use crate::sync::mutex::{Mutex, lock};
 use std::ops::Range;
-use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU64, Ordering::*};
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicPtr, AtomicU64};
 
 /// How much a thread is willing to do for a queue.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -39,8 +40,8 @@ pub enum Attempt {
 /// How far a queue has got. Orders are numbered from 0, and finish in that order.
 #[derive(Default)]
 pub struct QueueState {
-    pub started: AtomicU64,
-    pub finished: AtomicU64,
+    pub started: atomic::AtomicU64,
+    pub finished: atomic::AtomicU64,
     /// The attempts that have taken a step.
     pub moves: AtomicU64,
     /// The signal that it is waiting for, if any, and the value. With this, looking at thousands of

@@ -6,16 +6,16 @@
 //! Waking a thread costs more than a small collective. So a queue stays listed for a while after its
 //! last order, and a start then wakes nobody: the thread looks in by itself, or a stuck peer nudges it.
 
+use super::primitives::{self, JoinHandle};
 use super::task::{Attempt, Effort, QueueState, Task};
 use crate::error::{Error, Result, cannot};
 use crate::os::threads::LibraryThread;
 use crate::progress::poll_list::{Pollable, Sources};
 use crate::progress::waiter::Waiter;
-use crate::sync::lock;
+use crate::sync::atomic::{AtomicBool, Ordering::*};
+use crate::sync::mutex::{Mutex, MutexGuard, lock};
 use crate::topology::cpus;
-use std::sync::atomic::{AtomicBool, Ordering::*};
-use std::sync::{Arc, Mutex, MutexGuard};
-use std::thread::JoinHandle;
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 /// How long an idle queue stays listed.
@@ -29,7 +29,7 @@ const SPIN_SHARED: Duration = Duration::from_micros(20);
 const SPIN_ALONE: Duration = Duration::from_millis(10);
 const GLANCE: Duration = Duration::from_micros(20);
 
-struct Listed {
+pub(super) struct Listed {
     task: Arc<dyn Task>,
     /// Its count of orders and steps, and when the thread first saw that count.
     events: u64,
@@ -65,8 +65,7 @@ impl Agent {
         let (mut thread, agent) = (lock(&self.thread), self.clone());
         if thread.is_none() && !self.is_stopping.load(Relaxed) && !self.waiter.is_threadless() {
             *thread = Some(
-                LibraryThread::Agent
-                    .start(move || agent.run())
+                primitives::spawn(LibraryThread::Agent, move || agent.run())
                     .map_err(cannot("start the agent's thread"))?,
             );
         }
@@ -84,7 +83,7 @@ impl Agent {
         let _thread = self.running()?;
         let mut list = lock(&self.list);
         if !task.state().is_listed.swap(true, SeqCst) {
-            list.push(Listed { task, events: 0, since: Instant::now() });
+            list.push(Listed { task, events: 0, since: primitives::now() });
             self.waiter.set_active(Sources::QUEUES, true);
         }
         drop(list);
@@ -105,7 +104,7 @@ impl Agent {
     }
 
     /// Takes the `chosen` queues off the list unless they are pending, and returns whether any is left.
-    fn unlist(&self, mut chosen: impl FnMut(&mut Listed) -> bool) -> bool {
+    pub(super) fn unlist(&self, mut chosen: impl FnMut(&mut Listed) -> bool) -> bool {
         let mut list = lock(&self.list);
         list.retain_mut(|listed| {
             !chosen(listed) || {
@@ -165,9 +164,9 @@ impl Agent {
             (_, false) => SPIN_SHARED,
             (_, true) => Duration::ZERO,
         };
-        let (mut used, mut tidied) = (Instant::now(), Instant::now());
+        let (mut used, mut tidied) = (primitives::now(), primitives::now());
         while !self.is_stopping.load(Relaxed) {
-            let (start, attempt, now) = (Instant::now(), self.pass(), Instant::now());
+            let (start, attempt, now) = (primitives::now(), self.pass(), primitives::now());
             if attempt == Attempt::Moved {
                 used = now;
             }
@@ -198,7 +197,7 @@ impl Agent {
             let limit = match attempt {
                 // Where looking is dear, as with thousands of plans, it stays a small share of the time.
                 Attempt::Stuck => {
-                    nap(now - used).max((start.elapsed() * 100).min((now - used) / 8))
+                    nap(now - used).max(((primitives::now() - start) * 100).min((now - used) / 8))
                 }
                 _ if is_busy => LOOK,
                 _ => Duration::from_secs(86_400),
@@ -211,7 +210,7 @@ impl Agent {
     }
 
     fn await_summons(&self, until: Instant) {
-        while !self.summons.0.load(Relaxed) && Instant::now() < until {
+        while !self.summons.0.load(Relaxed) && primitives::now() < until {
             std::hint::spin_loop();
         }
         self.summons.0.store(false, Relaxed);
