@@ -10,8 +10,8 @@ use crate::staging::Staging;
 use crate::stream_queue::StreamQueues;
 use bytemuck::{Pod, Zeroable};
 use farside_core::api::{
-    Awaited, Bytes, Engine, Error, Offset, Pe, Plan, Queue, RegionId, Result, Route, Step, Stream,
-    VectorOp, Wait, Write, page_size,
+    Awaited, Bytes, Engine, Error, Offset, Pe, Plan, Queue, RegionId, RequestRing, Result, Route,
+    Step, Stream, VectorOp, Wait, Write, page_size,
 };
 use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering::*};
 use std::sync::{Arc, Mutex, OnceLock};
@@ -209,7 +209,7 @@ impl ReadyDevice {
 
     /// Waits until the agent has done what kernels have asked so far.
     pub fn settle(&self) -> Result<()> {
-        let asked = self.ring.asked();
+        let asked = self.ring.drain_goal();
         self.locations
             .engine
             .waiter()

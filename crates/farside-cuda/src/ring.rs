@@ -1,19 +1,15 @@
-//! The ring: what kernels ask of the agent. `shmemx_cuda.cuh` is its other side.
-//!
-//! Invariant: ticket `t` uses slot `t % SLOTS`, whose state is `4t` while it is free for that ticket, `4t + 1`
-//! once asked, and `4t + 2` once answered. Whoever is last with it makes it free for `t + SLOTS`. Each move is a
-//! store, since a GPU may have no atomics on the CPU's memory. The agent takes tickets in order.
+//! The ring of requests that kernels send to the agent: the layout of a slot, and what each request
+//! does. [`RequestRing`] has the protocol, and `shmemx_cuda.cuh` has the kernels' side.
 
 use crate::location::{Location, Locations};
 
 use farside_core::api::{
-    Atomic, Bytes, Effort, Error, Executor, Read, Result, Route, Step, Stop, Stream, Update, Write,
-    aligned, process,
+    Atomic, Bytes, Effort, Error, Executor, Read, RequestRing, Result, Route, Step, Stop, Stream,
+    Update, Write, aligned, process,
 };
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::*};
 
-const SLOTS: u64 = 1024;
 /// The bytes of a slot, and those before its data.
 const SLOT: usize = 512;
 const HEAD: usize = 64;
@@ -45,11 +41,11 @@ pub struct Ring {
 }
 
 impl Ring {
-    pub const LEN: usize = SLOTS as usize * SLOT;
+    pub const LEN: usize = Self::SLOTS as usize * SLOT;
 
     pub fn new(memory: Bytes<'static, Write>) -> Self {
         let ring = Self { memory, done: Box::leak(Box::default()) };
-        (0..SLOTS).for_each(|ticket| ring.state(ticket).store(4 * ticket, Relaxed));
+        ring.initialize();
         ring
     }
 
@@ -58,17 +54,23 @@ impl Ring {
     }
 
     fn slot(self, ticket: u64) -> Bytes<'static, Write> {
-        self.memory.part((ticket % SLOTS) as usize * SLOT, SLOT)
+        self.memory.part((ticket % Self::SLOTS) as usize * SLOT, SLOT)
     }
 
-    fn state(self, ticket: u64) -> &'static AtomicU64 {
+    fn state_word(self, ticket: u64) -> &'static AtomicU64 {
         self.slot(ticket).part(0, 8).atomic::<u64>()
     }
+}
 
-    /// A count of tickets that covers all that have been asked.
-    pub fn asked(self) -> u64 {
-        let states = (0..SLOTS).map(|slot| self.state(slot).load(Acquire));
-        states.filter(|state| state % 4 == 1).map(|state| state / 4 + 1).max().unwrap_or(0)
+impl RequestRing for Ring {
+    const SLOTS: u64 = 1024;
+
+    fn state(&self, ticket: u64) -> &AtomicU64 {
+        self.state_word(ticket)
+    }
+
+    fn served(&self) -> &AtomicU64 {
+        self.done
     }
 }
 
@@ -165,18 +167,15 @@ impl Executor for Drain {
         const TURN: u64 = 256;
         let (ring, first, mut stop) = (self.ring, self.steps_taken(), Stop::Paused);
         for ticket in (first..first + TURN).take_while(|_| effort != Effort::Light) {
-            // The load and the store pair with the kernel's.
-            if ring.state(ticket).load(Acquire) != 4 * ticket + 1 {
-                stop = Stop::Until(ring.state(ticket), 4 * ticket + 1);
+            // A kernel has no way to receive an error.
+            let serve = || {
+                self.serve(ring.slot(ticket))
+                    .unwrap_or_else(|error| process::fail("a kernel", &error))
+            };
+            if !ring.try_serve(ticket, serve) {
+                stop = Stop::Until(ring.state_word(ticket), Ring::submitted_state(ticket));
                 break;
             }
-            // A kernel has no way to take an error.
-            let is_answered = self
-                .serve(ring.slot(ticket))
-                .unwrap_or_else(|error| process::fail("a kernel", &error));
-            ring.done.store(ticket + 1, Release); // Pairs with the load in a lane's quiet.
-            ring.state(ticket)
-                .store(if is_answered { 4 * ticket + 2 } else { 4 * (ticket + SLOTS) }, Release);
         }
         if let Some(proxy) = self.proxy.as_ref().filter(|_| self.steps_taken() != first) {
             proxy.flush();

@@ -1,7 +1,9 @@
 //! The steps by which a CUDA stream waits for the engine, beyond those that a plan has.
 
 use crate::ring::Ring;
-use farside_core::api::{Bytes, Comparison, Error, Read, Request, Result, Starter, Step, Stop};
+use farside_core::api::{
+    Bytes, Comparison, Error, Read, Request, RequestRing, Result, Starter, Step, Stop,
+};
 use std::sync::atomic::{AtomicU64, Ordering::*};
 
 fn callback(function: impl FnMut() -> Result<Stop> + Send + 'static) -> Step {
@@ -19,7 +21,7 @@ pub fn wait(word: Bytes<'static, Read>, comparison: Comparison, value: u64) -> S
 pub fn drain(ring: Ring) -> Step {
     let mut goal = None;
     callback(move || {
-        let goal = *goal.get_or_insert_with(|| ring.asked());
+        let goal = *goal.get_or_insert_with(|| ring.drain_goal());
         Ok(if ring.done.load(Acquire) >= goal { Stop::Done } else { Stop::Until(ring.done, goal) })
     })
 }

@@ -4,6 +4,7 @@ pub mod atomic;
 pub mod event_count;
 mod futex;
 pub mod mutex;
+pub mod request_ring;
 pub mod shared_copy;
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
