@@ -3,6 +3,8 @@
 //!
 //! `Plain` stands for memory that PEs copy with ordinary loads and stores: loom fails a model in
 //! which two accesses to it are not ordered. A lost wake-up shows as a deadlock.
+//!
+//! The agent and the GPU's ring of requests have their models in their own modules.
 
 use crate::context::watch;
 use crate::error::{Error, Result};
@@ -26,7 +28,7 @@ use std::time::Duration;
 #[derive(Default)]
 struct Node {
     event_counts: [EventCount; 3],
-    team_slots: [SyncSlots; 3],
+    sync_slots: [SyncSlots; 3],
     counters: [[AtomicU64; COUNTERS]; 3],
     words: [AtomicU64; 2],
     lock: [AtomicU32; 2],
@@ -44,7 +46,7 @@ struct Pe {
     progress: RoundCounters,
 }
 
-/// It never spins, so every wait that is not over at once goes through the event counts.
+/// A model's PE never spins first, so every wait that is not over at once uses the event counts.
 impl Wait for Pe {
     fn soon(&self, mut ready: impl FnMut() -> bool) -> bool {
         ready()
@@ -84,7 +86,7 @@ impl Member for Pe {
     }
 
     fn sync_slots(&self, rank: usize) -> &SyncSlots {
-        &self.node.team_slots[rank]
+        &self.node.sync_slots[rank]
     }
 
     fn progress(&self) -> &RoundCounters {
@@ -107,33 +109,36 @@ impl Pe {
     }
 
     /// Writes this PE's data, and after a `barrier` reads everyone's.
-    fn trade(&self, value: u64, barrier: impl Fn()) {
+    fn write_then_read_all(&self, value: u64, barrier: impl Fn()) {
         self.node.data[self.rank].set(value);
         barrier();
         assert!(self.node.data[..self.size].iter().all(|data| data.get() == value));
     }
 }
 
-/// Runs `program` on `size` PEs, in every schedule with up to `preemptions`, then `check`.
+/// Runs `program` on `size` PEs, in every schedule with up to `preemptions`, and then runs `check`.
 fn model(size: usize, preemptions: usize, program: fn(&Pe), check: fn(&Node)) {
     let mut builder = loom::model::Builder::new();
-    (builder.preemption_bound, builder.max_branches) = (Some(preemptions), 10_000);
+    builder.preemption_bound = Some(preemptions);
+    builder.max_branches = 10_000;
     builder.check(move || {
         let node = Arc::new(Node::default());
         let pe = |rank| Pe { node: node.clone(), rank, size, progress: RoundCounters::default() };
         let others: Vec<_> =
             (1..size).map(pe).map(|pe| loom::thread::spawn(move || program(&pe))).collect();
         program(&pe(0));
-        others.into_iter().for_each(|other| other.join().unwrap());
+        for other in others {
+            other.join().unwrap();
+        }
         check(&node);
     });
 }
 
 #[test]
-fn a_bell_wakes_every_sleeper_with_several_ringers() {
+fn an_event_count_wakes_every_sleeper_with_several_notifiers() {
     let program = |pe: &Pe| {
         let (event_count, words) = (&pe.node.event_counts[0], &pe.node.words);
-        // PE 0 wakes PE 1, which wakes PE 2; the first ring may wake both.
+        // PE 0 wakes PE 1, which wakes PE 2; the first notification may wake both.
         if pe.rank > 0 {
             while !event_count.sleep_unless(|| words[pe.rank - 1].load(Relaxed) == 1, Duration::MAX)
             {
@@ -151,7 +156,7 @@ fn a_bell_wakes_every_sleeper_with_several_ringers() {
 fn a_barrier_orders_writes_before_reads_and_reads_before_the_next_writes() {
     let program = |pe: &Pe| {
         let barrier = || rounds::barrier(pe, Kind::Barrier.into()).unwrap();
-        pe.trade(1, barrier);
+        pe.write_then_read_all(1, barrier);
         barrier();
         pe.node.data[pe.rank].set(2);
     };
@@ -161,7 +166,7 @@ fn a_barrier_orders_writes_before_reads_and_reads_before_the_next_writes() {
 #[test]
 fn an_exchange_of_two_levels_reaches_pes_that_are_not_read_directly() {
     let program = |pe: &Pe| {
-        pe.trade(1, || {
+        pe.write_then_read_all(1, || {
             let (mut total, mut below) = ([1 << pe.rank], 0);
             let add = |left: &mut [u64; 1], right: &[u64; 1]| left[0] += right[0];
             rounds::exchange(pe, Kind::InclusiveScan.into(), &mut total, 1, add, |part| {
@@ -175,7 +180,7 @@ fn an_exchange_of_two_levels_reaches_pes_that_are_not_read_directly() {
 }
 
 #[test]
-fn a_root_that_runs_ahead_never_overwrites_an_unread_post() {
+fn a_root_that_runs_ahead_never_overwrites_an_unread_entry() {
     let program = |pe: &Pe| {
         for value in 1..=6 {
             let mut words = [if pe.rank == 0 { value } else { 0 }];
@@ -203,7 +208,7 @@ fn a_root_may_reuse_its_source_after_the_reports() {
 }
 
 #[test]
-fn a_board_can_be_wiped_as_soon_as_its_owner_has_left() {
+fn sync_slots_can_be_wiped_as_soon_as_their_owner_has_left() {
     let program = |pe: &Pe| {
         rounds::leave(pe).unwrap();
         pe.sync_slots(pe.rank).wipe();
@@ -212,9 +217,9 @@ fn a_board_can_be_wiped_as_soon_as_its_owner_has_left() {
 }
 
 #[test]
-fn a_retired_board_is_wiped_only_after_its_last_reader() {
+fn retired_sync_slots_are_wiped_only_after_their_last_reader() {
     let program = |pe: &Pe| {
-        pe.trade(1, || rounds::barrier(pe, Kind::Barrier.into()).unwrap());
+        pe.write_then_read_all(1, || rounds::barrier(pe, Kind::Barrier.into()).unwrap());
         rounds::retire(pe);
         if pe.sync_slots(pe.rank).have_all_left(pe.size) {
             pe.sync_slots(pe.rank).wipe();
@@ -241,12 +246,12 @@ fn counters_survive_immediate_reuse_and_end_at_zero() {
     let all_zero =
         |node: &Node| assert!(node.counters.as_flattened().iter().all(|c| c.load(Relaxed) == 0));
     let twice = |pe: &Pe| {
-        pe.trade(1, || barrier(pe));
+        pe.write_then_read_all(1, || barrier(pe));
         barrier(pe);
         pe.node.data[pe.rank].set(2);
     };
     model(2, 3, twice, all_zero);
-    model(3, 1, |pe| pe.trade(1, || barrier(pe)), all_zero);
+    model(3, 1, |pe| pe.write_then_read_all(1, || barrier(pe)), all_zero);
 }
 
 #[test]
@@ -276,7 +281,7 @@ fn a_signal_brings_the_payload_of_every_sender_that_it_counts() {
 }
 
 #[test]
-fn an_errand_is_whole_when_it_returns_whether_a_helper_comes_late_or_fails() {
+fn a_shared_copy_is_complete_when_it_returns_whether_a_helper_comes_late_or_fails() {
     let program = |pe: &Pe| {
         let Node { shared_copy, data, .. } = &*pe.node;
         if pe.rank == 1 {
@@ -324,7 +329,7 @@ fn a_fence_or_a_quiet_orders_a_put_before_a_bare_signal() {
     model(3, 4, |pe| through_a_third_pe(pe, shm::complete_writes), |_| {});
 }
 
-/// It also shows that the models can fail.
+/// This also shows that the models can fail.
 #[test]
 #[should_panic(expected = "Causality violation")]
 fn a_bare_signal_orders_nothing() {

@@ -1,7 +1,8 @@
 /* Communication from a running kernel. It needs C++17 and compute capability 7.0. See docs/gpu.md.
  *
- * Memory that the GPU can address is reached by loads and stores. The rest goes through a ring of requests that
- * the PE's agent takes; `ring.rs` has its protocol. Programs compile these layouts in, so they never change. */
+ * A kernel uses loads and stores for memory that the GPU can address. For other memory it writes a
+ * request into a ring, which the PE's agent serves. The ring's protocol is described in the
+ * engine's `sync/request_ring`. Programs compile these layouts in, so the layouts never change. */
 #ifndef FARSIDE_SHMEMX_CUDA_CUH
 #define FARSIDE_SHMEMX_CUDA_CUH
 
@@ -21,7 +22,7 @@ constexpr auto relaxed = cuda::std::memory_order_relaxed, acquire = cuda::std::m
 template <class T> using on_device = cuda::atomic_ref<T, cuda::thread_scope_device>;
 template <class T> using on_system = cuda::atomic_ref<T, cuda::thread_scope_system>;
 
-/* Keeps a parameter from deciding `T`. */
+/* Keeps a parameter out of the deduction of `T`. */
 template <class T> using same = typename std::enable_if<true, T>::type;
 
 /* Calls `work` with an atomic view of `word` at the narrowest scope that covers `scope`. */
@@ -32,7 +33,7 @@ template <class T, class Work> __device__ __forceinline__ auto at_scope(T &word,
 
 __device__ inline void pause() { __nanosleep(32); }
 
-/* The threads that share a call. A cooperative group has the same members. */
+/* The threads that make a call together. The methods are those of CUDA's cooperative groups. */
 struct thread_group {
     __device__ unsigned thread_rank() const { return 0; }
     __device__ unsigned size() const { return 1; }
@@ -45,7 +46,7 @@ struct block_group {
     __device__ void sync() const { __syncthreads(); }
 };
 
-/* A block's last warp may be short. */
+/* A block's last warp may have fewer than 32 threads. */
 struct warp_group {
     __device__ unsigned thread_rank() const { return block_group().thread_rank() % 32; }
     __device__ unsigned size() const {
@@ -55,10 +56,13 @@ struct warp_group {
     __device__ void sync() const { __syncwarp(0xffffffffu >> (32 - size())); }
 };
 
+/* Where this GPU sees one PE's symmetric heap and device heap (`arena`), or 0 if it cannot reach
+ * that heap, and whether this GPU's atomics work on that device heap. */
 struct peer {
     uintptr_t heap, arena, has_atomics;
 };
 
+/* One request in the ring. `data` holds a put's payload, or the reply. */
 struct alignas(64) slot {
     uint64_t state, kind;
     int64_t pe;
@@ -68,6 +72,7 @@ struct alignas(64) slot {
 
 constexpr uint64_t ring_slots = 1024;
 enum kind : uint64_t { put = 1, get, nothing, fence, quiet, load, store, swap, add, bit_and, bit_or, bit_xor, compare_swap };
+/* Flags of a kind: the kernel waits for a reply; the request follows earlier writes to its PE. */
 constexpr uint64_t answered = 0x100, ordered = 0x200;
 
 template <class T> __device__ void copy(T *dest, const T *source, size_t first, size_t count, size_t stride) {
@@ -84,18 +89,18 @@ template <class T> __device__ uint64_t bits(T value) {
 
 /* Fires a plan. Get it from shmemx_plan_trigger, and pass it to a kernel by value. */
 struct shmemx_trigger {
-    /* Counts this thread. The plan sees what it has written. No thread may arrive for one run before all have
-     * arrived for the last. */
+    /* Counts this thread as one arrival. The plan sees what the thread has written. No thread may
+     * arrive for a run before all have arrived for the previous run. */
     __device__ void arrive() const {
         const uint64_t count = farside_detail::on_device<uint64_t>(counters[0]).fetch_add(1, cuda::std::memory_order_acq_rel) + 1;
         if (count % arrivals != 0) return;
-        /* The signal is stored, not added to, so the last run's store must come first. */
+        /* The signal is stored, not added to, so the previous run's store must come first. */
         while (farside_detail::on_device<uint64_t>(counters[1]).load(farside_detail::acquire) != count / arrivals - 1) farside_detail::pause();
         farside_detail::on_system<uint64_t>(*signal).store(base + count / arrivals, farside_detail::release);
         farside_detail::on_device<uint64_t>(counters[1]).store(count / arrivals, farside_detail::release);
     }
 
-    /* All threads of the warp or the block call these, and count as one. */
+    /* All threads of the warp or the block call these, and count as one arrival. */
     __device__ void arrive_warp() const { arrive_as(farside_detail::warp_group()); }
     __device__ void arrive_block() const { arrive_as(farside_detail::block_group()); }
 
@@ -109,8 +114,9 @@ struct shmemx_trigger {
     uint64_t reserved[2];
 };
 
-/* A kernel's hold on the job. Get it from shmemx_cuda_device, and pass it by value. Each call means what the
- * CPU's routine of its name does. A local buffer is memory that the GPU can address. */
+/* A kernel's handle for communication. Get it from shmemx_cuda_device, and pass it by value. Each
+ * method does what the CPU's routine of the same name does. A local buffer must be in memory that
+ * the GPU can address. */
 struct shmemx_device {
     __device__ int my_pe() const { return me; }
     __device__ int n_pes() const { return pes; }
@@ -139,7 +145,7 @@ struct shmemx_device {
         return value;
     }
 
-/* All threads of the warp or the block call those forms, with the same arguments. */
+/* All threads of the warp or the block call the _warp and _block forms, with the same arguments. */
 #define FARSIDE_FORMS(suffix, group) \
     template <class T> __device__ void put##suffix(T *dest, const T *source, size_t count, int pe) const { \
         put_as(group, dest, source, count, pe); \
@@ -167,12 +173,12 @@ struct shmemx_device {
     FARSIDE_FORMS(_block, farside_detail::block_group())
 #undef FARSIDE_FORMS
 
-    /* The bare signal, which orders nothing. */
+    /* Changes a signal, without ordering it after any other write. */
     __device__ void signal_op(uint64_t *sig_addr, uint64_t value, int sig_op, int pe) const {
         change(sig_addr, value, sig_op, pe, shmemx_scope::job, farside_detail::relaxed);
     }
 
-    /* A signal that comes after this thread's earlier writes, for those in `scope`. */
+    /* Changes a signal. An observer in `scope` that sees it also sees this thread's earlier writes. */
     __device__ void signal(uint64_t *sig_addr, uint64_t value, int sig_op, int pe, shmemx_scope scope) const {
         if (scope >= shmemx_scope::node) settle(scope == shmemx_scope::node ? farside_detail::nothing : farside_detail::fence);
         change(sig_addr, value, sig_op, pe, scope, farside_detail::release);
@@ -227,13 +233,15 @@ struct shmemx_device {
 
     __device__ bool is_in_arena(const void *address) const { return uintptr_t(address) - arena < arena_len; }
 
-    /* Where the GPU's own atomics reach a word. On the CPU's memory they may not be atomic with the CPU's. */
+    /* The address at which the GPU's own atomics can update a word, or null. That excludes the
+     * CPU's memory, where the GPU's atomics may not be atomic with respect to the CPU's. */
     template <class T> __device__ T *native(T *address, int pe) const {
         T *there = is_in_arena(address) ? ptr(address, pe) : nullptr;
         return there && peers[pe].has_atomics ? there : nullptr;
     }
 
-    /* Asks the agent. `before` fills the slot's data, and `after` reads its answer. Returns the ticket. */
+    /* Sends a request to the agent, and returns its ticket. `before` fills the slot's data, and
+     * `after` reads the reply. The engine's loom model of the ring mirrors these steps. */
     template <class Before, class After>
     __device__ uint64_t ask(uint64_t kind, const void *address, size_t len, int pe, Before before, After after) const {
         const uint64_t ticket = farside_detail::on_device<uint64_t>(counters[0]).fetch_add(1, farside_detail::relaxed);
@@ -265,7 +273,7 @@ struct shmemx_device {
         for (size_t i = group.thread_rank() * most; i < count; i += group.size() * most) each(i, count - i < most ? count - i : most);
     }
 
-    /* Returns whether it has needed no slot. */
+    /* Returns true if the put did not go through the ring. */
     template <class Group, class T> __device__ bool put_as(Group group, T *dest, const T *source, size_t count, int pe) const {
         T *there = ptr(dest, pe, count);
         group.sync();
@@ -295,7 +303,8 @@ struct shmemx_device {
         group.sync();
     }
 
-    /* Has the agent do `nothing`, a `fence` or a `quiet` after all that this GPU has asked, unless it has since. */
+    /* Has the agent do `nothing`, a `fence` or a `quiet` after all of this GPU's requests so far,
+     * and waits for that. It is skipped if one at least as strong already covers those requests. */
     __device__ void settle(farside_detail::kind kind) const {
         const uint64_t tickets = farside_detail::on_device<uint64_t>(counters[0]).load(farside_detail::relaxed), level = 1 + kind - farside_detail::nothing;
         if (farside_detail::on_device<uint64_t>(counters[level]).load(farside_detail::acquire) >= tickets) return;
@@ -349,7 +358,8 @@ struct shmemx_device {
     int me, pes;
     uintptr_t heap, pinned, arena, arena_len;
     const farside_detail::peer *peers;
-    /* The ring's tickets, and how many of them `settle` has covered with each of its kinds. */
+    /* How many tickets have been drawn, followed by how many of them `settle` has covered with
+     * `nothing`, with `fence` and with `quiet`. */
     uint64_t *counters;
     farside_detail::slot *ring;
     uint64_t reserved[4];

@@ -1,10 +1,12 @@
-//! Collective calls on a stream.
+//! Collective calls on a CUDA stream.
 //!
-//! Each joins its team's nonblocking calls when it is enqueued, behind a gate that opens when the stream gets
-//! there. So members agree on the order however their streams run. Device memory passes through the stage.
+//! A call joins its team's sequence of nonblocking calls when it is enqueued, but waits behind a
+//! gate that opens when the CUDA stream reaches the call. So the members agree on the order of
+//! calls, however their CUDA streams run. Data in device memory passes through a staging buffer in
+//! the symmetric heap.
 
 use crate::driver::{AT_LEAST, cu};
-use crate::gpu::STAGE;
+use crate::gpu::STAGING_LEN;
 use crate::location::Location;
 use crate::steps;
 use crate::stream::CudaStream;
@@ -17,18 +19,18 @@ use farside_core::api::{
 /// A collective call that moves data.
 #[derive(Clone, Copy)]
 pub enum Collective<'a> {
-    /// From the member of this rank.
+    /// A broadcast from the member of this rank.
     Broadcast(isize),
-    /// Every member's part, in rank order.
+    /// Each member gets every member's part, in rank order.
     Fcollect,
-    /// A part from each member to each.
+    /// Each member sends a different part to each member.
     Alltoall,
-    /// A reduction, by the operator that this makes.
+    /// A reduction, by the operator that this function makes.
     Reduce(&'a dyn Fn() -> BoxedFold),
 }
 
 impl Collective<'_> {
-    /// The parts in `dest` and in `source`, in a team of `size`.
+    /// How many parts `dest` and `source` have, in a team of `size`.
     fn parts(self, size: usize) -> [usize; 2] {
         match self {
             Self::Broadcast(_) | Self::Reduce(_) => [1, 1],
@@ -37,31 +39,32 @@ impl Collective<'_> {
         }
     }
 
-    /// The bytes of each part that pass through the stage at once.
-    fn piece(self, size: usize) -> usize {
-        STAGE / self.parts(size)[0] / 16 * 16
+    /// How many bytes of each part fit in the staging buffer at once.
+    fn piece_len(self, size: usize) -> usize {
+        STAGING_LEN / self.parts(size)[0] / 16 * 16
     }
 
-    /// Whether a piece that comes back from the stage would land on a later piece of `source`. That happens
-    /// if there are several pieces, and some part of `dest` starts inside a part of `source`.
+    /// Whether a piece that is copied out of the staging buffer would overwrite a piece of `source`
+    /// that has not been sent yet. That happens if there are several pieces, and some part of
+    /// `dest` starts inside a part of `source`.
     fn overwrites_unsent(self, [dest, source]: [usize; 2], len: usize, size: usize) -> bool {
         let [outputs, inputs] = self.parts(size);
         let starts_inside = |output: usize| {
             let offset = (dest + output * len).wrapping_sub(source);
             offset < inputs * len && !offset.is_multiple_of(len)
         };
-        len > self.piece(size) && (0..outputs).any(starts_inside)
+        len > self.piece_len(size) && (0..outputs).any(starts_inside)
     }
 
-    /// The call on parts of `len` bytes.
-    fn order(
+    /// The engine's call for this collective, on parts of `len` bytes.
+    fn to_call(
         self,
         dest: Span<'static, Write>,
         source: Span<'static, Read>,
         len: usize,
         is_strict: bool,
     ) -> CollectiveCall {
-        let order = match self {
+        let call = match self {
             Self::Broadcast(root) => CollectiveCall::new(
                 CollectiveOp::Broadcast { len, root: root as usize },
                 dest,
@@ -73,109 +76,116 @@ impl Collective<'_> {
                 CollectiveCall::reduce(dest, source, operator(), ReduceKind::All)
             }
         };
-        if is_strict { order.strict() } else { order }
+        if is_strict { call.strict() } else { call }
     }
 }
 
 impl CudaStream<'_> {
-    fn join(
+    /// Starts `call` behind a gate. When the CUDA stream gets here, the agent takes the steps
+    /// `before` and opens the gate, and the CUDA stream waits for the call to end.
+    fn enqueue_call(
         &self,
         team: &Team,
         before: impl Iterator<Item = Step>,
-        order: CollectiveCall,
+        call: CollectiveCall,
     ) -> Result<()> {
         let make = |gate| {
-            let request = team.start(order.gated_by(gate));
+            let request = team.start(call.gated_by(gate));
             before
                 .chain([steps::open_gate(gate), steps::await_request(move || request.clone())])
                 .collect()
         };
-        // SAFETY: it is this stream's lane.
-        unsafe { self.stream_queue()?.order(self.raw, make) }
+        // SAFETY: the stream queue is the one that serves this CUDA stream.
+        unsafe { self.stream_queue()?.enqueue(self.raw, make) }
     }
 
-    /// Holds the stream until every member's has got here, if it `is_barrier`, after a quiet.
+    /// Makes the CUDA stream wait until every member's CUDA stream has reached this call. If
+    /// `is_barrier`, a quiet comes first.
     pub fn sync(&self, team: &Team, is_barrier: bool) -> Result<()> {
-        self.join(team, self.quieting().filter(|_| is_barrier), CollectiveCall::sync())
+        self.enqueue_call(team, self.quiet_steps().filter(|_| is_barrier), CollectiveCall::sync())
     }
 
-    /// A call on symmetric arrays whose parts have `len` bytes, of whole elements of 16 bytes at most.
-    /// If it `is_strict`, the members also compare where their arrays are.
+    /// Enqueues a call on symmetric arrays. Each part has `len` bytes, made of whole elements of at
+    /// most 16 bytes. If `is_strict`, the members also check that their arrays' addresses match.
     ///
     /// # Safety
-    /// They stay allocated until the stream has passed it.
+    /// The arrays stay allocated until the CUDA stream has passed the call.
     pub unsafe fn collective(
         &self,
         team: &Team,
-        call: Collective,
+        collective: Collective,
         [dest, source]: [usize; 2],
         len: usize,
         is_strict: bool,
     ) -> Result<()> {
-        let (locations, size) = (&self.device.locations, team.pe_set().size());
-        if let Collective::Broadcast(rank) = call
+        let locations = &self.device.locations;
+        let size = team.pe_set().size();
+        if let Collective::Broadcast(rank) = collective
             && rank as usize >= size
         {
             return Err(Error::NoSuchPe { argument: "PE_root", rank, size });
         }
-        let (parts, memory, me) =
-            (call.parts(size), &locations.engine.memory, locations.engine.me());
-        let lens = parts.map(|parts| parts.saturating_mul(len));
+        let memory = &locations.engine.memory;
+        let me = locations.engine.me();
+        let lens = collective.parts(size).map(|parts| parts.saturating_mul(len));
         match (
             locations.symmetric::<Write>("dest", dest, lens[0], me)?,
             locations.symmetric::<Read>("source", source, lens[1], me)?,
         ) {
             (Location::Host { .. }, Location::Host { .. }) => {
-                let order = call.order(
+                let call = collective.to_call(
                     memory.span("dest", dest, lens[0])?,
                     memory.span("source", source, lens[1])?,
                     len,
                     is_strict,
                 );
-                self.join(team, [].into_iter(), order)
+                self.enqueue_call(team, [].into_iter(), call)
             }
-            _ if call.overwrites_unsent([dest, source], len, size) => Err(Error::Overlap(
+            _ if collective.overwrites_unsent([dest, source], len, size) => Err(Error::Overlap(
                 "in device memory, where a part that passes through the stage in pieces would overwrite itself",
             )),
             // SAFETY: the caller's promise.
-            (to, from) => unsafe { self.staged(team, call, [to, from], len, is_strict) },
+            (to, from) => unsafe { self.staged(team, collective, [to, from], len, is_strict) },
         }
     }
 
-    /// The PE's streams take turns at the stage, in the order of their calls.
+    /// Enqueues a call that passes through the staging buffer, a piece at a time. The PE's CUDA
+    /// streams take turns at the buffer, in the order in which their calls were enqueued.
     unsafe fn staged(
         &self,
         team: &Team,
-        call: Collective,
+        collective: Collective,
         [to, from]: [Location; 2],
         len: usize,
         is_strict: bool,
     ) -> Result<()> {
-        let ([outputs, inputs], (turn, tickets)) =
-            (call.parts(team.pe_set().size()), &self.device.stage_turn);
-        let (step, stage) = (call.piece(team.pe_set().size()), self.gpu.stage);
+        let [outputs, inputs] = collective.parts(team.pe_set().size());
+        let (turn, tickets) = &self.device.staging_turn;
+        let piece_len = collective.piece_len(team.pe_set().size());
+        let staging_buffer = self.gpu.staging_buffer;
         let at = |offset| Location::Host {
-            address: stage.local().start().expose_provenance() + offset,
+            address: staging_buffer.local().start().expose_provenance() + offset,
             is_pinned: true,
         };
-        // SAFETY: the caller's promise. Each half of the stage has room for a step of every part.
+        // SAFETY: the caller's promise. Each half of the staging buffer has room for one piece of
+        // every part.
         unsafe {
             let round = |done: usize| {
-                let part = step.min(len - done);
+                let part = piece_len.min(len - done);
                 (0..inputs).try_for_each(|index| {
                     self.copy(
-                        at(STAGE + index * part),
+                        at(STAGING_LEN + index * part),
                         from.plus(index * len + done),
                         part,
                         Vec::new(),
                     )
                 })?;
-                self.join(
+                self.enqueue_call(
                     team,
                     [].into_iter(),
-                    call.order(
-                        stage.part(0, outputs * part),
-                        stage.part(STAGE, inputs * part).readable(),
+                    collective.to_call(
+                        staging_buffer.part(0, outputs * part),
+                        staging_buffer.part(STAGING_LEN, inputs * part).readable(),
                         part,
                         is_strict,
                     ),
@@ -184,12 +194,13 @@ impl CudaStream<'_> {
                     self.copy(to.plus(index * len + done), at(index * part), part, Vec::new())
                 })
             };
-            // Held throughout, so that two threads cannot enqueue their turns on one stream in the wrong order.
+            // The lock is held throughout, so that two threads cannot enqueue their turns on one
+            // CUDA stream in the wrong order.
             let mut tickets = lock(tickets);
             let ticket = *tickets;
             *tickets += 1;
             let outcome = cu!(cuStreamWaitValue64_v2(self.raw, address_of(turn), ticket, AT_LEAST))
-                .and_then(|()| (0..len).step_by(step).try_for_each(round));
+                .and_then(|()| (0..len).step_by(piece_len).try_for_each(round));
             outcome.and(cu!(cuStreamWriteValue64_v2(self.raw, address_of(turn), ticket + 1, 0)))
         }
     }

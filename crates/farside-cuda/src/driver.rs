@@ -16,14 +16,14 @@ pub struct IpcHandle([u8; 64]);
 
 macro_rules! functions {
     ($($name:ident($($parameter:ty),*);)*) => {
-        /// A context and an address are each a `usize` here.
+        /// The driver's functions. A `CUcontext` and a `CUdeviceptr` are each a `usize` here.
         #[expect(non_snake_case, reason = "they are the driver's names")]
         pub struct Driver {
             $(pub $name: unsafe extern "C" fn($($parameter),*) -> c_int,)*
         }
 
         unsafe fn find(library: &Library) -> Result<Driver, libloading::Error> {
-            // SAFETY: they have these signatures in `cuda.h`.
+            // SAFETY: the functions have these signatures in `cuda.h`.
             unsafe { Ok(Driver { $($name: *library.get(stringify!($name).as_bytes())?),* }) }
         }
     };
@@ -67,17 +67,18 @@ functions! {
 /// For pinned memory: every context may use it, and kernels too.
 pub const PORTABLE_AND_MAPPED: c_uint = 3;
 pub const LAZY_PEER_ACCESS: c_uint = 1;
-/// How a stream waits. The first compares the difference, as a number with a sign.
+/// A CUDA stream waits until the word minus the value, taken as a signed number, is not negative.
 pub const AT_LEAST: c_uint = 0;
+/// A CUDA stream waits until the word equals the value.
 pub const EQUAL: c_uint = 1;
 
-/// The device attributes that are needed.
-const NEEDS: [(c_int, &str); 2] =
+/// The device attributes that Farside requires, each with its description.
+const REQUIRED_ATTRIBUTES: [(c_int, &str); 2] =
     [(91, "pinned memory at the CPU's addresses"), (122, "64-bit memory operations on streams")];
 const HOST_ATOMICS: c_int = 86;
 const PEER_ATOMICS: c_int = 3;
 
-/// Calls the driver, and gives its failure as an error.
+/// Calls the driver, and turns a failure into an error.
 macro_rules! cu {
     ($name:ident($($argument:expr),*)) => {
         $crate::driver::driver().and_then(|driver| driver.check(stringify!($name), (driver.$name)($($argument),*)))
@@ -86,10 +87,10 @@ macro_rules! cu {
 
 pub(crate) use cu;
 
-/// The driver, once it has started.
+/// The driver. The first call loads and initializes it.
 pub fn driver() -> Result<&'static Driver> {
     static DRIVER: LazyLock<Result<Driver, String>> = LazyLock::new(|| {
-        // SAFETY: `find` has the true signatures, and starting takes no pointer.
+        // SAFETY: `find` has the true signatures, and `cuInit` takes no pointer.
         unsafe {
             let driver = library::load(c"libcuda.so.1", find).map_err(|cause| {
                 format!("GPU communication needs NVIDIA's driver for CUDA 12 or later ({cause})")
@@ -107,7 +108,7 @@ impl Driver {
             return Ok(());
         }
         let mut text = std::ptr::null();
-        // SAFETY: it gives a static string, or null.
+        // SAFETY: the call gives a static string, or null.
         let text = unsafe {
             (self.cuGetErrorString)(code, &mut text);
             if text.is_null() { c"" } else { CStr::from_ptr(text) }
@@ -120,7 +121,7 @@ impl Driver {
 #[derive(Clone, Copy)]
 pub struct Device(c_int);
 
-/// The text that names a device on its machine.
+/// A device's PCI bus id, as a C string. It identifies the device to any process on the machine.
 pub type BusId = [u8; 32];
 
 // In the functions below, each pointer is to a local value of the size that the call writes.
@@ -139,10 +140,10 @@ impl Device {
         unsafe { cu!(cuDeviceGet(&mut device, ordinal)) }.map(|()| Self(device))
     }
 
-    /// The device of this number, if it has what is needed.
+    /// The device with this ordinal. Fails if the device lacks a required attribute.
     pub fn suitable(ordinal: c_int) -> Result<Self> {
         let device = Self::numbered(ordinal)?;
-        match NEEDS.into_iter().find(|&(attribute, _)| !device.has(attribute)) {
+        match REQUIRED_ATTRIBUTES.into_iter().find(|&(attribute, _)| !device.has(attribute)) {
             Some((_, need)) => Err(Error::Gpu(format!("GPU {ordinal} does not offer {need}"))),
             None => Ok(device),
         }
@@ -161,10 +162,10 @@ impl Device {
             .map(|()| id)
     }
 
-    /// Whether its atomics work on the memory of another device, which may be itself.
+    /// Whether this device's atomics work on the memory of `other`, which may be the same device.
     pub fn has_atomics_on(self, other: &BusId) -> bool {
         let (mut peer, mut value) = (0, 0);
-        // SAFETY: see above, and the text has its end.
+        // SAFETY: see above, and `other` is checked to be null-terminated.
         unsafe {
             other.contains(&0)
                 && cu!(cuDeviceGetByPCIBusId(&mut peer, other.as_ptr())).is_ok()
@@ -185,7 +186,7 @@ impl Device {
     /// A context whose work is queued apart from the program's.
     pub fn new_context(self) -> Result<CudaContext> {
         let mut context = 0;
-        // SAFETY: see above. The new one is current, until it is popped.
+        // SAFETY: see above. The new context is current until it is popped.
         unsafe {
             cu!(cuCtxCreate_v2(&mut context, 0, self.0))
                 .and_then(|()| cu!(cuCtxPopCurrent_v2(&mut 0)))
@@ -199,22 +200,22 @@ impl Device {
 pub struct CudaContext(usize);
 
 /// Keeps a context current on this thread.
-pub struct Current(PhantomData<*const ()>);
+pub struct ContextGuard(PhantomData<*const ()>);
 
 impl CudaContext {
-    pub fn enter(self) -> Result<Current> {
+    pub fn enter(self) -> Result<ContextGuard> {
         // SAFETY: the context is live.
-        unsafe { cu!(cuCtxPushCurrent_v2(self.0)) }.map(|()| Current(PhantomData))
+        unsafe { cu!(cuCtxPushCurrent_v2(self.0)) }.map(|()| ContextGuard(PhantomData))
     }
 }
 
-impl Current {
+impl ContextGuard {
     /// Whether `address` is in device memory, or in managed memory.
     pub fn is_device_memory(&self, address: usize) -> Result<bool> {
         const TYPE_AND_IS_MANAGED: [c_int; 2] = [2, 8];
         const DEVICE: c_uint = 2;
         let (mut kind, mut is_managed) = (0, 0);
-        // SAFETY: see above. It takes any address.
+        // SAFETY: see above. The call accepts any address.
         unsafe {
             cu!(cuPointerGetAttributes(
                 2,
@@ -227,7 +228,7 @@ impl Current {
     }
 }
 
-impl Drop for Current {
+impl Drop for ContextGuard {
     fn drop(&mut self) {
         // SAFETY: see above.
         let _ = unsafe { cu!(cuCtxPopCurrent_v2(&mut 0)) };
@@ -242,7 +243,7 @@ pub fn loads_lazily() -> bool {
     unsafe { cu!(cuModuleGetLoadingMode(&mut mode)) }.is_ok() && mode == LAZY
 }
 
-/// A line on the driver, and one on each GPU.
+/// One line of text about the driver, and one about each GPU.
 pub fn describe() -> Result<Vec<String>> {
     let (mut version, mut count) = (0, 0);
     // SAFETY: see above.
@@ -252,7 +253,8 @@ pub fn describe() -> Result<Vec<String>> {
         // SAFETY: see above.
         unsafe { cu!(cuDeviceGetName(name.as_mut_ptr(), 127, device.0)) }?;
         let name = CStr::from_bytes_until_nul(&name).unwrap_or_default().to_string_lossy();
-        let features = NEEDS.into_iter().chain([(HOST_ATOMICS, "atomics on the CPU's memory")]);
+        let features =
+            REQUIRED_ATTRIBUTES.into_iter().chain([(HOST_ATOMICS, "atomics on the CPU's memory")]);
         let features = features.map(|(attribute, what)| {
             format!("; {} {what}", if device.has(attribute) { "has" } else { "lacks" })
         });

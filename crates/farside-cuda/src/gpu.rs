@@ -1,6 +1,6 @@
-//! What all PEs do together: starting, and the device heap.
+//! The collective calls that set up the GPUs and manage the device heap.
 
-use crate::device::{DeviceHandle, Newcomer, Offer, ReadyDevice, Trigger};
+use crate::device::{DeviceHandle, DeviceInfo, ReadyDevice, Trigger, UnconnectedDevice};
 use crate::driver::{Device, loads_lazily};
 use farside_core::api::{
     Allocator, Bytes, Engine, Error, Kind, Pe, Plan, Purpose, Read, Result, Span, Tag, Write, lock,
@@ -9,29 +9,30 @@ use farside_core::api::{
 use std::sync::Mutex;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
-/// The least of each heap that is pinned.
-const PINNED: usize = 16 << 20;
-/// The bytes through which collective calls take device memory, in each direction.
-pub const STAGE: usize = 1 << 20;
+/// At least this many bytes of each symmetric heap are pinned.
+const MIN_PINNED: usize = 16 << 20;
+/// The size of each half of the staging buffer. Collective calls on device memory send their data
+/// through one half, and receive through the other.
+pub const STAGING_LEN: usize = 1 << 20;
 
 static IS_STARTED: AtomicBool = AtomicBool::new(false);
 
-/// One PE's side of the job's GPUs. Dropping it waits for its GPU's work, and for no peer.
+/// One PE's state for GPU communication. Dropping it waits for this PE's GPU, but not for any peer.
 pub struct Gpu {
     engine: &'static Engine,
     /// `None` on a PE that has no GPU.
     device: Option<ReadyDevice>,
-    /// A block of the symmetric heap.
-    pub(crate) stage: Span<'static, Write>,
+    /// The staging buffer of collective calls, which is a block of the symmetric heap.
+    pub(crate) staging_buffer: Span<'static, Write>,
     allocator: Mutex<Allocator>,
-    arena_len: usize,
+    device_heap_len: usize,
 }
 
 fn tag(which: usize) -> Tag {
     Tag::new(Kind::Init, 0x100 + which)
 }
 
-/// Gives `mine`, unless some PE has failed.
+/// Returns this PE's result, `mine`, or an error if another PE has failed. It is collective.
 fn agree<T>(engine: &Engine, mine: Result<T>) -> Result<T> {
     let [first, _] =
         engine.world.extremes(tag(0), if mine.is_ok() { usize::MAX } else { engine.me().0 })?;
@@ -43,24 +44,24 @@ fn agree<T>(engine: &Engine, mine: Result<T>) -> Result<T> {
 }
 
 impl Gpu {
-    /// All PEs call it together, each with the number of its GPU if it has one. They all succeed or all fail.
+    /// Sets up GPU communication. All PEs call it together, each with the ordinal of its GPU if it
+    /// has one. They all succeed or all fail.
     ///
-    /// It pins the first `heap_bytes` of the heap, and all that has been allocated. If every PE has a GPU, each
-    /// gets a device heap of `device_bytes`. Of each figure, the PEs' greatest counts.
+    /// It pins the first `heap_bytes` of the symmetric heap, and everything allocated so far. If
+    /// every PE has a GPU, each gets a device heap of `device_bytes`. If the PEs give different
+    /// sizes, the largest is used.
     pub fn start(
         engine: &'static Engine,
         ordinal: Option<i32>,
         heap_bytes: usize,
         device_bytes: usize,
     ) -> Result<Self> {
-        let device = match () {
-            () if IS_STARTED.load(Relaxed) => {
-                Err(Error::Gpu("this PE has set its GPU up already".into()))
-            }
-            () if engine.config.check => {
-                Err(Error::Gpu("--check cannot see what a GPU does; run without it".into()))
-            }
-            () => ordinal.map(Device::suitable).transpose(),
+        let device = if IS_STARTED.load(Relaxed) {
+            Err(Error::Gpu("this PE has set its GPU up already".into()))
+        } else if engine.config.check {
+            Err(Error::Gpu("--check cannot see what a GPU does; run without it".into()))
+        } else {
+            ordinal.map(Device::suitable).transpose()
         };
         let device = agree(engine, device)?;
         if device.is_some() && engine.me() == Pe(0) && loads_lazily() {
@@ -68,33 +69,41 @@ impl Gpu {
                 "farside: a kernel's first launch may wait for good behind communication; set CUDA_MODULE_LOADING=EAGER"
             ));
         }
-        let [heap_bytes, device_bytes, lacks_one] = engine.world.combine(
+        let [heap_bytes, device_bytes, some_pe_lacks_gpu] = engine.world.combine(
             tag(1),
-            [heap_bytes, device_bytes, device.is_none().into()].map(|figure| figure as u64),
+            [heap_bytes, device_bytes, device.is_none().into()].map(|value| value as u64),
             |a, b| std::array::from_fn(|index| a[index].max(b[index])),
         )?;
-        let arena_len = if lacks_one == 1 { 0 } else { device_bytes as usize };
-        let address = engine.heap().allocate(2 * STAGE, 4096, Purpose::Bytes)?;
+        let device_heap_len = if some_pe_lacks_gpu == 1 { 0 } else { device_bytes as usize };
+        let address = engine.heap().allocate(2 * STAGING_LEN, 4096, Purpose::Bytes)?;
         IS_STARTED.store(true, Relaxed);
-        let stage = engine.memory.span("the stage", address, 2 * STAGE)?;
-        let mut gpu =
-            Self { engine, device: None, stage, allocator: Allocator::new(0).into(), arena_len };
-
-        let pinned = engine.heap().pin(PINNED.max(heap_bytes as usize))?;
-        let newcomer =
-            device.map(|device| Newcomer::new(engine, device, pinned, arena_len)).transpose();
-        let note = stage.part(0, size_of::<Offer>());
-        newcomer
-            .iter()
-            .flatten()
-            .for_each(|newcomer| note.local().copy_from(Bytes::of(&[newcomer.offer])));
-        let offer_of = |pe| {
-            let mut offer = [bytemuck::Zeroable::zeroed()];
-            Bytes::of_mut(&mut offer).copy_from(note.on(pe));
-            offer[0]
+        let staging_buffer = engine.memory.span("the stage", address, 2 * STAGING_LEN)?;
+        let mut gpu = Self {
+            engine,
+            device: None,
+            staging_buffer,
+            allocator: Allocator::new(0).into(),
+            device_heap_len,
         };
-        let device = agree(engine, newcomer)?.map(|newcomer| newcomer.meet(offer_of)).transpose();
-        (gpu.device, gpu.allocator) = (agree(engine, device)?, Allocator::new(arena_len).into());
+
+        let pinned = engine.heap().pin(MIN_PINNED.max(heap_bytes as usize))?;
+        let unconnected = device
+            .map(|device| UnconnectedDevice::new(engine, device, pinned, device_heap_len))
+            .transpose();
+        // Each PE publishes its `DeviceInfo` at the start of its staging buffer.
+        let published = staging_buffer.part(0, size_of::<DeviceInfo>());
+        if let Ok(Some(unconnected)) = &unconnected {
+            published.local().copy_from(Bytes::of(&[unconnected.info]));
+        }
+        let info_of = |pe| {
+            let mut info = [bytemuck::Zeroable::zeroed()];
+            Bytes::of_mut(&mut info).copy_from(published.on(pe));
+            info[0]
+        };
+        let device =
+            agree(engine, unconnected)?.map(|unconnected| unconnected.connect(info_of)).transpose();
+        gpu.device = agree(engine, device)?;
+        gpu.allocator = Allocator::new(device_heap_len).into();
         Ok(gpu)
     }
 
@@ -102,9 +111,9 @@ impl Gpu {
         self.device.as_ref().ok_or_else(|| Error::Gpu("this PE has joined without a GPU".into()))
     }
 
-    /// Fails unless all PEs make the same call.
-    fn compare(&self, which: usize, figure: usize, what: &str) -> Result<()> {
-        let [least, most] = self.engine.world.extremes(tag(which), figure)?;
+    /// Fails unless all PEs make the same call with the same `value`.
+    fn check_same(&self, which: usize, value: usize, what: &str) -> Result<()> {
+        let [least, most] = self.engine.world.extremes(tag(which), value)?;
         (least == most).then_some(()).ok_or_else(|| {
             Error::Gpu(format!(
                 "the PEs give {what} from {least} to {most}; all must give the same"
@@ -115,8 +124,8 @@ impl Gpu {
     /// Allocates from the device heap. All PEs call it together.
     pub fn allocate(&self, bytes: usize) -> Result<usize> {
         let mut allocator = lock(&self.allocator);
-        self.compare(2, bytes, "sizes")?;
-        let reason = || match self.arena_len {
+        self.check_same(2, bytes, "sizes")?;
+        let reason = || match self.device_heap_len {
             0 => "there is no device heap: none was asked for, or some PE has no GPU".into(),
             len => format!("the device heap was set up with {len} bytes"),
         };
@@ -124,16 +133,17 @@ impl Gpu {
             .find(bytes.max(1), ALIGN)
             .ok_or_else(|| Error::OutOfMemory { bytes, reason: reason() })?;
         allocator.take(block.clone());
-        Ok(self.device()?.locations.arena.start + block.start)
+        Ok(self.device()?.locations.device_heap.start + block.start)
     }
 
-    /// Frees such a block. All PEs call it together, once their GPUs are through with it.
+    /// Frees a block of the device heap. All PEs call it together, once their GPUs have finished
+    /// with the block.
     pub fn free(&self, address: usize) -> Result<()> {
-        let (mut allocator, offset) =
-            (lock(&self.allocator), address.wrapping_sub(self.device()?.locations.arena.start));
-        self.device()?.settle()?;
+        let mut allocator = lock(&self.allocator);
+        let offset = address.wrapping_sub(self.device()?.locations.device_heap.start);
+        self.device()?.drain_ring()?;
         self.engine.world.quiet_all();
-        self.compare(3, offset, "offsets")?;
+        self.check_same(3, offset, "offsets")?;
         let block = allocator.block(offset).ok_or_else(|| {
             Error::Gpu(format!("{address:#x} is not the start of a live block of the device heap"))
         })?;
@@ -141,7 +151,7 @@ impl Gpu {
         Ok(())
     }
 
-    /// The address by which this PE's GPU reaches a symmetric byte on `pe`, if it does.
+    /// The address by which this PE's GPU reaches a symmetric byte on `pe`, if it can reach it.
     pub fn pointer(&self, address: usize, pe: isize) -> Option<usize> {
         let locations = &self.device.as_ref()?.locations;
         locations.symmetric::<Read>("", address, 1, locations.pe(pe).ok()?).ok()?.on_gpu()
@@ -152,7 +162,8 @@ impl Gpu {
         self.device().map(ReadyDevice::handle)
     }
 
-    /// Appends a step to `plan` that waits for so many arrivals at the trigger, in each run.
+    /// Makes a trigger, and appends a step to `plan` that waits, in each run, for that many
+    /// `arrivals` at the trigger.
     pub fn trigger(&self, plan: &mut Plan, arrivals: u64) -> Result<Trigger> {
         self.device()?.trigger(plan, arrivals)
     }
@@ -161,10 +172,10 @@ impl Gpu {
 impl Drop for Gpu {
     fn drop(&mut self) {
         self.device = None;
-        self.engine.released.insert(self.stage.local().start().addr());
+        self.engine.released.insert(self.staging_buffer.local().start().addr());
         IS_STARTED.store(false, Relaxed);
     }
 }
 
-/// What blocks of the device heap are aligned to, as those of `cudaMalloc` are.
+/// The alignment of the device heap's blocks, which is the same as `cudaMalloc`'s.
 pub const ALIGN: usize = 256;

@@ -1,8 +1,13 @@
 //! Communication that a GPU triggers or initiates. It is internal, and promises no stability.
 //!
-//! The GPU does whatever it can address. For the rest it writes a word of pinned memory, and the agent does
-//! the work. The agent issues nothing in the program's CUDA context: CUDA cannot see that a stream is waiting
-//! for a word, so such a copy could queue behind the wait that it is to end. Modules are listed from the bottom up.
+//! The GPU itself accesses any memory that it can address. For other memory, the GPU writes a word
+//! of pinned memory, and the agent does the work as its proxy.
+//!
+//! The agent issues nothing in the program's CUDA context. CUDA cannot see that a CUDA stream is
+//! waiting for a word, so it could queue the agent's copy behind the very wait that the copy is
+//! meant to end.
+//!
+//! Modules are listed from the bottom up.
 
 mod driver;
 

@@ -1,14 +1,14 @@
-//! Where an address leads, and so who can reach it.
+//! Which kind of memory an address is in, and so whether the CPU or the GPU can reach it.
 
 use farside_core::api::{Access, Bytes, Engine, Error, Offset, Pe, Result, Span, Step, Target};
 use std::ops::Range;
 
-/// The start of some bytes.
+/// Where a buffer starts.
 #[derive(Clone, Copy)]
 pub enum Location {
-    /// The CPU reaches them, and if they are pinned, so does the GPU.
+    /// Host memory of this node. The CPU can reach it, and so can the GPU if it is pinned.
     Host { address: usize, is_pinned: bool },
-    /// Only the GPU does.
+    /// Device memory of this node, which only the GPU can reach.
     Device(usize),
     /// Symmetric memory or the device heap of a PE on another node.
     OffNode(Pe, Offset),
@@ -23,7 +23,7 @@ impl Location {
         }
     }
 
-    /// Whether they are device memory, of this node or of another.
+    /// Whether this is device memory, of this node or of another.
     pub fn is_device_memory(self) -> bool {
         match self {
             Self::Host { .. } => false,
@@ -32,7 +32,7 @@ impl Location {
         }
     }
 
-    /// The address by which the GPU reaches them.
+    /// The address by which the GPU reaches this location, if it can.
     pub fn on_gpu(self) -> Option<usize> {
         match self {
             Self::Host { address, is_pinned: true } | Self::Device(address) => Some(address),
@@ -41,29 +41,31 @@ impl Location {
     }
 }
 
-/// What the GPU can address of one PE. A base is 0 if it cannot. `shmemx_cuda.cuh` has the same struct.
+/// The addresses at which this PE's GPU sees one PE's heaps, or 0 for a heap that it cannot reach.
+/// The layout is that of `peer` in `shmemx_cuda.cuh`.
 #[derive(Clone, Copy, Default, bytemuck::Pod, bytemuck::Zeroable)]
 #[repr(C)]
 pub struct PeerBases {
     pub heap: usize,
-    pub arena: usize,
-    /// Whether atomics work on its arena.
+    pub device_heap: usize,
+    /// Whether this GPU's atomics work on that PE's device heap.
     pub has_atomics: usize,
 }
 
 /// The symmetric memory, as this PE's GPU sees it.
 pub struct Locations {
     pub engine: &'static Engine,
-    /// The bytes at the start of each near PE's heap that are pinned.
+    /// How many bytes are pinned at the start of each on-node PE's symmetric heap.
     pub pinned: usize,
     /// The addresses of this PE's device heap.
-    pub arena: Range<usize>,
+    pub device_heap: Range<usize>,
     pub peers: Box<[PeerBases]>,
 }
 
 impl Locations {
-    /// `len` bytes at a location, for a step that the agent takes. On this node the step is a plain copy, even
-    /// under `--reorder`. So it is complete when the agent has taken it, as the GPU's own copies are.
+    /// The `len` bytes at a location, as the operand of a step that the agent takes. On this node
+    /// the step is a plain copy, even under `--reorder`. So the step is complete as soon as the
+    /// agent has taken it, like the GPU's own copies.
     ///
     /// # Safety
     /// The location has those bytes, and they allow access `A` until the step has been taken.
@@ -82,7 +84,8 @@ impl Locations {
         }
     }
 
-    /// The step that copies `len` bytes. One location is this process's, and neither is this node's device memory.
+    /// The step that copies `len` bytes. One location must be in this process, and neither may be
+    /// in this node's device memory.
     ///
     /// # Safety
     /// As for [`Self::target`].
@@ -100,7 +103,8 @@ impl Locations {
         })
     }
 
-    /// The twin on `pe` of `len` symmetric bytes, which an error calls `argument`.
+    /// Finds `pe`'s copy of the `len` symmetric bytes at `address`. `argument` is the name that an
+    /// error gives to the address.
     pub fn symmetric<A: Access>(
         &self,
         argument: &'static str,
@@ -108,7 +112,7 @@ impl Locations {
         len: usize,
         pe: Pe,
     ) -> Result<Location> {
-        if !self.arena.contains(&address) {
+        if !self.device_heap.contains(&address) {
             let span = self.engine.memory.span::<A>(argument, address, len)?;
             let is_pinned =
                 !span.is_private() && span.offset().0 + len as u64 <= self.pinned as u64;
@@ -118,9 +122,9 @@ impl Locations {
             });
             return Ok(on_node.unwrap_or(Location::OffNode(pe, span.offset())));
         }
-        let offset = address - self.arena.start;
-        match self.peers[pe.0].arena {
-            _ if len > self.arena.end - address => {
+        let offset = address - self.device_heap.start;
+        match self.peers[pe.0].device_heap {
+            _ if len > self.device_heap.end - address => {
                 Err(Error::PastTheEnd { argument, address, bytes: len, region: "the device heap" })
             }
             0 if self.engine.memory.locality().has(pe) => Err(Error::Gpu(format!(

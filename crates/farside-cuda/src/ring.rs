@@ -10,15 +10,18 @@ use farside_core::api::{
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::*};
 
-/// The bytes of a slot, and those before its data.
-const SLOT: usize = 512;
-const HEAD: usize = 64;
+/// The size of a slot.
+const SLOT_LEN: usize = 512;
+/// The size of the header that precedes a slot's data.
+const HEADER_LEN: usize = 64;
 
-/// The low byte of a slot's kind.
-const MISTAKE: u64 = 0;
+// The operations. One of them is in the low byte of a slot's `kind`.
+
+/// The kernel was given an invalid `sig_op` or `cmp`.
+const INVALID: u64 = 0;
 const PUT: u64 = 1;
 const GET: u64 = 2;
-const NOTHING: u64 = 3;
+const NO_OP: u64 = 3;
 const FENCE: u64 = 4;
 const QUIET: u64 = 5;
 const LOAD: u64 = 6;
@@ -29,22 +32,25 @@ const AND: u64 = 10;
 const OR: u64 = 11;
 const XOR: u64 = 12;
 const COMPARE_SWAP: u64 = 13;
-/// Its flags: the kernel waits for an answer; it comes after the earlier writes to its PE.
-const ANSWERED: u64 = 0x100;
+
+/// A flag in `kind`: the kernel waits for a reply.
+const WANTS_REPLY: u64 = 0x100;
+/// A flag in `kind`: the operation must come after the earlier writes to its PE.
 const ORDERED: u64 = 0x200;
 
+/// The ring's slots, in pinned memory.
 #[derive(Clone, Copy)]
 pub struct Ring {
     memory: Bytes<'static, Write>,
-    /// The tickets that the agent has done.
-    pub done: &'static AtomicU64,
+    /// How many tickets the agent has served.
+    pub served: &'static AtomicU64,
 }
 
 impl Ring {
-    pub const LEN: usize = Self::SLOTS as usize * SLOT;
+    pub const LEN: usize = Self::SLOTS as usize * SLOT_LEN;
 
     pub fn new(memory: Bytes<'static, Write>) -> Self {
-        let ring = Self { memory, done: Box::leak(Box::default()) };
+        let ring = Self { memory, served: Box::leak(Box::default()) };
         ring.initialize();
         ring
     }
@@ -54,7 +60,7 @@ impl Ring {
     }
 
     fn slot(self, ticket: u64) -> Bytes<'static, Write> {
-        self.memory.part((ticket % Self::SLOTS) as usize * SLOT, SLOT)
+        self.memory.part((ticket % Self::SLOTS) as usize * SLOT_LEN, SLOT_LEN)
     }
 
     fn state_word(self, ticket: u64) -> &'static AtomicU64 {
@@ -70,41 +76,46 @@ impl RequestRing for Ring {
     }
 
     fn served(&self) -> &AtomicU64 {
-        self.done
+        self.served
     }
 }
 
-/// What takes the tickets. Its one order never ends.
-pub struct Drain {
+/// The executor that serves the ring's requests. Its queue has one work item, which never ends.
+pub struct RingExecutor {
     pub ring: Ring,
     pub locations: Arc<Locations>,
-    pub proxy: Option<Stream>,
+    /// The engine's stream on which the agent does the requests, if the job needs streams.
+    pub proxy_stream: Option<Stream>,
 }
 
-impl Drain {
-    /// Returns whether the kernel waits for an answer.
+impl RingExecutor {
+    /// Does the request in `slot`, and returns whether the kernel waits for a reply.
     fn serve(&self, slot: Bytes<'static, Write>) -> Result<bool> {
-        let mut head = [0u64; 7];
-        Bytes::of_mut(&mut head).copy_from(slot.part(0, 56));
-        let [_, kind, pe, address, len, value, expected] = head;
-        let (address, len, is_answered) = (address as usize, len as usize, kind & ANSWERED != 0);
-        let garbled = || Error::Gpu("a kernel has overwritten the ring of requests".into());
-        let data = (len <= SLOT - HEAD).then(|| slot.part(HEAD, len)).ok_or_else(garbled)?;
-        let here = Location::Host { address: data.start().expose_provenance(), is_pinned: true };
-        let (locations, route) = (&self.locations, Route(self.proxy.as_ref()));
-        let there = || {
+        let mut header = [0u64; 7];
+        Bytes::of_mut(&mut header).copy_from(slot.part(0, 56));
+        let [_, kind, pe, address, len, value, expected] = header;
+        let (address, len) = (address as usize, len as usize);
+        let wants_reply = kind & WANTS_REPLY != 0;
+        let corrupted = || Error::Gpu("a kernel has overwritten the ring of requests".into());
+        let data = (len <= SLOT_LEN - HEADER_LEN)
+            .then(|| slot.part(HEADER_LEN, len))
+            .ok_or_else(corrupted)?;
+        let in_slot = Location::Host { address: data.start().expose_provenance(), is_pinned: true };
+        let locations = &self.locations;
+        let route = Route(self.proxy_stream.as_ref());
+        let remote = || {
             let pe = self.locations.pe(pe as isize)?;
             match kind & 0xff {
                 GET | LOAD => self.locations.symmetric::<Read>("source", address, len, pe),
                 _ => self.locations.symmetric::<Write>("dest", address, len, pe),
             }
         };
-        let reachable = || {
-            there().and_then(|place| {
-                if let Location::Device(_) = place {
+        let copyable_remote = || {
+            remote().and_then(|location| {
+                if let Location::Device(_) = location {
                     Err(Error::Gpu("a transfer runs past the end of the device heap".into()))
                 } else {
-                    Ok(place)
+                    Ok(location)
                 }
             })
         };
@@ -112,9 +123,9 @@ impl Drain {
             aligned(
                 "the word",
                 address,
-                Some(len).filter(|len| [4, 8].contains(len)).ok_or_else(garbled)?,
+                Some(len).filter(|len| [4, 8].contains(len)).ok_or_else(corrupted)?,
             )?;
-            let word = there()?;
+            let word = remote()?;
             if word.is_device_memory() {
                 return Err(Error::Gpu("atomics and signals cannot reach that PE's device memory; put the word in the symmetric heap".into()));
             } else if kind & ORDERED != 0 {
@@ -126,7 +137,7 @@ impl Drain {
                     Some(atomic) => Step::Atomic {
                         word: locations.target(word, len),
                         atomic,
-                        old: is_answered.then_some(data),
+                        old: wants_reply.then_some(data),
                     },
                     None => Step::Fetch { word: locations.target(word, len), old: data },
                 }
@@ -134,14 +145,14 @@ impl Drain {
         };
         let update = |update| atomic(Some(Atomic::Update(update)));
         let mut step = match kind & 0xff {
-            // SAFETY: both have that length, and the step is taken at once.
-            PUT => unsafe { locations.copy(reachable()?, here, len) },
+            // SAFETY: both locations have that length, and the step is taken at once.
+            PUT => unsafe { locations.copy(copyable_remote()?, in_slot, len) },
             // SAFETY: as above.
-            GET => unsafe { locations.copy(here, reachable()?, len) },
-            MISTAKE => {
+            GET => unsafe { locations.copy(in_slot, copyable_remote()?, len) },
+            INVALID => {
                 return Err(Error::Gpu("sig_op or cmp is not one of its SHMEM_ constants".into()));
             }
-            NOTHING => return Ok(is_answered),
+            NO_OP => return Ok(wants_reply),
             FENCE => Step::Fence,
             QUIET => Step::Quiet,
             LOAD => atomic(None)?,
@@ -152,21 +163,23 @@ impl Drain {
             OR => update(Update::Or(value))?,
             XOR => update(Update::Xor(value))?,
             COMPARE_SWAP => update(Update::CompareSwap(expected, value))?,
-            _ => return Err(garbled()),
+            _ => return Err(corrupted()),
         };
-        step.take(route, 0).map(|_| is_answered)
+        step.take(route, 0).map(|_| wants_reply)
     }
 }
 
-impl Executor for Drain {
+impl Executor for RingExecutor {
     type Work = ();
     const IS_COLLECTIVE: bool = false;
 
     fn advance(&mut self, (): &mut (), effort: Effort) -> Result<Stop> {
-        /// The tickets of one turn. Other queues then get theirs.
-        const TURN: u64 = 256;
-        let (ring, first, mut stop) = (self.ring, self.steps_taken(), Stop::Paused);
-        for ticket in (first..first + TURN).take_while(|_| effort != Effort::Light) {
+        /// The most tickets that one call serves, so that other queues get a turn.
+        const MAX_TICKETS: u64 = 256;
+        let ring = self.ring;
+        let first = self.steps_taken();
+        let mut stop = Stop::Paused;
+        for ticket in (first..first + MAX_TICKETS).take_while(|_| effort != Effort::Light) {
             // A kernel has no way to receive an error.
             let serve = || {
                 self.serve(ring.slot(ticket))
@@ -177,14 +190,16 @@ impl Executor for Drain {
                 break;
             }
         }
-        if let Some(proxy) = self.proxy.as_ref().filter(|_| self.steps_taken() != first) {
-            proxy.flush();
+        if let Some(proxy_stream) =
+            self.proxy_stream.as_ref().filter(|_| self.steps_taken() != first)
+        {
+            proxy_stream.flush();
         }
         Ok(stop)
     }
 
     fn steps_taken(&self) -> u64 {
-        self.ring.done.load(Relaxed)
+        self.ring.served.load(Relaxed)
     }
 
     fn abandon(&mut self) {}

@@ -14,30 +14,33 @@ pub struct Staging {
     stream: usize,
     /// Pinned memory of [`VectorOp::MAX_BYTES`].
     buffer: Mutex<Bytes<'static, Write>>,
-    arena: Range<usize>,
+    device_heap: Range<usize>,
 }
 
 impl Staging {
     pub fn new(
         context: CudaContext,
         buffer: Bytes<'static, Write>,
-        arena: Range<usize>,
+        device_heap: Range<usize>,
     ) -> Result<Self> {
         const NON_BLOCKING: u32 = 1;
-        let (_current, mut stream) = (context.enter()?, std::ptr::null_mut());
-        // SAFETY: it writes one handle.
+        let _current = context.enter()?;
+        let mut stream = std::ptr::null_mut();
+        // SAFETY: the call writes one handle.
         unsafe { cu!(cuStreamCreate(&mut stream, NON_BLOCKING)) }?;
-        Ok(Self { context, stream: stream.expose_provenance(), buffer: buffer.into(), arena })
+        Ok(Self { context, stream: stream.expose_provenance(), buffer: buffer.into(), device_heap })
     }
 
     /// # Safety
-    /// Both have `len` bytes.
+    /// `to` and `from` each have `len` bytes.
     unsafe fn move_bytes(&self, to: usize, from: usize, len: usize) -> Result<()> {
-        /// Otherwise the program's capture of a graph would forbid these calls.
+        /// `CU_STREAM_CAPTURE_MODE_RELAXED`. In another mode, CUDA would forbid these calls while
+        /// the program is capturing a graph.
         const RELAXED: i32 = 2;
-        let (_current, stream, mut mode) =
-            (self.context.enter()?, std::ptr::with_exposed_provenance_mut(self.stream), RELAXED);
-        // SAFETY: the caller's promise, and the stream is never destroyed.
+        let _current = self.context.enter()?;
+        let stream = std::ptr::with_exposed_provenance_mut(self.stream);
+        let mut mode = RELAXED;
+        // SAFETY: the caller's promise, and the CUDA stream is never destroyed.
         unsafe {
             cu!(cuThreadExchangeStreamCaptureMode(&mut mode))?;
             let outcome = cu!(cuMemcpyAsync(to, from, len, stream))
@@ -57,17 +60,17 @@ impl Region for Staging {
         let offset = (run.start as u64).checked_sub(Offset::DEVICE.0)? as usize;
         if run.count != 1
             || len > VectorOp::MAX_BYTES
-            || offset.saturating_add(len) > self.arena.len()
+            || offset.saturating_add(len) > self.device_heap.len()
         {
             return None;
         }
         let guard = lock(&self.buffer);
         let buffer = guard.part(0, len);
-        let (device, host) = (self.arena.start + offset, buffer.start().expose_provenance());
+        let (device, host) = (self.device_heap.start + offset, buffer.start().expose_provenance());
         let outcome = match (op.opcode, reply) {
             (Opcode::Put, None) => {
                 buffer.copy_from(op.data);
-                // SAFETY: both have that length.
+                // SAFETY: both ranges have that length.
                 unsafe { self.move_bytes(device, host, len) }
             }
             (Opcode::Get, Some(reply)) => {

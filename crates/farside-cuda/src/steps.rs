@@ -1,4 +1,4 @@
-//! The steps by which a CUDA stream waits for the engine, beyond those that a plan has.
+//! The steps by which a CUDA stream waits for the engine, in addition to the steps of plans.
 
 use crate::ring::Ring;
 use farside_core::api::{
@@ -10,19 +10,24 @@ fn callback(function: impl FnMut() -> Result<Stop> + Send + 'static) -> Step {
     Step::Callback(Box::new(function))
 }
 
-/// Waits until `word` compares so with `value`.
+/// Waits until `comparison` holds between `word` and `value`.
 pub fn wait(word: Bytes<'static, Read>, comparison: Comparison, value: u64) -> Step {
     callback(move || {
         Ok(if comparison.holds(word.load::<u64>(), value) { Stop::Done } else { Stop::Paused })
     })
 }
 
-/// Waits until the agent has done what kernels have requested by the time that the step is reached.
+/// Waits until the agent has served every request that kernels submitted before this step was
+/// reached.
 pub fn drain(ring: Ring) -> Step {
     let mut goal = None;
     callback(move || {
         let goal = *goal.get_or_insert_with(|| ring.drain_goal());
-        Ok(if ring.done.load(Acquire) >= goal { Stop::Done } else { Stop::Until(ring.done, goal) })
+        Ok(if ring.served.load(Acquire) >= goal {
+            Stop::Done
+        } else {
+            Stop::Until(ring.served, goal)
+        })
     })
 }
 
@@ -42,7 +47,7 @@ pub fn start(plan: Starter, runs: usize) -> Step {
     })
 }
 
-/// Waits for the request, if there is one, that `request` gives when the step is reached.
+/// Calls `request` when the step is reached, and waits for the request that it returns, if any.
 pub fn await_request(request: impl Fn() -> Option<Request> + Send + 'static) -> Step {
     let mut awaited = None;
     callback(move || match awaited.get_or_insert_with(&request).as_ref().map(Request::outcome) {

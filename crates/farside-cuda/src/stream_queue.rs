@@ -1,7 +1,9 @@
-//! Lanes: how a CUDA stream has the agent do something, and waits for that.
+//! Stream queues: how a CUDA stream has the agent take some steps, and waits for them.
 //!
-//! Invariant: a lane serves one stream at a time. That writes a ticket to `reached`, the agent does the
-//! ticket's deeds and writes it to `done`, and the stream waits for that. All words only grow.
+//! The CUDA stream writes a ticket to `reached`. The agent then takes that ticket's steps and
+//! writes the ticket to `done`, which the CUDA stream is waiting for.
+//!
+//! Invariant: a stream queue serves one CUDA stream at a time, and its counters only grow.
 
 use crate::driver::{AT_LEAST, RawStream, cu};
 use crate::location::Location;
@@ -13,51 +15,61 @@ use std::collections::VecDeque;
 use std::sync::atomic::{AtomicU64, Ordering::*};
 use std::sync::{Arc, Mutex, MutexGuard};
 
-/// The streams that may have work for the agent at once.
+/// How many CUDA streams may have work for the agent at once.
 const STREAM_QUEUES: usize = 32;
-/// The bytes through which each stages device memory.
-pub const BOUNCE: usize = 512 << 10;
-/// The bytes before them, which hold its words.
-const WORDS: usize = 4096;
+/// The size of each stream queue's bounce buffer, through which it stages device memory.
+pub const BOUNCE_LEN: usize = 512 << 10;
+/// The space before the bounce buffer, which holds the [`Counters`].
+const COUNTERS_LEN: usize = 4096;
 
+/// A stream queue's words of pinned memory. Each holds a ticket.
 #[derive(Clone, Copy)]
-struct Words {
+struct Counters {
+    /// The last ticket that the CUDA stream has reached.
     reached: &'static AtomicU64,
+    /// The gate of collective calls: the last ticket whose call may begin.
     opened: &'static AtomicU64,
+    /// The last ticket whose steps the agent has finished.
     done: &'static AtomicU64,
 }
 
-struct Runner {
-    words: Words,
-    proxy: Option<Stream>,
+/// Takes the steps of each ticket once the CUDA stream has reached that ticket.
+struct StreamExecutor {
+    counters: Counters,
+    /// The engine's stream on which the agent takes the steps, if the job needs streams.
+    proxy_stream: Option<Stream>,
     steps_taken: u64,
 }
 
-impl Executor for Runner {
+impl Executor for StreamExecutor {
     type Work = (u64, VecDeque<Step>);
     const IS_COLLECTIVE: bool = false;
 
     fn advance(&mut self, (ticket, steps): &mut Self::Work, effort: Effort) -> Result<Stop> {
-        // The load and the last store pair with the stream's.
-        if self.words.reached.load(Acquire) < *ticket {
-            return Ok(Stop::Until(self.words.reached, *ticket));
+        // The load and the last store pair with the CUDA stream's write and wait.
+        if self.counters.reached.load(Acquire) < *ticket {
+            return Ok(Stop::Until(self.counters.reached, *ticket));
         } else if effort == Effort::Light {
             return Ok(Stop::Paused);
         }
         while let Some(step) = steps.front_mut() {
-            // The call has returned long ago, and the stream has no way to take an error.
+            // The call that enqueued the step has returned, and a CUDA stream cannot receive an
+            // error.
             match step
-                .take(Route(self.proxy.as_ref()), 0)
+                .take(Route(self.proxy_stream.as_ref()), 0)
                 .unwrap_or_else(|error| process::fail("a stream", &error))
             {
-                Stop::Done => (_, self.steps_taken) = (steps.pop_front(), self.steps_taken + 1),
+                Stop::Done => {
+                    steps.pop_front();
+                    self.steps_taken += 1;
+                }
                 stop => return Ok(stop),
             }
         }
-        if let Some(proxy) = &self.proxy {
-            proxy.flush();
+        if let Some(proxy_stream) = &self.proxy_stream {
+            proxy_stream.flush();
         }
-        self.words.done.store(*ticket, Release);
+        self.counters.done.store(*ticket, Release);
         Ok(Stop::Done)
     }
 
@@ -65,20 +77,22 @@ impl Executor for Runner {
         self.steps_taken
     }
 
-    /// The stream must not wait for good.
+    /// Marks every ticket as done, so that the CUDA stream does not wait for ever.
     fn abandon(&mut self) {
-        self.words.done.store(1 << 62, Release);
+        self.counters.done.store(1 << 62, Release);
     }
 }
 
+/// The work that one CUDA stream has for the agent.
 pub struct StreamQueue {
-    /// The id of the stream that it serves.
+    /// The id of the CUDA stream that this queue serves.
     stream: Option<u64>,
-    words: Words,
-    queue: Arc<Queue<Runner>>,
-    /// The last ticket that the stream was given, and the last that had deeds.
-    issued: u64,
-    ordered: u64,
+    counters: Counters,
+    queue: Arc<Queue<StreamExecutor>>,
+    /// The last ticket that the CUDA stream was given.
+    last_issued: u64,
+    /// The last ticket that had steps.
+    last_with_steps: u64,
     pub bounce: Location,
 }
 
@@ -86,68 +100,102 @@ pub fn address_of(word: &AtomicU64) -> usize {
     word.as_ptr().expose_provenance()
 }
 
-// Each function below is unsafe because `stream` must be the live one that the lane serves.
+// The unsafe methods below require `stream` to be live, and to be the CUDA stream that this queue
+// serves.
 
 impl StreamQueue {
     fn is_idle(&self) -> bool {
-        self.words.reached.load(Acquire) >= self.issued
-            && self.words.done.load(Acquire) >= self.ordered
+        self.counters.reached.load(Acquire) >= self.last_issued
+            && self.counters.done.load(Acquire) >= self.last_with_steps
     }
 
-    /// Keeps the lane with its stream until that gets here.
-    pub unsafe fn mark(&mut self, stream: RawStream) -> Result<()> {
-        // SAFETY: see above. The word is pinned, and the write comes after the stream's earlier ones.
+    /// Enqueues the write of a new ticket. The queue, with its bounce buffer, cannot pass to
+    /// another CUDA stream until this one has reached that write.
+    pub unsafe fn issue_ticket(&mut self, stream: RawStream) -> Result<()> {
+        // SAFETY: see above. The word is pinned, and the write comes after the CUDA stream's
+        // earlier writes.
         unsafe {
-            cu!(cuStreamWriteValue64_v2(stream, address_of(self.words.reached), self.issued + 1, 0))
-        }
-        .map(|()| self.issued += 1)
+            cu!(cuStreamWriteValue64_v2(
+                stream,
+                address_of(self.counters.reached),
+                self.last_issued + 1,
+                0
+            ))
+        }?;
+        self.last_issued += 1;
+        Ok(())
     }
 
-    /// Has the stream wait here until the agent has done some deeds. `make` gets the gate that they may open.
-    pub unsafe fn order(
+    /// Makes the CUDA stream wait at this point until the agent has taken the steps that `make`
+    /// returns. `make` is given a gate, a word and a value, which one of the steps may open.
+    pub unsafe fn enqueue(
         &mut self,
         stream: RawStream,
         make: impl FnOnce((&'static AtomicU64, u64)) -> VecDeque<Step>,
     ) -> Result<()> {
         // SAFETY: see above.
-        unsafe { self.mark(stream) }?;
-        self.ordered = self.issued;
-        // First, since a tool such as a debugger may make the wait block this thread.
-        self.queue.start((self.issued, make((self.words.opened, self.issued))));
+        unsafe { self.issue_ticket(stream) }?;
+        self.last_with_steps = self.last_issued;
+        // The item is started before the wait is enqueued, since under a tool such as a debugger,
+        // enqueuing the wait may block this thread.
+        self.queue.start((self.last_issued, make((self.counters.opened, self.last_issued))));
         // SAFETY: see above.
         unsafe {
-            cu!(cuStreamWaitValue64_v2(stream, address_of(self.words.done), self.issued, AT_LEAST))
+            cu!(cuStreamWaitValue64_v2(
+                stream,
+                address_of(self.counters.done),
+                self.last_issued,
+                AT_LEAST
+            ))
         }
     }
 }
 
+/// A PE's stream queues, which are assigned to CUDA streams on demand.
 pub struct StreamQueues {
     all: Box<[Mutex<StreamQueue>]>,
-    /// The stream of each, to be read without waiting for a thread that is in the driver.
+    /// A copy of each queue's `stream`. Reading it never waits for a thread that holds a queue's
+    /// lock while it is inside the driver.
     streams: Mutex<[Option<u64>; STREAM_QUEUES]>,
 }
 
 impl StreamQueues {
-    pub const LEN: usize = STREAM_QUEUES * (WORDS + BOUNCE);
+    pub const LEN: usize = STREAM_QUEUES * (COUNTERS_LEN + BOUNCE_LEN);
 
     /// `memory` is pinned, and all zeros.
-    pub fn new(memory: Bytes<'static, Write>, agent: &Arc<Agent>, proxy: &Option<Stream>) -> Self {
+    pub fn new(
+        memory: Bytes<'static, Write>,
+        agent: &Arc<Agent>,
+        proxy_stream: &Option<Stream>,
+    ) -> Self {
         let stream_queue = |index: usize| {
-            let memory = memory.part(index * (WORDS + BOUNCE), WORDS + BOUNCE);
+            let memory =
+                memory.part(index * (COUNTERS_LEN + BOUNCE_LEN), COUNTERS_LEN + BOUNCE_LEN);
             let [reached, opened, done] =
                 [0, 128, 256].map(|offset| memory.part(offset, 8).atomic::<u64>());
-            let words = Words { reached, opened, done };
-            let queue = Queue::new(agent, Runner { words, proxy: proxy.clone(), steps_taken: 0 });
+            let counters = Counters { reached, opened, done };
+            let queue = Queue::new(
+                agent,
+                StreamExecutor { counters, proxy_stream: proxy_stream.clone(), steps_taken: 0 },
+            );
             let bounce = Location::Host {
-                address: memory.start().expose_provenance() + WORDS,
+                address: memory.start().expose_provenance() + COUNTERS_LEN,
                 is_pinned: true,
             };
-            Mutex::new(StreamQueue { stream: None, words, queue, issued: 0, ordered: 0, bounce })
+            Mutex::new(StreamQueue {
+                stream: None,
+                counters,
+                queue,
+                last_issued: 0,
+                last_with_steps: 0,
+                bounce,
+            })
         };
         Self { all: (0..STREAM_QUEUES).map(stream_queue).collect(), streams: Mutex::new([None; _]) }
     }
 
-    /// The lane of the stream with this id. Unlike a handle, an id is never used again.
+    /// Locks the queue of the CUDA stream with this id, and assigns an idle queue if the stream has
+    /// none. Unlike a handle, an id is never reused.
     pub fn of(&self, stream: u64) -> Result<MutexGuard<'_, StreamQueue>> {
         loop {
             let mut streams = lock(&self.streams);
@@ -167,7 +215,8 @@ impl StreamQueues {
                         "{STREAM_QUEUES} other streams have communication pending; synchronise one first"
                     ))
                 })?;
-                (streams[index], stream_queue.stream) = (Some(stream), Some(stream));
+                streams[index] = Some(stream);
+                stream_queue.stream = Some(stream);
                 return Ok(stream_queue);
             };
             drop(streams);
@@ -179,6 +228,8 @@ impl StreamQueues {
     }
 
     pub fn cancel(&self) {
-        self.all.iter().for_each(|stream_queue| lock(stream_queue).queue.cancel());
+        for stream_queue in &self.all {
+            lock(stream_queue).queue.cancel();
+        }
     }
 }

@@ -1,4 +1,4 @@
-//! Looking, during a long wait, for a reason why it can have no end.
+//! The liveness check: during a long wait, finding out whether the wait can never end.
 
 use super::node_table::NodeTable;
 use crate::error::{Error, Result};
@@ -8,33 +8,45 @@ use crate::os::threads::program_has_others;
 use crate::pe::Pe;
 use std::time::{Duration, Instant};
 
-/// The state of one wait's patrol.
+/// The state of one wait's periodic checks.
 #[derive(Clone, Copy)]
 pub struct LivenessCheck {
+    /// When the previous check ran.
     last: Instant,
+    /// The count of background work at the previous check.
     moves: u64,
-    alarms: u32,
-    doubts: u32,
+    /// How many checks in a row have found that the wait depends on a PE that is gone.
+    checks_with_peer_gone: u32,
+    /// How many checks in a row have found every PE stalled, and one of them in finalize.
+    checks_with_all_stalled: u32,
 }
 
 impl LivenessCheck {
-    /// The time between two looks.
+    /// The time between two checks.
     pub const PERIOD: Duration = Duration::from_millis(100);
-    /// Alarms in a row that end the wait. The wait's condition is checked between them, so a write
-    /// made just before a PE's end is seen; and the launcher, which knows why it ended, speaks first.
-    const ALARMS: u32 = 4;
-    /// Looks in a row after which the user hears of a wait that only a signal handler could end.
-    const DOUBTS: u32 = 20;
+    /// The wait fails after this many checks in a row have found a PE gone. The wait's condition is
+    /// tested between checks, so a write made just before the PE ended is seen. The delay also lets
+    /// the launcher, which knows why the PE ended, report first.
+    const CHECKS_BEFORE_ERROR: u32 = 4;
+    /// A warning is printed after this many checks in a row have found every PE stalled and one in
+    /// finalize. It is not an error, since a signal handler could still end the wait.
+    const CHECKS_BEFORE_WARNING: u32 = 20;
 
     pub fn new() -> Self {
-        Self { last: Instant::now(), moves: 0, alarms: 0, doubts: 0 }
+        Self {
+            last: Instant::now(),
+            moves: 0,
+            checks_with_peer_gone: 0,
+            checks_with_all_stalled: 0,
+        }
     }
 
     pub fn is_due(&self) -> bool {
         self.last.elapsed() >= Self::PERIOD
     }
 
-    /// `peer` is the one PE that can end the wait, if there is one. `moves` counts background work.
+    /// Runs one check, and fails if the wait can never end. `peer` is the only PE that can end the
+    /// wait, if that is known. `moves` is a count that changes when background work advances.
     pub fn look(&mut self, node_table: &NodeTable, peer: Option<Pe>, moves: u64) -> Result<()> {
         let _uncancellable = Uncancellable::begin();
         self.last = Instant::now();
@@ -47,20 +59,23 @@ impl LivenessCheck {
             Some(pe) => node_table.is_gone(pe).then_some(pe),
             None => node_table.gone_while_all_stall().filter(|_| is_stalled && is_single_node),
         };
-        self.alarms = gone.map_or(0, |_| self.alarms + 1);
+        self.checks_with_peer_gone = gone.map_or(0, |_| self.checks_with_peer_gone + 1);
         let finishing =
             node_table.finishing_while_all_stall().filter(|_| peer.is_none() && is_single_node);
-        self.doubts = finishing.map_or(0, |_| self.doubts.saturating_add(1));
-        if let Some(pe) =
-            finishing.filter(|&pe| self.doubts == Self::DOUBTS && pe != node_table.me())
-        {
+        self.checks_with_all_stalled =
+            finishing.map_or(0, |_| self.checks_with_all_stalled.saturating_add(1));
+        if let Some(pe) = finishing.filter(|&pe| {
+            self.checks_with_all_stalled == Self::CHECKS_BEFORE_WARNING && pe != node_table.me()
+        }) {
             say(format_args!(
                 "{}: still waiting, but {pe} is finalizing and every PE is waiting",
                 node_table.me()
             ));
         }
         match gone {
-            Some(pe) if self.alarms >= Self::ALARMS => Err(Error::PeerGone(pe)),
+            Some(pe) if self.checks_with_peer_gone >= Self::CHECKS_BEFORE_ERROR => {
+                Err(Error::PeerGone(pe))
+            }
             _ => Ok(()),
         }
     }

@@ -1,4 +1,5 @@
-//! Who is on the node: its CPUs, and each PE's event counts and shared copy, and whether it is alive or stalled.
+//! The node table: one entry in shared memory for each PE of the node. An entry has the PE's event
+//! counts and shared copy, and tells whether the PE is alive or stalled.
 
 use crate::error::{Result, cannot};
 use crate::os::clock::now;
@@ -18,29 +19,31 @@ use std::time::Duration;
 
 const CPU_WORDS: usize = libc::CPU_SETSIZE as usize / 64;
 
-/// Its own pair of cache lines, since CPUs fetch lines in pairs.
+/// One PE's entry. It starts a new pair of cache lines, since CPUs fetch lines in pairs.
 #[cfg_attr(loom, derive(Default))]
 #[repr(C, align(128))]
 struct NodeEntry {
     event_count: EventCount,
-    /// Its agent sleeps on this.
+    /// The PE's agent sleeps on this.
     agent_events: EventCount,
-    /// 1 if it has started work and not come back to wait for it.
-    neglected: AtomicU32,
-    /// 1 while it is in the first barrier of finalize.
+    /// 1 if the PE has started a work item and has not come back to wait for it.
+    needs_agent: AtomicU32,
+    /// 1 while the PE is in the first barrier of finalize.
     finishing: AtomicU32,
-    /// 0 until the PE has joined.
+    /// The PE's process id, or 0 until the PE has joined.
     process: AtomicU32,
-    /// When that process started.
+    /// When that process started, which tells it from a later process with the same id.
     started: AtomicU64,
-    /// 1 once its program has exited without finalizing, though the process may stay to serve other nodes.
+    /// 1 once the PE's program has exited without finalizing. The process may stay alive to serve
+    /// other nodes.
     exited: AtomicU32,
-    /// Its network thread counts its rounds here.
+    /// The PE's network thread counts the iterations of its loop here.
     heartbeat: AtomicU32,
-    /// The control group that limits its CPU time, or 0.
+    /// The control group that limits the PE's CPU time, or 0.
     cpu_group: AtomicU64,
     /// The PE counts as stalled until this time, in milliseconds of the node's monotonic clock.
     stalled_until: AtomicU64,
+    /// A bit for each CPU that some PE of the node may run on. Only the first entry's is used.
     cpus: [AtomicU64; CPU_WORDS],
     shared_copy: SharedCopy,
 }
@@ -62,7 +65,7 @@ pub struct NodeTable {
 }
 
 impl NodeTable {
-    /// Enters this PE.
+    /// Maps the table, and fills in this PE's entry.
     pub fn join(file: Arc<SharedFile>, locality: Locality) -> Result<Self> {
         let size = locality.node().size();
         let (mapping, _) = file
@@ -70,11 +73,13 @@ impl NodeTable {
             .map_err(cannot("map the node's shared memory"))?;
         file.claim(locality.index()).map_err(cannot("lock the node's shared memory"))?;
         let entries = SharedArray::<NodeEntry>::from(mapping);
-        // The first entry gathers the CPUs of all.
+        // The first entry gathers the CPUs of all the PEs.
         for cpu in crate::topology::cpus::allowed() {
             entries[0].cpus[cpu / 64].fetch_or(1 << (cpu % 64), Relaxed);
         }
-        let (own, process, quota) = (&entries[locality.index()], std::process::id(), cpu_quota());
+        let own = &entries[locality.index()];
+        let process = std::process::id();
+        let quota = cpu_quota();
         own.cpu_group.store(quota.as_ref().map_or(0, |quota| quota.group), Relaxed);
         own.started.store(Stat::of(process).map_or(0, |stat| stat.started), Relaxed);
         own.process.store(process, Relaxed);
@@ -127,7 +132,8 @@ impl NodeTable {
         self.entries[0].cpus.iter().map(|word| word.load(Relaxed).count_ones() as usize).sum()
     }
 
-    /// How many CPUs' worth of time this PE gets if the node's PEs in its control group share their quota equally.
+    /// How many CPUs' worth of time this PE gets if the node's PEs in its control group share
+    /// their quota equally.
     pub fn cpu_share(&self) -> f64 {
         let group = self.own().cpu_group.load(Relaxed);
         let members =
@@ -135,13 +141,13 @@ impl NodeTable {
         self.cpu_quota.map_or(f64::INFINITY, |cpus| cpus / members.count() as f64)
     }
 
-    /// The event count that `pe` rings after it writes for a collective.
+    /// The event count that `pe` notifies after it writes for a collective.
     #[inline]
     pub fn event_count(&self, pe: Pe) -> &EventCount {
         &self.entry(pe).expect("it is on this node").event_count
     }
 
-    /// This PE's.
+    /// This PE's event count.
     #[inline(always)]
     pub fn own_events(&self) -> &EventCount {
         &self.own().event_count
@@ -153,7 +159,8 @@ impl NodeTable {
         &self.entry(pe).expect("it is on this node").shared_copy
     }
 
-    /// Has this PE's agent sleep until it is woken, for `limit` at most, unless it is `ready`.
+    /// Called by this PE's agent. Unless `ready()` is true, it sleeps until the agent is woken, or
+    /// for `limit` at most.
     pub fn agent_sleeps_unless(&self, ready: impl FnOnce() -> bool, limit: Duration) {
         self.own().agent_events.sleep_unless(ready, limit);
     }
@@ -165,25 +172,29 @@ impl NodeTable {
 
     /// Wakes the agent of a PE of the node.
     pub fn wake_agent_of(&self, pe: Pe) {
-        self.entry(pe).into_iter().for_each(|entry| entry.agent_events.notify());
+        if let Some(entry) = self.entry(pe) {
+            entry.agent_events.notify();
+        }
     }
 
-    /// Says whether a peer that waits for this PE should wake its agent. It is only a hint.
+    /// Says whether a peer that waits for this PE should wake this PE's agent. It is only a hint.
     #[inline]
-    pub fn set_neglected(&self, is_neglected: bool) {
-        self.own().neglected.store(is_neglected.into(), Relaxed);
+    pub fn set_needs_agent(&self, needs_agent: bool) {
+        self.own().needs_agent.store(needs_agent.into(), Relaxed);
     }
 
-    /// Wakes the agent of `pe`, once, if that PE has left work to it.
-    pub fn nudge(&self, pe: Pe) {
-        let Some(NodeEntry { agent_events, neglected, .. }) = self.entry(pe) else { return };
-        if neglected.load(Relaxed) == 1 && neglected.swap(0, Relaxed) == 1 {
+    /// Wakes the agent of `pe` if that PE has left work to its agent. It clears the hint, so only
+    /// the first caller pays for a wake-up.
+    pub fn wake_agent_if_needed(&self, pe: Pe) {
+        let Some(NodeEntry { agent_events, needs_agent, .. }) = self.entry(pe) else { return };
+        if needs_agent.load(Relaxed) == 1 && needs_agent.swap(0, Relaxed) == 1 {
             agent_events.notify();
         }
     }
 
-    /// The process of another PE of the node, while it runs. A process that closes its descriptors loses its claim on
-    /// the file, so without a claim we look for the process itself.
+    /// The process of another PE of the node, if it is running. Each PE holds a lock on the shared
+    /// file. A process that closes its descriptors loses that lock, so if the lock is free we look
+    /// for the process in `/proc`.
     fn process(&self, index: usize) -> Option<Pid> {
         self.file.lock_holder(index).ok().flatten().or_else(|| {
             let NodeEntry { process, started, .. } = &self.entries[index];
@@ -200,13 +211,14 @@ impl NodeTable {
 
     /// Whether `pe` joined this node and its process has ended since.
     pub fn has_ended(&self, pe: Pe) -> bool {
-        // A process cannot see its own claims, and tests run several PEs in one.
+        // A process cannot see its own file locks, and tests run several PEs in one.
         let Some(index) = self.locality.index_of(pe) else { return false };
         let process = self.entries[index].process.load(Relaxed);
         ![0, std::process::id()].contains(&process) && self.process(index).is_none()
     }
 
-    /// Whether `pe` is on this node and will make no more calls, because its program or its process has ended.
+    /// Whether `pe` is on this node and will make no more calls, because its program or its process
+    /// has ended.
     pub fn is_gone(&self, pe: Pe) -> bool {
         self.entry(pe).is_some_and(|entry| entry.exited.load(Relaxed) == 1) || self.has_ended(pe)
     }
@@ -226,22 +238,22 @@ impl NodeTable {
         self.entry(pe).map_or(0, |entry| entry.heartbeat.load(Relaxed))
     }
 
-    /// Whether this PE has said that it is getting nowhere.
+    /// Whether this PE has said that it is stalled: waiting, with no work advancing.
     pub fn is_stalled(&self) -> bool {
         self.own().stalled_until.load(Relaxed) > now().as_millis() as u64
     }
 
-    /// Tells the others that this PE is getting nowhere. That holds for `period`.
+    /// Tells the others that this PE is stalled. The statement expires after `period`.
     pub fn set_stalled(&self, period: Duration) {
         self.own().stalled_until.store((now() + period).as_millis() as u64, Relaxed);
     }
 
-    /// Says whether this PE is waiting for the others to finish.
+    /// Says whether this PE is in finalize, waiting for the others.
     pub fn set_finishing(&self, is_finishing: bool) {
         self.own().finishing.store(is_finishing.into(), Relaxed);
     }
 
-    /// A PE that is waiting for the others to finish, if all are stalled.
+    /// If every PE of the node is stalled, returns one that is waiting in finalize, if there is one.
     pub fn finishing_while_all_stall(&self) -> Option<Pe> {
         let now = now().as_millis() as u64;
         let entries = &self.entries[..self.size()];
@@ -252,7 +264,7 @@ impl NodeTable {
             .map(|index| self.locality.node().pe(index))
     }
 
-    /// A PE that is gone, if every PE that is not gone is stalled.
+    /// If every PE of the node is either stalled or gone, returns one that is gone, if there is one.
     pub fn gone_while_all_stall(&self) -> Option<Pe> {
         let now = now().as_millis() as u64;
         let stalls =

@@ -51,10 +51,9 @@ impl SharedCopy {
         if self.is_owned.compare_exchange(0, 1, Acquire, Relaxed).is_err() {
             return false;
         }
-        self.description
-            .iter()
-            .zip(description)
-            .for_each(|(word, value)| word.store(value, Relaxed));
+        for (word, value) in self.description.iter().zip(description) {
+            word.store(value, Relaxed);
+        }
         self.reported.store(0, Relaxed);
         self.has_failed.store(0, Relaxed);
         self.left.store(u64::from(pieces) * END, Release); // Pairs with the update in `help`.

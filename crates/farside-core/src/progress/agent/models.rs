@@ -6,7 +6,7 @@
 //! `SeqCst` store that a later `SeqCst` store has overwritten. An atomic's initial value does not
 //! count as such a store, so the models of that race first run one work item through the queue.
 
-use super::task::Task;
+use super::any_queue::AnyQueue;
 use super::{Agent, Effort, Executor, Outcome, Queue, Request, Stop};
 use crate::error::{Error, Result};
 use crate::progress::node_table::NodeTable;

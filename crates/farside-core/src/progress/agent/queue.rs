@@ -1,9 +1,10 @@
-//! A queue of orders for one machine, which carries them out one at a time, in order.
+//! A queue of work items for one executor, which carries them out one at a time, in order.
 //!
-//! Invariant: the pending orders are in the runner or the inbox, and only the runner's holder finishes one.
+//! Invariant: each pending item is either the current item of the [`Execution`] or in the backlog,
+//! and only a thread that has locked the `Execution` finishes an item.
 
-use super::request::{Attended, Request};
-use super::task::{Attempt, Effort, QueueState, Task};
+use super::any_queue::{AnyQueue, Attempt, Effort, QueueState};
+use super::request::{QueueWithAgent, Request};
 use super::thread::Agent;
 use crate::error::{Error, Result};
 use crate::os::stdio::say;
@@ -18,93 +19,106 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 use std::time::{Duration, Instant};
 
-/// Why a machine has stopped.
+/// Why an executor has stopped working on an item.
 #[derive(Clone, Copy)]
 pub enum Stop {
-    /// The order is finished.
+    /// The item is finished.
     Done,
-    /// It needs a message from this PE.
+    /// The item needs a message from this PE.
     For(Pe),
-    /// It needs this signal to reach this value.
+    /// The item needs this signal to reach this value.
     Until(&'static AtomicU64, u64),
-    /// It needs more effort, or has had its turn.
+    /// The item needs more [`Effort`], or has run long enough that other queues should get a turn.
     Paused,
 }
 
-/// Something that carries out orders, a step at a time.
+/// Something that carries out work items, a step at a time.
 pub trait Executor: Send + 'static {
-    /// What it is asked to do.
+    /// A work item.
     type Work: Send;
-    /// Whether its orders are collective calls.
+    /// Whether the items are collective calls.
     const IS_COLLECTIVE: bool;
-    /// Begins `order`, or goes on with it.
-    fn advance(&mut self, order: &mut Self::Work, effort: Effort) -> Result<Stop>;
+    /// Begins `item`, or continues it.
+    fn advance(&mut self, item: &mut Self::Work, effort: Effort) -> Result<Stop>;
     /// A count that changes with every step.
     fn steps_taken(&self) -> u64;
-    /// Gives up the order that it is in, and any that were to follow.
+    /// Gives up the current item, and any that were to follow.
     fn abandon(&mut self);
 }
 
-struct Runner<M: Executor> {
-    machine: M,
-    order: Option<M::Work>,
-    stall: Option<Stall>,
+/// The executor and its current item. The thread that locks this runs the queue.
+struct Execution<E: Executor> {
+    executor: E,
+    item: Option<E::Work>,
+    peer_wait: Option<PeerWait>,
 }
 
-/// A wait for one message.
-struct Stall {
+/// A wait for one message from a peer.
+struct PeerWait {
     since: Instant,
-    next_look: Duration,
+    /// How far into the wait to check again whether the peer is alive.
+    next_check: Duration,
     is_peer_gone: bool,
 }
 
-/// A machine and its orders. Any thread may use it.
-pub struct Queue<M: Executor> {
+/// An executor and its work items. Any thread may use the queue.
+pub struct Queue<E: Executor> {
     state: QueueState,
-    runner: PollingMutex<Runner<M>>,
-    /// Apart from the runner, so that starting an order never waits for a step.
-    inbox: Mutex<VecDeque<M::Work>>,
-    /// Whether it has had an order that nobody can wait for.
-    has_orphans: AtomicBool,
+    execution: PollingMutex<Execution<E>>,
+    /// The items that have not begun. They have their own lock, so that starting an item never
+    /// waits for a step.
+    backlog: Mutex<VecDeque<E::Work>>,
+    /// Whether an item has been started without a request, so that nobody would see its error.
+    has_item_without_request: AtomicBool,
     agent: Arc<Agent>,
 }
 
-impl<M: Executor> Queue<M> {
+impl<E: Executor> Queue<E> {
     /// An empty queue.
-    pub fn new(agent: &Arc<Agent>, machine: M) -> Arc<Self> {
-        let runner = PollingMutex::new(Runner { machine, order: None, stall: None });
-        let (state, inbox, has_orphans) = Default::default();
-        Arc::new(Self { state, runner, inbox, has_orphans, agent: agent.clone() })
+    pub fn new(agent: &Arc<Agent>, executor: E) -> Arc<Self> {
+        let execution = PollingMutex::new(Execution { executor, item: None, peer_wait: None });
+        Arc::new(Self {
+            state: QueueState::default(),
+            execution,
+            backlog: Mutex::default(),
+            has_item_without_request: false.into(),
+            agent: agent.clone(),
+        })
     }
 
-    /// Starts `order`, and returns its number. It waits for nothing.
+    /// Starts `item` without waiting, and returns its number.
     #[inline(always)]
-    pub fn start(self: &Arc<Self>, order: M::Work) -> u64 {
-        let mut runner = self.runner.try_lock();
-        let (QueueState { started, .. }, idle) = (&self.state, self.state.finished.load(Relaxed));
+    pub fn start(self: &Arc<Self>, item: E::Work) -> u64 {
+        let mut execution = self.execution.try_lock();
+        let started = &self.state.started;
+        let finished = self.state.finished.load(Relaxed);
+        // If every earlier item has finished, this item skips the backlog.
         // Both changes of `started` pair with `Agent::unlist`.
-        let number = match &mut runner {
-            Some(runner) if started.compare_exchange(idle, idle + 1, SeqCst, Relaxed).is_ok() => {
-                runner.order = Some(order);
-                idle
+        let number = match &mut execution {
+            Some(execution)
+                if started.compare_exchange(finished, finished + 1, SeqCst, Relaxed).is_ok() =>
+            {
+                execution.item = Some(item);
+                finished
             }
             _ => {
-                let mut inbox = lock(&self.inbox);
-                inbox.push_back(order);
+                let mut backlog = lock(&self.backlog);
+                backlog.push_back(item);
                 started.fetch_add(1, SeqCst)
             }
         };
-        let stop = runner.map(|mut runner| self.run(&mut runner, Effort::Light, 0));
+        let stop = execution.map(|mut execution| self.run(&mut execution, Effort::Light, 0));
         if !matches!(stop, Some(Stop::Done)) {
             self.hand_over(stop);
         }
         number
     }
 
+    /// Leaves the pending items to the agent. `stop` is `None` if another thread holds the queue.
     fn hand_over(self: &Arc<Self>, stop: Option<Stop>) {
-        self.agent.waiter.node_table().set_neglected(true);
+        self.agent.waiter.node_table().set_needs_agent(true);
         if !matches!(stop, Some(Stop::For(_))) {
-            self.agent.summon();
+            self.agent.hint_work();
         }
         // Pairs with `Agent::unlist`.
         if !self.state.is_listed.load(SeqCst)
@@ -114,76 +128,84 @@ impl<M: Executor> Queue<M> {
         }
     }
 
-    /// Says that an order is coming that will have no request, so that a failure must be printed.
+    /// Call this before starting an item that will have no request. The queue then prints its next
+    /// failure, since no caller could receive the error.
     pub fn expect_orphan(&self) {
-        self.has_orphans.store(true, Relaxed);
+        self.has_item_without_request.store(true, Relaxed);
     }
 
-    /// Forgets the failures, unless a request could still ask.
+    /// Frees the recorded errors, unless a request that could ask for one still exists.
     pub fn forget_failures(self: &Arc<Self>) {
-        // The other holders are its owner and the agent's list. The agent may hold it a third time for
-        // a moment, and then the next call will do.
-        if self.agent.holds_alone(self.state(), || Arc::strong_count(self) - 1) {
+        // Besides requests, the queue's owner and the agent's list hold references. So does a
+        // thread that is polling the queue, and in that case a later call frees the errors.
+        if self.agent.is_only_holder(self.state(), || Arc::strong_count(self) - 1) {
             self.state.forget_failures();
         }
     }
 
-    /// The request of an order.
-    pub fn request(self: &Arc<Self>, order: u64) -> Request {
+    /// Makes a request for the item with this number.
+    pub fn request(self: &Arc<Self>, number: u64) -> Request {
         Request {
-            task: self.clone(),
-            order,
+            queue: self.clone(),
+            number,
             site: self.agent.waiter.observer().and_then(|_| Site::current()),
         }
     }
 
-    /// Whether an order is known to have ended well.
+    /// Whether the item with this number is known to have finished without an error.
     #[inline]
-    pub fn has_succeeded(&self, order: u64) -> bool {
-        self.state.has_finished(order) && self.state.failure(order).is_none()
+    pub fn has_succeeded(&self, number: u64) -> bool {
+        self.state.has_finished(number) && self.state.failure(number).is_none()
     }
 
-    /// The orders that have been started.
+    /// How many items have been started.
     pub fn started(&self) -> u64 {
         self.state.started.load(Relaxed)
     }
 
-    /// Changes the machine, unless an order is pending.
-    pub fn edit<R>(&self, change: impl FnOnce(&mut M) -> R) -> Result<R> {
-        let mut runner = self.runner.lock();
-        if self.state.is_pending() { Err(Error::Running) } else { Ok(change(&mut runner.machine)) }
+    /// Changes the executor. Fails if an item is pending.
+    pub fn edit<R>(&self, change: impl FnOnce(&mut E) -> R) -> Result<R> {
+        let mut execution = self.execution.lock();
+        if self.state.is_pending() {
+            Err(Error::Running)
+        } else {
+            Ok(change(&mut execution.executor))
+        }
     }
 
-    /// Cancels every pending order. No step runs after it returns.
+    /// Cancels every pending item. No step of those items runs after this returns.
     pub fn cancel(&self) {
         self.abort(Error::Cancelled);
     }
 
-    /// Runs orders until one stops, or none is left.
-    fn run(&self, runner: &mut Runner<M>, effort: Effort, last: u64) -> Stop {
-        /// The orders that a thread runs for others before it goes back to its own business.
-        const FAVOURS: u64 = 64;
+    /// Runs items until one cannot finish, or none is left. Items with numbers up to `last` get
+    /// `effort`, and later items get `Effort::Light`.
+    fn run(&self, execution: &mut Execution<E>, effort: Effort, last: u64) -> Stop {
+        /// The most items that one call runs, so that a thread which is helping gets back to its
+        /// own work.
+        const MAX_ITEMS: u64 = 64;
         let first = self.state.finished.load(Relaxed);
         self.state.park(None);
-        for number in first..first + FAVOURS {
-            if runner.order.is_none() && number < self.state.started.load(Relaxed) {
-                let mut inbox = lock(&self.inbox);
-                runner.order = inbox.pop_front();
-                if inbox.is_empty() {
-                    inbox.shrink_to(256);
+        for number in first..first + MAX_ITEMS {
+            if execution.item.is_none() && number < self.state.started.load(Relaxed) {
+                let mut backlog = lock(&self.backlog);
+                execution.item = backlog.pop_front();
+                if backlog.is_empty() {
+                    backlog.shrink_to(256);
                 }
             }
-            if runner.order.is_none() {
+            if execution.item.is_none() {
                 return Stop::Done;
             }
             let effort = if number <= last { effort } else { Effort::Light };
             let advance = || -> Result<Stop> {
-                let stop =
-                    runner.machine.advance(runner.order.as_mut().expect("it has one"), effort)?;
-                drop(runner.order.take_if(|_| matches!(stop, Stop::Done)));
+                let stop = execution
+                    .executor
+                    .advance(execution.item.as_mut().expect("checked above"), effort)?;
+                drop(execution.item.take_if(|_| matches!(stop, Stop::Done)));
                 Ok(stop)
             };
-            // An operator may be the program's, and so may what its drop does.
+            // A reduction's operator may be the program's code, so calling or dropping it may panic.
             match catch_unwind(AssertUnwindSafe(advance)).map_err(std::mem::forget) {
                 Ok(Ok(Stop::Done)) => {}
                 Ok(Ok(stop)) => {
@@ -192,8 +214,8 @@ impl<M: Executor> Queue<M> {
                     }
                     return stop;
                 }
-                Ok(Err(error)) => _ = self.fail(runner, error),
-                Err(()) => _ = self.fail(runner, Error::OperatorPanicked),
+                Ok(Err(error)) => _ = self.fail(execution, error),
+                Err(()) => _ = self.fail(execution, Error::OperatorPanicked),
             }
             if self.state.has_finished(number) {
                 break;
@@ -203,23 +225,26 @@ impl<M: Executor> Queue<M> {
         Stop::Paused
     }
 
-    /// Fails every pending order, and returns how many there were.
+    /// Fails every pending item, and returns how many there were.
     #[cold]
-    fn fail(&self, runner: &mut Runner<M>, error: Error) -> u64 {
-        let (end, orders) = {
-            let mut inbox = lock(&self.inbox);
-            (self.started(), std::mem::take(&mut *inbox))
+    fn fail(&self, execution: &mut Execution<E>, error: Error) -> u64 {
+        let (end, items) = {
+            let mut backlog = lock(&self.backlog);
+            (self.started(), std::mem::take(&mut *backlog))
         };
         let count = end - self.state.finished.load(Relaxed);
         if count > 0 {
-            runner.machine.abandon();
-            // An order may borrow from whoever waits for it, so it goes first.
-            for order in runner.order.take().into_iter().chain(orders) {
-                let _ = catch_unwind(AssertUnwindSafe(|| drop(order))).map_err(std::mem::forget);
+            execution.executor.abandon();
+            // An item may borrow from the thread that waits for it, so the items are dropped before
+            // they are marked as finished.
+            for item in execution.item.take().into_iter().chain(items) {
+                let _ = catch_unwind(AssertUnwindSafe(|| drop(item))).map_err(std::mem::forget);
             }
-            runner.stall = None;
+            execution.peer_wait = None;
             self.state.park(None);
-            if !matches!(error, Error::Cancelled) && self.has_orphans.swap(false, Relaxed) {
+            if !matches!(error, Error::Cancelled)
+                && self.has_item_without_request.swap(false, Relaxed)
+            {
                 let me = self.agent.waiter.node_table().me();
                 say(format_args!("{me}: an operation that has no request failed: {error}"));
             }
@@ -228,64 +253,71 @@ impl<M: Executor> Queue<M> {
         count
     }
 
-    /// Looks after a wait for `peer`: it may need a nudge, or be gone.
-    fn attend(&self, runner: &mut Runner<M>, peer: Pe) {
-        /// Until then, the peer may be about to do its part by itself.
-        const NUDGE: Duration = Duration::from_micros(10);
-        /// The launcher knows why a PE has ended, so it speaks first.
-        const FIRST_LOOK: Duration = Duration::from_millis(400);
-        const NEXT_LOOK: Duration = Duration::from_millis(100);
-        let fresh = || Stall { since: Instant::now(), next_look: FIRST_LOOK, is_peer_gone: false };
-        let (stall, node_table) =
-            (runner.stall.get_or_insert_with(fresh), self.agent.waiter.node_table());
-        let waited = stall.since.elapsed();
-        // The step has been tried once more since, so the peer did not send it before it went.
-        if stall.is_peer_gone {
-            self.fail(runner, Error::PeerGone(peer));
-        } else if waited > stall.next_look {
-            (stall.next_look, stall.is_peer_gone) = (waited + NEXT_LOOK, node_table.is_gone(peer));
-        } else if waited > NUDGE {
-            node_table.nudge(peer);
+    /// Called when an attempt is blocked on `peer`. It wakes the peer's agent if the wait goes on,
+    /// and fails the pending items if the peer is gone.
+    fn check_on_peer(&self, execution: &mut Execution<E>, peer: Pe) {
+        /// In a shorter wait, the peer may be about to send the message without being woken.
+        const WAKE_PEER_AFTER: Duration = Duration::from_micros(10);
+        /// The launcher knows why a PE has ended, so it gets this long to report that first.
+        const FIRST_CHECK: Duration = Duration::from_millis(400);
+        const CHECK_PERIOD: Duration = Duration::from_millis(100);
+        let new_wait =
+            || PeerWait { since: Instant::now(), next_check: FIRST_CHECK, is_peer_gone: false };
+        let peer_wait = execution.peer_wait.get_or_insert_with(new_wait);
+        let node_table = self.agent.waiter.node_table();
+        let waited = peer_wait.since.elapsed();
+        // The step has been tried again since the peer was found to be gone, so the peer did not
+        // send the message before it ended.
+        if peer_wait.is_peer_gone {
+            self.fail(execution, Error::PeerGone(peer));
+        } else if waited > peer_wait.next_check {
+            peer_wait.next_check = waited + CHECK_PERIOD;
+            peer_wait.is_peer_gone = node_table.is_gone(peer);
+        } else if waited > WAKE_PEER_AFTER {
+            node_table.wake_agent_if_needed(peer);
         }
     }
 }
 
-impl<M: Executor> Task for Queue<M> {
+impl<E: Executor> AnyQueue for Queue<E> {
     #[inline]
     fn state(&self) -> &QueueState {
         &self.state
     }
 
     fn advance(&self, effort: Effort, last: u64) -> Attempt {
-        let Some(runner) = &mut self.runner.try_lock() else { return Attempt::Taken };
+        let Some(execution) = &mut self.execution.try_lock() else { return Attempt::Skipped };
         if effort == Effort::Patient {
-            self.agent.waiter.node_table().set_neglected(false);
+            self.agent.waiter.node_table().set_needs_agent(false);
         }
-        let place =
-            |runner: &Runner<M>| (runner.machine.steps_taken(), self.state.finished.load(Relaxed));
-        let before = place(runner);
-        let stop = self.run(runner, effort, last);
-        if let (Stop::For(peer), true) = (stop, place(runner) == before) {
-            self.attend(runner, peer);
+        let position = |execution: &Execution<E>| {
+            (execution.executor.steps_taken(), self.state.finished.load(Relaxed))
+        };
+        let before = position(execution);
+        let stop = self.run(execution, effort, last);
+        if let Stop::For(peer) = stop
+            && position(execution) == before
+        {
+            self.check_on_peer(execution, peer);
         }
-        if place(runner) == before {
-            return Attempt::Stuck;
+        if position(execution) == before {
+            return Attempt::Blocked;
         }
-        runner.stall = None;
+        execution.peer_wait = None;
         self.state.moves.store(self.state.moves.load(Relaxed) + 1, Relaxed);
-        Attempt::Moved
+        Attempt::Progressed
     }
 
     fn abort(&self, error: Error) -> u64 {
-        self.fail(&mut self.runner.lock(), error)
+        self.fail(&mut self.execution.lock(), error)
     }
 
     fn is_collective(&self) -> bool {
-        M::IS_COLLECTIVE
+        E::IS_COLLECTIVE
     }
 }
 
-impl<M: Executor> Attended for Queue<M> {
+impl<E: Executor> QueueWithAgent for Queue<E> {
     fn agent(&self) -> &Agent {
         &self.agent
     }

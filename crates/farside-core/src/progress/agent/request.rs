@@ -1,6 +1,7 @@
-//! Requests. One is a queue and a number, so finishing it is local and frees nothing shared.
+//! Requests. A request is a queue and the number of a work item in it, so completing a request is
+//! local and frees nothing shared.
 
-use super::task::{Attempt, Effort, Task};
+use super::any_queue::{AnyQueue, Attempt, Effort};
 use super::thread::Agent;
 use crate::error::Error;
 use crate::progress::poll_list::Pollable;
@@ -8,94 +9,97 @@ use crate::progress::waiter::{Awaited, Wait};
 use crate::site::Site;
 use std::sync::Arc;
 
-/// How an order ended. The orders behind one that fails share its error.
+/// How a work item ended. When an item fails, the items queued behind it get the same error.
 pub type Outcome = Result<(), Arc<Error>>;
 
 /// A queue that knows its agent.
-pub(super) trait Attended: Task {
+pub(super) trait QueueWithAgent: AnyQueue {
     fn agent(&self) -> &Agent;
 }
 
-/// An order that has been started.
+/// A handle on a work item that has been started.
 #[derive(Clone)]
 pub struct Request {
-    pub(super) task: Arc<dyn Attended>,
-    pub(super) order: u64,
-    /// Where the program started it, if the job is inspected.
+    pub(super) queue: Arc<dyn QueueWithAgent>,
+    pub(super) number: u64,
+    /// Where the program started the item, if the job is inspected.
     pub site: Option<&'static Site>,
 }
 
 impl Request {
-    /// How it ended, if it has. This does none of its work.
+    /// How the item ended, if it has ended. This does none of the item's work.
     #[inline]
     pub fn outcome(&self) -> Option<Outcome> {
-        let state = self.task.state();
-        state.has_finished(self.order).then(|| state.failure(self.order).map_or(Ok(()), Err))
+        let state = self.queue.state();
+        state.has_finished(self.number).then(|| state.failure(self.number).map_or(Ok(()), Err))
     }
 
-    /// Does what can be done without waiting, and returns how it ended, if it has.
+    /// Advances the item as far as it can go without waiting, and returns its outcome if it has ended.
     pub fn test(&self) -> Option<Outcome> {
         if !self.has_finished() {
-            self.task.advance(Effort::Full, self.order);
+            self.queue.advance(Effort::Full, self.number);
         }
-        if let Err(error) = self.task.agent().waiter.tested(self.has_finished()) {
-            self.task.abort(error);
+        if let Err(error) = self.queue.agent().waiter.tested(self.has_finished()) {
+            self.queue.abort(error);
         }
         self.outcome()
     }
 
     #[inline]
     fn has_finished(&self) -> bool {
-        self.task.state().has_finished(self.order)
+        self.queue.state().has_finished(self.number)
     }
 
-    /// Does its work until it has ended.
+    /// Advances the item until it has ended.
     pub fn wait(&self) -> Outcome {
         loop {
             if let Some(outcome) = self.outcome() {
                 return outcome;
             }
-            if self.task.advance(Effort::Patient, self.order) != Attempt::Moved {
+            if self.queue.advance(Effort::Patient, self.number) != Attempt::Progressed {
                 let mut is_over = || {
                     self.has_finished()
-                        || self.task.advance(Effort::Full, self.order) == Attempt::Moved
+                        || self.queue.advance(Effort::Full, self.number) == Attempt::Progressed
                 };
-                let waiter = &self.task.agent().waiter;
+                let waiter = &self.queue.agent().waiter;
                 if let Some((observer, site)) = waiter.observer().zip(self.site) {
                     observer.awaits_request(site);
                 }
                 if let Err(error) = waiter.eventually(Awaited::Anyone, &mut is_over) {
-                    self.task.abort(error);
+                    self.queue.abort(error);
                 }
             }
         }
     }
 
-    /// Does the work of these requests, and returns the index of one that has ended, unless there are
-    /// no requests. It does not wait unless `waits`.
+    /// Advances these requests, and returns the index of one that has ended. Returns `None` if
+    /// there are no requests, or if none has ended and `waits` is false.
     pub fn any<'a>(requests: impl Iterator<Item = &'a Self> + Clone, waits: bool) -> Option<usize> {
         let first = requests.clone().next()?;
-        let (agent, ended) = (first.task.agent(), || requests.clone().position(Self::has_finished));
+        let agent = first.queue.agent();
+        let ended = || requests.clone().position(Self::has_finished);
         let has_ended = || ended().is_some() || (agent.poll() && ended().is_some());
-        let waited = match waits {
-            true => agent.waiter.until(Awaited::Anyone, has_ended),
-            false => agent.waiter.tested(has_ended()),
+        let waited = if waits {
+            agent.waiter.until(Awaited::Anyone, has_ended)
+        } else {
+            agent.waiter.tested(has_ended())
         };
         if let Err(error) = waited {
-            first.task.abort(error);
+            first.queue.abort(error);
         }
         ended()
     }
 
-    /// A number that is the same for the requests of one queue, while any of them exists.
+    /// Identifies the request's queue. The number is unique while any request of that queue exists.
     pub fn queue(&self) -> usize {
-        std::ptr::from_ref(self.task.state()).addr()
+        std::ptr::from_ref(self.queue.state()).addr()
     }
 
-    /// Gives up what is pending in its queue, unless that is collective calls.
+    /// If this request has not ended, fails every pending item of its queue. Collective calls are
+    /// left to run, since peers depend on them.
     pub fn give_up(&self) {
-        if !self.task.is_collective() && !self.has_finished() {
-            self.task.abort(Error::GivenUp);
+        if !self.queue.is_collective() && !self.has_finished() {
+            self.queue.abort(Error::GivenUp);
         }
     }
 }
