@@ -72,7 +72,7 @@ pub use crate::team::tag::{Kind, Tag};
 
 // Plans, and other work for the agent.
 pub use crate::plan::{Plan, Starter, Step, Target};
-pub use crate::progress::agent::{Agent, Effort, Executor, Outcome, Queue, Request, Stop};
+pub use crate::progress::agent::{Agent, Effort, Executor, Outcome, Queue, Request, WorkStatus};
 pub use crate::sync::request_ring::RequestRing;
 
 /// MPI's windows.

@@ -183,9 +183,9 @@ impl Engine {
 
     /// Runs a barrier that this PE enters when it has nothing more to give its peers.
     pub fn finishing<T>(&self, barrier: impl FnOnce() -> T) -> T {
-        self.waiter().node_table().set_finishing(true);
+        self.waiter().node_table().set_finalizing(true);
         let outcome = barrier();
-        self.waiter().node_table().set_finishing(false);
+        self.waiter().node_table().set_finalizing(false);
         outcome
     }
 

@@ -4,8 +4,8 @@
 use crate::location::{Location, Locations};
 
 use farside_core::api::{
-    Atomic, Bytes, Effort, Error, Executor, Read, RequestRing, Result, Route, Step, Stop, Stream,
-    Update, Write, aligned, process,
+    Atomic, Bytes, Effort, Error, Executor, Read, RequestRing, Result, Route, Step, Stream, Update,
+    WorkStatus, Write, aligned, process,
 };
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::*};
@@ -173,12 +173,12 @@ impl Executor for RingExecutor {
     type Work = ();
     const IS_COLLECTIVE: bool = false;
 
-    fn advance(&mut self, (): &mut (), effort: Effort) -> Result<Stop> {
+    fn advance(&mut self, (): &mut (), effort: Effort) -> Result<WorkStatus> {
         /// The most tickets that one call serves, so that other queues get a turn.
         const MAX_TICKETS: u64 = 256;
         let ring = self.ring;
         let first = self.steps_taken();
-        let mut stop = Stop::Paused;
+        let mut status = WorkStatus::Paused;
         for ticket in (first..first + MAX_TICKETS).take_while(|_| effort != Effort::Light) {
             // A kernel has no way to receive an error.
             let serve = || {
@@ -186,7 +186,10 @@ impl Executor for RingExecutor {
                     .unwrap_or_else(|error| process::fail("a kernel", &error))
             };
             if !ring.try_serve(ticket, serve) {
-                stop = Stop::Until(ring.state_word(ticket), Ring::submitted_state(ticket));
+                status = WorkStatus::AwaitingSignal(
+                    ring.state_word(ticket),
+                    Ring::submitted_state(ticket),
+                );
                 break;
             }
         }
@@ -195,7 +198,7 @@ impl Executor for RingExecutor {
         {
             proxy_stream.flush();
         }
-        Ok(stop)
+        Ok(status)
     }
 
     fn steps_taken(&self) -> u64 {

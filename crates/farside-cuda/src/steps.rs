@@ -2,18 +2,22 @@
 
 use crate::ring::Ring;
 use farside_core::api::{
-    Bytes, Comparison, Error, Read, Request, RequestRing, Result, Starter, Step, Stop,
+    Bytes, Comparison, Error, Read, Request, RequestRing, Result, Starter, Step, WorkStatus,
 };
 use std::sync::atomic::{AtomicU64, Ordering::*};
 
-fn callback(function: impl FnMut() -> Result<Stop> + Send + 'static) -> Step {
+fn callback(function: impl FnMut() -> Result<WorkStatus> + Send + 'static) -> Step {
     Step::Callback(Box::new(function))
 }
 
 /// Waits until `comparison` holds between `word` and `value`.
 pub fn wait(word: Bytes<'static, Read>, comparison: Comparison, value: u64) -> Step {
     callback(move || {
-        Ok(if comparison.holds(word.load::<u64>(), value) { Stop::Done } else { Stop::Paused })
+        Ok(if comparison.holds(word.load::<u64>(), value) {
+            WorkStatus::Done
+        } else {
+            WorkStatus::Paused
+        })
     })
 }
 
@@ -24,9 +28,9 @@ pub fn drain(ring: Ring) -> Step {
     callback(move || {
         let goal = *goal.get_or_insert_with(|| ring.drain_goal());
         Ok(if ring.served.load(Acquire) >= goal {
-            Stop::Done
+            WorkStatus::Done
         } else {
-            Stop::Until(ring.served, goal)
+            WorkStatus::AwaitingSignal(ring.served, goal)
         })
     })
 }
@@ -35,7 +39,7 @@ pub fn drain(ring: Ring) -> Step {
 pub fn open_gate((word, value): (&'static AtomicU64, u64)) -> Step {
     callback(move || {
         word.store(value, Release); // Pairs with the call's load of its gate.
-        Ok(Stop::Done)
+        Ok(WorkStatus::Done)
     })
 }
 
@@ -43,7 +47,7 @@ pub fn open_gate((word, value): (&'static AtomicU64, u64)) -> Step {
 pub fn start(plan: Starter, runs: usize) -> Step {
     callback(move || {
         plan.release(runs);
-        Ok(Stop::Done)
+        Ok(WorkStatus::Done)
     })
 }
 
@@ -51,10 +55,10 @@ pub fn start(plan: Starter, runs: usize) -> Step {
 pub fn await_request(request: impl Fn() -> Option<Request> + Send + 'static) -> Step {
     let mut awaited = None;
     callback(move || match awaited.get_or_insert_with(&request).as_ref().map(Request::outcome) {
-        Some(None) => Ok(Stop::Paused),
+        Some(None) => Ok(WorkStatus::Paused),
         Some(Some(Err(error))) if !matches!(*error, Error::Cancelled) => {
             Err(Error::Gpu(error.to_string()))
         }
-        _ => Ok(Stop::Done),
+        _ => Ok(WorkStatus::Done),
     })
 }

@@ -8,8 +8,8 @@
 use crate::driver::{AT_LEAST, RawStream, cu};
 use crate::location::Location;
 use farside_core::api::{
-    Agent, Bytes, Effort, Error, Executor, Queue, Result, Route, Step, Stop, Stream, Write, lock,
-    process,
+    Agent, Bytes, Effort, Error, Executor, Queue, Result, Route, Step, Stream, WorkStatus, Write,
+    lock, process,
 };
 use std::collections::VecDeque;
 use std::sync::atomic::{AtomicU64, Ordering::*};
@@ -45,12 +45,12 @@ impl Executor for StreamExecutor {
     type Work = (u64, VecDeque<Step>);
     const IS_COLLECTIVE: bool = false;
 
-    fn advance(&mut self, (ticket, steps): &mut Self::Work, effort: Effort) -> Result<Stop> {
+    fn advance(&mut self, (ticket, steps): &mut Self::Work, effort: Effort) -> Result<WorkStatus> {
         // The load and the last store pair with the CUDA stream's write and wait.
         if self.counters.reached.load(Acquire) < *ticket {
-            return Ok(Stop::Until(self.counters.reached, *ticket));
+            return Ok(WorkStatus::AwaitingSignal(self.counters.reached, *ticket));
         } else if effort == Effort::Light {
-            return Ok(Stop::Paused);
+            return Ok(WorkStatus::Paused);
         }
         while let Some(step) = steps.front_mut() {
             // The call that enqueued the step has returned, and a CUDA stream cannot receive an
@@ -59,18 +59,18 @@ impl Executor for StreamExecutor {
                 .take(Route(self.proxy_stream.as_ref()), 0)
                 .unwrap_or_else(|error| process::fail("a stream", &error))
             {
-                Stop::Done => {
+                WorkStatus::Done => {
                     steps.pop_front();
                     self.steps_taken += 1;
                 }
-                stop => return Ok(stop),
+                status => return Ok(status),
             }
         }
         if let Some(proxy_stream) = &self.proxy_stream {
             proxy_stream.flush();
         }
         self.counters.done.store(*ticket, Release);
-        Ok(Stop::Done)
+        Ok(WorkStatus::Done)
     }
 
     fn steps_taken(&self) -> u64 {

@@ -9,7 +9,7 @@ use super::shared::SharedContexts;
 use crate::context::route::NonFetching;
 use crate::error::Result;
 use crate::kernel::bytes::{Bytes, Write, prefetch};
-use crate::progress::agent::{Agent, Effort, Executor, Queue, Stop};
+use crate::progress::agent::{Agent, Effort, Executor, Queue, WorkStatus};
 use crate::sync::atomic::Update;
 use crate::sync::lock;
 use crate::transport::shm::Operation;
@@ -81,9 +81,9 @@ impl Executor for Sweeper {
     type Work = ();
     const IS_COLLECTIVE: bool = false;
 
-    fn advance(&mut self, (): &mut (), _: Effort) -> Result<Stop> {
+    fn advance(&mut self, (): &mut (), _: Effort) -> Result<WorkStatus> {
         self.ring.drain_to(std::mem::replace(&mut self.seen, self.ring.head()));
-        Ok(if self.ring.is_open.load(Relaxed) { Stop::Paused } else { Stop::Done })
+        Ok(if self.ring.is_open.load(Relaxed) { WorkStatus::Paused } else { WorkStatus::Done })
     }
 
     /// Always 0. Reporting progress would make the agent spin, and compete with the owning thread.

@@ -10,7 +10,7 @@ pub use step::{Step, Target};
 use crate::context::route::Route;
 use crate::error::Result;
 use crate::inspect::Inspector;
-use crate::progress::agent::{Agent, Effort, Executor, Queue, Request, Stop};
+use crate::progress::agent::{Agent, Effort, Executor, Queue, Request, WorkStatus};
 use crate::progress::waiter::Wait;
 use crate::protocol::stream::Stream;
 use crate::site::Site;
@@ -34,7 +34,7 @@ struct PlanExecutor {
 }
 
 impl PlanExecutor {
-    fn take_turn(&mut self, runs: &mut usize, effort: Effort) -> Result<Stop> {
+    fn take_turn(&mut self, runs: &mut usize, effort: Effort) -> Result<WorkStatus> {
         /// The steps and the bytes after which it pauses, so that other queues and a cancel get a turn.
         const TURN: (usize, usize) = (256, 1 << 20);
         if self.steps.is_empty() {
@@ -43,10 +43,10 @@ impl PlanExecutor {
         let mut spent = (0, 0);
         while *runs > 0 {
             if spent.0 >= TURN.0 || spent.1 >= TURN.1 || !effort.covers(spent.1) {
-                return Ok(Stop::Paused);
+                return Ok(WorkStatus::Paused);
             }
             match self.take_next(effort)? {
-                Stop::Done => spent = (spent.0 + 1, spent.1 + self.steps[self.next].bytes()),
+                WorkStatus::Done => spent = (spent.0 + 1, spent.1 + self.steps[self.next].bytes()),
                 stop => return Ok(stop),
             }
             (self.next, self.steps_taken) = (self.next + 1, self.steps_taken + 1);
@@ -55,10 +55,10 @@ impl PlanExecutor {
             }
         }
         if effort == Effort::Light && self.stream.is_some() && self.steps_taken > 0 {
-            return Ok(Stop::Paused);
+            return Ok(WorkStatus::Paused);
         }
         Route(self.stream.as_ref()).quiet();
-        Ok(Stop::Done)
+        Ok(WorkStatus::Done)
     }
 
     fn push(&mut self, step: Step) {
@@ -69,30 +69,30 @@ impl PlanExecutor {
     }
 
     #[inline]
-    fn take_next(&mut self, effort: Effort) -> Result<Stop> {
+    fn take_next(&mut self, effort: Effort) -> Result<WorkStatus> {
         let Some((inspector, sites)) = &self.inspection else { return self.take_step(effort) };
         let (inspector, site) = (inspector.clone(), sites[self.next]);
         match self.steps[self.next] {
             Step::Collective(_) => self.take_step(effort),
             Step::Wait { signal, .. } => self.take_step(effort).inspect(|stop| {
-                if let Stop::Done = stop {
+                if let WorkStatus::Done = stop {
                     inspector.run_as_call(site, true, || inspector.watch_at::<u64>(signal));
                 }
             }),
-            _ if effort == Effort::Light => Ok(Stop::Paused),
+            _ if effort == Effort::Light => Ok(WorkStatus::Paused),
             _ => inspector.run_as_call(site, true, || self.take_step(effort)),
         }
     }
 
-    fn take_step(&mut self, effort: Effort) -> Result<Stop> {
+    fn take_step(&mut self, effort: Effort) -> Result<WorkStatus> {
         let route = Route(self.stream.as_ref());
         match &mut self.steps[self.next] {
             Step::Collective(call) => {
                 self.sequence.as_mut().expect("it came with a sequence").run_call(call, effort)
             }
-            step if !effort.covers(step.bytes()) => Ok(Stop::Paused),
+            step if !effort.covers(step.bytes()) => Ok(WorkStatus::Paused),
             step @ Step::Wait { .. } => match step.take(route, self.run)? {
-                Stop::Until(word, threshold)
+                WorkStatus::AwaitingSignal(word, threshold)
                     if effort == Effort::Patient
                         && self.agent.waiter.soon(|| word.load(Relaxed) >= threshold) =>
                 {
@@ -101,7 +101,7 @@ impl PlanExecutor {
                 stop => Ok(stop),
             },
             // Any other step may wait for another node.
-            _ if effort == Effort::Light && route.0.is_some() => Ok(Stop::Paused),
+            _ if effort == Effort::Light && route.0.is_some() => Ok(WorkStatus::Paused),
             step => step.take(route, self.run),
         }
     }
@@ -111,7 +111,7 @@ impl Executor for PlanExecutor {
     type Work = usize;
     const IS_COLLECTIVE: bool = false;
 
-    fn advance(&mut self, runs: &mut usize, effort: Effort) -> Result<Stop> {
+    fn advance(&mut self, runs: &mut usize, effort: Effort) -> Result<WorkStatus> {
         let before = self.steps_taken;
         let stop = self.take_turn(runs, effort);
         if let Some(stream) = self.stream.as_ref().filter(|_| self.steps_taken != before) {
@@ -241,7 +241,7 @@ pub struct Starter(Arc<Queue<PlanExecutor>>);
 impl Starter {
     /// As [`Plan::release`].
     pub fn release(&self, runs: usize) {
-        self.0.expect_orphan();
+        self.0.expect_item_without_request();
         self.0.start(runs);
     }
 

@@ -10,7 +10,7 @@ use crate::kernel::reduce::Fold;
 use crate::kernel::strided::Blocks;
 use crate::memory::symmetric::Span;
 use crate::pe::Pe;
-use crate::progress::agent::Stop;
+use crate::progress::agent::WorkStatus;
 use crate::team::call::{BoxedFold, CollectiveCall};
 use crate::transport::shm::{Atomic, Signal};
 
@@ -48,8 +48,8 @@ pub enum Step {
     Fence,
     /// A quiet.
     Quiet,
-    /// A function that is called until it returns [`Stop::Done`]. It must not block.
-    Callback(Box<dyn FnMut() -> Result<Stop> + Send>),
+    /// A function that is called until it returns [`WorkStatus::Done`]. It must not block.
+    Callback(Box<dyn FnMut() -> Result<WorkStatus> + Send>),
     /// A collective call. Only a plan takes these: see [`Plan::add_collective`](super::Plan::add_collective).
     Collective(CollectiveCall),
 }
@@ -68,9 +68,9 @@ impl Step {
     }
 
     /// Takes the step, which is not a collective call, as part of run number `run`. If it does not return
-    /// [`Stop::Done`], the step must be taken again later.
+    /// [`WorkStatus::Done`], the step must be taken again later.
     #[inline(always)]
-    pub fn take(&mut self, route: Route, run: u64) -> Result<Stop> {
+    pub fn take(&mut self, route: Route, run: u64) -> Result<WorkStatus> {
         match self {
             Self::Wait { signal, threshold, stride } => {
                 // A threshold past the largest signal is never reached.
@@ -78,7 +78,10 @@ impl Step {
                 if u128::from(signal.load::<u64>()) < threshold {
                     // SAFETY: the agent only loads the word that it waits for.
                     let word = unsafe { signal.as_atomic() };
-                    return Ok(Stop::Until(word, threshold.try_into().unwrap_or(u64::MAX)));
+                    return Ok(WorkStatus::AwaitingSignal(
+                        word,
+                        threshold.try_into().unwrap_or(u64::MAX),
+                    ));
                 }
             }
             Self::Copy { to, from } => route.copy((to.0, to.1), (from.0, from.1)),
@@ -107,6 +110,6 @@ impl Step {
             Self::Callback(callback) => return callback(),
             Self::Collective(_) => unreachable!("it needs a call sequence"),
         }
-        Ok(Stop::Done)
+        Ok(WorkStatus::Done)
     }
 }

@@ -47,7 +47,7 @@ impl LivenessCheck {
 
     /// Runs one check, and fails if the wait can never end. `peer` is the only PE that can end the
     /// wait, if that is known. `moves` is a count that changes when background work advances.
-    pub fn look(&mut self, node_table: &NodeTable, peer: Option<Pe>, moves: u64) -> Result<()> {
+    pub fn run(&mut self, node_table: &NodeTable, peer: Option<Pe>, moves: u64) -> Result<()> {
         let _uncancellable = Uncancellable::begin();
         self.last = Instant::now();
         let is_stalled =
@@ -60,11 +60,11 @@ impl LivenessCheck {
             None => node_table.gone_while_all_stall().filter(|_| is_stalled && is_single_node),
         };
         self.checks_with_peer_gone = gone.map_or(0, |_| self.checks_with_peer_gone + 1);
-        let finishing =
-            node_table.finishing_while_all_stall().filter(|_| peer.is_none() && is_single_node);
+        let finalizing =
+            node_table.finalizing_while_all_stall().filter(|_| peer.is_none() && is_single_node);
         self.checks_with_all_stalled =
-            finishing.map_or(0, |_| self.checks_with_all_stalled.saturating_add(1));
-        if let Some(pe) = finishing.filter(|&pe| {
+            finalizing.map_or(0, |_| self.checks_with_all_stalled.saturating_add(1));
+        if let Some(pe) = finalizing.filter(|&pe| {
             self.checks_with_all_stalled == Self::CHECKS_BEFORE_WARNING && pe != node_table.me()
         }) {
             say(format_args!(

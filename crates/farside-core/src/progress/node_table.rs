@@ -29,7 +29,7 @@ struct NodeEntry {
     /// 1 if the PE has started a work item and has not come back to wait for it.
     needs_agent: AtomicU32,
     /// 1 while the PE is in the first barrier of finalize.
-    finishing: AtomicU32,
+    finalizing: AtomicU32,
     /// The PE's process id, or 0 until the PE has joined.
     process: AtomicU32,
     /// When that process started, which tells it from a later process with the same id.
@@ -249,18 +249,18 @@ impl NodeTable {
     }
 
     /// Says whether this PE is in finalize, waiting for the others.
-    pub fn set_finishing(&self, is_finishing: bool) {
-        self.own().finishing.store(is_finishing.into(), Relaxed);
+    pub fn set_finalizing(&self, is_finalizing: bool) {
+        self.own().finalizing.store(is_finalizing.into(), Relaxed);
     }
 
     /// If every PE of the node is stalled, returns one that is waiting in finalize, if there is one.
-    pub fn finishing_while_all_stall(&self) -> Option<Pe> {
+    pub fn finalizing_while_all_stall(&self) -> Option<Pe> {
         let now = now().as_millis() as u64;
         let entries = &self.entries[..self.size()];
         let all_stall = entries.iter().all(|entry| entry.stalled_until.load(Relaxed) > now);
         entries
             .iter()
-            .position(|entry| all_stall && entry.finishing.load(Relaxed) == 1)
+            .position(|entry| all_stall && entry.finalizing.load(Relaxed) == 1)
             .map(|index| self.locality.node().pe(index))
     }
 

@@ -260,7 +260,7 @@ impl Waiter {
 
     fn look(&self, check: &mut LivenessCheck, awaited: Awaited) -> Result<()> {
         let peer = if let Awaited::Peer(pe) = awaited { Some(pe) } else { None };
-        check.look(&self.node_table, peer, self.moves())
+        check.run(&self.node_table, peer, self.moves())
     }
 
     /// The PEs that wait for a lock hold consecutive tickets, so each gets an event count to itself.

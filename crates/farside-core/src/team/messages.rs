@@ -11,7 +11,7 @@ use super::tag::Tag;
 use crate::error::{Error, Result};
 use crate::kernel::bytes::Bytes;
 use crate::pe::PeSet;
-use crate::progress::agent::{Effort, Stop};
+use crate::progress::agent::{Effort, WorkStatus};
 use crate::progress::waiter::Wait;
 use crate::protocol::{Envelope, Mismatch, Network};
 use std::sync::Arc;
@@ -124,7 +124,7 @@ impl Messages {
         tag: Tag,
         words: &mut [u64],
         effort: Effort,
-    ) -> Result<Stop> {
+    ) -> Result<WorkStatus> {
         self.publish(0, tag, &[]);
         let number = self.base + 1 + round as u64;
         let (Some(sync_slots), Some((team_slots, _))) = (self.sync_slots(from), &self.team_slots)
@@ -138,16 +138,16 @@ impl Messages {
         };
         if has_come && cell.tag() == tag.at_step(round) {
             cell.read(words);
-            return Ok(Stop::Done);
+            return Ok(WorkStatus::Done);
         } else if !has_come && effort == Effort::Light {
-            return Ok(Stop::For(self.pe_set.pe(from)));
+            return Ok(WorkStatus::AwaitingPeer(self.pe_set.pe(from)));
         }
         self.missed((round, from), tag)
     }
 
     /// Finds out why a message was not in its sender's sync slots.
     #[inline(never)]
-    fn missed(&mut self, (round, from): (usize, usize), tag: Tag) -> Result<Stop> {
+    fn missed(&mut self, (round, from): (usize, usize), tag: Tag) -> Result<WorkStatus> {
         let (sync_slots, peer) =
             (self.sync_slots(from).expect("it is on this node"), self.pe_set.pe(from));
         let (is_closed, number) =
@@ -167,7 +167,7 @@ impl Messages {
         if self.network_sequence.is_some() {
             self.receive_off_node((round, from), tag, &mut [])
         } else {
-            Ok(Stop::For(peer))
+            Ok(WorkStatus::AwaitingPeer(peer))
         }
     }
 
@@ -177,7 +177,7 @@ impl Messages {
         (round, from): (usize, usize),
         tag: Tag,
         words: &mut [u64],
-    ) -> Result<Stop> {
+    ) -> Result<WorkStatus> {
         const FIRST_PROBE: Duration = Duration::from_millis(100);
         const NEXT_PROBE: Duration = Duration::from_secs(1);
         let ((network, envelope), peer, is_numbered) =
@@ -185,7 +185,7 @@ impl Messages {
         match network.try_receive(peer, envelope, round as u8, is_numbered) {
             Ok(Some(data)) if data.len() == size_of_val(words) => {
                 Bytes::of_mut(words).copy_from(Bytes::of(&data));
-                return Ok(Stop::Done);
+                return Ok(WorkStatus::Done);
             }
             Ok(Some(_)) => return Err(Error::Malformed(peer)),
             Ok(None) => {}
@@ -211,6 +211,6 @@ impl Messages {
                 probe => probe.unwrap_or((number, now + FIRST_PROBE)),
             });
         }
-        Ok(Stop::For(peer))
+        Ok(WorkStatus::AwaitingPeer(peer))
     }
 }

@@ -346,7 +346,7 @@ impl Team {
 
     /// Starts a nonblocking call that [`Self::complete`] will wait for.
     pub fn start_without_request(&self, call: CollectiveCall) {
-        self.sequence().expect_orphan();
+        self.sequence().expect_item_without_request();
         self.last_without_request.store(self.enqueue(call) + 1, Relaxed);
     }
 

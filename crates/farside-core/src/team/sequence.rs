@@ -17,7 +17,7 @@ use crate::error::{Error, Result};
 use crate::inspect::{CollectiveId, Inspector};
 use crate::kernel::bytes::{Bytes, Scratch};
 use crate::kernel::reduce::ReduceKind;
-use crate::progress::agent::{Effort, Executor, Stop};
+use crate::progress::agent::{Effort, Executor, WorkStatus};
 use crate::progress::waiter::{Awaited, Wait, Waiter};
 use crate::protocol::stream::Stream;
 use crate::schedule::{
@@ -156,11 +156,11 @@ impl CallSequence {
     /// Runs a call to its end.
     pub fn complete(&mut self, operands: &Operands, waiter: &Waiter) -> Result<()> {
         let mut outcome = self.run(operands, Effort::Patient);
-        while let Ok(Stop::For(_)) = outcome {
+        while let Ok(WorkStatus::AwaitingPeer(_)) = outcome {
             let before = self.steps_taken;
             let waited = waiter.eventually(Awaited::Anyone, &mut || {
                 outcome = self.run(operands, Effort::Full);
-                self.steps_taken != before || !matches!(outcome, Ok(Stop::For(_)))
+                self.steps_taken != before || !matches!(outcome, Ok(WorkStatus::AwaitingPeer(_)))
             });
             outcome = waited.and(outcome);
         }
@@ -172,7 +172,7 @@ impl CallSequence {
 
     /// Begins or continues a nonblocking or planned call, ignoring its gate.
     #[inline]
-    pub fn run_call(&mut self, call: &CollectiveCall, effort: Effort) -> Result<Stop> {
+    pub fn run_call(&mut self, call: &CollectiveCall, effort: Effort) -> Result<WorkStatus> {
         if self.inspection.is_some() {
             self.run_call_inspected(call, effort)
         } else {
@@ -182,7 +182,7 @@ impl CallSequence {
 
     #[cold]
     #[inline(never)]
-    fn run_call_inspected(&mut self, call: &CollectiveCall, effort: Effort) -> Result<Stop> {
+    fn run_call_inspected(&mut self, call: &CollectiveCall, effort: Effort) -> Result<WorkStatus> {
         let (inspector, id) = self.inspection.clone().expect("it is inspected");
         let operands = call.operands();
         if !self.is_in_call() {
@@ -206,7 +206,7 @@ impl CallSequence {
 
     /// Begins or continues a call. Its buffers must stay valid until it is done or abandoned.
     #[inline]
-    fn run(&mut self, operands: &Operands, effort: Effort) -> Result<Stop> {
+    fn run(&mut self, operands: &Operands, effort: Effort) -> Result<WorkStatus> {
         if !self.is_in_call() {
             self.overlap = Overlap::prepare(operands, self.messages.rank, self.layout.size())?;
         }
@@ -222,7 +222,7 @@ impl CallSequence {
 
     #[cold]
     #[inline(never)]
-    fn run_overlapping(&mut self, operands: &Operands, effort: Effort) -> Result<Stop> {
+    fn run_overlapping(&mut self, operands: &Operands, effort: Effort) -> Result<WorkStatus> {
         let mut overlap = self.overlap.take().expect("the call has an overlap");
         let outcome = overlap.apply(operands, |operands| self.run_steps(operands, effort));
         if self.is_in_call() {
@@ -234,7 +234,7 @@ impl CallSequence {
     }
 
     #[inline]
-    fn run_steps(&mut self, operands: &Operands, effort: Effort) -> Result<Stop> {
+    fn run_steps(&mut self, operands: &Operands, effort: Effort) -> Result<WorkStatus> {
         loop {
             let next = match self.next {
                 Some(next) => next,
@@ -246,13 +246,13 @@ impl CallSequence {
             // complete.
             if self.copies.is_copying && matches!(step, None | Some(ScheduleStep::Send { .. })) {
                 if effort == Effort::Light {
-                    return Ok(Stop::Paused);
+                    return Ok(WorkStatus::Paused);
                 }
                 self.copies.complete();
             }
             if let Some(step) = step {
                 match self.execute(step, operands, effort)? {
-                    Stop::Done => {
+                    WorkStatus::Done => {
                         self.next = Some(next + 1);
                         self.steps_taken += 1;
                     }
@@ -266,13 +266,18 @@ impl CallSequence {
             self.messages.finish(schedule.rounds);
             self.next = None;
             if !self.is_making_room {
-                return self.dest_too_short.take().map_or(Ok(Stop::Done), Err);
+                return self.dest_too_short.take().map_or(Ok(WorkStatus::Done), Err);
             }
         }
     }
 
     #[inline(always)]
-    fn execute(&mut self, step: ScheduleStep, operands: &Operands, effort: Effort) -> Result<Stop> {
+    fn execute(
+        &mut self,
+        step: ScheduleStep,
+        operands: &Operands,
+        effort: Effort,
+    ) -> Result<WorkStatus> {
         // Across nodes, even a short copy may wait for the network, so it counts as a long step.
         let is_deferred =
             |len| !effort.covers(if self.copies.is_off_node() { usize::MAX } else { len });
@@ -296,7 +301,7 @@ impl CallSequence {
                     (BufferOffset::Scratch(..), _) | (_, BufferOffset::Scratch(..))
                 ) && is_deferred(len)
                 {
-                    return Ok(Stop::Paused);
+                    return Ok(WorkStatus::Paused);
                 }
                 self.copies.copy(
                     operands,
@@ -316,7 +321,7 @@ impl CallSequence {
             ScheduleStep::Fold { out, left, right, len } => {
                 self.fold(operands, [out, left, right], len)
             }
-            ScheduleStep::Combine { len, .. } if is_deferred(len) => return Ok(Stop::Paused),
+            ScheduleStep::Combine { len, .. } if is_deferred(len) => return Ok(WorkStatus::Paused),
             ScheduleStep::Combine { subgroup, of_dest, offset, len, kind } => {
                 let ranks: Vec<_> = (0..self.layout.count(subgroup))
                     .map(|i| self.layout.rank(subgroup, i))
@@ -338,7 +343,7 @@ impl CallSequence {
                 self.copies.dest_shift = shift as usize;
             }
         }
-        Ok(Stop::Done)
+        Ok(WorkStatus::Done)
     }
 
     #[inline(always)]
@@ -364,9 +369,9 @@ impl Executor for CallSequence {
     const IS_COLLECTIVE: bool = true;
 
     #[inline]
-    fn advance(&mut self, call: &mut CollectiveCall, effort: Effort) -> Result<Stop> {
+    fn advance(&mut self, call: &mut CollectiveCall, effort: Effort) -> Result<WorkStatus> {
         match call.closed_gate() {
-            Some((word, value)) => Ok(Stop::Until(word, value)),
+            Some((word, value)) => Ok(WorkStatus::AwaitingSignal(word, value)),
             None => self.run_call(call, effort),
         }
     }

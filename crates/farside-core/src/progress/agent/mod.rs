@@ -14,6 +14,6 @@ mod request;
 mod thread;
 
 pub use any_queue::Effort;
-pub use queue::{Executor, Queue, Stop};
+pub use queue::{Executor, Queue, WorkStatus};
 pub use request::{Outcome, Request};
 pub use thread::Agent;

@@ -7,7 +7,7 @@
 //! count as such a store, so the models of that race first run one work item through the queue.
 
 use super::any_queue::AnyQueue;
-use super::{Agent, Effort, Executor, Outcome, Queue, Request, Stop};
+use super::{Agent, Effort, Executor, Outcome, Queue, Request, WorkStatus};
 use crate::error::{Error, Result};
 use crate::progress::node_table::NodeTable;
 use crate::progress::poll_list::Pollable;
@@ -90,9 +90,9 @@ impl Executor for ItemExecutor {
     type Work = Item;
     const IS_COLLECTIVE: bool = false;
 
-    fn advance(&mut self, item: &mut Item, effort: Effort) -> Result<Stop> {
+    fn advance(&mut self, item: &mut Item, effort: Effort) -> Result<WorkStatus> {
         if item.behaviour != Behaviour::Small && effort == Effort::Light {
-            return Ok(Stop::Paused);
+            return Ok(WorkStatus::Paused);
         }
         let buffer = &self.results.buffers[item.id];
         buffer.set(buffer.get() + 1);
@@ -101,7 +101,11 @@ impl Executor for ItemExecutor {
         if let Some(on_run) = &item.on_run {
             on_run.send(()).unwrap();
         }
-        if item.behaviour == Behaviour::Failing { Err(Error::GivenUp) } else { Ok(Stop::Done) }
+        if item.behaviour == Behaviour::Failing {
+            Err(Error::GivenUp)
+        } else {
+            Ok(WorkStatus::Done)
+        }
     }
 
     fn steps_taken(&self) -> u64 {

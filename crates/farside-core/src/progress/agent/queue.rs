@@ -19,15 +19,15 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 use std::time::{Duration, Instant};
 
-/// Why an executor has stopped working on an item.
+/// Where a work item stands when its executor returns.
 #[derive(Clone, Copy)]
-pub enum Stop {
+pub enum WorkStatus {
     /// The item is finished.
     Done,
     /// The item needs a message from this PE.
-    For(Pe),
+    AwaitingPeer(Pe),
     /// The item needs this signal to reach this value.
-    Until(&'static AtomicU64, u64),
+    AwaitingSignal(&'static AtomicU64, u64),
     /// The item needs more [`Effort`], or has run long enough that other queues should get a turn.
     Paused,
 }
@@ -39,7 +39,7 @@ pub trait Executor: Send + 'static {
     /// Whether the items are collective calls.
     const IS_COLLECTIVE: bool;
     /// Begins `item`, or continues it.
-    fn advance(&mut self, item: &mut Self::Work, effort: Effort) -> Result<Stop>;
+    fn advance(&mut self, item: &mut Self::Work, effort: Effort) -> Result<WorkStatus>;
     /// A count that changes with every step.
     fn steps_taken(&self) -> u64;
     /// Gives up the current item, and any that were to follow.
@@ -107,17 +107,17 @@ impl<E: Executor> Queue<E> {
                 started.fetch_add(1, SeqCst)
             }
         };
-        let stop = execution.map(|mut execution| self.run(&mut execution, Effort::Light, 0));
-        if !matches!(stop, Some(Stop::Done)) {
-            self.hand_over(stop);
+        let status = execution.map(|mut execution| self.run(&mut execution, Effort::Light, 0));
+        if !matches!(status, Some(WorkStatus::Done)) {
+            self.hand_over(status);
         }
         number
     }
 
-    /// Leaves the pending items to the agent. `stop` is `None` if another thread holds the queue.
-    fn hand_over(self: &Arc<Self>, stop: Option<Stop>) {
+    /// Leaves the pending items to the agent. `status` is `None` if another thread holds the queue.
+    fn hand_over(self: &Arc<Self>, status: Option<WorkStatus>) {
         self.agent.waiter.node_table().set_needs_agent(true);
-        if !matches!(stop, Some(Stop::For(_))) {
+        if !matches!(status, Some(WorkStatus::AwaitingPeer(_))) {
             self.agent.hint_work();
         }
         // Pairs with `Agent::unlist`.
@@ -130,7 +130,7 @@ impl<E: Executor> Queue<E> {
 
     /// Call this before starting an item that will have no request. The queue then prints its next
     /// failure, since no caller could receive the error.
-    pub fn expect_orphan(&self) {
+    pub fn expect_item_without_request(&self) {
         self.has_item_without_request.store(true, Relaxed);
     }
 
@@ -180,7 +180,7 @@ impl<E: Executor> Queue<E> {
 
     /// Runs items until one cannot finish, or none is left. Items with numbers up to `last` get
     /// `effort`, and later items get `Effort::Light`.
-    fn run(&self, execution: &mut Execution<E>, effort: Effort, last: u64) -> Stop {
+    fn run(&self, execution: &mut Execution<E>, effort: Effort, last: u64) -> WorkStatus {
         /// The most items that one call runs, so that a thread which is helping gets back to its
         /// own work.
         const MAX_ITEMS: u64 = 64;
@@ -195,24 +195,24 @@ impl<E: Executor> Queue<E> {
                 }
             }
             if execution.item.is_none() {
-                return Stop::Done;
+                return WorkStatus::Done;
             }
             let effort = if number <= last { effort } else { Effort::Light };
-            let advance = || -> Result<Stop> {
-                let stop = execution
+            let advance = || -> Result<WorkStatus> {
+                let status = execution
                     .executor
                     .advance(execution.item.as_mut().expect("checked above"), effort)?;
-                drop(execution.item.take_if(|_| matches!(stop, Stop::Done)));
-                Ok(stop)
+                drop(execution.item.take_if(|_| matches!(status, WorkStatus::Done)));
+                Ok(status)
             };
             // A reduction's operator may be the program's code, so calling or dropping it may panic.
             match catch_unwind(AssertUnwindSafe(advance)).map_err(std::mem::forget) {
-                Ok(Ok(Stop::Done)) => {}
-                Ok(Ok(stop)) => {
-                    if let Stop::Until(signal, threshold) = stop {
+                Ok(Ok(WorkStatus::Done)) => {}
+                Ok(Ok(status)) => {
+                    if let WorkStatus::AwaitingSignal(signal, threshold) = status {
                         self.state.park(Some((signal, threshold)));
                     }
-                    return stop;
+                    return status;
                 }
                 Ok(Err(error)) => _ = self.fail(execution, error),
                 Err(()) => _ = self.fail(execution, Error::OperatorPanicked),
@@ -222,7 +222,7 @@ impl<E: Executor> Queue<E> {
             }
             self.state.finished.store(number + 1, Release); // Pairs with `QueueState::has_finished`.
         }
-        Stop::Paused
+        WorkStatus::Paused
     }
 
     /// Fails every pending item, and returns how many there were.
@@ -294,8 +294,8 @@ impl<E: Executor> AnyQueue for Queue<E> {
             (execution.executor.steps_taken(), self.state.finished.load(Relaxed))
         };
         let before = position(execution);
-        let stop = self.run(execution, effort, last);
-        if let Stop::For(peer) = stop
+        let status = self.run(execution, effort, last);
+        if let WorkStatus::AwaitingPeer(peer) = status
             && position(execution) == before
         {
             self.check_on_peer(execution, peer);
