@@ -1,5 +1,5 @@
-//! Loom models of the protocols. They run the real code, on every interleaving and every weak-memory
-//! outcome that loom explores, so they also cover CPUs that reorder more than x86 does.
+//! Loom models of the protocols. They run the real code, on every interleaving and every
+//! weak-memory outcome that loom explores, so they also cover CPUs that reorder more than x86 does.
 //!
 //! `Plain` stands for memory that PEs copy with ordinary loads and stores: loom fails a model in
 //! which two accesses to it are not ordered. A lost wake-up shows as a deadlock.

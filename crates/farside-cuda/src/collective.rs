@@ -142,7 +142,7 @@ impl CudaStream<'_> {
                 self.enqueue_call(team, [].into_iter(), call)
             }
             _ if collective.overwrites_unsent([dest, source], len, size) => Err(Error::Overlap(
-                "in device memory, where a part that passes through the stage in pieces would overwrite itself",
+                "in device memory, where a part that passes through the staging buffer in pieces would overwrite itself",
             )),
             // SAFETY: the caller's promise.
             (to, from) => unsafe { self.staged(team, collective, [to, from], len, is_strict) },

@@ -77,7 +77,7 @@ impl Gpu {
         let device_heap_len = if some_pe_lacks_gpu == 1 { 0 } else { device_bytes as usize };
         let address = engine.heap().allocate(2 * STAGING_LEN, 4096, Purpose::Bytes)?;
         IS_STARTED.store(true, Relaxed);
-        let staging_buffer = engine.memory.span("the stage", address, 2 * STAGING_LEN)?;
+        let staging_buffer = engine.memory.span("the staging buffer", address, 2 * STAGING_LEN)?;
         let mut gpu = Self {
             engine,
             device: None,

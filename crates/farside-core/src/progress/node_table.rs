@@ -253,7 +253,7 @@ impl NodeTable {
         self.own().finalizing.store(is_finalizing.into(), Relaxed);
     }
 
-    /// If every PE of the node is stalled, returns one that is waiting in finalize, if there is one.
+    /// If every PE of the node is stalled, returns any PE that is waiting in finalize.
     pub fn finalizing_while_all_stall(&self) -> Option<Pe> {
         let now = now().as_millis() as u64;
         let entries = &self.entries[..self.size()];
@@ -264,7 +264,7 @@ impl NodeTable {
             .map(|index| self.locality.node().pe(index))
     }
 
-    /// If every PE of the node is either stalled or gone, returns one that is gone, if there is one.
+    /// If every PE of the node is either stalled or gone, returns any PE that is gone.
     pub fn gone_while_all_stall(&self) -> Option<Pe> {
         let now = now().as_millis() as u64;
         let stalls =

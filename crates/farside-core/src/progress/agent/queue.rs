@@ -205,7 +205,7 @@ impl<E: Executor> Queue<E> {
                 drop(execution.item.take_if(|_| matches!(status, WorkStatus::Done)));
                 Ok(status)
             };
-            // A reduction's operator may be the program's code, so calling or dropping it may panic.
+            // A reduction's operator may be the program's, so calling or dropping it may panic.
             match catch_unwind(AssertUnwindSafe(advance)).map_err(std::mem::forget) {
                 Ok(Ok(WorkStatus::Done)) => {}
                 Ok(Ok(status)) => {

@@ -34,7 +34,7 @@ impl Request {
         state.has_finished(self.number).then(|| state.failure(self.number).map_or(Ok(()), Err))
     }
 
-    /// Advances the item as far as it can go without waiting, and returns its outcome if it has ended.
+    /// Advances the item without waiting, and returns its outcome if it has ended.
     pub fn test(&self) -> Option<Outcome> {
         if !self.has_finished() {
             self.queue.advance(Effort::Full, self.number);

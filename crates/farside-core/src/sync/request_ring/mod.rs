@@ -23,7 +23,7 @@ pub trait RequestRing {
     /// The state of the slot that `ticket` uses.
     fn state(&self, ticket: u64) -> &AtomicU64;
 
-    /// How many tickets have been served. A thread that reads this with `Acquire` sees their effects.
+    /// How many tickets have been served. After an `Acquire` load, their effects are visible.
     fn served(&self) -> &AtomicU64;
 
     /// Frees each slot for its first ticket. Call it before any producer has the ring.

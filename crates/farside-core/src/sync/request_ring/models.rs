@@ -1,5 +1,5 @@
-//! Loom models of the ring. The consumer is the real code, and [`Ring::request`] is a Rust rendering
-//! of the producer in `shmemx_cuda.cuh`. See `crate::models` for the conventions.
+//! Loom models of the ring. The consumer is the real code, and [`Ring::request`] is a Rust
+//! rendering of the producer in `shmemx_cuda.cuh`. See `crate::models` for the conventions.
 
 use super::RequestRing;
 use crate::sync::atomic::{AtomicU64, Ordering::*};
