@@ -25,7 +25,7 @@ pub enum LibraryThread {
     Proxy,
 }
 
-/// The name of each [`Own`] thread, in the order of the variants.
+/// The name of each [`LibraryThread`] thread, in the order of the variants.
 const THREAD_NAMES: [&str; 6] = [
     "farside-agent",
     "farside-network",

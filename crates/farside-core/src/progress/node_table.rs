@@ -229,7 +229,7 @@ impl NodeTable {
     }
 
     /// Shows that this PE's network thread is running. Only that thread calls it.
-    pub fn beat(&self) {
+    pub fn count_heartbeat(&self) {
         self.own().heartbeat.store(self.own().heartbeat.load(Relaxed).wrapping_add(1), Relaxed);
     }
 

@@ -251,7 +251,7 @@ impl Monitor {
     fn check_peers(&mut self, network: &Network, state: &mut WorkerState) -> Result<()> {
         let (node_table, next) = (network.waiter.node_table(), self.next);
         self.last_check = network.now();
-        node_table.beat();
+        node_table.count_heartbeat();
         if node_table.locality().has(next) {
             let heartbeat = node_table.heartbeat(next);
             if std::mem::replace(&mut self.next_heartbeat, heartbeat) != heartbeat {
