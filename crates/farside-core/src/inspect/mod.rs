@@ -14,6 +14,7 @@ mod stream;
 pub mod trace;
 
 pub use call::CallGuard;
+pub use check::transfers::{IncompleteTransfer, MAX_TRANSFERS};
 pub use collective::{CollectiveId, Contribution};
 
 use crate::config::Config;

@@ -2,8 +2,11 @@
 //!
 //! A layout is a tree, so it is as small as its description. Walking it gives runs of equal blocks.
 
+use super::bytes::{Access, Bytes, Read, Write};
+use super::strided::{self, Blocks};
 use crate::error::Result;
 use bytemuck::{Pod, Zeroable};
+use std::mem::MaybeUninit;
 use std::ops::Range;
 use std::sync::Arc;
 
@@ -260,6 +263,100 @@ impl<'a> Cursor<'a> {
             ..run
         };
         (cut(self.take(block * count), mine), cut(other.take(block * count), theirs))
+    }
+}
+
+/// Memory of this process, and the offset that its first byte has in some layouts.
+#[derive(Clone, Copy)]
+pub struct Mapped<'a, A>(pub Bytes<'a, A>, pub isize);
+
+impl<'a, A: Access> Mapped<'a, A> {
+    #[inline]
+    pub fn part(self, start: isize, len: usize) -> Bytes<'a, A> {
+        self.0.part(start.wrapping_sub(self.1) as usize, len)
+    }
+
+    #[inline]
+    fn blocks(self, run: Run) -> (Bytes<'a, A>, Blocks) {
+        let blocks = Blocks::new(run.count, run.block, run.stride, 1).expect("it lies in a layout");
+        (self.part(run.start - blocks.lead() as isize, blocks.extent()), blocks)
+    }
+}
+
+#[inline]
+pub fn copy_run<A: Access>(to: Mapped<Write>, there: Run, from: Mapped<A>, here: Run) {
+    if there.count == 1 {
+        return to.part(there.start, there.block).copy_from(from.part(here.start, here.block));
+    }
+    let ((to, there), (from, here)) = (to.blocks(there), from.blocks(here));
+    strided::copy(to, there, from, here);
+}
+
+/// Copies the first `len` bytes of one layout to those of another.
+#[inline]
+pub fn copy<A: Access>(
+    (to, there): (Mapped<Write>, &Layout),
+    (from, here): (Mapped<A>, &Layout),
+    mut len: usize,
+) {
+    if there.is_contiguous() && here.is_contiguous() {
+        return to.part(there.hull().start, len).copy_from(from.part(here.hull().start, len));
+    }
+    let (mut there, mut here) = (there.cursor(), here.cursor());
+    while len > 0 {
+        let (there, here) = there.take_with(&mut here, len);
+        copy_run(to, there, from, here);
+        len -= there.size();
+    }
+}
+
+/// Memory of the origin.
+#[derive(Clone)]
+pub struct Buffer<'a, A> {
+    pub(crate) memory: Mapped<'a, A>,
+    pub(crate) layout: Layout,
+}
+
+impl<'a, A: Access> Buffer<'a, A> {
+    /// The bytes of `layout`, from `address` on.
+    ///
+    /// # Safety
+    /// They allow access `A` for `'a`. The gaps between them are never touched.
+    #[inline]
+    pub unsafe fn new(address: *const u8, layout: Layout) -> Self {
+        let hull = layout.hull();
+        // SAFETY: the caller's promise.
+        let bytes = unsafe { Bytes::new(address.wrapping_offset(hull.start), hull.len()) };
+        Self { memory: Mapped(bytes, hull.start), layout }
+    }
+
+    /// All of these bytes.
+    #[inline]
+    pub fn whole(bytes: Bytes<'a, A>) -> Self {
+        Self { memory: Mapped(bytes, 0), layout: Layout::bytes(bytes.len()) }
+    }
+
+    #[inline]
+    pub(crate) fn size(&self) -> usize {
+        self.layout.size()
+    }
+
+    /// The same buffer, for reading.
+    pub(crate) fn readable(&self) -> Buffer<'a, Read> {
+        let Mapped(bytes, start) = self.memory;
+        Buffer { memory: Mapped(bytes.readable(), start), layout: self.layout.clone() }
+    }
+
+    /// Its first `len` bytes, with no gaps.
+    pub(crate) fn pack(&self, len: usize) -> Box<[MaybeUninit<u8>]> {
+        let mut packed = Box::new_uninit_slice(len);
+        copy(
+            // SAFETY: the range is only written.
+            (Mapped(unsafe { Bytes::of_uninit(&mut packed) }, 0), &Layout::bytes(len)),
+            (self.memory, &self.layout),
+            len,
+        );
+        packed
     }
 }
 

@@ -3,55 +3,9 @@
 use super::control::Control;
 use crate::error::{Fault, Result, cannot};
 use crate::kernel::accumulate::{AccumulateOp, Function, Kernel, Kernels, Opcode};
-use crate::kernel::bytes::{Access, Bytes, Read, Write};
-use crate::kernel::layout::{Layout, Run};
-use crate::kernel::strided;
-use crate::kernel::strided::Blocks;
+use crate::kernel::bytes::{Bytes, Read, Write};
+use crate::kernel::layout::{Mapped, Run, copy_run};
 use crate::os::cross_memory::CrossMemory;
-
-/// Memory of this process, and the offset that its first byte has in some layouts.
-#[derive(Clone, Copy)]
-pub struct Mapped<'a, A>(pub Bytes<'a, A>, pub isize);
-
-impl<'a, A: Access> Mapped<'a, A> {
-    #[inline]
-    pub fn part(self, start: isize, len: usize) -> Bytes<'a, A> {
-        self.0.part(start.wrapping_sub(self.1) as usize, len)
-    }
-
-    #[inline]
-    fn blocks(self, run: Run) -> (Bytes<'a, A>, Blocks) {
-        let blocks = Blocks::new(run.count, run.block, run.stride, 1).expect("it lies in a layout");
-        (self.part(run.start - blocks.lead() as isize, blocks.extent()), blocks)
-    }
-}
-
-#[inline]
-fn copy_run<A: Access>(to: Mapped<Write>, there: Run, from: Mapped<A>, here: Run) {
-    if there.count == 1 {
-        return to.part(there.start, there.block).copy_from(from.part(here.start, here.block));
-    }
-    let ((to, there), (from, here)) = (to.blocks(there), from.blocks(here));
-    strided::copy(to, there, from, here);
-}
-
-/// Copies the first `len` bytes of one layout to those of another.
-#[inline]
-pub fn copy<A: Access>(
-    (to, there): (Mapped<Write>, &Layout),
-    (from, here): (Mapped<A>, &Layout),
-    mut len: usize,
-) {
-    if there.is_contiguous() && here.is_contiguous() {
-        return to.part(there.hull().start, len).copy_from(from.part(here.hull().start, len));
-    }
-    let (mut there, mut here) = (there.cursor(), here.cursor());
-    while len > 0 {
-        let (there, here) = there.take_with(&mut here, len);
-        copy_run(to, there, from, here);
-        len -= there.size();
-    }
-}
 
 /// Each run, and one like it with no gaps, which follow each other from 0 on.
 fn packed(runs: &[Run]) -> impl Iterator<Item = (Run, Run)> {

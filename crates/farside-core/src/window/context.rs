@@ -1,12 +1,11 @@
 //! A window's context: the transfers that one flush completes. Each duplicate has its own.
 
 use super::group::WindowGroup;
-use super::pending::{self, Issued};
-
+use super::held::{HeldTransfer, shuffled};
 use super::target::{Origin, refusal};
 use super::transfer::{Space, Transfer, Trip};
 use crate::error::Result;
-use crate::inspect::Inspector;
+use crate::inspect::{IncompleteTransfer, Inspector, MAX_TRANSFERS};
 use crate::protocol::NetworkStream;
 use crate::sync::lock;
 use std::sync::atomic::Ordering::Relaxed;
@@ -21,8 +20,8 @@ pub enum Completion {
     Remote,
 }
 
-/// The transfers that are not complete, and what shuffles them.
-type Pending = Mutex<(Vec<Issued>, fastrand::Rng)>;
+/// The transfers that are checked, those that are held back, and the generator that shuffles these.
+type Pending = Mutex<(Vec<IncompleteTransfer>, Vec<HeldTransfer>, fastrand::Rng)>;
 
 pub struct WindowContext {
     number: u64,
@@ -33,7 +32,8 @@ pub struct WindowContext {
 impl WindowContext {
     pub fn new(group: &WindowGroup, stream: Option<Arc<NetworkStream>>) -> Self {
         let inspection = group.registry.engine.world.inspector().map(|inspector| {
-            (&**inspector, Mutex::new((Vec::new(), fastrand::Rng::with_seed(inspector.new_seed()))))
+            let random = fastrand::Rng::with_seed(inspector.new_seed());
+            (&**inspector, Mutex::new((Vec::new(), Vec::new(), random)))
         });
         let spans_nodes = group.targets.iter().any(|target| target.on_node.is_none());
         Self {
@@ -75,7 +75,7 @@ impl WindowContext {
         // SAFETY: the caller's promise.
         unsafe {
             if self.inspection.is_none() {
-                trip.make(transfer)
+                trip.make(transfer).map(drop)
             } else {
                 self.inspect(group, trip, transfer, is_urgent)
             }
@@ -94,11 +94,11 @@ impl WindowContext {
     ) -> Result<()> {
         let Some((inspector, pending)) = &self.inspection else { return Ok(()) };
         let (is_held, pe) = (inspector.reorders() && !is_urgent, trip.target.pe);
-        // SAFETY: the caller's promise covers both.
-        let transfer = unsafe {
-            Trip { is_dry: is_held, ..trip }.make(transfer)?;
-            std::mem::transmute::<Transfer<'_>, Transfer<'static>>(transfer.clone())
-        };
+        // SAFETY: the caller's promise.
+        let start = unsafe { Trip { is_dry: is_held, ..trip }.make(transfer) }?;
+        // SAFETY: likewise. The buffers are not used after the transfer's local completion.
+        let transfer =
+            unsafe { std::mem::transmute::<Transfer, Transfer<'static>>(transfer.clone()) };
         let (written, fetched) = transfer.lens()?;
         inspector.trace_transfer(pe, written.max(fetched), written == 0);
         if !is_held && !inspector.checks() {
@@ -107,36 +107,19 @@ impl WindowContext {
         if let Some(stream) = self.stream.as_ref().filter(|_| !is_held) {
             stream.await_replies(&|other| other == pe);
         }
-        let (base, unit) = match trip.space {
-            Space::Handle(_, extent, unit) => (extent.address, unit),
-            _ => (trip.target.memory.address, trip.target.unit),
-        };
-        let start = transfer.displacement.wrapping_mul(unit as isize).wrapping_add(base as isize);
-        let issued = Issued::new(
-            transfer,
-            (trip.space, start, written.max(fetched)),
-            is_held,
-            inspector.checks(),
-        );
-        let mut pending = lock(pending);
-        if let Some(race) = pending.0.iter().find_map(|earlier| earlier.race_with(&issued)) {
-            inspector.report_mistake(race);
-        }
-        // Whoever sees a notification knows that its transfer is complete, with no flush.
-        pending.0.extend((!is_urgent).then_some(issued));
-        let excess = pending.0.len().saturating_sub(pending::MOST);
-        pending.0.drain(..excess).try_for_each(|oldest| self.end(group, inspector, oldest))
+        let end = start + written.max(fetched) as isize;
+        let bytes = transfer.target.is_contiguous().then_some(start..end);
+        // A notification shows that its transfer is complete, so no flush need follow that one.
+        let buffers = (!is_urgent).then_some((&transfer.source, &transfer.result));
+        let (checked, held, _) = &mut *lock(pending);
+        inspector.check_transfer(checked, (transfer.rank, transfer.opcode, bytes), buffers);
+        held.extend(is_held.then_some(HeldTransfer { transfer, space: trip.space, copy: None }));
+        if held.len() > MAX_TRANSFERS { self.deliver(group, held.remove(0)) } else { Ok(()) }
     }
 
-    fn end(&self, group: &WindowGroup, inspector: &Inspector, mut issued: Issued) -> Result<()> {
-        issued.verify().unwrap_or_else(|race| inspector.report_mistake(race));
-        // SAFETY: the transfer has not been completed, and whoever does that waits for the line.
-        let make = |trip: Trip| unsafe { trip.make(&issued.transfer) };
-        if issued.is_held {
-            self.trip(group, issued.transfer.rank, issued.space).and_then(make)
-        } else {
-            Ok(())
-        }
+    fn deliver(&self, group: &WindowGroup, held: HeldTransfer) -> Result<()> {
+        // SAFETY: no flush has completed the transfer, and the flush that does waits for the stream.
+        unsafe { self.trip(group, held.transfer.rank, held.space)?.make(&held.transfer) }.map(drop)
     }
 
     /// Completes the transfers to one rank, or to all. Afterwards none uses its buffers, even on failure.
@@ -176,15 +159,14 @@ impl WindowContext {
     ) -> Result<()> {
         let mut outcome = Ok(());
         if let Some((inspector, pending)) = &self.inspection {
-            let (pending, random) = &mut *lock(pending);
-            let ends = |issued: &mut Issued| {
-                rank.is_none_or(|rank| rank == issued.transfer.rank) && {
-                    issued.verify().unwrap_or_else(|race| inspector.report_mistake(race));
-                    completion == Completion::Remote || !issued.outlives_buffers()
-                }
+            let (checked, held, random) = &mut *lock(pending);
+            inspector.check_flush(checked, rank, completion == Completion::Local);
+            let is_due = |held: &mut HeldTransfer| {
+                rank.is_none_or(|rank| rank == held.transfer.rank)
+                    && (completion == Completion::Remote || !held.copy_source())
             };
-            for issued in pending::shuffled(pending.extract_if(.., ends).collect(), random) {
-                outcome = outcome.and(self.end(group, inspector, issued));
+            for held in shuffled(held.extract_if(.., is_due).collect(), random) {
+                outcome = outcome.and(self.deliver(group, held));
             }
         }
         if let Some(stream) = &self.stream {

@@ -24,7 +24,7 @@ mod create;
 
 mod transfer;
 
-mod pending;
+mod held;
 
 mod context;
 
@@ -41,11 +41,11 @@ mod dynamic;
 pub use crate::kernel::accumulate::{
     AccumulateOp, Class, Element, Function, Kernel, Kernels, Opcode, kernel,
 };
-pub use crate::kernel::layout::Layout;
+pub use crate::kernel::layout::{Buffer, Layout};
 pub use control::most_counters;
 pub use create::{ExchangeWords, Gather, WindowMemory};
 pub use dynamic::MemoryHandle;
 pub use epochs::LockType;
 pub use handle::Window;
 pub use registry::WindowRegistry;
-pub use transfer::{Buffer, Transfer};
+pub use transfer::Transfer;

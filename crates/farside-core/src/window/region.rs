@@ -3,12 +3,12 @@
 //! The window's memory is one row, its control block is another, and each memory handle is one more. The
 //! offsets of the memory and of the handles are this process's addresses.
 
-use super::access::{DirectAccess, Mapped};
+use super::access::DirectAccess;
 use super::attachments::{AttachmentTable, Attachments, Extent};
 use super::control::Control;
 use crate::kernel::accumulate::Kernels;
 use crate::kernel::bytes::{Bytes, Write};
-use crate::kernel::layout::Run;
+use crate::kernel::layout::{Mapped, Run};
 use crate::memory::pool::{Pool, PoolOffset};
 use crate::memory::regions::{Region, RegionId, VectorOp};
 use std::collections::BTreeSet;

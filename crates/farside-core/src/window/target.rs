@@ -1,12 +1,13 @@
 //! One rank of a window, as this PE reaches it.
 
-use super::access::{DirectAccess, Mapped};
+use super::access::DirectAccess;
 use super::attachments::{Attachments, Extent};
 use super::control::{Change, Control, Word};
 use super::region::own;
 use super::registry::WindowRegistry;
 use crate::error::{Error, Fault, Result};
 use crate::kernel::bytes::{Bytes, Write};
+use crate::kernel::layout::Mapped;
 use crate::memory::pool::PoolOffset;
 use crate::memory::regions::{RegionId, VectorOp};
 use crate::os::cross_memory::CrossMemory;

@@ -1,16 +1,14 @@
 //! A transfer, from the origin's buffers to the memory that its target names.
 
-use super::access::{self, DirectAccess, Mapped, kernel_of};
+use super::access::{DirectAccess, kernel_of};
 use super::attachments::{Attachments, Extent, Key};
 use super::target::{Origin, Target};
 use crate::error::{Error, Fault, Result};
 use crate::kernel::accumulate::Opcode;
-use crate::kernel::bytes::{Access, Bytes, Read, Write};
-use crate::kernel::layout::{Layout, Run};
+use crate::kernel::bytes::{Bytes, Read, Write};
+use crate::kernel::layout::{self, Buffer, Layout, Mapped, Run};
 use crate::memory::regions::{RegionId, VectorOp};
-use crate::os::mapping::is_mapped;
 use crate::protocol::stream::Returns;
-use std::mem::MaybeUninit;
 use std::ops::Range;
 
 /// The bytes and the runs of one step from this process. An accumulate's fit the cache, and let others in.
@@ -18,55 +16,6 @@ const PLAIN: (usize, usize) = (1 << 30, 1024);
 const LATCHED: (usize, usize) = (256 << 10, 1024);
 /// The same for a step that the target does.
 const SENT: (usize, usize) = (VectorOp::MAX_BYTES, VectorOp::MAX_RUNS);
-
-/// Memory of the origin.
-#[derive(Clone)]
-pub struct Buffer<'a, A> {
-    memory: Mapped<'a, A>,
-    layout: Layout,
-}
-
-impl<'a, A: Access> Buffer<'a, A> {
-    /// The bytes of `layout`, from `address` on.
-    ///
-    /// # Safety
-    /// They allow access `A` for `'a`. The gaps between them are never touched.
-    #[inline]
-    pub unsafe fn new(address: *const u8, layout: Layout) -> Self {
-        let hull = layout.hull();
-        // SAFETY: the caller's promise.
-        let bytes = unsafe { Bytes::new(address.wrapping_offset(hull.start), hull.len()) };
-        Self { memory: Mapped(bytes, hull.start), layout }
-    }
-
-    /// All of these bytes.
-    #[inline]
-    pub fn whole(bytes: Bytes<'a, A>) -> Self {
-        Self { memory: Mapped(bytes, 0), layout: Layout::bytes(bytes.len()) }
-    }
-
-    #[inline]
-    pub(super) fn size(&self) -> usize {
-        self.layout.size()
-    }
-
-    /// Whether it is known to have been given back to the system. The gaps of a buffer need not be mapped.
-    pub(super) fn is_gone(&self) -> bool {
-        self.layout.is_contiguous() && self.size() > 0 && !is_mapped(self.memory.0.readable())
-    }
-
-    /// Its first `len` bytes, with no gaps.
-    pub(super) fn pack(&self, len: usize) -> Box<[MaybeUninit<u8>]> {
-        let mut packed = Box::new_uninit_slice(len);
-        access::copy(
-            // SAFETY: the range is only written.
-            (Mapped(unsafe { Bytes::of_uninit(&mut packed) }, 0), &Layout::bytes(len)),
-            (self.memory, &self.layout),
-            len,
-        );
-        packed
-    }
-}
 
 /// A put, a get or an accumulate.
 #[derive(Clone)]
@@ -143,18 +92,18 @@ impl Transfer<'_> {
 }
 
 impl Trip<'_> {
-    /// If it fails for the transfer's own fault, it has written nothing.
+    /// Returns the lowest address of the target buffer. An invalid transfer writes nothing.
     ///
     /// # Safety
     /// The transfer's buffers last until its local completion.
     #[inline]
-    pub unsafe fn make(self, transfer: &Transfer) -> Result<()> {
+    pub unsafe fn make(self, transfer: &Transfer) -> Result<isize> {
         let (written, fetched) = transfer.lens()?;
         if let Opcode::Accumulate(operator) = transfer.opcode {
             kernel_of(self.origin.registry.kernels, operator)?;
         }
         if transfer.target.size() == 0 {
-            return Ok(());
+            return Ok(0);
         }
         let (rank, mut _pin) = (transfer.rank, None);
         let (id, extent, unit) = match (self.space, &self.target.on_node) {
@@ -202,7 +151,8 @@ impl Trip<'_> {
             issue(transfer.opcode.reading(), fetched, None, transfer.result.as_ref())?;
         }
         // The elements that it changes are fetched again, in the same atomic step.
-        issue(transfer.opcode, written, transfer.source.as_ref(), transfer.result.as_ref())
+        issue(transfer.opcode, written, transfer.source.as_ref(), transfer.result.as_ref())?;
+        Ok(layout.hull().start)
     }
 
     /// The attached region that holds all these addresses. Unless it must be `fresh`, the target may yet refuse them.
@@ -302,10 +252,10 @@ impl Trip<'_> {
         let (region, start) = (self.target.region(self.origin, id), layout.hull().start as u64);
         match (opcode, source, result, self.target.reach(self.origin.registry, extent)?) {
             (Opcode::Put, Some(source), _, Some(DirectAccess::Mapped(memory))) => {
-                access::copy((memory, layout), (source.memory, &source.layout), len)
+                layout::copy((memory, layout), (source.memory, &source.layout), len)
             }
             (Opcode::Get, _, Some(result), Some(DirectAccess::Mapped(memory))) => {
-                access::copy((result.memory, &result.layout), (memory, layout), len)
+                layout::copy((result.memory, &result.layout), (memory, layout), len)
             }
             (Opcode::Put, Some(source), _, None) if is_plain && source.layout.is_contiguous() => {
                 // A transfer that reordering has held back may have a copy as its source, which ends after this call.
@@ -369,7 +319,7 @@ impl Trip<'_> {
                     stream.await_replies(&|pe| pe == self.target.pe);
                 }
                 outcome.map(|()| {
-                    access::copy(
+                    layout::copy(
                         (result.memory, &result.layout),
                         (Mapped(reply, 0), &Layout::bytes(len)),
                         len,

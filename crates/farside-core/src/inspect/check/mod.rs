@@ -11,6 +11,7 @@ mod race_report;
 mod races;
 mod sampling;
 mod shadow;
+pub mod transfers;
 mod vector_clock;
 
 pub use calls::Extremes;

@@ -1,8 +1,9 @@
-//! The buffers of outstanding `_nbi` operations. Each must hold the same bytes when its operation
-//! completes as when it was recorded.
+//! The buffers of outstanding `_nbi` operations and window transfers. Each must hold the same bytes
+//! when its operation completes as when it was recorded.
 
 use super::race_report::BARRIER_NOTE;
 use crate::kernel::bytes::{Bytes, Read};
+use crate::kernel::layout::{Buffer, Mapped};
 use crate::os::mapping::is_mapped;
 use crate::pe::Pe;
 use crate::site::Site;
@@ -12,50 +13,58 @@ use std::collections::{BTreeMap, VecDeque};
 /// early and forgotten.
 const MAX_PER_STREAM: usize = 1 << 14;
 
-struct PendingBuffer {
-    buffer: Bytes<'static, Read>,
+pub struct PendingBuffer {
+    buffer: Buffer<'static, Read>,
     digest: u64,
     site: &'static Site,
-    pe: Pe,
-    is_source: bool,
+    pub is_source: bool,
+    /// What a report tells the program to do before it reuses the buffer.
+    cure: &'static str,
     /// If the context is shared: the number of barriers that this PE had entered before the
     /// operation.
     barriers: Option<u64>,
 }
 
+fn digest(buffer: &Buffer<Read>) -> u64 {
+    if buffer.layout.is_contiguous() {
+        return buffer.memory.0.digest();
+    }
+    let packed = buffer.pack(buffer.size());
+    // SAFETY: `pack` has written every byte.
+    unsafe { Bytes::of_filled(&packed) }.digest()
+}
+
 impl PendingBuffer {
-    /// The numbers of the buffer's first and last page, assuming the smallest page size, 4 KiB.
-    fn pages(&self) -> [usize; 2] {
-        [0, self.buffer.len().saturating_sub(1)]
-            .map(|offset| (self.buffer.start().addr() + offset) >> 12)
+    /// Records that the current call owns `buffer`, as it is now.
+    pub fn new(buffer: Buffer<'static, Read>, is_source: bool, cure: &'static str) -> Self {
+        let site = Site::current_or_unknown();
+        Self { digest: digest(&buffer), buffer, site, is_source, cure, barriers: None }
     }
 
     /// Checks that the buffer is unchanged. `free` may have unmapped it, so this first checks that
-    /// it is mapped, unless its pages are `mapped`, those of the previous buffer. `barriers` is the
-    /// number of barriers that this PE has entered by now.
+    /// it is mapped, unless it has gaps (which need not be mapped) or its first and last 4 KiB pages
+    /// are `mapped`, those of the previous buffer.
     fn verify(&self, mapped: &mut [usize; 2], barriers: u64) -> Result<(), String> {
-        let is_gone =
-            std::mem::replace(mapped, self.pages()) != self.pages() && !is_mapped(self.buffer);
-        if !is_gone && self.buffer.digest() == self.digest {
+        let Self { buffer: Buffer { memory: Mapped(bytes, _), layout }, site, cure, .. } = self;
+        let pages = [0, bytes.len().saturating_sub(1)].map(|at| (bytes.start().addr() + at) >> 12);
+        let is_solid = layout.is_contiguous() && !bytes.is_empty();
+        let is_gone = is_solid && std::mem::replace(mapped, pages) != pages && !is_mapped(*bytes);
+        if !is_gone && digest(&self.buffer) == self.digest {
             return Ok(());
         }
-        let (role, cure) = if self.is_source {
-            ("source", "a quiet or shmem_local_complete")
-        } else {
-            ("destination", "a quiet")
-        };
-        let site = self.site;
+        let role = if self.is_source { "source" } else { "destination" };
         let what = if is_gone { "freed" } else { "changed" };
         let has_met_barrier = self.barriers.is_some_and(|before| before < barriers);
         let note = if has_met_barrier { format!("{BARRIER_NOTE} ") } else { String::new() };
         Err(format!(
             "race: the {role} buffer of {site} was {what} while that call owned it\n  \
-             {note}Cure: call {cure} on its context before the buffer is used again."
+             {note}Cure: {cure} before the buffer is used again."
         ))
     }
 }
 
-fn verify_all(
+/// Checks that the buffers are unchanged. This PE has entered `barriers` barriers by now.
+pub fn verify_all(
     buffers: impl IntoIterator<Item = PendingBuffer>,
     barriers: u64,
 ) -> Result<(), String> {
@@ -63,11 +72,11 @@ fn verify_all(
     buffers.into_iter().try_for_each(|pending| pending.verify(&mut mapped, barriers))
 }
 
-/// The pending buffers of one PE.
+/// The pending buffers of one PE's streams.
 #[derive(Default)]
 pub struct PendingBuffers {
-    /// By stream number, oldest first.
-    by_stream: BTreeMap<u64, VecDeque<PendingBuffer>>,
+    /// By stream number, oldest first, each with its operation's PE.
+    by_stream: BTreeMap<u64, VecDeque<(Pe, PendingBuffer)>>,
     barriers: u64,
 }
 
@@ -85,18 +94,16 @@ impl PendingBuffers {
         is_source: bool,
     ) -> Result<(), String> {
         let buffers = self.by_stream.entry(stream).or_default();
-        let site = Site::current_or_unknown();
-        let barriers = is_shared.then_some(self.barriers);
-        buffers.push_back(PendingBuffer {
-            buffer,
-            digest: buffer.digest(),
-            site,
-            pe,
-            is_source,
-            barriers,
-        });
+        let cure = if is_source {
+            "call a quiet or shmem_local_complete on its context"
+        } else {
+            "call a quiet on its context"
+        };
+        let mut pending = PendingBuffer::new(Buffer::whole(buffer), is_source, cure);
+        pending.barriers = is_shared.then_some(self.barriers);
+        buffers.push_back((pe, pending));
         let early = if buffers.len() > MAX_PER_STREAM { MAX_PER_STREAM / 8 } else { 0 };
-        verify_all(buffers.drain(..early), self.barriers)
+        verify_all(buffers.drain(..early).map(|(_, pending)| pending), self.barriers)
     }
 
     /// Verifies and forgets the buffers of `stream` that `chosen` accepts, given their operation's
@@ -104,14 +111,15 @@ impl PendingBuffers {
     pub fn end(&mut self, stream: u64, chosen: impl Fn(Pe, bool) -> bool) -> Result<(), String> {
         let Some(buffers) = self.by_stream.remove(&stream) else { return Ok(()) };
         let (ended, kept): (VecDeque<_>, _) =
-            buffers.into_iter().partition(|pending| chosen(pending.pe, pending.is_source));
+            buffers.into_iter().partition(|(pe, pending)| chosen(*pe, pending.is_source));
         if !kept.is_empty() {
             self.by_stream.insert(stream, kept);
         }
-        verify_all(ended, self.barriers)
+        verify_all(ended.into_iter().map(|(_, pending)| pending), self.barriers)
     }
 
     pub fn end_all(&mut self) -> Result<(), String> {
-        verify_all(std::mem::take(&mut self.by_stream).into_values().flatten(), self.barriers)
+        let all = std::mem::take(&mut self.by_stream).into_values().flatten();
+        verify_all(all.map(|(_, pending)| pending), self.barriers)
     }
 }
