@@ -35,13 +35,13 @@ impl Word {
     }
 
     /// The barriers that have reached this round.
-    pub fn round(number: u32) -> Self {
-        Self(96 + number as usize)
+    pub fn round(number: usize) -> Self {
+        Self(96 + number)
     }
 
     /// The same for the barrier that frees the window, which must meet no other.
-    pub fn last_round(number: u32) -> Self {
-        Self(128 + number as usize)
+    pub fn last_round(number: usize) -> Self {
+        Self(128 + number)
     }
 
     /// The exposure epochs that `rank` has posted for this rank.

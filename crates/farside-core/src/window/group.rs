@@ -10,6 +10,7 @@ use crate::error::{Error, Fault, Result};
 use crate::memory::Offset;
 use crate::pe::Pe;
 use crate::sync::lock;
+use crate::team::counters::disseminate;
 use crate::transport::shm::Signal;
 use std::sync::atomic::{AtomicBool, AtomicU8, AtomicUsize, Ordering::*};
 use std::sync::{Arc, Mutex};
@@ -159,7 +160,7 @@ impl WindowGroup {
         Ok(value)
     }
 
-    fn disseminate(&self, word: fn(u32) -> Word, count: u64) -> Result<()> {
+    fn barrier_on(&self, word: fn(usize) -> Word, count: u64) -> Result<()> {
         let size = self.targets.len();
         if let Some(inspector) = self.registry.engine.world.inspector() {
             inspector.trace_collective(crate::kernel::hash::digest((
@@ -169,28 +170,25 @@ impl WindowGroup {
             )));
         }
         self.target(self.rank)?;
-        for round in 0..size.next_power_of_two().ilog2() {
-            self.targets[(self.rank + (1 << round)) % size].signal(
-                self.origin(),
-                word(round),
-                Change::Store(count),
-            );
+        let signal = |round, to: usize| {
+            self.targets[to].signal(self.origin(), word(round), Change::Store(count))
+        };
+        disseminate(self.rank, size, signal, |round, _| {
             let word = self.exposure.control.word(word(round));
-            self.registry.wait(|| word.load(Acquire) >= count)?;
-        }
-        Ok(())
+            self.registry.wait(|| word.load(Acquire) >= count)
+        })
     }
 
     /// Returns once every rank has entered.
     pub fn barrier(&self) -> Result<()> {
         let mut barriers = lock(&self.barriers);
         *barriers += 1;
-        self.disseminate(Word::round, *barriers)
+        self.barrier_on(Word::round, *barriers)
     }
 
     /// The same, and then takes the window down. A rank leaves only after every word that is sent to it.
     pub fn free(&self) -> Result<()> {
-        self.disseminate(Word::last_round, 1)?;
+        self.barrier_on(Word::last_round, 1)?;
         self.is_freed.store(true, Relaxed);
         Ok(())
     }
