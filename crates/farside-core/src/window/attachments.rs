@@ -4,13 +4,13 @@
 //! changes; a reader starts again if the version has changed meanwhile. A handle names its entry and a
 //! random token. Its user is counted in the entry, and its owner ends it only once none is left.
 
-use super::control::{Control, Word};
+use super::control::{Control, Word, words};
 use crate::error::{Error, Fault, Result};
 use crate::memory::pool::{Pool, PoolOffset};
 use crate::progress::waiter::pause;
+use crate::sync::atomic::{AtomicU64, Ordering::*, fence};
 use std::collections::HashMap;
 use std::ops::Range;
-use std::sync::atomic::{AtomicU64, Ordering::*, fence};
 
 /// Bytes of one PE, at the address that it knows them by.
 #[derive(Clone, Copy)]
@@ -86,7 +86,7 @@ impl Attachments<'_> {
         let place = Some(PoolOffset(self.0.word(Word::segment(segment)).load(Acquire) as usize));
         let bytes =
             self.1.view(place.filter(|&place| place != PoolOffset::PRIVATE)?, segment_len(segment));
-        bytes.ok()?.words().as_chunks().0.get(index)
+        words(bytes.ok()?).as_chunks().0.get(index)
     }
 
     #[inline]

@@ -5,7 +5,7 @@
 
 use crate::kernel::bytes::{Bytes, Write};
 use crate::progress::waiter::pause;
-use std::sync::atomic::{AtomicU64, Ordering::*};
+use crate::sync::atomic::{AtomicU64, Ordering::*};
 
 /// The index of a word. Each group starts on a pair of cache lines of its own.
 #[derive(Clone, Copy)]
@@ -15,7 +15,7 @@ impl Word {
     /// The locks that have been asked for, and those that have been given up.
     pub const REQUESTS: Self = Self(0);
     pub const RELEASES: Self = Self(1);
-    const LATCH: Self = Self(16);
+    pub const LATCH: Self = Self(16);
     /// The tree of attached regions, and a count that is odd while it changes.
     pub const ROOT: Self = Self(32);
     pub const VERSION: Self = Self(33);
@@ -68,6 +68,51 @@ pub enum Change {
     Store(u64),
 }
 
+impl Change {
+    /// Updates `word`, after this thread's earlier accesses and before its later ones.
+    #[inline(always)]
+    pub fn apply(self, word: &AtomicU64) -> u64 {
+        // These pair with each other, and with the acquiring loads in `window::sync`.
+        match self {
+            Self::Add(0) => word.load(Acquire),
+            Self::Add(value) => word.fetch_add(value, AcqRel),
+            Self::Store(value) => {
+                word.store(value, Release);
+                0
+            }
+        }
+    }
+}
+
+/// Runs `work` while holding `spinlock`. It calls `pause` whenever it finds the lock taken.
+#[inline(always)]
+pub fn with_spinlock<T>(
+    spinlock: &AtomicU64,
+    mut pause: impl FnMut(),
+    work: impl FnOnce() -> T,
+) -> T {
+    while spinlock.compare_exchange(0, 1, Acquire, Relaxed).is_err() {
+        while spinlock.load(Relaxed) != 0 {
+            pause();
+        }
+    }
+    let outcome = work();
+    spinlock.store(0, Release); // Pairs with the exchange above.
+    outcome
+}
+
+/// Shared memory as atomic words.
+#[cfg(not(loom))]
+#[inline]
+pub fn words(bytes: Bytes<'static, Write>) -> &'static [AtomicU64] {
+    bytes.words()
+}
+
+#[cfg(loom)]
+pub fn words(_: Bytes<'static, Write>) -> &'static [AtomicU64] {
+    unreachable!("loom's atomics cannot be in shared memory")
+}
+
 /// A control block that is mapped here.
 #[derive(Clone, Copy)]
 pub struct Control(&'static [AtomicU64]);
@@ -79,7 +124,7 @@ impl Control {
     }
 
     pub fn new(block: Bytes<'static, Write>) -> Self {
-        Self(block.words())
+        Self(words(block))
     }
 
     #[inline(always)]
@@ -93,28 +138,10 @@ impl Control {
         unsafe { Bytes::new(self.0.as_ptr().cast(), size_of_val(self.0)) }
     }
 
-    /// Changes a word after this thread's earlier accesses, and before its later ones.
-    #[inline(always)]
-    pub fn change(self, word: Word, change: Change) -> u64 {
-        // Each pairs with the acquiring loads of waits, and with the same changes.
-        match change {
-            Change::Add(0) => self.word(word).load(Acquire),
-            Change::Add(value) => self.word(word).fetch_add(value, AcqRel),
-            Change::Store(value) => (self.word(word).store(value, Release), 0).1,
-        }
-    }
-
     /// Runs `work`, which is brief and waits for nobody, under the latch.
     #[inline(always)]
     pub fn latched<T>(self, work: impl FnOnce() -> T) -> T {
-        let (latch, mut tries) = (self.word(Word::LATCH), 0);
-        while latch.swap(1, Acquire) != 0 {
-            while latch.load(Relaxed) != 0 {
-                pause(&mut tries);
-            }
-        }
-        let outcome = work();
-        latch.store(0, Release); // Pairs with the swap above.
-        outcome
+        let mut tries = 0;
+        with_spinlock(self.word(Word::LATCH), || pause(&mut tries), work)
     }
 }

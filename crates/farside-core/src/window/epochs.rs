@@ -1,30 +1,12 @@
 //! Opening and closing epochs, and completing transfers.
-//!
-//! A rank's lock is two words of its control block. Invariant: one counts the locks that have been asked
-//! for and the other those given up, with shared ones in the high halves. An exclusive lock waits for all
-//! that were asked for before it, and a shared one for the exclusive among those. So the lock is fair.
 
 use super::context::Completion;
-use super::control::{Change, Word};
 use super::group::Epoch;
 use super::handle::Window;
+use super::sync::{self, LockType};
 use crate::error::{Fault, Result};
 use crate::transport::shm::complete_writes;
 use std::sync::atomic::Ordering::Relaxed;
-
-/// How a rank is locked.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub enum LockType {
-    /// Together with other shared locks.
-    Shared = 1,
-    /// Alone.
-    Exclusive,
-    /// The program vouches that no lock conflicts, so none is taken.
-    Unchecked,
-}
-
-/// What a lock adds to each word, by its number.
-const STEPS: [u64; 4] = [0, 1 << 32, 1, 0];
 
 impl Window {
     /// The window that holds its locks.
@@ -40,25 +22,15 @@ impl Window {
     #[inline(always)]
     fn acquire(&self, rank: usize, lock: LockType) -> Result<()> {
         let (target, origin) = (self.group.target(rank)?, self.context.origin(&self.group));
-        if lock == LockType::Unchecked {
-            return Ok(());
-        }
-        let before = target.fetch_add(origin, Word::REQUESTS, STEPS[lock as usize]);
-        let mask = if lock == LockType::Exclusive { u64::MAX } else { u32::MAX.into() };
-        self.registry().wait(|| (target.fetch_add(origin, Word::RELEASES, 0) ^ before) & mask == 0)
+        sync::lock(lock, |word, value| target.fetch_add(origin, word, value), self.registry())
     }
 
     #[inline(always)]
     fn release(&self, rank: usize, lock: u8) -> Result<()> {
-        match STEPS[usize::from(lock) % 4] {
-            0 => complete_writes(),
-            step => self.group.target(rank)?.signal(
-                self.context.origin(&self.group),
-                Word::RELEASES,
-                Change::Add(step),
-            ),
-        }
-        Ok(())
+        sync::unlock(lock, |word, change| {
+            self.group.target(rank)?.signal(self.context.origin(&self.group), word, change);
+            Ok(())
+        })
     }
 
     /// Completes what an epoch of this window has covered.

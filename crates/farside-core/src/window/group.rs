@@ -5,25 +5,24 @@
 use super::control::{Change, Word};
 use super::region::Exposure;
 use super::registry::WindowRegistry;
+use super::sync::{self, EpochCounts};
 use super::target::{Origin, Target};
 use crate::error::{Error, Fault, Result};
 use crate::memory::Offset;
 use crate::pe::Pe;
 use crate::sync::lock;
-use crate::team::counters::disseminate;
 use crate::transport::shm::Signal;
 use std::sync::atomic::{AtomicBool, AtomicU8, AtomicUsize, Ordering::*};
 use std::sync::{Arc, Mutex};
 
-/// This rank's counts of what it has begun.
+/// This rank's epochs of post/start/complete/wait.
 #[derive(Default)]
 struct Active {
-    /// The targets of the access epoch, if one is open, and the epochs that each rank has had.
+    /// The targets of the access epoch, if one is open.
     access: Option<Vec<usize>>,
-    starts: Vec<u64>,
-    /// Whether an exposure epoch is open, and the completions that will have come at its end.
+    /// Whether an exposure epoch is open.
     is_exposed: bool,
-    completions: u64,
+    counts: EpochCounts,
 }
 
 /// A rank's access epoch of the active kind.
@@ -146,14 +145,15 @@ impl WindowGroup {
         target.signal(origin, word, Change::Add(1))
     }
 
+    fn increment(&self, rank: usize, word: Word) {
+        self.signal(self.origin(), &self.targets[rank], word);
+    }
+
     /// Waits until a word of this rank is at least `threshold`, and returns it.
     #[inline]
     pub fn await_word(&self, word: Word, threshold: u64) -> Result<u64> {
-        let (own, mut value) = (self.target(self.rank)?, 0);
-        self.registry.wait(|| {
-            value = self.exposure.control.word(word).load(Acquire); // Pairs with `Control::change`.
-            value >= threshold
-        })?;
+        let own = self.target(self.rank)?;
+        let value = sync::await_count(self.exposure.control.word(word), threshold, self.registry)?;
         if let Some(inspector) = self.registry.engine.world.inspector() {
             inspector.trace_wait(Self::traced(own, word), value - threshold);
         }
@@ -170,13 +170,13 @@ impl WindowGroup {
             )));
         }
         self.target(self.rank)?;
-        let signal = |round, to: usize| {
-            self.targets[to].signal(self.origin(), word(round), Change::Store(count))
-        };
-        disseminate(self.rank, size, signal, |round, _| {
-            let word = self.exposure.control.word(word(round));
-            self.registry.wait(|| word.load(Acquire) >= count)
-        })
+        sync::barrier(
+            (self.rank, size),
+            (word, count),
+            |rank, word, change| self.targets[rank].signal(self.origin(), word, change),
+            |word| self.exposure.control.word(word),
+            self.registry,
+        )
     }
 
     /// Returns once every rank has entered.
@@ -205,24 +205,22 @@ impl WindowGroup {
         if std::mem::replace(&mut active.is_exposed, true) {
             return Err(Fault::Epoch.of("the window is posted already; wait for that epoch first"));
         }
-        active.completions += origins.len() as u64;
-        for &rank in origins {
-            self.signal(self.origin(), &self.targets[rank], Word::posts(self.rank));
-        }
+        active.counts.post(self.rank, origins, |rank, word| self.increment(rank, word));
         Ok(())
     }
 
     /// Ends the exposure epoch if all its origins have completed, or if it `blocks`, once they have.
     pub fn end_exposure(&self, blocks: bool) -> Result<bool> {
-        let Active { is_exposed: true, completions, .. } = *lock(&self.active) else {
-            return Err(Fault::Epoch.of("the window has not been posted"));
+        let (word, completions) = match &*lock(&self.active) {
+            Active { is_exposed: true, counts, .. } => counts.wait(),
+            _ => return Err(Fault::Epoch.of("the window has not been posted")),
         };
         self.target(self.rank)?;
-        if !blocks && self.exposure.control.word(Word::COMPLETIONS).load(Relaxed) < completions {
+        if !blocks && self.exposure.control.word(word).load(Relaxed) < completions {
             self.registry.give_way();
             return Ok(false);
         }
-        self.await_word(Word::COMPLETIONS, completions)?;
+        self.await_word(word, completions)?;
         lock(&self.active).is_exposed = false;
         Ok(true)
     }
@@ -234,13 +232,9 @@ impl WindowGroup {
             return Err(Fault::Epoch.of("an access epoch is open already; complete it first"));
         }
         for &rank in &targets {
-            // Another thread may post meanwhile.
-            let mut active = lock(&self.active);
-            active.starts.resize(self.targets.len(), 0);
-            active.starts[rank] += 1;
-            let starts = active.starts[rank];
-            drop(active);
-            self.await_word(Word::posts(rank), starts)?;
+            // The mutex is not held during the wait, because another thread may post meanwhile.
+            let (word, starts) = lock(&self.active).counts.start(rank, self.targets.len());
+            self.await_word(word, starts)?;
             self.is_started[rank].store(true, Relaxed);
         }
         self.enter(Epoch::Started);
@@ -257,7 +251,8 @@ impl WindowGroup {
         self.advance(Epoch::Started, Epoch::None);
         targets.into_iter().try_for_each(|rank| {
             self.is_started[rank].store(false, Relaxed);
-            self.signal(self.origin(), self.target(rank)?, Word::COMPLETIONS);
+            self.target(rank)?;
+            EpochCounts::complete(rank, |rank, word| self.increment(rank, word));
             Ok(())
         })
     }

@@ -8,6 +8,8 @@
 
 mod control;
 
+mod sync;
+
 mod attachments;
 
 mod access;
@@ -38,6 +40,9 @@ mod rules;
 
 mod dynamic;
 
+#[cfg(all(test, loom))]
+mod models;
+
 pub use crate::kernel::accumulate::{
     AccumulateOp, Class, Element, Function, Kernel, Kernels, Opcode, kernel,
 };
@@ -45,7 +50,7 @@ pub use crate::kernel::layout::{Buffer, Layout};
 pub use control::most_counters;
 pub use create::{ExchangeWords, Gather, WindowMemory};
 pub use dynamic::MemoryHandle;
-pub use epochs::LockType;
 pub use handle::Window;
 pub use registry::WindowRegistry;
+pub use sync::LockType;
 pub use transfer::Transfer;

@@ -6,6 +6,7 @@
 use super::control::{Change, Word, most_counters};
 use super::group::WindowGroup;
 use super::handle::Window;
+use super::sync::read_counter;
 use crate::error::{Fault, Result};
 use std::sync::atomic::Ordering::*;
 
@@ -20,7 +21,7 @@ impl Window {
     ) -> Option<()> {
         let counter = self.group.known_counter(rank, index)?;
         let on_node = self.group.targets[rank].on_node.as_ref()?;
-        copy().map(|()| _ = on_node.control.change(counter, Change::Add(1)))
+        copy().map(|()| _ = Change::Add(1).apply(on_node.control.word(counter)))
     }
 
     /// Gives this rank `count` notification counters, all at 0. All ranks call it together.
@@ -38,8 +39,7 @@ impl Window {
     pub fn notifications(&self, index: usize, resets: bool) -> Result<u64> {
         let counter = self.group.exposure.control.word(self.group.counter(self.rank(), index)?);
         self.poll();
-        // Either pairs with `Control::change`.
-        Ok(if resets { counter.swap(0, AcqRel) } else { counter.load(Acquire) })
+        Ok(read_counter(counter, resets))
     }
 
     /// Waits until it is at least `threshold`, and returns it.

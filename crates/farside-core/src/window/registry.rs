@@ -87,24 +87,9 @@ impl WindowRegistry {
         exposure.blocks.iter().chain(&segments).for_each(|&block| _ = self.pool.free(block));
     }
 
-    /// Returns once `ready` has returned true.
-    #[inline(always)]
-    pub(super) fn wait(&self, mut ready: impl FnMut() -> bool) -> Result<()> {
-        let waiter = self.engine.waiter();
-        if ready() {
-            Ok(())
-        } else if waiter.is_active(Sources::REQUEST_SLOT) {
-            self.wait_at_request_slot(&mut ready)
-        } else if waiter.soon(&mut ready) {
-            Ok(())
-        } else {
-            self.wait_long(&mut ready)
-        }
-    }
-
     /// A thread that is spinning anyway does a peer's short transfer sooner than a system call would.
     #[inline(never)]
-    fn wait_at_request_slot(&self, ready: &mut dyn FnMut() -> bool) -> Result<()> {
+    fn spin_at_request_slot(&self, ready: &mut dyn FnMut() -> bool) -> bool {
         let slot = self.request_slot.1;
         slot.pollers().fetch_add(1, Relaxed);
         let is_ready = self.engine.waiter().soon(|| {
@@ -112,7 +97,7 @@ impl WindowRegistry {
             ready()
         });
         slot.pollers().fetch_sub(1, Relaxed);
-        if is_ready { Ok(()) } else { self.wait_long(ready) }
+        is_ready
     }
 
     /// Gets ready for the requests of peers on this node that cannot map some memory of this PE.
@@ -121,17 +106,40 @@ impl WindowRegistry {
         self.engine.runtime.agent.start_thread()
     }
 
-    /// The peer that this wait needs may itself be waiting for this process in an MPI call.
-    #[inline(never)]
-    fn wait_long(&self, ready: &mut dyn FnMut() -> bool) -> Result<()> {
-        let waiter = self.engine.waiter();
-        waiter.eventually(Awaited::Anyone, &mut || ready() || waiter.poll(Sources::HOST) && ready())
-    }
-
     /// Lets others make progress, because the program seems to be polling.
     #[cold]
     pub(super) fn give_way(&self) {
         self.engine.waiter().poll(Sources::HOST);
         self.engine.waiter().give_way();
+    }
+}
+
+/// A window waits as the engine does, but also serves the request slot and polls the host.
+impl Wait for WindowRegistry {
+    #[inline(always)]
+    fn soon(&self, mut ready: impl FnMut() -> bool) -> bool {
+        let waiter = self.engine.waiter();
+        if ready() {
+            true
+        } else if waiter.is_active(Sources::REQUEST_SLOT) {
+            self.spin_at_request_slot(&mut ready)
+        } else {
+            waiter.soon(&mut ready)
+        }
+    }
+
+    /// The peer that this wait needs may itself be waiting for this process in an MPI call.
+    #[inline(never)]
+    fn eventually(&self, awaited: Awaited, ready: &mut dyn FnMut() -> bool) -> Result<()> {
+        let waiter = self.engine.waiter();
+        waiter.eventually(awaited, &mut || ready() || waiter.poll(Sources::HOST) && ready())
+    }
+
+    fn notify_own(&self) {
+        self.engine.waiter().notify_own();
+    }
+
+    fn notify_turn(&self, ticket: u32) {
+        self.engine.waiter().notify_turn(ticket);
     }
 }

@@ -165,7 +165,7 @@ impl Target {
     #[inline(always)]
     pub fn fetch_add(&self, origin: Origin, word: Word, value: u64) -> u64 {
         match &self.on_node {
-            Some(on_node) => on_node.control.change(word, Change::Add(value)),
+            Some(on_node) => Change::Add(value).apply(on_node.control.word(word)),
             None => self.fetch_add_off_node(origin, word, value),
         }
     }
@@ -191,7 +191,7 @@ impl Target {
     #[inline(always)]
     pub fn signal(&self, origin: Origin, word: Word, change: Change) {
         match &self.on_node {
-            Some(on_node) => _ = on_node.control.change(word, change),
+            Some(on_node) => _ = change.apply(on_node.control.word(word)),
             None => origin.stream().signal(
                 self.region(origin, self.control_id),
                 word.offset(),
