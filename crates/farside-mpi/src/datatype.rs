@@ -8,7 +8,7 @@ use crate::handle_table::HandleTable;
 use crate::host::{copy_nothing, host};
 use farside_core::api::lock;
 use farside_core::api::stack::with_enough_stack;
-use farside_core::api::window::{AccumulateOp, Class, Element, Function, Kernel, Layout};
+use farside_core::api::window::{AccumulateKernel, AccumulateOp, Class, Element, Function, Layout};
 use std::ffi::{c_int, c_void};
 use std::ptr::null_mut;
 use std::sync::{Arc, Mutex};
@@ -28,7 +28,7 @@ pub struct Datatype {
     pub element: Option<Element>,
     /// The handle of `MPI_SUM` and its kernel for this type, cached because most accumulates are
     /// sums.
-    pub sum: Option<(Handle, Kernel)>,
+    pub sum: Option<(Handle, AccumulateKernel)>,
     pub is_predefined: bool,
     layout: Layout,
     extent: isize,

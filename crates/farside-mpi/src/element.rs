@@ -4,7 +4,7 @@ use crate::abi::Handle;
 use crate::failure::{Result, failure};
 use crate::host::host;
 use farside_core::api::Compiled;
-use farside_core::api::window::{self, AccumulateOp, Class, Element, Function, Kernel};
+use farside_core::api::window::{self, AccumulateKernel, AccumulateOp, Class, Element, Function};
 
 /// The class of a predefined datatype. It is found by name, because names are the same on every
 /// host and handles are not.
@@ -76,7 +76,7 @@ pub fn updating_function_of(op: Handle) -> Result<Function> {
 }
 
 /// Finds an accumulate's kernel among the engine's own, or else in `kernels.c`.
-pub fn kernel(operator: AccumulateOp) -> Option<Kernel> {
+pub fn kernel(operator: AccumulateOp) -> Option<AccumulateKernel> {
     macro_rules! compiled {
         ($($class:ident $size:literal $function:ident: $name:ident;)*) => {
             match (operator.element, operator.function) {
@@ -86,7 +86,7 @@ pub fn kernel(operator: AccumulateOp) -> Option<Kernel> {
                     }
                     // SAFETY: the C function is a kernel for elements of `$size` bytes.
                     static KERNEL: Compiled = unsafe { Compiled::new($size, $name) };
-                    Some(&KERNEL as Kernel)
+                    Some(&KERNEL as AccumulateKernel)
                 })*
                 _ => None,
             }

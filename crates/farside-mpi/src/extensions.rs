@@ -159,7 +159,7 @@ unsafe extern "C" fn MPIX_Win_query_progress(
                 let element = element.ok_or_else(|| failure!(ERR_TYPE, "an accumulate's datatype must consist of one predefined type"))?;
                 win.window.supports(AccumulateOp { element, function: function_of(op)? })?;
             }
-            write_result(progress, if win.window.reaches(rank as usize)? { HARDWARE } else { AGENT })
+            write_result(progress, if win.window.is_accessed_directly(rank as usize)? { HARDWARE } else { AGENT })
         })
     }
 }

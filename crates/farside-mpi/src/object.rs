@@ -38,7 +38,7 @@ unsafe fn query(win: &Win, rank: c_int, size: *mut isize, base: *mut *mut u8) ->
     unsafe {
         write_result(size, bytes.len() as isize).and(write_result(base, window.base(rank)?))
     }?;
-    Ok(window.measure(rank)?.1)
+    Ok(window.len_and_unit(rank)?.1)
 }
 
 window_routines! {

@@ -1,4 +1,4 @@
-//! The operators of accumulates, in a form that a target's PE can be told.
+//! The operators of accumulates, in a form that can be sent to a target, and their kernels.
 
 use crate::kernel::reduce::{Arithmetic, Elementwise, Fold, Ordered};
 use bytemuck::{CheckedBitPattern, NoUninit};
@@ -9,23 +9,23 @@ use bytemuck::{CheckedBitPattern, NoUninit};
 pub enum Class {
     /// Bytes, which can only be moved and compared.
     Opaque,
-    /// An integer with a sign.
+    /// A signed integer.
     Signed,
-    /// One without, or a truth value.
+    /// An unsigned integer, or a Boolean.
     Unsigned,
-    /// An IEEE number.
+    /// An IEEE floating-point number.
     Float,
-    /// Two of those.
+    /// A complex number: two IEEE numbers.
     Complex,
     /// C's `long double`.
     Extended,
-    /// Two of those.
+    /// A complex number: two `long double`s.
     ExtendedComplex,
     /// An integer, and a 32-bit index right after it.
     IndexedInteger,
-    /// An IEEE number, and such an index.
+    /// An IEEE number, and a 32-bit index right after it.
     IndexedFloat,
-    /// A `long double`, and such an index.
+    /// A `long double`, and a 32-bit index right after it.
     IndexedExtended,
     /// An IEEE number, and an index of the same type.
     FloatPair,
@@ -35,9 +35,9 @@ pub enum Class {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, NoUninit, CheckedBitPattern)]
 #[repr(C)]
 pub struct Element {
-    /// What sort it is.
+    /// What sort of value the element is.
     pub class: Class,
-    /// Its bytes, without padding.
+    /// The element's size in bytes, without padding.
     pub size: u8,
 }
 
@@ -48,7 +48,7 @@ pub struct Element {
 pub enum Function {
     Sum,
     Replace,
-    /// It leaves the target as it is, and has no operand.
+    /// `MPI_NO_OP`: leaves the target as it is, and has no operand.
     Keep,
     Product,
     Min,
@@ -61,7 +61,8 @@ pub enum Function {
     Xor,
     MinLoc,
     MaxLoc,
-    /// Its operand is a new element, and then the one that the target must hold for that to replace it.
+    /// The operand is two elements: the new value, and then the value that the target must hold in
+    /// order to be replaced.
     CompareSwap,
 }
 
@@ -69,25 +70,26 @@ pub enum Function {
 #[derive(Clone, Copy, Debug, NoUninit, CheckedBitPattern)]
 #[repr(C)]
 pub struct AccumulateOp {
-    /// The type.
+    /// The type of the elements.
     pub element: Element,
-    /// The function.
+    /// The function that combines them.
     pub function: Function,
 }
 
 /// What a transfer does at its target.
 #[derive(Clone, Copy, Debug)]
 pub enum Opcode {
-    /// It writes.
+    /// Writes the target's bytes.
     Put,
-    /// It reads.
+    /// Reads the target's bytes.
     Get,
-    /// It combines atomically, and may read what was there.
+    /// Combines an operand with the target's elements atomically, and may fetch their previous
+    /// values.
     Accumulate(AccumulateOp),
 }
 
 impl Opcode {
-    /// The verb that fetches the same bytes, and changes nothing.
+    /// The opcode that fetches the same bytes with the same atomicity, and changes nothing.
     #[inline]
     pub(crate) fn reading(self) -> Self {
         match self {
@@ -98,13 +100,13 @@ impl Opcode {
         }
     }
 
-    /// The size of an element. A transfer is never cut inside one.
+    /// The size of an element in bytes. A transfer is never split inside an element.
     #[inline]
     pub(crate) fn element(self) -> usize {
         if let Self::Accumulate(operator) = self { operator.element.size.max(1).into() } else { 1 }
     }
 
-    /// The bytes that the origin brings for `len` of the target's.
+    /// The size of the operand in bytes, for `len` bytes of the target.
     #[inline]
     pub(crate) fn operand(self, len: usize) -> usize {
         match self {
@@ -115,16 +117,21 @@ impl Opcode {
     }
 }
 
-/// The code of a function that computes.
-pub type Kernel = &'static (dyn Fold + Sync);
+/// The loop that applies a function to arrays of elements.
+pub type AccumulateKernel = &'static (dyn Fold + Sync);
 
-/// Finds an operator's kernel, if its function computes and suits its type.
-pub type Kernels = fn(AccumulateOp) -> Option<Kernel>;
+/// Finds an operator's kernel. There is none if the function only moves or compares bytes, or does
+/// not apply to the element type.
+pub type KernelLookup = fn(AccumulateOp) -> Option<AccumulateKernel>;
 
-/// A function of two numbers as a kernel. It has no size, so nothing is allocated.
+/// Makes a kernel of a function of two numbers. The closure is zero-sized, so the box allocates
+/// nothing.
 #[inline(always)]
-fn each<T: Copy + 'static>(function: impl Fn(T, T) -> T + Sync + 'static) -> Option<Kernel> {
-    // SAFETY: this file gives it only numbers and groups of them, which any bytes make.
+fn elementwise<T: Copy + 'static>(
+    function: impl Fn(T, T) -> T + Sync + 'static,
+) -> Option<AccumulateKernel> {
+    // SAFETY: in this file `T` is always a number or a group of numbers, so any bytes are a valid
+    // `T`.
     Some(Box::leak(Box::new(unsafe { Elementwise::new(function) })))
 }
 
@@ -135,39 +142,39 @@ struct Indexed<T, I>(T, I);
 #[inline(always)]
 fn indexed<T: Copy + PartialOrd + 'static, I: Copy + PartialOrd + 'static>(
     function: Function,
-) -> Option<Kernel> {
+) -> Option<AccumulateKernel> {
     let pick = |a: Indexed<T, I>, b: Indexed<T, I>, is_better| {
         if is_better || ({ b.0 } == { a.0 } && { b.1 } < { a.1 }) { b } else { a }
     };
     match function {
-        Function::MinLoc => each(move |a: Indexed<T, I>, b| pick(a, b, { b.0 } < { a.0 })),
-        Function::MaxLoc => each(move |a: Indexed<T, I>, b| pick(a, b, { b.0 } > { a.0 })),
+        Function::MinLoc => elementwise(move |a: Indexed<T, I>, b| pick(a, b, { b.0 } < { a.0 })),
+        Function::MaxLoc => elementwise(move |a: Indexed<T, I>, b| pick(a, b, { b.0 } > { a.0 })),
         _ => None,
     }
 }
 
-/// The [`Kernels`] for the types that Rust has. It is inline, so that only a face with windows compiles
-/// them.
+/// The [`KernelLookup`] for the types that Rust has. It is inline, so that only a front end with
+/// windows compiles the kernels.
 #[inline]
 pub fn kernel(
     AccumulateOp { element: Element { class, size }, function }: AccumulateOp,
-) -> Option<Kernel> {
+) -> Option<AccumulateKernel> {
     use Function::*;
     macro_rules! integer {
         ($unsigned:ty, $signed:ty) => {
             match (function, class) {
-                (Sum, _) => each(<$unsigned>::wrapping_add),
-                (Product, _) => each(<$unsigned>::wrapping_mul),
-                (Min, Class::Signed) => each(<$signed>::min),
-                (Max, Class::Signed) => each(<$signed>::max),
-                (Min, _) => each(<$unsigned>::min),
-                (Max, _) => each(<$unsigned>::max),
-                (LogicalAnd, _) => each(|a: $unsigned, b| (a != 0 && b != 0).into()),
-                (LogicalOr, _) => each(|a: $unsigned, b| (a | b != 0).into()),
-                (LogicalXor, _) => each(|a: $unsigned, b| ((a != 0) != (b != 0)).into()),
-                (And, _) => each(|a: $unsigned, b| a & b),
-                (Or, _) => each(|a: $unsigned, b| a | b),
-                (Xor, _) => each(|a: $unsigned, b| a ^ b),
+                (Sum, _) => elementwise(<$unsigned>::wrapping_add),
+                (Product, _) => elementwise(<$unsigned>::wrapping_mul),
+                (Min, Class::Signed) => elementwise(<$signed>::min),
+                (Max, Class::Signed) => elementwise(<$signed>::max),
+                (Min, _) => elementwise(<$unsigned>::min),
+                (Max, _) => elementwise(<$unsigned>::max),
+                (LogicalAnd, _) => elementwise(|a: $unsigned, b| (a != 0 && b != 0).into()),
+                (LogicalOr, _) => elementwise(|a: $unsigned, b| (a | b != 0).into()),
+                (LogicalXor, _) => elementwise(|a: $unsigned, b| ((a != 0) != (b != 0)).into()),
+                (And, _) => elementwise(|a: $unsigned, b| a & b),
+                (Or, _) => elementwise(|a: $unsigned, b| a | b),
+                (Xor, _) => elementwise(|a: $unsigned, b| a ^ b),
                 _ => None,
             }
         };
@@ -175,13 +182,13 @@ pub fn kernel(
     macro_rules! float {
         ($float:ty) => {
             match (class, function) {
-                (Class::Float, Sum) => each(<$float as Arithmetic>::sum),
-                (Class::Float, Product) => each(<$float>::prod),
-                (Class::Float, Min) => each(<$float>::least),
-                (Class::Float, Max) => each(<$float>::greatest),
-                (Class::Complex, Sum) => each(|[a, b]: [$float; 2], [c, d]| [a + c, b + d]),
+                (Class::Float, Sum) => elementwise(<$float as Arithmetic>::sum),
+                (Class::Float, Product) => elementwise(<$float>::prod),
+                (Class::Float, Min) => elementwise(<$float>::least),
+                (Class::Float, Max) => elementwise(<$float>::greatest),
+                (Class::Complex, Sum) => elementwise(|[a, b]: [$float; 2], [c, d]| [a + c, b + d]),
                 (Class::Complex, Product) => {
-                    each(|[a, b]: [$float; 2], [c, d]| [a * c - b * d, a * d + b * c])
+                    elementwise(|[a, b]: [$float; 2], [c, d]| [a * c - b * d, a * d + b * c])
                 }
                 _ => None,
             }

@@ -1,6 +1,7 @@
 //! Layouts: which bytes of a buffer take part in a transfer, and in which order.
 //!
-//! A layout is a tree, so it is as small as its description. Walking it gives runs of equal blocks.
+//! A layout is a tree, like an MPI datatype, so its size in memory does not grow with its repeat
+//! counts. Walking the tree gives runs of equal blocks. A [`Buffer`] is a layout at an address.
 
 use super::bytes::{Access, Bytes, Read, Write};
 use super::strided::{self, Blocks};
@@ -10,7 +11,8 @@ use std::mem::MaybeUninit;
 use std::ops::Range;
 use std::sync::Arc;
 
-/// `count` blocks of `block` bytes, from `start` on, each `stride` bytes after the last.
+/// `count` blocks of `block` bytes each. The first is at `start`, and each other starts `stride`
+/// bytes after the one before.
 #[derive(Clone, Copy, Debug, Pod, Zeroable)]
 #[repr(C)]
 pub struct Run {
@@ -31,10 +33,11 @@ impl Run {
         self.block * self.count
     }
 
-    /// From its lowest byte to past its highest, unless it is empty or that overflows.
+    /// The smallest range that holds all the run's bytes, or `None` if the run is empty or the
+    /// range overflows.
     pub fn hull(&self) -> Option<Range<isize>> {
         let block = isize::try_from(self.block).ok().filter(|&block| block > 0)?;
-        spread(self.start..self.start.checked_add(block)?, self.count, self.stride)
+        repeated_hull(self.start..self.start.checked_add(block)?, self.count, self.stride)
     }
 
     /// The start and the length of each block.
@@ -43,67 +46,69 @@ impl Run {
     }
 }
 
-fn spread(hull: Range<isize>, count: usize, stride: isize) -> Option<Range<isize>> {
+/// The hull of `count` copies of `hull`, each `stride` bytes after the one before.
+fn repeated_hull(hull: Range<isize>, count: usize, stride: isize) -> Option<Range<isize>> {
     let last = isize::try_from(count.checked_sub(1)?).ok()?.checked_mul(stride)?;
     let (start, end) = (hull.start.checked_add(last.min(0))?, hull.end.checked_add(last.max(0))?);
     end.checked_sub(start).map(|_| start..end)
 }
 
 #[derive(Clone, Debug)]
-enum Shape {
+enum LayoutNode {
     Blocks { block: usize, count: usize, stride: isize },
     Repeat { count: usize, stride: isize, inner: Arc<Layout> },
     List(Arc<[Layout]>),
 }
 
-/// Offsets from a buffer's address. A constructor gives `None` if they would overflow.
+/// A sequence of byte offsets from a buffer's address. A constructor returns `None` if an offset
+/// would overflow.
 #[derive(Clone, Debug)]
 pub struct Layout {
-    shape: Shape,
-    /// What is added to the shape's offsets.
+    node: LayoutNode,
+    /// The amount that is added to the node's offsets.
     shift: isize,
     size: usize,
     hull: Range<isize>,
 }
 
 impl Layout {
-    /// The first `len` bytes, which are no more than `isize::MAX`.
+    /// The first `len` bytes of a buffer. `len` must be at most `isize::MAX`.
     #[inline]
     pub fn bytes(len: usize) -> Self {
         Self {
-            shape: Shape::Blocks { block: len, count: 1, stride: 0 },
+            node: LayoutNode::Blocks { block: len, count: 1, stride: 0 },
             shift: 0,
             size: len,
             hull: 0..len as isize,
         }
     }
 
-    /// The bytes that it holds.
+    /// The number of bytes that take part, not counting gaps.
     #[inline]
     pub fn size(&self) -> usize {
         self.size
     }
 
-    /// From its lowest byte to past its highest.
+    /// The smallest range of offsets that holds all the layout's bytes.
     #[inline]
     pub fn hull(&self) -> Range<isize> {
         self.hull.clone()
     }
 
-    /// Whether it is its hull, in order.
+    /// Whether the layout is one block: no gaps, and the bytes in ascending order.
     #[inline]
     pub fn is_contiguous(&self) -> bool {
-        matches!(self.shape, Shape::Blocks { count: 1, .. })
+        matches!(self.node, LayoutNode::Blocks { count: 1, .. })
     }
 
-    /// The same bytes, this much higher.
+    /// The same layout, with `by` added to every offset.
     #[inline]
     pub fn shifted(self, by: isize) -> Option<Self> {
         let hull = self.hull.start.checked_add(by)?..self.hull.end.checked_add(by)?;
         Some(Self { shift: self.shift.wrapping_add(by), hull, ..self })
     }
 
-    /// `count` copies, each `stride` bytes after the last.
+    /// `count` copies of this layout, each starting `stride` bytes after the one before.
     #[inline]
     pub fn repeat(&self, count: usize, stride: isize) -> Option<Self> {
         let size = self.size.checked_mul(count).filter(|&size| size <= isize::MAX as usize)?;
@@ -112,26 +117,27 @@ impl Layout {
         } else if count == 1 {
             return Some(self.clone());
         }
-        let (shape, shift) = match self.shape {
-            Shape::Blocks { block, count: 1, .. } if stride == block as isize => {
-                (Shape::Blocks { block: size, count: 1, stride: 0 }, self.shift)
+        let (node, shift) = match self.node {
+            LayoutNode::Blocks { block, count: 1, .. } if stride == block as isize => {
+                (LayoutNode::Blocks { block: size, count: 1, stride: 0 }, self.shift)
             }
-            Shape::Blocks { block, count: 1, .. } => {
-                (Shape::Blocks { block, count, stride }, self.shift)
+            LayoutNode::Blocks { block, count: 1, .. } => {
+                (LayoutNode::Blocks { block, count, stride }, self.shift)
             }
-            Shape::Blocks { block, count: each, stride: step }
+            LayoutNode::Blocks { block, count: each, stride: step }
                 if step.checked_mul(each as isize) == Some(stride) =>
             {
-                (Shape::Blocks { block, count: each * count, stride: step }, self.shift)
+                (LayoutNode::Blocks { block, count: each * count, stride: step }, self.shift)
             }
-            _ => (Shape::Repeat { count, stride, inner: self.clone().into() }, 0),
+            _ => (LayoutNode::Repeat { count, stride, inner: self.clone().into() }, 0),
         };
-        Some(Self { shape, shift, size, hull: spread(self.hull(), count, stride)? })
+        Some(Self { node, shift, size, hull: repeated_hull(self.hull(), count, stride)? })
     }
 
-    /// One part after another.
+    /// The concatenation of `parts`, or `None` if any part is `None`.
     pub fn list(parts: impl IntoIterator<Item = Option<Self>>) -> Option<Self> {
-        let (mut list, mut size) = (Vec::<Self>::new(), 0usize);
+        let mut list = Vec::<Self>::new();
+        let mut size = 0usize;
         for part in parts {
             let part = part?;
             size = size.checked_add(part.size).filter(|&size| size <= isize::MAX as usize)?;
@@ -153,38 +159,42 @@ impl Layout {
         let hull = list.iter().map(|part| part.hull.start).min()?
             ..list.iter().map(|part| part.hull.end).max()?;
         hull.end.checked_sub(hull.start)?;
-        Some(Self { shape: Shape::List(list.into()), shift: 0, size, hull })
+        Some(Self { node: LayoutNode::List(list.into()), shift: 0, size, hull })
     }
 
-    /// Walks it from its start.
+    /// A cursor at the layout's first byte.
     pub(crate) fn cursor(&self) -> Cursor<'_> {
         let mut cursor = Cursor { stack: Vec::new(), run: Run::zeroed(), used: 0 };
         cursor.descend(self, 0);
         cursor
     }
 
-    /// Cuts its first `len` bytes into chunks of whole elements, and calls `each` with a chunk's runs and
-    /// its place among those bytes. A chunk has up to `most` bytes, and about `runs` runs at most.
+    /// Cuts the layout's first `len` bytes into chunks of whole elements. Calls `each` with a
+    /// chunk's runs and the chunk's range among those `len` bytes. A chunk has at most `max_bytes`
+    /// bytes, and exceeds `max_runs` runs only to finish an element.
     #[inline]
     pub(crate) fn chunks(
         &self,
         len: usize,
         element: usize,
-        (most, runs): (usize, usize),
+        (max_bytes, max_runs): (usize, usize),
         mut each: impl FnMut(&[Run], Range<usize>) -> Result<()>,
     ) -> Result<()> {
-        if self.is_contiguous() && len <= most {
+        if self.is_contiguous() && len <= max_bytes {
             return each(&[Run::whole(self.hull.start, len)], 0..len);
         }
-        let (mut cursor, mut chunk, mut done) = (self.cursor(), Vec::new(), 0);
+        let mut cursor = self.cursor();
+        let mut chunk = Vec::new();
+        let mut done = 0;
         while done < len {
-            let (mut room, mut filled) = ((most / element * element).min(len - done), 0);
+            let mut room = (max_bytes / element * element).min(len - done);
+            let mut filled = 0;
             chunk.clear();
             while filled < room {
                 let run = cursor.take(room - filled);
                 filled += run.size();
                 chunk.push(run);
-                if chunk.len() == runs {
+                if chunk.len() == max_runs {
                     room = room.min(filled.next_multiple_of(element));
                 }
             }
@@ -195,10 +205,10 @@ impl Layout {
     }
 }
 
-/// A place in a layout. Its user takes no more bytes than the layout has.
+/// A position in a layout. The caller must not take more bytes than the layout has.
 pub struct Cursor<'a> {
     /// The nodes above the current run, each with its shift and its next child.
-    stack: Vec<(&'a Shape, isize, usize)>,
+    stack: Vec<(&'a LayoutNode, isize, usize)>,
     /// What is left of the current run, and how much of its first block has been taken.
     run: Run,
     used: usize,
@@ -207,22 +217,22 @@ pub struct Cursor<'a> {
 impl<'a> Cursor<'a> {
     fn descend(&mut self, layout: &'a Layout, base: isize) {
         let start = base.wrapping_add(layout.shift);
-        match layout.shape {
-            Shape::Blocks { block, count, stride } => {
+        match layout.node {
+            LayoutNode::Blocks { block, count, stride } => {
                 self.run = Run { start, block, count, stride }
             }
-            _ => self.stack.push((&layout.shape, start, 0)),
+            _ => self.stack.push((&layout.node, start, 0)),
         }
     }
 
     fn peek(&mut self) -> Run {
         while self.run.count == 0 {
-            let (shape, base, next) = self.stack.last_mut().expect("bytes are left");
-            let child = match *shape {
-                Shape::Repeat { count, stride, inner } if *next < *count => {
+            let (node, base, next) = self.stack.last_mut().expect("bytes are left");
+            let child = match *node {
+                LayoutNode::Repeat { count, stride, inner } if *next < *count => {
                     Some((&**inner, base.wrapping_add(*next as isize * stride)))
                 }
-                Shape::List(parts) => parts.get(*next).map(|part| (part, *base)),
+                LayoutNode::List(parts) => parts.get(*next).map(|part| (part, *base)),
                 _ => None,
             };
             *next += 1;
@@ -237,25 +247,26 @@ impl<'a> Cursor<'a> {
         }
     }
 
-    /// The next run, of up to `most` bytes.
-    pub fn take(&mut self, most: usize) -> Run {
+    /// Takes the next run, of at most `max_bytes` bytes.
+    pub fn take(&mut self, max_bytes: usize) -> Run {
         let run = self.peek();
-        if most < run.block {
-            self.used += most;
-            return Run::whole(run.start, most);
+        if max_bytes < run.block {
+            self.used += max_bytes;
+            return Run::whole(run.start, max_bytes);
         }
-        let count = run.count.min(most / run.block);
+        let count = run.count.min(max_bytes / run.block);
         self.run.start = self.run.start.wrapping_add(self.run.stride.wrapping_mul(count as isize));
         (self.run.count, self.used) = (self.run.count - count, 0);
         Run { count, ..run }
     }
 
-    /// The next runs of both, with equal blocks and counts, of up to `most` bytes.
-    pub fn take_with(&mut self, other: &mut Cursor, most: usize) -> (Run, Run) {
+    /// Takes the next run from each cursor. The two runs have the same block size and count, and at
+    /// most `max_bytes` bytes each.
+    pub fn take_with(&mut self, other: &mut Cursor, max_bytes: usize) -> (Run, Run) {
         let (mine, theirs) = (self.peek(), other.peek());
-        let block = mine.block.min(theirs.block).min(most);
+        let block = mine.block.min(theirs.block).min(max_bytes);
         let fitting = |run: Run| if run.block == block { run.count } else { run.block / block };
-        let count = fitting(mine).min(fitting(theirs)).min(most / block);
+        let count = fitting(mine).min(fitting(theirs)).min(max_bytes / block);
         let cut = |run: Run, whole: Run| Run {
             block,
             count,
@@ -266,7 +277,7 @@ impl<'a> Cursor<'a> {
     }
 }
 
-/// Memory of this process, and the offset that its first byte has in some layouts.
+/// Memory of this process, and the layout offset that stands for its first byte.
 #[derive(Clone, Copy)]
 pub struct Mapped<'a, A>(pub Bytes<'a, A>, pub isize);
 
@@ -284,33 +295,38 @@ impl<'a, A: Access> Mapped<'a, A> {
 }
 
 #[inline]
-pub fn copy_run<A: Access>(to: Mapped<Write>, there: Run, from: Mapped<A>, here: Run) {
-    if there.count == 1 {
-        return to.part(there.start, there.block).copy_from(from.part(here.start, here.block));
+pub fn copy_run<A: Access>(to: Mapped<Write>, to_run: Run, from: Mapped<A>, from_run: Run) {
+    if to_run.count == 1 {
+        return to
+            .part(to_run.start, to_run.block)
+            .copy_from(from.part(from_run.start, from_run.block));
     }
-    let ((to, there), (from, here)) = (to.blocks(there), from.blocks(here));
-    strided::copy(to, there, from, here);
+    let (to, to_blocks) = to.blocks(to_run);
+    let (from, from_blocks) = from.blocks(from_run);
+    strided::copy(to, to_blocks, from, from_blocks);
 }
 
-/// Copies the first `len` bytes of one layout to those of another.
+/// Copies the first `len` bytes of one layout to the first `len` bytes of another.
 #[inline]
 pub fn copy<A: Access>(
-    (to, there): (Mapped<Write>, &Layout),
-    (from, here): (Mapped<A>, &Layout),
+    (to, to_layout): (Mapped<Write>, &Layout),
+    (from, from_layout): (Mapped<A>, &Layout),
     mut len: usize,
 ) {
-    if there.is_contiguous() && here.is_contiguous() {
-        return to.part(there.hull().start, len).copy_from(from.part(here.hull().start, len));
+    if to_layout.is_contiguous() && from_layout.is_contiguous() {
+        return to
+            .part(to_layout.hull().start, len)
+            .copy_from(from.part(from_layout.hull().start, len));
     }
-    let (mut there, mut here) = (there.cursor(), here.cursor());
+    let (mut to_cursor, mut from_cursor) = (to_layout.cursor(), from_layout.cursor());
     while len > 0 {
-        let (there, here) = there.take_with(&mut here, len);
-        copy_run(to, there, from, here);
-        len -= there.size();
+        let (to_run, from_run) = to_cursor.take_with(&mut from_cursor, len);
+        copy_run(to, to_run, from, from_run);
+        len -= to_run.size();
     }
 }
 
-/// Memory of the origin.
+/// A buffer in this process, which may have gaps.
 #[derive(Clone)]
 pub struct Buffer<'a, A> {
     pub(crate) memory: Mapped<'a, A>,
@@ -321,7 +337,7 @@ impl<'a, A: Access> Buffer<'a, A> {
     /// The bytes of `layout`, from `address` on.
     ///
     /// # Safety
-    /// They allow access `A` for `'a`. The gaps between them are never touched.
+    /// Those bytes must allow access `A` for `'a`. The gaps between them are never touched.
     #[inline]
     pub unsafe fn new(address: *const u8, layout: Layout) -> Self {
         let hull = layout.hull();
@@ -330,7 +346,7 @@ impl<'a, A: Access> Buffer<'a, A> {
         Self { memory: Mapped(bytes, hull.start), layout }
     }
 
-    /// All of these bytes.
+    /// A buffer of all these bytes, with no gaps.
     #[inline]
     pub fn whole(bytes: Bytes<'a, A>) -> Self {
         Self { memory: Mapped(bytes, 0), layout: Layout::bytes(bytes.len()) }
@@ -347,7 +363,7 @@ impl<'a, A: Access> Buffer<'a, A> {
         Buffer { memory: Mapped(bytes.readable(), start), layout: self.layout.clone() }
     }
 
-    /// Its first `len` bytes, with no gaps.
+    /// A copy of the buffer's first `len` bytes, with no gaps.
     pub(crate) fn pack(&self, len: usize) -> Box<[MaybeUninit<u8>]> {
         let mut packed = Box::new_uninit_slice(len);
         copy(
@@ -368,8 +384,8 @@ mod tests {
     fn random_layout(random: &mut fastrand::Rng, depth: u32) -> (Layout, Vec<isize>) {
         let (layout, offsets): (_, Vec<_>) = match random.u8(..3) {
             1 if depth > 0 => {
-                let ((inner, offsets), count) =
-                    (random_layout(random, depth - 1), random.isize(0..5));
+                let (inner, offsets) = random_layout(random, depth - 1);
+                let count = random.isize(0..5);
                 let stride = [inner.size as isize, random.isize(-9..20)][random.usize(..2)];
                 let all = (0..count).flat_map(|i| offsets.iter().map(move |at| at + i * stride));
                 (inner.repeat(count as usize, stride).unwrap(), all.collect())
@@ -403,22 +419,25 @@ mod tests {
                 assert_eq!(a.hull(), *low..high + 1);
             }
 
-            let (element, mut seen) = (random.usize(1..4), Vec::new());
-            let (len, most) = (a.size() / element * element, random.usize(3..30));
-            let each = |runs: &[Run], place: Range<usize>| {
+            let element = random.usize(1..4);
+            let mut seen = Vec::new();
+            let len = a.size() / element * element;
+            let max_bytes = random.usize(3..30);
+            let each = |runs: &[Run], range: Range<usize>| {
                 assert!(
-                    place.start == seen.len()
-                        && place.len() <= most
-                        && place.len().is_multiple_of(element)
+                    range.start == seen.len()
+                        && range.len() <= max_bytes
+                        && range.len().is_multiple_of(element)
                 );
                 seen.extend(runs.iter().flat_map(offsets));
                 Ok(())
             };
-            a.chunks(len, element, (most, 2), each).unwrap();
+            a.chunks(len, element, (max_bytes, 2), each).unwrap();
             assert_eq!(seen, in_a[..len]);
 
-            let (len, mut pairs, mut left, mut right) =
-                (a.size().min(b.size()), Vec::new(), a.cursor(), b.cursor());
+            let len = a.size().min(b.size());
+            let mut pairs = Vec::new();
+            let (mut left, mut right) = (a.cursor(), b.cursor());
             while pairs.len() < len {
                 let (x, y) = left.take_with(&mut right, len - pairs.len());
                 assert_eq!((x.block, x.count), (y.block, y.count));

@@ -1,4 +1,4 @@
-//! The dissemination barrier (Hensgen, Finkel and Manber), and its form for an active set's `pSync`.
+//! The dissemination barrier (Hensgen, Finkel and Manber), and its form for active sets.
 
 use crate::error::Result;
 use crate::limits::MAX_PES;

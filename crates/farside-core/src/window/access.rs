@@ -1,26 +1,27 @@
 //! Carrying out a transfer on a target's memory, from this process.
 
-use super::control::Control;
+use super::control::ControlBlock;
 use crate::error::{Fault, Result, cannot};
-use crate::kernel::accumulate::{AccumulateOp, Function, Kernel, Kernels, Opcode};
+use crate::kernel::accumulate::{AccumulateKernel, AccumulateOp, Function, KernelLookup, Opcode};
 use crate::kernel::bytes::{Bytes, Read, Write};
 use crate::kernel::layout::{Mapped, Run, copy_run};
 use crate::os::cross_memory::CrossMemory;
 
-/// Each run, and one like it with no gaps, which follow each other from 0 on.
+/// Pairs each run with its position in a packed buffer, where the runs follow each other from
+/// offset 0 with no gaps.
 fn packed(runs: &[Run]) -> impl Iterator<Item = (Run, Run)> {
     runs.iter().scan(0, |start, &run| {
-        let twin = Run { start: *start, stride: run.block as isize, ..run };
+        let packed_run = Run { start: *start, stride: run.block as isize, ..run };
         *start += run.size() as isize;
-        Some((run, twin))
+        Some((run, packed_run))
     })
 }
 
-/// How this process reaches a target's memory.
+/// How this process accesses a target's memory without the target's help.
 #[derive(Clone, Copy)]
 pub enum DirectAccess<'a> {
     Mapped(Mapped<'a, Write>),
-    /// The runs that it is given are in a window of that process.
+    /// Every run that is passed with this variant must be in a window of that process.
     CrossMemory(CrossMemory),
 }
 
@@ -31,9 +32,8 @@ impl DirectAccess<'_> {
 
     fn gather(self, runs: &[Run], dest: Bytes<Write>) -> Result<()> {
         match self {
-            Self::Mapped(memory) => {
-                packed(runs).for_each(|(run, twin)| copy_run(Mapped(dest, 0), twin, memory, run))
-            }
+            Self::Mapped(memory) => packed(runs)
+                .for_each(|(run, packed_run)| copy_run(Mapped(dest, 0), packed_run, memory, run)),
             Self::CrossMemory(process) => process
                 .read(Self::ranges(runs), dest)
                 .map_err(cannot("read the target's memory"))?,
@@ -43,20 +43,20 @@ impl DirectAccess<'_> {
 
     fn scatter(self, runs: &[Run], source: Bytes<Read>) -> Result<()> {
         match self {
-            Self::Mapped(memory) => {
-                packed(runs).for_each(|(run, twin)| copy_run(memory, run, Mapped(source, 0), twin))
-            }
-            // SAFETY: a window's memory is offered to its ranks.
+            Self::Mapped(memory) => packed(runs)
+                .for_each(|(run, packed_run)| copy_run(memory, run, Mapped(source, 0), packed_run)),
+            // SAFETY: the target allows the window's ranks to write this memory.
             Self::CrossMemory(process) => unsafe { process.write(Self::ranges(runs), source) }
                 .map_err(cannot("write the target's memory"))?,
         }
         Ok(())
     }
 
-    /// Does `opcode` on `runs`, of `len` bytes in all. `data` is its operand, and `reply` gets what was there.
+    /// Applies `opcode` to `runs`, which cover `len` bytes in all. `data` is the operand, and
+    /// `reply` receives the previous contents.
     pub fn apply(
         self,
-        (control, kernels): (Control, Kernels),
+        (control, kernels): (ControlBlock, KernelLookup),
         opcode: Opcode,
         (runs, len): (&[Run], usize),
         data: Bytes<Read>,
@@ -68,17 +68,18 @@ impl DirectAccess<'_> {
             Opcode::Get => return fetch(),
             Opcode::Accumulate(operator) => operator,
         };
-        let is_whole = |run: &Run| run.block.is_multiple_of(opcode.element());
+        let has_whole_elements = |run: &Run| run.block.is_multiple_of(opcode.element());
         match (kernel_of(kernels, operator)?, self, operator.function) {
-            (None, _, Function::Keep) => control.latched(fetch),
+            (None, _, Function::Keep) => control.with_accumulate_lock(fetch),
             (None, _, Function::Replace) if reply.is_none() => {
-                control.latched(|| self.scatter(runs, data))
+                control.with_accumulate_lock(|| self.scatter(runs, data))
             }
             (Some(kernel), Self::Mapped(memory), _)
-                if reply.is_none() && runs.iter().all(is_whole) =>
+                if reply.is_none() && runs.iter().all(has_whole_elements) =>
             {
-                let blocks = packed(runs).flat_map(|(run, twin)| run.blocks().zip(twin.blocks()));
-                control.latched(|| {
+                let blocks = packed(runs)
+                    .flat_map(|(run, packed_run)| run.blocks().zip(packed_run.blocks()));
+                control.with_accumulate_lock(|| {
                     for ((start, len), (skip, _)) in blocks {
                         let block = memory.part(start, len);
                         kernel.fold(block, block.readable(), data.part(skip as usize, len));
@@ -86,13 +87,14 @@ impl DirectAccess<'_> {
                 });
                 Ok(())
             }
-            // Programs do give one buffer as both the operand and the reply, so that is written last.
+            // Some programs pass one buffer as both the operand and the result, so the reply is
+            // written last.
             (kernel, _, function) => {
                 let mut scratch = Box::new_uninit_slice(2 * len);
                 // SAFETY: `gather` fills `old`, and the fold fills `new`, before either is read.
                 let scratch = unsafe { Bytes::of_uninit(&mut scratch) };
                 let (old, new) = (scratch.part(0, len), scratch.part(len, len));
-                control.latched(|| {
+                control.with_accumulate_lock(|| {
                     self.gather(runs, old)?;
                     match kernel {
                         Some(kernel) => {
@@ -107,16 +109,22 @@ impl DirectAccess<'_> {
                         None => self.scatter(runs, data.part(0, len)),
                     }
                 })?;
-                reply.into_iter().for_each(|reply| reply.copy_from(old));
+                if let Some(reply) = reply {
+                    reply.copy_from(old);
+                }
                 Ok(())
             }
         }
     }
 }
 
-/// The kernel of an operator that computes, or `None` for one that only moves bytes.
+/// The kernel of an operator that computes, or `None` for an operator that only moves or compares
+/// bytes. Fails if the function does not apply to the element type.
 #[inline]
-pub fn kernel_of(kernels: Kernels, operator: AccumulateOp) -> Result<Option<Kernel>> {
+pub fn kernel_of(
+    kernels: KernelLookup,
+    operator: AccumulateOp,
+) -> Result<Option<AccumulateKernel>> {
     let AccumulateOp { element, function } = operator;
     match function {
         Function::Replace | Function::Keep | Function::CompareSwap => Ok(None),

@@ -1,9 +1,10 @@
-//! A window's context: the transfers that one flush completes. Each duplicate has its own.
+//! A window's context: the set of transfers that one flush completes. Each duplicate of a window
+//! has a context of its own.
 
 use super::group::WindowGroup;
 use super::held::{HeldTransfer, shuffled};
-use super::target::{Origin, refusal};
-use super::transfer::{Space, Transfer, Trip};
+use super::target::{Requester, refusal};
+use super::transfer::{Addressing, Transfer, TransferPath};
 use crate::error::Result;
 use crate::inspect::{IncompleteTransfer, Inspector, MAX_TRANSFERS};
 use crate::protocol::NetworkStream;
@@ -11,22 +12,23 @@ use crate::sync::lock;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex};
 
-/// How far transfers are to get.
+/// How far a flush completes transfers.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Completion {
-    /// Their buffers are free.
+    /// The origin's buffers may be reused.
     Local,
-    /// They are done at their targets too.
+    /// The transfers are complete at their targets too.
     Remote,
 }
 
-/// The transfers that are checked, those that are held back, and the generator that shuffles these.
-type Pending = Mutex<(Vec<IncompleteTransfer>, Vec<HeldTransfer>, fastrand::Rng)>;
+/// The transfers that the checker remembers, the transfers that `--reorder` holds back, and the
+/// generator that shuffles the latter.
+type InspectedTransfers = Mutex<(Vec<IncompleteTransfer>, Vec<HeldTransfer>, fastrand::Rng)>;
 
 pub struct WindowContext {
     number: u64,
     stream: Option<Arc<NetworkStream>>,
-    inspection: Option<(&'static Inspector, Pending)>,
+    inspection: Option<(&'static Inspector, InspectedTransfers)>,
 }
 
 impl WindowContext {
@@ -43,59 +45,73 @@ impl WindowContext {
         }
     }
 
-    /// Whether every transfer is complete when it returns.
+    /// Whether every transfer is complete when its call returns.
     #[inline(always)]
-    pub fn is_prompt(&self) -> bool {
+    pub fn is_synchronous(&self) -> bool {
         self.stream.is_none() && self.inspection.is_none()
     }
 
     #[inline(always)]
-    pub fn origin<'a>(&'a self, group: &'a WindowGroup) -> Origin<'a> {
-        Origin { registry: group.registry, stream: self.stream.as_deref(), context: self.number }
+    pub fn requester<'a>(&'a self, group: &'a WindowGroup) -> Requester<'a> {
+        Requester { registry: group.registry, stream: self.stream.as_deref(), context: self.number }
     }
 
     #[inline]
-    fn trip<'a>(&'a self, group: &'a WindowGroup, rank: usize, space: Space) -> Result<Trip<'a>> {
-        Ok(Trip { origin: self.origin(group), target: group.target(rank)?, space, is_dry: false })
+    fn path<'a>(
+        &'a self,
+        group: &'a WindowGroup,
+        rank: usize,
+        addressing: Addressing,
+    ) -> Result<TransferPath<'a>> {
+        Ok(TransferPath {
+            requester: self.requester(group),
+            target: group.target(rank)?,
+            addressing,
+            validates_only: false,
+        })
     }
 
-    /// Starts a transfer. One that `is_urgent` is never held back.
+    /// Starts a transfer. If `is_notified`, a notification will follow it, so `--reorder` does not
+    /// hold it back.
     ///
     /// # Safety
-    /// Its buffers last until its local completion.
+    /// The transfer's buffers must stay valid until its local completion.
     #[inline]
     pub unsafe fn issue(
         &self,
         group: &WindowGroup,
         transfer: &Transfer,
-        space: Space,
-        is_urgent: bool,
+        addressing: Addressing,
+        is_notified: bool,
     ) -> Result<()> {
-        let trip = self.trip(group, transfer.rank, space)?;
+        let path = self.path(group, transfer.rank, addressing)?;
         // SAFETY: the caller's promise.
         unsafe {
             if self.inspection.is_none() {
-                trip.make(transfer).map(drop)
+                path.start(transfer).map(drop)
             } else {
-                self.inspect(group, trip, transfer, is_urgent)
+                self.inspect(group, path, transfer, is_notified)
             }
         }
     }
 
+    /// Starts or holds back a transfer of an inspected job.
+    ///
     /// # Safety
     /// As for [`Self::issue`].
     #[cold]
     unsafe fn inspect(
         &self,
         group: &WindowGroup,
-        trip: Trip,
+        path: TransferPath,
         transfer: &Transfer,
-        is_urgent: bool,
+        is_notified: bool,
     ) -> Result<()> {
-        let Some((inspector, pending)) = &self.inspection else { return Ok(()) };
-        let (is_held, pe) = (inspector.reorders() && !is_urgent, trip.target.pe);
+        let Some((inspector, transfers)) = &self.inspection else { return Ok(()) };
+        let is_held = inspector.reorders() && !is_notified;
+        let pe = path.target.pe;
         // SAFETY: the caller's promise.
-        let start = unsafe { Trip { is_dry: is_held, ..trip }.make(transfer) }?;
+        let start = unsafe { TransferPath { validates_only: is_held, ..path }.start(transfer) }?;
         // SAFETY: likewise. The buffers are not used after the transfer's local completion.
         let transfer =
             unsafe { std::mem::transmute::<Transfer, Transfer<'static>>(transfer.clone()) };
@@ -104,25 +120,34 @@ impl WindowContext {
         if !is_held && !inspector.checks() {
             return Ok(());
         }
+        // The checker needs the final contents of the result buffer.
         if let Some(stream) = self.stream.as_ref().filter(|_| !is_held) {
             stream.await_replies(&|other| other == pe);
         }
         let end = start + written.max(fetched) as isize;
         let bytes = transfer.target.is_contiguous().then_some(start..end);
-        // A notification shows that its transfer is complete, so no flush need follow that one.
-        let buffers = (!is_urgent).then_some((&transfer.source, &transfer.result));
-        let (checked, held, _) = &mut *lock(pending);
+        // A notification shows that its transfer is complete without a flush, so the checker does
+        // not remember such a transfer.
+        let buffers = (!is_notified).then_some((&transfer.source, &transfer.result));
+        let (checked, held, _) = &mut *lock(transfers);
         inspector.check_transfer(checked, (transfer.rank, transfer.opcode, bytes), buffers);
-        held.extend(is_held.then_some(HeldTransfer { transfer, space: trip.space, copy: None }));
+        held.extend(is_held.then_some(HeldTransfer {
+            transfer,
+            addressing: path.addressing,
+            copy: None,
+        }));
         if held.len() > MAX_TRANSFERS { self.deliver(group, held.remove(0)) } else { Ok(()) }
     }
 
     fn deliver(&self, group: &WindowGroup, held: HeldTransfer) -> Result<()> {
-        // SAFETY: no flush has completed the transfer, and the flush that does waits for the stream.
-        unsafe { self.trip(group, held.transfer.rank, held.space)?.make(&held.transfer) }.map(drop)
+        // SAFETY: no flush has completed the transfer, and the flush that does waits for the
+        // stream.
+        unsafe { self.path(group, held.transfer.rank, held.addressing)?.start(&held.transfer) }
+            .map(drop)
     }
 
-    /// Completes the transfers to one rank, or to all. Afterwards none uses its buffers, even on failure.
+    /// Completes the transfers to one rank, or to all. Afterwards none of them uses its buffers,
+    /// even if this fails.
     #[inline(never)]
     pub fn complete(
         &self,
@@ -130,7 +155,7 @@ impl WindowContext {
         rank: Option<usize>,
         completion: Completion,
     ) -> Result<()> {
-        let outcome = self.settle(group, rank, completion);
+        let outcome = self.await_transfers(group, rank, completion);
         let network = group.registry.engine.network().filter(|_| self.stream.is_some());
         let is_refused = network.is_some_and(|network| {
             !network.refusals().take(self.number, |pe| group.is_chosen(rank, pe)).is_empty()
@@ -138,28 +163,29 @@ impl WindowContext {
         if is_refused { Err(refusal()) } else { outcome }
     }
 
-    /// Completes all transfers, and leaves it to a flush of `heir` to report those that were refused.
-    pub fn hand_over(&self, group: &WindowGroup, heir: &Self) {
-        let _ = self.settle(group, None, Completion::Remote);
+    /// Completes all transfers. If a target has refused any, the next flush of `successor` reports
+    /// that.
+    pub fn hand_over(&self, group: &WindowGroup, successor: &Self) {
+        let _ = self.await_transfers(group, None, Completion::Remote);
         if let Some(network) =
-            group.registry.engine.network().filter(|_| self.number != heir.number)
+            group.registry.engine.network().filter(|_| self.number != successor.number)
         {
             for pe in network.refusals().take(self.number, |_| true) {
-                network.refusals().note(heir.number, pe);
+                network.refusals().note(successor.number, pe);
             }
         }
     }
 
     #[inline]
-    fn settle(
+    fn await_transfers(
         &self,
         group: &WindowGroup,
         rank: Option<usize>,
         completion: Completion,
     ) -> Result<()> {
         let mut outcome = Ok(());
-        if let Some((inspector, pending)) = &self.inspection {
-            let (checked, held, random) = &mut *lock(pending);
+        if let Some((inspector, transfers)) = &self.inspection {
+            let (checked, held, random) = &mut *lock(transfers);
             inspector.check_flush(checked, rank, completion == Completion::Local);
             let is_due = |held: &mut HeldTransfer| {
                 rank.is_none_or(|rank| rank == held.transfer.rank)

@@ -1,50 +1,54 @@
-//! The control block: the words that synchronise one rank's side of one window. It is in the pool.
+//! The control block: the words that synchronise one rank's side of one window. It is in the pool,
+//! so every rank of the node can map it.
 //!
-//! Invariant: every accumulate on that rank's memory, by whichever process or thread, holds this block's
-//! latch. So accumulates of any type and length are atomic with each other.
+//! Invariant: every accumulate on that rank's memory, by any process or thread, holds the block's
+//! accumulate spinlock. So accumulates of any type and length are atomic with respect to each
+//! other.
 
 use crate::kernel::bytes::{Bytes, Write};
 use crate::progress::waiter::pause;
 use crate::sync::atomic::{AtomicU64, Ordering::*};
 
-/// The index of a word. Each group starts on a pair of cache lines of its own.
+/// The index of a word in a control block. Each group of related words starts on a pair of cache
+/// lines of its own.
 #[derive(Clone, Copy)]
-pub struct Word(pub usize);
+pub struct ControlWord(pub usize);
 
-impl Word {
-    /// The locks that have been asked for, and those that have been given up.
+impl ControlWord {
+    /// The counts of the locks that have been requested and released.
     pub const REQUESTS: Self = Self(0);
     pub const RELEASES: Self = Self(1);
-    pub const LATCH: Self = Self(16);
-    /// The tree of attached regions, and a count that is odd while it changes.
+    pub const ACCUMULATE_LOCK: Self = Self(16);
+    /// The root of the tree of attachments, and a version that is odd while the tree changes.
     pub const ROOT: Self = Self(32);
     pub const VERSION: Self = Self(33);
-    /// The notification counters that are in use.
+    /// The number of notification counters that are in use.
     pub const COUNTERS: Self = Self(34);
-    /// The access epochs that have been completed at this rank.
+    /// The number of access epochs to this rank that origins have completed.
     pub const COMPLETIONS: Self = Self(80);
 
-    /// Where the word is in its block.
+    /// The word's offset in its block, in bytes.
     pub fn offset(self) -> u64 {
         8 * self.0 as u64
     }
 
-    /// The place of a segment of entries.
+    /// The pool offset of a segment of attachment entries.
     pub fn segment(number: usize) -> Self {
         Self(40 + number)
     }
 
-    /// The barriers that have reached this round.
+    /// The number of barriers in which this round's signal has arrived.
     pub fn round(number: usize) -> Self {
         Self(96 + number)
     }
 
-    /// The same for the barrier that frees the window, which must meet no other.
+    /// Like [`Self::round`], for the barrier that frees the window. That barrier has words of its
+    /// own so that it cannot be matched with an ordinary one.
     pub fn last_round(number: usize) -> Self {
         Self(128 + number)
     }
 
-    /// The exposure epochs that `rank` has posted for this rank.
+    /// The number of exposure epochs that `rank` has posted for this rank.
     pub fn posts(rank: usize) -> Self {
         Self(160 + rank)
     }
@@ -55,21 +59,22 @@ impl Word {
     }
 }
 
-/// The notification counters that a rank may have, in a window of `size`.
-pub fn most_counters(size: usize) -> usize {
+/// The most notification counters that a rank may have, in a window of `size` ranks.
+pub fn max_counters(size: usize) -> usize {
     size.max(1024)
 }
 
-/// What is done to a word.
+/// An atomic update of a control word.
 #[derive(Clone, Copy)]
-pub enum Change {
-    /// It grows by this, perhaps 0. What it held is of use only then.
+pub enum WordUpdate {
+    /// Adds this amount. Adding 0 only reads the word.
     Add(u64),
     Store(u64),
 }
 
-impl Change {
-    /// Updates `word`, after this thread's earlier accesses and before its later ones.
+impl WordUpdate {
+    /// Updates `word`, and returns its old value (0 for a store). An addition acquires and
+    /// releases, a read only acquires, and a store only releases.
     #[inline(always)]
     pub fn apply(self, word: &AtomicU64) -> u64 {
         // These pair with each other, and with the acquiring loads in `window::sync`.
@@ -113,14 +118,14 @@ pub fn words(_: Bytes<'static, Write>) -> &'static [AtomicU64] {
     unreachable!("loom's atomics cannot be in shared memory")
 }
 
-/// A control block that is mapped here.
+/// A control block that is mapped in this process.
 #[derive(Clone, Copy)]
-pub struct Control(&'static [AtomicU64]);
+pub struct ControlBlock(&'static [AtomicU64]);
 
-impl Control {
-    /// The bytes in one, in a window of `size` ranks.
+impl ControlBlock {
+    /// The size of a control block in bytes, in a window of `size` ranks.
     pub fn len(size: usize) -> usize {
-        8 * Word::counter(most_counters(size), size).0
+        8 * ControlWord::counter(max_counters(size), size).0
     }
 
     pub fn new(block: Bytes<'static, Write>) -> Self {
@@ -128,20 +133,21 @@ impl Control {
     }
 
     #[inline(always)]
-    pub fn word(self, Word(index): Word) -> &'static AtomicU64 {
+    pub fn word(self, ControlWord(index): ControlWord) -> &'static AtomicU64 {
         &self.0[index]
     }
 
-    /// Its bytes.
+    /// The block's bytes.
     pub fn block(self) -> Bytes<'static, Write> {
-        // SAFETY: they are atomics, which allow any access.
+        // SAFETY: the bytes are atomics, which allow any access.
         unsafe { Bytes::new(self.0.as_ptr().cast(), size_of_val(self.0)) }
     }
 
-    /// Runs `work`, which is brief and waits for nobody, under the latch.
+    /// Runs `work` under the accumulate spinlock. `work` must be brief, and must not wait for
+    /// another thread or process.
     #[inline(always)]
-    pub fn latched<T>(self, work: impl FnOnce() -> T) -> T {
+    pub fn with_accumulate_lock<T>(self, work: impl FnOnce() -> T) -> T {
         let mut tries = 0;
-        with_spinlock(self.word(Word::LATCH), || pause(&mut tries), work)
+        with_spinlock(self.word(ControlWord::ACCUMULATE_LOCK), || pause(&mut tries), work)
     }
 }

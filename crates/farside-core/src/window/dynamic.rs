@@ -1,11 +1,11 @@
-//! Memory that joins a window after it has been made: attached regions, and memory handles.
+//! Memory that joins a window after its creation: attachments and memory handles.
 
 use super::access::DirectAccess;
-use super::attachments::{AttachmentTable, Attachments, Extent, Key};
+use super::attachments::{AttachmentTable, Attachments, Extent, HandleKey};
 use super::create::extent_of;
 use super::handle::Window;
 use super::region::Coverage;
-use super::transfer::Space;
+use super::transfer::Addressing;
 use crate::error::{Fault, Result};
 use crate::kernel::bytes::{Bytes, Write};
 use crate::kernel::hash::digest;
@@ -15,7 +15,8 @@ use crate::sync::lock;
 use bytemuck::{Pod, Zeroable};
 use std::sync::Arc;
 
-/// Names some memory of one rank, for the other ranks of one window. Any bytes are safe to use as one.
+/// Names some memory of one rank, for the other ranks of one window. A handle is validated before
+/// use, so any bit pattern is safe.
 #[derive(Clone, Copy, Debug, Pod, Zeroable)]
 #[repr(C)]
 pub struct MemoryHandle {
@@ -23,43 +24,46 @@ pub struct MemoryHandle {
     key: [u64; 2],
     address: usize,
     len: usize,
-    /// Of the rest, and of the window.
-    seal: u64,
+    /// A hash of the other fields and of the window's identity.
+    checksum: u64,
 }
 
 impl MemoryHandle {
-    /// The rank whose memory it names.
+    /// The rank whose memory the handle names.
     pub fn rank(&self) -> usize {
         self.rank
     }
 
-    /// The bytes that it names.
+    /// The length of that memory in bytes.
     pub fn bytes(&self) -> usize {
         self.len
     }
 }
 
 impl Window {
-    fn edit<T>(
+    fn edit_attachments<T>(
         &self,
         work: impl FnOnce(&mut AttachmentTable, Attachments) -> Result<T>,
     ) -> Result<T> {
-        let exposure = &self.group.exposure;
+        let local = &self.group.local;
         self.group.target(self.rank())?;
-        work(&mut lock(&exposure.attachments), Attachments(exposure.control, &self.registry().pool))
+        work(&mut lock(&local.attachments), Attachments(local.control, &self.registry().pool))
     }
 
-    /// Whether its displacements are the addresses of attached regions.
+    /// Whether this is a dynamic window, whose displacements are addresses of attached memory.
     pub fn is_dynamic(&self) -> bool {
-        matches!(self.space, Space::Attached)
+        matches!(self.addressing, Addressing::Attached)
     }
 
-    /// If it is the view of a handle of this rank, that is not revoked while the result lives.
+    /// If this window is a view of one of this rank's own handles, keeps that handle from being
+    /// revoked until the result is dropped.
     pub fn pin(&self) -> Result<Option<impl Drop + use<>>> {
-        let (Space::Handle(key, ..), true) = (self.space, self.only == Some(self.rank())) else {
+        let (Addressing::Handle(key, ..), true) =
+            (self.addressing, self.view_rank == Some(self.rank()))
+        else {
             return Ok(None);
         };
-        let pinned = Attachments(self.group.exposure.control, &self.registry().pool).pin(key);
+        let pinned = Attachments(self.group.local.control, &self.registry().pool).pin(key);
         pinned
             .map(|(_, pin)| Some(pin))
             .ok_or_else(|| Fault::Range.of("the memory handle has been released"))
@@ -71,81 +75,86 @@ impl Window {
             .ok_or_else(|| Fault::Flavour.of("the window is not dynamic"))
     }
 
-    /// Lets peers reach `memory` by its addresses. It lasts until it has been detached.
+    /// Lets peers access `memory` by its addresses. It must stay valid until it has been detached.
     pub fn attach(&self, memory: Bytes<'static, Write>) -> Result<()> {
         self.must_be_dynamic()?;
-        self.edit(|book, regions| book.attach(regions, extent_of(self.registry(), memory)?))
+        self.edit_attachments(|table, attachments| {
+            table.attach(attachments, extent_of(self.registry(), memory)?)
+        })
     }
 
-    /// Ends that for the region that starts at `address`.
+    /// Detaches the attachment that starts at `address`.
     pub fn detach(&self, address: usize) -> Result<()> {
         self.must_be_dynamic()?;
-        self.edit(|book, regions| book.detach(regions, address))
+        self.edit_attachments(|table, attachments| table.detach(attachments, address))
     }
 
-    /// What `rank` has attached from `address` on, if this process can load and store it. Otherwise none.
+    /// The bytes from `address` to the end of the attachment of `rank` that holds it. The result is
+    /// empty unless this process can load and store them.
     pub fn shared_at(&self, rank: usize, address: usize) -> Result<Bytes<'static, Write>> {
         self.must_be_dynamic()?;
         let target = self.group.target(rank)?;
         let missing =
             || Fault::Range.of(format_args!("rank {rank} has attached nothing at {address:#x}"));
-        let region = target.find(self.group.origin(), address, true).ok_or_else(missing)?;
-        self.invalidate_holes(target, region)?;
-        Ok(match target.reach(self.registry(), region)? {
+        let attachment = target.find(self.group.requester(), address, true).ok_or_else(missing)?;
+        self.invalidate_holes(target, attachment)?;
+        Ok(match target.direct_access(self.registry(), attachment)? {
             Some(DirectAccess::Mapped(memory)) => {
-                memory.part(address as isize, region.end() - address)
+                memory.part(address as isize, attachment.end() - address)
             }
             _ => Bytes::of_mut::<u8>(&mut []),
         })
     }
 
-    fn seal(&self, MemoryHandle { rank, key, address, len, .. }: MemoryHandle) -> Option<u64> {
+    fn checksum(&self, MemoryHandle { rank, key, address, len, .. }: MemoryHandle) -> Option<u64> {
         Some(digest((self.group.targets.get(rank)?.id.0, key, address, len)))
     }
 
-    fn verified(&self, handle: MemoryHandle) -> Result<Key> {
-        let is_whole = self.seal(handle) == Some(handle.seal)
+    fn verified(&self, handle: MemoryHandle) -> Result<HandleKey> {
+        let is_valid = self.checksum(handle) == Some(handle.checksum)
             && handle.address.saturating_add(handle.len) <= isize::MAX as usize;
-        is_whole
-            .then_some(Key(handle.key[0], handle.key[1]))
+        is_valid
+            .then_some(HandleKey(handle.key[0], handle.key[1]))
             .ok_or_else(|| Fault::Argument.of("that is no memory handle of this window"))
     }
 
-    /// Makes a handle of `memory`, which lasts until that has been revoked.
+    /// Makes a handle of `memory`, which must stay valid until the handle has been revoked.
     pub fn grant(&self, memory: Bytes<'static, Write>) -> Result<MemoryHandle> {
         let extent = extent_of(self.registry(), memory)?;
-        let Key(number, token) = self.edit(|book, regions| {
-            let exposure = &self.group.exposure;
-            let id = self.registry().add_region(exposure.control, Coverage::Handle(extent));
-            lock(&exposure.handles).insert(id);
-            book.grant(regions, extent, id.0)
+        let HandleKey(number, token) = self.edit_attachments(|table, attachments| {
+            let local = &self.group.local;
+            let id = self.registry().add_region(local.control, Coverage::Handle(extent));
+            lock(&local.handles).insert(id);
+            table.grant(attachments, extent, id.0)
         })?;
         let handle = MemoryHandle {
             rank: self.rank(),
             key: [number, token],
             address: extent.address,
             len: extent.len,
-            seal: 0,
+            checksum: 0,
         };
-        Ok(MemoryHandle { seal: self.seal(handle).unwrap_or(0), ..handle })
+        Ok(MemoryHandle { checksum: self.checksum(handle).unwrap_or(0), ..handle })
     }
 
-    /// Ends a handle of this rank. No peer touches its memory afterwards.
+    /// Revokes a handle of this rank. No peer touches its memory afterwards.
     pub fn revoke(&self, handle: MemoryHandle) -> Result<()> {
         let key = self.verified(handle)?;
-        let is_revoked =
-            self.edit(|book, regions| Ok(handle.rank == self.rank() && book.revoke(regions, key)))?;
+        let is_revoked = self.edit_attachments(|table, attachments| {
+            Ok(handle.rank == self.rank() && table.revoke(attachments, key))
+        })?;
         if !is_revoked {
             return Err(
                 Fault::Argument.of("the memory handle is another rank's, or has been released")
             );
         }
-        lock(&self.group.exposure.handles).remove(&RegionId(key.1));
+        lock(&self.group.local.handles).remove(&RegionId(key.1));
         self.registry().engine.regions.remove(RegionId(key.1));
         Ok(())
     }
 
-    /// A window of the first `len` bytes that a handle names. It waits for nobody.
+    /// Makes a view: a window of the first `len` bytes that a handle names. The call is local, and
+    /// waits for no peer.
     pub fn view(
         self: &Arc<Self>,
         handle: MemoryHandle,
@@ -157,7 +166,10 @@ impl Window {
             return Err(Fault::Range
                 .of(format_args!("the memory handle has {} bytes, not {len}", handle.len)));
         }
-        let extent = Extent { address: handle.address, len, place: PoolOffset::PRIVATE };
-        Ok(self.child(self.context.clone(), (Space::Handle(key, extent, unit), Some(handle.rank))))
+        let extent = Extent { address: handle.address, len, pool_offset: PoolOffset::PRIVATE };
+        Ok(self.child(
+            self.context.clone(),
+            (Addressing::Handle(key, extent, unit), Some(handle.rank)),
+        ))
     }
 }

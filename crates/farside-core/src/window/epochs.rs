@@ -1,7 +1,7 @@
 //! Opening and closing epochs, and completing transfers.
 
 use super::context::Completion;
-use super::group::Epoch;
+use super::group::ActiveEpoch;
 use super::handle::Window;
 use super::sync::{self, LockType};
 use crate::error::{Fault, Result};
@@ -9,61 +9,66 @@ use crate::transport::shm::complete_writes;
 use std::sync::atomic::Ordering::Relaxed;
 
 impl Window {
-    /// The window that holds its locks.
+    /// The window that records this window's locks. A view uses its parent's, and any other window
+    /// its own.
     #[inline(always)]
-    pub(super) fn holder(&self) -> &Self {
-        if self.only.is_none() {
+    pub(super) fn lock_owner(&self) -> &Self {
+        if self.view_rank.is_none() {
             self
         } else {
-            self.lineage().find(|window| window.only.is_none()).unwrap_or(self)
+            self.self_and_ancestors().find(|window| window.view_rank.is_none()).unwrap_or(self)
         }
     }
 
     #[inline(always)]
     fn acquire(&self, rank: usize, lock: LockType) -> Result<()> {
-        let (target, origin) = (self.group.target(rank)?, self.context.origin(&self.group));
-        sync::lock(lock, |word, value| target.fetch_add(origin, word, value), self.registry())
+        let target = self.group.target(rank)?;
+        let requester = self.context.requester(&self.group);
+        sync::lock(lock, |word, value| target.fetch_add(requester, word, value), self.registry())
     }
 
     #[inline(always)]
     fn release(&self, rank: usize, lock: u8) -> Result<()> {
-        sync::unlock(lock, |word, change| {
-            self.group.target(rank)?.signal(self.context.origin(&self.group), word, change);
+        sync::unlock(lock, |word, update| {
+            self.group.target(rank)?.signal(self.context.requester(&self.group), word, update);
             Ok(())
         })
     }
 
-    /// Completes what an epoch of this window has covered.
+    /// Completes the transfers that an epoch of this window has covered, including those of its
+    /// duplicates.
     #[inline(always)]
     fn complete_epoch(&self, rank: Option<usize>) -> Result<()> {
         self.poll();
-        match () {
-            () if self.context.is_prompt() => Ok(()),
-            () if self.has_duplicates.load(Relaxed) => self.complete_all(rank),
-            () => self.context.complete(&self.group, rank, Completion::Remote),
+        if self.context.is_synchronous() {
+            Ok(())
+        } else if self.has_duplicates.load(Relaxed) {
+            self.complete_all(rank)
+        } else {
+            self.context.complete(&self.group, rank, Completion::Remote)
         }
     }
 
     pub(super) fn holds_a_lock(&self) -> bool {
-        self.locks.iter().chain([&self.lock_of_all]).any(|lock| lock.load(Relaxed) != 0)
+        self.locks.iter().chain([&self.lock_all_type]).any(|lock| lock.load(Relaxed) != 0)
     }
 
-    /// Waits for the lock of `rank`.
+    /// Locks `rank`, and returns once the lock is held.
     #[inline]
     pub fn lock(&self, rank: usize, lock: LockType) -> Result<()> {
-        let window = self.holder();
+        let window = self.lock_owner();
         window.group.target(rank)?;
-        if window.locks[rank].load(Relaxed) | window.lock_of_all.load(Relaxed) != 0 {
+        if window.locks[rank].load(Relaxed) | window.lock_all_type.load(Relaxed) != 0 {
             return Err(Fault::Epoch.of(format_args!("rank {rank} is locked already")));
         }
         window.may_hold_locks.store(true, Relaxed);
         window.acquire(rank, lock).map(|()| window.locks[rank].store(lock as u8, Relaxed))
     }
 
-    /// Completes the transfers to `rank`, and gives its lock up even if one of them fails.
+    /// Completes the transfers to `rank` and releases its lock, even if a transfer fails.
     #[inline]
     pub fn unlock(&self, rank: usize) -> Result<()> {
-        let window = self.holder();
+        let window = self.lock_owner();
         window.group.target(rank)?;
         let lock = window.locks[rank].load(Relaxed);
         if lock == 0 {
@@ -74,25 +79,26 @@ impl Window {
         window.release(rank, lock).and(outcome)
     }
 
-    /// Locks every rank, in order. `lock` is not exclusive.
+    /// Locks every rank, in rank order. `lock` must not be exclusive.
     pub fn lock_all(&self, lock: LockType) -> Result<()> {
-        let window = self.holder();
+        let window = self.lock_owner();
         if window.holds_a_lock() {
             return Err(Fault::Epoch.of("some rank is locked already"));
         }
         (0..self.size()).try_for_each(|rank| window.acquire(rank, lock))?;
-        window.lock_of_all.store(lock as u8, Relaxed);
+        window.lock_all_type.store(lock as u8, Relaxed);
         Ok(())
     }
 
-    /// Completes all transfers, and gives those locks up.
+    /// Completes all transfers, and releases the locks of [`Self::lock_all`].
     pub fn unlock_all(&self) -> Result<()> {
-        let (window, lock) = (self.holder(), self.holder().lock_of_all.load(Relaxed));
+        let window = self.lock_owner();
+        let lock = window.lock_all_type.load(Relaxed);
         if lock == 0 {
             return Err(Fault::Epoch.of("the ranks have not been locked all at once"));
         }
         let outcome = window.complete_epoch(None);
-        window.lock_of_all.store(0, Relaxed);
+        window.lock_all_type.store(0, Relaxed);
         let ranks = if lock == LockType::Unchecked as u8 { 1 } else { self.size() };
         (0..ranks).try_for_each(|rank| window.release(rank, lock)).and(outcome)
     }
@@ -100,11 +106,15 @@ impl Window {
     #[inline(always)]
     fn complete(&self, rank: Option<usize>, completion: Completion) -> Result<()> {
         self.poll();
-        // The buffers are freed whatever else is wrong.
-        let is_prompt = self.context.is_prompt() || rank.is_some_and(|rank| rank >= self.size());
-        let outcome =
-            if is_prompt { Ok(()) } else { self.context.complete(&self.group, rank, completion) };
-        rank.map_or(Ok(()), |rank| self.admit(rank)).and(outcome)
+        // Complete the transfers first, so that their buffers are free even if the call is invalid.
+        let is_synchronous =
+            self.context.is_synchronous() || rank.is_some_and(|rank| rank >= self.size());
+        let outcome = if is_synchronous {
+            Ok(())
+        } else {
+            self.context.complete(&self.group, rank, completion)
+        };
+        rank.map_or(Ok(()), |rank| self.check_access(rank)).and(outcome)
     }
 
     /// Completes this context's transfers to one rank, or to all.
@@ -113,13 +123,14 @@ impl Window {
         self.complete(rank, Completion::Remote).inspect(|()| complete_writes())
     }
 
-    /// Does a flush of `rank` if this window has locked it and that is no more than a fence, and returns whether it did.
+    /// The fast path of a flush of `rank`, for when this window has locked that rank and a memory
+    /// fence is enough. Returns `None`, having done nothing, in any other case.
     #[inline(always)]
     pub fn flush_directly(&self, rank: usize) -> Option<()> {
         self.complete_directly(rank, Completion::Remote)
     }
 
-    /// The same for a local flush, which needs no fence.
+    /// Like [`Self::flush_directly`], for a local flush, which needs no memory fence.
     #[inline(always)]
     pub fn flush_local_directly(&self, rank: usize) -> Option<()> {
         self.complete_directly(rank, Completion::Local)
@@ -127,8 +138,8 @@ impl Window {
 
     #[inline(always)]
     fn complete_directly(&self, rank: usize, completion: Completion) -> Option<()> {
-        let is_open = self.is_plain && rank < self.locks.len() && self.has_locked(rank);
-        if !is_open || !self.context.is_prompt() || self.group.is_freed.load(Relaxed) {
+        let is_open = self.allows_direct_copy && rank < self.locks.len() && self.has_locked(rank);
+        if !is_open || !self.context.is_synchronous() || self.group.is_freed.load(Relaxed) {
             return None;
         }
         if completion == Completion::Remote {
@@ -138,31 +149,33 @@ impl Window {
         Some(())
     }
 
-    /// Waits until their buffers are free.
+    /// Waits until the buffers of this context's transfers to one rank, or to all, may be reused.
     #[inline(always)]
     pub fn flush_local(&self, rank: Option<usize>) -> Result<()> {
         self.complete(rank, Completion::Local)
     }
 
-    /// Orders this thread's loads and stores.
+    /// Orders this thread's loads and stores, as `MPI_Win_sync` does.
     pub fn sync(&self) {
         self.poll();
         complete_writes();
     }
 
-    /// Completes all transfers, and waits until every rank has done so. Epochs stay as they are.
+    /// Completes all transfers, and waits until every rank has done so. It opens and closes no
+    /// epoch.
     #[inline]
     pub fn barrier(&self) -> Result<()> {
         self.must_be_original()?;
-        self.group.advance(Epoch::FenceInUse, Epoch::FenceCalled);
+        self.group.advance(ActiveEpoch::FenceInUse, ActiveEpoch::FenceCalled);
         self.complete_all(None).and(self.group.barrier())
     }
 
-    /// The same, and then every rank may be accessed if it `opens` an epoch.
+    /// Like [`Self::barrier`]. If `opens`, an epoch follows in which every rank may be accessed.
     #[inline]
     pub fn fence(&self, opens: bool) -> Result<()> {
-        self.barrier()
-            .inspect(|()| self.group.enter(if opens { Epoch::FenceCalled } else { Epoch::None }))
+        self.barrier().inspect(|()| {
+            self.group.enter(if opens { ActiveEpoch::FenceCalled } else { ActiveEpoch::None })
+        })
     }
 
     /// Opens an exposure epoch for these origins.
@@ -170,7 +183,8 @@ impl Window {
         self.group.post(origins)
     }
 
-    /// Ends it if they have all completed, or if it `blocks`, once they have.
+    /// Ends the exposure epoch if all its origins have completed, and returns whether it did. If
+    /// `blocks`, it waits for them.
     pub fn end_exposure(&self, blocks: bool) -> Result<bool> {
         self.group.end_exposure(blocks)
     }
@@ -180,26 +194,28 @@ impl Window {
         self.group.start(targets)
     }
 
-    /// Ends it. Its targets have heard by then: programs test for that once, after a barrier of their own.
+    /// Ends the access epoch. The targets have received the completion when this returns, because
+    /// some programs call `MPI_Win_test` only once, after a barrier of their own.
     pub fn end_access(&self) -> Result<()> {
-        // On one line the news cannot overtake the transfers.
-        let has_one_line =
-            self.is_plain && !self.is_derived() && !self.has_duplicates.load(Relaxed);
-        let outcome = if has_one_line { Ok(()) } else { self.complete_all(None) };
+        // The completion signal cannot overtake transfers on the same stream.
+        let has_one_stream =
+            self.allows_direct_copy && !self.is_derived() && !self.has_duplicates.load(Relaxed);
+        let outcome = if has_one_stream { Ok(()) } else { self.complete_all(None) };
         outcome.and(self.group.complete()).and(self.complete_all(None))
     }
 
-    /// Completes its transfers, so that it can be dropped. Unless it is derived, all ranks call it together,
-    /// and no peer touches this rank's memory afterwards.
+    /// Completes the window's transfers, so that it can be dropped. Unless the window is a
+    /// duplicate or a view, this is collective, and no peer touches this rank's memory afterwards.
     pub fn close(&self) -> Result<()> {
         if self.is_derived() && self.group.is_freed.load(Relaxed) {
             return Ok(());
-        } else if self.holds_a_lock() || !self.is_derived() && self.group.is_active() {
+        } else if self.holds_a_lock() || !self.is_derived() && self.group.has_pscw_epoch() {
             return Err(Fault::Epoch.of("an epoch is still open; close it first"));
         }
-        match self.is_derived() {
-            true => self.context.complete(&self.group, None, Completion::Remote),
-            false => self.complete_all(None).and_then(|()| self.group.free()),
+        if self.is_derived() {
+            self.context.complete(&self.group, None, Completion::Remote)
+        } else {
+            self.complete_all(None).and_then(|()| self.group.free())
         }
     }
 
@@ -207,7 +223,7 @@ impl Window {
     pub fn dispose(&self) {
         if !self.is_derived() && self.group.is_freed.load(Relaxed) {
             self.registry()
-                .remove(&self.group.exposure, self.group.targets.iter().map(|target| target.id));
+                .remove(&self.group.local, self.group.targets.iter().map(|target| target.id));
         }
     }
 }

@@ -1,12 +1,14 @@
-//! What a window shares with its duplicates: its ranks, and the epochs in which targets take part.
+//! What a window shares with its duplicates and views: its ranks, and the state of its
+//! active-target epochs (fence, and post/start/complete/wait).
 //!
-//! Invariant: every word that a rank waits for is in its own control block, and no peer lowers it.
+//! Invariant: apart from locks, every word that a rank waits for is in its own control block, and
+//! no peer ever lowers such a word.
 
-use super::control::{Change, Word};
-use super::region::Exposure;
+use super::control::{ControlWord, WordUpdate};
+use super::region::LocalWindow;
 use super::registry::WindowRegistry;
 use super::sync::{self, EpochCounts};
-use super::target::{Origin, Target};
+use super::target::{Requester, TargetRank};
 use crate::error::{Error, Fault, Result};
 use crate::memory::Offset;
 use crate::pe::Pe;
@@ -17,7 +19,7 @@ use std::sync::{Arc, Mutex};
 
 /// This rank's epochs of post/start/complete/wait.
 #[derive(Default)]
-struct Active {
+struct PscwState {
     /// The targets of the access epoch, if one is open.
     access: Option<Vec<usize>>,
     /// Whether an exposure epoch is open.
@@ -25,33 +27,36 @@ struct Active {
     counts: EpochCounts,
 }
 
-/// A rank's access epoch of the active kind.
+/// The state of a rank's active-target access epoch.
 #[derive(Clone, Copy)]
-pub enum Epoch {
+pub enum ActiveEpoch {
     None,
     /// A fence has been called. It opens an epoch only if a transfer follows.
     FenceCalled,
-    /// A transfer has followed, and no fence or barrier has completed it yet.
+    /// A transfer has followed the fence, and no later fence or barrier has completed it yet.
     FenceInUse,
+    /// A start has opened the epoch.
     Started,
 }
 
 pub struct WindowGroup {
     pub registry: &'static WindowRegistry,
     pub rank: usize,
-    pub exposure: Arc<Exposure>,
-    pub targets: Box<[Target]>,
+    pub local: Arc<LocalWindow>,
+    pub targets: Box<[TargetRank]>,
     /// Whether each rank's memory starts where the previous rank's ends.
     pub is_adjacent: bool,
     pub is_freed: AtomicBool,
-    /// The latest [`Epoch`] that this rank has opened.
+    /// This rank's current [`ActiveEpoch`].
     epoch: AtomicU8,
-    /// Whether each rank is in the access epoch of a start.
+    /// By rank: whether that rank is a target of the access epoch that a start has opened.
     pub is_started: Box<[AtomicBool]>,
-    /// One more than each rank's number of counters, or 0 if it has not been asked.
+    /// By rank: that rank's number of notification counters plus 1, or 0 if this rank has not
+    /// fetched the number yet.
     pub counters: Box<[AtomicUsize]>,
-    active: Mutex<Active>,
-    /// The barriers that it has entered. Other threads may post and complete during one.
+    pscw: Mutex<PscwState>,
+    /// The number of barriers that this rank has entered. It has its own mutex because other
+    /// threads may post and complete during a barrier.
     barriers: Mutex<u64>,
 }
 
@@ -59,61 +64,56 @@ impl WindowGroup {
     pub fn new(
         registry: &'static WindowRegistry,
         rank: usize,
-        exposure: Arc<Exposure>,
-        targets: Box<[Target]>,
+        local: Arc<LocalWindow>,
+        targets: Box<[TargetRank]>,
         is_adjacent: bool,
     ) -> Self {
-        let (is_started, counters) = (
-            targets.iter().map(|_| false.into()).collect(),
-            targets.iter().map(|_| 0.into()).collect(),
-        );
-        let (is_freed, epoch, active, barriers) = Default::default();
         Self {
             registry,
             rank,
-            exposure,
-            targets,
+            local,
             is_adjacent,
-            is_freed,
-            epoch,
-            is_started,
-            counters,
-            active,
-            barriers,
+            is_freed: Default::default(),
+            epoch: Default::default(),
+            is_started: targets.iter().map(|_| false.into()).collect(),
+            counters: targets.iter().map(|_| 0.into()).collect(),
+            pscw: Default::default(),
+            barriers: Default::default(),
+            targets,
         }
     }
 
     #[inline(always)]
-    pub fn is_in(&self, epoch: Epoch) -> bool {
+    pub fn is_in(&self, epoch: ActiveEpoch) -> bool {
         self.epoch.load(Relaxed) == epoch as u8
     }
 
     #[inline(always)]
-    pub fn enter(&self, epoch: Epoch) {
+    pub fn enter(&self, epoch: ActiveEpoch) {
         self.epoch.store(epoch as u8, Relaxed);
     }
 
-    /// Enters `to` if this rank is in `from`, and returns whether it was. A correct program does not
-    /// synchronise while another thread uses the epoch, so this need not be one atomic step.
+    /// Enters `to` if this rank is in `from`, and returns whether it was. A correct program does
+    /// not synchronise while another thread uses the epoch, so this need not be one atomic step.
     #[inline(always)]
-    pub fn advance(&self, from: Epoch, to: Epoch) -> bool {
+    pub fn advance(&self, from: ActiveEpoch, to: ActiveEpoch) -> bool {
         self.is_in(from).then(|| self.enter(to)).is_some()
     }
 
     #[inline(always)]
-    pub fn origin(&self) -> Origin<'_> {
-        Origin { registry: self.registry, stream: self.registry.stream.as_deref(), context: 0 }
+    pub fn requester(&self) -> Requester<'_> {
+        Requester { registry: self.registry, stream: self.registry.stream.as_deref(), context: 0 }
     }
 
     #[inline(always)]
-    pub fn target(&self, rank: usize) -> Result<&Target> {
+    pub fn target(&self, rank: usize) -> Result<&TargetRank> {
         match self.targets.get(rank) {
             Some(target) if !self.is_freed.load(Relaxed) => Ok(target),
             _ => Err(self.no_target(rank)),
         }
     }
 
-    /// Whether `pe` is that of `rank`, or no rank is given.
+    /// Whether `pe` is the PE of `rank`. If `rank` is `None`, every PE is chosen.
     #[inline]
     pub fn is_chosen(&self, rank: Option<usize>, pe: Pe) -> bool {
         rank.is_none_or(|rank| self.targets[rank].pe == pe)
@@ -131,36 +131,36 @@ impl WindowGroup {
         ))
     }
 
-    /// What a trace calls a word of a rank.
-    fn traced(target: &Target, Word(word): Word) -> Offset {
+    /// The offset that stands for a control word of `target` in a trace.
+    fn trace_name(target: &TargetRank, ControlWord(word): ControlWord) -> Offset {
         Offset((target.id.0 << 24) + 8 * word as u64)
     }
 
-    /// Adds to a word that `target` waits for.
+    /// Adds 1 to a word that `target` waits for.
     #[inline]
-    pub fn signal(&self, origin: Origin, target: &Target, word: Word) {
+    pub fn signal(&self, requester: Requester, target: &TargetRank, word: ControlWord) {
         if let Some(inspector) = self.registry.engine.world.inspector() {
-            inspector.trace_signal(target.pe, Self::traced(target, word), Signal::Add(1));
+            inspector.trace_signal(target.pe, Self::trace_name(target, word), Signal::Add(1));
         }
-        target.signal(origin, word, Change::Add(1))
+        target.signal(requester, word, WordUpdate::Add(1))
     }
 
-    fn increment(&self, rank: usize, word: Word) {
-        self.signal(self.origin(), &self.targets[rank], word);
+    fn increment(&self, rank: usize, word: ControlWord) {
+        self.signal(self.requester(), &self.targets[rank], word);
     }
 
     /// Waits until a word of this rank is at least `threshold`, and returns it.
     #[inline]
-    pub fn await_word(&self, word: Word, threshold: u64) -> Result<u64> {
+    pub fn await_word(&self, word: ControlWord, threshold: u64) -> Result<u64> {
         let own = self.target(self.rank)?;
-        let value = sync::await_count(self.exposure.control.word(word), threshold, self.registry)?;
+        let value = sync::await_count(self.local.control.word(word), threshold, self.registry)?;
         if let Some(inspector) = self.registry.engine.world.inspector() {
-            inspector.trace_wait(Self::traced(own, word), value - threshold);
+            inspector.trace_wait(Self::trace_name(own, word), value - threshold);
         }
         Ok(value)
     }
 
-    fn barrier_on(&self, word: fn(usize) -> Word, count: u64) -> Result<()> {
+    fn barrier_on(&self, word: fn(usize) -> ControlWord, count: u64) -> Result<()> {
         let size = self.targets.len();
         if let Some(inspector) = self.registry.engine.world.inspector() {
             inspector.trace_collective(crate::kernel::hash::digest((
@@ -173,8 +173,8 @@ impl WindowGroup {
         sync::barrier(
             (self.rank, size),
             (word, count),
-            |rank, word, change| self.targets[rank].signal(self.origin(), word, change),
-            |word| self.exposure.control.word(word),
+            |rank, word, update| self.targets[rank].signal(self.requester(), word, update),
+            |word| self.local.control.word(word),
             self.registry,
         )
     }
@@ -183,72 +183,76 @@ impl WindowGroup {
     pub fn barrier(&self) -> Result<()> {
         let mut barriers = lock(&self.barriers);
         *barriers += 1;
-        self.barrier_on(Word::round, *barriers)
+        self.barrier_on(ControlWord::round, *barriers)
     }
 
-    /// The same, and then takes the window down. A rank leaves only after every word that is sent to it.
+    /// A last barrier, after which the window counts as freed. A rank leaves only after every
+    /// signal to it has arrived, so it can then free its control block.
     pub fn free(&self) -> Result<()> {
-        self.barrier_on(Word::last_round, 1)?;
+        self.barrier_on(ControlWord::last_round, 1)?;
         self.is_freed.store(true, Relaxed);
         Ok(())
     }
 
-    pub fn is_active(&self) -> bool {
-        let active = lock(&self.active);
-        active.access.is_some() || active.is_exposed
+    pub fn has_pscw_epoch(&self) -> bool {
+        let pscw = lock(&self.pscw);
+        pscw.access.is_some() || pscw.is_exposed
     }
 
-    /// Lets these origins begin their access.
+    /// Opens an exposure epoch, which lets these origins begin their access.
     pub fn post(&self, origins: &[usize]) -> Result<()> {
-        let mut active = lock(&self.active);
+        let mut pscw = lock(&self.pscw);
         origins.iter().try_for_each(|&rank| self.target(rank).map(drop))?;
-        if std::mem::replace(&mut active.is_exposed, true) {
+        if std::mem::replace(&mut pscw.is_exposed, true) {
             return Err(Fault::Epoch.of("the window is posted already; wait for that epoch first"));
         }
-        active.counts.post(self.rank, origins, |rank, word| self.increment(rank, word));
+        pscw.counts.post(self.rank, origins, |rank, word| self.increment(rank, word));
         Ok(())
     }
 
-    /// Ends the exposure epoch if all its origins have completed, or if it `blocks`, once they have.
+    /// Ends the exposure epoch if all its origins have completed, and returns whether it did. If
+    /// `blocks`, it waits for them.
     pub fn end_exposure(&self, blocks: bool) -> Result<bool> {
-        let (word, completions) = match &*lock(&self.active) {
-            Active { is_exposed: true, counts, .. } => counts.wait(),
+        let (word, completions) = match &*lock(&self.pscw) {
+            PscwState { is_exposed: true, counts, .. } => counts.wait(),
             _ => return Err(Fault::Epoch.of("the window has not been posted")),
         };
         self.target(self.rank)?;
-        if !blocks && self.exposure.control.word(word).load(Relaxed) < completions {
+        if !blocks && self.local.control.word(word).load(Relaxed) < completions {
             self.registry.give_way();
             return Ok(false);
         }
         self.await_word(word, completions)?;
-        lock(&self.active).is_exposed = false;
+        lock(&self.pscw).is_exposed = false;
         Ok(true)
     }
 
-    /// Waits until these targets have posted, so that no transfer has to.
+    /// Opens an access epoch. It waits until these targets have posted, so that no transfer has to
+    /// wait.
     pub fn start(&self, targets: Vec<usize>) -> Result<()> {
         targets.iter().try_for_each(|&rank| self.target(rank).map(drop))?;
-        if lock(&self.active).access.is_some() {
+        if lock(&self.pscw).access.is_some() {
             return Err(Fault::Epoch.of("an access epoch is open already; complete it first"));
         }
         for &rank in &targets {
             // The mutex is not held during the wait, because another thread may post meanwhile.
-            let (word, starts) = lock(&self.active).counts.start(rank, self.targets.len());
+            let (word, starts) = lock(&self.pscw).counts.start(rank, self.targets.len());
             self.await_word(word, starts)?;
             self.is_started[rank].store(true, Relaxed);
         }
-        self.enter(Epoch::Started);
-        lock(&self.active).access = Some(targets);
+        self.enter(ActiveEpoch::Started);
+        lock(&self.pscw).access = Some(targets);
         Ok(())
     }
 
-    /// Tells them that the access is over. Its transfers are complete, or ahead on the same line.
+    /// Tells the targets that the access epoch has ended. Its transfers must be complete, or be
+    /// ahead of this signal on the same stream.
     pub fn complete(&self) -> Result<()> {
-        let targets = lock(&self.active)
+        let targets = lock(&self.pscw)
             .access
             .take()
             .ok_or_else(|| Fault::Epoch.of("no access epoch has been started"))?;
-        self.advance(Epoch::Started, Epoch::None);
+        self.advance(ActiveEpoch::Started, ActiveEpoch::None);
         targets.into_iter().try_for_each(|rank| {
             self.is_started[rank].store(false, Relaxed);
             self.target(rank)?;

@@ -1,7 +1,7 @@
 //! The transfers that `--reorder` holds back until a flush. Their buffers are read and filled only
 //! then.
 
-use super::transfer::{Space, Transfer};
+use super::transfer::{Addressing, Transfer};
 use crate::kernel::accumulate::Opcode;
 use crate::kernel::bytes::Bytes;
 use crate::kernel::layout::Buffer;
@@ -12,7 +12,7 @@ const MAX_COPIED: usize = 32 << 10;
 
 pub struct HeldTransfer {
     pub transfer: Transfer<'static>,
-    pub space: Space,
+    pub addressing: Addressing,
     /// The copy that has replaced the program's source buffer.
     pub copy: Option<Box<[MaybeUninit<u8>]>>,
 }

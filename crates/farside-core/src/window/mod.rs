@@ -1,8 +1,10 @@
-//! Windows: memory that a group of PEs exposes to each other, each with its own length, and MPI's epochs.
+//! Windows: memory that a group of PEs expose to each other, each with its own length, and MPI's
+//! epochs that govern access to it.
 //!
-//! A window's memory is a row of its PE's region table. A transfer is a copy if the target's memory is in the
-//! node's pool, and cross-memory attach if it is private to a process of the node. Otherwise it goes through
-//! `protocol`, as any other operation does. No transfer needs the target's program to make a call.
+//! A window's memory is a region of its PE. A transfer is a plain copy if the target's memory is in
+//! the node's pool, and uses cross-memory attach if that memory is private to another process of
+//! the node. Otherwise the transfer goes through `protocol`, as any other operation does. No
+//! transfer needs the target's program to make a call.
 //!
 //! Files are listed from the bottom up.
 
@@ -44,10 +46,10 @@ mod dynamic;
 mod models;
 
 pub use crate::kernel::accumulate::{
-    AccumulateOp, Class, Element, Function, Kernel, Kernels, Opcode, kernel,
+    AccumulateKernel, AccumulateOp, Class, Element, Function, KernelLookup, Opcode, kernel,
 };
 pub use crate::kernel::layout::{Buffer, Layout};
-pub use control::most_counters;
+pub use control::max_counters;
 pub use create::{ExchangeWords, Gather, WindowMemory};
 pub use dynamic::MemoryHandle;
 pub use handle::Window;

@@ -1,9 +1,9 @@
 //! Loom models of the windows' epochs. They run the functions that a window calls on one node.
 //!
-//! `Plain` stands for window memory, which transfers copy with ordinary loads and stores: loom fails
-//! a model in which two accesses to it are not ordered.
+//! `Plain` stands for window memory, which transfers copy with ordinary loads and stores: loom
+//! fails a model in which two accesses to it are not ordered.
 
-use super::control::{Change, Word, with_spinlock};
+use super::control::{ControlWord, WordUpdate, with_spinlock};
 use super::sync::{self, EpochCounts, LockType};
 use crate::error::Result;
 use crate::progress::waiter::{Awaited, Wait};
@@ -24,10 +24,15 @@ unsafe impl Sync for Side {}
 
 impl Side {
     fn new(size: usize) -> Self {
-        let words = [Word::REQUESTS, Word::RELEASES, Word::LATCH, Word::COMPLETIONS]
-            .into_iter()
-            .chain([Word::round(0), Word::round(1), Word::counter(0, size)])
-            .chain((0..size).map(Word::posts));
+        let words = [
+            ControlWord::REQUESTS,
+            ControlWord::RELEASES,
+            ControlWord::ACCUMULATE_LOCK,
+            ControlWord::COMPLETIONS,
+        ]
+        .into_iter()
+        .chain([ControlWord::round(0), ControlWord::round(1), ControlWord::counter(0, size)])
+        .chain((0..size).map(ControlWord::posts));
         let control = words.map(|word| (word.0, AtomicU64::new(0))).collect();
         Self { control, memory: Default::default() }
     }
@@ -80,28 +85,29 @@ impl Rank {
         &self.sides[rank].memory
     }
 
-    fn word(&self, rank: usize, word: Word) -> &AtomicU64 {
+    fn word(&self, rank: usize, word: ControlWord) -> &AtomicU64 {
         &self.sides[rank].control[&word.0]
     }
 
-    fn signal(&self, rank: usize, word: Word, change: Change) {
-        change.apply(self.word(rank, word));
+    fn signal(&self, rank: usize, word: ControlWord, update: WordUpdate) {
+        update.apply(self.word(rank, word));
     }
 
-    fn increment(&self, rank: usize, word: Word) {
-        self.signal(rank, word, Change::Add(1));
+    fn increment(&self, rank: usize, word: ControlWord) {
+        self.signal(rank, word, WordUpdate::Add(1));
     }
 
-    fn await_word(&self, (word, threshold): (Word, u64)) {
+    fn await_word(&self, (word, threshold): (ControlWord, u64)) {
         sync::await_count(self.word(self.rank, word), threshold, self).unwrap();
     }
 
     /// Runs `work` on rank 0's memory, under that rank's lock.
     fn with_lock(&self, lock: LockType, work: impl FnOnce(&[Plain<u64>; 3])) {
-        sync::lock(lock, |word, value| Change::Add(value).apply(self.word(0, word)), self).unwrap();
+        sync::lock(lock, |word, value| WordUpdate::Add(value).apply(self.word(0, word)), self)
+            .unwrap();
         work(self.memory(0));
-        let signal = |word, change| {
-            self.signal(0, word, change);
+        let signal = |word, update| {
+            self.signal(0, word, update);
             Ok(())
         };
         sync::unlock(lock as u8, signal).unwrap();
@@ -110,8 +116,8 @@ impl Rank {
     fn fence(&self, count: u64) {
         sync::barrier(
             (self.rank, self.size()),
-            (Word::round, count),
-            |rank, word, change| self.signal(rank, word, change),
+            (ControlWord::round, count),
+            |rank, word, update| self.signal(rank, word, update),
             |word| self.word(self.rank, word),
             self,
         )
@@ -214,8 +220,8 @@ fn a_fence_orders_puts_before_reads_and_reads_before_the_next_puts() {
 }
 
 /// The other ranks put to rank 0 and notify it. It reads once `receive` has counted them all.
-fn notify_rank_0(rank: &Rank, receive: impl FnOnce(Word, u64)) {
-    let counter = Word::counter(0, rank.size());
+fn notify_rank_0(rank: &Rank, receive: impl FnOnce(ControlWord, u64)) {
+    let counter = ControlWord::counter(0, rank.size());
     if rank.rank == 0 {
         receive(counter, rank.size() as u64 - 1);
         assert!(rank.memory(0)[1..rank.size()].iter().all(|word| word.get() == 7));
@@ -250,7 +256,9 @@ fn a_polled_notification_brings_its_put_and_a_reset_loses_none() {
 #[test]
 fn accumulates_under_the_spinlock_are_atomic() {
     fn accumulate(rank: &Rank) {
-        with_spinlock(rank.word(0, Word::LATCH), pause(), || add_one(rank.memory(0)));
+        with_spinlock(rank.word(0, ControlWord::ACCUMULATE_LOCK), pause(), || {
+            add_one(rank.memory(0))
+        });
     }
     model(2, 4, |rank| (0..2).for_each(|_| accumulate(rank)), 4);
     model(3, 3, accumulate, 3);

@@ -1,12 +1,12 @@
-//! This PE's side of one window, as rows of the region table.
+//! This PE's side of one window, and its regions.
 //!
-//! The window's memory is one row, its control block is another, and each memory handle is one more. The
-//! offsets of the memory and of the handles are this process's addresses.
+//! The window's memory is one region, its control block is another, and each memory handle is one
+//! more. Offsets in the regions of the memory and of the handles are addresses in this process.
 
 use super::access::DirectAccess;
 use super::attachments::{AttachmentTable, Attachments, Extent};
-use super::control::Control;
-use crate::kernel::accumulate::Kernels;
+use super::control::ControlBlock;
+use crate::kernel::accumulate::KernelLookup;
 use crate::kernel::bytes::{Bytes, Write};
 use crate::kernel::layout::{Mapped, Run};
 use crate::memory::pool::{Pool, PoolOffset};
@@ -15,17 +15,17 @@ use std::collections::BTreeSet;
 use std::sync::Mutex;
 
 /// What this PE has in one window.
-pub struct Exposure {
-    /// The rows of its memory and of its control block.
+pub struct LocalWindow {
+    /// The regions of the window's memory and of its control block.
     pub id: RegionId,
     pub control_id: RegionId,
-    pub control: Control,
-    /// Its memory, unless the window is dynamic.
+    pub control: ControlBlock,
+    /// This PE's memory, unless the window is dynamic.
     pub memory: Option<Extent>,
     /// The blocks of the pool that are freed with the window.
     pub blocks: Vec<PoolOffset>,
     pub attachments: Mutex<AttachmentTable>,
-    /// The rows of its live memory handles.
+    /// The regions of this PE's live memory handles.
     pub handles: Mutex<BTreeSet<RegionId>>,
 }
 
@@ -40,19 +40,19 @@ pub enum Coverage {
     Attached,
 }
 
-/// The row of a window's memory, or of a memory handle.
+/// The region of a window's memory, or of a memory handle.
 pub struct WindowRegion {
     pub coverage: Coverage,
-    pub control: Control,
+    pub control: ControlBlock,
     pub pool: &'static Pool,
-    pub kernels: Kernels,
+    pub kernels: KernelLookup,
 }
 
-/// Bytes of this PE that a window holds.
+/// The bytes of `extent`, which is in this process.
 ///
 /// # Safety
-/// The window holds them for `'a`.
-pub unsafe fn own<'a>(extent: Extent) -> Mapped<'a, Write> {
+/// The bytes must stay in a window for `'a`.
+pub unsafe fn own_memory<'a>(extent: Extent) -> Mapped<'a, Write> {
     // SAFETY: the caller's promise; whoever puts memory in a window keeps it writable.
     Mapped(
         unsafe { Bytes::new(std::ptr::with_exposed_provenance(extent.address), extent.len) },
@@ -60,27 +60,28 @@ pub unsafe fn own<'a>(extent: Extent) -> Mapped<'a, Write> {
     )
 }
 
-/// An extent that holds these runs, if every byte of them is attached. Their origin may have known other regions.
-fn attached(regions: Attachments, runs: &[Run]) -> Option<Extent> {
+/// An extent that holds these runs, if every byte of them is attached. The runs may span several
+/// attachments, since the origin's cache may be out of date.
+fn attached(attachments: Attachments, runs: &[Run]) -> Option<Extent> {
     let hulls = runs
         .iter()
         .map(|run| run.hull().filter(|hull| hull.start >= 0 && run.count <= VectorOp::MAX_BYTES));
     let hull =
         hulls.reduce(|a, b| a.zip(b).map(|(a, b)| a.start.min(b.start)..a.end.max(b.end)))??;
-    let mut region = regions.find(hull.start as usize)?;
-    if region.holds(&hull) {
-        return Some(region);
+    let mut attachment = attachments.find(hull.start as usize)?;
+    if attachment.holds(&hull) {
+        return Some(attachment);
     }
     for (start, len) in runs.iter().flat_map(|run| run.blocks()) {
         let (mut next, end) = (start as usize, start as usize + len);
         while next < end {
-            if !(region.address..region.end()).contains(&next) {
-                region = regions.find(next)?;
+            if !(attachment.address..attachment.end()).contains(&next) {
+                attachment = attachments.find(next)?;
             }
-            next = region.end();
+            next = attachment.end();
         }
     }
-    Some(Extent { address: hull.start as usize, len: hull.len(), place: PoolOffset::PRIVATE })
+    Some(Extent { address: hull.start as usize, len: hull.len(), pool_offset: PoolOffset::PRIVATE })
 }
 
 impl Region for WindowRegion {
@@ -92,8 +93,9 @@ impl Region for WindowRegion {
             }
             Coverage::Attached => Attachments(self.control, self.pool).find(address),
         }?;
-        // SAFETY: a row is removed before its memory ends, and no rank may detach what a transfer is using.
-        Some((extent.address as u64, unsafe { own(extent) }.0))
+        // SAFETY: a region is removed before its memory is freed, and no rank may detach memory
+        // that a transfer is using.
+        Some((extent.address as u64, unsafe { own_memory(extent) }.0))
     }
 
     fn apply(&self, op: VectorOp, len: usize, reply: Option<Bytes<Write>>) -> Option<()> {
@@ -106,17 +108,17 @@ impl Region for WindowRegion {
             .all(|run| run.hull().is_some_and(|hull| extent.holds(&hull)))
             .then_some(())?;
         // SAFETY: as in `part_at`.
-        let memory = DirectAccess::Mapped(unsafe { own(extent) });
+        let memory = DirectAccess::Mapped(unsafe { own_memory(extent) });
         memory.apply((self.control, self.kernels), op.opcode, (op.runs, len), op.data, reply).ok()
     }
 
-    /// A key cannot be taken back from a peer, so only fixed memory gets one.
+    /// A remote key cannot be taken back from a peer, so only fixed memory gets one.
     fn allows_rma(&self) -> bool {
         matches!(self.coverage, Coverage::Fixed(_))
     }
 }
 
-impl Region for Control {
+impl Region for ControlBlock {
     fn part_at(&self, offset: u64) -> Option<(u64, Bytes<'_, Write>)> {
         (offset < self.block().len() as u64).then_some((0, self.block()))
     }
@@ -133,12 +135,17 @@ mod tests {
     fn no_operation_reaches_outside_the_window() {
         let pool = Pool::new(SharedFile::create().unwrap().into(), Locality::alone()).unwrap();
         let pool = &*Box::leak(Box::new(pool));
-        let (mut memory, mut random, mut served) =
-            (vec![0u8; 3000], fastrand::Rng::with_seed(13), 0);
+        let mut memory = vec![0u8; 3000];
+        let mut random = fastrand::Rng::with_seed(13);
+        let mut served = 0;
         let address = memory[1000..].as_mut_ptr().expose_provenance();
         let region = WindowRegion {
-            coverage: Coverage::Fixed(Extent { address, len: 1000, place: PoolOffset::PRIVATE }),
-            control: Control::new(pool.allocate(Control::len(1), 128).unwrap().1),
+            coverage: Coverage::Fixed(Extent {
+                address,
+                len: 1000,
+                pool_offset: PoolOffset::PRIVATE,
+            }),
+            control: ControlBlock::new(pool.allocate(ControlBlock::len(1), 128).unwrap().1),
             pool,
             kernels: kernel,
         };

@@ -1,11 +1,11 @@
 //! What all of a PE's windows share: the pool, the request slot, a stream, and a way to wait.
 
 use super::attachments::AttachmentTable;
-use super::control::Control;
-use super::region::{Coverage, Exposure, WindowRegion};
+use super::control::ControlBlock;
+use super::region::{Coverage, LocalWindow, WindowRegion};
 use crate::engine::Engine;
 use crate::error::Result;
-use crate::kernel::accumulate::Kernels;
+use crate::kernel::accumulate::KernelLookup;
 use crate::memory::pool::{Pool, PoolOffset};
 use crate::memory::regions::RegionId;
 use crate::os::cross_memory;
@@ -16,34 +16,35 @@ use crate::sync::lock;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
-/// One PE's registry. It lasts as long as the process.
+/// One PE's window registry. It lives as long as the process.
 pub struct WindowRegistry {
     /// The PE's engine.
     pub engine: &'static Engine,
-    /// The shared memory that its windows are allocated from.
+    /// The shared memory that windows are allocated from.
     pub pool: Pool,
-    pub(super) kernels: Kernels,
-    /// The stream of all windows but duplicates, if the job has several nodes.
+    pub(super) kernels: KernelLookup,
+    /// If the job has several nodes: the stream that all windows share. A duplicate has its own.
     pub(super) stream: Option<Arc<NetworkStream>>,
     pub(super) request_slot: (PoolOffset, RequestSlot),
-    /// A random word, which peers read by cross-memory attach to make sure that they have the right process.
+    /// A random word, which peers read by cross-memory attach to make sure that they have the right
+    /// process.
     pub(super) cookie: AtomicU64,
     /// How many contexts have been made.
     pub(super) contexts: AtomicU64,
-    /// Its entries of the poll list.
+    /// Keeps the registry's entries of the poll list alive.
     _pollables: [Arc<dyn Pollable>; 2],
 }
 
 impl WindowRegistry {
-    /// Starts the engine's only registry. It waits for no peer. Long waits call `poll_host`, so that an MPI
-    /// library in the process makes progress too.
+    /// Starts the engine's only registry. It waits for no peer. Long waits call `poll_host`, so
+    /// that an MPI library in the process makes progress too.
     pub fn start(
         engine: &'static Engine,
-        kernels: Kernels,
+        kernels: KernelLookup,
         poll_host: impl Fn() + Send + Sync + 'static,
     ) -> Result<&'static Self> {
-        let (pool, waiter) =
-            (Pool::new(engine.file.clone(), engine.memory.locality())?, engine.waiter());
+        let pool = Pool::new(engine.file.clone(), engine.memory.locality())?;
+        let waiter = engine.waiter();
         let (offset, bytes) = pool.allocate(RequestSlot::LEN, 128)?;
         let slot = RequestSlot(bytes);
         let server = Arc::new(move || slot.serve(&engine.regions));
@@ -67,27 +68,30 @@ impl WindowRegistry {
         })))
     }
 
-    /// Adds a row for memory of the window that has this control block.
-    pub(super) fn add_region(&'static self, control: Control, coverage: Coverage) -> RegionId {
+    /// Adds a region for memory of the window that has this control block.
+    pub(super) fn add_region(&'static self, control: ControlBlock, coverage: Coverage) -> RegionId {
         let region = WindowRegion { coverage, control, pool: &self.pool, kernels: self.kernels };
         self.engine.regions.add(Arc::new(region))
     }
 
-    /// Takes a window down, once no rank is using it. `peers` are the ids of its memory on the other ranks.
-    pub(super) fn remove(&self, exposure: &Exposure, peers: impl Iterator<Item = RegionId>) {
-        let handles = std::mem::take(&mut *lock(&exposure.handles));
-        for id in handles.into_iter().chain([exposure.id, exposure.control_id]) {
+    /// Removes a window's regions and frees its memory, once no rank is using it. `peers` are the
+    /// regions of the window's memory on the other ranks.
+    pub(super) fn remove(&self, local: &LocalWindow, peers: impl Iterator<Item = RegionId>) {
+        let handles = std::mem::take(&mut *lock(&local.handles));
+        for id in handles.into_iter().chain([local.id, local.control_id]) {
             self.engine.regions.remove(id);
         }
         if let Some(network) = self.engine.network() {
-            // SAFETY: every rank has completed its transfers before the barrier that frees the window.
-            unsafe { network.forget_regions(exposure.id, peers) };
+            // SAFETY: every rank has completed its transfers before the barrier that frees the
+            // window.
+            unsafe { network.forget_regions(local.id, peers) };
         }
-        let AttachmentTable { segments, .. } = std::mem::take(&mut *lock(&exposure.attachments));
-        exposure.blocks.iter().chain(&segments).for_each(|&block| _ = self.pool.free(block));
+        let AttachmentTable { segments, .. } = std::mem::take(&mut *lock(&local.attachments));
+        local.blocks.iter().chain(&segments).for_each(|&block| _ = self.pool.free(block));
     }
 
-    /// A thread that is spinning anyway does a peer's short transfer sooner than a system call would.
+    /// Spins, and serves the request slot meanwhile. A thread that is spinning anyway performs a
+    /// peer's short transfer sooner than the peer's system call would.
     #[inline(never)]
     fn spin_at_request_slot(&self, ready: &mut dyn FnMut() -> bool) -> bool {
         let slot = self.request_slot.1;
@@ -100,7 +104,8 @@ impl WindowRegistry {
         is_ready
     }
 
-    /// Gets ready for the requests of peers on this node that cannot map some memory of this PE.
+    /// Starts serving the request slot, for peers on this node that cannot map some memory of this
+    /// PE.
     pub(super) fn open_request_slot(&self) -> Result<()> {
         self.engine.waiter().set_active(Sources::REQUEST_SLOT, true);
         self.engine.runtime.agent.start_thread()

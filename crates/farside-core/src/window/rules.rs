@@ -1,9 +1,10 @@
 //! MPI's rules on which epochs may overlap. The MPI routines check them before they synchronise.
 //!
-//! The engine itself needs none of them, and the Rust API allows the overlaps. A duplicate is outside the
-//! standard: its locks are its own, and it may be flushed in any epoch that covers it.
+//! The engine itself needs none of these rules, and the Rust API allows the overlaps. A duplicate
+//! is outside the standard: it has its own locks, and it may be flushed in any epoch that covers
+//! it.
 
-use super::group::Epoch;
+use super::group::ActiveEpoch;
 use super::handle::Window;
 use crate::error::{Error, Fault, Result};
 use std::sync::atomic::Ordering::Relaxed;
@@ -14,10 +15,11 @@ fn refuse(problem: &str) -> Error {
 }
 
 impl Window {
-    /// Fails if a fence has yet to complete transfers. It precedes a post and a free.
+    /// Fails if transfers have followed the last fence. It is checked before a post and before a
+    /// free.
     #[inline]
     pub fn check_no_fence_epoch(&self) -> Result<()> {
-        if self.group.is_in(Epoch::FenceInUse) && !self.is_derived() {
+        if self.group.is_in(ActiveEpoch::FenceInUse) && !self.is_derived() {
             return Err(refuse(
                 "transfers have followed the last fence; end that epoch with a fence first",
             ));
@@ -28,22 +30,23 @@ impl Window {
     #[inline]
     fn check_no_locks(&self) -> Result<()> {
         let may_hold_locks = self.may_hold_locks.load(Relaxed);
-        if self.lock_of_all.load(Relaxed) != 0 || may_hold_locks && self.holds_a_lock() {
+        if self.lock_all_type.load(Relaxed) != 0 || may_hold_locks && self.holds_a_lock() {
             return Err(refuse("this rank holds a lock on the window; unlock it first"));
         }
         self.may_hold_locks.store(false, Relaxed);
         Ok(())
     }
 
-    /// Fails unless a lock may be taken. A fence that a lock follows has opened no epoch.
+    /// Fails unless a lock may be taken. If no transfer has followed the last fence, that fence now
+    /// counts as having opened no epoch.
     #[inline]
     pub fn prepare_lock(&self) -> Result<()> {
-        if self.group.is_in(Epoch::None) || self.holder().is_derived() {
+        if self.group.is_in(ActiveEpoch::None) || self.lock_owner().is_derived() {
             return Ok(());
-        } else if self.group.is_in(Epoch::Started) {
+        } else if self.group.is_in(ActiveEpoch::Started) {
             return Err(refuse("a start has opened an access epoch; complete it first"));
         }
-        self.holder().check_no_fence_epoch().map(|()| self.group.enter(Epoch::None))
+        self.lock_owner().check_no_fence_epoch().map(|()| self.group.enter(ActiveEpoch::None))
     }
 
     /// Fails unless a start may be called.
@@ -55,7 +58,7 @@ impl Window {
     #[inline]
     pub fn check_fence(&self) -> Result<()> {
         self.must_be_original()?;
-        if self.group.is_active() {
+        if self.group.has_pscw_epoch() {
             return Err(refuse("a start or a post has opened an epoch; end it first"));
         }
         self.check_no_locks()
@@ -66,12 +69,12 @@ impl Window {
     pub fn check_flush(&self, rank: Option<usize>) -> Result<()> {
         let is_locked = match rank {
             Some(rank) => self.has_locked(rank),
-            None => self.lock_of_all.load(Relaxed) != 0 || self.holds_a_lock(),
+            None => self.lock_all_type.load(Relaxed) != 0 || self.holds_a_lock(),
         };
         if is_locked || self.is_derived() {
             return Ok(());
         }
-        // A rank that does not exist is the more telling error.
+        // If the rank does not exist, that is the more useful error.
         rank.map(|rank| self.group.target(rank)).transpose()?;
         Err(refuse(
             "a flush needs a lock of its target; only a fence or a complete ends other transfers",

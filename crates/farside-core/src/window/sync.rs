@@ -6,7 +6,7 @@
 //! with the shared locks in its high half. An exclusive lock waits for all locks that were
 //! requested before it, and a shared lock only for the exclusive ones among them.
 
-use super::control::{Change, Word};
+use super::control::{ControlWord, WordUpdate};
 use crate::error::Result;
 use crate::progress::waiter::{Awaited, Wait};
 use crate::sync::atomic::{AtomicU64, Ordering::*};
@@ -31,23 +31,23 @@ const LOCK_INCREMENTS: [u64; 4] = [0, 1 << 32, 1, 0];
 #[inline(always)]
 pub fn lock(
     lock: LockType,
-    fetch_add: impl Fn(Word, u64) -> u64,
+    fetch_add: impl Fn(ControlWord, u64) -> u64,
     waiter: &impl Wait,
 ) -> Result<()> {
     if lock == LockType::Unchecked {
         return Ok(());
     }
-    let before = fetch_add(Word::REQUESTS, LOCK_INCREMENTS[lock as usize]);
+    let before = fetch_add(ControlWord::REQUESTS, LOCK_INCREMENTS[lock as usize]);
     let mask = if lock == LockType::Exclusive { u64::MAX } else { u32::MAX.into() };
-    waiter.until(Awaited::Anyone, || (fetch_add(Word::RELEASES, 0) ^ before) & mask == 0)
+    waiter.until(Awaited::Anyone, || (fetch_add(ControlWord::RELEASES, 0) ^ before) & mask == 0)
 }
 
 /// Releases a rank's lock. `lock` is a [`LockType`], and `signal` updates a word of that rank.
 #[inline(always)]
-pub fn unlock(lock: u8, signal: impl FnOnce(Word, Change) -> Result<()>) -> Result<()> {
+pub fn unlock(lock: u8, signal: impl FnOnce(ControlWord, WordUpdate) -> Result<()>) -> Result<()> {
     match LOCK_INCREMENTS[usize::from(lock) % 4] {
         0 => complete_writes(),
-        increment => signal(Word::RELEASES, Change::Add(increment))?,
+        increment => signal(ControlWord::RELEASES, WordUpdate::Add(increment))?,
     }
     Ok(())
 }
@@ -57,7 +57,7 @@ pub fn unlock(lock: u8, signal: impl FnOnce(Word, Change) -> Result<()>) -> Resu
 pub fn await_count(word: &AtomicU64, threshold: u64, waiter: &impl Wait) -> Result<u64> {
     let mut value = 0;
     waiter.until(Awaited::Anyone, || {
-        value = word.load(Acquire); // Pairs with `Change::apply`.
+        value = word.load(Acquire); // Pairs with `WordUpdate::apply`.
         value >= threshold
     })?;
     Ok(value)
@@ -66,7 +66,7 @@ pub fn await_count(word: &AtomicU64, threshold: u64, waiter: &impl Wait) -> Resu
 /// Reads a notification counter. If `resets`, it sets the counter to 0 in the same atomic step.
 #[inline(always)]
 pub fn read_counter(counter: &AtomicU64, resets: bool) -> u64 {
-    // Both pair with `Change::apply`.
+    // Both pair with `WordUpdate::apply`.
     if resets { counter.swap(0, AcqRel) } else { counter.load(Acquire) }
 }
 
@@ -75,15 +75,15 @@ pub fn read_counter(counter: &AtomicU64, resets: bool) -> u64 {
 #[inline(always)]
 pub fn barrier<'a>(
     (rank, size): (usize, usize),
-    (word, count): (fn(usize) -> Word, u64),
-    signal: impl Fn(usize, Word, Change),
-    own: impl Fn(Word) -> &'a AtomicU64,
+    (word, count): (fn(usize) -> ControlWord, u64),
+    signal: impl Fn(usize, ControlWord, WordUpdate),
+    own: impl Fn(ControlWord) -> &'a AtomicU64,
     waiter: &impl Wait,
 ) -> Result<()> {
     disseminate(
         rank,
         size,
-        |round, to| signal(to, word(round), Change::Store(count)),
+        |round, to| signal(to, word(round), WordUpdate::Store(count)),
         |round, _| await_count(own(word(round)), count, waiter).map(drop),
     )
 }
@@ -103,25 +103,25 @@ pub struct EpochCounts {
 
 impl EpochCounts {
     /// Tells the `origins` that they may access this rank, which is `rank`.
-    pub fn post(&mut self, rank: usize, origins: &[usize], increment: impl Fn(usize, Word)) {
+    pub fn post(&mut self, rank: usize, origins: &[usize], increment: impl Fn(usize, ControlWord)) {
         self.completions += origins.len() as u64;
-        origins.iter().for_each(|&origin| increment(origin, Word::posts(rank)));
+        origins.iter().for_each(|&origin| increment(origin, ControlWord::posts(rank)));
     }
 
     /// Counts an access epoch to `target`, in a window of `size` ranks. The wait is for its post.
-    pub fn start(&mut self, target: usize, size: usize) -> (Word, u64) {
+    pub fn start(&mut self, target: usize, size: usize) -> (ControlWord, u64) {
         self.starts.resize(size, 0);
         self.starts[target] += 1;
-        (Word::posts(target), self.starts[target])
+        (ControlWord::posts(target), self.starts[target])
     }
 
     /// Tells `target` that this rank's access epoch has ended.
-    pub fn complete(target: usize, increment: impl Fn(usize, Word)) {
-        increment(target, Word::COMPLETIONS);
+    pub fn complete(target: usize, increment: impl Fn(usize, ControlWord)) {
+        increment(target, ControlWord::COMPLETIONS);
     }
 
     /// The wait that ends an exposure epoch, once all its origins have completed.
-    pub fn wait(&self) -> (Word, u64) {
-        (Word::COMPLETIONS, self.completions)
+    pub fn wait(&self) -> (ControlWord, u64) {
+        (ControlWord::COMPLETIONS, self.completions)
     }
 }

@@ -1,9 +1,9 @@
-//! One rank of a window, as this PE reaches it.
+//! One rank of a window, and how this PE accesses its memory and its control block.
 
 use super::access::DirectAccess;
 use super::attachments::{Attachments, Extent};
-use super::control::{Change, Control, Word};
-use super::region::own;
+use super::control::{ControlBlock, ControlWord, WordUpdate};
+use super::region::own_memory;
 use super::registry::WindowRegistry;
 use crate::error::{Error, Fault, Result};
 use crate::kernel::bytes::{Bytes, Write};
@@ -22,43 +22,45 @@ use std::sync::Mutex;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
-/// The regions of a rank on another node that are remembered.
-const REMEMBERED: usize = 1 << 18;
+/// The most attachments of one off-node rank that are cached.
+const MAX_CACHED: usize = 1 << 18;
 
-/// What a rank of this node has.
+/// What this process uses to access a rank of the same node.
 pub struct OnNode {
-    pub control: Control,
+    pub control: ControlBlock,
     pub request_slot: PoolOffset,
-    /// `None` if the system keeps this process out of that one.
+    /// `None` if the system forbids cross-memory attach to the rank's process.
     pub process: Option<CrossMemory>,
 }
 
-pub struct Target {
-    /// Its memory, if a transfer is no more than a copy there. Otherwise it is empty.
+/// One rank of a window, as a target of this PE.
+pub struct TargetRank {
+    /// The rank's memory, if it is mapped in this process. Otherwise empty.
     pub direct: Bytes<'static, Write>,
-    /// The bytes in one step of a displacement.
+    /// The displacement unit, in bytes.
     pub unit: usize,
     pub on_node: Option<OnNode>,
     pub pe: Pe,
-    /// The rows of the window's memory and of its control block there.
+    /// The regions of the window's memory and of its control block, on the rank's PE.
     pub id: RegionId,
     pub control_id: RegionId,
-    /// It is empty in a dynamic window.
+    /// The memory that the rank created the window with. It is empty in a dynamic window.
     pub memory: Extent,
-    /// The lengths of regions that it has had attached. It checks each transfer again.
-    pub known: Mutex<BTreeMap<usize, usize>>,
+    /// For an off-node rank: the lengths of its attachments, by address. They may be out of date,
+    /// so the rank checks each transfer again.
+    pub attachment_cache: Mutex<BTreeMap<usize, usize>>,
 }
 
-/// What this PE's requests go out with.
+/// What this PE needs in order to send requests to a target.
 #[derive(Clone, Copy)]
-pub struct Origin<'a> {
+pub struct Requester<'a> {
     pub registry: &'static WindowRegistry,
     pub stream: Option<&'a NetworkStream>,
-    /// The number of their context, or 0.
+    /// The number of the window context whose flush reports a refused request, or 0 for none.
     pub context: u64,
 }
 
-impl Origin<'_> {
+impl Requester<'_> {
     /// The stream to a target on another node.
     pub fn stream(&self) -> &NetworkStream {
         self.stream.expect("the window spans nodes")
@@ -73,68 +75,76 @@ pub fn refusal() -> Error {
     )
 }
 
-impl Target {
-    /// How this process reaches some of its memory, if it does.
+impl TargetRank {
+    /// How this process can access `extent`, a range of the rank's memory, if it can do so
+    /// directly.
     #[inline]
-    pub fn reach(
+    pub fn direct_access(
         &self,
         registry: &WindowRegistry,
         extent: Extent,
     ) -> Result<Option<DirectAccess<'static>>> {
         Ok(match &self.on_node {
             _ if self.pe == registry.engine.me() => {
-                // SAFETY: a transfer names only memory that is in the window until the transfer is complete.
-                Some(DirectAccess::Mapped(unsafe { own(extent) }))
+                // SAFETY: a transfer names only memory that is in the window until the transfer is
+                // complete.
+                Some(DirectAccess::Mapped(unsafe { own_memory(extent) }))
             }
-            Some(_) if extent.place != PoolOffset::PRIVATE => Some(DirectAccess::Mapped(Mapped(
-                registry.pool.view(extent.place, extent.len)?,
-                extent.address as isize,
-            ))),
+            Some(_) if extent.pool_offset != PoolOffset::PRIVATE => {
+                Some(DirectAccess::Mapped(Mapped(
+                    registry.pool.view(extent.pool_offset, extent.len)?,
+                    extent.address as isize,
+                )))
+            }
             on_node => {
                 on_node.as_ref().and_then(|on_node| on_node.process).map(DirectAccess::CrossMemory)
             }
         })
     }
 
-    /// One of its PE's regions, as `origin` addresses it.
+    /// A region of the rank's PE, as `requester` addresses it.
     #[inline]
-    pub fn region(&self, origin: Origin, id: RegionId) -> RemoteRegion {
-        RemoteRegion { pe: self.pe, id, owner: origin.context }
+    pub fn region(&self, requester: Requester, id: RegionId) -> RemoteRegion {
+        RemoteRegion { pe: self.pe, id, owner: requester.context }
     }
 
-    /// Has its PE do `op` on region `id`: through the network, or on this node through the request slot.
+    /// Has the rank's PE apply `op` to region `id`. The request goes through the network, or
+    /// through the request slot if that PE is on this node.
     ///
     /// # Safety
-    /// `reply` lasts until the stream's replies from that PE have come.
+    /// `reply` must stay valid until the stream's replies from that PE have arrived.
     pub unsafe fn send(
         &self,
-        origin: Origin,
+        requester: Requester,
         id: RegionId,
         op: VectorOp,
         reply: Option<Bytes<Write>>,
     ) -> Result<()> {
-        let (region, waiter) = (self.region(origin, id), origin.registry.engine.waiter());
+        let region = self.region(requester, id);
+        let waiter = requester.registry.engine.waiter();
         let Some(on_node) = &self.on_node else {
             // SAFETY: the caller's promise.
-            unsafe { origin.stream().apply(region, op, reply) };
+            unsafe { requester.stream().apply(region, op, reply) };
             return Ok(());
         };
-        let slot = RequestSlot(origin.registry.pool.view(on_node.request_slot, RequestSlot::LEN)?);
+        let slot =
+            RequestSlot(requester.registry.pool.view(on_node.request_slot, RequestSlot::LEN)?);
         let wake = || waiter.node_table().wake_agent_of(self.pe);
         if slot.apply(waiter, wake, (region, op), reply)? { Ok(()) } else { Err(refusal()) }
     }
 
-    /// Offers `op`, which touches `len` bytes, to the request slot of a PE of this node, if that is likely to beat
-    /// cross-memory attach. The kernel pins each block by itself, so many short blocks are slow there. Returns
-    /// whether the operation has been done.
-    pub fn offer(
+    /// Offers `op`, which touches `len` bytes, to the request slot of a PE of this node, if that is
+    /// likely to beat cross-memory attach. The kernel pins each block by itself, so many short
+    /// blocks are slow there. Returns whether the operation has been done.
+    pub fn try_request_slot(
         &self,
-        origin: Origin,
+        requester: Requester,
         id: RegionId,
         (op, len): (VectorOp, usize),
         reply: Option<Bytes<Write>>,
     ) -> bool {
-        /// About what the kernel takes for a call and for a block, and what waking a thread takes.
+        /// Roughly what the kernel takes for one call and for each block, and what waking a thread
+        /// takes.
         const CALL: Duration = Duration::from_nanos(1000);
         const BLOCK: Duration = Duration::from_nanos(300);
         const WAKE: Duration = Duration::from_micros(30);
@@ -147,36 +157,37 @@ impl Target {
             return false;
         };
         let Ok(slot) =
-            origin.registry.pool.view(on_node.request_slot, RequestSlot::LEN).map(RequestSlot)
+            requester.registry.pool.view(on_node.request_slot, RequestSlot::LEN).map(RequestSlot)
         else {
             return false;
         };
-        let patience = CALL + BLOCK * blocks as u32;
+        let timeout = CALL + BLOCK * blocks as u32;
         let wake = || {
-            if patience > WAKE {
-                origin.registry.engine.waiter().node_table().wake_agent_of(self.pe)
+            if timeout > WAKE {
+                requester.registry.engine.waiter().node_table().wake_agent_of(self.pe)
             }
         };
-        (patience > WAKE || slot.pollers().load(Relaxed) > 0)
-            && slot.try_apply(patience, wake, (self.region(origin, id), op), reply)
+        (timeout > WAKE || slot.pollers().load(Relaxed) > 0)
+            && slot.try_apply(timeout, wake, (self.region(requester, id), op), reply)
     }
 
-    /// Adds to a word of its control block, and returns the old value.
+    /// Adds to a word of the rank's control block, and returns the old value.
     #[inline(always)]
-    pub fn fetch_add(&self, origin: Origin, word: Word, value: u64) -> u64 {
+    pub fn fetch_add(&self, requester: Requester, word: ControlWord, value: u64) -> u64 {
         match &self.on_node {
-            Some(on_node) => Change::Add(value).apply(on_node.control.word(word)),
-            None => self.fetch_add_off_node(origin, word, value),
+            Some(on_node) => WordUpdate::Add(value).apply(on_node.control.word(word)),
+            None => self.fetch_add_off_node(requester, word, value),
         }
     }
 
     #[inline(never)]
-    fn fetch_add_off_node(&self, origin: Origin, word: Word, value: u64) -> u64 {
-        let (region, add, mut old) =
-            (self.region(origin, self.control_id), Atomic::Update(Update::Add(value)), [0]);
-        // SAFETY: it returns when done.
+    fn fetch_add_off_node(&self, requester: Requester, word: ControlWord, value: u64) -> u64 {
+        let region = self.region(requester, self.control_id);
+        let add = Atomic::Update(Update::Add(value));
+        let mut old = [0];
+        // SAFETY: with `Returns::Done`, the call returns only after it has written `old`.
         unsafe {
-            origin.stream().atomic(
+            requester.stream().atomic(
                 region,
                 (word.offset(), 8),
                 add,
@@ -187,51 +198,54 @@ impl Target {
         old[0]
     }
 
-    /// Changes a word of its control block, after the earlier transfers to it. It waits for nothing.
+    /// Updates a word of the rank's control block, after the earlier transfers to that rank. It
+    /// does not wait.
     #[inline(always)]
-    pub fn signal(&self, origin: Origin, word: Word, change: Change) {
+    pub fn signal(&self, requester: Requester, word: ControlWord, update: WordUpdate) {
         match &self.on_node {
-            Some(on_node) => _ = change.apply(on_node.control.word(word)),
-            None => origin.stream().signal(
-                self.region(origin, self.control_id),
+            Some(on_node) => _ = update.apply(on_node.control.word(word)),
+            None => requester.stream().signal(
+                self.region(requester, self.control_id),
                 word.offset(),
-                match change {
-                    Change::Add(value) => Atomic::Update(Update::Add(value)),
-                    Change::Store(value) => Atomic::Store(value),
+                match update {
+                    WordUpdate::Add(value) => Atomic::Update(Update::Add(value)),
+                    WordUpdate::Store(value) => Atomic::Store(value),
                 },
             ),
         }
     }
 
-    /// The attached region that holds the byte at `address`. Unless it must be `fresh`, it may be one
-    /// that was attached earlier.
+    /// The attachment that holds the byte at `address`. Unless `fresh` is set, the result may come
+    /// from the cache, and may have been detached since.
     #[inline]
-    pub fn find(&self, origin: Origin, address: usize, fresh: bool) -> Option<Extent> {
+    pub fn find(&self, requester: Requester, address: usize, fresh: bool) -> Option<Extent> {
         match &self.on_node {
-            Some(on_node) => Attachments(on_node.control, &origin.registry.pool).find(address),
-            None => self.find_off_node(origin, address, fresh),
+            Some(on_node) => Attachments(on_node.control, &requester.registry.pool).find(address),
+            None => self.find_off_node(requester, address, fresh),
         }
     }
 
-    fn find_off_node(&self, origin: Origin, address: usize, fresh: bool) -> Option<Extent> {
-        let extent = |(&address, &len)| Extent { address, len, place: PoolOffset::PRIVATE };
-        let known = lock(&self.known).range(..=address).next_back().map(extent);
-        if let Some(region) = known.filter(|region| address < region.end() && !fresh) {
-            return Some(region);
+    fn find_off_node(&self, requester: Requester, address: usize, fresh: bool) -> Option<Extent> {
+        let extent = |(&address, &len)| Extent { address, len, pool_offset: PoolOffset::PRIVATE };
+        let cached = lock(&self.attachment_cache).range(..=address).next_back().map(extent);
+        if let Some(attachment) = cached.filter(|attachment| address < attachment.end() && !fresh) {
+            return Some(attachment);
         }
-        let found = origin.stream().look_up(self.region(origin, self.id), address as u64);
+        let found = requester.stream().look_up(self.region(requester, self.id), address as u64);
         let (start, len) = (found.start as usize, (found.end - found.start) as usize);
-        let (mut known, end) = (lock(&self.known), (start + len).max(address + 1));
-        if known.len() >= REMEMBERED {
-            known.clear();
+        let mut cached = lock(&self.attachment_cache);
+        let end = (start + len).max(address + 1);
+        if cached.len() >= MAX_CACHED {
+            cached.clear();
         }
+        // Drop the cached attachments that the reply shows to be out of date.
         let lowest = if len == 0 { address } else { start };
         while let Some((&old, _)) =
-            known.range(..end).next_back().filter(|&(old, len)| old + len > lowest)
+            cached.range(..end).next_back().filter(|&(old, len)| old + len > lowest)
         {
-            known.remove(&old);
+            cached.remove(&old);
         }
-        known.extend((len > 0).then_some((start, len)));
-        (len > 0).then_some(Extent { address: start, len, place: PoolOffset::PRIVATE })
+        cached.extend((len > 0).then_some((start, len)));
+        (len > 0).then_some(Extent { address: start, len, pool_offset: PoolOffset::PRIVATE })
     }
 }

@@ -1,8 +1,8 @@
-//! A transfer, from the origin's buffers to the memory that its target names.
+//! Validating a transfer, and carrying it out between the origin's buffers and the target's memory.
 
 use super::access::{DirectAccess, kernel_of};
-use super::attachments::{Attachments, Extent, Key};
-use super::target::{Origin, Target};
+use super::attachments::{Attachments, Extent, HandleKey};
+use super::target::{Requester, TargetRank};
 use crate::error::{Error, Fault, Result};
 use crate::kernel::accumulate::Opcode;
 use crate::kernel::bytes::{Bytes, Read, Write};
@@ -11,48 +11,50 @@ use crate::memory::regions::{RegionId, VectorOp};
 use crate::protocol::stream::Returns;
 use std::ops::Range;
 
-/// The bytes and the runs of one step from this process. An accumulate's fit the cache, and let others in.
-const PLAIN: (usize, usize) = (1 << 30, 1024);
-const LATCHED: (usize, usize) = (256 << 10, 1024);
-/// The same for a step that the target does.
-const SENT: (usize, usize) = (VectorOp::MAX_BYTES, VectorOp::MAX_RUNS);
+/// The most bytes and runs in one chunk that this process carries out itself. An accumulate's
+/// chunks are smaller, so that they fit in the cache and other ranks get the spinlock between them.
+const COPY_CHUNK: (usize, usize) = (1 << 30, 1024);
+const ACCUMULATE_CHUNK: (usize, usize) = (256 << 10, 1024);
+/// The most bytes and runs in one chunk that the target carries out.
+const REQUEST_CHUNK: (usize, usize) = (VectorOp::MAX_BYTES, VectorOp::MAX_RUNS);
 
 /// A put, a get or an accumulate.
 #[derive(Clone)]
 pub struct Transfer<'a> {
-    /// What it does.
+    /// What the transfer does at its target.
     pub opcode: Opcode,
-    /// What it brings, if its verb has an operand.
+    /// The data to send, if the opcode has an operand.
     pub source: Option<Buffer<'a, Read>>,
-    /// Where the target's earlier contents go.
+    /// The buffer that receives the target's previous contents.
     pub result: Option<Buffer<'a, Write>>,
-    /// The target.
+    /// The target's rank.
     pub rank: usize,
-    /// Where the target's buffer is, in that rank's units. In a dynamic window it is an address.
+    /// Where the target buffer starts, in that rank's displacement units. In a dynamic window it is
+    /// an address.
     pub displacement: isize,
-    /// The bytes of that buffer.
+    /// The layout of the target buffer.
     pub target: Layout,
 }
 
-/// What the displacements of a transfer count in.
+/// Which memory of the target a transfer's displacement refers to.
 #[derive(Clone, Copy)]
-pub enum Space {
+pub enum Addressing {
     /// The memory that the target made the window with.
     Fixed,
-    /// The regions that it has attached.
+    /// The target's attachments. A displacement is an address.
     Attached,
-    /// The memory of one of its handles, and a unit.
-    Handle(Key, Extent, usize),
+    /// The memory of one of the target's handles, and the view's displacement unit.
+    Handle(HandleKey, Extent, usize),
 }
 
-/// One transfer's way to its target.
+/// All that is needed to carry out one transfer, apart from the transfer itself.
 #[derive(Clone, Copy)]
-pub struct Trip<'a> {
-    pub origin: Origin<'a>,
-    pub target: &'a Target,
-    pub space: Space,
-    /// Whether it is only checked.
-    pub is_dry: bool,
+pub struct TransferPath<'a> {
+    pub requester: Requester<'a>,
+    pub target: &'a TargetRank,
+    pub addressing: Addressing,
+    /// Whether the transfer is only validated, and moves no data.
+    pub validates_only: bool,
 }
 
 #[cold]
@@ -64,56 +66,61 @@ fn out_of_range(rank: usize, hull: Range<isize>, extent: Extent) -> Error {
     ))
 }
 
-/// Whether it may take several requests, of which a target could do one and refuse the next.
-fn is_split(layout: &Layout) -> bool {
-    layout.size() > if layout.is_contiguous() { SENT.0 } else { SENT.1 }
+/// Whether a transfer with this layout may take several requests. The target could then accept one
+/// of them and refuse the next.
+fn may_be_split(layout: &Layout) -> bool {
+    layout.size() > if layout.is_contiguous() { REQUEST_CHUNK.0 } else { REQUEST_CHUNK.1 }
 }
 
 impl Transfer<'_> {
-    /// The bytes of the target that it writes, and those that it reads.
+    /// The numbers of the target's bytes that the transfer writes and fetches. Fails if a buffer is
+    /// too short.
     #[inline]
     pub(super) fn lens(&self) -> Result<(usize, usize)> {
-        let (room, fetched) =
-            (self.target.size(), self.result.as_ref().map_or(0, |_| self.target.size()));
-        let brought = self.source.as_ref().map_or(0, Buffer::size) / self.opcode.operand(1).max(1);
-        let too_long = |what, len, into, room| {
-            Err(Fault::Truncate.of(format_args!("{what} has {len} bytes, but {into} holds {room}")))
+        let capacity = self.target.size();
+        let fetched = if self.result.is_some() { capacity } else { 0 };
+        let written = self.source.as_ref().map_or(0, Buffer::size) / self.opcode.operand(1).max(1);
+        let too_long = |what, len, into, capacity| {
+            Err(Fault::Truncate
+                .of(format_args!("{what} has {len} bytes, but {into} holds {capacity}")))
         };
         match &self.result {
-            _ if brought > room => {
-                too_long("the origin buffer", brought, "the target buffer", room)
+            _ if written > capacity => {
+                too_long("the origin buffer", written, "the target buffer", capacity)
             }
-            Some(result) if room > result.size() => {
-                too_long("the target buffer", room, "the buffer that gets it", result.size())
+            Some(result) if capacity > result.size() => {
+                too_long("the target buffer", capacity, "the buffer that gets it", result.size())
             }
-            _ => Ok((brought, fetched)),
+            _ => Ok((written, fetched)),
         }
     }
 }
 
-impl Trip<'_> {
-    /// Returns the lowest address of the target buffer. An invalid transfer writes nothing.
+impl TransferPath<'_> {
+    /// Validates and starts a transfer, and returns the lowest address of its target buffer. An
+    /// invalid transfer writes nothing.
     ///
     /// # Safety
-    /// The transfer's buffers last until its local completion.
+    /// The transfer's buffers must stay valid until its local completion.
     #[inline]
-    pub unsafe fn make(self, transfer: &Transfer) -> Result<isize> {
+    pub unsafe fn start(self, transfer: &Transfer) -> Result<isize> {
         let (written, fetched) = transfer.lens()?;
         if let Opcode::Accumulate(operator) = transfer.opcode {
-            kernel_of(self.origin.registry.kernels, operator)?;
+            kernel_of(self.requester.registry.kernels, operator)?;
         }
         if transfer.target.size() == 0 {
             return Ok(0);
         }
-        let (rank, mut _pin) = (transfer.rank, None);
-        let (id, extent, unit) = match (self.space, &self.target.on_node) {
-            (Space::Fixed, _) => (self.target.id, Some(self.target.memory), self.target.unit),
-            (Space::Attached, _) => (self.target.id, None, 1),
-            (Space::Handle(key, extent, unit), None) => (RegionId(key.1), Some(extent), unit),
-            (Space::Handle(key, named, unit), Some(on_node)) => {
+        let rank = transfer.rank;
+        let mut _pin = None;
+        let (id, extent, unit) = match (self.addressing, &self.target.on_node) {
+            (Addressing::Fixed, _) => (self.target.id, Some(self.target.memory), self.target.unit),
+            (Addressing::Attached, _) => (self.target.id, None, 1),
+            (Addressing::Handle(key, extent, unit), None) => (RegionId(key.1), Some(extent), unit),
+            (Addressing::Handle(key, named, unit), Some(on_node)) => {
                 let stale =
                     || Fault::Range.of(format_args!("rank {rank} has released this memory handle"));
-                let (extent, pin) = Attachments(on_node.control, &self.origin.registry.pool)
+                let (extent, pin) = Attachments(on_node.control, &self.requester.registry.pool)
                     .pin(key)
                     .ok_or_else(stale)?;
                 _pin = Some(pin);
@@ -136,55 +143,59 @@ impl Trip<'_> {
                 return Err(out_of_range(rank, layout.hull(), extent));
             }
             Some(extent) => Some(extent),
-            None => self.region(layout.hull(), is_split(layout)),
+            None => self.attachment(layout.hull(), may_be_split(layout)),
         };
         let pieces = if extent.is_none() { self.pieces(layout, transfer)? } else { Vec::new() };
         let issue = |opcode, len, source, result| match extent {
-            _ if self.is_dry || len == 0 => Ok(()),
+            _ if self.validates_only || len == 0 => Ok(()),
             // SAFETY: the caller's promise.
             Some(extent) => unsafe {
                 self.issue((id, extent), opcode, (layout, len), source, result)
             },
-            None => self.carry_pieces(&pieces, opcode, len, source, result),
+            None => self.issue_pieces(&pieces, opcode, len, source, result),
         };
         if written < fetched {
             issue(transfer.opcode.reading(), fetched, None, transfer.result.as_ref())?;
         }
-        // The elements that it changes are fetched again, in the same atomic step.
+        // If the result is longer than the source, all of it has been fetched above. The elements
+        // that change are fetched again here, atomically with their update.
         issue(transfer.opcode, written, transfer.source.as_ref(), transfer.result.as_ref())?;
         Ok(layout.hull().start)
     }
 
-    /// The attached region that holds all these addresses. Unless it must be `fresh`, the target may yet refuse them.
+    /// The attachment that holds all these addresses. Unless `fresh` is set it may come from the
+    /// cache, so the target may still refuse the transfer.
     #[inline]
-    fn region(self, addresses: Range<isize>, fresh: bool) -> Option<Extent> {
-        let find = |fresh| self.target.find(self.origin, addresses.start as usize, fresh);
+    fn attachment(self, addresses: Range<isize>, fresh: bool) -> Option<Extent> {
+        let find = |fresh| self.target.find(self.requester, addresses.start as usize, fresh);
         let found = find(fresh)?;
         if found.holds(&addresses) {
             return Some(found);
         }
-        (!fresh).then(|| find(true))?.filter(|region| region.holds(&addresses))
+        (!fresh).then(|| find(true))?.filter(|attachment| attachment.holds(&addresses))
     }
 
-    /// Cuts a target buffer that no one region holds into parts that one does.
+    /// Cuts a target buffer that spans several attachments into pieces that each lie in one.
     #[cold]
     fn pieces(self, layout: &Layout, transfer: &Transfer) -> Result<Vec<(Extent, Range<isize>)>> {
         let mut pieces = Vec::new();
-        layout.chunks(layout.size(), 1, PLAIN, |runs, _| {
+        layout.chunks(layout.size(), 1, COPY_CHUNK, |runs, _| {
             for (mut start, len) in runs.iter().flat_map(|run| run.blocks()) {
                 let end = start + len as isize;
                 while start < end {
                     let last = pieces
                         .last()
                         .map(|piece: &(Extent, _)| piece.0)
-                        .filter(|region| region.holds(&(start..end)));
-                    let region =
-                        last.or_else(|| self.target.find(self.origin, start as usize, true));
-                    let piece = |region: Extent| (region, start..end.min(region.end() as isize));
-                    let piece = region
+                        .filter(|attachment| attachment.holds(&(start..end)));
+                    let attachment =
+                        last.or_else(|| self.target.find(self.requester, start as usize, true));
+                    let piece = |attachment: Extent| {
+                        (attachment, start..end.min(attachment.end() as isize))
+                    };
+                    let piece = attachment
                         .map(piece)
                         .filter(|(_, piece)| piece.len().is_multiple_of(transfer.opcode.element()));
-                    let (region, piece) = piece.ok_or_else(|| {
+                    let (attachment, piece) = piece.ok_or_else(|| {
                         Fault::Range.of(format_args!(
                             "rank {} has not attached the {} bytes at {start:#x}",
                             transfer.rank,
@@ -192,7 +203,7 @@ impl Trip<'_> {
                         ))
                     })?;
                     start = piece.end;
-                    pieces.push((region, piece));
+                    pieces.push((attachment, piece));
                 }
             }
             Ok(())
@@ -201,7 +212,7 @@ impl Trip<'_> {
     }
 
     #[cold]
-    fn carry_pieces(
+    fn issue_pieces(
         self,
         pieces: &[(Extent, Range<isize>)],
         opcode: Opcode,
@@ -211,15 +222,15 @@ impl Trip<'_> {
     ) -> Result<()> {
         self.with_packed(opcode, len, (source, result), true, |data, reply| {
             let mut done = 0;
-            for (region, piece) in pieces {
-                let (layout, part) = (
-                    Layout::bytes(piece.len()).shifted(piece.start).expect("it is in a region"),
-                    piece.len().min(len - done),
-                );
-                // SAFETY: `with_packed` waits for the answers.
+            for (attachment, piece) in pieces {
+                let layout = Layout::bytes(piece.len())
+                    .shifted(piece.start)
+                    .expect("it is in an attachment");
+                let part = piece.len().min(len - done);
+                // SAFETY: `with_packed` waits for the replies.
                 unsafe {
-                    self.carry_packed(
-                        (self.target.id, *region),
+                    self.issue_packed(
+                        (self.target.id, *attachment),
                         opcode,
                         (&layout, part),
                         data.part(opcode.operand(done), opcode.operand(part)),
@@ -232,10 +243,10 @@ impl Trip<'_> {
         })
     }
 
-    /// Does `opcode` on the first `len` bytes of `layout`, which `extent` holds.
+    /// Applies `opcode` to the first `len` bytes of `layout`, which lies inside `extent`.
     ///
     /// # Safety
-    /// As for [`Self::make`].
+    /// As for [`Self::start`].
     #[inline]
     unsafe fn issue(
         self,
@@ -245,32 +256,45 @@ impl Trip<'_> {
         source: Option<&Buffer<Read>>,
         result: Option<&Buffer<Write>>,
     ) -> Result<()> {
-        // Such a put or get is like one of symmetric memory, and the stream chooses between records and RMA.
-        let is_plain = self.target.on_node.is_none()
+        // A contiguous put or get of another node's fixed memory is like one of symmetric memory:
+        // the stream chooses between records and RMA.
+        let is_fixed_off_node = self.target.on_node.is_none()
             && layout.is_contiguous()
-            && matches!(self.space, Space::Fixed);
-        let (region, start) = (self.target.region(self.origin, id), layout.hull().start as u64);
-        match (opcode, source, result, self.target.reach(self.origin.registry, extent)?) {
+            && matches!(self.addressing, Addressing::Fixed);
+        let remote = self.target.region(self.requester, id);
+        let start = layout.hull().start as u64;
+        match (opcode, source, result, self.target.direct_access(self.requester.registry, extent)?)
+        {
             (Opcode::Put, Some(source), _, Some(DirectAccess::Mapped(memory))) => {
                 layout::copy((memory, layout), (source.memory, &source.layout), len)
             }
             (Opcode::Get, _, Some(result), Some(DirectAccess::Mapped(memory))) => {
                 layout::copy((result.memory, &result.layout), (memory, layout), len)
             }
-            (Opcode::Put, Some(source), _, None) if is_plain && source.layout.is_contiguous() => {
-                // A transfer that reordering has held back may have a copy as its source, which ends after this call.
-                let is_inspected = self.origin.registry.engine.world.inspector().is_some();
+            (Opcode::Put, Some(source), _, None)
+                if is_fixed_off_node && source.layout.is_contiguous() =>
+            {
+                // If `--reorder` has held the transfer back, its source may be a copy that is freed
+                // after this call.
+                let is_inspected = self.requester.registry.engine.world.inspector().is_some();
                 let returns = if is_inspected { Returns::Done } else { Returns::Started };
                 // SAFETY: the caller's promise.
                 unsafe {
-                    self.origin.stream().put(region, start, source.memory.0.part(0, len), returns)
+                    self.requester.stream().put(
+                        remote,
+                        start,
+                        source.memory.0.part(0, len),
+                        returns,
+                    )
                 }
             }
-            (Opcode::Get, _, Some(result), None) if is_plain && result.layout.is_contiguous() => {
+            (Opcode::Get, _, Some(result), None)
+                if is_fixed_off_node && result.layout.is_contiguous() =>
+            {
                 // SAFETY: the caller's promise.
                 unsafe {
-                    self.origin.stream().get(
-                        region,
+                    self.requester.stream().get(
+                        remote,
                         start,
                         result.memory.0.part(0, len),
                         Returns::Started,
@@ -279,14 +303,14 @@ impl Trip<'_> {
             }
             // SAFETY: the caller's promise, or `with_packed` waits.
             _ => self.with_packed(opcode, len, (source, result), false, |data, reply| unsafe {
-                self.carry_packed((id, extent), opcode, (layout, len), data, reply)
+                self.issue_packed((id, extent), opcode, (layout, len), data, reply)
             })?,
         }
         Ok(())
     }
 
-    /// Gives `work` the operand and the place of the reply, with no gaps. If it has to unpack the reply,
-    /// or if it `waits`, it returns only when that has come.
+    /// Calls `work` with the operand and a buffer for the reply, both without gaps. If the reply
+    /// has to be unpacked, or if `waits` is set, this returns only after the reply has arrived.
     #[inline]
     fn with_packed(
         self,
@@ -310,12 +334,12 @@ impl Trip<'_> {
         };
         match result {
             Some(result) if waits || !result.layout.is_contiguous() => {
-                // A target that refuses leaves these bytes as they are.
+                // Start from the current contents, which stay unchanged if the target refuses.
                 unpacked = result.pack(len);
                 // SAFETY: `pack` has written every byte.
                 let reply = unsafe { Bytes::of_uninit(&mut unpacked) };
                 let outcome = work(data, Some(reply));
-                if let Some(stream) = self.origin.stream {
+                if let Some(stream) = self.requester.stream {
                     stream.await_replies(&|pe| pe == self.target.pe);
                 }
                 outcome.map(|()| {
@@ -330,10 +354,12 @@ impl Trip<'_> {
         }
     }
 
+    /// Like [`Self::issue`], in chunks, for an operand and a reply that have no gaps.
+    ///
     /// # Safety
-    /// As for [`Self::make`], with `reply` as the result.
+    /// As for [`Self::start`], with `reply` as the result.
     #[inline]
-    unsafe fn carry_packed(
+    unsafe fn issue_packed(
         self,
         (id, extent): (RegionId, Extent),
         opcode: Opcode,
@@ -341,14 +367,18 @@ impl Trip<'_> {
         data: Bytes<Read>,
         reply: Option<Bytes<Write>>,
     ) -> Result<()> {
-        let reach =
-            self.target.reach(self.origin.registry, extent)?.zip(self.target.on_node.as_ref());
-        let limits = match (reach, opcode) {
+        let access = self
+            .target
+            .direct_access(self.requester.registry, extent)?
+            .zip(self.target.on_node.as_ref());
+        let limits = match (access, opcode) {
             _ if len == 0 => return Ok(()),
-            (None, _) => SENT,
-            (Some((DirectAccess::CrossMemory(_), _)), _) if !layout.is_contiguous() => SENT,
-            (_, Opcode::Accumulate(_)) => LATCHED,
-            _ => PLAIN,
+            (None, _) => REQUEST_CHUNK,
+            (Some((DirectAccess::CrossMemory(_), _)), _) if !layout.is_contiguous() => {
+                REQUEST_CHUNK
+            }
+            (_, Opcode::Accumulate(_)) => ACCUMULATE_CHUNK,
+            _ => COPY_CHUNK,
         };
         layout.chunks(len, opcode.element(), limits, |runs: &[Run], part| {
             let (data, reply) = (
@@ -356,21 +386,26 @@ impl Trip<'_> {
                 reply.map(|reply| reply.part(part.start, part.len())),
             );
             let op = VectorOp { opcode, runs, data };
-            match reach {
+            match access {
                 Some((DirectAccess::CrossMemory(_), _))
-                    if self.target.offer(self.origin, id, (op, part.len()), reply) =>
+                    if self.target.try_request_slot(
+                        self.requester,
+                        id,
+                        (op, part.len()),
+                        reply,
+                    ) =>
                 {
                     Ok(())
                 }
-                Some((reach, on_node)) => reach.apply(
-                    (on_node.control, self.origin.registry.kernels),
+                Some((access, on_node)) => access.apply(
+                    (on_node.control, self.requester.registry.kernels),
                     opcode,
                     (runs, part.len()),
                     data,
                     reply,
                 ),
                 // SAFETY: the caller's promise.
-                None => unsafe { self.target.send(self.origin, id, op, reply) },
+                None => unsafe { self.target.send(self.requester, id, op, reply) },
             }
         })
     }

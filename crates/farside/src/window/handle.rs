@@ -81,7 +81,7 @@ impl<T: Pod> Window<'_, T> {
     /// # Errors
     /// If there is no such rank.
     pub fn len_of(&self, rank: usize) -> Result<usize> {
-        Ok(self.core.measure(rank).in_routine("Window::len_of")?.0 / element_size::<T>())
+        Ok(self.core.len_and_unit(rank).in_routine("Window::len_of")?.0 / element_size::<T>())
     }
 
     /// Makes a window on the same memory, with its own locks and its own context, so its flushes do
@@ -130,7 +130,7 @@ impl<T: Pod> Window<'_, T> {
         if self.core.is_dynamic() {
             return self.core.shared_at(rank, start);
         }
-        let (bytes, len) = (self.core.shared(rank)?, self.core.measure(rank)?.0);
+        let (bytes, len) = (self.core.shared(rank)?, self.core.len_and_unit(rank)?.0);
         if start > len {
             let len = len / size_of::<T>();
             return Err(Fault::Range
@@ -195,7 +195,7 @@ impl<T: Pod> Window<'_, T> {
     /// # Errors
     /// If there is no such rank.
     pub fn progress(&self, rank: usize) -> Result<Progress> {
-        let reaches = self.core.reaches(rank).in_routine("Window::progress")?;
+        let reaches = self.core.is_accessed_directly(rank).in_routine("Window::progress")?;
         Ok(if reaches { Progress::Hardware } else { Progress::Agent })
     }
 

@@ -42,8 +42,8 @@ impl PendingBuffer {
     }
 
     /// Checks that the buffer is unchanged. `free` may have unmapped it, so this first checks that
-    /// it is mapped, unless it has gaps (which need not be mapped) or its first and last 4 KiB pages
-    /// are `mapped`, those of the previous buffer.
+    /// it is mapped, unless it has gaps (which need not be mapped) or its first and last 4 KiB
+    /// pages are `mapped`, those of the previous buffer.
     fn verify(&self, mapped: &mut [usize; 2], barriers: u64) -> Result<(), String> {
         let Self { buffer: Buffer { memory: Mapped(bytes, _), layout }, site, cure, .. } = self;
         let pages = [0, bytes.len().saturating_sub(1)].map(|at| (bytes.start().addr() + at) >> 12);
