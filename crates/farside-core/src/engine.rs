@@ -38,7 +38,7 @@ use std::time::Duration;
 /// How long a PE waits for its last messages to arrive.
 pub const DELIVERY: Duration = Duration::from_secs(30);
 
-/// Everything that one PE has. It is a value: a process can hold several.
+/// Everything that one PE has. A process can hold several engines, as the MPI library and the tests do.
 pub struct Engine {
     /// The settings that it started with.
     pub config: Config,
@@ -151,7 +151,7 @@ impl Engine {
         &self.waiter
     }
 
-    /// Has this PE and its peers help with each other's large puts, unless it has no CPU of its own or is
+    /// Has this PE and its peers help with each other's large puts, unless this PE has no CPU of its own or is
     /// inspected. One engine of a process calls it.
     pub(crate) fn share_copies(&self) {
         if !self.waiter.is_crowded() && !self.waiter.is_watched() {
@@ -171,7 +171,8 @@ impl Engine {
         }
     }
 
-    /// A barrier, after which nonblocking calls that have failed no longer make later ones fail.
+    /// A barrier for a repeated init. A failed nonblocking collective makes all later ones on its team fail, and
+    /// this clears that state of the predefined teams, unless some PE has work pending.
     pub fn renew(&self) -> Result<()> {
         let tag = Tag::new(Kind::Init, 1);
         self.world.quiet_all();
@@ -181,7 +182,7 @@ impl Engine {
         self.world.sync(tag)
     }
 
-    /// Runs a barrier that this PE enters when it has nothing more to give its peers.
+    /// Runs the first barrier of finalize. Meanwhile a peer that waits in vain can say that this PE is finalizing.
     pub fn finishing<T>(&self, barrier: impl FnOnce() -> T) -> T {
         self.waiter().node_table().set_finalizing(true);
         let outcome = barrier();
@@ -204,7 +205,7 @@ impl Engine {
         self.leave_network().map(|()| unfinished)
     }
 
-    /// Brings the network to where any PE may exit. All PEs call it together.
+    /// Brings the network to a state in which any PE may exit. All PEs call it together.
     ///
     /// UCX may abort a process whose peer exits while the two are connecting. So the exchange runs twice. The first
     /// opens every connection that an exchange needs, while no PE can leave, and the second opens none.
@@ -220,7 +221,8 @@ impl Engine {
         Ok(())
     }
 
-    /// Cancels the plans, runs collective calls until no PE can take a step, and cancels those too.
+    /// Cancels the plans, and runs the pending collective calls until no PE can take another step. Then it cancels
+    /// the calls that are left, and returns their number.
     fn settle(&self) -> Result<u64> {
         self.runtime.agent.cancel(false);
         let mut before = None;
@@ -258,7 +260,7 @@ fn begin_inspection(
     Ok(())
 }
 
-/// Different programs have no symmetric variables, so they get no region for them.
+/// Maps the static data. If the PEs run different programs, they have no symmetric variables, and it gives `None`.
 fn map_statics(
     file: &Arc<SharedFile>,
     world: &Team,

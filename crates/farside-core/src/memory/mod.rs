@@ -1,4 +1,5 @@
-//! Symmetric memory: the regions that every PE has, and how an address finds its twin on a peer.
+//! Memory that other PEs can reach. This file has symmetric memory: it checks an address that the program
+//! gives, and finds each peer's copy of it.
 
 pub mod allocator;
 pub mod backing;
@@ -37,12 +38,12 @@ pub struct Memory {
     objects: Option<Objects>,
 }
 
-/// A PE's memory, for what is made before it is.
+/// A handle of a PE's memory, for the parts of the engine that are made before the memory is.
 #[derive(Clone, Default)]
 pub struct LateMemory(Arc<OnceLock<Arc<Memory>>>);
 
 impl LateMemory {
-    /// Supplies it.
+    /// Supplies the memory.
     pub fn set(&self, memory: &Arc<Memory>) {
         self.0.get_or_init(|| memory.clone());
     }
@@ -61,9 +62,13 @@ impl LateMemory {
 
 impl Memory {
     /// Takes over the regions.
-    pub fn new(heap: SymmetricRegion, statics: Option<Statics>, objects: Option<Objects>) -> Self {
+    pub fn new(
+        mut heap: SymmetricRegion,
+        statics: Option<Statics>,
+        objects: Option<Objects>,
+    ) -> Self {
         // Reading a page allocates it, and tools such as Valgrind read all that they can.
-        let _ = heap.open(0);
+        let _ = heap.close();
         Self { heap: heap.into(), heap_extent: AtomicUsize::new(0), statics, objects }
     }
 
@@ -88,7 +93,7 @@ impl Memory {
         self.objects.as_ref()
     }
 
-    /// One thread at a time calls it.
+    /// Makes the first `extent` bytes of the heap accessible. One thread at a time calls it.
     pub(crate) fn extend_heap(&self, extent: usize) -> Result<()> {
         // Opening takes a system call for each PE, so it goes in doubling steps.
         let opened =
@@ -152,7 +157,8 @@ impl Memory {
         self.span_in_region(argument, address, len)
     }
 
-    /// In a checked job, ends it unless these bytes are in one object, and gives that object's end.
+    /// Under `--check`, returns the end of the object that holds these bytes, and ends the job if no one object
+    /// holds them all.
     #[inline]
     fn object_end(&self, argument: &str, address: usize, len: usize) -> Option<usize> {
         let objects = self.objects.as_ref()?;
@@ -162,7 +168,7 @@ impl Memory {
         }
     }
 
-    /// The same, for bytes at an offset.
+    /// Under `--check`, ends the job unless one object holds the `len` bytes at `offset`.
     pub fn check_bounds(&self, argument: &str, offset: Offset, len: usize) {
         if len > 0 {
             self.object_end(argument, self.span_at(offset, 1).local().start().addr(), len);
@@ -180,7 +186,7 @@ impl Memory {
         }
     }
 
-    /// Whose symmetric bytes are at an address of this process, and which.
+    /// The PE and the offset of the symmetric bytes that this process maps at `address`.
     #[inline]
     pub fn locate(&self, address: usize, len: usize) -> Option<(Pe, Offset)> {
         self.heap
@@ -262,7 +268,7 @@ impl Memory {
         self.span(argument, address, end.map_or(usize::from(address != 0), |end| end - address))
     }
 
-    /// Memory to wait on: a symmetric object, or a peer's twin of one, reached by its own address.
+    /// Memory to wait on: a symmetric object, or a peer's copy at an address from `shmem_ptr`.
     pub fn watched(
         &self,
         argument: &'static str,

@@ -1,4 +1,5 @@
-//! A region: equal parts of the node's file, one for each PE, all mapped at a fixed stride.
+//! The heap or the static data of a node's PEs: equal parts of the node's file, one for each PE. Each PE maps
+//! all the parts at a fixed stride, and that mapping is its *view*.
 
 use crate::kernel::bytes::{Access, Bytes, Read};
 use crate::os::file::SharedFile;
@@ -10,7 +11,8 @@ use std::marker::PhantomData;
 use std::ops::Range;
 use std::sync::Arc;
 
-/// Where a symmetric byte is, in a form that is the same on every PE: its region, and its place there.
+/// Where a symmetric byte is, in a form that is the same on every PE. The high bits say whether it is in
+/// the heap, the static data or the device heap.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Offset(pub u64);
 
@@ -30,7 +32,7 @@ impl Offset {
 /// Memory that every PE has, and that every PE can reach.
 pub struct SymmetricRegion {
     file: Arc<SharedFile>,
-    /// Where PE 0's part lies in the file.
+    /// Where the first PE's part lies in the file.
     offset: usize,
     view: Mapping,
     stride: usize,
@@ -42,7 +44,7 @@ pub struct SymmetricRegion {
 
 impl SymmetricRegion {
     /// Maps the file's next section as one part of `stride` bytes for each PE of the node.
-    /// This PE's starts at a multiple of `align`.
+    /// This PE's part starts at a multiple of `align`.
     pub fn map(
         file: &Arc<SharedFile>,
         locality: Locality,
@@ -101,7 +103,7 @@ impl SymmetricRegion {
         self.offset + self.locality.index() * self.stride + (address - self.start)
     }
 
-    /// The twin of `address` on the node's first PE.
+    /// Where the view has the node's first PE's copy of the byte at `address`.
     #[inline]
     pub(super) fn first(&self, address: usize) -> usize {
         self.view.start() + (address - self.start)
@@ -112,15 +114,17 @@ impl SymmetricRegion {
         self.view.bytes().part(self.file_offset(address) - self.offset, len).readable()
     }
 
-    /// Makes the first `len` bytes of every PE's part accessible, and no more.
+    /// Makes every PE's part inaccessible. No span exists meanwhile, and [`Memory`](super::Memory) later hands
+    /// out spans only of what it has opened.
+    pub(super) fn close(&mut self) -> io::Result<()> {
+        let all = 0..self.locality.node().size() * self.stride;
+        // SAFETY: see above.
+        unsafe { self.view.forbid_access(all) }
+    }
+
+    /// Makes the first `len` bytes of every PE's part accessible.
     pub(super) fn open(&self, len: usize) -> io::Result<()> {
         let len = len.min(self.stride);
-        if len == 0 {
-            let all = 0..self.locality.node().size() * self.stride;
-            // SAFETY: only `Memory::new` passes 0, before any span exists. It then hands out spans
-            // only of what has been opened.
-            return unsafe { self.view.forbid_access(all) };
-        }
         (0..self.locality.node().size())
             .try_for_each(|pe| self.view.allow_access(pe * self.stride..pe * self.stride + len))
     }
@@ -149,7 +153,7 @@ impl SymmetricRegion {
         self.file.commit(self.in_file(offsets))
     }
 
-    /// Gives their memory back to the system, and returns whether it could.
+    /// Gives the memory of these offsets back to the system, and returns whether it could.
     pub(super) fn release(&self, offsets: Range<usize>) -> bool {
         self.view.remove(self.in_view(offsets))
     }
@@ -171,7 +175,7 @@ impl SymmetricRegion {
         self.view.resident(self.in_view(offset..offset).start)
     }
 
-    /// Tries to turn those into one huge page.
+    /// Tries to turn the small pages at this offset into one huge page.
     pub(super) fn make_huge(&self, offset: usize) -> bool {
         self.view.make_huge(self.in_view(offset..offset).start)
     }
@@ -256,7 +260,7 @@ pub struct Span<'a, A> {
 }
 
 impl<'a, A: Access> Span<'a, A> {
-    /// Bytes of this process, which stand for the object whatever PE is named.
+    /// Bytes of this process that need not be symmetric. Whichever PE an operation names, it gets these bytes.
     #[inline]
     pub fn private(bytes: Bytes<'a, A>) -> Self {
         let (local, len) = (bytes.start().expose_provenance(), bytes.len());
@@ -343,23 +347,23 @@ impl<'a, A: Access> Span<'a, A> {
     /// The object on `pe`, if that is on this node.
     #[inline(always)]
     pub fn on_node(&self, pe: Pe) -> Option<Bytes<'a, A>> {
-        self.locality.has(pe).then(|| self.twin(pe))
+        self.locality.has(pe).then(|| self.copy_on(pe))
     }
 
-    /// The same, if the program's operations on it need no stream.
+    /// The object on `pe`, if the program's operations on that PE are plain loads and stores.
     #[inline(always)]
     pub fn direct(&self, pe: Pe) -> Option<Bytes<'a, A>> {
-        self.locality.is_direct(pe).then(|| self.twin(pe))
+        self.locality.is_direct(pe).then(|| self.copy_on(pe))
     }
 
-    /// Whether it is the same bytes whatever PE is named.
+    /// Whether it came from [`Self::private`], or is a constant that every PE has.
     #[inline]
     pub fn is_private(&self) -> bool {
         self.stride == 0
     }
 
     #[inline(always)]
-    fn twin(&self, pe: Pe) -> Bytes<'a, A> {
+    fn copy_on(&self, pe: Pe) -> Bytes<'a, A> {
         self.at(if pe == self.locality.me() {
             self.local
         } else {

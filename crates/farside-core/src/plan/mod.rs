@@ -10,6 +10,7 @@ pub use step::{Step, Target};
 use crate::context::route::Route;
 use crate::error::Result;
 use crate::inspect::Inspector;
+use crate::os::stack::with_enough_stack;
 use crate::progress::agent::{Agent, Effort, Executor, Queue, Request, WorkStatus};
 use crate::progress::waiter::Wait;
 use crate::protocol::stream::Stream;
@@ -152,7 +153,7 @@ impl Plan {
     /// A plan of no steps, on the PE that is a member of `team`.
     pub fn new(team: &Team) -> Self {
         let agent = team.agent();
-        let runner = PlanExecutor {
+        let executor = PlanExecutor {
             agent: agent.clone(),
             stream: team.runtime().new_stream(),
             steps: Vec::new(),
@@ -162,13 +163,13 @@ impl Plan {
             next: 0,
             steps_taken: 0,
         };
-        Self { queue: Queue::new(agent, runner), own_team: None }
+        Self { queue: Queue::new(agent, executor), own_team: None }
     }
 
     /// Appends a step other than a collective call, unless the plan is running.
     pub fn add(&mut self, step: Step) -> Result<()> {
         assert!(!matches!(step, Step::Collective(_)));
-        self.queue.edit(|runner| runner.push(step))
+        self.queue.edit(|executor| executor.push(step))
     }
 
     /// Appends a collective call, unless the plan is running. All members of `team`, which is the same
@@ -181,12 +182,14 @@ impl Plan {
             Some(own_team) => own_team,
             none => none.insert(team.duplicate()?),
         };
-        self.queue.edit(|runner| {
-            runner.sequence.get_or_insert_with(|| own_team.new_sequence());
+        self.queue.edit(|executor| {
+            with_enough_stack(|| {
+                _ = executor.sequence.get_or_insert_with(|| own_team.new_sequence())
+            });
             if call.is_quiet() {
-                runner.push(Step::Quiet);
+                executor.push(Step::Quiet);
             }
-            runner.push(Step::Collective(call));
+            executor.push(Step::Collective(call));
         })
     }
 
@@ -204,7 +207,7 @@ impl Plan {
 
     /// The runs that it has made, unless it is running.
     pub fn runs_made(&self) -> Result<u64> {
-        self.queue.edit(|runner| runner.run)
+        self.queue.edit(|executor| executor.run)
     }
 
     /// A handle by which another thread, such as the agent's, can start it.
@@ -223,7 +226,7 @@ impl Drop for Plan {
         // A request or a starter may keep the queue, but the steps' buffers and operators are good only until now.
         while self
             .queue
-            .edit(|runner| (runner.steps, runner.sequence) = (Vec::new(), None))
+            .edit(|executor| (executor.steps, executor.sequence) = (Vec::new(), None))
             .is_err()
         {
             self.cancel();

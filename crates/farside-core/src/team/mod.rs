@@ -22,6 +22,7 @@ use crate::kernel::bytes::Bytes;
 use crate::kernel::hash::digest;
 use crate::kernel::reduce::{Elementwise, ReduceKind};
 use crate::memory::symmetric::Span;
+use crate::os::stack::with_enough_stack;
 use crate::pe::PeSet;
 use crate::progress::agent::{Agent, Outcome, Queue, Request};
 use crate::progress::waiter::Wait;
@@ -320,7 +321,9 @@ impl Team {
 
     #[inline]
     fn sequence(&self) -> &Arc<Queue<CallSequence>> {
-        self.sequence.get_or_init(|| Queue::new(self.agent(), self.new_sequence()))
+        // A call sequence is large, and the first nonblocking call may come from a thread with a tiny stack.
+        self.sequence
+            .get_or_init(|| with_enough_stack(|| Queue::new(self.agent(), self.new_sequence())))
     }
 
     #[inline(always)]

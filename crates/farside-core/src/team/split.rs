@@ -1,6 +1,6 @@
-//! Making teams out of teams, and giving them up.
+//! Splitting teams, and destroying them.
 //!
-//! Invariant: a slot is wiped only after every member has left or retired.
+//! Invariant: a team's sync slots are cleared for reuse only after every member has stopped reading them.
 
 use super::rounds::{self, Member};
 use super::slot_table::Slot;
@@ -45,7 +45,7 @@ impl Team {
         }
     }
 
-    /// All members call it with the same `arguments`, and with equal or disjoint shapes.
+    /// All members call it with the same `arguments`, and with sets of PEs that are equal or disjoint.
     fn split(&self, arguments: [isize; 3], pe_set: PeSet) -> Result<Option<Team>> {
         match self.try_split(arguments, pe_set) {
             // That was a barrier, so the teams that these members have retired are now free.
@@ -102,7 +102,7 @@ impl Team {
         Ok(())
     }
 
-    /// Gives up a team that came from a split, without waiting. It is destroyed once all members have.
+    /// Gives up a team that came from a split, without waiting. Its slot is reused once all members have done so.
     pub fn retire(self) {
         self.close_sequences();
         self.team_slots.pair(self.rank)[NONBLOCKING].retire();

@@ -25,7 +25,7 @@ pub trait Operation {
     fn extent(&self) -> usize {
         Self::ALIGN
     }
-    /// Does it.
+    /// Applies it to the target's bytes.
     fn apply(self, target: Bytes<'_, Self::Access>) -> Self::Output;
 }
 
@@ -177,7 +177,7 @@ pub fn bits<T: bytemuck::Pod>(value: T) -> u64 {
 }
 
 impl Atomic {
-    /// Does it. What it gives goes to `old`.
+    /// Applies it to `word`. The old value goes to `old`, if that is given.
     pub fn apply(self, word: Bytes<Write>, old: Option<Bytes<Write>>) {
         if word.len() == 4 {
             self.apply_as(word, old, |bits| bits as u32)
@@ -262,7 +262,7 @@ pub fn put_signal(
     word: Bytes<'_, Write>,
     signal: Signal,
 ) {
-    // This line's transfer can then overlap a load that is still in flight.
+    // Fetching the destination's cache line can then overlap an earlier load that is still in flight.
     prefetch(dest.start());
 
     Put(source).apply(dest);
