@@ -217,7 +217,7 @@ impl Engine {
             self.world.extremes(Kind::Finalize, 0)?;
             network.deliver(DELIVERY);
         }
-        network.enter(JobPhase::Resting);
+        network.enter(JobPhase::Finalized);
         Ok(())
     }
 

@@ -141,7 +141,7 @@ impl Instance {
     pub fn finalize(&self) -> Result<()> {
         if let Some(network) = self.registry.engine.network() {
             network.deliver(DELIVERY);
-            network.enter(JobPhase::Resting);
+            network.enter(JobPhase::Finalized);
         }
         HAS_FINALIZED.store(true, Relaxed);
         // SAFETY: both communicators are ours, and are not used again.

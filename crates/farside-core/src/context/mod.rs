@@ -43,6 +43,7 @@ impl<'a> Context<'a> {
     }
 
     /// Applies `operation` to the copy of the symmetric `address` on the PE of `rank`.
+    #[inline]
     pub fn perform<O: Routed>(
         &self,
         operation: O,

@@ -72,6 +72,11 @@ impl Region for Memory {
         self.run_around(Offset(offset)).map(|(start, bytes)| (start.0, bytes))
     }
 
+    #[inline]
+    fn bytes(&self, offset: u64, len: usize) -> Option<Bytes<'_, Write>> {
+        self.at(Offset(offset), len)
+    }
+
     fn allows_rma(&self) -> bool {
         true
     }

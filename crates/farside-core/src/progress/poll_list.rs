@@ -7,7 +7,7 @@ use crate::os::cancellation::Uncancellable;
 use std::cell::Cell;
 use std::ops::BitOr;
 use std::sync::atomic::{AtomicU8, Ordering::Relaxed};
-use std::sync::{OnceLock, Weak};
+use std::sync::{Arc, OnceLock, Weak};
 
 /// Work that any thread can advance.
 pub trait Pollable: Send + Sync {
@@ -18,6 +18,13 @@ pub trait Pollable: Send + Sync {
 impl<F: Fn() -> bool + Send + Sync> Pollable for F {
     fn poll(&self) -> bool {
         self()
+    }
+}
+
+/// An entry that does not keep its source alive, for a source that itself holds the waiter.
+impl<T: Pollable> Pollable for Weak<T> {
+    fn poll(&self) -> bool {
+        self.upgrade().is_some_and(|source| source.poll())
     }
 }
 
@@ -64,14 +71,14 @@ pub fn without_queues<T>(work: impl FnOnce() -> T) -> T {
 /// One PE's list.
 #[derive(Default)]
 pub struct PollList {
-    entries: [OnceLock<Weak<dyn Pollable>>; 5],
+    entries: [OnceLock<Arc<dyn Pollable>>; 5],
     /// The entries that may have work. The others cost a poll nothing.
     active: AtomicU8,
 }
 
 impl PollList {
-    /// Fills the entry of one source, unless it is filled. The caller keeps `pollable` alive.
-    pub fn register(&self, source: Sources, pollable: Weak<dyn Pollable>) {
+    /// Fills the entry of one source, unless it is filled.
+    pub fn register(&self, source: Sources, pollable: Arc<dyn Pollable>) {
         self.entries[source.0.ilog2() as usize].get_or_init(|| pollable);
     }
 
@@ -98,15 +105,17 @@ impl PollList {
     }
 
     fn poll_active(&self, sources: Sources) -> bool {
-        let (_uncancellable, mut has_moved) = (Uncancellable::begin(), false);
-        for (index, entry) in self.entries.iter().enumerate() {
-            let source = Sources(sources.0 & 1 << index);
-            let poll = || entry.get().and_then(Weak::upgrade).is_some_and(|entry| entry.poll());
-            has_moved |= self.is_any_active(source)
-                && match source.0 == Sources::QUEUES.0 {
-                    true => !IS_IN_QUEUE.get() && without_queues(poll),
-                    false => poll(),
-                };
+        let _uncancellable = Uncancellable::begin();
+        let (mut left, mut has_moved) = (self.active.load(Relaxed) & sources.0, false);
+        while left != 0 {
+            let index = left.trailing_zeros();
+            left &= left - 1;
+            let Some(entry) = self.entries[index as usize].get() else { continue };
+            has_moved |= if 1 << index == Sources::QUEUES.0 {
+                !IS_IN_QUEUE.get() && without_queues(|| entry.poll())
+            } else {
+                entry.poll()
+            };
         }
         has_moved
     }

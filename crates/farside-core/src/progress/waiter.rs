@@ -151,9 +151,9 @@ impl Waiter {
         self.is_threadless.load(Relaxed)
     }
 
-    /// Puts a source on the poll list, for as long as the caller keeps it alive.
-    pub fn register(&self, source: Sources, pollable: &Arc<impl Pollable + 'static>) {
-        self.poll_list.register(source, Arc::downgrade(pollable) as _);
+    /// Puts a source on the poll list, for good.
+    pub fn register(&self, source: Sources, pollable: Arc<dyn Pollable>) {
+        self.poll_list.register(source, pollable);
         self.set_active(source, true);
     }
 

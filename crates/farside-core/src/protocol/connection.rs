@@ -12,11 +12,11 @@ use crate::pe::Pe;
 use crate::transport::{Endpoint, RemoteKey, Ticket, Worker};
 use std::collections::VecDeque;
 
-/// Flow control: once a connection has this many bytes of unfinished sends and awaited replies, new
-/// operations wait.
-pub const CREDIT: usize = 256 << 10;
-/// The bytes of RMA that the back end may be working on, for one connection and for a whole worker. A
-/// back end that emulates RMA holds a copy of them. Further operations queue in the connection.
+/// Flow control. The origin limits itself, and the target grants nothing: once a connection has this many bytes
+/// of unfinished sends and awaited replies, it is *out of credit*, and new operations wait.
+const CREDIT: usize = 256 << 10;
+/// The same limit for the bytes of RMA that the back end is working on, for one connection and for a whole worker.
+/// A back end that emulates RMA holds a copy of them. Further operations queue in the connection.
 pub const RMA_CREDIT: usize = 4 << 20;
 const RMA_TOTAL: usize = 4 * RMA_CREDIT;
 /// What a send, a request or an RMA operation costs in credit, besides its data.
@@ -40,9 +40,10 @@ impl OnReply {
 pub enum Rma {
     Put(u64, RemoteKey, Bytes<'static, Read>),
     Get(u64, RemoteKey, Bytes<'static, Write>),
-    /// It completes when the earlier puts have arrived. It holds the credit of the last put, `bytes`,
-    /// and once it is complete, `signal` is sent.
-    Arrival {
+    /// Marks remote completion: it is complete when all operations before it have reached the target, and `signal` is
+    /// sent then. One follows each put, and holds that put's `bytes` of credit. One with no bytes follows no put of
+    /// its own, so it needs no flush.
+    Flush {
         bytes: usize,
         signal: Option<(Selector, Record<'static>)>,
     },
@@ -54,7 +55,7 @@ impl Rma {
         match self {
             Self::Put(..) => 0,
             Self::Get(_, _, dest) => dest.len(),
-            Self::Arrival { bytes, .. } => *bytes,
+            Self::Flush { bytes, .. } => *bytes,
         }
     }
 }
@@ -73,14 +74,14 @@ pub struct Counts {
     /// The records that write, and how many of them are known to have been performed.
     pub writes: u64,
     pub writes_done: u64,
-    /// The writes that precede the latest request. Its reply will confirm them.
-    writes_to_confirm: u64,
+    /// The value of `writes` at the latest request. That request's reply will confirm so many.
+    writes_at_last_request: u64,
     /// The replies that have come.
     pub replies: u64,
     /// The RMA operations that are complete.
     pub rma_done: u64,
     /// The stream's count of fences when it last used the connection, and the RMA operations and writes
-    /// that came before that fence.
+    /// that came before that fence. A large put waits for those writes: see `outbound`.
     fences: u64,
     fenced_rma: u64,
     pub fenced_writes: u64,
@@ -102,10 +103,11 @@ pub struct Connection {
     sending: VecDeque<(Ticket, Vec<u8>)>,
     /// The open requests, each with the number of writes before it.
     requests: VecDeque<(OnReply, u64)>,
-    /// The credit that those two hold.
+    /// The credit that `sending` and `requests` hold.
     bytes: usize,
-    /// The RMA operations that are not complete, the tickets of the first few, and the credit of those.
+    /// The RMA operations that are not complete, in order.
     rma: VecDeque<Rma>,
+    /// The tickets of those at the front of `rma` that have been started, and the credit that they hold.
     rma_started: VecDeque<Ticket>,
     rma_bytes: usize,
 }
@@ -163,7 +165,8 @@ impl Connection {
     }
 
     /// Whether another operation may start, now that the stream has had `fences` fences. It must wait for
-    /// credit, and for the RMA operations before the last fence.
+    /// credit, and for the RMA operations before the last fence. The first call after a fence records what came
+    /// before that fence.
     #[inline]
     pub fn admits(&mut self, fences: u64) -> bool {
         if std::mem::replace(&mut self.counts.fences, fences) != fences {
@@ -183,7 +186,7 @@ impl Connection {
         }
     }
 
-    /// Adds a record that a quiet need not wait for.
+    /// Adds a record to the batch, and does not count it as a write or as a request.
     #[inline(always)]
     pub fn append(&mut self, record: Record) {
         record.write(&mut self.batch);
@@ -201,7 +204,7 @@ impl Connection {
         self.append(record);
         self.bytes += on_reply.cost();
         self.requests.push_back((on_reply, self.counts.writes));
-        self.counts.writes_to_confirm = self.counts.writes;
+        self.counts.writes_at_last_request = self.counts.writes;
         self.requests_issued()
     }
 
@@ -212,7 +215,7 @@ impl Connection {
 
     /// Makes sure that a reply will come that confirms this many writes.
     pub fn confirm(&mut self, writes: u64) {
-        if self.counts.writes_to_confirm < writes {
+        if self.counts.writes_at_last_request < writes {
             self.ping();
         }
     }
@@ -229,7 +232,7 @@ impl Connection {
     /// Queues an RMA operation. [`Self::advance`] starts it when there is credit.
     ///
     /// # Safety
-    /// Its bytes and its key are as [`Rma`] says.
+    /// Its bytes and its key are as [`Rma`] says, and a put is followed by its [`Rma::Flush`].
     pub unsafe fn queue(&mut self, rma: Rma) {
         self.rma.push_back(rma);
     }
@@ -238,11 +241,9 @@ impl Connection {
         for rma in self.rma.range(self.rma_started.len()..) {
             let (worker, endpoint) = (&mut back_end.worker, self.endpoint);
             self.rma_started.push_back(match *rma {
-                Rma::Arrival { bytes: 1.., .. } if back_end.needs_flush => {
-                    worker.flush(endpoint)?
-                }
+                Rma::Flush { bytes: 1.., .. } if back_end.needs_flush => worker.flush(endpoint)?,
                 // Operations count as complete in the order of the queue, so this follows the earlier ones.
-                Rma::Arrival { .. } => Ticket::COMPLETE,
+                Rma::Flush { .. } => Ticket::COMPLETE,
                 _ if self.rma_bytes >= RMA_CREDIT || back_end.rma_bytes >= RMA_TOTAL => break,
                 // SAFETY: the promise of the caller of `queue`.
                 Rma::Put(to, key, source) => unsafe { worker.put(endpoint, to, key, source) }?,
@@ -293,7 +294,7 @@ impl Connection {
             self.counts.rma_done += 1;
             self.rma_bytes -= rma.cost();
             back_end.rma_bytes -= rma.cost();
-            if let Rma::Arrival { signal: Some((selector, record)), .. } = rma {
+            if let Rma::Flush { signal: Some((selector, record)), .. } = rma {
                 self.select(selector);
                 self.write(record);
                 // A signal that was issued before a fence stays before it.

@@ -5,7 +5,7 @@
 
 use super::wire::{Header, Reader, Record, Selector};
 use crate::kernel::accumulate::Opcode;
-use crate::kernel::bytes::{Bytes, Read};
+use crate::kernel::bytes::{Bytes, Read, prefetch};
 use crate::kernel::layout::Run;
 use crate::memory::regions::{Region, RegionId, Rows, VectorOp};
 use crate::transport::shm;
@@ -72,6 +72,13 @@ pub fn perform(
             }
             (Record::Put { to, data }, _) => {
                 region.and_then(|region| put(region, to, data)).map(|()| None)
+            }
+            (Record::Atomic { fetches: false, .. }, Some(region)) => {
+                // Updates of a large table miss the cache, and each atomic would wait for its miss in turn.
+                if let Some(later) = reader.peek_atomic().and_then(|word| region.bytes(word, 4)) {
+                    prefetch(later.start());
+                }
+                access(region, record, &mut reply)
             }
             (Record::Get { len: 0, .. }, _) => Some(Some(Bytes::of::<u8>(&[]))),
             (Record::KeyRequest { at }, Some(region)) => {

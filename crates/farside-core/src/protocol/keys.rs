@@ -90,6 +90,10 @@ impl RemoteKeys {
         (region, endpoint, at): (RegionId, Endpoint, u64),
         reply: &[u8],
     ) -> Result<bool> {
+        // Two threads may have asked at once. The first key may be in use, so it stays.
+        if self.find(region, endpoint, at).is_some() {
+            return Ok(true);
+        }
         let mut reader = Reader(reply);
         let (start, segment) = match [reader.word(), reader.word(), reader.word()] {
             [Some(start), Some(len), Some(address)] => {

@@ -112,10 +112,12 @@ impl Network {
             waiter: waiter.clone(),
             fatal,
         });
-        waiter.register(Sources::NETWORK, &network);
         if has_thread {
+            waiter.register(Sources::NETWORK, network.clone());
             network.start_thread(monitor, descriptor)?;
         } else {
+            // With no thread to keep it, the network ends with its engine.
+            waiter.register(Sources::NETWORK, Arc::new(Arc::downgrade(&network)));
             waiter.set_threadless();
         }
         Ok(network)
@@ -141,7 +143,7 @@ impl Network {
     }
 
     fn workers(&self) -> impl Iterator<Item = &Arc<LockedWorker>> {
-        self.private_workers().chain([&self.shared])
+        [&self.shared].into_iter().chain(self.private_workers())
     }
 
     /// Unlocks a worker, and makes sure that its outstanding operations advance without the caller.
@@ -186,7 +188,7 @@ impl Network {
         if ready(&mut state) {
             return state;
         }
-        state.push(None);
+        state.send_all();
         worker.adopt();
         self.release(state);
         let mut found = None;
@@ -293,6 +295,7 @@ impl Network {
     /// Tells the first PE of every other node that the job has been ended, if that can be done soon.
     pub fn end_others(&self) {
         const LIMIT: Duration = Duration::from_millis(500);
+        let _uncancellable = Uncancellable::begin();
         let (start, Common { locality, cluster, .. }) = (Instant::now(), &*self.common);
         let firsts = cluster.nodes[..cluster.nodes.len() - 1].iter().map(|&pe| Pe(pe));
         let (mut untold, mut has_told) = (firsts.filter(|&pe| !locality.has(pe)), false);
@@ -300,7 +303,7 @@ impl Network {
             // If it is the network that has failed, this very thread may hold the lock.
             if let Some(mut state) = self.shared.state.try_lock() {
                 has_told = true;
-                state.peers.phase = JobPhase::Resting;
+                state.peers.phase = JobPhase::Finalized;
                 untold.by_ref().for_each(|pe| _ = state.send_control(pe, Record::End));
                 if state.poll().is_err() || !state.is_active() {
                     return;
@@ -315,7 +318,7 @@ impl Network {
     fn poll_for_wait(&self, worker: &LockedWorker) -> (bool, bool) {
         let Some(mut state) = worker.state.try_lock() else { return (false, true) };
         state.waits += 1;
-        state.push(None);
+        state.send_all();
         let outcome = (self.poll_worker(worker, &mut state), state.is_active());
         self.release(state);
         outcome

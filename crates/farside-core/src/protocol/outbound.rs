@@ -16,6 +16,7 @@ use super::worker::{Burst, WorkerState};
 use crate::kernel::bytes::{Bytes, Read, Write};
 use crate::memory::Offset;
 use crate::memory::regions::{RegionId, VectorOp};
+use crate::os::cancellation::Uncancellable;
 use crate::pe::Pe;
 use crate::progress::polling_mutex::Guard;
 use crate::transport::shm::Atomic;
@@ -102,7 +103,8 @@ impl Locked<'_> {
     fn send(mut self, prompt: u32) {
         let batch_size = self.state.abilities.batch_size;
         let is_held = self.connection().is_active && self.connection().held() < batch_size;
-        if !is_held || self.state.streams[self.stream.index].burst.batches < prompt {
+        let burst = &self.state.streams[self.stream.index].burst;
+        if !is_held || burst.batches < prompt || burst.waits != self.state.waits {
             self.send_or_hold(prompt);
         }
         self.unlock();
@@ -124,6 +126,7 @@ impl Locked<'_> {
             state.transmit(self.index);
             batches = batches.saturating_add(1);
             if is_full {
+                let _uncancellable = Uncancellable::begin();
                 network.poll_worker(worker, state);
             }
         }
@@ -294,12 +297,12 @@ impl NetworkStream {
             unsafe {
                 connection.queue(Rma::Put(address, key, data.unbound()));
                 last_put = connection.rma_issued();
-                connection.queue(Rma::Arrival { bytes: data.len(), signal });
+                connection.queue(Rma::Flush { bytes: data.len(), signal });
             }
         }
         if signal.is_some() {
             // SAFETY: it has no bytes.
-            unsafe { locked.connection().queue(Rma::Arrival { bytes: 0, signal }) };
+            unsafe { locked.connection().queue(Rma::Flush { bytes: 0, signal }) };
         }
         self.start_rma(locked, if returns == Returns::Done { last_put } else { 0 });
     }
@@ -377,7 +380,7 @@ impl NetworkStream {
         let mut locked = self.lock(region.pe);
         let signal = Some((region.selector(), signal_record(word, atomic)));
         // SAFETY: it has no bytes.
-        unsafe { locked.connection().queue(Rma::Arrival { bytes: 0, signal }) };
+        unsafe { locked.connection().queue(Rma::Flush { bytes: 0, signal }) };
         locked.state.start_rma(locked.index);
         locked.state.flush(self.index);
         locked.unlock();

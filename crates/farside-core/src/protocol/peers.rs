@@ -20,8 +20,8 @@ pub enum JobPhase {
     /// It is in the last barrier of finalize, which a peer may have left already.
     Leaving,
     /// It has finalized, and needs no peer.
-    Resting,
-    /// Another library in the process, such as MPI, watches the peers.
+    Finalized,
+    /// It needs every peer, but an MPI library in the process decides how long a peer may be silent.
     Hosted,
 }
 
@@ -82,7 +82,7 @@ impl Peers {
         }
         self.last_check = now;
         // A check that is very late means that the whole job was suspended, so silence means nothing.
-        let is_excused = matches!(self.phase, JobPhase::Resting | JobPhase::Hosted)
+        let is_excused = matches!(self.phase, JobPhase::Finalized | JobPhase::Hosted)
             || interval > 4 * self.period() + GRACE;
         for (&pe, peer) in &mut self.known {
             if peer.silent_since.is_none() || is_excused {
@@ -90,7 +90,7 @@ impl Peers {
             }
             if let Some((cause, since)) = &mut peer.lost {
                 // In finalize a peer exits only once its messages have arrived, so its loss matters only if one is missing.
-                let is_needed = self.phase == JobPhase::Running
+                let is_needed = matches!(self.phase, JobPhase::Running | JobPhase::Hosted)
                     || self.phase == JobPhase::Leaving && self.awaited == Some(pe);
                 if now - *since.get_or_insert(now) >= GRACE && is_needed {
                     return Err(Error::PeerLost { peer: pe, cause: cause.clone() });

@@ -22,12 +22,14 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
-/// An exiting program looks at the network's thread this often.
-const LOOK: Duration = Duration::from_micros(500);
-/// After this many looks with no heartbeat, the program stops waiting for the thread. A signal handler
-/// that has called `exit` may have interrupted the holder of a lock that the thread needs. Looks are
+/// An exiting program checks on the network's thread this often.
+const EXIT_PAUSE: Duration = Duration::from_micros(500);
+/// After this many checks with no heartbeat from its own network thread, the program stops waiting for that thread.
+/// A signal handler that has called `exit` may have interrupted the holder of a lock that the thread needs. Checks are
 /// counted, and not timed, so that a job can be suspended.
-const LOOKS: u32 = 2000;
+const EXIT_CHECKS: u32 = 2000;
+/// The longest that the thread sleeps once some PE has exited, so that its heartbeat goes on.
+const LONGEST_SLEEP_AT_EXIT: Duration = Duration::from_millis(50);
 
 impl Network {
     pub(super) fn start_thread(
@@ -47,20 +49,22 @@ impl Network {
     }
 
     /// Serves this PE's peers until every PE has exited, for a program that has exited without
-    /// finalizing. It takes no lock and does not allocate, so a signal handler may call it.
+    /// finalizing. It takes no lock and does not allocate, so a signal handler may call it. Only a simulated network,
+    /// which has no thread, is polled here.
     pub fn linger(&self) {
         let node_table = self.waiter.node_table();
         self.has_exited.store(true, Relaxed);
         self.wake_thread();
-        let (mut heartbeat, mut looks) = (0, 0);
-        while !self.is_stopped.load(Relaxed) && looks < LOOKS {
+        let (mut heartbeat, mut checks) = (0, 0);
+        while !self.is_stopped.load(Relaxed) && checks < EXIT_CHECKS {
             if self.wakeup.get().is_none() {
                 self.waiter.poll(Sources::NETWORK);
                 continue;
             }
-            std::thread::sleep(LOOK);
+            std::thread::sleep(EXIT_PAUSE);
             let latest = node_table.heartbeat(node_table.me());
-            looks = if std::mem::replace(&mut heartbeat, latest) == latest { looks + 1 } else { 0 };
+            checks =
+                if std::mem::replace(&mut heartbeat, latest) == latest { checks + 1 } else { 0 };
         }
     }
 
@@ -69,9 +73,9 @@ impl Network {
     pub fn stop_thread(&self) {
         self.stop();
         // The thread holds the shared worker's lock whenever it is in the back end. So once the lock is
-        // free the thread is out for good. If the lock stays taken, the exiting thread itself has it.
-        for _ in (0..LOOKS / 10).take_while(|_| self.shared.state.try_lock().is_none()) {
-            std::thread::sleep(LOOK);
+        // free the thread is out for good. The exiting thread itself may hold the lock, so we give up after 100 ms.
+        for _ in (0..EXIT_CHECKS / 10).take_while(|_| self.shared.state.try_lock().is_none()) {
+            std::thread::sleep(EXIT_PAUSE);
         }
     }
 
@@ -90,7 +94,7 @@ impl Network {
             if let Some(mut state) = if must_lock { Some(lock.lock()) } else { lock.try_lock() } {
                 let was_active = state.is_active();
                 let Some(turn) = monitor.advance(self, &mut state) else { return self.stop() };
-                let mut state = self.unless_ended(state);
+                let mut state = self.exit_if_job_ended(state);
                 if turn.has_moved && !is_polled {
                     drop(state);
                     if self.waiter.is_active(Sources::QUEUES) {
@@ -109,16 +113,16 @@ impl Network {
                     limit = state.peers.period();
                 }
                 if state.termination.is_under_way() {
-                    limit = limit.min(LOOK * LOOKS / 20);
+                    limit = limit.min(LONGEST_SLEEP_AT_EXIT);
                 }
             }
             self.sleep(descriptor.filter(|_| is_armed), limit);
         }
     }
 
-    /// Ends this process if a peer has ended the job.
-    fn unless_ended<'a>(&self, state: Guard<'a, WorkerState>) -> Guard<'a, WorkerState> {
-        if state.has_ended {
+    /// Gives `state` back, unless a peer has ended the job. Then it ends this process, and does not return.
+    fn exit_if_job_ended<'a>(&self, state: Guard<'a, WorkerState>) -> Guard<'a, WorkerState> {
+        if state.is_job_ended {
             // A program that lingers must not exit before the node's other PEs have been told.
             if !self.has_exited.load(Relaxed) {
                 self.stop();
@@ -139,7 +143,7 @@ impl Network {
         let _ = ppoll(&mut fds[..1 + usize::from(descriptor.is_some())], Some(limit.into()), None);
         if fds[0].any() == Some(true) {
             let _ = wakeup().map(|wakeup| nix::unistd::read(wakeup, &mut [0; 8]));
-            // The program is in a burst of operations, so its batch can fill for a tick.
+            // Usually the program has woken us because it holds a batch. Give that a tick to fill before sending it.
             std::thread::sleep(TICK);
         }
     }
@@ -181,13 +185,13 @@ impl Monitor {
         if self.advance(network, &mut state).is_none() {
             network.stop();
         }
-        network.unless_ended(state);
+        network.exit_if_job_ended(state);
     }
 
     /// Polls every worker, and checks the peers if that is due. Returns `None` if the thread is to end.
     fn advance(&mut self, network: &Network, state: &mut WorkerState) -> Option<Turn> {
-        // A program that has finalized may close our descriptors. A later init then fails.
-        let is_closed = state.peers.phase == JobPhase::Resting
+        // A program that has finalized may close our descriptors. If it then calls init again, that fails.
+        let is_closed = state.peers.phase == JobPhase::Finalized
             && network.wakeup.get().is_some_and(|wakeup| wakeup.get().is_err());
         if is_closed || network.is_stopped.load(Relaxed) {
             return None;
@@ -195,9 +199,9 @@ impl Monitor {
         let has_exited = network.has_exited.load(Relaxed);
         let outcome = self.poll_all(network, state, has_exited);
         // The loss of a peer is no failure for a program that has finished.
-        let is_over = matches!(outcome, Err(Error::PeerLost { .. }))
+        let may_leave = matches!(outcome, Err(Error::PeerLost { .. }))
             || state.termination.is_released() && !state.is_active();
-        (!has_exited || !is_over).then(|| network.or_fail(outcome))
+        if has_exited && may_leave { None } else { Some(network.or_fail(outcome)) }
     }
 
     fn poll_all(
@@ -213,7 +217,7 @@ impl Monitor {
                 // UCX would report each peer that ends.
                 network.common.transport.set_silent(true);
             }
-            state.push(None);
+            state.send_all();
             state.poll()
         };
         let mut turn = Turn { has_moved: poll(shared)?, ..Turn::default() };
@@ -225,6 +229,7 @@ impl Monitor {
                 continue;
             };
             if is_due || has_exited || state.is_active() {
+                state.confirm_active();
                 turn.has_moved |= poll(&mut state)?;
             }
             if is_due {

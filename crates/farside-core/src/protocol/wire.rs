@@ -314,6 +314,15 @@ impl<'a> Reader<'a> {
         Some(Envelope { sequence: self.word()?, base: self.word()?, tag: self.word()? })
     }
 
+    /// Guesses the word of an atomic some records ahead. The guess is right in a run of plain atomics, which all
+    /// have the same length.
+    #[inline(always)]
+    pub fn peek_atomic(&self) -> Option<u64> {
+        const AHEAD: usize = 8 * 16;
+        let first = Reader(self.0.get(AHEAD..)?).word()?;
+        (first as u8 >= ATOMIC).then_some(first >> 8)
+    }
+
     /// The header, unless the batch is too short.
     pub fn header(&mut self) -> Option<Header> {
         let (job, origin) = (self.word()?, u32::from_le_bytes(self.take()?));

@@ -16,7 +16,7 @@ use crate::bootstrap::Cluster;
 use crate::error::{Error, Result};
 use crate::kernel::bytes::{Bytes, Read};
 use crate::memory::regions::RegionTable;
-use crate::os::cancellation::Uncancellable;
+
 use crate::pe::{Locality, Pe};
 use crate::transport::{Abilities, Endpoint, Transport, Worker, WorkerEvent};
 use std::collections::BTreeMap;
@@ -90,7 +90,7 @@ pub struct WorkerState {
     pub messages: MessageQueues,
     pub termination: Termination,
     /// Whether a peer has said that the job has been ended.
-    pub has_ended: bool,
+    pub is_job_ended: bool,
 }
 
 impl WorkerState {
@@ -122,7 +122,7 @@ impl WorkerState {
             reply_paths: BTreeMap::new(),
             messages: MessageQueues::default(),
             termination: Termination::new(locality.me(), locality.world().size()),
-            has_ended: false,
+            is_job_ended: false,
             common,
         }
     }
@@ -187,8 +187,9 @@ impl WorkerState {
         numbers.filter_map(|&number| (number as usize).checked_sub(1)).collect()
     }
 
-    /// Has a connection polled until it holds no record and the back end is done with it. Nothing wakes
-    /// a thread for a private worker's replies, so there it is also polled until they have come.
+    /// Has a connection polled until it holds no record and the back end is done with it. A back end may
+    /// need more polls even after a send is complete, and nothing wakes a thread for a private worker. So there a
+    /// connection is polled until a reply has confirmed all its operations.
     #[inline]
     pub fn activate(&mut self, index: usize) {
         if !std::mem::replace(&mut self.connections[index].is_active, true) {
@@ -212,7 +213,7 @@ impl WorkerState {
         let (is_private, connection) = (self.is_private(), &mut self.connections[index]);
         if let Err(error) = connection.transmit(&mut self.back_end) {
             self.peers.lose(connection.pe, error);
-        } else if connection.is_busy() || is_private && connection.awaits_reply() {
+        } else if connection.is_busy() || is_private && !connection.is_quiet() {
             self.activate(index);
         }
     }
@@ -241,7 +242,7 @@ impl WorkerState {
 
     /// Advances the active connections, and sends the records that they hold: those of every stream, or
     /// of `only` one.
-    pub fn push(&mut self, only: Option<usize>) {
+    fn advance(&mut self, only: Option<usize>) {
         let is_private = self.is_private();
         let Self { active, connections, back_end, peers, .. } = self;
         active.retain(|&index| {
@@ -252,7 +253,7 @@ impl WorkerState {
                 Ok(()) => {
                     connection.is_busy()
                         || connection.held() > 0
-                        || is_private && connection.awaits_reply()
+                        || is_private && !connection.is_quiet()
                 }
                 Err(error) => {
                     peers.lose(connection.pe, error);
@@ -263,14 +264,27 @@ impl WorkerState {
         });
     }
 
-    /// Sends the records that one stream holds.
-    pub fn flush(&mut self, stream: usize) {
-        self.push(Some(usize::from(self.first_stream) + stream));
+    /// Asks for the replies that let a private worker's connections become inactive.
+    pub fn confirm_active(&mut self) {
+        for &index in &self.active {
+            let connection = &mut self.connections[index];
+            connection.confirm(connection.counts.writes);
+        }
     }
 
-    /// Performs what has arrived, and sends the replies. Returns whether anything has happened.
+    /// Sends the records that any stream holds.
+    pub fn send_all(&mut self) {
+        self.advance(None);
+    }
+
+    /// Sends the records that one stream holds.
+    pub fn flush(&mut self, stream: usize) {
+        self.advance(Some(usize::from(self.first_stream) + stream));
+    }
+
+    /// Performs what has arrived, and sends the replies. Returns whether anything has happened. The
+    /// caller has disabled `pthread_cancel`.
     pub fn poll(&mut self) -> Result<bool> {
-        let _uncancellable = Uncancellable::begin();
         let mut events = std::mem::take(&mut self.events);
         let has_moved = self.back_end.worker.progress(&mut events)?;
         for event in events.drain(..) {
@@ -285,7 +299,7 @@ impl WorkerState {
         }
         self.events = events;
         // Replies are in stream 0 on the wire, so this leaves a private worker's batches to fill.
-        self.push(Some(0));
+        self.advance(Some(0));
         Ok(has_moved)
     }
 
@@ -357,7 +371,7 @@ impl WorkerState {
             Effect::Other(Record::Closed { sequence, is_retired }) => {
                 self.messages.peer_has_closed(origin, sequence, is_retired);
             }
-            Effect::Other(Record::End) => self.has_ended = true,
+            Effect::Other(Record::End) => self.is_job_ended = true,
             Effect::Other(Record::Notice(notice)) => self.termination.hear(origin, notice),
             Effect::Other(_) => return Err(Error::Malformed(origin)),
         }

@@ -91,6 +91,24 @@ fn small_updates_travel_in_full_batches() {
 }
 
 #[test]
+fn the_last_record_of_a_private_context_leaves_without_a_quiet() {
+    job(4, 2).run(|process| {
+        let (word, private) = (process.allocate(8), process.engine.runtime.new_private_stream());
+        let network = process.engine.network().unwrap();
+        for round in 1..50 {
+            let start = network.now();
+            Route(private.as_ref()).perform(
+                NonFetching(Update::Add(1u64)),
+                word,
+                Pe(process.next()),
+            );
+            process.await_word(word, round);
+            assert!(network.now() - start < Duration::from_millis(5));
+        }
+    });
+}
+
+#[test]
 fn a_quiet_waits_for_no_other_context() {
     job(1, 3).run(|process| {
         let (word, runtime) = (process.allocate(8), &process.engine.runtime);

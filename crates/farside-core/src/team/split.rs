@@ -59,7 +59,7 @@ impl Team {
         let slot = rank.and_then(|_| self.team_slots.table().take_slot());
         // No member starts the split after the next before all have finished this one.
         let number = self.splits.fetch_add(1, Relaxed);
-        let published = |rank| &self.sync_slots(rank).slots[number as usize % 2];
+        let published = |rank| &self.sync_slots(rank).split_slots[number as usize % 2];
         published(self.rank).store(slot.map_or(0, u64::from), Relaxed);
         let (tag, is_exhausted) =
             (Tag::new(Kind::Split, digest(arguments) as usize), rank.is_some() && slot.is_none());

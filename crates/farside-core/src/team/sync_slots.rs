@@ -1,7 +1,9 @@
 //! Sync slots: a ring of entries, numbered by round, that one member of a team publishes and the
 //! other members read.
 //!
-//! Invariant: once a cell holds a round's number, its tag and its words belong to that round.
+//! Invariant: once a cell holds a round's number, its tag and its words belong to that round, until the
+//! owner publishes the round that is `RING_LEN` later. The users of the slots see to it that every member has read a
+//! cell before then. Rounds count from 1.
 
 use super::counters::COUNTERS;
 use super::tag::Tag;
@@ -64,19 +66,20 @@ impl SyncCell {
     }
 }
 
-/// One member's shared state for one call sequence. The initial state is all zeros.
+/// One member's shared state for a team's blocking calls, or for its nonblocking calls. The initial state is all zeros.
 #[cfg_attr(loom, derive(Default))]
 #[repr(C)]
 pub struct SyncSlots {
     ring: [SyncCell; RING_LEN as usize],
     /// 0 while the owner may still publish, and then `BROKEN` or `RETIRED`.
     closed: AtomicU64,
-    /// The number of members that have retired, and so will not access these slots again.
-    retired: AtomicU64,
-    /// The team slot that the owner has chosen for the new team of a split. Successive splits
+    /// The number of members that will not access these slots again.
+    members_left: AtomicU64,
+    /// The index in the slot table that the owner has chosen for the new team of a split. Successive splits
     /// alternate between the two words.
-    pub(super) slots: [AtomicU64; 2],
-    /// The counters of the last barrier before the team is destroyed.
+    pub(super) split_slots: [AtomicU64; 2],
+    /// The counters of the last barrier before the team is destroyed. That barrier cannot use the ring, because
+    /// a member that leaves it clears its ring while peers could still be reading that.
     pub(super) exit_counters: [AtomicU64; COUNTERS],
 }
 
@@ -120,12 +123,12 @@ impl SyncSlots {
 
     /// Records that one more member will not access these slots again.
     pub fn mark_left(&self) {
-        self.retired.fetch_add(1, Release); // Pairs with the load in `have_all_left`.
+        self.members_left.fetch_add(1, Release); // Pairs with the load in `have_all_left`.
     }
 
     /// Whether all `size` members have stopped accessing these slots.
     pub fn have_all_left(&self, size: usize) -> bool {
-        self.retired.load(Acquire) == size as u64
+        self.members_left.load(Acquire) == size as u64
     }
 
     /// The error for a member in the call `mine` that cannot get a matching entry for `round` from
@@ -144,10 +147,10 @@ impl SyncSlots {
         }
     }
 
-    /// Resets the slots for another team. No peer may be reading them.
+    /// Resets the slots for another team. No peer may be reading them. The counters are back at zero already.
     pub fn wipe(&self) {
         self.ring.iter().for_each(|cell| cell.round.store(0, Relaxed));
         self.closed.store(0, Relaxed);
-        self.retired.store(0, Relaxed);
+        self.members_left.store(0, Relaxed);
     }
 }

@@ -30,7 +30,7 @@ struct Copier {
 /// From now on, this process's large puts ask their targets for help, and its waiting threads give it.
 pub fn enable(memory: Arc<Memory>, waiter: Arc<Waiter>) {
     let copier = COPIER.get_or_init(|| Arc::new(Copier { memory, waiter }));
-    copier.waiter.register(Sources::SHARED_COPY, copier);
+    copier.waiter.register(Sources::SHARED_COPY, copier.clone());
 }
 
 /// Copies a put of [`LEAST`] bytes or more.

@@ -145,7 +145,8 @@ pub trait Worker: Send {
     /// Starts an operation that completes when the endpoint's earlier puts have arrived.
     fn flush(&mut self, endpoint: Endpoint) -> Result<Ticket>;
 
-    /// Whether an operation is complete. It reports a failure only once.
+    /// Whether an operation is complete. It reports a failure only once. A complete send or put has freed its
+    /// buffer, and may need more calls of [`Self::progress`] in order to arrive.
     fn test(&mut self, ticket: Ticket) -> Result<bool>;
 
     /// Readies a peer's key for use on `endpoint`.

@@ -70,6 +70,8 @@ struct WorkerEnd {
     /// For each endpoint, the worker at its other end, and when its last put will have arrived.
     endpoints: Vec<(usize, Duration)>,
     outstanding: BTreeSet<Ticket>,
+    /// What happens at its next poll.
+    deferred: Vec<Scheduled>,
 }
 
 type Scheduled = Box<dyn FnOnce(&mut World) + Send>;
@@ -438,7 +440,15 @@ impl Worker for SimulatedWorker {
             && world.random.bool()
         {
             world.workers[self.id].outstanding.remove(&send.ticket);
-            deliver(world, message.into());
+            let message = message.into();
+            // As with a short write to a socket, the rest may leave only when this very worker is polled.
+            if world.random.bool() {
+                deliver(world, message);
+            } else {
+                world.workers[self.id]
+                    .deferred
+                    .push(Box::new(move |world| deliver(world, message)));
+            }
             return Ok(Ticket::COMPLETE);
         }
         // SAFETY: the caller's promise covers the time until the completion below.
@@ -543,6 +553,11 @@ impl Worker for SimulatedWorker {
     }
 
     fn progress(&mut self, events: &mut Vec<WorkerEvent>) -> Result<bool> {
+        let mut world = self.transport.world();
+        std::mem::take(&mut world.workers[self.id].deferred)
+            .into_iter()
+            .for_each(|action| action(&mut world));
+        drop(world);
         events.append(&mut self.transport.poll().workers[self.id].inbox);
         Ok(!events.is_empty())
     }

@@ -124,8 +124,10 @@ impl Window {
         let HandleKey(number, token) = self.edit_attachments(|table, attachments| {
             let local = &self.group.local;
             let id = self.registry().add_region(local.control, Coverage::Handle(extent));
-            lock(&local.handles).insert(id);
-            table.grant(attachments, extent, id.0)
+            table
+                .grant(attachments, extent, id.0)
+                .inspect(|_| _ = lock(&local.handles).insert(id))
+                .inspect_err(|_| self.registry().engine.regions.remove(id))
         })?;
         let handle = MemoryHandle {
             rank: self.rank(),

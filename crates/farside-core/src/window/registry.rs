@@ -9,7 +9,7 @@ use crate::kernel::accumulate::KernelLookup;
 use crate::memory::pool::{Pool, PoolOffset};
 use crate::memory::regions::RegionId;
 use crate::os::cross_memory;
-use crate::progress::poll_list::{Pollable, Sources};
+use crate::progress::poll_list::Sources;
 use crate::progress::waiter::{Awaited, Wait};
 use crate::protocol::{Network, NetworkStream, RequestSlot};
 use crate::sync::lock;
@@ -31,8 +31,6 @@ pub struct WindowRegistry {
     pub(super) cookie: AtomicU64,
     /// How many contexts have been made.
     pub(super) contexts: AtomicU64,
-    /// Keeps the registry's entries of the poll list alive.
-    _pollables: [Arc<dyn Pollable>; 2],
 }
 
 impl WindowRegistry {
@@ -52,9 +50,9 @@ impl WindowRegistry {
             poll_host();
             false
         });
-        waiter.register(Sources::REQUEST_SLOT, &server);
+        waiter.register(Sources::REQUEST_SLOT, server);
         waiter.set_active(Sources::REQUEST_SLOT, false);
-        waiter.register(Sources::HOST, &host);
+        waiter.register(Sources::HOST, host);
         cross_memory::admit(waiter.node_table().other_processes().map(|id| id.as_raw() as u32));
         Ok(Box::leak(Box::new(Self {
             engine,
@@ -64,7 +62,6 @@ impl WindowRegistry {
             request_slot: (offset, slot),
             cookie: fastrand::u64(..).into(),
             contexts: 0.into(),
-            _pollables: [server, host],
         })))
     }
 

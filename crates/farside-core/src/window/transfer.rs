@@ -43,7 +43,8 @@ pub enum Addressing {
     Fixed,
     /// The target's attachments. A displacement is an address.
     Attached,
-    /// The memory of one of the target's handles, and the view's displacement unit.
+    /// The memory that one of the target's memory handles names, and the displacement unit of the window that
+    /// `MPIX_Win_from_memhandle` has made on it.
     Handle(HandleKey, Extent, usize),
 }
 
@@ -67,7 +68,7 @@ fn out_of_range(rank: usize, hull: Range<isize>, extent: Extent) -> Error {
 }
 
 /// Whether a transfer with this layout may take several requests. The target could then accept one
-/// of them and refuse the next.
+/// of them and refuse the next. A layout with gaps is taken to have a run for each byte.
 fn may_be_split(layout: &Layout) -> bool {
     layout.size() > if layout.is_contiguous() { REQUEST_CHUNK.0 } else { REQUEST_CHUNK.1 }
 }
@@ -79,6 +80,7 @@ impl Transfer<'_> {
     pub(super) fn lens(&self) -> Result<(usize, usize)> {
         let capacity = self.target.size();
         let fetched = if self.result.is_some() { capacity } else { 0 };
+        // A compare-and-swap brings two bytes for each byte of the target.
         let written = self.source.as_ref().map_or(0, Buffer::size) / self.opcode.operand(1).max(1);
         let too_long = |what, len, into, capacity| {
             Err(Fault::Truncate
@@ -97,8 +99,9 @@ impl Transfer<'_> {
 }
 
 impl TransferPath<'_> {
-    /// Validates and starts a transfer, and returns the lowest address of its target buffer. An
-    /// invalid transfer writes nothing.
+    /// Validates and starts a transfer. It returns the lowest address of the target buffer, for the checker. An
+    /// invalid transfer writes nothing. A target on another node may still refuse a valid one, if it has detached
+    /// the memory since this rank looked it up; the flush then fails.
     ///
     /// # Safety
     /// The transfer's buffers must stay valid until its local completion.
@@ -274,8 +277,8 @@ impl TransferPath<'_> {
             (Opcode::Put, Some(source), _, None)
                 if is_fixed_off_node && source.layout.is_contiguous() =>
             {
-                // If `--reorder` has held the transfer back, its source may be a copy that is freed
-                // after this call.
+                // In an inspected job, `--reorder` may have held the transfer back. Its source may then be a copy
+                // that is freed after this call, so the put must be locally complete by then.
                 let is_inspected = self.requester.registry.engine.world.inspector().is_some();
                 let returns = if is_inspected { Returns::Done } else { Returns::Started };
                 // SAFETY: the caller's promise.

@@ -70,7 +70,7 @@ impl QueueState {
 
     /// Records the signal and value that the queue is waiting for, or that it waits for none.
     #[inline]
-    pub fn park(&self, wait: Option<(&'static AtomicU64, u64)>) {
+    pub fn set_awaited_signal(&self, wait: Option<(&'static AtomicU64, u64)>) {
         self.threshold.store(wait.map_or(0, |wait| wait.1), Relaxed);
         self.signal.store(
             wait.map_or(std::ptr::null(), |wait| std::ptr::from_ref(wait.0)).cast_mut(),
@@ -81,7 +81,7 @@ impl QueueState {
     /// Whether the queue is waiting for a signal that has not arrived. The answer may be stale
     /// while another thread is running the queue.
     #[inline]
-    pub fn is_parked(&self) -> bool {
+    pub fn awaits_signal(&self) -> bool {
         // SAFETY: the pointer is null or came from a `&'static`.
         let signal = unsafe { self.signal.load(Relaxed).as_ref() };
         signal.is_some_and(|signal| signal.load(Relaxed) < self.threshold.load(Relaxed))

@@ -24,7 +24,7 @@ use std::time::{Duration, Instant};
 pub enum WorkStatus {
     /// The item is finished.
     Done,
-    /// The item needs a message from this PE.
+    /// The item needs a message from the given peer.
     AwaitingPeer(Pe),
     /// The item needs this signal to reach this value.
     AwaitingSignal(&'static AtomicU64, u64),
@@ -65,7 +65,7 @@ struct PeerWait {
 pub struct Queue<E: Executor> {
     state: QueueState,
     execution: PollingMutex<Execution<E>>,
-    /// The items that have not begun. They have their own lock, so that starting an item never
+    /// The items that have been started, and that the executor has not got to yet. They have their own lock, so that starting an item never
     /// waits for a step.
     backlog: Mutex<VecDeque<E::Work>>,
     /// Whether an item has been started without a request, so that nobody would see its error.
@@ -93,7 +93,8 @@ impl<E: Executor> Queue<E> {
         let started = &self.state.started;
         let finished = self.state.finished.load(Relaxed);
         // If every earlier item has finished, this item skips the backlog.
-        // Both changes of `started` pair with `Agent::unlist`.
+        // Both changes of `started` pair with `Agent::unlist`: either the agent sees the new item and keeps the
+        // queue on its list, or `hand_over` sees that the queue is off the list.
         let number = match &mut execution {
             Some(execution)
                 if started.compare_exchange(finished, finished + 1, SeqCst, Relaxed).is_ok() =>
@@ -117,6 +118,7 @@ impl<E: Executor> Queue<E> {
     /// Leaves the pending items to the agent. `status` is `None` if another thread holds the queue.
     fn hand_over(self: &Arc<Self>, status: Option<WorkStatus>) {
         self.agent.waiter.node_table().set_needs_agent(true);
+        // An item that waits for a peer gives the agent nothing to do yet. That peer wakes the agent if it must.
         if !matches!(status, Some(WorkStatus::AwaitingPeer(_))) {
             self.agent.hint_work();
         }
@@ -185,7 +187,7 @@ impl<E: Executor> Queue<E> {
         /// own work.
         const MAX_ITEMS: u64 = 64;
         let first = self.state.finished.load(Relaxed);
-        self.state.park(None);
+        self.state.set_awaited_signal(None);
         for number in first..first + MAX_ITEMS {
             if execution.item.is_none() && number < self.state.started.load(Relaxed) {
                 let mut backlog = lock(&self.backlog);
@@ -210,13 +212,14 @@ impl<E: Executor> Queue<E> {
                 Ok(Ok(WorkStatus::Done)) => {}
                 Ok(Ok(status)) => {
                     if let WorkStatus::AwaitingSignal(signal, threshold) = status {
-                        self.state.park(Some((signal, threshold)));
+                        self.state.set_awaited_signal(Some((signal, threshold)));
                     }
                     return status;
                 }
                 Ok(Err(error)) => _ = self.fail(execution, error),
                 Err(()) => _ = self.fail(execution, Error::OperatorPanicked),
             }
+            // A failure has finished this item and all that were pending.
             if self.state.has_finished(number) {
                 break;
             }
@@ -241,7 +244,7 @@ impl<E: Executor> Queue<E> {
                 let _ = catch_unwind(AssertUnwindSafe(|| drop(item))).map_err(std::mem::forget);
             }
             execution.peer_wait = None;
-            self.state.park(None);
+            self.state.set_awaited_signal(None);
             if !matches!(error, Error::Cancelled)
                 && self.has_item_without_request.swap(false, Relaxed)
             {
@@ -287,6 +290,7 @@ impl<E: Executor> AnyQueue for Queue<E> {
 
     fn advance(&self, effort: Effort, last: u64) -> Attempt {
         let Some(execution) = &mut self.execution.try_lock() else { return Attempt::Skipped };
+        // The owner has come back to wait, and polls every queue meanwhile. So peers need not wake the agent.
         if effort == Effort::Patient {
             self.agent.waiter.node_table().set_needs_agent(false);
         }

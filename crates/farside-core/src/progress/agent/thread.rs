@@ -67,7 +67,7 @@ impl Agent {
             is_stopping: false.into(),
             work_hint: WorkHint::default(),
         });
-        agent.waiter.register(Sources::QUEUES, &agent);
+        agent.waiter.register(Sources::QUEUES, Arc::new(Arc::downgrade(&agent)));
         agent.waiter.set_active(Sources::QUEUES, false);
         agent
     }
@@ -163,9 +163,9 @@ impl Agent {
     fn pass(&self) -> Attempt {
         let (mut has_progressed, mut is_blocked, mut has_parked) = (false, false, false);
         let is_ready = |state: &QueueState| {
-            let is_parked = state.is_parked();
-            has_parked |= is_parked;
-            !is_parked
+            let awaits_signal = state.awaits_signal();
+            has_parked |= awaits_signal;
+            !awaits_signal
         };
         for attempt in self.pending(is_ready).map(|queue| queue.advance(Effort::Full, u64::MAX)) {
             has_progressed |= attempt == Attempt::Progressed;
