@@ -154,7 +154,8 @@ impl Engine {
     /// Has this PE and its peers help with each other's large puts, unless this PE has no CPU of its own or is
     /// inspected. One engine of a process calls it.
     pub(crate) fn share_copies(&self) {
-        if !self.waiter.is_crowded() && !self.waiter.is_watched() {
+        let has_peers = self.memory.locality().node().size() > 1;
+        if has_peers && !self.waiter.is_crowded() && !self.waiter.is_watched() {
             large::enable(self.memory.clone(), self.waiter.clone());
         }
     }

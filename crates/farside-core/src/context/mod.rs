@@ -43,7 +43,7 @@ impl<'a> Context<'a> {
     }
 
     /// Applies `operation` to the copy of the symmetric `address` on the PE of `rank`.
-    #[inline]
+    #[inline(always)]
     pub fn perform<O: Routed>(
         &self,
         operation: O,

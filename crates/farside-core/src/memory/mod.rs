@@ -251,12 +251,17 @@ impl Memory {
     }
 
     /// This PE's `len` bytes at `offset`, if they are all writable and symmetric.
-    #[inline]
+    #[inline(always)]
     pub fn at(&self, offset: Offset, len: usize) -> Option<Bytes<'_, Write>> {
         let heap = self.heap_addresses().len().min(self.heap.own().len());
         if offset.0 < heap as u64 && len <= heap - offset.0 as usize {
             return Some(self.heap.span(self.heap.start() + offset.0 as usize, len).local());
         }
+        self.at_in_run(offset, len)
+    }
+
+    #[inline(never)]
+    fn at_in_run(&self, offset: Offset, len: usize) -> Option<Bytes<'_, Write>> {
         let (start, run) = self.run_around(offset)?;
         let skip = (offset.0 - start.0) as usize;
         (len <= run.len() - skip).then(|| run.part(skip, len))

@@ -328,7 +328,10 @@ impl Waiter {
                 (start, spins_left) = (None, spins);
             } else if spins_left > 0 {
                 spins_left -= 1;
-                std::hint::spin_loop();
+                // Polling the network is pause enough.
+                if !self.is_active(Sources::NETWORK) {
+                    std::hint::spin_loop();
+                }
             } else {
                 std::thread::yield_now();
                 if ready() {

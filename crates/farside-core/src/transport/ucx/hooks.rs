@@ -109,16 +109,20 @@ fn not_open() -> c_int {
     -1
 }
 
-/// Defines replacements that call the C library's function, but fail with `EBADF` on a descriptor
-/// for which `$is_lost` is true. Also defines a function `transfers` that lists them.
+/// Defines replacements that make the system call, but fail with `EBADF` on a descriptor for which `$is_lost` is
+/// true. Also defines a function `transfers` that lists them.
+///
+/// The C library's own functions are cancellation points, which costs two atomic operations for each call. UCX
+/// makes these calls for every poll and every message, and must not be cancelled in them anyway.
 macro_rules! transfers {
-    ($($symbol:literal fn $name:ident($($parameter:ident: $type:ty),*) unless $is_lost:path;)*) => {
-        $(unsafe extern "C" fn $name(fd: c_int, $($parameter: $type),*) -> isize {
+    ($($symbol:literal fn $name:ident($($parameter:ident: $type:ty),*) -> $result:ty
+        = $call:ident($($more:expr),*) unless $is_lost:expr;)*) => {
+        $(unsafe extern "C" fn $name(fd: c_int, $($parameter: $type),*) -> $result {
             if $is_lost(fd) {
-                return not_open() as isize;
+                return not_open() as $result;
             }
-            // SAFETY: the caller keeps the contract of the C library's function.
-            unsafe { libc::$name(fd, $($parameter),*) }
+            // SAFETY: the caller keeps the contract of the C library's function, which is the system call's.
+            unsafe { libc::syscall(libc::$call, fd, $($parameter,)* $($more),*) as $result }
         })*
 
         fn transfers() -> Vec<Redirection> {
@@ -128,10 +132,16 @@ macro_rules! transfers {
 }
 
 transfers! {
-    c"write" fn write(data: *const c_void, len: usize) unless descriptor::is_lost;
-    c"send" fn send(data: *const c_void, len: usize, flags: c_int) unless is_lost_socket;
-    c"sendmsg" fn sendmsg(message: *const libc::msghdr, flags: c_int) unless is_lost_socket;
-    c"recv" fn recv(data: *mut c_void, len: usize, flags: c_int) unless is_lost_socket;
+    c"write" fn write(data: *const c_void, len: usize) -> isize
+        = SYS_write() unless descriptor::is_lost;
+    c"send" fn send(data: *const c_void, len: usize, flags: c_int) -> isize
+        = SYS_sendto(0usize, 0usize) unless is_lost_socket;
+    c"sendmsg" fn sendmsg(message: *const libc::msghdr, flags: c_int) -> isize
+        = SYS_sendmsg() unless is_lost_socket;
+    c"recv" fn recv(data: *mut c_void, len: usize, flags: c_int) -> isize
+        = SYS_recvfrom(0usize, 0usize) unless is_lost_socket;
+    c"epoll_wait" fn epoll_wait(events: *mut libc::epoll_event, count: c_int, timeout: c_int) -> c_int
+        = SYS_epoll_pwait(0usize, 0usize) unless |_| false;
 }
 
 unsafe extern "C" fn close(fd: c_int) -> c_int {
