@@ -2,7 +2,7 @@
 
 pub mod atomic;
 pub mod event_count;
-mod futex;
+pub mod futex;
 pub mod mutex;
 pub mod request_ring;
 pub mod shared_copy;
