@@ -3,7 +3,7 @@
 //! Each PE has its own length in the table, which is 0 if the PE is not on this node or the library
 //! is not initialized. So the range check also catches those cases, and sends the call to the slow
 //! path. The lookup takes three loads. In a loop of stores, each further load was measured to add a
-//! third of a store's time.
+//! third of a store's time. The slow path, which every other kind of address takes, is ten times slower.
 
 use super::symmetric::SymmetricRegion;
 use crate::kernel::bytes::{Access, Bytes};

@@ -1,4 +1,6 @@
 //! The dissemination barrier (Hensgen, Finkel and Manber), and its form for active sets.
+//!
+//! Active sets and windows use it because they have no team, and so no sync slots.
 
 use crate::error::Result;
 use crate::limits::MAX_PES;
