@@ -9,6 +9,11 @@ use farside_core::api::{
 };
 use std::io::Write;
 
+/// A value of several lines, or why there is none.
+fn list(lines: Result<Vec<String>, impl std::fmt::Display>) -> String {
+    lines.map_or_else(|e| format!("none: {e}"), |lines| lines.join(&format!("\n{:16}", "")))
+}
+
 /// Prints the report. The status is 1 if a job could not start.
 pub fn main() -> Result<u8> {
     let mib = |bytes: usize| format!("{} MiB", bytes >> 20);
@@ -31,14 +36,9 @@ pub fn main() -> Result<u8> {
         ),
         (
             "Between nodes",
-            api::ucx_version()
-                .map_or_else(|e| format!("none: {e}"), |version| format!("UCX {version}")),
+            list(api::explain_network(config.as_ref().ok().and_then(|config| config.transport))),
         ),
-        (
-            "GPUs",
-            farside_cuda::describe()
-                .map_or_else(|e| format!("none: {e}"), |lines| lines.join(&format!("\n{:16}", ""))),
-        ),
+        ("GPUs", list(farside_cuda::describe())),
         ("CPUs", format!("{cpus}, on {} cores; oshrun binds up to {cpus} PEs", cores.len())),
         ("Reductions", format!("{} instructions", Vectors::detect().name())),
         ("Memory", format!("{} available of {}", mib(available_memory()), mib(total_memory()))),

@@ -22,8 +22,8 @@ pub use crate::engine::{DELIVERY, Engine};
 pub mod process {
     pub use crate::process::*;
 }
-pub use crate::protocol::JobPhase;
-pub use crate::transport::ucx::version as ucx_version;
+pub use crate::protocol::{JobPhase, Pending};
+pub use crate::transport::selection::explain as explain_network;
 
 // Memory.
 pub use crate::heap::{Heap, Purpose};

@@ -42,11 +42,17 @@ const COMMIT_HEAP: Variable = Variable {
     meaning: "if on, a block gets all its memory when it is allocated, and not as it is touched",
 };
 
+const TRANSPORT: Variable = Variable {
+    name: "FARSIDE_TRANSPORT",
+    alias: "FARSIDE_TRANSPORT",
+    meaning: "the library between nodes: ucx, or ofi for libfabric; unset, the one that suits the fastest network",
+};
+
 /// What `oshrun --virtual-nodes` sets.
 pub const VIRTUAL_NODES: Variable = Variable {
     name: "FARSIDE_VIRTUAL_NODES",
     alias: "FARSIDE_VIRTUAL_NODES",
-    meaning: "split one machine's PEs into this many nodes, which talk through UCX on loopback",
+    meaning: "split one machine's PEs into this many nodes, which talk only through the network",
 };
 /// What `oshrun --network-timeout` sets.
 pub const NETWORK_TIMEOUT: Variable = Variable {
@@ -75,12 +81,13 @@ pub const TRACE: Variable = Variable {
 };
 
 /// Every variable that a user sets.
-pub const VARIABLES: [Variable; 10] = [
+pub const VARIABLES: [Variable; 11] = [
     SYMMETRIC_SIZE,
     VERSION,
     INFO,
     DEBUG,
     COMMIT_HEAP,
+    TRANSPORT,
     VIRTUAL_NODES,
     NETWORK_TIMEOUT,
     CHECK,
@@ -116,6 +123,15 @@ impl Variable {
     }
 }
 
+/// A library that moves bytes between nodes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum NetworkLibrary {
+    /// UCX.
+    Ucx,
+    /// libfabric, which is also called OFI.
+    Ofi,
+}
+
 /// The settings of one engine.
 #[derive(Clone, Debug, Default)]
 pub struct Config {
@@ -129,6 +145,8 @@ pub struct Config {
     pub info: bool,
     /// Print debugging messages.
     pub debug: bool,
+    /// The library between nodes, if the user has chosen one.
+    pub transport: Option<NetworkLibrary>,
     /// How many virtual nodes to split one machine into.
     pub virtual_nodes: Option<usize>,
     /// How long a PE on another node may be silent. `None` means for ever.
@@ -153,6 +171,7 @@ impl Config {
             timeout: Some(timeout.unwrap_or(Duration::from_secs(30)))
                 .filter(|time| !time.is_zero()),
             heap_size,
+            transport: TRANSPORT.parse(parse_transport, "ucx, ofi or auto")?.flatten(),
             commits_heap: COMMIT_HEAP.parse(parse_switch, "on or off")?.unwrap_or(false),
             check: CHECK.parse(parse_switch, "on or off")?.unwrap_or(false),
             reorder: REORDER.parse(parse_reorder, "a whole number, random or off")?.flatten(),
@@ -175,6 +194,15 @@ impl Config {
 /// off. A directory with such a name is written like `./0`.
 pub fn parse_trace(value: OsString) -> Option<PathBuf> {
     (value.to_str().and_then(parse_switch) != Some(false)).then(|| value.into())
+}
+
+fn parse_transport(text: &str) -> Option<Option<NetworkLibrary>> {
+    match &*text.trim().to_ascii_lowercase() {
+        "ucx" => Some(Some(NetworkLibrary::Ucx)),
+        "ofi" | "libfabric" => Some(Some(NetworkLibrary::Ofi)),
+        "auto" => Some(None),
+        _ => None,
+    }
 }
 
 fn parse_switch(text: &str) -> Option<bool> {

@@ -29,9 +29,7 @@ use crate::team::rounds::{self, Member};
 use crate::team::slot_table::{self, SlotTable};
 use crate::team::tag::{Kind, Tag};
 use crate::topology::capacity::{address_space_left, total_memory};
-use crate::transport::large;
-use crate::transport::ucx::Ucx;
-use crate::transport::{Transport, Worker};
+use crate::transport::{Transport, Worker, large, selection};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
@@ -67,10 +65,10 @@ impl Engine {
     /// is `fatal`, and so is a mistake that the checker finds.
     pub fn join(launcher: &Launcher, config: Config, fatal: Fatal) -> Result<Self> {
         let mut opened = None;
-        let membership = launcher.join(config.virtual_nodes, |pes, is_one_machine| {
-            let transport: Arc<dyn Transport> = Arc::new(Ucx::open(pes, is_one_machine)?);
-            let worker = transport.new_worker()?;
-            opened.insert((transport, worker)).1.address()
+        let membership = launcher.join(config.virtual_nodes, |job| {
+            let (transport, worker) = selection::start(config.transport, job)?;
+            let (transport, worker) = opened.insert((transport, worker));
+            Ok((transport.kind(), worker.address()?))
         })?;
         Self::start(membership, opened, config, fatal)
     }
@@ -111,11 +109,7 @@ impl Engine {
         if let Some(inspector) = inspector {
             begin_inspection(&inspector, &config, &world, &memory)?;
         }
-        let backing = Backing::new(
-            memory.heap().clone(),
-            runtime.huge_pages.clone(),
-            runtime.network.is_some(),
-        );
+        let backing = Backing::new(memory.heap().clone(), runtime.huge_pages.clone());
         let state = HeapState::new(layout, machine_pes, config.commits_heap, backing).into();
         let released = ReleasedBlocks::default();
         Ok(Self {
@@ -168,6 +162,7 @@ impl Engine {
             released: &self.released,
             memory: &self.memory,
             world: &self.world,
+            network: self.runtime.network.as_deref(),
             _uncancellable: Uncancellable::begin(),
         }
     }
@@ -218,6 +213,7 @@ impl Engine {
             self.world.extremes(Kind::Finalize, 0)?;
             network.deliver(DELIVERY);
         }
+        network.flush_replies();
         network.enter(JobPhase::Finalized);
         Ok(())
     }

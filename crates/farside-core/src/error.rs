@@ -37,8 +37,16 @@ pub enum Error {
     NoAddressSpace { what: &'static str, bytes: usize, pes: usize },
     #[error("{need}; install {packages} ({cause})")]
     MissingLibrary { need: &'static str, packages: &'static str, cause: String },
-    #[error("UCX cannot {action}: {cause}")]
-    Ucx { action: &'static str, cause: String },
+    #[error("{library} cannot {action}: {cause}")]
+    Transport { library: &'static str, action: &'static str, cause: String },
+    #[error(
+        "{cause}; RDMA pins memory, and `ulimit -l` allows only {kib} KiB, so raise that to unlimited"
+    )]
+    Pinning { cause: String, kib: u64 },
+    #[error(
+        "this PE would use {mine}, but PE 0 uses {theirs}; set FARSIDE_TRANSPORT, and FI_PROVIDER for libfabric, to what all nodes have"
+    )]
+    UnequalTransports { mine: String, theirs: String },
     #[error("lost {peer}, which has not finalized: {cause}")]
     PeerLost { peer: Pe, cause: String },
     #[error(

@@ -62,6 +62,7 @@ macro_rules! constants {
 constants! {
     numbers {
         PROC_NULL = [-1, -2, -3];
+        UNDEFINED = [-32766, -32766, -32766];
         ANY_SOURCE = [-2, -1, -1];
         ANY_TAG = [-1, -1, -2];
         LOCK_EXCLUSIVE = [234, 1, 301];
@@ -123,6 +124,7 @@ constants! {
         ERR_RMA_FLAVOR = [58, 70, 57];
     }
     handles {
+        REQUEST_NULL = 0x2c00_0000, c"ompi_request_null", 0x180;
         COMM_WORLD = 0x4400_0000, c"ompi_mpi_comm_world", 0x101;
         COMM_SELF = 0x4400_0001, c"ompi_mpi_comm_self", 0x102;
         COMM_NULL = 0x0400_0000, c"ompi_mpi_comm_null", 0x100;

@@ -97,7 +97,7 @@ window_routines! {
     MPI_Win_start(group: Handle, assertions: c_int, win: Handle) |win| {
         check_assertions(assertions, host().mpi.MODE_NOCHECK)?;
         win.window.check_start()?;
-        win.window.start(ranks_of(win, group)?)?;
+        win.window.start(ranks_of(win, group)?, false)?;
     };
     MPI_Win_complete(win: Handle) |win| win.window.end_access()?;
     MPI_Win_wait(win: Handle) |win| _ = win.window.end_exposure(true)?;

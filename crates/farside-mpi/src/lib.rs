@@ -49,6 +49,8 @@ mod object;
 
 mod fortran;
 
+mod request;
+
 mod transfer;
 
 mod epochs;

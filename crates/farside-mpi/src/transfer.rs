@@ -7,13 +7,14 @@ use crate::abi::Handle;
 use crate::datatype::{DATATYPES, Datatype};
 use crate::element::{function_of, updating_function_of};
 use crate::export::window_routines;
-use crate::failure::{Failure, Result, call, failure, non_null};
+use crate::failure::{Failure, Result, failure};
 use crate::host::host;
+use crate::request;
 use crate::win::Win;
 use farside_core::api::stack::with_enough_stack;
 use farside_core::api::window::{AccumulateOp, Buffer, Class, Function, Layout, Opcode, Transfer};
 use farside_core::api::{Access, Bytes, Read, Write};
-use std::ffi::{c_int, c_void};
+use std::ffi::c_int;
 
 /// A null buffer is taken as `MPI_BOTTOM` if its datatype holds absolute addresses. No such address
 /// is in the first page.
@@ -204,7 +205,7 @@ unsafe fn compare_and_swap(
     if rank == host().mpi.PROC_NULL {
         return Ok(());
     }
-    // SAFETY: see above. `operand` outlasts the flush.
+    // SAFETY: see above. `operand` has been read once the transfer has started, or else by the flush.
     unsafe {
         let datatype = Datatype::of(datatype, &win.instance.comm_self)?;
         let element = datatype
@@ -230,38 +231,12 @@ unsafe fn compare_and_swap(
             target: Layout::bytes(len),
         };
         let started = with_enough_stack(|| win.window.start_transfer(&transfer, None));
-        Ok(started.and(win.window.flush_local(Some(rank as usize)))?)
-    }
-}
-
-/// Waits until a transfer's origin buffers can be reused, then gives the program a generalized
-/// request that is already complete. A pending one would not work, because the host has no way to
-/// poll Farside for its progress.
-unsafe fn complete_request(win: &Win, rank: c_int, request: *mut Handle) -> Result<()> {
-    unsafe extern "C" fn query(_: *mut c_void, status: *mut c_void) -> c_int {
-        let host = host();
-        // SAFETY: the host gives a status to fill in.
-        unsafe {
-            (host.call.Status_set_cancelled)(status, 0)
-                | (host.call.Status_set_elements)(status, host.mpi.BYTE, 0)
-        }
-    }
-    extern "C" fn ignore() -> c_int {
-        0
-    }
-    if rank != host().mpi.PROC_NULL {
-        win.window.flush_local(Some(rank as usize))?;
-    }
-    // SAFETY: see above. `ignore` reads no arguments, so it can serve as either callback.
-    unsafe {
-        call!(Grequest_start(
-            query as _,
-            ignore as _,
-            ignore as _,
-            std::ptr::null_mut(),
-            non_null(request)?
-        ))?;
-        call!(Grequest_complete(host().read(request)))
+        let flushed = if win.window.is_inspected() {
+            win.window.flush_local(Some(rank as usize))
+        } else {
+            Ok(())
+        };
+        Ok(started.and(flushed)?)
     }
 }
 
@@ -289,7 +264,7 @@ macro_rules! with_request {
             $plain($($argument: $type,)* $win: Handle) [$fast_path] |$win| $body?;
             $requested($($argument: $type,)* $win: Handle, request: *mut Handle) |$win| {
                 if $fast_path.is_none() { $body?; }
-                complete_request($win, $rank, request)?;
+                request::start($win, $rank, request)?;
             };
         }
     };

@@ -74,7 +74,9 @@ impl Error {
             | Cause::NoTrace { .. }
             | Cause::UnequalModes
             | Cause::MissingLibrary { .. }
-            | Cause::Ucx { .. }
+            | Cause::Transport { .. }
+            | Cause::Pinning { .. }
+            | Cause::UnequalTransports { .. }
             | Cause::System { .. }
             | Cause::NoAddressSpace { .. }
             | Cause::Forked => ErrorKind::Setup,

@@ -53,7 +53,7 @@ pub struct Options {
     #[arg(short = 'l', long, alias = "label")]
     pub prepend_rank: bool,
 
-    /// Split the PEs into K nodes that talk only through UCX, on loopback
+    /// Split the PEs into K nodes that talk only through the network, by default on loopback
     #[arg(long, value_name = "K", value_parser = clap::value_parser!(u32).range(1..=MAX_PES as i64), conflicts_with_all = ["host", "hostfile"])]
     pub virtual_nodes: Option<u32>,
 

@@ -54,6 +54,15 @@ pub struct Cluster {
     pub address_of: Box<dyn Fn(Pe) -> Vec<u8> + Send + Sync>,
 }
 
+/// What a PE knows of a job on several nodes when it opens its network.
+#[derive(Clone, Copy)]
+pub struct JobShape {
+    /// This PE and its node.
+    pub locality: Locality,
+    /// The PEs on this machine. If those are all of the job's, its nodes are virtual.
+    pub machine_pes: usize,
+}
+
 /// Whoever started this process.
 #[derive(Default)]
 pub struct Launcher {
@@ -116,12 +125,12 @@ impl Launcher {
 
     /// Joins the job. All PEs call it together.
     ///
-    /// If the job has several nodes, it calls `open_network` with the job's size and with whether all PEs are on
-    /// this machine. That returns the network address that this PE publishes.
+    /// If the job has several nodes, it calls `open_network`. That returns the kind of network, which must be the same
+    /// on all PEs, and the address that this PE publishes.
     pub fn join(
         &self,
         virtual_nodes: Option<usize>,
-        open_network: impl FnOnce(usize, bool) -> Result<Vec<u8>>,
+        open_network: impl FnOnce(JobShape) -> Result<(String, Vec<u8>)>,
     ) -> Result<Membership> {
         if let Some(problem) = self.refusal {
             return Err(Error::Launcher(problem.into()));
@@ -147,9 +156,16 @@ impl Launcher {
         let locality = Locality::new(me, nodes[next - 1]..nodes[next], size);
         let machine_pes = machines.iter().filter(|&&machine| machine == machines[me.0]).count();
 
+        let mut kind = String::new();
         if !locality.is_single_node() {
-            Directory::publish(exchange, &open_network(size, machine_pes == size)?)?;
-            exchange.put("job", &std::hash::RandomState::new().hash_one(()).to_string())?;
+            let address;
+            (kind, address) = open_network(JobShape { locality, machine_pes })?;
+            Directory::publish(exchange, &address)?;
+            if me == Pe(0) {
+                let job = std::hash::RandomState::new().hash_one(());
+                exchange
+                    .put("job", &hex::encode([&job.to_le_bytes(), kind.as_bytes()].concat()))?;
+            }
         }
         let file = if locality.index() == 0 {
             let failed = cannot("hand shared memory to the other PEs");
@@ -165,10 +181,13 @@ impl Launcher {
             ))?
         };
         let cluster = || {
-            let job = exchange
-                .get(Pe(0), "job")?
-                .parse()
-                .map_err(|_| Error::Launcher("the job's name is damaged".into()))?;
+            let value = hex::decode(exchange.get(Pe(0), "job")?).unwrap_or_default();
+            let damaged = || Error::Launcher("the job's name is damaged".into());
+            let (job, theirs) = value.split_first_chunk().ok_or_else(damaged)?;
+            let (job, theirs) = (u64::from_le_bytes(*job), String::from_utf8_lossy(theirs).into());
+            if kind != theirs {
+                return Err(Error::UnequalTransports { mine: kind, theirs });
+            }
             let directory = Directory::gather(exchange, &file, locality)?;
             Ok(Cluster { job, nodes, address_of: Box::new(move |pe| directory.address(pe)) })
         };

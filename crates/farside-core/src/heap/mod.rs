@@ -16,6 +16,7 @@ use crate::memory::backing::{Backing, CHUNK};
 use crate::memory::symmetric::SymmetricRegion;
 use crate::os::cancellation::Uncancellable;
 use crate::os::mapping::HUGE_PAGE;
+use crate::protocol::Network;
 use crate::sync::lock;
 use crate::team::Team;
 use crate::team::tag::{Kind, Tag};
@@ -67,6 +68,8 @@ pub struct HeapState {
     allocator: Allocator,
     backing: Backing,
     quarantine: Quarantine,
+    /// The bytes that have been freed since free memory was last unpinned.
+    freed: usize,
 }
 
 impl HeapState {
@@ -79,6 +82,7 @@ impl HeapState {
             allocator: Allocator::new(layout.capacity),
             backing,
             quarantine: Quarantine::default(),
+            freed: 0,
         }
     }
 }
@@ -106,6 +110,7 @@ pub struct Heap<'a> {
     pub(crate) released: &'a ReleasedBlocks,
     pub(crate) memory: &'a Memory,
     pub(crate) world: &'a Team,
+    pub(crate) network: Option<&'a Network>,
     pub(crate) _uncancellable: Uncancellable,
 }
 
@@ -140,6 +145,7 @@ impl Heap<'_> {
             unused = old.clone();
         }
         if moved_to == address {
+            self.memory.note_block(old.clone(), false);
             self.state.allocator.give_back(old);
         } else {
             self.give_back(old);
@@ -208,8 +214,10 @@ impl Heap<'_> {
 
     /// Frees every block and its memory. No PE may still be using a block.
     pub(crate) fn clear(&mut self) {
-        self.state.backing.trim(0..usize::MAX);
         self.state.allocator = Allocator::new(self.state.layout.capacity);
+        self.memory.note_block(0..usize::MAX, false);
+        self.unpin_free_memory();
+        self.state.backing.trim(0..usize::MAX, false);
         self.state.quarantine = Quarantine::default();
         self.released.addresses().clear();
         if let Some(objects) = self.memory.objects() {
@@ -240,10 +248,12 @@ impl Heap<'_> {
         if let Some(objects) = self.memory.objects() {
             objects.allocated(self.region().start() + block.start, size.max(1), block.len());
         }
+        self.memory.note_block(block.clone(), true);
         self.state.allocator.take(block);
     }
 
     fn give_back(&mut self, block: Range<usize>) {
+        self.memory.note_block(block.clone(), false);
         let HeapState { allocator, quarantine, .. } = &mut *self.state;
         match self.memory.objects() {
             Some(objects) => {
@@ -273,9 +283,32 @@ impl Heap<'_> {
             .filter(|_| align <= self.state.layout.align)
     }
 
+    /// Gives memory back after these offsets have been freed. Every PE has completed its operations since it last
+    /// used them.
     fn trim(&mut self, unused: Range<usize>) {
+        // Registering is slow, so a loop that allocates and frees a small block keeps its registration.
+        self.state.freed += unused.len();
+        if unused.len() >= TRIM_THRESHOLD
+            || self.state.freed > self.state.allocator.used().max(4 * CHUNK)
+        {
+            self.unpin_free_memory();
+        }
         if unused.len() >= TRIM_THRESHOLD {
-            self.state.backing.trim(unused);
+            let chunks = unused.start.next_multiple_of(CHUNK)..unused.end / CHUNK * CHUNK;
+            let is_pinned = self.network.is_some_and(|network| network.has_registered(chunks));
+            self.state.backing.trim(unused, is_pinned);
+        }
+    }
+
+    /// Drops the network's registrations of the segments that hold no block, and its keys for the peers' copies.
+    fn unpin_free_memory(&mut self) {
+        self.state.freed = 0;
+        if let Some(network) = self.network {
+            // SAFETY: all PEs' allocators are equal, so each PE does this in the same call and for the same segments. No
+            // PE uses free memory, and none can allocate it again before all have left this call.
+            unsafe {
+                network.forget_heap_segments(&|offsets| self.state.allocator.is_free(offsets))
+            };
         }
     }
 
@@ -329,7 +362,11 @@ impl Heap<'_> {
             let failed = commits && backing.commit(block.clone()).is_err();
             let [failures] = self.world.combine(Kind::Heap, [failed.into()], |[a], [b]| [a + b])?;
             if failures > 0 {
-                backing.abandon(block);
+                let chunks = block.start / CHUNK * CHUNK..block.end.next_multiple_of(CHUNK);
+                backing.abandon(
+                    block,
+                    self.network.is_some_and(|network| network.has_registered(chunks)),
+                );
                 return refusal(format!("the system refused the memory on {failures} of the PEs"));
             }
             backing.take(block.clone(), commits);

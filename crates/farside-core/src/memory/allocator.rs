@@ -18,13 +18,15 @@ pub struct Allocator {
     gaps: BTreeMap<usize, usize>,
     /// The length and start of each gap.
     by_length: BTreeSet<(usize, usize)>,
+    /// The bytes in all live blocks.
+    used: usize,
 }
 
 impl Allocator {
     /// An empty heap of `capacity` bytes, a multiple of the granule.
     pub fn new(capacity: usize) -> Self {
         let (blocks, gaps, by_length) = Default::default();
-        let mut allocator = Self { blocks, gaps, by_length };
+        let mut allocator = Self { blocks, gaps, by_length, used: 0 };
         allocator.add_gap(0..capacity);
         allocator
     }
@@ -50,6 +52,16 @@ impl Allocator {
         self.blocks.get(&start).map(|&end| start..end)
     }
 
+    /// The bytes in all live blocks.
+    pub fn used(&self) -> usize {
+        self.used
+    }
+
+    /// Whether no block has any of these offsets.
+    pub fn is_free(&self, offsets: Range<usize>) -> bool {
+        self.blocks.range(..offsets.end).next_back().is_none_or(|(_, &end)| end <= offsets.start)
+    }
+
     /// What `block` would become if it took `size` bytes without moving.
     pub fn find_in_place(&self, block: Range<usize>, size: usize) -> Option<Range<usize>> {
         let end = block.start.checked_add(size.checked_next_multiple_of(GRANULE)?)?;
@@ -63,11 +75,13 @@ impl Allocator {
         self.add_gap(start..block.start);
         self.add_gap(block.end..end);
         self.blocks.insert(block.start, block.end);
+        self.used += block.len();
     }
 
     /// Frees a block.
     pub fn give_back(&mut self, block: Range<usize>) {
         self.blocks.remove(&block.start);
+        self.used -= block.len();
         let mut gap = block.clone();
         if let Some((&start, &end)) = self.gaps.range(..block.start).next_back()
             && end == block.start

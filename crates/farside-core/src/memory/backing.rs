@@ -26,16 +26,16 @@ pub struct Backing {
     /// For each chunk, whether it has been part of a block since its memory was last returned to
     /// the system. Unused chunks hold zeros.
     is_used: Vec<bool>,
-    /// Whether pages are never returned to the system. A network card or a GPU may have pinned
-    /// them, and would go on using the old page after its return.
+    /// Whether pages are never returned to the system. A GPU has pinned them, and would go on using
+    /// the old page after its return.
     keeps_pages: bool,
     huge_pages: Arc<HugePages>,
 }
 
 impl Backing {
     /// The backing of a heap in which no chunk is in use.
-    pub fn new(heap: Arc<SymmetricRegion>, huge_pages: Arc<HugePages>, keeps_pages: bool) -> Self {
-        Self { heap, is_used: Vec::new(), keeps_pages, huge_pages }
+    pub fn new(heap: Arc<SymmetricRegion>, huge_pages: Arc<HugePages>) -> Self {
+        Self { heap, is_used: Vec::new(), keeps_pages: false, huge_pages }
     }
 
     /// Stops returning pages to the system.
@@ -122,9 +122,9 @@ impl Backing {
         Ok(())
     }
 
-    /// Returns the memory that [`Self::commit`] got to the system.
-    pub fn abandon(&self, offsets: Range<usize>) {
-        if !self.keeps_pages {
+    /// Returns the memory that [`Self::commit`] got to the system, unless a NIC has pinned some of it.
+    pub fn abandon(&self, offsets: Range<usize>, is_pinned: bool) {
+        if !self.keeps_pages && !is_pinned {
             self.runs(offsets, false).into_iter().for_each(|run| self.release(run));
         }
     }
@@ -141,11 +141,17 @@ impl Backing {
         }
     }
 
-    /// Returns the chunks that lie wholly within these offsets to the system.
-    pub fn trim(&mut self, offsets: Range<usize>) {
+    /// Returns the chunks that lie wholly within these offsets to the system. If a NIC has pinned some of them, it
+    /// would go on using the old pages, so the chunks are only zeroed.
+    pub fn trim(&mut self, offsets: Range<usize>, is_pinned: bool) {
         let chunks = offsets.start.div_ceil(CHUNK)..self.is_used.len().min(offsets.end / CHUNK);
         if !chunks.is_empty() && !self.keeps_pages {
-            self.release(chunks.start * CHUNK..chunks.end * CHUNK);
+            let offsets = chunks.start * CHUNK..chunks.end * CHUNK;
+            if is_pinned {
+                self.zero(offsets)
+            } else {
+                self.release(offsets)
+            }
             self.is_used[chunks].fill(false);
         }
     }

@@ -18,12 +18,15 @@ use crate::kernel::bytes::{Access, Bytes, Read, Write};
 use crate::os::executable::is_in_executable;
 use crate::os::stack;
 use crate::pe::{Locality, Pe};
+use crate::sync::lock;
+use backing::CHUNK;
 use map::{AddressMap, MapRegion};
 use objects::Objects;
 use statics::Statics;
+use std::collections::BTreeMap;
 use std::ops::Range;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
-use std::sync::{Arc, OnceLock};
+use std::sync::{Arc, Mutex, OnceLock};
 use symmetric::{Span, SymmetricRegion};
 
 /// The symmetric regions, as one PE sees them.
@@ -32,6 +35,8 @@ pub struct Memory {
     /// The end of the last chunk that a block has ever reached. Accesses are checked against this and
     /// not against blocks, which is cheap, and lets through the small overruns of existing programs.
     heap_extent: AtomicUsize,
+    /// For each block of the heap that holds several whole chunks, where those start and end.
+    large_blocks: Mutex<BTreeMap<usize, usize>>,
     /// `None` if the PEs run different programs.
     statics: Option<Statics>,
     /// `None` unless accesses are checked against the program's own objects.
@@ -69,7 +74,13 @@ impl Memory {
     ) -> Self {
         // Reading a page allocates it, and tools such as Valgrind read all that they can.
         let _ = heap.close();
-        Self { heap: heap.into(), heap_extent: AtomicUsize::new(0), statics, objects }
+        Self {
+            heap: heap.into(),
+            heap_extent: AtomicUsize::new(0),
+            large_blocks: Mutex::default(),
+            statics,
+            objects,
+        }
     }
 
     /// The symmetric heap.
@@ -103,6 +114,34 @@ impl Memory {
         }
         self.heap_extent.fetch_max(extent, Relaxed);
         Ok(())
+    }
+
+    /// Notes that these offsets of the heap are now one block, or that they hold no block any more.
+    pub(crate) fn note_block(&self, offsets: Range<usize>, is_allocated: bool) {
+        if offsets.len() > CHUNK {
+            let mut blocks = lock(&self.large_blocks);
+            blocks.extract_if(offsets.clone(), |_, _| true).for_each(drop);
+            if is_allocated {
+                blocks.insert(offsets.start.next_multiple_of(CHUNK), offsets.end / CHUNK * CHUNK);
+            }
+        }
+    }
+
+    fn large_block_at(&self, offset: usize) -> Option<Range<usize>> {
+        let (&start, &end) = lock(&self.large_blocks).range(..=offset).next_back()?;
+        (offset < end).then_some(start..end)
+    }
+
+    /// The offset of one of this PE's own writable symmetric bytes.
+    fn own_offset(&self, address: usize) -> Option<Offset> {
+        let statics = || {
+            self.statics
+                .as_ref()
+                .filter(|statics| statics.shared().any(|pages| pages.contains(&address)))
+        };
+        let region =
+            if self.heap_addresses().contains(&address) { &self.heap } else { statics()?.region() };
+        Some(region.span::<Write>(address, 1).offset())
     }
 
     pub(crate) fn heap_addresses(&self) -> Range<usize> {

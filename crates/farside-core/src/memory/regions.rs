@@ -4,11 +4,14 @@
 //! control blocks and memory handles are all rows of this table. So one protocol serves them all, and
 //! a new kind of memory only has to implement [`Region`].
 
+use super::backing::CHUNK;
 use super::{Memory, Offset};
 use crate::kernel::accumulate::Opcode;
 use crate::kernel::bytes::{Bytes, Read, Write};
 use crate::kernel::layout::Run;
+use crate::os::mapping::HUGE_PAGE;
 use std::collections::BTreeMap;
+use std::ops::Range;
 use std::sync::{Arc, PoisonError, RwLock, RwLockReadGuard};
 
 /// Names a region among those of one PE.
@@ -61,10 +64,27 @@ pub trait Region: Send + Sync {
         None
     }
 
-    /// Whether its parts may be registered with the network, so that peers reach them by RMA.
-    fn allows_rma(&self) -> bool {
-        false
+    /// The *segment* that holds `offset`: the offsets to register together when a peer first needs that one.
+    /// They are cut to the part that holds it. `None` means that RMA cannot reach the region.
+    fn segment_at(&self, _offset: u64) -> Option<Range<u64>> {
+        None
     }
+
+    /// The offset of an address of this process, if the region may be registered for a local buffer there. The
+    /// region's owner then completes all operations before it frees any memory.
+    fn offset_of(&self, _address: usize) -> Option<u64> {
+        None
+    }
+}
+
+/// The segment of a large block that holds `offset`. Each segment is as long as all before it. So a block
+/// needs few keys, and if peers use only its start then at most twice that much is pinned.
+pub fn doubling_segment(block: Range<u64>, offset: u64) -> Range<u64> {
+    const LONGEST: u64 = 1 << 30;
+    let skip = offset - block.start;
+    let len = (1 << skip.max(1).ilog2()).clamp(CHUNK as u64, LONGEST);
+    let start = block.start + skip / len * len;
+    start..block.end.min(start + len)
 }
 
 impl Region for Memory {
@@ -77,8 +97,18 @@ impl Region for Memory {
         self.at(Offset(offset), len)
     }
 
-    fn allows_rma(&self) -> bool {
-        true
+    /// A small block is registered with its chunk, so that its large neighbours stay untouched. The bounds of
+    /// static variables are not known, so they are registered a huge page at a time.
+    fn segment_at(&self, offset: u64) -> Option<Range<u64>> {
+        let step = if offset < Offset::STATICS.0 { CHUNK } else { HUGE_PAGE } as u64;
+        Some(match self.large_block_at(offset as usize) {
+            Some(block) => doubling_segment(block.start as u64..block.end as u64, offset),
+            None => offset / step * step..(offset / step + 1) * step,
+        })
+    }
+
+    fn offset_of(&self, address: usize) -> Option<u64> {
+        self.own_offset(address).map(|offset| offset.0)
     }
 }
 

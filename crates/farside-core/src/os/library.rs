@@ -3,9 +3,9 @@
 use libloading::os::unix::Library;
 use std::ffi::{CStr, c_char, c_int, c_void};
 
-/// Declares a struct of a library's functions, and `find` to fill it in.
+/// Declares a struct of a library's functions, and `find` to fill it in. `[@ c"VERSION"]` asks for one version of a symbol.
 macro_rules! functions {
-    ($api:ident: $(fn $name:ident($($parameter:ty),*) -> $result:ty;)*) => {
+    ($api:ident: $(fn $name:ident($($parameter:ty),*) -> $result:ty $([@ $version:literal])?;)*) => {
         pub struct $api {
             $(pub $name: unsafe extern "C" fn($($parameter),*) -> $result,)*
         }
@@ -18,13 +18,41 @@ macro_rules! functions {
 
             unsafe fn find(library: &libloading::os::unix::Library) -> std::result::Result<Self, libloading::Error> {
                 // SAFETY: the caller vouches for the signatures.
-                unsafe { Ok(Self { $($name: *library.get(stringify!($name).as_bytes())?),* }) }
+                unsafe {
+                    Ok(Self { $($name: {
+                        let default = *library.get(stringify!($name).as_bytes())?;
+                        $(let default = $crate::os::library::versioned(stringify!($name), $version).unwrap_or(default);)?
+                        default
+                    }),* })
+                }
             }
         }
     };
 }
 
-pub(crate) use functions;
+/// Defines a library's constants, and lists them under their names in its header.
+macro_rules! constants {
+    ($($name:ident: $type:ty = $value:expr;)*) => {
+        $(pub const $name: $type = $value;)*
+        #[cfg(test)]
+        const CONSTANTS: &[(&str, i64)] = &[$((stringify!($name), $name as i64)),*];
+    };
+}
+
+pub(crate) use {constants, functions};
+
+/// One version of a function of a loaded library, unless the library was built without symbol versions.
+///
+/// # Safety
+/// `F` is the type of a pointer to that function.
+pub unsafe fn versioned<F: Copy>(name: &str, version: &CStr) -> Option<F> {
+    let name = std::ffi::CString::new(name).ok()?;
+    // SAFETY: both are C strings, and the rest is the caller's promise.
+    unsafe {
+        let address = libc::dlvsym(libc::RTLD_DEFAULT, name.as_ptr(), version.as_ptr());
+        (!address.is_null()).then(|| std::mem::transmute_copy(&address))
+    }
+}
 
 type Dlopen = unsafe extern "C" fn(*const c_char, c_int) -> *mut c_void;
 
@@ -55,8 +83,9 @@ pub unsafe fn load<T>(
     name: &CStr,
     find: unsafe fn(&Library) -> Result<T, libloading::Error>,
 ) -> Result<T, String> {
-    // UCX installs its own handlers for these signals when it is loaded.
-    let signals = [libc::SIGILL, libc::SIGSEGV, libc::SIGBUS, libc::SIGFPE, libc::SIGHUP];
+    // UCX, and the PSM library that some builds of libfabric link, install handlers for these as they are loaded.
+    use libc::{SIGABRT, SIGBUS, SIGFPE, SIGHUP, SIGILL, SIGINT, SIGSEGV, SIGTERM};
+    let signals = [SIGILL, SIGSEGV, SIGBUS, SIGFPE, SIGHUP, SIGINT, SIGTERM, SIGABRT];
     // SAFETY: zeros are a valid `sigaction`, and each action is restored as it was. The rest is the
     // caller's promise. `RTLD_GLOBAL` is needed by the library's own plug-ins.
     unsafe {

@@ -65,6 +65,15 @@ impl Mapping {
         Self::anonymous(len, READ_WRITE)
     }
 
+    /// Zeroed pages that are never unmapped, for a device to pin. They are shared memory, so that the process keeps
+    /// the pinned pages after a fork.
+    pub fn leaked_for_device(len: usize) -> io::Result<Bytes<'static, Write>> {
+        let flags = libc::MAP_SHARED | MAP_ANONYMOUS;
+        // SAFETY: the kernel picks unused addresses.
+        let start = checked(unsafe { libc::mmap(pointer(0), len, READ_WRITE, flags, -1, 0) })?;
+        Ok(Box::leak(Box::new(Self { start, len })).bytes())
+    }
+
     fn anonymous(len: usize, protection: c_int) -> io::Result<Self> {
         let flags = MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE;
         // SAFETY: the kernel picks unused addresses.

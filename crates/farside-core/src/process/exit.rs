@@ -18,7 +18,7 @@ use crate::os::threads::LibraryThread;
 use crate::os::unwind;
 use crate::os::unwind::Interrupted;
 
-use crate::transport::ucx;
+use crate::transport::selection;
 use std::ffi::{c_int, c_void};
 use std::ptr::null_mut;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
@@ -54,8 +54,8 @@ pub(super) fn watch() {
     extern "C" fn at_exit(status: c_int, argument: *mut c_void) {
         before_handlers(status, argument);
         // Leaving the job is put off until `AFTER_HANDLERS` only if the program may yet finalize,
-        // and UCX will still be usable by then.
-        if USERS.load(SeqCst) == 0 || is_ending_job() || ucx::is_taken_down_first() {
+        // and the network's library will still be usable by then.
+        if USERS.load(SeqCst) == 0 || is_ending_job() || selection::is_taken_down_first() {
             after_handlers();
         }
     }

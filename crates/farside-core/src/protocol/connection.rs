@@ -1,24 +1,21 @@
 //! A connection: what one stream of this PE has outstanding on one other PE.
 //!
-//! Records travel in batches, and the target performs them in order. Large transfers go beside them as
+//! Records travel in batches, and the target performs them in order. Other transfers go beside them as
 //! RMA, in no order. So the connection counts how many of each kind have been issued and how many are
 //! complete, and ordering one kind after the other means waiting for a counter.
 
+use super::rma_queue::{BackEnd, RmaQueue};
 use super::wire::{HEADER, Header, Record, Selector};
 use crate::error::Result;
-use crate::kernel::bytes::{Bytes, Read, Write};
+use crate::kernel::bytes::{Bytes, Write};
 use crate::memory::regions::RegionId;
 use crate::pe::Pe;
-use crate::transport::{Endpoint, RemoteKey, Ticket, Worker};
+use crate::transport::{Endpoint, Ticket};
 use std::collections::VecDeque;
 
 /// Flow control. The origin limits itself, and the target grants nothing: once a connection has this many bytes
 /// of unfinished sends and awaited replies, it is *out of credit*, and new operations wait.
 const CREDIT: usize = 256 << 10;
-/// The same limit for the bytes of RMA that the back end is working on, for one connection and for a whole worker.
-/// A back end that emulates RMA holds a copy of them. Further operations queue in the connection.
-pub const RMA_CREDIT: usize = 4 << 20;
-const RMA_TOTAL: usize = 4 * RMA_CREDIT;
 /// What a send, a request or an RMA operation costs in credit, besides its data.
 const OVERHEAD: usize = 64;
 
@@ -36,39 +33,6 @@ impl OnReply {
     }
 }
 
-/// An RMA operation. Its local bytes last until it is complete, and its key covers its remote address.
-pub enum Rma {
-    Put(u64, RemoteKey, Bytes<'static, Read>),
-    Get(u64, RemoteKey, Bytes<'static, Write>),
-    /// Marks remote completion: it is complete when all operations before it have reached the target, and `signal` is
-    /// sent then. One follows each put, and holds that put's `bytes` of credit. One with no bytes follows no put of
-    /// its own, so it needs no flush.
-    Flush {
-        bytes: usize,
-        signal: Option<(Selector, Record<'static>)>,
-    },
-}
-
-impl Rma {
-    /// The credit that it holds. The completion of a put only frees its source, so a put holds none.
-    fn cost(&self) -> usize {
-        match self {
-            Self::Put(..) => 0,
-            Self::Get(_, _, dest) => dest.len(),
-            Self::Flush { bytes, .. } => *bytes,
-        }
-    }
-}
-
-/// What all connections of a worker share.
-pub struct BackEnd {
-    pub worker: Box<dyn Worker>,
-    /// Whether the back end needs a flush to tell that a put has arrived.
-    pub needs_flush: bool,
-    /// The RMA credit that the connections hold.
-    pub rma_bytes: usize,
-}
-
 #[derive(Default)]
 pub struct Counts {
     /// The records that write, and how many of them are known to have been performed.
@@ -78,8 +42,6 @@ pub struct Counts {
     writes_at_last_request: u64,
     /// The replies that have come.
     pub replies: u64,
-    /// The RMA operations that are complete.
-    pub rma_done: u64,
     /// The stream's count of fences when it last used the connection, and the RMA operations and writes
     /// that came before that fence. A large put waits for those writes: see `outbound`.
     fences: u64,
@@ -105,11 +67,11 @@ pub struct Connection {
     requests: VecDeque<(OnReply, u64)>,
     /// The credit that `sending` and `requests` hold.
     bytes: usize,
-    /// The RMA operations that are not complete, in order.
-    rma: VecDeque<Rma>,
-    /// The tickets of those at the front of `rma` that have been started, and the credit that they hold.
-    rma_started: VecDeque<Ticket>,
-    rma_bytes: usize,
+    pub rma: RmaQueue,
+    /// What the count of replies will be once the latest request for a key has its own.
+    pub key_reply: u64,
+    /// Whether the batch is to end with a ping.
+    pub confirms_batch: bool,
 }
 
 impl Connection {
@@ -126,9 +88,9 @@ impl Connection {
             sending: VecDeque::new(),
             requests: VecDeque::new(),
             bytes: 0,
-            rma: VecDeque::new(),
-            rma_started: VecDeque::new(),
-            rma_bytes: 0,
+            rma: RmaQueue::default(),
+            key_reply: 0,
+            confirms_batch: false,
         }
     }
 
@@ -136,12 +98,6 @@ impl Connection {
     #[inline]
     pub fn held(&self) -> usize {
         self.batch.len() - HEADER
-    }
-
-    /// The RMA operations that have been issued.
-    #[inline]
-    pub fn rma_issued(&self) -> u64 {
-        self.counts.rma_done + self.rma.len() as u64
     }
 
     /// The requests that have been issued.
@@ -170,11 +126,10 @@ impl Connection {
     #[inline]
     pub fn admits(&mut self, fences: u64) -> bool {
         if std::mem::replace(&mut self.counts.fences, fences) != fences {
-            self.counts.fenced_rma = self.rma_issued();
+            self.counts.fenced_rma = self.rma.close();
             self.counts.fenced_writes = self.counts.writes;
         }
-        self.counts.rma_done >= self.counts.fenced_rma
-            && self.bytes + self.rma.len() * OVERHEAD < CREDIT
+        self.rma.done() >= self.counts.fenced_rma && self.bytes + self.rma.len() * OVERHEAD < CREDIT
     }
 
     /// Selects the region of the next record.
@@ -220,6 +175,13 @@ impl Connection {
         }
     }
 
+    /// Requests the key for an offset of the selected region, and returns [`Self::key_reply`].
+    pub fn request_key(&mut self, at: u64) -> u64 {
+        let on_reply = OnReply::LearnKey(self.selector.region, at);
+        self.key_reply = self.request(Record::KeyRequest { at }, on_reply);
+        self.key_reply
+    }
+
     /// Counts a reply, and returns what is to be done with it, unless no request is open.
     pub fn take_reply(&mut self) -> Option<OnReply> {
         let (on_reply, writes) = self.requests.pop_front()?;
@@ -229,51 +191,48 @@ impl Connection {
         Some(on_reply)
     }
 
-    /// Queues an RMA operation. [`Self::advance`] starts it when there is credit.
-    ///
-    /// # Safety
-    /// Its bytes and its key are as [`Rma`] says, and a put is followed by its [`Rma::Flush`].
-    pub unsafe fn queue(&mut self, rma: Rma) {
-        self.rma.push_back(rma);
-    }
-
-    fn start_rma(&mut self, back_end: &mut BackEnd) -> Result<()> {
-        for rma in self.rma.range(self.rma_started.len()..) {
-            let (worker, endpoint) = (&mut back_end.worker, self.endpoint);
-            self.rma_started.push_back(match *rma {
-                Rma::Flush { bytes: 1.., .. } if back_end.needs_flush => worker.flush(endpoint)?,
-                // Operations count as complete in the order of the queue, so this follows the earlier ones.
-                Rma::Flush { .. } => Ticket::COMPLETE,
-                _ if self.rma_bytes >= RMA_CREDIT || back_end.rma_bytes >= RMA_TOTAL => break,
-                // SAFETY: the promise of the caller of `queue`.
-                Rma::Put(to, key, source) => unsafe { worker.put(endpoint, to, key, source) }?,
-                // SAFETY: as above.
-                Rma::Get(from, key, dest) => unsafe { worker.get(endpoint, from, key, dest) }?,
-            });
-            self.rma_bytes += rma.cost();
-            back_end.rma_bytes += rma.cost();
-        }
-        Ok(())
-    }
-
     /// Sends the batch, if it has a record.
     pub fn transmit(&mut self, back_end: &mut BackEnd) -> Result<()> {
         if self.held() == 0 {
             return Ok(());
         }
-        self.header.write(&mut self.batch);
-        self.header.number += 1;
-        // SAFETY: unless the send is complete at once, the batch is set aside with its ticket.
-        let ticket = unsafe { back_end.worker.send(self.endpoint, &self.batch) };
-        if let Ok(ticket) = ticket
-            && ticket != Ticket::COMPLETE
-        {
-            self.bytes += self.batch.capacity() + OVERHEAD;
-            self.sending.push_back((ticket, std::mem::take(&mut self.batch)));
+        if std::mem::take(&mut self.confirms_batch) {
+            self.confirm(self.counts.writes);
         }
-        self.batch.resize(HEADER, 0);
-        self.selector = Selector::SYMMETRIC;
-        ticket.map(drop)
+        let max_message = back_end.abilities.max_message;
+        let mut batch = std::mem::take(&mut self.batch);
+        let outcome = if batch.len() <= max_message {
+            self.send(back_end, &mut batch, false)
+        } else {
+            let mut pieces = batch[HEADER..].chunks(max_message - HEADER).peekable();
+            std::iter::from_fn(|| Some((pieces.next()?, pieces.peek().is_some()))).try_for_each(
+                |(piece, continues)| {
+                    self.send(back_end, &mut [&[0; HEADER], piece].concat(), continues)
+                },
+            )
+        };
+        batch.resize(HEADER, 0);
+        (self.batch, self.selector) = (batch, Selector::SYMMETRIC);
+        outcome
+    }
+
+    /// Sends a message that has room for its header. It takes the buffer if the back end still needs that.
+    #[inline]
+    fn send(
+        &mut self,
+        back_end: &mut BackEnd,
+        message: &mut Vec<u8>,
+        continues: bool,
+    ) -> Result<()> {
+        Header { continues, ..self.header }.write(message);
+        self.header.number += 1;
+        // SAFETY: unless the send is complete at once, the message is set aside with its ticket.
+        let ticket = unsafe { back_end.worker.send(self.endpoint, message) }?;
+        if ticket != Ticket::COMPLETE {
+            self.bytes += message.capacity() + OVERHEAD;
+            self.sending.push_back((ticket, std::mem::take(message)));
+        }
+        Ok(())
     }
 
     /// Notes the operations that are complete, and sends and starts what was waiting for them.
@@ -284,25 +243,15 @@ impl Connection {
             self.bytes -= batch.capacity() + OVERHEAD;
             self.sending.pop_front();
         }
-        loop {
-            self.start_rma(back_end)?;
-            match self.rma_started.front() {
-                Some(&ticket) if back_end.worker.test(ticket)? => self.rma_started.pop_front(),
-                _ => return Ok(()),
-            };
-            let rma = self.rma.pop_front().expect("it had a ticket");
-            self.counts.rma_done += 1;
-            self.rma_bytes -= rma.cost();
-            back_end.rma_bytes -= rma.cost();
-            if let Rma::Flush { signal: Some((selector, record)), .. } = rma {
-                self.select(selector);
-                self.write(record);
-                // A signal that was issued before a fence stays before it.
-                if self.counts.rma_done <= self.counts.fenced_rma {
-                    self.counts.fenced_writes = self.counts.writes;
-                }
-                self.transmit(back_end)?;
+        while let Some((selector, signal)) = self.rma.advance(back_end, self.endpoint)? {
+            self.select(selector);
+            self.write(signal);
+            // A signal that was issued before a fence stays before it.
+            if self.rma.done() <= self.counts.fenced_rma {
+                self.counts.fenced_writes = self.counts.writes;
             }
+            self.transmit(back_end)?;
         }
+        Ok(())
     }
 }

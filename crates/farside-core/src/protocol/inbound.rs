@@ -3,38 +3,51 @@
 //! The target's CPU performs every record. So atomics from other nodes are atomic with those from PEs
 //! on the target's own node.
 
-use super::wire::{Header, Reader, Record, Selector};
+use super::wire::{HEADER, Header, Reader, Record, Selector};
 use crate::kernel::accumulate::Opcode;
 use crate::kernel::bytes::{Bytes, Read, prefetch};
 use crate::kernel::layout::Run;
 use crate::memory::regions::{Region, RegionId, Rows, VectorOp};
 use crate::transport::shm;
-use std::collections::{BTreeMap, HashMap};
+use std::collections::BTreeMap;
 
-/// The number of a stream's next batch, and the batches that have arrived before their turn.
+/// The number of a stream's next message, and the messages that have arrived before their turn.
 #[derive(Default)]
 struct StreamOrder {
     next: u64,
-    early: BTreeMap<u64, Vec<u8>>,
+    early: BTreeMap<u64, (Vec<u8>, bool)>,
+    /// The pieces so far of a batch that takes several messages.
+    partial: Option<Vec<u8>>,
 }
 
-/// Puts batches in order, by origin and stream. A back end may deliver them in any order.
+/// Puts messages in order, by origin and stream. A back end may deliver them in any order.
 #[derive(Default)]
-pub struct Sequencer(HashMap<(u32, u16), StreamOrder>);
+pub struct Sequencer(BTreeMap<(u32, u16), StreamOrder>);
 
 impl Sequencer {
-    /// Takes a batch, and returns the batches of its stream whose turn has now come.
-    pub fn arrive(&mut self, header: Header, batch: Vec<u8>) -> Vec<Vec<u8>> {
+    /// Takes a message, and returns the whole batches of its stream whose turn has now come. Each
+    /// starts with a header.
+    pub fn arrive(&mut self, header: Header, message: Vec<u8>) -> Vec<Vec<u8>> {
         let queue = self.0.entry((header.origin, header.stream)).or_default();
+        let (mut due, mut batches) = (Some((message, header.continues)), Vec::new());
         if header.number != queue.next {
-            queue.early.extend((header.number > queue.next).then_some((header.number, batch)));
-            return Vec::new();
+            let early = due.take().filter(|_| header.number > queue.next);
+            queue.early.extend(early.map(|message| (header.number, message)));
         }
-        let next = |_: &_| {
+        while let Some((mut batch, continues)) = due {
+            if let Some(mut start) = queue.partial.take() {
+                start.extend(&batch[HEADER..]);
+                batch = start;
+            }
+            if continues {
+                queue.partial = Some(batch)
+            } else {
+                batches.push(batch)
+            }
             queue.next += 1;
-            queue.early.remove(&queue.next)
-        };
-        std::iter::successors(Some(batch), next).collect()
+            due = queue.early.remove(&queue.next);
+        }
+        batches
     }
 }
 
@@ -194,7 +207,7 @@ mod tests {
     use crate::protocol::wire::tests::random_record;
     use std::sync::Arc;
 
-    const FIRST: Header = Header { job: 0, origin: 0, stream: 0, number: 0 };
+    const FIRST: Header = Header { job: 0, origin: 0, stream: 0, number: 0, continues: false };
 
     #[test]
     fn batches_are_done_in_order_and_once_however_they_arrive() {
@@ -203,10 +216,14 @@ mod tests {
         random.shuffle(&mut arrivals);
         let (mut sequencer, mut done) = (Sequencer::default(), [const { Vec::new() }; 3]);
         for (stream, number) in arrivals {
-            let header = Header { stream, number: number.into(), ..FIRST };
-            done[usize::from(stream)].extend(sequencer.arrive(header, vec![number as u8]).concat());
+            let header =
+                Header { stream, number: number.into(), continues: number % 5 < 2, ..FIRST };
+            let batches = sequencer.arrive(header, vec![number as u8; HEADER + 1]);
+            done[usize::from(stream)].extend(batches.iter().map(|batch| batch[HEADER..].to_vec()));
         }
-        assert_eq!(done, [(); 3].map(|()| (0..100).collect::<Vec<u8>>()));
+        let batches =
+            (0..100).step_by(5).flat_map(|n| [vec![n, n + 1, n + 2], vec![n + 3], vec![n + 4]]);
+        assert_eq!(done, [(); 3].map(|()| batches.clone().collect::<Vec<_>>()));
     }
 
     #[test]

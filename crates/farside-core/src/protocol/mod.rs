@@ -1,35 +1,45 @@
 //! The one protocol between PEs that cannot map each other's memory, written above the back-end trait.
 //!
 //! Small operations become *records*, which are batched into active messages. The target performs each
-//! stream's records in order, on the rows of its region table. Large puts and gets go beside them as RMA.
+//! stream's records in order, on the rows of its region table. Other puts and gets go beside them as RMA.
 //!
 //! | File | Job |
 //! |---|---|
 //! | `wire` | The format of batches and records |
-//! | `stream`, `outbound` | The origin's side: turning a context's operations into records and RMA |
+//! | `stream`, `outbound`, `transfer` | The origin's side: turning a context's operations into records and RMA |
+//! | `completion` | Waiting for a stream's operations |
 //! | `inbound` | The target's side: ordering batches, and performing their records |
-//! | `connection`, `worker`, `keys` | The state of one stream to one PE, of one worker, and of registered memory |
+//! | `connection`, `rma_queue`, `worker` | The state of one stream to one PE, and of one worker |
+//! | `registrations`, `keys`, `revocation`, `bounce` | Registered memory |
 //! | `network`, `pool`, `thread` | A PE's workers, who gets which stream, and who polls |
 //! | `matching` | The messages of collectives |
-//! | `peers`, `termination` | Failed peers, and peers that exit without finalizing |
+//! | `peers`, `termination`, `last_messages` | Failed peers, peers that exit without finalizing, and this PE's exit |
 //! | `request_slot`, `refusals` | Records to a PE of the same node, and operations that a target turned down |
 
+mod bounce;
+mod completion;
 mod connection;
 mod inbound;
 mod keys;
+mod last_messages;
 mod matching;
 mod network;
 mod outbound;
 mod peers;
 mod pool;
 mod refusals;
+mod registrations;
 mod request_slot;
+mod revocation;
+mod rma_queue;
 pub mod stream;
 mod termination;
 mod thread;
+mod transfer;
 mod wire;
 mod worker;
 
+pub use completion::Pending;
 pub use matching::Mismatch;
 pub use network::{Connectivity, Network};
 pub use outbound::{NetworkStream, RemoteRegion};

@@ -11,7 +11,7 @@ use crate::bootstrap::Cluster;
 use crate::error::{Error, Fatal, Result, cannot};
 use crate::kernel::bytes::{Bytes, Read};
 use crate::limits::MAX_PRIVATE_WORKERS;
-use crate::memory::regions::{RegionId, RegionTable};
+use crate::memory::regions::RegionTable;
 use crate::os::cancellation::Uncancellable;
 use crate::os::descriptor::Descriptor;
 use crate::pe::Pe;
@@ -142,7 +142,7 @@ impl Network {
         self.private.iter().map_while(OnceLock::get)
     }
 
-    fn workers(&self) -> impl Iterator<Item = &Arc<LockedWorker>> {
+    pub(super) fn workers(&self) -> impl Iterator<Item = &Arc<LockedWorker>> {
         [&self.shared].into_iter().chain(self.private_workers())
     }
 
@@ -207,25 +207,17 @@ impl Network {
         self.common.transport.set_silent(!matches!(phase, JobPhase::Running | JobPhase::Hosted));
     }
 
-    /// Frees the registrations of one of this PE's regions, and the keys of these regions of its peers.
-    ///
-    /// # Safety
-    /// No PE has an outstanding operation on `own`, nor this PE on `remote`, and none will start one.
-    pub unsafe fn forget_regions(&self, own: RegionId, remote: impl Iterator<Item = RegionId>) {
-        let WorkerState { registrations, keys, back_end, .. } = &mut *self.shared.state.lock();
-        // SAFETY: the caller's promise. Private workers address only symmetric memory.
-        unsafe {
-            registrations.forget(&*self.common.transport, own);
-            remote.for_each(|region| keys.forget(&mut *back_end.worker, region));
-        }
-    }
-
     /// Sends a message of a collective call. A call sends only a few, so this needs no credit and never waits.
     pub fn send(&self, to: Pe, envelope: Envelope, round: u8, data: Bytes<Read>) {
         let mut state = self.shared.state.lock();
         let index =
             self.or_fail(state.send_control(to, Record::Collective { envelope, round, data }));
         state.connections[index].counts.writes += 1;
+        // The receiver may exit as soon as it has this message, and an RDMA network would not report that. So the
+        // message itself asks for the reply that `deliver` will wait for.
+        if state.peers.phase == JobPhase::Leaving {
+            state.connections[index].ping();
+        }
         state.transmit(index);
         self.release(state);
     }
@@ -290,6 +282,13 @@ impl Network {
                 goals.iter().all(is_done) || self.now() > deadline
             }));
         }
+    }
+
+    /// Waits until the replies that this PE has sent while leaving the job would survive its exit.
+    pub fn flush_replies(&self) {
+        let mut state = self.shared.state.lock();
+        state.send_all();
+        self.release(self.wait(&self.shared, state, WorkerState::are_last_messages_safe));
     }
 
     /// Tells the first PE of every other node that the job has been ended, if that can be done soon.

@@ -1,19 +1,20 @@
 //! The origin's side of a stream: turning operations into records and RMA.
 //!
-//! Small operations become records. The target performs those in order, so a fence costs them nothing.
-//! Large puts and gets go as RMA, in no order. After a fence, any operation waits for the earlier RMA to
-//! its PE, and a large put also waits for the earlier records.
+//! The target performs records in order, so a fence costs them nothing. RMA has no order. So after a fence, any
+//! operation waits for the earlier RMA to its PE. `transfer` chooses the path of a put or a get.
 //!
 //! A record is sent at once, unless the program is in a burst of operations. It is then held until its
 //! batch is full, until the program waits for anything, or until the next tick of the network's thread.
 
-use super::connection::{Connection, OnReply, RMA_CREDIT, Rma};
-use super::keys::RemoteSegment;
+use super::connection::{Connection, OnReply};
 use super::network::{LockedWorker, Network};
+use super::rma_queue::Local;
 use super::stream::{Action, GetBlocks, Returns, StreamLayer};
+use super::transfer::is_worth_splitting;
 use super::wire::{Record, Selector};
 use super::worker::{Burst, WorkerState};
-use crate::kernel::bytes::{Bytes, Read, Write};
+use crate::kernel::accumulate::Opcode;
+use crate::kernel::bytes::{Bytes, Write};
 use crate::memory::Offset;
 use crate::memory::regions::{RegionId, VectorOp};
 use crate::os::cancellation::Uncancellable;
@@ -24,14 +25,12 @@ use std::ops::Range;
 use std::sync::Arc;
 use std::time::Duration;
 
-/// RMA goes in parts of this length at most, so that several fit a connection's credit.
-const PART: usize = RMA_CREDIT / 4;
 /// A pause this long ends a burst.
 const PAUSE: Duration = Duration::from_micros(50);
 /// How many batches at the start of a burst are sent at once. Someone is usually waiting for a signal, so
 /// more of those are.
-const PROMPT: u32 = 2;
-const PROMPT_SIGNALS: u32 = 8;
+pub(super) const PROMPT: u32 = 2;
+pub(super) const PROMPT_SIGNALS: u32 = 8;
 
 /// A region of another PE.
 #[derive(Clone, Copy)]
@@ -58,40 +57,37 @@ impl RemoteRegion {
     }
 }
 
-/// A record that is sent once the data before it has arrived.
-type Trailer = Option<(Selector, Record<'static>)>;
-
 /// One user's handle of a stream of the network.
 pub struct NetworkStream {
-    network: Arc<Network>,
-    worker: Arc<LockedWorker>,
+    pub(super) network: Arc<Network>,
+    pub(super) worker: Arc<LockedWorker>,
     /// Its index among the worker's streams.
-    index: usize,
+    pub(super) index: usize,
     /// Counts the stream's users.
     _user: Arc<()>,
 }
 
 /// A connection whose worker is locked, and that admits another operation.
-struct Locked<'a> {
+pub(super) struct Locked<'a> {
     stream: &'a NetworkStream,
-    state: Guard<'a, WorkerState>,
-    index: usize,
+    pub state: Guard<'a, WorkerState>,
+    pub index: usize,
 }
 
 impl Locked<'_> {
     #[inline(always)]
-    fn connection(&mut self) -> &mut Connection {
+    pub fn connection(&mut self) -> &mut Connection {
         &mut self.state.connections[self.index]
     }
 
     /// The connection, ready for a record on `region`.
     #[inline(always)]
-    fn on(&mut self, region: RemoteRegion) -> &mut Connection {
+    pub fn on(&mut self, region: RemoteRegion) -> &mut Connection {
         self.connection().select(region.selector());
         self.connection()
     }
 
-    fn wait(self, mut ready: impl FnMut(&mut Connection) -> bool) -> Self {
+    pub fn wait(self, mut ready: impl FnMut(&mut Connection) -> bool) -> Self {
         let Self { stream, mut state, index } = self;
         state.activate(index);
         let state = stream.wait(state, |state| ready(&mut state.connections[index]));
@@ -100,8 +96,8 @@ impl Locked<'_> {
 
     /// Sends the batch, or holds it if this burst has had its `prompt` batches. Then it unlocks.
     #[inline(always)]
-    fn send(mut self, prompt: u32) {
-        let batch_size = self.state.abilities.batch_size;
+    pub fn send(mut self, prompt: u32) {
+        let batch_size = self.state.back_end.abilities.batch_size;
         let is_held = self.connection().is_active && self.connection().held() < batch_size;
         let burst = &self.state.streams[self.stream.index].burst;
         if !is_held || burst.batches < prompt || burst.waits != self.state.waits {
@@ -112,32 +108,47 @@ impl Locked<'_> {
 
     #[inline(never)]
     fn send_or_hold(&mut self, prompt: u32) {
-        let (NetworkStream { network, worker, index: stream, .. }, state) =
-            (self.stream, &mut *self.state);
-        let is_full = state.connections[self.index].held() >= state.abilities.batch_size;
-        let (burst, waits) = (state.streams[*stream].burst, state.waits);
-        let is_recent = || burst.last_use.is_some_and(|last| network.now() - last < PAUSE);
-        let mut batches =
-            if waits == burst.waits && (is_full || is_recent()) { burst.batches } else { 0 };
+        let is_full = self.connection().held() >= self.state.back_end.abilities.batch_size;
+        let (mut batches, NetworkStream { network, worker, .. }) =
+            (self.burst(is_full), self.stream);
         worker.adopt();
         if batches >= prompt && !is_full {
-            state.activate(self.index);
+            self.state.activate(self.index);
         } else {
-            state.transmit(self.index);
+            self.state.transmit(self.index);
             batches = batches.saturating_add(1);
             if is_full {
                 let _uncancellable = Uncancellable::begin();
-                network.poll_worker(worker, state);
+                network.poll_worker(worker, &mut self.state);
             }
         }
-        state.streams[*stream].burst = Burst { batches, last_use: Some(network.now()), waits };
+        self.set_burst(batches);
+    }
+
+    /// How many batches and short RMA puts the stream has sent since it last waited or paused. Filling a batch
+    /// takes time, which is no pause.
+    pub fn burst(&self, ignores_pause: bool) -> u32 {
+        let burst = &self.state.streams[self.stream.index].burst;
+        let is_recent =
+            || burst.last_use.is_some_and(|last| self.stream.network.now() - last < PAUSE);
+        if self.state.waits == burst.waits && (ignores_pause || is_recent()) {
+            burst.batches
+        } else {
+            0
+        }
+    }
+
+    pub fn set_burst(&mut self, batches: u32) {
+        let burst =
+            Burst { batches, last_use: Some(self.stream.network.now()), waits: self.state.waits };
+        self.state.streams[self.stream.index].burst = burst;
     }
 
     /// Adds a request whose reply goes to `dest`, and unlocks.
     ///
     /// # Safety
     /// With [`Returns::Started`], `dest` lasts until the reply has come.
-    unsafe fn request(
+    pub unsafe fn request(
         mut self,
         region: RemoteRegion,
         record: Record,
@@ -174,25 +185,11 @@ impl Locked<'_> {
     }
 
     #[inline(always)]
-    fn unlock(mut self) {
+    pub fn unlock(mut self) {
         if !std::mem::replace(&mut self.connection().is_dirty, true) {
             self.state.streams[self.stream.index].dirty.push(self.index);
         }
         self.stream.network.release(self.state);
-    }
-
-    /// The segment of `region` from `at` on. The first transfer to a segment waits for its key.
-    fn segment(mut self, region: RemoteRegion, at: u64) -> (Self, RemoteSegment) {
-        let endpoint = self.connection().endpoint;
-        loop {
-            if let Some(segment) = self.state.keys.find(region.id, endpoint, at) {
-                return (self, segment);
-            }
-            let replies = self
-                .on(region)
-                .request(Record::KeyRequest { at }, OnReply::LearnKey(region.id, at));
-            self = self.wait(|connection| connection.counts.replies >= replies);
-        }
     }
 }
 
@@ -206,7 +203,7 @@ impl NetworkStream {
         Self { network: network.clone(), worker: worker.clone(), index, _user: user }
     }
 
-    fn wait<'a>(
+    pub(super) fn wait<'a>(
         &'a self,
         state: Guard<'a, WorkerState>,
         ready: impl FnMut(&mut WorkerState) -> bool,
@@ -216,144 +213,25 @@ impl NetworkStream {
 
     /// Locks the connection to `pe`, once it admits another operation.
     #[inline(always)]
-    fn lock(&self, pe: Pe) -> Locked<'_> {
+    pub(super) fn lock(&self, pe: Pe) -> Locked<'_> {
         let mut state = self.worker.state.lock();
         let index = self.network.or_fail(state.connection(self.index, pe));
-        let admits = |state: &mut WorkerState| {
-            state.connections[index].admits(state.streams[self.index].fences)
-        };
-        if !admits(&mut state) {
-            state = self.wait(state, admits);
+        let fences = state.streams[self.index].fences;
+        let mut locked = Locked { stream: self, state, index };
+        if locked.connection().admits(fences) {
+            locked
+        } else {
+            Self::await_admission(locked, fences)
         }
-        Locked { stream: self, state, index }
     }
 
-    /// Puts `source` at offset `to` of `region`.
-    ///
-    /// # Safety
-    /// With [`Returns::Started`], `source` lasts until the next quiet or local completion.
-    pub unsafe fn put(&self, region: RemoteRegion, to: u64, source: Bytes<Read>, returns: Returns) {
-        // SAFETY: the caller's promise.
-        unsafe { self.put_then(region, to, source, None, returns) }
-    }
-
-    /// # Safety
-    /// As for [`Self::put`].
-    #[inline(always)]
-    unsafe fn put_then(
-        &self,
-        region: RemoteRegion,
-        to: u64,
-        source: Bytes<Read>,
-        signal: Trailer,
-        returns: Returns,
-    ) {
-        let mut locked = self.lock(region.pe);
-        if source.len() > locked.state.abilities.eager_limit {
-            // SAFETY: the caller's promise.
-            return unsafe { self.put_large(locked, (region, to), source, signal, returns) };
-        } else if !source.is_empty() {
-            locked.on(region).write(Record::Put { to, data: source });
-        }
-        if let Some((selector, signal)) = signal {
-            locked.connection().select(selector);
-            locked.connection().write(signal);
-        }
-        locked.send(if signal.is_some() { PROMPT_SIGNALS } else { PROMPT });
-    }
-
-    /// # Safety
-    /// As for [`Self::put`].
+    /// The program has not asked for this wait, so its burst goes on afterwards.
     #[inline(never)]
-    unsafe fn put_large<'a>(
-        &'a self,
-        mut locked: Locked<'a>,
-        (region, to): (RemoteRegion, u64),
-        source: Bytes<Read>,
-        mut signal: Trailer,
-        returns: Returns,
-    ) {
-        let fenced = locked.connection().counts.fenced_writes;
-        locked.connection().confirm(fenced);
-        locked = locked.wait(|connection| connection.counts.writes_done >= fenced);
-        let (mut done, mut last_put) = (0, 0);
-        while done < source.len() {
-            let segment;
-            let at = to + done as u64;
-            (locked, segment) = locked.segment(region, at);
-            let most = if segment.rma.is_some() { PART } else { VectorOp::MAX_BYTES };
-            let data = source.part(done, (source.len() - done).min(segment.len).min(most));
-            done += data.len();
-            let Some((address, key)) = segment.rma else {
-                locked.on(region).write(Record::Put { to: at, data });
-                locked.send(PROMPT);
-                locked = self.lock(region.pe);
-                continue;
-            };
-            let (connection, signal) =
-                (locked.connection(), signal.take_if(|_| done == source.len()));
-            // SAFETY: the key covers the part. `source` lasts until the put is complete, by the caller's
-            // promise or because we wait below.
-            unsafe {
-                connection.queue(Rma::Put(address, key, data.unbound()));
-                last_put = connection.rma_issued();
-                connection.queue(Rma::Flush { bytes: data.len(), signal });
-            }
-        }
-        if signal.is_some() {
-            // SAFETY: it has no bytes.
-            unsafe { locked.connection().queue(Rma::Flush { bytes: 0, signal }) };
-        }
-        self.start_rma(locked, if returns == Returns::Done { last_put } else { 0 });
-    }
-
-    /// Starts the queued RMA operations, waits until `count` are complete, and unlocks.
-    fn start_rma(&self, mut locked: Locked, count: u64) {
-        self.worker.adopt();
-        locked.state.start_rma(locked.index);
-        locked.wait(|connection| connection.counts.rma_done >= count).unlock();
-    }
-
-    /// Fills `dest` from offset `from` of `region`.
-    ///
-    /// # Safety
-    /// With [`Returns::Started`], `dest` lasts until the next quiet or [`Self::await_replies`].
-    pub unsafe fn get(
-        &self,
-        region: RemoteRegion,
-        from: u64,
-        dest: Bytes<Write>,
-        returns: Returns,
-    ) {
-        let record = |from, dest: Bytes<Write>| Record::Get { from, len: dest.len() as u16 };
-        let (mut locked, mut done, mut replies) = (self.lock(region.pe), 0, 0);
-        if dest.len() <= locked.state.abilities.eager_limit {
-            // SAFETY: the caller's promise.
-            return unsafe { locked.request(region, record(from, dest), dest, returns) };
-        }
-        while done < dest.len() {
-            let segment;
-            let at = from + done as u64;
-            (locked, segment) = locked.segment(region, at);
-            let most = if segment.rma.is_some() { PART } else { VectorOp::MAX_BYTES };
-            let part = dest.part(done, (dest.len() - done).min(segment.len).min(most));
-            done += part.len();
-            // SAFETY: as in `put_large`.
-            unsafe {
-                if let Some((address, key)) = segment.rma {
-                    locked.connection().queue(Rma::Get(address, key, part.unbound()));
-                } else {
-                    replies = locked.connection().requests_issued() + 1;
-                    locked.request(region, record(at, part), part, Returns::Started);
-                    locked = self.lock(region.pe);
-                }
-            }
-        }
-        if returns == Returns::Started {
-            return self.start_rma(locked, 0);
-        }
-        let gets = locked.connection().rma_issued();
-        self.start_rma(locked.wait(|connection| connection.counts.replies >= replies), gets);
+    fn await_admission(locked: Locked, fences: u64) -> Locked {
+        let batches = locked.burst(false);
+        let mut locked = locked.wait(|connection| connection.admits(fences));
+        locked.set_burst(batches);
+        locked
     }
 
     /// Applies `atomic` to a word of `len` bytes. Its old value goes to `old`, if that is given.
@@ -378,9 +256,7 @@ impl NetworkStream {
     /// of them, and is sent without delay.
     pub fn signal(&self, region: RemoteRegion, word: u64, atomic: Atomic) {
         let mut locked = self.lock(region.pe);
-        let signal = Some((region.selector(), signal_record(word, atomic)));
-        // SAFETY: it has no bytes.
-        unsafe { locked.connection().queue(Rma::Flush { bytes: 0, signal }) };
+        locked.connection().rma.mark(Some((region.selector(), signal_record(word, atomic))));
         locked.state.start_rma(locked.index);
         locked.state.flush(self.index);
         locked.unlock();
@@ -392,9 +268,34 @@ impl NetworkStream {
     /// # Safety
     /// `reply` lasts until the next quiet or [`Self::await_replies`].
     pub unsafe fn apply(&self, region: RemoteRegion, op: VectorOp, reply: Option<Bytes<Write>>) {
-        let record = Record::vector(op, reply.is_some());
-        // SAFETY: the caller's promise.
-        unsafe { self.lock(region.pe).update(region, record, reply, Returns::Started) }
+        let local = match (op.opcode, reply) {
+            (Opcode::Put, None) => Some((Local::Source(op.data), Returns::Done)),
+            (Opcode::Get, Some(reply)) => Some((Local::Dest(reply), Returns::Started)),
+            _ => None,
+        };
+        let blocks = op.runs.iter().map(|run| run.count).sum();
+        let Some((local, returns)) = local
+            .filter(|(local, _)| self.is_rdma() && is_worth_splitting(blocks, local.bytes().len()))
+        else {
+            let record = Record::vector(op, reply.is_some());
+            // SAFETY: the caller's promise.
+            return unsafe { self.lock(region.pe).update(region, record, reply, Returns::Started) };
+        };
+        let mut done = 0;
+        for (start, len) in op.runs.iter().flat_map(|run| run.blocks()) {
+            // SAFETY: as above.
+            unsafe {
+                match local.part(done, len) {
+                    Local::Source(source) => self.put(region, start as u64, source, returns),
+                    Local::Dest(dest) => self.get(region, start as u64, dest, returns),
+                }
+            }
+            done += len;
+        }
+    }
+
+    fn is_rdma(&self) -> bool {
+        self.network.common.transport.abilities().is_rdma
     }
 
     /// The offsets of the contiguous part of `region` that holds `at`. They are empty if no part does.
@@ -405,53 +306,6 @@ impl NetworkStream {
         unsafe { self.lock(region.pe).request(region, Record::Lookup { at }, dest, Returns::Done) };
         let [start, len] = reply.map(u64::from_le);
         start..start.saturating_add(len)
-    }
-
-    /// Waits until the earlier operations on the chosen PEs no longer use their local buffers.
-    pub fn await_replies(&self, chosen: &dyn Fn(Pe) -> bool) {
-        self.settle(chosen, false);
-    }
-
-    /// Waits until they are complete at their targets too.
-    pub fn complete(&self, chosen: &dyn Fn(Pe) -> bool) {
-        self.settle(chosen, true);
-    }
-
-    /// Waits for the RMA operations on the chosen PEs, and returns those PEs' connections.
-    fn await_rma(
-        &self,
-        chosen: impl Fn(Pe) -> bool,
-    ) -> (Guard<'_, WorkerState>, Vec<(usize, u64)>) {
-        let state = self.worker.state.lock();
-        let dirty =
-            state.streams[self.index].dirty.iter().map(|&index| (index, &state.connections[index]));
-        let goals: Vec<_> =
-            dirty.filter(|(_, c)| chosen(c.pe)).map(|(index, c)| (index, c.rma_issued())).collect();
-        let is_done = |state: &mut WorkerState| {
-            goals.iter().all(|&(index, goal)| state.connections[index].counts.rma_done >= goal)
-        };
-        (self.wait(state, is_done), goals)
-    }
-
-    /// Waits for the chosen PEs' replies. If it `confirms`, one reply of each follows all writes.
-    fn settle(&self, chosen: &dyn Fn(Pe) -> bool, confirms: bool) {
-        // The completion of a put may send a signal, so the ping comes after it.
-        let (mut state, mut goals) = self.await_rma(chosen);
-        for (index, goal) in &mut goals {
-            let connection = &mut state.connections[*index];
-            connection.confirm(if confirms { connection.counts.writes } else { 0 });
-            *goal = connection.requests_issued();
-            state.activate(*index);
-        }
-        let mut state = self.wait(state, |state| {
-            goals.iter().all(|&(index, goal)| state.connections[index].counts.replies >= goal)
-        });
-        let WorkerState { streams, connections, .. } = &mut *state;
-        streams[self.index].dirty.retain(|&index| {
-            connections[index].is_dirty = !connections[index].is_quiet();
-            connections[index].is_dirty
-        });
-        self.network.release(state);
     }
 }
 
@@ -472,8 +326,9 @@ impl StreamLayer for NetworkStream {
                     });
                     self.put_then(region, at, source, signal, returns);
                 }
-                // The target copies a word in one access, so a get of one is atomic.
-                Action::Get(dest) | Action::Load(dest) => self.get(region, at, dest, returns),
+                Action::Get(dest) => self.get(region, at, dest, returns),
+                // The target's CPU copies a word in one access. A NIC's read is not promised to be atomic.
+                Action::Load(dest) => self.get_by_record(region, at, dest, returns),
                 Action::Atomic(len, atomic, old) => {
                     self.atomic(region, (at, len), atomic, old, returns)
                 }
@@ -482,12 +337,19 @@ impl StreamLayer for NetworkStream {
     }
 
     fn get_blocks(&self, pe: Pe, blocks: &mut GetBlocks) {
-        let mut blocks = blocks.peekable();
-        while let Some((offset, dest)) = blocks.next() {
-            let returns = if blocks.peek().is_some() { Returns::Started } else { Returns::Done };
-            // SAFETY: gets of one length complete in order, and the last returns when done.
-            unsafe { self.get(RemoteRegion::holding(offset, pe), offset.0, dest, returns) }
+        let count = blocks.size_hint().0;
+        for (offset, dest) in blocks {
+            let region = RemoteRegion::holding(offset, pe);
+            // SAFETY: the replies are awaited below.
+            unsafe {
+                if is_worth_splitting(count, count * dest.len()) {
+                    self.get(region, offset.0, dest, Returns::Started)
+                } else {
+                    self.get_by_record(region, offset.0, dest, Returns::Started)
+                }
+            }
         }
+        self.await_replies(&|other| other == pe);
     }
 
     fn fence(&self) {
@@ -501,7 +363,7 @@ impl StreamLayer for NetworkStream {
     }
 
     fn free_sources(&self) {
-        self.network.release(self.await_rma(|_| true).0);
+        self.network.release(self.await_rma(|_| true, false).0);
     }
 
     fn quiet_on(&self, chosen: &dyn Fn(Pe) -> bool) {

@@ -1,4 +1,5 @@
-//! What PEs send each other. An active message is one batch: a header, and then records.
+//! What PEs send each other. An active message is a header and then a batch of records, or a piece of a batch
+//! that is too long for the back end.
 //!
 //! Numbers are little-endian. A record starts with a word whose low byte is its kind, and whose other
 //! seven bytes are its first field. Decoding accepts any bytes, and reads none outside them.
@@ -18,8 +19,10 @@ pub struct Header {
     /// The sender, and which of its streams this is.
     pub origin: u32,
     pub stream: u16,
-    /// How many batches that stream has sent to this PE before.
+    /// How many messages that stream has sent to this PE before.
     pub number: u64,
+    /// Whether the batch goes on in the stream's next message. On the wire it is the number's top bit.
+    pub continues: bool,
 }
 
 /// The region that records address.
@@ -103,11 +106,19 @@ pub enum Record<'a> {
     Lookup {
         at: u64,
     },
-    /// The reply has the offset, the length, the address and the packed key of the registered segment
-    /// there. It is empty if RMA cannot reach that offset.
+    /// The reply has the offset and the length of the segment there. If RMA can reach that segment, its
+    /// address and its packed key follow.
     KeyRequest {
         at: u64,
     },
+    /// The sender takes back the keys for these offsets of one of its regions.
+    Revoke {
+        region: RegionId,
+        start: u64,
+        end: u64,
+    },
+    /// The sender no longer uses the keys of the oldest [`Self::Revoke`] that it had not answered.
+    Revoked,
     /// The reply to the oldest open request of that stream of the receiver. If the request was
     /// refused, it is empty.
     Reply {
@@ -159,6 +170,8 @@ const RELEASE: u8 = 13;
 const SELECT: u8 = 14;
 const LOOKUP: u8 = 15;
 const REPLY_TO: u8 = 16;
+const REVOKE: u8 = 17;
+const REVOKED: u8 = 18;
 /// Its low three bits are the operator.
 const ATOMIC: u8 = 0x80;
 const WIDE: u8 = 0x10;
@@ -173,7 +186,8 @@ impl Header {
         batch[..8].copy_from_slice(&self.job.to_le_bytes());
         batch[8..12].copy_from_slice(&self.origin.to_le_bytes());
         batch[12..14].copy_from_slice(&self.stream.to_le_bytes());
-        batch[14..HEADER].copy_from_slice(&self.number.to_le_bytes());
+        batch[14..HEADER]
+            .copy_from_slice(&(self.number | u64::from(self.continues) << 63).to_le_bytes());
     }
 }
 
@@ -250,6 +264,8 @@ impl<'a> Record<'a> {
             }
             Self::Lookup { at } => words(LOOKUP, 0, &[at]),
             Self::KeyRequest { at } => words(KEY_REQUEST, at, &[]),
+            Self::Revoke { region, start, end } => words(REVOKE, 0, &[region.0, start, end]),
+            Self::Revoked => words(REVOKED, 0, &[]),
             Self::Reply { stream, data } => {
                 words(REPLY, stream.into(), &[]);
                 write_string(batch, data);
@@ -326,7 +342,8 @@ impl<'a> Reader<'a> {
     /// The header, unless the batch is too short.
     pub fn header(&mut self) -> Option<Header> {
         let (job, origin) = (self.word()?, u32::from_le_bytes(self.take()?));
-        Some(Header { job, origin, stream: self.short()?, number: self.word()? })
+        let (stream, number) = (self.short()?, self.word()?);
+        Some(Header { job, origin, stream, number: number << 1 >> 1, continues: number >> 63 == 1 })
     }
 
     /// The next record, or `None` if the bytes are not a record.
@@ -339,6 +356,12 @@ impl<'a> Reader<'a> {
             PUT_WORD => Record::Put { to: field, data: Bytes::of(self.0.split_off(..8)?) },
             GET => Record::Get { from: field, len: self.short()? },
             KEY_REQUEST => Record::KeyRequest { at: field },
+            REVOKE => Record::Revoke {
+                region: RegionId(self.word()?),
+                start: self.word()?,
+                end: self.word()?,
+            },
+            REVOKED => Record::Revoked,
             REPLY => Record::Reply { stream: field.try_into().ok()?, data: self.data()? },
             COLLECTIVE => Record::Collective {
                 round: field.try_into().ok()?,
@@ -416,7 +439,7 @@ pub mod tests {
             6 => Atomic::Swap(value),
             index => Atomic::Update(updates[index](value)),
         };
-        match random.u8(..17) {
+        match random.u8(..19) {
             0 => Record::Put { to: at, data },
             1 => Record::Get { from: at, len: random.u16(..) },
             2 => Record::KeyRequest { at },
@@ -435,6 +458,8 @@ pub mod tests {
             }
             9 => Record::Refused { owner: value },
             13 => Record::Select(Selector { region: RegionId(random.u64(..3)), owner: value }),
+            16 => Record::Revoke { region: RegionId(value), start: at, end: !at },
+            17 => Record::Revoked,
             14 => Record::Lookup { at },
             15 => Record::ReplyTo { address: b"address" },
             10 => Record::Notice(Notice::Exited(Pe(random.usize(..1 << 20)))),
@@ -475,8 +500,16 @@ pub mod tests {
 
     #[test]
     fn a_header_decodes_as_written() {
-        let (header, mut batch) =
-            (Header { job: u64::MAX - 1, origin: 70_000, stream: 9, number: 1 << 40 }, [0; HEADER]);
+        let (header, mut batch) = (
+            Header {
+                job: u64::MAX - 1,
+                origin: 70_000,
+                stream: 9,
+                number: 1 << 40,
+                continues: true,
+            },
+            [0; HEADER],
+        );
         header.write(&mut batch);
         assert_eq!((Reader(&batch).header(), Reader(&batch[1..]).header()), (Some(header), None));
     }

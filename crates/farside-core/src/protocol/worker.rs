@@ -4,21 +4,24 @@
 //! the streams of shared contexts, plans, windows and collectives. A private worker has the one stream
 //! of a private context, and receives only the replies to that stream's requests.
 
-use super::connection::{BackEnd, Connection, OnReply};
+use super::connection::{Connection, OnReply};
 use super::inbound::{self, Effect, Sequencer};
-use super::keys::{Registrations, RemoteKeys};
+use super::keys::RemoteKeys;
+use super::last_messages::LastMessages;
 use super::matching::MessageQueues;
 use super::peers::{JobPhase, Peers};
 use super::refusals::Refusals;
+use super::registrations::Registrations;
+use super::revocation::Revocations;
+use super::rma_queue::BackEnd;
 use super::termination::Termination;
-use super::wire::{Activity, HEADER, Header, Reader, Record};
+use super::wire::{Activity, HEADER, Header, Notice, Reader, Record};
 use crate::bootstrap::Cluster;
 use crate::error::{Error, Result};
 use crate::kernel::bytes::{Bytes, Read};
 use crate::memory::regions::RegionTable;
-
 use crate::pe::{Locality, Pe};
-use crate::transport::{Abilities, Endpoint, Transport, Worker, WorkerEvent};
+use crate::transport::{Endpoint, Transport, Worker, WorkerEvent};
 use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -68,7 +71,6 @@ enum ReplyPath {
 pub struct WorkerState {
     pub back_end: BackEnd,
     pub common: Arc<Common>,
-    pub abilities: Abilities,
     /// The number that its first stream has on the wire. It is 0 on the shared worker alone.
     first_stream: u16,
     pub streams: Vec<StreamState>,
@@ -86,6 +88,8 @@ pub struct WorkerState {
 
     // Only the shared worker uses the rest.
     pub registrations: Registrations,
+    pub revocations: Revocations,
+    last_messages: LastMessages,
     reply_paths: BTreeMap<(Pe, u16), ReplyPath>,
     pub messages: MessageQueues,
     pub termination: Termination,
@@ -102,12 +106,7 @@ impl WorkerState {
     ) -> Self {
         let (abilities, locality) = (common.transport.abilities(), common.locality);
         Self {
-            back_end: BackEnd {
-                worker,
-                needs_flush: !abilities.completes_puts_remotely,
-                rma_bytes: 0,
-            },
-            abilities,
+            back_end: BackEnd::new(worker, abilities),
             first_stream,
             streams: vec![StreamState::default()],
             connections: Vec::new(),
@@ -118,7 +117,9 @@ impl WorkerState {
             events: Vec::new(),
             waits: 0,
             is_thread_asleep: true,
-            registrations: Registrations::default(),
+            registrations: Registrations::new(locality.me()),
+            revocations: Revocations::default(),
+            last_messages: LastMessages::default(),
             reply_paths: BTreeMap::new(),
             messages: MessageQueues::default(),
             termination: Termination::new(locality.me(), locality.world().size()),
@@ -128,12 +129,13 @@ impl WorkerState {
     }
 
     #[inline(always)]
-    fn is_private(&self) -> bool {
+    pub fn is_private(&self) -> bool {
         self.first_stream != 0
     }
 
+    /// The index of a stream's connection to `pe`, if it has been opened.
     #[inline(always)]
-    fn find(&self, stream: usize, pe: Pe) -> Option<usize> {
+    pub fn find(&self, stream: usize, pe: Pe) -> Option<usize> {
         (*self.streams.get(stream)?.connections.get(pe.0)? as usize).checked_sub(1)
     }
 
@@ -176,6 +178,7 @@ impl WorkerState {
             origin: self.common.locality.me().0 as u32,
             stream: self.first_stream + stream as u16,
             number: 0,
+            continues: false,
         };
         self.connections.push(Connection::new(pe, endpoint, header));
         self.connections.len() - 1
@@ -235,7 +238,7 @@ impl WorkerState {
     fn append(&mut self, index: usize, record: Record) {
         self.connections[index].append(record);
         self.activate(index);
-        if self.connections[index].held() >= self.abilities.batch_size {
+        if self.connections[index].held() >= self.back_end.abilities.batch_size {
             self.transmit(index);
         }
     }
@@ -248,6 +251,8 @@ impl WorkerState {
         active.retain(|&index| {
             let connection = &mut connections[index];
             let sends = only.is_none_or(|stream| stream == connection.header.stream.into());
+            // Puts that have been issued since the last poll get their marker now.
+            connection.rma.close();
             let sent = if sends { connection.transmit(back_end) } else { Ok(()) };
             connection.is_active = match sent.and_then(|()| connection.advance(back_end)) {
                 Ok(()) => {
@@ -300,6 +305,7 @@ impl WorkerState {
         self.events = events;
         // Replies are in stream 0 on the wire, so this leaves a private worker's batches to fill.
         self.advance(Some(0));
+        self.answer_revocations()?;
         Ok(has_moved)
     }
 
@@ -340,6 +346,9 @@ impl WorkerState {
             }
         };
         self.append(index, record);
+        if self.peers.phase == JobPhase::Leaving {
+            self.last_messages.add(self.connections[index].endpoint);
+        }
         Ok(())
     }
 
@@ -348,8 +357,11 @@ impl WorkerState {
             Effect::Reply(data) => self.respond(origin, stream, Record::Reply { stream, data })?,
             Effect::Refuse { owner } => self.respond(origin, stream, Record::Refused { owner })?,
             Effect::ReplyWithKey(id, region, at) => {
-                let reply =
-                    self.registrations.describe(&*self.common.transport, (id, region), at)?;
+                let reply = self.registrations.describe(
+                    &mut *self.back_end.worker,
+                    (id, region),
+                    (origin, at),
+                );
                 self.respond(origin, stream, Record::Reply { stream, data: Bytes::of(&reply) })?;
             }
             Effect::Other(Record::Reply { stream, data }) => {
@@ -371,6 +383,10 @@ impl WorkerState {
             Effect::Other(Record::Closed { sequence, is_retired }) => {
                 self.messages.peer_has_closed(origin, sequence, is_retired);
             }
+            Effect::Other(Record::Revoke { region, start, end }) => {
+                self.give_up_keys(origin, region, start..end)
+            }
+            Effect::Other(Record::Revoked) => self.revocations.hear(origin),
             Effect::Other(Record::End) => self.is_job_ended = true,
             Effect::Other(Record::Notice(notice)) => self.termination.hear(origin, notice),
             Effect::Other(_) => return Err(Error::Malformed(origin)),
@@ -446,7 +462,15 @@ impl WorkerState {
         for (pe, notice) in self.termination.advance(activity, self.common.transport.now())? {
             let index = self.send_control(pe, Record::Notice(notice))?;
             self.transmit(index);
+            if notice == Notice::Release {
+                self.last_messages.add(self.connections[index].endpoint);
+            }
         }
         Ok(())
+    }
+
+    /// Whether the messages that peers need in order to end would survive this process's exit.
+    pub fn are_last_messages_safe(&mut self) -> bool {
+        self.last_messages.are_safe(&mut *self.back_end.worker, self.common.transport.now())
     }
 }

@@ -51,24 +51,30 @@ fn names_pe_1(ending: &Ending, what: &str) -> bool {
 
 #[test]
 fn a_crash_at_any_step_is_reported_unless_the_others_no_longer_need_that_pe() {
-    for seed in seeds(1) {
+    for seed in seeds(2) {
+        // An RDMA network does not report a crash, so the PE is found to be silent.
+        let (what, stride) = if Job::new(seed, 3).fabric.abilities.is_rdma {
+            ("not answered", 3)
+        } else {
+            ("lost", 1)
+        };
         let reported = std::cell::Cell::new(0);
-        at_each_step(seed, Failure::Crash, 1, |endings| {
+        at_each_step(seed, Failure::Crash, stride, |endings| {
             assert_eq!(endings[1], Ending::Crashed);
-            let is_named = endings.iter().any(|ending| names_pe_1(ending, "lost"));
+            let is_named = endings.iter().any(|ending| names_pe_1(ending, what));
             assert!(
                 is_named || endings[0] == Ending::Finished && endings[2] == Ending::Finished,
                 "{endings:?}"
             );
             reported.set(reported.get() + usize::from(is_named));
         });
-        assert!(reported.get() > 50);
+        assert!(reported.get() * stride > 50);
     }
 }
 
 #[test]
 fn a_pe_that_stops_for_good_is_named() {
-    for seed in seeds(1) {
+    for seed in seeds(2) {
         at_each_step(seed, Failure::Stop(20 * TIMEOUT), 7, |endings| {
             let is_named = endings.iter().any(|ending| names_pe_1(ending, "not answered"));
             assert!(
@@ -81,7 +87,7 @@ fn a_pe_that_stops_for_good_is_named() {
 
 #[test]
 fn a_pause_below_the_timeout_does_no_harm() {
-    for seed in seeds(1) {
+    for seed in seeds(2) {
         at_each_step(seed, Failure::Stop(TIMEOUT / 2), 7, |endings| {
             assert!(endings.iter().all(|ending| *ending == Ending::Finished), "{endings:?}");
         });

@@ -7,18 +7,13 @@ use crate::kernel::bytes::Bytes;
 use crate::limits::{MAX_PRIVATE_WORKERS, MAX_STREAMS};
 use crate::pe::Pe;
 use crate::sync::atomic::Update;
-use crate::transport::Abilities;
 use crate::transport::shm::{Get, Put};
-use crate::transport::simulated::Failure;
+use crate::transport::simulated::{Fabric, Failure};
 use std::time::Duration;
 
 /// A job with UCX's sizes.
 fn job(seed: u64, nodes: usize) -> Job {
-    let job = Job::new(seed, nodes);
-    Job {
-        abilities: Abilities { eager_limit: 16 << 10, batch_size: 30 << 10, ..job.abilities },
-        ..job
-    }
+    Job { fabric: [Fabric::TCP, Fabric::VERBS][seed as usize % 2], ..Job::new(seed, nodes) }
 }
 
 #[test]

@@ -7,9 +7,11 @@ mod collectives;
 mod failure;
 mod flow_control;
 mod ordering;
+mod pinning;
+mod rdma;
 mod regions;
-
 mod shutdown;
+mod windows;
 
 use crate::bootstrap::{Cluster, Membership};
 use crate::config::Config;
@@ -22,8 +24,8 @@ use crate::memory::symmetric::Span;
 use crate::os::file::SharedFile;
 use crate::pe::{Locality, Pe};
 use crate::progress::waiter::{Awaited, Wait};
-use crate::transport::simulated::{Crashed, Simulated, Simulation, Traffic};
-use crate::transport::{Abilities, Transport};
+use crate::transport::Transport;
+use crate::transport::simulated::{Crashed, Fabric, Failure, Simulated, Simulation, Traffic};
 use std::panic::resume_unwind;
 use std::sync::Arc;
 use std::time::Duration;
@@ -58,7 +60,7 @@ fn seeds(count: u64) -> std::ops::Range<u64> {
 #[derive(Clone, Copy)]
 struct Job {
     seed: u64,
-    abilities: Abilities,
+    fabric: Fabric,
     nodes: usize,
     pes_per_node: usize,
     /// Whether each PE finalizes when its program returns.
@@ -67,21 +69,15 @@ struct Job {
 
 impl Job {
     fn new(seed: u64, nodes: usize) -> Self {
-        Self {
-            seed,
-            abilities: Simulated::abilities_for(seed),
-            nodes,
-            pes_per_node: 1,
-            finalizes: true,
-        }
+        Self { seed, fabric: Fabric::for_seed(seed), nodes, pes_per_node: 1, finalizes: true }
     }
 
     /// Runs `program` on every PE. An assertion that fails on one of them fails the test.
     fn try_run(self, program: impl Fn(&Process) + Sync) -> Vec<(Ending, Traffic)> {
-        let Self { seed, abilities, nodes, pes_per_node, finalizes } = self;
+        let Self { seed, fabric, nodes, pes_per_node, finalizes } = self;
         let size = nodes * pes_per_node;
         let files: Vec<_> = (0..nodes).map(|_| SharedFile::create().unwrap()).collect();
-        let ends = Simulation::run((seed, abilities), size, |transport| {
+        let ends = Simulation::run((seed, fabric), size, |transport| {
             let (me, node) = (transport.process, transport.process / pes_per_node);
             let membership = Membership {
                 locality: Locality::new(
@@ -165,6 +161,28 @@ impl Process {
     /// Waits until this PE's copy of a word is at least `value`.
     fn await_word(&self, word: Span<Write>, value: u64) {
         self.wait_until(|| word.local().load::<u64>() >= value);
+    }
+
+    /// PE 0 does `work(1)`, which fetches its keys, and then `work(2)` while the process of PE 1 is paused. That must
+    /// end before the pause does.
+    fn while_pe_1_is_paused(&self, mut work: impl FnMut(u8)) {
+        const PAUSE: Duration = Duration::from_secs(1);
+        if self.me == 0 {
+            work(1);
+        }
+        self.barrier();
+        let start = self.transport.now();
+        if self.me == 1 {
+            self.transport.fail_after(15, Failure::Pause(PAUSE));
+        }
+        self.wait_until(|| self.transport.now() - start > PAUSE * 3 / 4);
+        if self.me == 0 {
+            work(2);
+            assert!(self.transport.now() - start < PAUSE, "it has waited for the target");
+        } else {
+            assert!(self.transport.now() - start > PAUSE, "it has not been paused");
+        }
+        self.barrier();
     }
 
     fn next(&self) -> usize {

@@ -8,8 +8,8 @@ use crate::transport::Transport;
 use std::time::Duration;
 
 #[test]
-fn finalize_completes_every_context_and_no_pe_fails_in_it() {
-    for seed in seeds(24) {
+fn finalize_completes_every_context_and_no_pe_fails_or_lingers_in_it() {
+    for seed in seeds(60) {
         Job {
             finalizes: false,
             pes_per_node: 1 + seed as usize % 2,
@@ -18,11 +18,18 @@ fn finalize_completes_every_context_and_no_pe_fails_in_it() {
         .run(|process| {
             let (word, private) =
                 (process.allocate(8), process.engine.runtime.new_private_stream());
+            // Finalize keeps the pages of a pinned heap, so the word can be read afterwards.
+            process.engine.heap().pin(0).unwrap();
             for pe in (0..process.size).map(Pe) {
                 process.route().perform(NonFetching(Update::Add(1u64)), word, pe);
                 Route(private.as_ref()).perform(NonFetching(Update::Add(1u64)), word, pe);
             }
+            let start = process.transport.now();
             process.engine.wind_down().unwrap();
+            assert!(
+                process.transport.now() - start < Duration::from_secs(1),
+                "it has waited for a PE that has exited"
+            );
             assert_eq!(word.local().load::<u64>(), 2 * process.size as u64);
         });
     }

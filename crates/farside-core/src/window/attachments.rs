@@ -233,10 +233,11 @@ impl AttachmentTable {
         })
     }
 
-    pub fn detach(&mut self, attachments: Attachments, address: usize) -> Result<()> {
+    /// Returns the attachment's length.
+    pub fn detach(&mut self, attachments: Attachments, address: usize) -> Result<usize> {
         if let Some(count) = self.empty.remove(&address) {
             self.empty.extend((count > 1).then_some((address, count - 1)));
-            return Ok(());
+            return Ok(0);
         }
         let mut link = attachments.0.word(ControlWord::ROOT);
         let removed = loop {
@@ -260,7 +261,7 @@ impl AttachmentTable {
             }
             link.store(sides[0] | sides[1], Relaxed);
         });
-        Ok(())
+        Ok(extent_of(removed).len)
     }
 
     /// Makes a handle's entry. `token` is random, and is not 0.

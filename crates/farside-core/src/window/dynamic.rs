@@ -83,10 +83,14 @@ impl Window {
         })
     }
 
-    /// Detaches the attachment that starts at `address`.
+    /// Detaches the attachment that starts at `address`. It waits for the peers that have a key for it.
     pub fn detach(&self, address: usize) -> Result<()> {
         self.must_be_dynamic()?;
-        self.edit_attachments(|table, attachments| table.detach(attachments, address))
+        let len = self.edit_attachments(|table, attachments| table.detach(attachments, address))?;
+        if let Some(network) = self.registry().engine.network() {
+            network.revoke(self.group.local.id, address as u64..(address + len) as u64);
+        }
+        Ok(())
     }
 
     /// The bytes from `address` to the end of the attachment of `rank` that holds it. The result is
@@ -97,7 +101,7 @@ impl Window {
         let missing =
             || Fault::Range.of(format_args!("rank {rank} has attached nothing at {address:#x}"));
         let attachment = target.find(self.group.requester(), address, true).ok_or_else(missing)?;
-        self.invalidate_holes(target, attachment)?;
+        self.prepare_address(target, attachment)?;
         Ok(match target.direct_access(self.registry(), attachment)? {
             Some(DirectAccess::Mapped(memory)) => {
                 memory.part(address as isize, attachment.end() - address)
@@ -151,7 +155,7 @@ impl Window {
             );
         }
         lock(&self.group.local.handles).remove(&RegionId(key.1));
-        self.registry().engine.regions.remove(RegionId(key.1));
+        self.registry().remove_handle(RegionId(key.1));
         Ok(())
     }
 

@@ -189,9 +189,9 @@ impl Window {
         self.group.end_exposure(blocks)
     }
 
-    /// Opens an access epoch, once these targets have posted.
-    pub fn start(&self, targets: Vec<usize>) -> Result<()> {
-        self.group.start(targets)
+    /// Opens an access epoch. If it `waits`, these targets have posted when it returns.
+    pub fn start(&self, targets: Vec<usize>, waits: bool) -> Result<()> {
+        self.group.start(targets, waits)
     }
 
     /// Ends the access epoch. The targets have received the completion when this returns, because

@@ -14,8 +14,11 @@ use crate::memory::Offset;
 use crate::pe::Pe;
 use crate::sync::lock;
 use crate::transport::shm::Signal;
-use std::sync::atomic::{AtomicBool, AtomicU8, AtomicUsize, Ordering::*};
+use std::sync::atomic::{AtomicBool, AtomicU8, AtomicU64, AtomicUsize, Ordering::*};
 use std::sync::{Arc, Mutex};
+
+/// A target whose post this rank has seen.
+const POSTED: u64 = u64::MAX;
 
 /// This rank's epochs of post/start/complete/wait.
 #[derive(Default)]
@@ -49,8 +52,11 @@ pub struct WindowGroup {
     pub is_freed: AtomicBool,
     /// This rank's current [`ActiveEpoch`].
     epoch: AtomicU8,
-    /// By rank: whether that rank is a target of the access epoch that a start has opened.
-    pub is_started: Box<[AtomicBool]>,
+    /// By rank: 0 unless that rank is a target of the access epoch that a start has opened. It is then [`POSTED`], or
+    /// else the count of that rank's posts which this rank has still to see.
+    starts: Box<[AtomicU64]>,
+    /// Whether the program has been given an address in a peer's memory.
+    pub has_lent_addresses: AtomicBool,
     /// By rank: that rank's number of notification counters plus 1, or 0 if this rank has not
     /// fetched the number yet.
     pub counters: Box<[AtomicUsize]>,
@@ -75,7 +81,8 @@ impl WindowGroup {
             is_adjacent,
             is_freed: Default::default(),
             epoch: Default::default(),
-            is_started: targets.iter().map(|_| false.into()).collect(),
+            starts: targets.iter().map(|_| 0.into()).collect(),
+            has_lent_addresses: is_adjacent.into(),
             counters: targets.iter().map(|_| 0.into()).collect(),
             pscw: Default::default(),
             barriers: Default::default(),
@@ -227,9 +234,33 @@ impl WindowGroup {
         Ok(true)
     }
 
-    /// Opens an access epoch. It waits until these targets have posted, so that no transfer has to
-    /// wait.
-    pub fn start(&self, targets: Vec<usize>) -> Result<()> {
+    /// Whether `rank` is a target of the open access epoch.
+    #[inline]
+    pub fn has_started(&self, rank: usize) -> bool {
+        self.starts[rank].load(Relaxed) != 0
+    }
+
+    /// Whether it is such a target, and its post has been seen.
+    #[inline(always)]
+    pub fn has_seen_post(&self, rank: usize) -> bool {
+        // Pairs with the store in `await_post`, which another thread may have made.
+        self.starts.get(rank).is_some_and(|state| state.load(Acquire) == POSTED)
+    }
+
+    /// If `rank` is a target of the open access epoch, waits for its post.
+    #[inline]
+    pub fn await_post(&self, rank: usize) -> Result<()> {
+        match self.starts[rank].load(Acquire) {
+            0 | POSTED => Ok(()),
+            posts => self
+                .await_word(ControlWord::posts(rank), posts)
+                .map(|_| self.starts[rank].store(POSTED, Release)),
+        }
+    }
+
+    /// Opens an access epoch. Unless it `waits` for the targets' posts, the first transfer to each target does. The
+    /// library sees no plain load or store, so it always waits for a target whose memory the program may address.
+    pub fn start(&self, targets: Vec<usize>, waits: bool) -> Result<()> {
         targets.iter().try_for_each(|&rank| self.target(rank).map(drop))?;
         if lock(&self.pscw).access.is_some() {
             return Err(Fault::Epoch.of("an access epoch is open already; complete it first"));
@@ -237,8 +268,12 @@ impl WindowGroup {
         for &rank in &targets {
             // The mutex is not held during the wait, because another thread may post meanwhile.
             let (word, starts) = lock(&self.pscw).counts.start(rank, self.targets.len());
-            self.await_word(word, starts)?;
-            self.is_started[rank].store(true, Relaxed);
+            self.starts[rank].store(starts, Relaxed);
+            let is_addressable =
+                self.has_lent_addresses.load(Relaxed) && self.targets[rank].on_node.is_some();
+            if waits || is_addressable || self.local.control.word(word).load(Relaxed) >= starts {
+                self.await_post(rank)?;
+            }
         }
         self.enter(ActiveEpoch::Started);
         lock(&self.pscw).access = Some(targets);
@@ -254,8 +289,10 @@ impl WindowGroup {
             .ok_or_else(|| Fault::Epoch.of("no access epoch has been started"))?;
         self.advance(ActiveEpoch::Started, ActiveEpoch::None);
         targets.into_iter().try_for_each(|rank| {
-            self.is_started[rank].store(false, Relaxed);
-            self.target(rank)?;
+            // A completion that came before its post would count for an earlier exposure epoch.
+            let outcome = self.target(rank).and_then(|_| self.await_post(rank));
+            self.starts[rank].store(0, Relaxed);
+            outcome?;
             EpochCounts::complete(rank, |rank, word| self.increment(rank, word));
             Ok(())
         })

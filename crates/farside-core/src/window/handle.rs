@@ -12,7 +12,7 @@ use crate::error::{Fault, Result};
 use crate::kernel::accumulate::{AccumulateKernel, AccumulateOp};
 use crate::kernel::bytes::{Bytes, Read, Write};
 use crate::memory::pool::PoolOffset;
-use crate::protocol::Network;
+use crate::protocol::{Network, Pending};
 use crate::sync::lock;
 use std::sync::atomic::{AtomicBool, AtomicU8, AtomicU32, Ordering::*};
 use std::sync::{Arc, Mutex, Weak};
@@ -173,13 +173,13 @@ impl Window {
         else {
             // An adjacent window's memory is one block of the pool, which rank 0 owns.
             let owner = if self.group.is_adjacent { self.group.target(0)? } else { target };
-            return self.invalidate_holes(owner, owner.memory).map(|()| target.direct);
+            return self.prepare_address(owner, owner.memory).map(|()| target.direct);
         };
         let pinned = Attachments(on_node.control, &self.registry().pool)
             .pin(key)
             .filter(|_| self.view_rank == Some(rank));
         let Some((extent, _)) = pinned else { return Ok(none) };
-        self.invalidate_holes(target, extent)?;
+        self.prepare_address(target, extent)?;
         Ok(match target.direct_access(self.registry(), extent)? {
             Some(DirectAccess::Mapped(memory)) => memory.0.part(0, named.len.min(memory.0.len())),
             _ => none,
@@ -188,8 +188,11 @@ impl Window {
 
     /// Must be called before the program gets an address in `target`'s memory. See
     /// `Pool::invalidate_holes` for the reason.
-    pub(super) fn invalidate_holes(&self, target: &TargetRank, memory: Extent) -> Result<()> {
+    pub(super) fn prepare_address(&self, target: &TargetRank, memory: Extent) -> Result<()> {
         if target.on_node.is_some() {
+            self.group
+                .has_lent_addresses
+                .fetch_or(target.pe != self.registry().engine.me(), Relaxed);
             self.registry().pool.invalidate_holes(memory.pool_offset)
         } else {
             Ok(())
@@ -234,7 +237,7 @@ impl Window {
     pub(super) fn is_open_to(&self, rank: usize) -> bool {
         self.has_locked(rank)
             || self.group.is_in(ActiveEpoch::FenceInUse)
-            || self.group.is_started.get(rank).is_some_and(|is_started| is_started.load(Relaxed))
+            || self.group.has_seen_post(rank)
             || self.self_and_ancestors().any(|window| window.has_locked(rank))
     }
 
@@ -255,13 +258,15 @@ impl Window {
                 "this window is of a memory handle of rank {view_rank}, not of rank {rank}"
             )));
         }
-        (self.is_open_to(rank) || self.group.is_in(ActiveEpoch::FenceCalled))
-            .then_some(())
-            .ok_or_else(|| {
-                Fault::Epoch.of(format_args!(
+        (self.is_open_to(rank)
+            || self.group.is_in(ActiveEpoch::FenceCalled)
+            || self.group.has_started(rank))
+        .then_some(())
+        .ok_or_else(|| {
+            Fault::Epoch.of(format_args!(
                 "no epoch gives access to rank {rank}; lock it, or call a fence or a start first"
             ))
-            })
+        })
     }
 
     /// The fast path of a put or a get: returns the target's bytes if the access is allowed and a
@@ -354,6 +359,7 @@ impl Window {
     #[inline]
     pub unsafe fn start_transfer(&self, transfer: &Transfer, notify: Option<usize>) -> Result<()> {
         self.check_access(transfer.rank)?;
+        self.group.await_post(transfer.rank)?;
         let counter = notify.map(|index| self.group.counter(transfer.rank, index)).transpose()?;
         // SAFETY: the caller's promise.
         unsafe { self.context.issue(&self.group, transfer, self.addressing, notify.is_some()) }?;
@@ -371,6 +377,24 @@ impl Window {
             self.group.signal(requester, target, counter);
         }
         Ok(())
+    }
+
+    /// This context's transfers to `rank` that are still using their buffers, if there are any. In an inspected job it
+    /// waits for them instead, so that the checker sees their completion.
+    pub fn pending(&self, rank: usize) -> Result<Option<Pending>> {
+        let (target, stream) =
+            (self.group.target(rank)?, self.context.requester(&self.group).stream);
+        if self.is_inspected() {
+            return self.flush_local(Some(rank)).map(|()| None);
+        }
+        self.poll();
+        Ok(stream.filter(|_| target.on_node.is_none()).and_then(|stream| stream.pending(target.pe)))
+    }
+
+    /// Whether the job is inspected. A transfer's source may then be read as late as its local completion, and
+    /// otherwise an accumulate's has been read when the transfer has started.
+    pub fn is_inspected(&self) -> bool {
+        self.registry().engine.world.inspector().is_some()
     }
 
     /// Fails for a duplicate or a view. Each rank makes those on its own, so a collective call

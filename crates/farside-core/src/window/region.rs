@@ -10,8 +10,9 @@ use crate::kernel::accumulate::KernelLookup;
 use crate::kernel::bytes::{Bytes, Write};
 use crate::kernel::layout::{Mapped, Run};
 use crate::memory::pool::{Pool, PoolOffset};
-use crate::memory::regions::{Region, RegionId, VectorOp};
+use crate::memory::regions::{Region, RegionId, VectorOp, doubling_segment};
 use std::collections::BTreeSet;
+use std::ops::Range;
 use std::sync::Mutex;
 
 /// What this PE has in one window.
@@ -112,9 +113,9 @@ impl Region for WindowRegion {
         memory.apply((self.control, self.kernels), op.opcode, (op.runs, len), op.data, reply).ok()
     }
 
-    /// A remote key cannot be taken back from a peer, so only fixed memory gets one.
-    fn allows_rma(&self) -> bool {
-        matches!(self.coverage, Coverage::Fixed(_))
+    fn segment_at(&self, offset: u64) -> Option<Range<u64>> {
+        let (start, part) = self.part_at(offset)?;
+        Some(doubling_segment(start..start + part.len() as u64, offset))
     }
 }
 

@@ -71,11 +71,21 @@ impl WindowRegistry {
         self.engine.regions.add(Arc::new(region))
     }
 
+    /// Removes the region of a memory handle. No peer on another node touches its memory afterwards.
+    pub(super) fn remove_handle(&self, id: RegionId) {
+        self.engine.regions.remove(id);
+        if let Some(network) = self.engine.network() {
+            network.revoke(id, 0..u64::MAX);
+        }
+    }
+
     /// Removes a window's regions and frees its memory, once no rank is using it. `peers` are the
     /// regions of the window's memory on the other ranks.
     pub(super) fn remove(&self, local: &LocalWindow, peers: impl Iterator<Item = RegionId>) {
-        let handles = std::mem::take(&mut *lock(&local.handles));
-        for id in handles.into_iter().chain([local.id, local.control_id]) {
+        std::mem::take(&mut *lock(&local.handles))
+            .into_iter()
+            .for_each(|id| self.remove_handle(id));
+        for id in [local.id, local.control_id] {
             self.engine.regions.remove(id);
         }
         if let Some(network) = self.engine.network() {

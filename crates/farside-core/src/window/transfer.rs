@@ -146,7 +146,8 @@ impl TransferPath<'_> {
                 return Err(out_of_range(rank, layout.hull(), extent));
             }
             Some(extent) => Some(extent),
-            None => self.attachment(layout.hull(), may_be_split(layout)),
+            None => self
+                .attachment(layout.hull(), may_be_split(layout) && !self.has_keys(layout.hull())),
         };
         let pieces = if extent.is_none() { self.pieces(layout, transfer)? } else { Vec::new() };
         let issue = |opcode, len, source, result| match extent {
@@ -164,6 +165,16 @@ impl TransferPath<'_> {
         // that change are fetched again here, atomically with their update.
         issue(transfer.opcode, written, transfer.source.as_ref(), transfer.result.as_ref())?;
         Ok(layout.hull().start)
+    }
+
+    /// Whether the target is on another node, and has not revoked the keys for these addresses of its attachments.
+    fn has_keys(self, addresses: Range<isize>) -> bool {
+        let region = self.target.region(self.requester, self.target.id);
+        self.target.on_node.is_none()
+            && self
+                .requester
+                .stream()
+                .has_keys(region, addresses.start as u64..addresses.end as u64)
     }
 
     /// The attachment that holds all these addresses. Unless `fresh` is set it may come from the
@@ -259,11 +270,9 @@ impl TransferPath<'_> {
         source: Option<&Buffer<Read>>,
         result: Option<&Buffer<Write>>,
     ) -> Result<()> {
-        // A contiguous put or get of another node's fixed memory is like one of symmetric memory:
-        // the stream chooses between records and RMA.
-        let is_fixed_off_node = self.target.on_node.is_none()
-            && layout.is_contiguous()
-            && matches!(self.addressing, Addressing::Fixed);
+        // A contiguous put or get of another node's memory is like one of symmetric memory: the stream chooses
+        // between records and RMA.
+        let is_off_node = self.target.on_node.is_none() && layout.is_contiguous();
         let remote = self.target.region(self.requester, id);
         let start = layout.hull().start as u64;
         match (opcode, source, result, self.target.direct_access(self.requester.registry, extent)?)
@@ -275,7 +284,7 @@ impl TransferPath<'_> {
                 layout::copy((result.memory, &result.layout), (memory, layout), len)
             }
             (Opcode::Put, Some(source), _, None)
-                if is_fixed_off_node && source.layout.is_contiguous() =>
+                if is_off_node && source.layout.is_contiguous() =>
             {
                 // In an inspected job, `--reorder` may have held the transfer back. Its source may then be a copy
                 // that is freed after this call, so the put must be locally complete by then.
@@ -292,7 +301,7 @@ impl TransferPath<'_> {
                 }
             }
             (Opcode::Get, _, Some(result), None)
-                if is_fixed_off_node && result.layout.is_contiguous() =>
+                if is_off_node && result.layout.is_contiguous() =>
             {
                 // SAFETY: the caller's promise.
                 unsafe {

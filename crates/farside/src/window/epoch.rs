@@ -118,7 +118,7 @@ impl<T: Pod> Window<'_, T> {
     /// so that no transfer has to wait for that.
     #[track_caller]
     pub fn start(&self, targets: &[usize]) -> Result<Epoch<'_>> {
-        self.call("Window::start", |core| core.start(targets.into()))
+        self.call("Window::start", |core| core.start(targets.into(), true))
             .map(|()| self.epoch(EpochKind::Access))
     }
 

@@ -4,7 +4,7 @@
 
 use crate::error::{Error, Result};
 use crate::os::library;
-use crate::os::library::functions;
+use crate::os::library::{constants, functions};
 use crate::os::sanitizer::has_thread_sanitizer;
 use std::ffi::{CStr, c_char, c_int, c_uint, c_void};
 use std::sync::OnceLock;
@@ -15,17 +15,8 @@ pub type Status = i8;
 /// A request, or null for success, or a small negative status.
 pub type Started = *mut c_void;
 
-const NAME: &CStr = c"libucp.so.0";
+pub const NAME: &CStr = c"libucp.so.0";
 pub const VERSION: [c_uint; 2] = [1, 13];
-
-/// Defines the constants, and lists them under their names in the header.
-macro_rules! constants {
-    ($($name:ident: $type:ty = $value:expr;)*) => {
-        $(pub const $name: $type = $value;)*
-        #[cfg(test)]
-        const CONSTANTS: &[(&str, i64)] = &[$((stringify!($name), $name as i64)),*];
-    };
-}
 
 constants! {
     UCS_OK: Status = 0;
@@ -34,6 +25,8 @@ constants! {
     UCS_THREAD_MODE_SERIALIZED: c_int = 1;
     UCP_PARAM_FIELD_FEATURES: u64 = 1;
     UCP_PARAM_FIELD_MT_WORKERS_SHARED: u64 = 1 << 5;
+    UCP_PARAM_FIELD_ESTIMATED_NUM_EPS: u64 = 1 << 6;
+    UCP_PARAM_FIELD_ESTIMATED_NUM_PPN: u64 = 1 << 7;
     UCP_FEATURE_RMA: u64 = 1 << 1;
     UCP_FEATURE_WAKEUP: u64 = 1 << 4;
     UCP_FEATURE_AM: u64 = 1 << 6;
@@ -52,6 +45,7 @@ constants! {
     UCP_AM_SEND_FLAG_EAGER: u32 = 1 << 1;
     UCP_AM_RECV_ATTR_FLAG_RNDV: u64 = 1 << 17;
     UCP_OP_ATTR_FIELD_FLAGS: u32 = 1 << 4;
+    UCP_OP_ATTR_FIELD_MEMH: u32 = 1 << 8;
 }
 
 /// Room for the fields that we leave out, in case a version copies the whole struct.
@@ -64,6 +58,8 @@ pub struct Params {
     /// Four fields about requests and tags, which we do not set.
     pub unused: [u64; 4],
     pub mt_workers_shared: c_int,
+    pub estimated_num_eps: usize,
+    pub estimated_num_ppn: usize,
     pub rest: Rest,
 }
 
@@ -123,6 +119,9 @@ pub struct AmHandlerParam {
 pub struct RequestParam {
     pub op_attr_mask: u32,
     pub flags: u32,
+    /// Seven fields about callbacks, datatypes and receives, which we do not set.
+    pub unused: [u64; 7],
+    pub memh: Handle,
     pub rest: Rest,
 }
 
@@ -135,6 +134,9 @@ functions! {
     fn ucs_status_string(Status) -> *const c_char;
     fn ucs_global_opts_set_value(*const c_char, *const c_char) -> Status;
     fn ucs_log_push_handler(LogHandler) -> ();
+    fn ucm_vm_munmap(*mut u8, usize) -> ();
+    fn ucp_get_version(*mut c_uint, *mut c_uint, *mut c_uint) -> ();
+    fn ucp_context_print_info(Handle, *mut libc::FILE) -> ();
     fn ucp_get_version_string() -> *const c_char;
     fn ucp_config_read(*const c_char, *const c_char, *mut Handle) -> Status;
     fn ucp_config_modify(Handle, *const c_char, *const c_char) -> Status;
@@ -183,11 +185,6 @@ impl Api {
         })
     }
 
-    /// The loader's `__tls_get_addr`, which a sanitizer has not wrapped.
-    pub fn tls_get_addr(&self) -> Option<usize> {
-        library::dependency_symbol(NAME, c"__tls_get_addr")
-    }
-
     pub fn version(&self) -> String {
         // SAFETY: it returns a static string.
         unsafe { CStr::from_ptr((self.ucp_get_version_string)()) }.to_string_lossy().into()
@@ -207,21 +204,28 @@ mod tests {
     #[test]
     fn the_declarations_match_the_header() {
         let mut facts = offsets! {
-            "ucp_params_t" Params: field_mask, features, mt_workers_shared;
+            "ucp_params_t" Params: field_mask, features, mt_workers_shared, estimated_num_eps, estimated_num_ppn;
             "ucp_worker_params_t" WorkerParams: field_mask, thread_mode;
             "ucp_err_handler_t" ErrHandler: cb, arg;
             "ucp_ep_params_t" EpParams: field_mask, address, err_mode, err_handler;
             "ucp_mem_map_params_t" MemMapParams: field_mask, address, length;
             "ucp_am_recv_param_t" AmRecvParam: recv_attr;
             "ucp_am_handler_param_t" AmHandlerParam: field_mask, id, flags, cb, arg;
-            "ucp_request_param_t" RequestParam: op_attr_mask, flags;
+            "ucp_request_param_t" RequestParam: op_attr_mask, flags, memh;
         };
         facts.extend(CONSTANTS.iter().map(|(name, value)| format!("{name} == {value}")));
         facts.push("UCS_LOG_FUNC_RC_STOP == 0 && UCS_LOG_FUNC_RC_CONTINUE == 1".into());
         facts.push("sizeof(ucs_status_t) == 1".into());
         compiles(
             "ucp/api/ucp.h",
-            &["-include", "ucs/config/global_opts.h", "-include", "ucs/debug/log_def.h"],
+            &[
+                "-include",
+                "ucs/config/global_opts.h",
+                "-include",
+                "ucs/debug/log_def.h",
+                "-include",
+                "ucm/api/ucm.h",
+            ],
             &facts,
             Api::CALLS,
         );

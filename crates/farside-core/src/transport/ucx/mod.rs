@@ -5,54 +5,22 @@
 //! last as long as the process.
 
 mod api;
-mod hooks;
+mod settings;
 mod worker;
 
-use super::{Abilities, Registration, Transport, Worker};
-use crate::error::{Error, Result};
-use crate::kernel::bytes::{Bytes, Write};
-use crate::limits::{MAX_PRIVATE_WORKERS, MAX_STREAMS};
-use crate::os::cancellation::Uncancellable;
-use crate::os::stack::with_enough_stack;
+use super::hooks::{self, check_descriptors, enter};
+use super::{Abilities, PutCompletion, Transport, Worker};
+use crate::bootstrap::JobShape;
+use crate::error::{Error, Result, cannot};
+use crate::os::stdio;
 use crate::os::threads::starting_library;
-use crate::os::{descriptor, imports, stdio};
 use api::*;
-use hooks::check_descriptors;
 use std::ffi::{CStr, c_char, c_int, c_uint};
 use std::ptr::{null, null_mut};
 
-/// The version of UCX that would be used.
-pub fn version() -> Result<String> {
-    Api::get().map(Api::version)
-}
-
-/// Whether UCX's destructors will run before this library's, because UCX was loaded first.
-pub fn is_taken_down_first() -> bool {
-    let ours = is_taken_down_first as *const () as usize;
-    imports::is_loaded_before("libucp.", ours)
-}
-
-/// Makes a call of UCX. Such calls need a large stack, and make system calls in which a thread must
-/// not be cancelled.
-#[inline(always)]
-fn enter<T>(call: impl FnOnce() -> T) -> T {
-    let _uncancellable = Uncancellable::begin();
-    with_enough_stack(call)
-}
-
-/// The settings of TCP's segment sizes, unless the user has made any. By default UCX makes a system call
-/// for each 8 KiB of a put. Old releases know only the short names, and new ones only the long.
-fn segment_settings() -> &'static [&'static CStr] {
-    let is_set = |name: &[u8]| name.starts_with(b"UCX_") && name.ends_with(b"X_SEG_SIZE");
-    if std::env::vars_os().any(|(name, _)| is_set(name.as_encoded_bytes())) {
-        return &[];
-    }
-    &[c"TX_SEG_SIZE", c"RX_SEG_SIZE", c"TCP_TX_SEG_SIZE", c"TCP_RX_SEG_SIZE"]
-}
-
 /// Drops two messages. When two PEs connect to each other at once, UCX 1.13 may report an error on the socket
 /// that it has discarded; a real one also reaches the endpoint's error handler, which knows the PE. And UCX warns of the
-/// [`segment_settings`] that it has no use for.
+/// [settings](settings::settings) that it has no use for.
 unsafe extern "C" fn on_log(_: *const c_char, _: c_uint, function: *const c_char) -> c_int {
     // UCX may abort after it has lost a descriptor or failed to get one, and would not say why.
     if let Err(error) = check_descriptors() {
@@ -65,10 +33,12 @@ unsafe extern "C" fn on_log(_: *const c_char, _: c_uint, function: *const c_char
 }
 
 /// A UCP context.
-#[derive(Clone, Copy)]
 pub struct Ucx {
     api: &'static Api,
     context: Handle,
+    /// The transports and devices that it may use, such as `rc_verbs` and `mlx5_0:1`.
+    resources: Vec<(String, String)>,
+    abilities: Abilities,
 }
 
 // SAFETY: the context is made with `mt_workers_shared`, so UCX locks it.
@@ -76,27 +46,61 @@ unsafe impl Send for Ucx {}
 // SAFETY: as above.
 unsafe impl Sync for Ucx {}
 
+/// Whether a transport's puts and gets are served by the NIC. `srd` is that of EFA.
+fn is_rdma(transport: &str) -> bool {
+    ["rc_", "dc_", "gga_", "srd", "ugni_rdma"].iter().any(|prefix| transport.starts_with(prefix))
+}
+
+/// The resources in what `ucp_context_print_info` has printed, apart from those that only set connections up. UCX 1.13
+/// has no other way to list them.
+fn resources_in(text: &str) -> Vec<(String, String)> {
+    let resource = |line: &str| {
+        let (flags, name) =
+            line.split_once(" resource ")?.1.split_once(" flags ")?.1.split_once(' ')?;
+        let (transport, device) = name.split_once('/').filter(|_| !flags.contains('a'))?;
+        Some((transport.into(), device.into()))
+    };
+    text.lines().filter_map(resource).collect()
+}
+
 impl Ucx {
-    /// Starts UCX for a job of `pes`. It uses every device that its variables allow, or only TCP over
-    /// loopback if the job `is_loopback`.
-    pub fn open(pes: usize, is_loopback: bool) -> Result<Self> {
-        // Over TCP each stream may need two sockets for each peer, and each worker a few descriptors of
-        // its own. UCX takes no descriptor from a million up.
-        let needed = 2 * (1 + MAX_STREAMS + MAX_PRIVATE_WORKERS) * pes + 16 * MAX_PRIVATE_WORKERS;
-        descriptor::allow((descriptor::limits().0 + needed as u64).min(1_000_000));
-        starting_library(|| enter(|| Self::start(is_loopback)))
+    /// Starts UCX. It uses every device that its variables allow, or only TCP over loopback if the job
+    /// `is_loopback`. `nics` is the number of RDMA cards in this machine.
+    pub fn open(job: JobShape, is_loopback: bool, nics: usize) -> Result<Self> {
+        let (api, context) = starting_library(|| enter(|| Self::start(job, is_loopback)))?;
+        let resources = resources_in(&api.context_info(context)?);
+        let is_rdma = resources.iter().any(|(transport, _)| is_rdma(transport));
+        // A full batch and one more record fit one TCP segment of 64 KiB.
+        let abilities = Abilities {
+            is_rdma,
+            eager_limit: 16 << 10,
+            batch_size: 30 << 10,
+            max_message: usize::MAX,
+            put_completion: if is_rdma && nics > 1 {
+                PutCompletion::FlushAndGet
+            } else {
+                PutCompletion::Flush
+            },
+            allows_threads: true,
+        };
+        Ok(Self { api, context, resources, abilities })
     }
 
-    fn start(is_loopback: bool) -> Result<Self> {
+    fn start(job: JobShape, is_loopback: bool) -> Result<(&'static Api, Handle)> {
         let api = Api::get()?;
-        // SAFETY: the address is the one that the loader gives for `__tls_get_addr`.
-        unsafe { hooks::install(api.tls_get_addr()) };
+        hooks::install(NAME, &["libucs", "libuct", "libucp"]);
         let (mut config, mut context) = (null_mut(), null_mut());
         let params = Params {
-            field_mask: UCP_PARAM_FIELD_FEATURES | UCP_PARAM_FIELD_MT_WORKERS_SHARED,
+            field_mask: UCP_PARAM_FIELD_FEATURES
+                | UCP_PARAM_FIELD_MT_WORKERS_SHARED
+                | UCP_PARAM_FIELD_ESTIMATED_NUM_EPS
+                | UCP_PARAM_FIELD_ESTIMATED_NUM_PPN,
             features: UCP_FEATURE_AM | UCP_FEATURE_RMA | UCP_FEATURE_WAKEUP,
             unused: [0; _],
             mt_workers_shared: 1,
+            // From these UCX decides when to change to its scalable transport, DC.
+            estimated_num_eps: job.locality.world().size(),
+            estimated_num_ppn: job.machine_pes,
             rest: [0; _],
         };
         static FILTER: std::sync::Once = std::sync::Once::new();
@@ -107,23 +111,21 @@ impl Ucx {
         // SAFETY: each call gets what the one before has made.
         unsafe {
             api.check("start", (api.ucp_config_read)(null(), null(), &mut config))?;
-            if is_loopback {
-                for (name, value) in [(c"TLS", c"tcp"), (c"NET_DEVICES", c"lo")] {
-                    api.check(
-                        "start",
-                        (api.ucp_config_modify)(config, name.as_ptr(), value.as_ptr()),
-                    )?;
+            let mut minor = 0;
+            (api.ucp_get_version)(&mut 0, &mut minor, &mut 0);
+            for (name, value) in settings::settings(minor, is_loopback) {
+                let status = (api.ucp_config_modify)(config, name.as_ptr(), value.as_ptr());
+                // A release refuses the names of transport settings that it does not have.
+                if !name.to_bytes().ends_with(b"SEG_SIZE") {
+                    api.check("start", status)?;
                 }
-            }
-            for name in segment_settings() {
-                (api.ucp_config_modify)(config, name.as_ptr(), c"64k".as_ptr());
             }
             let status =
                 (api.ucp_init_version)(VERSION[0], VERSION[1], &params, config, &mut context);
             (api.ucp_config_release)(config);
             api.check("start", status)?;
         }
-        Ok(Self { api, context })
+        Ok((api, context))
     }
 }
 
@@ -134,46 +136,51 @@ impl Api {
             return Ok(());
         }
         check_descriptors()?;
-        Err(Error::Ucx { action, cause: self.explain(status) })
+        Err(Error::Transport { library: "UCX", action, cause: self.explain(status) })
+    }
+
+    fn context_info(&self, context: Handle) -> Result<String> {
+        let (mut start, mut len) = (null_mut(), 0);
+        // SAFETY: the context is live. Closing the stream leaves `len` bytes from `malloc` at `start`.
+        enter(|| unsafe {
+            let stream = libc::open_memstream(&mut start, &mut len);
+            if stream.is_null() {
+                return Err(cannot("list UCX's devices")(std::io::Error::last_os_error()));
+            }
+            (self.ucp_context_print_info)(context, stream);
+            libc::fclose(stream);
+            let text =
+                String::from_utf8_lossy(std::slice::from_raw_parts(start.cast(), len)).into();
+            libc::free(start.cast());
+            Ok(text)
+        })
     }
 }
 
 impl Transport for Ucx {
     fn abilities(&self) -> Abilities {
-        // A full batch and one more record fit one TCP segment of 64 KiB.
-        Abilities {
-            eager_limit: 16 << 10,
-            batch_size: 30 << 10,
-            completes_puts_remotely: false,
-            allows_threads: true,
-        }
+        self.abilities
+    }
+
+    fn kind(&self) -> String {
+        "UCX".into()
+    }
+
+    fn describe(&self) -> String {
+        let used = |transport: &str| {
+            if self.abilities.is_rdma { is_rdma(transport) } else { transport != "self" }
+        };
+        let resources = self.resources.iter().filter(|(transport, _)| used(transport));
+        let names: Vec<_> =
+            resources.map(|(transport, device)| format!("{transport} on {device}")).collect();
+        format!("UCX {}, with {}", self.api.version(), names.join(", "))
     }
 
     fn new_worker(&self) -> Result<Box<dyn Worker>> {
-        Ok(Box::new(starting_library(|| enter(|| worker::UcpWorker::new(*self)))?))
-    }
-
-    unsafe fn register(&self, bytes: Bytes<Write>) -> Result<Registration> {
-        const ACTION: &str = "register memory (see `ulimit -l`)";
-        let Self { api, context } = *self;
-        let field_mask = UCP_MEM_MAP_PARAM_FIELD_ADDRESS | UCP_MEM_MAP_PARAM_FIELD_LENGTH;
-        let params =
-            MemMapParams { field_mask, address: bytes.start(), length: bytes.len(), rest: [0; _] };
-        let (mut memory, mut start, mut len) = (null_mut(), null_mut(), 0);
-        // SAFETY: the caller's promise. On success UCX lends the key's bytes until they are released.
-        enter(|| unsafe {
-            api.check(ACTION, (api.ucp_mem_map)(context, &params, &mut memory))?;
-            api.check(ACTION, (api.ucp_rkey_pack)(context, memory, &mut start, &mut len))?;
-            let packed_key = std::slice::from_raw_parts(start, len).into();
-            (api.ucp_rkey_buffer_release)(start);
-            Ok(Registration { packed_key, handle: memory.expose_provenance() })
-        })
-    }
-
-    unsafe fn deregister(&self, registration: Registration) {
-        let memory = std::ptr::with_exposed_provenance_mut(registration.handle);
-        // SAFETY: the caller's promise.
-        enter(|| unsafe { (self.api.ucp_mem_unmap)(self.context, memory) });
+        // EFA's transport never makes the descriptor readable.
+        let has_wakeups = !self.resources.iter().any(|(transport, _)| transport == "srd");
+        let new = || worker::UcpWorker::new(self.api, self.context, has_wakeups);
+        Ok(Box::new(starting_library(|| enter(new))?))
     }
 
     fn check_health(&self) -> Result<()> {

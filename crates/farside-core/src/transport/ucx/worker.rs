@@ -1,17 +1,28 @@
 //! A UCP worker, as a [`Worker`].
 
 use super::api::*;
-use super::hooks::{self, check_descriptors};
-use super::{Ucx, enter};
 use crate::error::Result;
 use crate::kernel::bytes::{Bytes, Read, Write};
-use crate::transport::{Endpoint, RemoteKey, Ticket, Worker, WorkerEvent};
+use crate::transport::hooks::{self, check_descriptors, enter};
+use crate::transport::{
+    Endpoint, LocalKey, Reach, Registration, RemoteAddress, RemoteKey, Ticket, Worker, WorkerEvent,
+};
 use std::collections::BTreeMap;
 use std::ffi::c_void;
 use std::os::fd::BorrowedFd;
 use std::ptr::{null, null_mut, with_exposed_provenance_mut};
 
-const PLAIN: RequestParam = RequestParam { op_attr_mask: 0, flags: 0, rest: [0; _] };
+const PLAIN: RequestParam =
+    RequestParam { op_attr_mask: 0, flags: 0, unused: [0; _], memh: null_mut(), rest: [0; _] };
+
+/// The parameters of a put or a get. UCX 1.13 ignores the key, and finds the registration in its cache.
+fn with_key(local: Option<LocalKey>) -> RequestParam {
+    local.map_or(PLAIN, |LocalKey(memh)| RequestParam {
+        op_attr_mask: UCP_OP_ATTR_FIELD_MEMH,
+        memh: with_exposed_provenance_mut(memh),
+        ..PLAIN
+    })
+}
 
 /// What UCX's callbacks have reported. They run only within a call on the worker.
 #[derive(Default)]
@@ -22,7 +33,9 @@ struct Reports {
 
 pub struct UcpWorker {
     api: &'static Api,
+    context: Handle,
     handle: Handle,
+    has_wakeups: bool,
     /// It is never freed, since UCX keeps its address.
     reports: *mut Reports,
     endpoints: Vec<Handle>,
@@ -59,7 +72,7 @@ unsafe extern "C" fn on_failure(reports: *mut c_void, endpoint: Handle, status: 
 }
 
 impl UcpWorker {
-    pub fn new(Ucx { api, context }: Ucx) -> Result<Self> {
+    pub fn new(api: &'static Api, context: Handle, has_wakeups: bool) -> Result<Self> {
         let (reports, mut handle) = (Box::into_raw(Box::<Reports>::default()), null_mut());
         let params = WorkerParams {
             field_mask: UCP_WORKER_PARAM_FIELD_THREAD_MODE,
@@ -83,7 +96,7 @@ impl UcpWorker {
             api.check("start", (api.ucp_worker_set_am_recv_handler)(handle, &handler))?;
         }
         let (endpoints, requests) = Default::default();
-        Ok(Self { api, handle, reports, endpoints, requests, last_ticket: 0 })
+        Ok(Self { api, context, handle, has_wakeups, reports, endpoints, requests, last_ticket: 0 })
     }
 
     /// Makes a call that starts an operation on an endpoint.
@@ -138,6 +151,38 @@ impl Worker for UcpWorker {
         Ok(Endpoint(self.endpoints.len() - 1))
     }
 
+    unsafe fn register(&mut self, bytes: Bytes<Write>, _: Reach) -> Result<Registration> {
+        const ACTION: &str = "register memory";
+        let (Self { api, context, .. }, address) = (&*self, bytes.start().expose_provenance());
+        let field_mask = UCP_MEM_MAP_PARAM_FIELD_ADDRESS | UCP_MEM_MAP_PARAM_FIELD_LENGTH;
+        let params =
+            MemMapParams { field_mask, address: bytes.start(), length: bytes.len(), rest: [0; _] };
+        let (mut memory, mut start, mut len) = (null_mut(), null_mut(), 0);
+        // SAFETY: the caller's promise. On success UCX lends the key's bytes until they are released.
+        enter(|| unsafe {
+            api.check(ACTION, (api.ucp_mem_map)(*context, &params, &mut memory))?;
+            api.check(ACTION, (api.ucp_rkey_pack)(*context, memory, &mut start, &mut len))?;
+            let packed_key = std::slice::from_raw_parts(start, len).into();
+            (api.ucp_rkey_buffer_release)(start);
+            let local_key = LocalKey(memory.expose_provenance());
+            Ok(Registration {
+                packed_key,
+                base: address as u64,
+                local_key,
+                addresses: address..address + bytes.len(),
+            })
+        })
+    }
+
+    unsafe fn deregister(&mut self, Registration { local_key, addresses, .. }: Registration) {
+        // SAFETY: the caller's promise. The second call unmaps nothing. It tells UCX's cache of registrations to
+        // drop the pages, which it would otherwise keep pinned.
+        enter(|| unsafe {
+            (self.api.ucp_mem_unmap)(self.context, with_exposed_provenance_mut(local_key.0));
+            (self.api.ucm_vm_munmap)(with_exposed_provenance_mut(addresses.start), addresses.len());
+        });
+    }
+
     unsafe fn send(&mut self, to: Endpoint, message: &[u8]) -> Result<Ticket> {
         const EAGER: RequestParam = RequestParam {
             op_attr_mask: UCP_OP_ATTR_FIELD_FLAGS,
@@ -152,29 +197,27 @@ impl Worker for UcpWorker {
 
     unsafe fn put(
         &mut self,
-        to: Endpoint,
-        address: u64,
-        key: RemoteKey,
+        (to, RemoteAddress { address, key }): (Endpoint, RemoteAddress),
         source: Bytes<Read>,
+        local: Option<LocalKey>,
     ) -> Result<Ticket> {
         let key = with_exposed_provenance_mut(key.0);
         // SAFETY: the caller's promise.
         self.start(to, |api, to| unsafe {
-            (api.ucp_put_nbx)(to, source.start(), source.len(), address, key, &PLAIN)
+            (api.ucp_put_nbx)(to, source.start(), source.len(), address, key, &with_key(local))
         })
     }
 
     unsafe fn get(
         &mut self,
-        from: Endpoint,
-        address: u64,
-        key: RemoteKey,
+        (from, RemoteAddress { address, key }): (Endpoint, RemoteAddress),
         dest: Bytes<Write>,
+        local: Option<LocalKey>,
     ) -> Result<Ticket> {
         let key = with_exposed_provenance_mut(key.0);
         // SAFETY: the caller's promise.
         self.start(from, |api, from| unsafe {
-            (api.ucp_get_nbx)(from, dest.start(), dest.len(), address, key, &PLAIN)
+            (api.ucp_get_nbx)(from, dest.start(), dest.len(), address, key, &with_key(local))
         })
     }
 
@@ -233,7 +276,7 @@ impl Worker for UcpWorker {
         unsafe {
             self.api
                 .check("give a descriptor", (self.api.ucp_worker_get_efd)(self.handle, &mut fd))?;
-            Ok(Some(BorrowedFd::borrow_raw(fd)))
+            Ok(self.has_wakeups.then(|| BorrowedFd::borrow_raw(fd)))
         }
     }
 

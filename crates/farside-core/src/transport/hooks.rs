@@ -1,15 +1,17 @@
-//! Replacements for some of the C library's functions, which only UCX's own calls reach.
+//! Replacements for some of the C library's functions, which only the calls of the network's library reach.
 //!
-//! UCX opens sockets at any time, even on a thread of its own, and does not mark them
+//! UCX and libfabric open sockets at any time, even on a thread of their own, and do not mark them
 //! close-on-exec. With these replacements, each descriptor is [adopted](descriptor::adopt) as it is
-//! opened, and UCX neither writes to nor closes a number that the program has since reused.
+//! opened, and the library neither writes to nor closes a number that the program has since reused.
 
 use crate::error::{Error, Result, cannot};
+use crate::os::cancellation::Uncancellable;
 use crate::os::clock;
-use crate::os::descriptor;
 use crate::os::descriptor::Descriptor;
 use crate::os::imports::{Redirection, redirect};
 use crate::os::sanitizer::Unsanitized;
+use crate::os::stack::with_enough_stack;
+use crate::os::{descriptor, library};
 use nix::errno::Errno;
 use std::ffi::{CStr, CString, c_char, c_int, c_uint, c_void};
 use std::os::fd::{FromRawFd, OwnedFd};
@@ -18,11 +20,11 @@ use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 
 static HAS_RUN_OUT: AtomicBool = AtomicBool::new(false);
 
-/// A descriptor whose number lies among those of UCX. If the program has closed this descriptor, it
-/// has closed UCX's too.
+/// A descriptor whose number lies among those of the library. If the program has closed this descriptor, it
+/// has closed the library's too.
 static CANARY: OnceLock<Option<Descriptor>> = OnceLock::new();
 
-/// Fails if the program has closed UCX's descriptors, or if UCX could not open one.
+/// Fails if the program has closed the library's descriptors, or if the library could not open one.
 pub fn check_descriptors() -> Result<()> {
     check_canary()?;
     if has_run_out() { Err(Error::TooManyFiles(descriptor::limits().0)) } else { Ok(()) }
@@ -33,9 +35,9 @@ fn check_canary() -> Result<()> {
     canary.map_or(Ok(()), |canary| canary.get().map(drop).map_err(cannot("go on")))
 }
 
-/// Whether the program has closed this socket of UCX's. A system call for each message would slow
+/// Whether the program has closed this socket of the library's. A system call for each message would slow
 /// TCP down, so a successful check is trusted for 100 µs. That is less time than a program needs to
-/// open the hundreds of files that it takes to reach UCX's numbers.
+/// open the hundreds of files that it takes to reach the library's numbers.
 fn is_lost_socket(fd: c_int) -> bool {
     const MICROSECONDS: u64 = 100;
     static GOOD_UNTIL: AtomicU64 = AtomicU64::new(0);
@@ -49,7 +51,7 @@ fn is_lost_socket(fd: c_int) -> bool {
     false
 }
 
-/// Whether UCX has failed to open a descriptor because the process has too many.
+/// Whether the library has failed to open a descriptor because the process has too many.
 pub fn has_run_out() -> bool {
     HAS_RUN_OUT.load(Relaxed)
 }
@@ -88,20 +90,53 @@ openers! {
     c"accept" fn accept(listener: c_int, address: *mut libc::sockaddr, len: *mut libc::socklen_t) =
         libc::accept4(listener, address, len, libc::SOCK_CLOEXEC);
     c"epoll_create" fn epoll_create(_size: c_int) = libc::epoll_create1(libc::EPOLL_CLOEXEC);
+    c"epoll_create1" fn epoll_create1(flags: c_int) = libc::epoll_create1(flags | libc::EPOLL_CLOEXEC);
     c"eventfd" fn eventfd(count: c_uint, flags: c_int) = libc::eventfd(count, flags | libc::EFD_CLOEXEC);
     c"timerfd_create" fn timerfd_create(clock: c_int, flags: c_int) =
         libc::timerfd_create(clock, flags | libc::TFD_CLOEXEC);
 }
 
-unsafe extern "C" fn pipe(ends: *mut [c_int; 2]) -> c_int {
-    // SAFETY: the caller gives room for two descriptors, which the call opens unless it fails.
+/// Adopts the two descriptors that a call has opened, or passes the call's failure on.
+///
+/// # Safety
+/// `result` is what a call that fills `ends` has just returned.
+unsafe fn both_adopted(result: c_int, ends: *mut [c_int; 2]) -> c_int {
+    // SAFETY: the caller's promise.
     unsafe {
-        if libc::pipe2(ends.cast(), libc::O_CLOEXEC) != 0 {
+        if result != 0 {
             return adopted(-1);
         }
         *ends = (*ends).map(|end| adopted(end));
     }
     0
+}
+
+unsafe extern "C" fn pipe(ends: *mut [c_int; 2]) -> c_int {
+    // SAFETY: the caller keeps the contract of the C library's function.
+    unsafe { both_adopted(libc::pipe2(ends.cast(), libc::O_CLOEXEC), ends) }
+}
+
+unsafe extern "C" fn socketpair(
+    domain: c_int,
+    kind: c_int,
+    protocol: c_int,
+    ends: *mut [c_int; 2],
+) -> c_int {
+    // SAFETY: as above.
+    unsafe {
+        both_adopted(
+            libc::socketpair(domain, kind | libc::SOCK_CLOEXEC, protocol, ends.cast()),
+            ends,
+        )
+    }
+}
+
+/// Makes a call of the network's library. Such calls need a large stack, and make system calls in which a
+/// thread must not be cancelled.
+#[inline(always)]
+pub fn enter<T>(call: impl FnOnce() -> T) -> T {
+    let _uncancellable = Uncancellable::begin();
+    with_enough_stack(call)
 }
 
 fn not_open() -> c_int {
@@ -112,7 +147,7 @@ fn not_open() -> c_int {
 /// Defines replacements that make the system call, but fail with `EBADF` on a descriptor for which `$is_lost` is
 /// true. Also defines a function `transfers` that lists them.
 ///
-/// The C library's own functions are cancellation points, which costs two atomic operations for each call. UCX
+/// The C library's own functions are cancellation points, which costs two atomic operations for each call. The library
 /// makes these calls for every poll and every message, and must not be cancelled in them anyway.
 macro_rules! transfers {
     ($($symbol:literal fn $name:ident($($parameter:ident: $type:ty),*) -> $result:ty
@@ -140,6 +175,8 @@ transfers! {
         = SYS_sendmsg() unless is_lost_socket;
     c"recv" fn recv(data: *mut c_void, len: usize, flags: c_int) -> isize
         = SYS_recvfrom(0usize, 0usize) unless is_lost_socket;
+    c"recvmsg" fn recvmsg(message: *mut libc::msghdr, flags: c_int) -> isize
+        = SYS_recvmsg() unless is_lost_socket;
     c"epoll_wait" fn epoll_wait(events: *mut libc::epoll_event, count: c_int, timeout: c_int) -> c_int
         = SYS_epoll_pwait(0usize, 0usize) unless |_| false;
 }
@@ -169,20 +206,19 @@ unsafe extern "C" fn destroy_lock(lock: *mut libc::pthread_rwlock_t) -> c_int {
     unsafe { libc::pthread_rwlock_destroy(lock) }
 }
 
-/// Installs the replacements in UCX's libraries. `tls_get_addr` is the loader's own
-/// `__tls_get_addr`.
+/// Installs the replacements in the loaded libraries whose file names start with one of `prefixes`. `soname` is that
+/// of the main one.
 ///
-/// UCX must call that function directly, because AddressSanitizer wraps it, and guesses the size of
+/// They must also call the loader's `__tls_get_addr` directly, because AddressSanitizer wraps it, and guesses the size of
 /// a loaded library's thread-local block from the block's address. In GCC 12 the guess is wrong for
 /// UCX's block, and the leak check at exit then crashes.
-///
-/// # Safety
-/// `tls_get_addr` is `None` or the address of `__tls_get_addr`.
-pub unsafe fn install(tls_get_addr: Option<usize>) {
+pub fn install(soname: &CStr, prefixes: &[&str]) {
+    let tls_get_addr = library::dependency_symbol(soname, c"__tls_get_addr");
     CANARY.get_or_init(|| std::io::pipe().ok().map(|(reader, _)| OwnedFd::from(reader).into()));
     let mut redirections = [openers(), transfers()].concat();
     let others = [
         (c"pipe", pipe as *const ()),
+        (c"socketpair", socketpair as _),
         (c"close", close as _),
         (c"fopen", fopen as _),
         (c"pthread_rwlock_destroy", destroy_lock as _),
@@ -191,5 +227,5 @@ pub unsafe fn install(tls_get_addr: Option<usize>) {
     redirections.extend(tls_get_addr.map(|function| (c"__tls_get_addr", function)));
     // SAFETY: each replacement has the signature of the function that it replaces, and this library
     // is never unloaded.
-    unsafe { redirect(&["libucs", "libuct", "libucp"], &redirections) };
+    unsafe { redirect(prefixes, &redirections) };
 }

@@ -5,17 +5,23 @@
 //!
 //! Messages, puts and gets overtake each other. A source is read as late as its completion allows, a put
 //! arrives in two pieces and only after it has completed, and what a process has sent may be lost when it
-//! exits. A use of an unregistered address panics.
+//! exits. A use of an unregistered address panics, and so does a breach of the rules of the [`Fabric`].
 
-use super::{Abilities, Endpoint, Registration, RemoteKey, Ticket, Transport, Worker, WorkerEvent};
+mod fabric;
+mod worker;
+
+pub use fabric::Fabric;
+
+use super::{Abilities, Endpoint, RemoteAddress, Ticket, Transport, Worker, WorkerEvent};
 use crate::error::Result;
-use crate::kernel::bytes::{Bytes, Read, Write};
+use crate::kernel::bytes::{Bytes, Write};
 use crate::sync::lock;
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
+use worker::SimulatedWorker;
 
 /// A poll takes at least this long. One that follows an idle poll takes twice as long, up to the second.
 const POLL: Range<Duration> = Duration::from_nanos(200)..Duration::from_millis(20);
@@ -29,6 +35,8 @@ pub enum Failure {
     Crash,
     /// It and its network card stop for this long, and nothing reports that.
     Stop(Duration),
+    /// It stops for this long, as by SIGSTOP. An RDMA card goes on serving its memory.
+    Pause(Duration),
 }
 
 /// The payload with which a crashed process unwinds.
@@ -46,6 +54,8 @@ pub struct Traffic {
     /// The registrations and the unpacked keys that it has not given back.
     pub registrations: usize,
     pub keys: usize,
+    /// The bytes of those registrations that peers may reach.
+    pub pinned: usize,
     /// The bytes of its messages, puts and gets that are on their way, and the most that have ever been.
     pub bytes_in_flight: usize,
     pub most_bytes_in_flight: usize,
@@ -56,6 +66,7 @@ struct Process {
     traffic: Traffic,
     has_ended: bool,
     stopped_until: Duration,
+    nic_stopped_until: Duration,
     /// When its poll returns, and how long the next takes.
     wake_at: Duration,
     next_poll: Duration,
@@ -64,11 +75,29 @@ struct Process {
 }
 
 #[derive(Default)]
+struct EndpointEnd {
+    /// The worker at its other end.
+    to: usize,
+    /// When its last put will have reached the target's NIC, and how many of its messages are on their way.
+    last_put: Duration,
+    messages: usize,
+    /// The pieces of its puts that the NIC has not yet written to memory.
+    unwritten: Vec<(RemoteAddress, Vec<u8>)>,
+}
+
+/// Memory that a worker has registered.
+struct Registered {
+    worker: usize,
+    addresses: Range<usize>,
+    /// The address by which peers name its first byte, if they may reach it.
+    base: Option<u64>,
+}
+
+#[derive(Default)]
 struct WorkerEnd {
     process: usize,
     inbox: Vec<WorkerEvent>,
-    /// For each endpoint, the worker at its other end, and when its last put will have arrived.
-    endpoints: Vec<(usize, Duration)>,
+    endpoints: Vec<EndpointEnd>,
     outstanding: BTreeSet<Ticket>,
     /// What happens at its next poll.
     deferred: Vec<Scheduled>,
@@ -77,6 +106,7 @@ struct WorkerEnd {
 type Scheduled = Box<dyn FnOnce(&mut World) + Send>;
 
 struct World {
+    fabric: Fabric,
     random: fastrand::Rng,
     now: Duration,
     agenda: BTreeMap<(Duration, u64), Scheduled>,
@@ -88,8 +118,7 @@ struct World {
     running: Option<usize>,
     /// The workers. Worker `p` is the first of process `p`.
     workers: Vec<WorkerEnd>,
-    /// The process and the addresses of each registration.
-    registered: BTreeMap<usize, (usize, Range<u64>)>,
+    registered: BTreeMap<usize, Registered>,
 }
 
 impl World {
@@ -129,7 +158,11 @@ impl World {
         self.wake(worker);
     }
 
+    /// TCP reports a peer that has ended. An RDMA network closes nothing.
     fn report_loss(&mut self, worker: usize, endpoint: usize) {
+        if self.fabric.abilities.is_rdma {
+            return;
+        }
         let time = self.after(self.now);
         self.at(time, move |world| {
             world.workers[worker]
@@ -143,7 +176,8 @@ impl World {
         if !std::mem::replace(&mut self.processes[process].has_ended, true) {
             for worker in 0..self.workers.len() {
                 for endpoint in 0..self.workers[worker].endpoints.len() {
-                    if self.workers[self.workers[worker].endpoints[endpoint].0].process == process {
+                    if self.workers[self.workers[worker].endpoints[endpoint].to].process == process
+                    {
                         self.report_loss(worker, endpoint);
                     }
                 }
@@ -155,21 +189,34 @@ impl World {
     fn remote(
         &mut self,
         worker: usize,
-        key: RemoteKey,
-        address: u64,
+        RemoteAddress { address, key }: RemoteAddress,
         len: usize,
     ) -> Option<Bytes<'static, Write>> {
         if self.process(worker).has_ended {
             return None;
         }
-        let (process, range) = self.registered.get(&key.0).expect("the key is still valid");
-        assert!(*process == self.workers[worker].process, "the key is of another process");
+        let registered = self.registered.get(&key.0).expect("the key is still valid");
+        assert!(registered.worker == worker, "the key is of another worker");
+        let skip = address.wrapping_sub(registered.base.expect("peers may reach it")) as usize;
         assert!(
-            range.start <= address && address + len as u64 <= range.end,
+            skip.saturating_add(len) <= registered.addresses.len(),
             "the key does not cover it"
         );
         // SAFETY: the promise of the caller of `register`.
-        Some(unsafe { Bytes::new(std::ptr::with_exposed_provenance(address as usize), len) })
+        Some(unsafe {
+            Bytes::new(std::ptr::with_exposed_provenance(registered.addresses.start + skip), len)
+        })
+    }
+
+    /// Has the target's NIC finish the writes of one endpoint.
+    fn write_out(&mut self, worker: usize, endpoint: Endpoint) {
+        let end = &mut self.workers[worker].endpoints[endpoint.0];
+        let to = end.to;
+        for (remote, piece) in std::mem::take(&mut end.unwritten) {
+            if let Some(dest) = self.remote(to, remote, piece.len()) {
+                dest.copy_from(Bytes::of(&piece));
+            }
+        }
     }
 
     /// Lets time pass until some process's poll returns, and gives that process the turn.
@@ -199,11 +246,13 @@ pub struct Simulation {
 impl Simulation {
     /// Runs `program` on each of `size` processes, and returns how each has ended, and its traffic.
     pub fn run<T: Send>(
-        (seed, abilities): (u64, Abilities),
+        (seed, fabric): (u64, Fabric),
         size: usize,
         program: impl Fn(Simulated) -> T + Sync,
     ) -> Vec<(std::thread::Result<T>, Traffic)> {
+        let abilities = fabric.abilities;
         let world = World {
+            fabric,
             random: fastrand::Rng::with_seed(seed),
             now: Duration::ZERO,
             agenda: BTreeMap::new(),
@@ -265,16 +314,6 @@ pub struct Simulated {
 }
 
 impl Simulated {
-    /// Abilities that vary with the seed. The sizes are small, so that short tests take every path.
-    pub fn abilities_for(seed: u64) -> Abilities {
-        Abilities {
-            eager_limit: [64, 1024, 16 << 10][seed as usize % 3],
-            batch_size: [200, 30 << 10][seed as usize / 3 % 2],
-            completes_puts_remotely: seed % 5 == 4,
-            allows_threads: false,
-        }
-    }
-
     /// The address of the first worker of a process.
     pub fn address_of(process: usize) -> Vec<u8> {
         process.to_le_bytes().into()
@@ -306,8 +345,11 @@ impl Simulated {
                 drop(world);
                 resume_unwind(Box::new(Crashed));
             }
-            Some((_, Failure::Stop(time))) => {
-                (process.stopped_until, process.failure) = (now + time, None)
+            Some((_, failure @ (Failure::Stop(time) | Failure::Pause(time)))) => {
+                (process.stopped_until, process.failure) = (now + time, None);
+                if matches!(failure, Failure::Stop(_)) || !self.abilities().is_rdma {
+                    process.nic_stopped_until = now + time;
+                }
             }
             None => {}
         }
@@ -326,6 +368,14 @@ impl Transport for Simulated {
         self.simulation.abilities
     }
 
+    fn kind(&self) -> String {
+        "a simulated network".into()
+    }
+
+    fn describe(&self) -> String {
+        self.kind()
+    }
+
     fn new_worker(&self) -> Result<Box<dyn Worker>> {
         let (mut world, process) = (self.world(), self.process);
         world.processes[process].traffic.workers += 1;
@@ -337,228 +387,7 @@ impl Transport for Simulated {
         Ok(Box::new(SimulatedWorker { transport: self.clone(), id }))
     }
 
-    unsafe fn register(&self, bytes: Bytes<Write>) -> Result<Registration> {
-        let (mut world, start) = (self.world(), bytes.start().expose_provenance() as u64);
-        let handle = world.next_serial() as usize;
-        world.registered.insert(handle, (self.process, start..start + bytes.len() as u64));
-        world.processes[self.process].traffic.registrations += 1;
-        Ok(Registration { packed_key: handle.to_le_bytes().into(), handle })
-    }
-
-    unsafe fn deregister(&self, registration: Registration) {
-        let mut world = self.world();
-        world.registered.remove(&registration.handle).expect("it is registered");
-        world.processes[self.process].traffic.registrations -= 1;
-    }
-
     fn now(&self) -> Instant {
         self.simulation.start + self.world().now
-    }
-}
-
-struct SimulatedWorker {
-    transport: Simulated,
-    id: usize,
-}
-
-/// An operation that has just been started.
-#[derive(Clone, Copy)]
-struct Started {
-    from: usize,
-    to: usize,
-    ticket: Ticket,
-    len: usize,
-    /// When the network gets to it.
-    begins: Duration,
-}
-
-impl Started {
-    /// Counts it as no longer on its way, and returns whether its origin is still there.
-    fn retire(self, world: &mut World) -> bool {
-        world.process(self.from).traffic.bytes_in_flight -= self.len;
-        !world.process(self.from).has_ended
-    }
-}
-
-fn copy_of(bytes: Bytes<Read>) -> Vec<u8> {
-    let mut copy = vec![0; bytes.len()];
-    Bytes::of_mut(&mut copy).copy_from(bytes);
-    copy
-}
-
-fn number_in(bytes: &[u8]) -> usize {
-    usize::from_le_bytes(*bytes.first_chunk().expect("it is a whole address or key"))
-}
-
-impl SimulatedWorker {
-    fn start(&self, world: &mut World, endpoint: Endpoint, len: usize) -> Started {
-        let (to, ticket) =
-            (world.workers[self.id].endpoints[endpoint.0].0, Ticket(world.next_serial()));
-        world.workers[self.id].outstanding.insert(ticket);
-        let Process { traffic, next_poll, .. } = world.process(self.id);
-        *next_poll = POLL.start;
-        traffic.bytes_in_flight += len;
-        traffic.most_bytes_in_flight = traffic.most_bytes_in_flight.max(traffic.bytes_in_flight);
-        let earliest = world.now.max(world.process(to).stopped_until);
-        Started { from: self.id, to, ticket, len, begins: world.after(earliest) }
-    }
-}
-
-impl Worker for SimulatedWorker {
-    fn address(&mut self) -> Result<Vec<u8>> {
-        Ok(Simulated::address_of(self.id))
-    }
-
-    unsafe fn connect(&mut self, address: &[u8]) -> Result<Endpoint> {
-        let (mut world, to) = (self.transport.world(), number_in(address));
-        let endpoint = world.workers[self.id].endpoints.len();
-        world.workers[self.id].endpoints.push((to, Duration::ZERO));
-        world.process(self.id).traffic.endpoints += 1;
-        if world.process(to).has_ended {
-            world.report_loss(self.id, endpoint);
-        }
-        Ok(Endpoint(endpoint))
-    }
-
-    unsafe fn send(&mut self, to: Endpoint, message: &[u8]) -> Result<Ticket> {
-        let world = &mut *self.transport.world();
-        let send = self.start(world, to, message.len());
-        world.process(self.id).traffic.messages += 1;
-        let deliver = move |world: &mut World, message| {
-            let arrival = world.after(world.now);
-            world.at(arrival, move |world| {
-                if send.retire(world) || world.random.bool() {
-                    world.workers[send.to].inbox.push(WorkerEvent::Message(message));
-                    world.wake(send.to);
-                }
-            });
-        };
-        // A real network copies a message at once only while it has room.
-        let stopped_until = world.process(send.to).stopped_until;
-        if stopped_until <= world.now
-            && world.process(self.id).traffic.bytes_in_flight < 64 << 10
-            && world.random.bool()
-        {
-            world.workers[self.id].outstanding.remove(&send.ticket);
-            let message = message.into();
-            // As with a short write to a socket, the rest may leave only when this very worker is polled.
-            if world.random.bool() {
-                deliver(world, message);
-            } else {
-                world.workers[self.id]
-                    .deferred
-                    .push(Box::new(move |world| deliver(world, message)));
-            }
-            return Ok(Ticket::COMPLETE);
-        }
-        // SAFETY: the caller's promise covers the time until the completion below.
-        let message = unsafe { Bytes::of(message).unbound() };
-        world.at(send.begins, move |world| {
-            if !world.process(send.from).has_ended {
-                deliver(world, copy_of(message));
-                world.complete(send.from, send.ticket);
-            }
-        });
-        Ok(send.ticket)
-    }
-
-    unsafe fn put(
-        &mut self,
-        to: Endpoint,
-        address: u64,
-        key: RemoteKey,
-        source: Bytes<Read>,
-    ) -> Result<Ticket> {
-        let world = &mut *self.transport.world();
-        let put = self.start(world, to, source.len());
-        world.process(self.id).traffic.puts += 1;
-        let tail_arrives = world.after(put.begins);
-        let head_arrives = world.after(tail_arrives);
-        let last = &mut world.workers[self.id].endpoints[to.0].1;
-        *last = head_arrives.max(*last);
-        let is_remote = self.transport.abilities().completes_puts_remotely;
-        // SAFETY: as in `send`.
-        let source = unsafe { source.unbound() };
-        world.at(put.begins, move |world| {
-            if world.process(put.from).has_ended {
-                return;
-            }
-            let mut head = copy_of(source);
-            let tail = head.split_off(put.len / 2);
-            for (time, skip, piece) in [(tail_arrives, head.len(), tail), (head_arrives, 0, head)] {
-                world.at(time, move |world| {
-                    if let Some(dest) =
-                        world.remote(put.to, key, address + skip as u64, piece.len())
-                    {
-                        dest.copy_from(Bytes::of(&piece));
-                    }
-                });
-            }
-            world.at(head_arrives, move |world| _ = put.retire(world));
-            world.at(if is_remote { head_arrives } else { world.now }, move |world| {
-                world.complete(put.from, put.ticket)
-            });
-        });
-        Ok(put.ticket)
-    }
-
-    unsafe fn get(
-        &mut self,
-        from: Endpoint,
-        address: u64,
-        key: RemoteKey,
-        dest: Bytes<Write>,
-    ) -> Result<Ticket> {
-        let world = &mut *self.transport.world();
-        let get = self.start(world, from, dest.len());
-        world.process(self.id).traffic.gets += 1;
-        // SAFETY: as in `send`.
-        let dest = unsafe { dest.unbound() };
-        world.at(get.begins, move |world| {
-            let Some(source) = world.remote(get.to, key, address, get.len) else { return };
-            let (data, arrival) = (copy_of(source.readable()), world.after(world.now));
-            world.at(arrival, move |world| {
-                if get.retire(world) {
-                    dest.copy_from(Bytes::of(&data));
-                    world.complete(get.from, get.ticket);
-                }
-            });
-        });
-        Ok(get.ticket)
-    }
-
-    fn flush(&mut self, endpoint: Endpoint) -> Result<Ticket> {
-        let world = &mut *self.transport.world();
-        let flush = self.start(world, endpoint, 0);
-        let time = world.after(flush.begins.max(world.workers[self.id].endpoints[endpoint.0].1));
-        world.at(time, move |world| {
-            if !world.process(flush.to).has_ended {
-                world.complete(flush.from, flush.ticket);
-            }
-        });
-        Ok(flush.ticket)
-    }
-
-    fn test(&mut self, ticket: Ticket) -> Result<bool> {
-        Ok(!self.transport.world().workers[self.id].outstanding.contains(&ticket))
-    }
-
-    unsafe fn unpack_key(&mut self, _: Endpoint, packed: &[u8]) -> Result<RemoteKey> {
-        self.transport.world().process(self.id).traffic.keys += 1;
-        Ok(RemoteKey(number_in(packed)))
-    }
-
-    unsafe fn release_key(&mut self, _: RemoteKey) {
-        self.transport.world().process(self.id).traffic.keys -= 1;
-    }
-
-    fn progress(&mut self, events: &mut Vec<WorkerEvent>) -> Result<bool> {
-        let mut world = self.transport.world();
-        std::mem::take(&mut world.workers[self.id].deferred)
-            .into_iter()
-            .for_each(|action| action(&mut world));
-        drop(world);
-        events.append(&mut self.transport.poll().workers[self.id].inbox);
-        Ok(!events.is_empty())
     }
 }

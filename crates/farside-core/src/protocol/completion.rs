@@ -1,0 +1,106 @@
+//! Waiting for the operations of a stream.
+
+use super::network::Network;
+use super::outbound::NetworkStream;
+use super::worker::WorkerState;
+use crate::pe::Pe;
+use crate::progress::poll_list::Pollable;
+use crate::progress::polling_mutex::Guard;
+use std::sync::Arc;
+
+/// The operations that one stream of the shared worker had issued to one PE at some moment.
+pub struct Pending {
+    network: Arc<Network>,
+    connection: usize,
+    /// The counts at which they are locally complete.
+    rma: u64,
+    replies: u64,
+}
+
+impl Pending {
+    fn is_reached(&self, state: &WorkerState) -> bool {
+        let connection = &state.connections[self.connection];
+        connection.rma.done() >= self.rma && connection.counts.replies >= self.replies
+    }
+
+    /// Whether they no longer use their local buffers. If some do, it polls the network once.
+    pub fn test(&self) -> bool {
+        let is_reached = || self.is_reached(&self.network.shared.state.lock());
+        is_reached() || self.network.poll() && is_reached()
+    }
+
+    /// Waits until they no longer use their local buffers.
+    pub fn wait(&self) {
+        let (network, worker) = (&self.network, &self.network.shared);
+        network.release(network.wait(worker, worker.state.lock(), |state| self.is_reached(state)));
+    }
+}
+
+impl NetworkStream {
+    /// The operations on `pe` that still use their local buffers, if there are any. The stream is not a private one.
+    pub fn pending(&self, pe: Pe) -> Option<Pending> {
+        let state = self.worker.state.lock();
+        assert!(!state.is_private());
+        let connection = state.find(self.index, pe)?;
+        let (rma, replies) = (
+            state.connections[connection].rma.issued(),
+            state.connections[connection].requests_issued(),
+        );
+        Some(Pending { network: self.network.clone(), connection, rma, replies })
+            .filter(|pending| !pending.is_reached(&state))
+    }
+
+    /// Waits until the earlier operations on the chosen PEs no longer use their local buffers.
+    pub fn await_replies(&self, chosen: &dyn Fn(Pe) -> bool) {
+        self.settle(chosen, false);
+    }
+
+    /// Waits until they are complete at their targets too.
+    pub fn complete(&self, chosen: &dyn Fn(Pe) -> bool) {
+        self.settle(chosen, true);
+    }
+
+    /// Waits for the RMA operations on the chosen PEs, and returns those PEs' connections. If it `confirms`, the
+    /// puts have arrived by then.
+    pub(super) fn await_rma(
+        &self,
+        chosen: impl Fn(Pe) -> bool,
+        confirms: bool,
+    ) -> (Guard<'_, WorkerState>, Vec<(usize, u64)>) {
+        let mut state = self.worker.state.lock();
+        let WorkerState { streams, connections, .. } = &mut *state;
+        let goal = |&index: &usize| {
+            let connection =
+                Some(&mut connections[index]).filter(|connection| chosen(connection.pe))?;
+            Some((index, if confirms { connection.rma.close() } else { connection.rma.issued() }))
+        };
+        let goals: Vec<_> = streams[self.index].dirty.iter().filter_map(goal).collect();
+        let is_done = |state: &mut WorkerState| {
+            goals.iter().all(|&(index, goal)| state.connections[index].rma.done() >= goal)
+        };
+        (self.wait(state, is_done), goals)
+    }
+
+    /// Waits for the chosen PEs' replies. If it `confirms`, one reply of each follows all writes.
+    fn settle(&self, chosen: &dyn Fn(Pe) -> bool, confirms: bool) {
+        // The completion of a put may send a signal, so the ping comes after it.
+        let (mut state, mut goals) = self.await_rma(chosen, confirms);
+        for (index, goal) in &mut goals {
+            let connection = &mut state.connections[*index];
+            connection.confirm(if confirms { connection.counts.writes } else { 0 });
+            *goal = connection.requests_issued();
+            if connection.held() > 0 {
+                state.activate(*index);
+            }
+        }
+        let mut state = self.wait(state, |state| {
+            goals.iter().all(|&(index, goal)| state.connections[index].counts.replies >= goal)
+        });
+        let WorkerState { streams, connections, .. } = &mut *state;
+        streams[self.index].dirty.retain(|&index| {
+            connections[index].is_dirty = !connections[index].is_quiet();
+            connections[index].is_dirty
+        });
+        self.network.release(state);
+    }
+}
