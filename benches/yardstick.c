@@ -1,5 +1,6 @@
 /* Portable OpenSHMEM benchmark. Prints "row nanoseconds" for each row named
  * on the command line, and exits non-zero if a row moved the wrong data.
+ * For ROW=N it runs N rounds once, and prints "row operations".
  *
  * -DNO_TEAMS and -DNO_SIGNAL select the 1.4 spelling of the same work, for
  * libraries that lack teams or put-with-signal. */
@@ -315,6 +316,12 @@ static void measure(const struct row *row) {
     fflush(stdout);
 }
 
+static void repeat(const struct row *row, long n) {
+    long ops;
+    sample(row, n, &ops);
+    if (me == 0) printf("%s %ld\n", row->name, ops);
+}
+
 static void *zeroed(size_t bytes) {
     void *block = shmem_align(4096, bytes);
     expect(block != NULL, "shmem_align");
@@ -336,8 +343,12 @@ int main(int argc, char **argv) {
 #endif
     }
     for (int a = 1; a < argc; a++)
-        for (size_t r = 0; r < sizeof ROWS / sizeof *ROWS; r++)
-            if (!strcmp(argv[a], ROWS[r].name)) measure(&ROWS[r]);
+        for (size_t r = 0; r < sizeof ROWS / sizeof *ROWS; r++) {
+            size_t length = strlen(ROWS[r].name);
+            if (strncmp(argv[a], ROWS[r].name, length)) continue;
+            if (argv[a][length] == 0) measure(&ROWS[r]);
+            if (argv[a][length] == '=') repeat(&ROWS[r], atol(argv[a] + length + 1));
+        }
     shmem_finalize();
     return 0;
 }

@@ -2,7 +2,7 @@
 # Runs a command beside three hosts, a, b and c, which are network namespaces on a bridge. Start it with
 # `unshare -rnmpf --mount-proc`, so that they are private and nothing outlives it.
 #
-# Each host has the link `admin`, for the launcher, and `data`, for UCX. `ip link set a-data down` cuts one.
+# Each host has the link `admin`, for the launcher, and `data`, for the job. `ip link set a-data down` cuts one.
 # Called as Hydra calls ssh, it runs a command on a host.
 set -eu
 if [ "$1" = -x ]; then
@@ -32,5 +32,5 @@ for link in admin data; do
         ip -n $host link set $link up
     done
 done
-export HYDRA_LAUNCHER=ssh HYDRA_LAUNCHER_EXEC="$0" HYDRA_IFACE=admin UCX_TLS=tcp UCX_NET_DEVICES=data
+export HYDRA_LAUNCHER=ssh HYDRA_LAUNCHER_EXEC="$0" HYDRA_IFACE=admin UCX_TLS=tcp UCX_NET_DEVICES=data FI_TCP_IFACE=data
 "$@"

@@ -16,6 +16,14 @@ static long pinned_kib(void) {
     return kib;
 }
 
+/* UCX unpins memory on a thread of its own. */
+static void await_pinned_below(long kib) {
+    for (int tries = 0; pinned_kib() >= kib; tries++) {
+        CHECK(tries < 2000);
+        usleep(10000);
+    }
+}
+
 static void there_and_back(shmem_ctx_t ctx, char *remote, const char *source, char *dest, size_t length) {
     shmem_ctx_putmem(ctx, remote, source, length, next);
     shmem_ctx_quiet(ctx);
@@ -70,7 +78,7 @@ static void pinned_memory_follows_the_heap(void) {
     for (int i = 0; i < STEPS; i++) use_each_page(blocks[i] = shmem_malloc(MIB), MIB, i + 1);
     CHECK(pinned_kib() - before > STEPS * KIB / 2 && pinned_kib() - before < 2 * STEPS * KIB);
     for (int i = 0; i < STEPS; i++) shmem_free(blocks[i]);
-    CHECK(pinned_kib() - before < 4 * KIB);
+    await_pinned_below(before + 4 * KIB);
 
     /* The second block has new pages at the first one's addresses. */
     for (int round = 1; round <= 2; round++) {
@@ -81,7 +89,7 @@ static void pinned_memory_follows_the_heap(void) {
         use_each_page(large, 8 * MIB, round);
         CHECK(pinned_kib() - before < 20 * KIB);
         shmem_free(large), shmem_free(after);
-        CHECK(pinned_kib() - before < 4 * KIB);
+        await_pinned_below(before + 4 * KIB);
     }
 }
 

@@ -2,6 +2,7 @@
 
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
+use std::ffi::OsString;
 use std::io::Read;
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Stdio};
@@ -17,14 +18,23 @@ pub fn prefix() -> &'static Path {
     &PREFIX
 }
 
-/// One of the installed commands, with none of the library's variables set.
+/// The variables that choose a network library for a job: first Debian's, and then the current one.
+pub fn releases_of(transport: &str) -> [Vec<(&'static str, OsString)>; 2] {
+    let choice = ("FARSIDE_TRANSPORT", transport.into());
+    [
+        vec![choice.clone()],
+        vec![choice, ("LD_LIBRARY_PATH", xtask::conda::networks().unwrap().into())],
+    ]
+}
+
+/// One of the installed commands, with none of the library's variables set but `FARSIDE_TRANSPORT`.
 pub fn tool(name: &str) -> Command {
     let mut command = Command::new(prefix().join("bin").join(name));
     let is_ours =
         |name: &String| ["SHMEM_", "SMA_", "FARSIDE_", "PMI_"].iter().any(|p| name.starts_with(p));
     std::env::vars()
         .map(|(name, _)| name)
-        .filter(is_ours)
+        .filter(|name| is_ours(name) && name != "FARSIDE_TRANSPORT")
         .for_each(|name| _ = command.env_remove(name));
     command.stdin(Stdio::null());
     command
@@ -178,10 +188,15 @@ pub struct Running {
 impl Running {
     /// Starts `command`, capturing its output.
     pub fn start(command: &mut Command) -> Self {
+        Self::start_for(command, LIMIT)
+    }
+
+    /// The same, for a command that has hung only after `limit`.
+    pub fn start_for(command: &mut Command, limit: Duration) -> Self {
         let child = command.stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap();
         let (id, (done, finished)) = (Pid::from_raw(child.id() as i32), mpsc::channel());
         let watchdog = std::thread::spawn(move || {
-            if finished.recv_timeout(LIMIT).is_err() {
+            if finished.recv_timeout(limit).is_err() {
                 let _ = kill(id, Signal::SIGKILL);
             }
         });

@@ -1,6 +1,6 @@
 //! The programs in `conformance/`, which check the library's results.
 
-use farside_tests::{Program, oshrun, run, source};
+use farside_tests::{Program, oshrun, releases_of, run, source};
 
 fn passes(file: &str, flags: &[&str], sizes: &[usize]) -> Program {
     let program = Program::build(file, flags);
@@ -16,6 +16,17 @@ fn passes_across_nodes(program: &Program) {
         let mut command = oshrun(pes);
         command.args(["--virtual-nodes", nodes]).arg(&program.path);
         assert_eq!(run(&mut command).succeeds().out, "passed\n");
+    }
+}
+
+/// The same on libfabric's `tcp` provider, with one layout on each release.
+fn passes_on_libfabric(program: &Program) {
+    for (variables, (pes, nodes)) in releases_of("ofi").into_iter().zip([(3, "3"), (4, "2")]) {
+        let mut command = program.on(pes, &[]);
+        assert_eq!(
+            run(command.envs(variables).env("FARSIDE_VIRTUAL_NODES", nodes)).succeeds().out,
+            "passed\n"
+        );
     }
 }
 
@@ -35,6 +46,7 @@ macro_rules! programs {
             let file = concat!("conformance/", stringify!($name), ".c");
             let program = passes(file, &$flags, &[1, 2, 3, 4, 11]);
             passes_across_nodes(&program);
+            passes_on_libfabric(&program);
             assert_eq!(program.run_with("--virtual-nodes 16", 16, &[]).succeeds().out, "passed\n");
             passes_inspected(&program);
         }

@@ -1,6 +1,6 @@
 //! MPI programs with their windows on Farside, under the hosts' own launchers.
 
-use farside_tests::{Outcome, Program, on_cluster, run, shell, source, tool};
+use farside_tests::{Outcome, Program, on_cluster, releases_of, run, shell, source, tool};
 
 const MPICH: (&str, &str) = ("mpicc.mpich", "mpiexec.hydra");
 const OPEN_MPI: (&str, &str) = ("mpicc.openmpi", "orterun --oversubscribe");
@@ -56,7 +56,12 @@ fn passes_everywhere(file: &str, flags: &str) {
                 r#"-n 2 farside mpi --reorder=1 "$0""#,
             ]);
             let script = r#"mpiexec.hydra -hosts a,b -n 2 env ON_HOSTS=1 farside mpi "$0""#;
-            assert_eq!(run(&mut on_cluster(script, &program)).succeeds().out, "passed\n");
+            for variables in [Vec::new()].into_iter().chain(releases_of("ofi")) {
+                assert_eq!(
+                    run(on_cluster(script, &program).envs(variables)).succeeds().out,
+                    "passed\n"
+                );
+            }
         }
         for way in ways {
             passes(&format!("{launcher} {way}"), &program);
@@ -67,6 +72,21 @@ fn passes_everywhere(file: &str, flags: &str) {
 #[test]
 fn epochs() {
     passes_everywhere("mpi/epochs.c", "");
+}
+
+#[test]
+fn requests_and_starts_wait_for_no_peer() {
+    for (compiler, launcher) in hosts() {
+        let program = Program::build_for_mpi(compiler, "mpi/requests.c", LINKED);
+        for transport in ["ucx", "ofi"] {
+            passes(
+                &format!(
+                    r#"{launcher} -n 2 env FARSIDE_VIRTUAL_NODES=2 FARSIDE_TRANSPORT={transport} "$0""#
+                ),
+                &program,
+            );
+        }
+    }
 }
 
 #[test]

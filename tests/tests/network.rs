@@ -1,6 +1,6 @@
 //! Jobs on several nodes: launchers, faults and limits. `conformance.rs` checks their results.
 
-use farside_tests::{Program, Running, on_cluster, run, tool};
+use farside_tests::{Program, Running, on_cluster, run, shell, tool};
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 use std::process::Command;
@@ -35,6 +35,7 @@ fn private_contexts_make_progress_outside_the_library() {
 fn tcp_segments_are_large_unless_the_user_sets_them() {
     let program = Program::build("conformance/locks.c", &[]);
     let mut command = on_nodes(&program, 2, "2", &[]);
+    command.env("FARSIDE_TRANSPORT", "ucx").env_remove("LD_LIBRARY_PATH");
     let is_changed = |command: &mut Command| {
         let out = run(command.env("UCX_LOG_LEVEL", "debug")).succeeds().out;
         out.lines().any(|line| line.contains("apply") && line.contains("TX_SEG_SIZE=64k"))
@@ -151,7 +152,7 @@ fn collectives_that_differ_across_nodes_are_named() {
 #[test]
 fn virtual_nodes_listen_on_loopback_alone() {
     let program = Program::build("programs/endings.c", &[]);
-    let script = r#"unset UCX_TLS UCX_NET_DEVICES; oshrun -n 2 --virtual-nodes 2 "$0" compute compute > pids &
+    let script = r#"unset UCX_TLS UCX_NET_DEVICES FI_TCP_IFACE; oshrun -n 2 --virtual-nodes 2 "$0" compute compute > pids &
         until [ "$(wc -l < pids)" = 2 ]; do sleep 0.1; done; ss -Hltn"#;
     let listeners = run(&mut on_cluster(script, &program)).succeeds().out;
     assert!(
@@ -164,16 +165,32 @@ fn virtual_nodes_listen_on_loopback_alone() {
 #[test]
 fn what_is_missing_is_named_with_what_to_install() {
     let program = Program::build("programs/allocate.c", &[]);
-    std::fs::write(program.directory.path().join("libucp.so.0"), "").unwrap();
-    let without_ucx = |nodes| {
-        run(on_nodes(&program, 2, nodes, &[]).env("LD_LIBRARY_PATH", program.directory.path()))
+    let without = |library: &str, nodes, transport| {
+        std::fs::write(program.directory.path().join(library), "").unwrap();
+        let mut command = on_nodes(&program, 2, nodes, &[]);
+        run(command
+            .env("LD_LIBRARY_PATH", program.directory.path())
+            .env("FARSIDE_TRANSPORT", transport))
     };
-    without_ucx("2").ends_with(1, &["needs UCX", "libucx0"]);
-    without_ucx("1").succeeds();
+    without("libucp.so.0", "2", "ucx").ends_with(1, &["needs UCX", "libucx0"]);
+    without("libucp.so.0", "2", "").succeeds();
+    without("libfabric.so.1", "2", " OFI\r").ends_with(1, &["needs libfabric", "libfabric1"]);
+    without("libfabric.so.1", "2", "auto").ends_with(1, &["needs UCX", "libucx0"]);
+    without("libfabric.so.1", "1", "").succeeds();
+    without("libfabric.so.1", "1", "verbs")
+        .ends_with(1, &["FARSIDE_TRANSPORT=\"verbs\" is not ucx, ofi or auto"]);
     let linked = Program::build("programs/allocate.c", &["-static", "-Wl,--fatal-warnings"]);
     run(&mut on_nodes(&linked, 2, "2", &[])).ends_with(1, &["linked statically"]);
     run(tool("oshrun").args(["--host", "a", "true"]).env("PATH", ""))
         .ends_with(1, &["needs mpiexec.hydra", "install"]);
     run(tool("oshrun").args(["--hostfile", "/none", "true"])).ends_with(1, &["--hostfile /none"]);
     run(&mut on_nodes(&program, 2, "two", &[])).ends_with(1, &["FARSIDE_VIRTUAL_NODES=\"two\""]);
+}
+
+#[test]
+fn pes_that_choose_different_libraries_are_told_so() {
+    let program = Program::build("programs/allocate.c", &[]);
+    let script = r#"oshrun --virtual-nodes 2 -n 1 env FARSIDE_TRANSPORT=ucx "$0" : -n 1 env FARSIDE_TRANSPORT=ofi "$0""#;
+    run(shell(script).arg(&program.path))
+        .ends_with(1, &["would use libfabric's tcp", "PE 0 uses UCX"]);
 }

@@ -4,7 +4,7 @@ use farside_tests::{Outcome, Program, on_cluster, run, shell, source};
 
 /// The compiler and the Hydra of Debian's MPICH and of a current one.
 fn mpichs() -> [(String, String); 2] {
-    let current = xtask::mpich::current().unwrap();
+    let current = xtask::conda::mpich().unwrap();
     [
         ("mpicc.mpich".into(), "mpiexec.hydra".into()),
         (format!("{:?}", current.compiler), format!("{:?}", current.launcher)),

@@ -123,6 +123,19 @@ fn every_row_of_the_benchmark_runs_and_moves_the_right_data() {
         run(&mut cargo("xtask bench --rounds 1 --suite threads --virtual-nodes 2 rate_2_private"))
             .succeeds();
     assert!(outcome.out.contains("| `rate_2_private` | "));
+    let outcome = run(&mut cargo("xtask bench --suite counts --virtual-nodes 2 g")).succeeds();
+    assert!(
+        outcome.out.starts_with("| Row | C, messages | C, system calls |")
+            && outcome.out.contains("| `g` | ")
+    );
+    let mut requests =
+        cargo("xtask bench --rounds 1 --suite requests --virtual-nodes 2 --peer MPICH");
+    let outcome =
+        run(requests.args(["mpicc.mpich -Wall -Wextra -Werror", "mpiexec.hydra"])).succeeds();
+    assert!(
+        outcome.out.contains("In flight / one at a time")
+            && outcome.out.contains("| `compare_and_swap` | ")
+    );
     // Warnings are errors in these builds.
     Program::build("../benches/yardstick.c", &[]);
     Program::build("../benches/threads.c", &[]);

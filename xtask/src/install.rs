@@ -144,6 +144,19 @@ pub fn install(prefix: &Path) -> Result<()> {
         let text = text.replace("@VERSION@", env!("CARGO_PKG_VERSION"));
         write(&format!("lib/{directory}/{name}"), text.as_bytes())?;
     }
+    // `farside check-cluster` compiles these.
+    for (directory, names) in [
+        (
+            "tests/conformance",
+            "check.h atomics.c collectives.c large.c litmus.c locks.c plans.c rma.c threads.c",
+        ),
+        ("tests/programs", "two_nodes.c"),
+        ("benches", "yardstick.c"),
+    ] {
+        for name in names.split(' ') {
+            write(&format!("share/farside/{name}"), &fs::read(root().join(directory).join(name))?)?;
+        }
+    }
     succeed(Command::new(built.join("farside")).arg("manual").arg(prefix.join("share")))
 }
 

@@ -2,9 +2,9 @@
 
 pub mod bench;
 pub mod command;
+pub mod conda;
 pub mod gpu;
 pub mod install;
-pub mod mpich;
 pub mod run;
 pub mod test;
 

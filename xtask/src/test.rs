@@ -1,14 +1,14 @@
 //! Everything that CI runs.
 
 use crate::command::{cargo, succeed};
-use crate::mpich::{self, Mpich};
+use crate::conda::{self, Mpich};
 use crate::{install, target};
 use anyhow::{Context, Result};
 use std::process::Command;
 
 /// What the tests need. Each row is a command that succeeds if the tool is installed, and the
 /// Debian package that provides it.
-const NEEDS: [(&str, &str); 22] = [
+const NEEDS: [(&str, &str); 25] = [
     ("cc --version", "gcc"),
     ("c++ --version", "g++"),
     ("clang --version", "clang"),
@@ -19,6 +19,9 @@ const NEEDS: [(&str, &str); 22] = [
     ("cmake --version", "cmake"),
     ("pkg-config --version", "pkg-config"),
     ("pkg-config ucx", "libucx-dev"),
+    ("pkg-config libfabric", "libfabric-dev"),
+    ("test -e /etc/libibverbs.d/rxe.driver", "ibverbs-providers"),
+    ("strace -V", "strace"),
     ("pkg-config pmix", "libpmix-dev"),
     ("pkg-config mpich", "libmpich-dev"),
     ("pkg-config ompi", "libopenmpi-dev"),
@@ -49,6 +52,15 @@ pub fn test() -> Result<()> {
             .and(product.join().expect("it does not panic"))
     })?;
     succeed(cargo("test --locked --workspace --no-fail-fast").env("FARSIDE_TEST_HOSTS", hosts))?;
+    // The tests of faults and endings again, on Debian's libfabric and on the current one.
+    for libraries in [None, Some(conda::networks()?)] {
+        let mut command = cargo("test --locked --workspace --test network --test exits");
+        succeed(
+            command
+                .env("FARSIDE_TRANSPORT", "ofi")
+                .envs(libraries.map(|path| ("LD_LIBRARY_PATH", path))),
+        )?;
+    }
     // The Rust API's tests again, with the network between their PEs.
     succeed(cargo("test --locked --workspace --test background --test channels --test collectives --test failures --test memory --test windows").env("FARSIDE_VIRTUAL_NODES", "2"))?;
     // And again under `--reorder`, which acts as the weakest network that the standard allows.
@@ -58,7 +70,7 @@ pub fn test() -> Result<()> {
 /// `FARSIDE_TEST_HOSTS`, with a current MPICH ahead of the MPI libraries that the caller lists
 /// there.
 fn hosts() -> Result<String> {
-    let Mpich { compiler, launcher } = mpich::current()?;
+    let Mpich { compiler, launcher } = conda::mpich()?;
     let [compiler, launcher] = [&compiler, &launcher].map(|path| path.to_string_lossy());
     let (compiler, launcher) = (shlex::try_quote(&compiler)?, shlex::try_quote(&launcher)?);
     Ok(format!("{compiler},{launcher};{}", std::env::var("FARSIDE_TEST_HOSTS").unwrap_or_default()))

@@ -1,5 +1,6 @@
 //! The code behind Farside's commands. It is internal: the commands are the interface.
 
+pub mod check_cluster;
 pub mod compile;
 pub mod info;
 mod inspection;

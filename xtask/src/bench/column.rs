@@ -23,13 +23,19 @@ impl Column {
         Self { name: name.into(), command, lacks: &[], times: Vec::new() }
     }
 
+    pub fn with(mut self, argument: &str) -> Self {
+        self.command.push(argument.into());
+        self
+    }
+
     pub fn lacking(self, lacks: &'static [&'static str]) -> Self {
         Self { lacks, ..self }
     }
 
-    fn run(&self, pes: usize, rows: &[&str]) -> Result<String> {
+    /// Runs it under the command `wrapper`, and returns its output.
+    pub fn run(&self, wrapper: &[&str], pes: usize, rows: &[&str]) -> Result<String> {
         let mut command = Command::new("timeout");
-        command.arg(LIMIT).args(&self.command).args(rows).stdin(Stdio::null());
+        command.arg(LIMIT).args(wrapper).args(&self.command).args(rows).stdin(Stdio::null());
         // Other libraries cannot grow their heaps.
         command.env("SHMEM_SYMMETRIC_SIZE", "256M").env("FLOOR_NPES", pes.to_string());
         let output = command.output()?;
@@ -49,7 +55,7 @@ impl Column {
         }
         let (start, known) = (Instant::now(), self.times(row).count());
         if row == "launch" {
-            self.run(pes, &[])?;
+            self.run(&[], pes, &[])?;
             self.times.push((row.into(), start.elapsed().as_nanos() as f64));
         } else {
             self.record(pes, &[row])?;
@@ -60,7 +66,7 @@ impl Column {
 
     /// Runs it, and keeps each line that is a row and its time.
     pub fn record(&mut self, pes: usize, rows: &[&str]) -> Result<()> {
-        let output = self.run(pes, rows)?;
+        let output = self.run(&[], pes, rows)?;
         let lines = output.lines().filter_map(|line| line.split_once(' '));
         self.times
             .extend(lines.filter_map(|(row, time)| Some((row.into(), time.trim().parse().ok()?))));

@@ -2,6 +2,7 @@
 
 mod chart;
 mod column;
+mod counts;
 mod peers;
 mod table;
 
@@ -24,6 +25,10 @@ enum Suite {
     Threads,
     /// MPI's windows, on 2 ranks; each peer is an MPI library, alone and under `farside mpi`
     Windows,
+    /// 256 fetches from a window in flight, against one at a time; the peer is the MPI library to run under
+    Requests,
+    /// Messages and system calls for each operation, with --virtual-nodes; peers are OpenSHMEM libraries
+    Counts,
 }
 
 /// What to measure.
@@ -93,7 +98,16 @@ fn measure(options: &Options) -> Result<Table> {
         Suite::Yardstick => ("yardstick.c", Some("launch")),
         Suite::Nonblocking => ("nonblocking.c", None),
         Suite::Threads => ("threads.c", None),
-        Suite::Windows => return windows(options),
+        Suite::Windows | Suite::Requests => return windows(options),
+        Suite::Counts => {
+            let rows = chosen_rows(counts::ROWS.map(|row| row.0.into()).into(), &options.rows)?;
+            let scratch = tempfile::tempdir()?;
+            return counts::measure(
+                &build(options, &root().join("benches/yardstick.c"), scratch.path())?,
+                options.pes,
+                rows,
+            );
+        }
     };
     let source = root().join("benches").join(file);
     let text = std::fs::read_to_string(&source)?;
@@ -124,13 +138,13 @@ fn measure(options: &Options) -> Result<Table> {
     Ok(Table { times: Series::times(c, &rows), forms, rivals, rows })
 }
 
-/// The windows' benchmark runs all its rows at once.
+/// The benchmarks of windows run all their rows at once.
 fn windows(options: &Options) -> Result<Table> {
     anyhow::ensure!(!options.peer.is_empty(), "name an MPI library with --peer NAME CC RUN");
     let (farside, scratch) = (install::stage()?.join("bin/farside"), tempfile::tempdir()?);
     let nodes =
         words(&format!("env FARSIDE_VIRTUAL_NODES={}", options.virtual_nodes.unwrap_or(1)))?;
-    let mut pairs = Vec::new();
+    let (mut pairs, is_requests) = (Vec::new(), options.suite == Suite::Requests);
     for [name, compiler, launcher] in options.peer.as_chunks().0 {
         let (program, alone) = (
             scratch.path().join(pairs.len().to_string()),
@@ -138,12 +152,19 @@ fn windows(options: &Options) -> Result<Table> {
         );
         compile(
             &[words(compiler)?, words("-O2")?].concat(),
-            &root().join("benches/windows.c"),
+            &root().join(if is_requests { "benches/requests.c" } else { "benches/windows.c" }),
             &program,
         )?;
         let under =
             [alone.clone(), nodes.clone(), vec![farside.clone().into(), "mpi".into()]].concat();
-        pairs.push([Column::new("Farside", &under, &program), Column::new(name, &alone, &program)]);
+        pairs.push(if is_requests {
+            [
+                Column::new("In flight", &under, &program).with("together"),
+                Column::new("one at a time", &under, &program),
+            ]
+        } else {
+            [Column::new("Farside", &under, &program), Column::new(name, &alone, &program)]
+        });
     }
     for _ in 0..options.rounds {
         pairs.iter_mut().flatten().try_for_each(|column| column.record(2, &[]))?;

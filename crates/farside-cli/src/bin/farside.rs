@@ -8,6 +8,8 @@ use clap::{CommandFactory, Parser};
 enum Command {
     /// Show what was found on this machine, and what a job would use
     Info,
+    /// Test and time the network between two nodes, and print a report: farside check-cluster --host a,b
+    CheckCluster(farside_cli::check_cluster::Options),
     /// Run an MPI program with its window routines on Farside: mpiexec -n 4 farside mpi ./app
     Mpi(farside_cli::mpi::Options),
     /// Replace the logs that FARSIDE_TRACE has left by a timeline and a report; oshrun does this itself
@@ -24,6 +26,7 @@ enum Command {
 fn main() -> std::process::ExitCode {
     let outcome = match Command::parse() {
         Command::Info => farside_cli::info::main(),
+        Command::CheckCluster(options) => farside_cli::check_cluster::main(options),
         Command::Manual { share } => {
             farside_cli::manual::write(Command::command(), &share).map(|()| 0)
         }

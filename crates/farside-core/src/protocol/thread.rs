@@ -200,7 +200,9 @@ impl Monitor {
         let outcome = self.poll_all(network, state, has_exited);
         // The loss of a peer is no failure for a program that has finished.
         let may_leave = matches!(outcome, Err(Error::PeerLost { .. }))
-            || state.termination.is_released() && !state.is_active() && state.are_last_messages_safe();
+            || state.termination.is_released()
+                && !state.is_active()
+                && state.are_last_messages_safe();
         if has_exited && may_leave { None } else { Some(network.or_fail(outcome)) }
     }
 

@@ -18,9 +18,9 @@ pub struct OpenDomain {
     av: *mut Av,
     pub cq: *mut Cq,
     pub ep: *mut Ep,
-    pub inject_size: usize,
     pub descriptor: Option<BorrowedFd<'static>>,
     mr_mode: c_int,
+    mr_flags: u64,
     /// The last key that was given to a provider that lets the caller choose keys.
     last_key: u64,
 }
@@ -28,7 +28,12 @@ pub struct OpenDomain {
 impl OpenDomain {
     /// # Safety
     /// `info` came from `fi_getinfo`.
-    pub unsafe fn new(api: &'static Api, info: *mut Info, pes: usize) -> Result<Self> {
+    pub unsafe fn new(
+        api: &'static Api,
+        info: *mut Info,
+        pes: usize,
+        mr_flags: u64,
+    ) -> Result<Self> {
         let (mut fabric, mut domain, mut av, mut cq, mut ep) =
             (null_mut(), null_mut(), null_mut(), null_mut(), null_mut());
         let mut av_attr = AvAttr { kind: FI_AV_TABLE, count: pes, ..AvAttr::default() };
@@ -62,21 +67,9 @@ impl OpenDomain {
             api.check("bind an endpoint", bind(ep, av, 0))?;
             api.check("bind an endpoint", bind(ep, cq, FI_SEND | FI_RECV))?;
             api.check("enable an endpoint", control(ep, FI_ENABLE, null_mut()))?;
-            let (inject_size, mr_mode) =
-                ((*(*info).tx_attr).inject_size, (*(*info).domain_attr).mr_mode);
+            let mr_mode = (*(*info).domain_attr).mr_mode;
             let descriptor = (fd >= 0).then(|| BorrowedFd::borrow_raw(fd));
-            Ok(Self {
-                api,
-                fabric,
-                domain,
-                av,
-                cq,
-                ep,
-                inject_size,
-                descriptor,
-                mr_mode,
-                last_key: 0,
-            })
+            Ok(Self { api, fabric, domain, av, cq, ep, descriptor, mr_mode, mr_flags, last_key: 0 })
         }
     }
 
@@ -111,7 +104,8 @@ impl OpenDomain {
         let remote = if reach == Reach::Remote { FI_REMOTE_READ | FI_REMOTE_WRITE } else { 0 };
         let (access, mut mr) = (FI_SEND | FI_RECV | FI_READ | FI_WRITE | remote, null_mut());
         self.last_key += 1;
-        let (Self { api, domain, ep, mr_mode, last_key, .. }, start) = (&*self, bytes.start());
+        let (Self { api, domain, ep, mr_mode, mr_flags, last_key, .. }, start) =
+            (&*self, bytes.start());
         // SAFETY: the caller's promise.
         enter(|| unsafe {
             api.check(
@@ -123,7 +117,7 @@ impl OpenDomain {
                     access,
                     0,
                     *last_key,
-                    0,
+                    *mr_flags,
                     &mut mr,
                     null_mut(),
                 ),

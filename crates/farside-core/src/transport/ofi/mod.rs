@@ -23,6 +23,10 @@ use std::ptr::{null, null_mut};
 /// `tcp`.
 const RDMA_PROVIDERS: [&str; 3] = ["cxi", "efa", "verbs"];
 
+/// A flag of `fi_mr_reg` that only the `verbs` provider defines. Without it, that provider's cache keeps memory pinned after
+/// its registration has been closed.
+const VERBS_NO_CACHE: u64 = 1 << 60;
+
 /// One provider on one NIC or interface, as `fi_getinfo` has described it. The description is never freed.
 #[derive(Clone, Copy)]
 struct Offer(*mut Info);
@@ -199,8 +203,10 @@ impl Transport for Ofi {
     }
 
     fn new_worker(&self) -> Result<Box<dyn Worker>> {
+        let mr_flags = if self.offer.core_provider() == "verbs" { VERBS_NO_CACHE } else { 0 };
         // SAFETY: the offer came from this library.
-        let open = || unsafe { domain::OpenDomain::new(self.api, self.offer.0, self.pes) };
+        let open =
+            || unsafe { domain::OpenDomain::new(self.api, self.offer.0, self.pes, mr_flags) };
         Ok(Box::new(starting_library(|| {
             enter(|| worker::OfiWorker::new(open()?, self.abilities))
         })?))

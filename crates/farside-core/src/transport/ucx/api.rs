@@ -142,6 +142,7 @@ functions! {
     fn ucp_config_modify(Handle, *const c_char, *const c_char) -> Status;
     fn ucp_config_release(Handle) -> ();
     fn ucp_init_version(c_uint, c_uint, *const Params, Handle, *mut Handle) -> Status;
+    fn ucp_cleanup(Handle) -> ();
     fn ucp_worker_create(Handle, *const WorkerParams, *mut Handle) -> Status;
     fn ucp_worker_get_address(Handle, *mut *mut u8, *mut usize) -> Status;
     fn ucp_worker_release_address(Handle, *mut u8) -> ();

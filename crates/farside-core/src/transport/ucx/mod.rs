@@ -67,8 +67,23 @@ impl Ucx {
     /// Starts UCX. It uses every device that its variables allow, or only TCP over loopback if the job
     /// `is_loopback`. `nics` is the number of RDMA cards in this machine.
     pub fn open(job: JobShape, is_loopback: bool, nics: usize) -> Result<Self> {
-        let (api, context) = starting_library(|| enter(|| Self::start(job, is_loopback)))?;
-        let resources = resources_in(&api.context_info(context)?);
+        let start = |for_gpus: &[&str]| {
+            let (api, context) =
+                starting_library(|| enter(|| Self::start(job, is_loopback, for_gpus)))?;
+            Ok::<_, Error>((api, context, resources_in(&api.context_info(context)?)))
+        };
+        let (api, mut context, mut resources) = start(&[])?;
+        // UCX 1.13 warns if it is told to leave out a transport that it does not have. So we look first.
+        let for_gpus: Vec<_> = resources
+            .iter()
+            .map(|(transport, _)| &**transport)
+            .filter(|name| settings::is_for_gpus(name))
+            .collect();
+        if !for_gpus.is_empty() {
+            // SAFETY: the context has no worker yet, and is not used again.
+            enter(|| unsafe { (api.ucp_cleanup)(context) });
+            (_, context, resources) = start(&for_gpus)?;
+        }
         let is_rdma = resources.iter().any(|(transport, _)| is_rdma(transport));
         // A full batch and one more record fit one TCP segment of 64 KiB.
         let abilities = Abilities {
@@ -86,7 +101,11 @@ impl Ucx {
         Ok(Self { api, context, resources, abilities })
     }
 
-    fn start(job: JobShape, is_loopback: bool) -> Result<(&'static Api, Handle)> {
+    fn start(
+        job: JobShape,
+        is_loopback: bool,
+        for_gpus: &[&str],
+    ) -> Result<(&'static Api, Handle)> {
         let api = Api::get()?;
         hooks::install(NAME, &["libucs", "libuct", "libucp"]);
         let (mut config, mut context) = (null_mut(), null_mut());
@@ -113,10 +132,10 @@ impl Ucx {
             api.check("start", (api.ucp_config_read)(null(), null(), &mut config))?;
             let mut minor = 0;
             (api.ucp_get_version)(&mut 0, &mut minor, &mut 0);
-            for (name, value) in settings::settings(minor, is_loopback) {
+            for (name, value) in settings::settings(minor, is_loopback, for_gpus) {
                 let status = (api.ucp_config_modify)(config, name.as_ptr(), value.as_ptr());
-                // A release refuses the names of transport settings that it does not have.
-                if !name.to_bytes().ends_with(b"SEG_SIZE") {
+                // These two decide where the job listens. A release may refuse another because it has no such setting.
+                if [c"TLS", c"NET_DEVICES"].contains(&name) {
                     api.check("start", status)?;
                 }
             }
