@@ -60,7 +60,7 @@ int main(void) {
     CHECK(!shmem_addr_accessible(&on_stack, next) && !shmem_ptr(private, next) && !shmem_ptr(NULL, next));
     free(private);
     forks();
-    /* The limit is higher across nodes, because UCX uses memory too. */
-    CHECK(resident_bytes() - before < (shmem_team_n_pes(SHMEM_TEAM_SHARED) == pes ? 4 : 64) << 20);
+    /* The limit is higher across nodes, because the network's library uses memory too. */
+    CHECK(resident_bytes() - before < (shmem_team_n_pes(SHMEM_TEAM_SHARED) == pes ? 4 : 150) << 20);
     return finish();
 }

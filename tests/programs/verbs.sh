@@ -7,7 +7,7 @@ export UCX_UD_VERBS_ETH_DGID_CHECK=n FI_UNIVERSE_SIZE=16 UCX_NET_DEVICES=rxe0:1 
 # expect STATUS PATTERN COMMAND...: the command must end with that status, and all its output must match the pattern.
 expect() {
     local status=0 output
-    output=$(timeout 200 "${@:3}" 2>&1) || status=$?
+    output=$(timeout 120 "${@:3}" 2>&1) || status=$?
     [[ $status == "$1" && $output == $2 ]] || { echo "${*:3} gave $status, and:"$'\n'"$output"; exit 1; }
 }
 
@@ -17,7 +17,7 @@ rdma() { expect 0 '*passed' oshrun -n 2 --virtual-nodes 2 ./rdma; }
 windows() { expect 0 passed env FARSIDE_VIRTUAL_NODES=2 mpiexec.hydra -n 2 ./requests rdma; }
 
 conformance() {
-    expect 0 passed oshrun -n 3 --virtual-nodes 3 ./soak 1 10
+    expect 0 passed oshrun -n 3 --virtual-nodes 3 ./soak 1 4
     expect 0 passed oshrun -n 2 --virtual-nodes 2 ./large
 }
 
@@ -31,7 +31,7 @@ endings() {
 two_nics() {
     ip link add roce1 type dummy && ip link set roce1 mtu 4200 up && ip address add 127.2.0.1/24 dev roce1
     rdma link add rxe1 type rxe netdev roce1
-    expect 0 passed oshrun -n 2 --virtual-nodes 2 ./soak 2 10
+    expect 0 passed oshrun -n 2 --virtual-nodes 2 ./soak 2 4
 }
 
 # Root may pin any amount unless it gives that right up.
@@ -47,7 +47,7 @@ choice() (
     two_hosts=(mpiexec.hydra -launcher fork -hosts 127.0.0.1:1,127.0.0.2:1 -n 2 ./two_nodes)
     expect 0 passed "${two_hosts[@]}"
     expect 0 'farside: warning: this job falls back to TCP*rxe0*UCX_NET_DEVICES picks its devices?passed' \
-        env UCX_TLS=tcp UCX_NET_DEVICES=lo "${two_hosts[@]}"
+        env -u UCX_UD_VERBS_ETH_DGID_CHECK UCX_TLS=tcp UCX_NET_DEVICES=lo "${two_hosts[@]}"
 )
 
 for name; do

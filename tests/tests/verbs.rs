@@ -2,7 +2,7 @@
 
 use farside_tests::{Program, Running, releases_of, shell, source};
 use std::ffi::OsString;
-use std::sync::LazyLock;
+use std::sync::{LazyLock, Mutex};
 use std::time::Duration;
 
 /// A directory with the programs that `verbs.sh` runs.
@@ -41,12 +41,18 @@ fn programs() -> &'static std::path::Path {
 
 /// Runs these cases of `verbs.sh` in one guest.
 fn pass(variables: Vec<(&str, OsString)>, cases: &str) {
+    // A guest has two CPUs, which spin while they wait for each other.
+    static ONE_AT_A_TIME: Mutex<()> = Mutex::new(());
+    let _turn = ONE_AT_A_TIME.lock();
     let mut command = shell(&format!(r#"exec "$0" --timeout 500 bash "$1" {cases}"#));
     command
         .args([source("guest"), source("programs/verbs.sh")])
         .envs(variables)
         .current_dir(programs());
-    Running::start_for(&mut command, Duration::from_secs(800)).finish().succeeds();
+    println!(
+        "{}",
+        Running::start_for(&mut command, Duration::from_secs(800)).finish().succeeds().out
+    );
 }
 
 #[test]

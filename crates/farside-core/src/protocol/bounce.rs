@@ -7,7 +7,7 @@ use super::rma_queue::Local;
 use crate::error::{Result, cannot};
 use crate::kernel::bytes::{Bytes, Write};
 use crate::os::mapping::Mapping;
-use crate::transport::selection::blame_pinning;
+use crate::transport::pinning::blame_pinning;
 use crate::transport::{LocalKey, Reach, Worker};
 
 /// The length of the buffers in each size class, and their number. A class is registered when it is first used.

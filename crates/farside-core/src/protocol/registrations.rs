@@ -8,7 +8,7 @@ use crate::memory::backing::CHUNK;
 use crate::memory::regions::{Region, RegionId, VectorOp};
 use crate::os::stdio::say;
 use crate::pe::Pe;
-use crate::transport::selection::blame_pinning;
+use crate::transport::pinning::blame_pinning;
 use crate::transport::{LocalKey, Reach, Registration, Worker};
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;

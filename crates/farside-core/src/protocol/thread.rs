@@ -198,12 +198,13 @@ impl Monitor {
         }
         let has_exited = network.has_exited.load(Relaxed);
         let outcome = self.poll_all(network, state, has_exited);
-        // The loss of a peer is no failure for a program that has finished.
+        // The loss of a peer is no failure for a program that has exited, and nothing is for one that has finalized.
         let may_leave = matches!(outcome, Err(Error::PeerLost { .. }))
             || state.termination.is_released()
                 && !state.is_active()
                 && state.are_last_messages_safe();
-        if has_exited && may_leave { None } else { Some(network.or_fail(outcome)) }
+        let has_finished = state.peers.phase == JobPhase::Finalized && outcome.is_err();
+        if has_exited && may_leave || has_finished { None } else { Some(network.or_fail(outcome)) }
     }
 
     fn poll_all(

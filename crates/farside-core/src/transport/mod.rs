@@ -10,6 +10,7 @@ mod conformance;
 mod hooks;
 pub mod large;
 pub mod ofi;
+pub mod pinning;
 pub mod selection;
 pub mod shm;
 #[cfg(all(test, not(loom)))]

@@ -4,6 +4,7 @@
 //! and EFA get libfabric, and all else UCX. If that library is missing or cannot use the card, the other one is tried.
 
 use super::ofi::Ofi;
+use super::pinning::{self, blame_pinning};
 use super::ucx::Ucx;
 use super::{Transport, Worker};
 use crate::bootstrap::JobShape;
@@ -14,7 +15,6 @@ use crate::os::{descriptor, imports, stdio};
 use crate::pe::{Locality, Pe};
 use crate::topology::nics::{self, Nic};
 use crate::topology::numa::current_domain;
-use nix::sys::resource::{RLIM_INFINITY, Resource::RLIMIT_MEMLOCK, getrlimit, setrlimit};
 use std::sync::Arc;
 
 /// The variables with which a user picks each library's devices.
@@ -25,16 +25,6 @@ const OFI_VARIABLES: [&str; 1] = ["FI_PROVIDER"];
 pub fn is_taken_down_first() -> bool {
     let ours = is_taken_down_first as *const () as usize;
     ["libucp.", "libfabric."].iter().any(|prefix| imports::is_loaded_before(prefix, ours))
-}
-
-/// Adds the limit on pinned memory to an error of the back end, if there is such a limit.
-pub fn blame_pinning(error: Error) -> Error {
-    match getrlimit(RLIMIT_MEMLOCK) {
-        Ok((limit, _)) if limit != RLIM_INFINITY && matches!(error, Error::Transport { .. }) => {
-            Error::Pinning { cause: error.to_string(), kib: limit >> 10 }
-        }
-        _ => error,
-    }
 }
 
 /// What the choice depends on.
@@ -110,7 +100,7 @@ fn open(asked: Option<NetworkLibrary>, job: JobShape) -> Result<Choice> {
     // its own. UCX takes no descriptor from a million up.
     let needed = 2 * (1 + MAX_STREAMS + MAX_PRIVATE_WORKERS) * pes + 16 * MAX_PRIVATE_WORKERS;
     descriptor::allow((descriptor::limits().0 + needed as u64).min(1_000_000));
-    let _ = getrlimit(RLIMIT_MEMLOCK).and_then(|(_, hard)| setrlimit(RLIMIT_MEMLOCK, hard, hard));
+    pinning::raise_limit();
 
     // Virtual nodes stay on loopback unless the user names a device or a provider.
     let (is_virtual, all) = (job.machine_pes == pes, nics::list("/sys".as_ref(), current_domain()));

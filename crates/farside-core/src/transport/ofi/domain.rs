@@ -32,12 +32,17 @@ impl OpenDomain {
         api: &'static Api,
         info: *mut Info,
         pes: usize,
-        mr_flags: u64,
+        (cq_size, mr_flags): (usize, u64),
     ) -> Result<Self> {
         let (mut fabric, mut domain, mut av, mut cq, mut ep) =
             (null_mut(), null_mut(), null_mut(), null_mut(), null_mut());
         let mut av_attr = AvAttr { kind: FI_AV_TABLE, count: pes, ..AvAttr::default() };
-        let cq_attr = |wait_obj| CqAttr { format: FI_CQ_FORMAT_MSG, wait_obj, ..CqAttr::default() };
+        let cq_attr = |wait_obj| CqAttr {
+            size: cq_size,
+            format: FI_CQ_FORMAT_MSG,
+            wait_obj,
+            ..CqAttr::default()
+        };
         let mut fd: c_int = -1;
         // SAFETY: each call gets what the ones before have made. The queue's descriptor stays open as long as the queue.
         unsafe {

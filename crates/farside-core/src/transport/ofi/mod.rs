@@ -78,7 +78,7 @@ impl Offer {
     }
 
     /// Lower is better. `ofi_rxd` emulates RMA over datagrams, and `efa-direct` lacks the protocols with which
-    /// `efa` retries and resizes.
+    /// `efa` retries and resizes. From 1.18 on, `tcp` needs no `ofi_rxm` above it.
     fn rank(&self) -> (usize, bool) {
         let position =
             RDMA_PROVIDERS.iter().chain(&["tcp"]).position(|&name| name == self.core_provider());
@@ -204,9 +204,12 @@ impl Transport for Ofi {
 
     fn new_worker(&self) -> Result<Box<dyn Worker>> {
         let mr_flags = if self.offer.core_provider() == "verbs" { VERBS_NO_CACHE } else { 0 };
+        // A NIC's queue must not overflow, so it keeps the provider's size. A queue in software grows.
+        let cq_size = if self.abilities.is_rdma { 0 } else { 256 };
         // SAFETY: the offer came from this library.
-        let open =
-            || unsafe { domain::OpenDomain::new(self.api, self.offer.0, self.pes, mr_flags) };
+        let open = || unsafe {
+            domain::OpenDomain::new(self.api, self.offer.0, self.pes, (cq_size, mr_flags))
+        };
         Ok(Box::new(starting_library(|| {
             enter(|| worker::OfiWorker::new(open()?, self.abilities))
         })?))

@@ -9,6 +9,7 @@ mod settings;
 mod worker;
 
 use super::hooks::{self, check_descriptors, enter};
+use super::pinning::blame_pinning;
 use super::{Abilities, PutCompletion, Transport, Worker};
 use crate::bootstrap::JobShape;
 use crate::error::{Error, Result, cannot};
@@ -18,7 +19,7 @@ use api::*;
 use std::ffi::{CStr, c_char, c_int, c_uint};
 use std::ptr::{null, null_mut};
 
-/// Drops two messages. When two PEs connect to each other at once, UCX 1.13 may report an error on the socket
+/// Ends the process when UCX cannot go on, and drops two messages. When two PEs connect to each other at once, UCX 1.13 may report an error on the socket
 /// that it has discarded; a real one also reaches the endpoint's error handler, which knows the PE. And UCX warns of the
 /// [settings](settings::settings) that it has no use for.
 unsafe extern "C" fn on_log(_: *const c_char, _: c_uint, function: *const c_char) -> c_int {
@@ -29,6 +30,16 @@ unsafe extern "C" fn on_log(_: *const c_char, _: c_uint, function: *const c_char
     }
     // SAFETY: UCX gives the name of one of its functions.
     let function = unsafe { CStr::from_ptr(function) };
+    // UCX would retry for ever.
+    if function == c"ucs_mpool_grow" {
+        let error = Error::Transport {
+            library: "UCX",
+            action: "allocate buffers",
+            cause: "no memory".into(),
+        };
+        stdio::say(format_args!("farside: network: {}", blame_pinning(error)));
+        stdio::flush_and_exit(1);
+    }
     (![c"uct_tcp_ep_handle_io_err", c"ucp_warn_unused_uct_config"].contains(&function)).into()
 }
 
