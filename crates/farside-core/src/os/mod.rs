@@ -16,5 +16,6 @@ pub mod stack;
 pub mod stdio;
 pub mod symbols;
 pub mod threads;
+pub mod timer;
 pub mod unwind;
 mod weak;

@@ -14,6 +14,7 @@ use crate::limits::MAX_PRIVATE_WORKERS;
 use crate::memory::regions::RegionTable;
 use crate::os::cancellation::Uncancellable;
 use crate::os::descriptor::Descriptor;
+use crate::os::timer::Timer;
 use crate::pe::Pe;
 use crate::progress::poll_list::{Pollable, Sources};
 use crate::progress::polling_mutex::{Guard, PollingMutex};
@@ -25,7 +26,7 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, OnceLock};
 use std::time::{Duration, Instant};
 
-/// The longest that a record is held back. A peer's record goes unseen for twice this at most.
+/// How often the network's thread looks in. A record is held back, and a peer's goes unseen, for three ticks at most.
 pub(super) const TICK: Duration = Duration::from_micros(400);
 
 /// What a PE needs in order to reach other nodes.
@@ -77,7 +78,9 @@ pub struct Network {
     pub(super) is_stopped: AtomicBool,
     /// The eventfd that wakes that thread, if there is a thread.
     pub(super) wakeup: OnceLock<Descriptor>,
-    /// If there is none, polling threads do its checks with this.
+    /// The timer of that thread's next tick.
+    pub(super) tick: OnceLock<Timer>,
+    /// If there is no thread, polling threads do its checks with this.
     monitor: Option<Mutex<Monitor>>,
     pub(super) waiter: Arc<Waiter>,
     /// Peers may be writing to this PE's buffers, so a failure cannot be returned to the program.
@@ -108,6 +111,7 @@ impl Network {
             has_exited: false.into(),
             is_stopped: false.into(),
             wakeup: OnceLock::new(),
+            tick: OnceLock::new(),
             monitor: (!has_thread).then(|| monitor.into()),
             waiter: waiter.clone(),
             fatal,
@@ -319,6 +323,9 @@ impl Network {
         state.waits += 1;
         state.send_all();
         let outcome = (self.poll_worker(worker, &mut state), state.is_active());
+        if worker.bit == 0 && !outcome.0 && state.waits.is_multiple_of(8) {
+            self.put_off_tick(&mut state);
+        }
         self.release(state);
         outcome
     }

@@ -87,6 +87,8 @@ pub struct WorkerState {
     pub is_thread_asleep: bool,
 
     // Only the shared worker uses the rest.
+    /// When a polling thread last put off the tick of the network's thread.
+    pub tick_put_off: Option<Instant>,
     pub registrations: Registrations,
     pub revocations: Revocations,
     last_messages: LastMessages,
@@ -117,6 +119,7 @@ impl WorkerState {
             events: Vec::new(),
             waits: 0,
             is_thread_asleep: true,
+            tick_put_off: None,
             registrations: Registrations::new(locality.me()),
             revocations: Revocations::default(),
             last_messages: LastMessages::default(),

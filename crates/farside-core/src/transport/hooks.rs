@@ -39,15 +39,20 @@ fn check_canary() -> Result<()> {
 /// TCP down, so a successful check is trusted for 100 µs. That is less time than a program needs to
 /// open the hundreds of files that it takes to reach the library's numbers.
 fn is_lost_socket(fd: c_int) -> bool {
-    const MICROSECONDS: u64 = 100;
-    static GOOD_UNTIL: AtomicU64 = AtomicU64::new(0);
+    !is_canary_alive(100) && descriptor::is_lost(fd)
+}
+
+/// Checks the canary, unless it was found alive within so many microseconds.
+fn is_canary_alive(microseconds: u64) -> bool {
+    static FOUND_ALIVE: AtomicU64 = AtomicU64::new(0);
     let now = clock::now().as_micros() as u64;
-    if now >= GOOD_UNTIL.load(Relaxed) {
-        if check_canary().is_err() {
-            return descriptor::is_lost(fd);
-        }
-        GOOD_UNTIL.store(now + MICROSECONDS, Relaxed);
-    }
+    now < FOUND_ALIVE.load(Relaxed) + microseconds
+        || check_canary().map(|()| FOUND_ALIVE.store(now, Relaxed)).is_ok()
+}
+
+/// A poll renews the check early, so that the check seldom delays a message. A poll harms no file.
+fn renew_check(_: c_int) -> bool {
+    is_canary_alive(75);
     false
 }
 
@@ -178,7 +183,7 @@ transfers! {
     c"recvmsg" fn recvmsg(message: *mut libc::msghdr, flags: c_int) -> isize
         = SYS_recvmsg() unless is_lost_socket;
     c"epoll_wait" fn epoll_wait(events: *mut libc::epoll_event, count: c_int, timeout: c_int) -> c_int
-        = SYS_epoll_pwait(0usize, 0usize) unless |_| false;
+        = SYS_epoll_pwait(0usize, 0usize) unless renew_check;
 }
 
 unsafe extern "C" fn close(fd: c_int) -> c_int {

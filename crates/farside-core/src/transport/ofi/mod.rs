@@ -86,7 +86,7 @@ impl Offer {
         let is_direct = self.text(|info| unsafe { (*info.fabric_attr).name }) == "efa-direct";
         (
             position.filter(|_| !self.provider().ends_with("ofi_rxd")).unwrap_or(usize::MAX),
-            is_direct,
+            is_direct || self.provider().contains(';'),
         )
     }
 }
