@@ -87,7 +87,9 @@ impl NetworkStream {
         let (mut state, mut goals) = self.await_rma(chosen, confirms);
         for (index, goal) in &mut goals {
             let connection = &mut state.connections[*index];
-            connection.confirm(if confirms { connection.counts.writes } else { 0 });
+            if confirms {
+                connection.confirm_all();
+            }
             *goal = connection.requests_issued();
             if connection.held() > 0 {
                 state.activate(*index);

@@ -40,6 +40,9 @@ pub struct Counts {
     pub writes_done: u64,
     /// The value of `writes` at the latest request. That request's reply will confirm so many.
     writes_at_last_request: u64,
+    /// The value of `writes` at the latest quiet, and whether that quiet had just one write to confirm.
+    writes_at_last_quiet: u64,
+    quiets_each_write: bool,
     /// The replies that have come.
     pub replies: u64,
     /// The stream's count of fences when it last used the connection, and the RMA operations and writes
@@ -175,6 +178,13 @@ impl Connection {
         }
     }
 
+    /// Makes sure that a reply will come that confirms all writes, for a quiet.
+    pub fn confirm_all(&mut self) {
+        let Counts { writes, writes_at_last_quiet, quiets_each_write, .. } = &mut self.counts;
+        *quiets_each_write = *writes == std::mem::replace(writes_at_last_quiet, *writes) + 1;
+        self.confirm(self.counts.writes);
+    }
+
     /// Requests the key for an offset of the selected region, and returns [`Self::key_reply`].
     pub fn request_key(&mut self, at: u64) -> u64 {
         let on_reply = OnReply::LearnKey(self.selector.region, at);
@@ -196,7 +206,11 @@ impl Connection {
         if self.held() == 0 {
             return Ok(());
         }
-        if std::mem::take(&mut self.confirms_batch) {
+        // A program that has followed one write with a quiet will probably do so again. Asking now saves it a message.
+        let Counts { writes, writes_at_last_quiet, quiets_each_write, .. } = self.counts;
+        if std::mem::take(&mut self.confirms_batch)
+            || quiets_each_write && writes == writes_at_last_quiet + 1
+        {
             self.confirm(self.counts.writes);
         }
         let max_message = back_end.abilities.max_message;

@@ -67,10 +67,8 @@ impl RemoteKeys {
         let mut rma = None;
         if let Some(address) = reader.word() {
             // SAFETY: the peer is of this job, and packed the key for this request.
-            rma = Some(RemoteAddress {
-                address,
-                key: unsafe { worker.unpack_key(endpoint, reader.0) }?,
-            });
+            let key = unsafe { worker.unpack_key(endpoint, reader.0) }?;
+            rma = Some(RemoteAddress { address, key });
         }
         // An entry with no key may be out of date, and would hide this one.
         let within = (region, endpoint, start)..(region, endpoint, start.saturating_add(len));

@@ -76,6 +76,8 @@ pub struct Info {
 pub struct TxAttr {
     caps_and_mode: [Unused; 2],
     pub op_flags: u64,
+    orders: [Unused; 2],
+    pub inject_size: usize,
 }
 
 #[repr(C)]
@@ -278,6 +280,7 @@ pub struct MsgOps {
     pub recv: unsafe extern "C" fn(*mut Ep, *mut u8, usize, Pointer, u64, Pointer) -> isize,
     unused: [Unused; 4],
     pub sendmsg: unsafe extern "C" fn(*mut Ep, *const Msg, u64) -> isize,
+    pub inject: unsafe extern "C" fn(*mut Ep, *const u8, usize, u64) -> isize,
 }
 
 #[repr(C)]
@@ -373,7 +376,7 @@ mod tests {
     fn the_declarations_match_the_header() {
         let mut facts = offsets! {
             "struct fi_info" Info: next, caps, mode, addr_format, src_addr, tx_attr, ep_attr, domain_attr, fabric_attr;
-            "struct fi_tx_attr" TxAttr: op_flags;
+            "struct fi_tx_attr" TxAttr: op_flags, inject_size;
             "struct fi_ep_attr" EpAttr: kind as "type", max_msg_size;
             "struct fi_domain_attr" DomainAttr: name, threading, data_progress, resource_mgmt, av_type, mr_mode;
             "struct fi_fabric_attr" FabricAttr: name, prov_name;
@@ -398,7 +401,7 @@ mod tests {
             "struct fi_ops_cq" CqOps: read, readerr;
             "struct fid_ep" Ep: cm, msg, rma;
             "struct fi_ops_cm" CmOps: getname;
-            "struct fi_ops_msg" MsgOps: recv, sendmsg;
+            "struct fi_ops_msg" MsgOps: recv, sendmsg, inject;
             "struct fi_ops_rma" RmaOps: readmsg, writemsg;
         };
         facts.extend(CONSTANTS.iter().map(|(name, value)| format!("{name} == {value}")));

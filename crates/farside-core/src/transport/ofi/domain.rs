@@ -11,6 +11,16 @@ use std::ffi::c_int;
 use std::os::fd::BorrowedFd;
 use std::ptr::{null_mut, with_exposed_provenance_mut};
 
+/// What depends on the provider.
+pub struct Tuning {
+    /// The size of the completion queue, or 0 for the provider's own.
+    pub cq_size: usize,
+    /// The flags of each registration.
+    pub mr_flags: u64,
+    /// Whether the completion queue should have a descriptor to sleep on.
+    pub wants_descriptor: bool,
+}
+
 pub struct OpenDomain {
     pub api: &'static Api,
     fabric: *mut Fabric,
@@ -18,6 +28,7 @@ pub struct OpenDomain {
     av: *mut Av,
     pub cq: *mut Cq,
     pub ep: *mut Ep,
+    pub inject_size: usize,
     pub descriptor: Option<BorrowedFd<'static>>,
     mr_mode: c_int,
     mr_flags: u64,
@@ -32,13 +43,13 @@ impl OpenDomain {
         api: &'static Api,
         info: *mut Info,
         pes: usize,
-        (cq_size, mr_flags): (usize, u64),
+        tuning: Tuning,
     ) -> Result<Self> {
         let (mut fabric, mut domain, mut av, mut cq, mut ep) =
             (null_mut(), null_mut(), null_mut(), null_mut(), null_mut());
         let mut av_attr = AvAttr { kind: FI_AV_TABLE, count: pes, ..AvAttr::default() };
         let cq_attr = |wait_obj| CqAttr {
-            size: cq_size,
+            size: tuning.cq_size,
             format: FI_CQ_FORMAT_MSG,
             wait_obj,
             ..CqAttr::default()
@@ -60,7 +71,9 @@ impl OpenDomain {
                 (ops.av_open)(domain, &mut av_attr, &mut av, null_mut()),
             )?;
             // Some providers, such as `efa`, may have no descriptor to sleep on.
-            if (ops.cq_open)(domain, &mut cq_attr(FI_WAIT_FD), &mut cq, null_mut()) < 0 {
+            if !tuning.wants_descriptor
+                || (ops.cq_open)(domain, &mut cq_attr(FI_WAIT_FD), &mut cq, null_mut()) < 0
+            {
                 api.check(
                     "open a completion queue",
                     (ops.cq_open)(domain, &mut cq_attr(FI_WAIT_NONE), &mut cq, null_mut()),
@@ -73,8 +86,21 @@ impl OpenDomain {
             api.check("bind an endpoint", bind(ep, cq, FI_SEND | FI_RECV))?;
             api.check("enable an endpoint", control(ep, FI_ENABLE, null_mut()))?;
             let mr_mode = (*(*info).domain_attr).mr_mode;
+            let inject_size = (*(*info).tx_attr).inject_size;
             let descriptor = (fd >= 0).then(|| BorrowedFd::borrow_raw(fd));
-            Ok(Self { api, fabric, domain, av, cq, ep, descriptor, mr_mode, mr_flags, last_key: 0 })
+            Ok(Self {
+                api,
+                fabric,
+                domain,
+                av,
+                cq,
+                ep,
+                inject_size,
+                descriptor,
+                mr_mode,
+                mr_flags: tuning.mr_flags,
+                last_key: 0,
+            })
         }
     }
 

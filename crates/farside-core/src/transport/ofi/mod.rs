@@ -203,13 +203,15 @@ impl Transport for Ofi {
     }
 
     fn new_worker(&self) -> Result<Box<dyn Worker>> {
-        let mr_flags = if self.offer.core_provider() == "verbs" { VERBS_NO_CACHE } else { 0 };
-        // A NIC's queue must not overflow, so it keeps the provider's size. A queue in software grows.
-        let cq_size = if self.abilities.is_rdma { 0 } else { 256 };
-        // SAFETY: the offer came from this library.
-        let open = || unsafe {
-            domain::OpenDomain::new(self.api, self.offer.0, self.pes, (cq_size, mr_flags))
+        let tuning = domain::Tuning {
+            // A NIC's queue must not overflow. A queue in software grows.
+            cq_size: if self.abilities.is_rdma { 0 } else { 256 },
+            mr_flags: if self.offer.core_provider() == "verbs" { VERBS_NO_CACHE } else { 0 },
+            // With this provider a descriptor was measured to add a fifth to a round trip.
+            wants_descriptor: self.offer.provider() != "tcp;ofi_rxm",
         };
+        // SAFETY: the offer came from this library.
+        let open = || unsafe { domain::OpenDomain::new(self.api, self.offer.0, self.pes, tuning) };
         Ok(Box::new(starting_library(|| {
             enter(|| worker::OfiWorker::new(open()?, self.abilities))
         })?))

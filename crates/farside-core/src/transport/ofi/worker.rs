@@ -283,7 +283,7 @@ impl OfiWorker {
         error: c_int,
         events: &mut Vec<WorkerEvent>,
     ) {
-        // A provider may report an error that belongs to no operation. The peer's silence then shows it.
+        // The error of an injected message belongs to no operation. The peer's silence then shows it.
         if context.is_null() {
             return;
         }
@@ -347,8 +347,8 @@ impl Worker for OfiWorker {
         if !self.by_address.contains_key(name) {
             check_descriptors()?;
             // SAFETY: the caller's promise.
-            self.peers
-                .push(Peer { address: unsafe { self.domain.insert(address) }?, ..Peer::default() });
+            let address = unsafe { self.domain.insert(address) }?;
+            self.peers.push(Peer { address, ..Peer::default() });
             self.by_address.insert(name.into(), self.peers.len() - 1);
         }
         Ok(Endpoint(self.by_address[name]))
@@ -366,6 +366,16 @@ impl Worker for OfiWorker {
 
     unsafe fn send(&mut self, to: Endpoint, message: &[u8]) -> Result<Ticket> {
         assert!(message.len() <= self.abilities.max_message);
+        // An injected message has no completion, which a flush needs on a NIC and not on a socket.
+        if !self.abilities.is_rdma && message.len() <= self.domain.inject_size {
+            let (ep, peer) = (self.domain.ep, self.peers[to.0].address);
+            // SAFETY: libfabric copies the message during the call.
+            if enter(|| unsafe { ((*ep).msg.inject)(ep, message.as_ptr(), message.len(), peer) })
+                == 0
+            {
+                return Ok(Ticket::COMPLETE);
+            }
+        }
         self.start(to, Operation::new(Kind::Send, Bytes::of(message), self.buffer_key))
     }
 
