@@ -35,7 +35,11 @@ static inline int is_reordered(void) { return getenv("FARSIDE_REORDER") != NULL;
 /* In a job of many nodes a collective call takes milliseconds on a small machine, so tests repeat less there. */
 static inline int has_many_nodes(void) { return pes / shmem_team_n_pes(SHMEM_TEAM_SHARED) > 4; }
 
-static inline int scaled(int rounds) { return has_many_nodes() ? rounds / 100 + 4 : rounds; }
+/* An operation between nodes takes a hundred times as long as one on a node. */
+static inline int scaled(int rounds) {
+    if (shmem_team_n_pes(SHMEM_TEAM_SHARED) == pes) return rounds;
+    return rounds / (has_many_nodes() ? 100 : 6) + 4;
+}
 
 static inline void start(void) { start_with(SHMEM_THREAD_SINGLE); }
 

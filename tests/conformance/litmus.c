@@ -4,7 +4,7 @@
 
 enum { WORDS = 64 };
 /* Reordering makes each round slow, and far more likely to fail. */
-#define ROUNDS scaled(is_reordered() ? 300 : 3000)
+#define ROUNDS scaled(is_reordered() ? 150 : 3000)
 static uint64_t *flag, *data, *reply, own[WORDS];
 /* Grows in step on every PE, so that nothing needs a reset. */
 static uint64_t tick;

@@ -207,7 +207,8 @@ static void memory_stays_flat(long operations) {
         CHECK(!shmemx_team_complete(SHMEM_TEAM_WORLD) && dest[99] == batch * pes);
         CHECK(!shmemx_req_wait_all(requests, 100));
     }
-    CHECK(resident_kib() < before + 256);
+    /* libfabric's queues are rings, whose pages are touched one after the other. */
+    CHECK(resident_kib() < before + (getenv("FARSIDE_TRANSPORT") ? 4096 : 256));
 }
 
 /* Blocking calls, and calls on other teams, may come in any order among the starts. */

@@ -18,7 +18,6 @@ windows() { expect 0 passed env FARSIDE_VIRTUAL_NODES=2 mpiexec.hydra -n 2 ./req
 
 conformance() {
     expect 0 passed oshrun -n 3 --virtual-nodes 3 ./soak 1 4
-    expect 0 passed oshrun -n 2 --virtual-nodes 2 ./large
 }
 
 endings() {

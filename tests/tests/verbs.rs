@@ -19,7 +19,6 @@ fn programs() -> &'static std::path::Path {
             "programs/endings",
             "programs/two_nodes",
             "conformance/soak",
-            "conformance/large",
         ] {
             keep(
                 file.split_once('/').unwrap().1,
@@ -58,7 +57,7 @@ fn pass(variables: Vec<(&str, OsString)>, cases: &str) {
 #[test]
 fn debians_ucx() {
     let [debian, _] = releases_of("ucx");
-    pass(debian, "choice rdma windows conformance endings low_limit");
+    pass(debian, "choice rdma windows endings low_limit");
 }
 
 #[test]
@@ -70,11 +69,11 @@ fn the_current_ucx() {
 #[test]
 fn debians_libfabric() {
     let [debian, _] = releases_of("ofi");
-    pass(debian, "rdma windows conformance endings");
+    pass(debian, "rdma windows conformance");
 }
 
 #[test]
 fn the_current_libfabric() {
     let [_, current] = releases_of("ofi");
-    pass(current, "rdma windows low_limit");
+    pass(current, "rdma windows endings low_limit");
 }

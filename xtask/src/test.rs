@@ -41,14 +41,13 @@ pub fn test() -> Result<()> {
     install_tools()?;
     let hosts = hosts()?;
     succeed(&mut cargo("fmt --all --check"))?;
-    // Link-time optimisation and the loom models keep only one CPU busy, so the lints run alongside
-    // them.
+    // Link-time optimisation keeps only one CPU busy, so the lints and the loom models run alongside it.
     std::thread::scope(|scope| {
-        let product = scope.spawn(|| {
-            install::stage().and_then(|_| crate::gpu::toolkit()).and_then(|_| check_models())
-        });
+        let product =
+            scope.spawn(|| install::stage().and_then(|_| crate::gpu::toolkit()).map(drop));
         lint()
             .and_then(|()| succeed(&mut cargo("test --locked --workspace --no-run")))
+            .and_then(|()| check_models())
             .and(product.join().expect("it does not panic"))
     })?;
     succeed(cargo("test --locked --workspace --no-fail-fast").env("FARSIDE_TEST_HOSTS", hosts))?;

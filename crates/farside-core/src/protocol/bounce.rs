@@ -10,8 +10,8 @@ use crate::os::mapping::Mapping;
 use crate::transport::pinning::blame_pinning;
 use crate::transport::{LocalKey, Reach, Worker};
 
-/// The length of the buffers in each size class, and their number. A class is registered when it is first used.
-const CLASSES: [(usize, usize); 3] = [(256, 256), (8 << 10, 32), (LONGEST, 8)];
+/// The length of the buffers in each size class, and their number.
+const CLASSES: [(usize, usize); 3] = [(256, 512), (8 << 10, 32), (LONGEST, 16)];
 /// The longest buffer.
 pub const LONGEST: usize = 128 << 10;
 
@@ -30,52 +30,51 @@ impl BounceBuffer {
     }
 }
 
-/// One worker's buffers. They last as long as the process.
-#[derive(Default)]
+/// One worker's buffers. They are registered before any segment, which could use up the limit on pinned memory. They last
+/// as long as the process.
 pub struct BounceBuffers {
-    /// The free buffers of each class that has been registered.
-    free: [Option<Vec<BounceBuffer>>; CLASSES.len()],
-    scratch: Option<(Bytes<'static, Write>, LocalKey)>,
+    free: [Vec<BounceBuffer>; CLASSES.len()],
+    /// A byte that any number of gets may fill, and that nothing reads.
+    pub scratch: BounceBuffer,
 }
+
+/// How many buffers of each class one connection holds. It gets half at most, so that it holds up no other.
+#[derive(Default)]
+pub struct Share([usize; CLASSES.len()]);
 
 fn class_of(len: usize) -> usize {
     CLASSES.iter().position(|&(most, _)| len <= most).expect("the caller cuts it up")
 }
 
-fn registered(worker: &mut dyn Worker, len: usize) -> Result<(Bytes<'static, Write>, LocalKey)> {
-    let bytes = Mapping::leaked_for_device(len).map_err(cannot("map a buffer for the network"))?;
-    // SAFETY: the pages are never unmapped.
-    let registration = unsafe { worker.register(bytes, Reach::Local) }.map_err(blame_pinning)?;
-    Ok((bytes, registration.local_key))
-}
-
 impl BounceBuffers {
-    /// A buffer of at least `len` bytes, unless all are in use.
-    pub fn take(&mut self, worker: &mut dyn Worker, len: usize) -> Result<Option<BounceBuffer>> {
-        let (free, (len, count)) = (&mut self.free[class_of(len)], CLASSES[class_of(len)]);
-        if free.is_none() {
-            let (all, key) = registered(worker, len * count)?;
-            *free = Some(
-                (0..count)
-                    .map(|index| BounceBuffer { bytes: all.part(index * len, len), key })
-                    .collect(),
-            );
-        }
-        Ok(free.as_mut().and_then(Vec::pop))
+    pub fn new(worker: &mut dyn Worker) -> Result<Self> {
+        let len = CLASSES.iter().map(|(len, count)| len * count).sum::<usize>() + 1;
+        let all =
+            Mapping::leaked_for_device(len).map_err(cannot("map a buffer for the network"))?;
+        // SAFETY: the pages are never unmapped.
+        let key = unsafe { worker.register(all, Reach::Local) }.map_err(blame_pinning)?.local_key;
+        let mut used = 0;
+        let mut cut = |len| {
+            used += len;
+            BounceBuffer { bytes: all.part(used - len, len), key }
+        };
+        Ok(Self {
+            free: CLASSES.map(|(len, count)| (0..count).map(|_| cut(len)).collect()),
+            scratch: cut(1),
+        })
     }
 
-    pub fn give_back(&mut self, buffer: BounceBuffer) {
-        self.free[class_of(buffer.bytes.len())].get_or_insert_default().push(buffer);
+    /// A buffer of at least `len` bytes, if one is free and within the caller's share.
+    pub fn take(&mut self, Share(held): &mut Share, len: usize) -> Option<BounceBuffer> {
+        let class = class_of(len);
+        self.free[class]
+            .pop_if(|_| held[class] < CLASSES[class].1 / 2)
+            .inspect(|_| held[class] += 1)
     }
 
-    /// A byte that any number of gets may fill, and that nothing reads.
-    pub fn scratch(
-        &mut self,
-        worker: &mut dyn Worker,
-    ) -> Result<(Bytes<'static, Write>, LocalKey)> {
-        match self.scratch {
-            Some(scratch) => Ok(scratch),
-            None => Ok(*self.scratch.insert(registered(worker, 1)?)),
-        }
+    pub fn give_back(&mut self, Share(held): &mut Share, buffer: BounceBuffer) {
+        let class = class_of(buffer.bytes.len());
+        held[class] -= 1;
+        self.free[class].push(buffer);
     }
 }

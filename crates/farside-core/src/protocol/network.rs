@@ -100,7 +100,7 @@ impl Network {
         let has_thread = transport.abilities().allows_threads;
         let refusals = Refusals::default();
         let common = Arc::new(Common { transport, locality, cluster, regions, refusals, timeout });
-        let mut state = WorkerState::new(worker, common.clone(), 0, JobPhase::Running);
+        let mut state = WorkerState::new(worker, common.clone(), 0, JobPhase::Running)?;
         let monitor = Monitor::new(&mut state);
         let network = Arc::new(Self {
             common,

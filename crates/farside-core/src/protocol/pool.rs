@@ -44,7 +44,8 @@ impl Network {
         let add = |index: usize| {
             let worker = self.or_fail(self.common.transport.new_worker());
             let (number, phase) = (1 + MAX_STREAMS + index, self.shared.state.lock().peers.phase);
-            let state = WorkerState::new(worker, self.common.clone(), number as u16, phase);
+            let state =
+                self.or_fail(WorkerState::new(worker, self.common.clone(), number as u16, phase));
             let worker = LockedWorker { state: PollingMutex::new(state), bit: 1 << index };
             self.private[index].get_or_init(|| worker.into());
         };

@@ -4,7 +4,7 @@
 //! how far the connection has come. A put is done when its source is free. It has arrived when a later marker
 //! in the queue is done.
 
-use super::bounce::{BounceBuffer, BounceBuffers};
+use super::bounce::{BounceBuffer, BounceBuffers, Share};
 use super::wire::{Record, Selector};
 use crate::error::Result;
 use crate::kernel::bytes::{Bytes, Read, Write};
@@ -24,14 +24,16 @@ pub const PART: usize = CREDIT / 4;
 pub struct BackEnd {
     pub worker: Box<dyn Worker>,
     pub abilities: Abilities,
-    pub bounce: BounceBuffers,
+    /// Only RDMA needs them.
+    bounce: Option<BounceBuffers>,
     /// The credit that the queues hold.
     rma_bytes: usize,
 }
 
 impl BackEnd {
-    pub fn new(worker: Box<dyn Worker>, abilities: Abilities) -> Self {
-        Self { worker, abilities, bounce: BounceBuffers::default(), rma_bytes: 0 }
+    pub fn new(mut worker: Box<dyn Worker>, abilities: Abilities) -> Result<Self> {
+        let bounce = abilities.is_rdma.then(|| BounceBuffers::new(&mut *worker)).transpose()?;
+        Ok(Self { worker, abilities, bounce, rma_bytes: 0 })
     }
 }
 
@@ -86,6 +88,7 @@ pub struct RmaQueue {
     /// The tickets of those at the front that have been started, and the credit that they hold.
     started: VecDeque<(Ticket, Option<BounceBuffer>)>,
     bytes: usize,
+    share: Share,
     done: u64,
     /// The bytes of the puts that no marker follows yet, and where the last of them went.
     open: Option<(usize, RemoteAddress)>,
@@ -175,8 +178,8 @@ impl RmaQueue {
                 Entry::Marker { .. } => Ticket::COMPLETE,
                 _ if self.bytes >= CREDIT || *rma_bytes >= WORKER_CREDIT => break,
                 Entry::Transfer(remote, mut local, mut key) => {
-                    if abilities.is_rdma && key.is_none() {
-                        let Some(taken) = bounce.take(&mut **worker, local.bytes().len())? else {
+                    if let (Some(bounce), None) = (&mut *bounce, key) {
+                        let Some(taken) = bounce.take(&mut self.share, local.bytes().len()) else {
                             break;
                         };
                         (local, key) = (taken.stand_in_for(local), Some(taken.key));
@@ -212,18 +215,18 @@ impl RmaQueue {
             }
             if back_end.abilities.put_completion == PutCompletion::FlushAndGet
                 && let Entry::Marker { last, .. } = entry
-                && let Some(last) = last.take()
+                && let Some((last, bounce)) = last.take().zip(back_end.bounce.as_ref())
             {
-                let (byte, key) = back_end.bounce.scratch(&mut *back_end.worker)?;
+                let BounceBuffer { bytes: byte, key } = bounce.scratch;
                 // SAFETY: a put has just used this address and its key, which is kept until this marker is done.
                 *ticket = unsafe { back_end.worker.get((endpoint, last), byte, Some(key)) }?;
                 continue;
             }
-            if let Some(buffer) = buffer.take() {
+            if let Some((buffer, bounce)) = buffer.take().zip(back_end.bounce.as_mut()) {
                 if let Entry::Transfer(_, Local::Dest(dest), _) = entry {
                     dest.copy_from(buffer.bytes.part(0, dest.len()));
                 }
-                back_end.bounce.give_back(buffer);
+                bounce.give_back(&mut self.share, buffer);
             }
             self.bytes -= entry.cost();
             back_end.rma_bytes -= entry.cost();

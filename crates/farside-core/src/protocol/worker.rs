@@ -105,10 +105,10 @@ impl WorkerState {
         common: Arc<Common>,
         first_stream: u16,
         phase: JobPhase,
-    ) -> Self {
+    ) -> Result<Self> {
         let (abilities, locality) = (common.transport.abilities(), common.locality);
-        Self {
-            back_end: BackEnd::new(worker, abilities),
+        Ok(Self {
+            back_end: BackEnd::new(worker, abilities)?,
             first_stream,
             streams: vec![StreamState::default()],
             connections: Vec::new(),
@@ -128,7 +128,7 @@ impl WorkerState {
             termination: Termination::new(locality.me(), locality.world().size()),
             is_job_ended: false,
             common,
-        }
+        })
     }
 
     #[inline(always)]

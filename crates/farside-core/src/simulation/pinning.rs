@@ -50,8 +50,8 @@ fn a_heap_that_grows_and_shrinks_in_steps_pins_at_most_twice_what_is_allocated()
 #[test]
 fn a_large_block_is_pinned_only_as_far_as_peers_use_it_and_is_given_back() {
     job(Fabric::CXI).run(|process| {
+        let [before, mut large, after] = [64, 100 * MIB, 64].map(|len| process.allocate(len));
         for _ in 0..2 {
-            let [before, large, after] = [64, 100 * MIB, 64].map(|len| process.allocate(len));
             touch(process, before);
             assert_eq!(touch(process, after), 2 * CHUNK);
             assert!((3 * MIB..=6 * MIB).contains(&touch(process, large.part(0, 3 * MIB))));
@@ -60,7 +60,7 @@ fn a_large_block_is_pinned_only_as_far_as_peers_use_it_and_is_given_back() {
             free(process, large);
             let traffic = process.transport.traffic();
             assert_eq!((traffic.pinned, traffic.keys), (2 * CHUNK, 2));
-            [before, after].into_iter().for_each(|block| free(process, block));
+            large = process.allocate(100 * MIB);
         }
     });
 }

@@ -1,12 +1,14 @@
 //! Which operations the NIC serves, and that the two paths keep their order.
 
 use super::{Job, Process, contents, seeds};
-use crate::context::route::Route;
+use crate::context::route::{Nonblocking, Route};
 use crate::kernel::bytes::Bytes;
 use crate::pe::Pe;
 use crate::sync::atomic::Update;
+use crate::transport::Transport;
 use crate::transport::shm::{Get, Put, Signal};
-use crate::transport::simulated::{Fabric, Traffic};
+use crate::transport::simulated::{Fabric, Failure, Traffic};
+use std::time::Duration;
 
 fn on_each_fabric(nodes: usize, program: impl Fn(&Process) + Sync) {
     for (seed, fabric) in (0..).zip(Fabric::RDMA) {
@@ -109,6 +111,30 @@ fn a_get_is_one_read_and_a_short_put_with_a_signal_is_one_message() {
         } else {
             process.await_word(flag, 1);
         }
+    });
+}
+
+#[test]
+fn a_long_put_to_a_stopped_node_leaves_bounce_buffers_for_other_nodes() {
+    const LEN: usize = 4 << 20;
+    on_each_fabric(3, |process| {
+        let (block, data) = (process.allocate(LEN), vec![1u8; LEN]);
+        (1..3)
+            .filter(|_| process.me == 0)
+            .for_each(|pe| process.perform(Put(Bytes::of(&data)), block, pe));
+        process.barrier();
+        let start = process.transport.now();
+        if process.me == 1 {
+            process.transport.fail_after(15, Failure::Stop(Duration::from_secs(2)));
+        }
+        process.wait_until(|| process.transport.now() - start > Duration::from_secs(1));
+        if process.me == 0 {
+            // SAFETY: the data outlives the barrier.
+            process.perform(unsafe { Nonblocking::new(Put(Bytes::of(&data))) }, block, 1);
+            process.perform(Put(Bytes::of(&data)), block, 2);
+            assert!(process.transport.now() - start < Duration::from_secs(2));
+        }
+        process.barrier();
     });
 }
 

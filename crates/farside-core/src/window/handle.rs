@@ -186,17 +186,20 @@ impl Window {
         })
     }
 
-    /// Must be called before the program gets an address in `target`'s memory. See
-    /// `Pool::invalidate_holes` for the reason.
+    /// Must be called before the program gets an address in `target`'s memory. The program may then load and store
+    /// there, so an open access epoch must have seen its posts. `Pool::invalidate_holes` gives the other reason.
     pub(super) fn prepare_address(&self, target: &TargetRank, memory: Extent) -> Result<()> {
-        if target.on_node.is_some() {
-            self.group
-                .has_lent_addresses
-                .fetch_or(target.pe != self.registry().engine.me(), Relaxed);
-            self.registry().pool.invalidate_holes(memory.pool_offset)
-        } else {
-            Ok(())
+        if target.on_node.is_none() {
+            return Ok(());
         }
+        if target.pe != self.registry().engine.me()
+            && !self.group.has_lent_addresses.swap(true, Relaxed)
+        {
+            let mut on_node =
+                (0..self.size()).filter(|&rank| self.group.targets[rank].on_node.is_some());
+            on_node.try_for_each(|rank| self.group.await_post(rank))?;
+        }
+        self.registry().pool.invalidate_holes(memory.pool_offset)
     }
 
     /// Where the [shared](Self::shared) bytes of `rank` start, or null if there are none. In an

@@ -146,8 +146,11 @@ impl TransferPath<'_> {
                 return Err(out_of_range(rank, layout.hull(), extent));
             }
             Some(extent) => Some(extent),
-            None => self
-                .attachment(layout.hull(), may_be_split(layout) && !self.has_keys(layout.hull())),
+            None => {
+                let is_plain = matches!(transfer.opcode, Opcode::Put | Opcode::Get);
+                let fresh = may_be_split(layout) && !(is_plain && self.has_keys(layout.hull()));
+                self.attachment(layout.hull(), fresh)
+            }
         };
         let pieces = if extent.is_none() { self.pieces(layout, transfer)? } else { Vec::new() };
         let issue = |opcode, len, source, result| match extent {
