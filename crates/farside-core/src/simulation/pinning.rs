@@ -20,8 +20,10 @@ fn touch(process: &Process, block: Span<Write>) -> usize {
     process.barrier();
     process.perform(Get(Bytes::of_mut(&mut back)), block.readable(), process.next());
     assert!(back == data && contents(block.local()) == vec![process.next() as u8 + 1; block.len()]);
+    // After the barrier the peer may go on to other memory.
+    let pinned = process.transport.traffic().pinned;
     process.barrier();
-    process.transport.traffic().pinned
+    pinned
 }
 
 fn free(process: &Process, block: Span<Write>) {
