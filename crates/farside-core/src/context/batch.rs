@@ -1,74 +1,16 @@
 //! Batches of on-node atomics. Each target word is prefetched when the atomic is issued, and
 //! updated a few calls later when its cache line has arrived, so that the cache misses overlap.
 //!
-//! Invariant: only the owning thread fills slots, from `head` on. The thread that holds
-//! `drain_lock` applies the slots from `tail` to `head`, in order. While the batch is open the
-//! agent drains it periodically, so no atomic is delayed for long.
+//! While the batch is open the agent drains it periodically, so no atomic is delayed for long.
 
+use super::batch_ring::BatchRing;
 use super::shared::SharedContexts;
-use crate::context::route::NonFetching;
 use crate::error::Result;
-use crate::kernel::bytes::{Bytes, Write, prefetch};
+use crate::kernel::bytes::{Bytes, Write};
 use crate::progress::agent::{Agent, Effort, Executor, Queue, WorkStatus};
 use crate::sync::atomic::Update;
-use crate::sync::lock;
-use crate::transport::shm::Operation;
-use std::cell::Cell;
-use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::*};
-use std::sync::{Arc, Mutex};
-
-/// More than the number of cache misses that a core can have outstanding.
-const SLOTS: usize = 32;
-
-type BatchEntry = Cell<Option<(Bytes<'static, Write>, Update<u64>)>>;
-
-#[derive(Default)]
-pub(super) struct BatchRing {
-    is_open: AtomicBool,
-    head: AtomicUsize,
-    tail: AtomicUsize,
-    drain_lock: Mutex<()>,
-    slots: [BatchEntry; SLOTS],
-}
-
-// SAFETY: by the invariant, one thread at a time accesses a slot. The release stores to `head` and
-// `tail` hand the slot to the next thread.
-unsafe impl Sync for BatchRing {}
-
-impl BatchRing {
-    /// Applies all pending atomics.
-    #[inline]
-    pub(super) fn drain(&self) {
-        self.drain_to(self.head());
-    }
-
-    /// Applies the pending atomics whose position is below `end`.
-    #[inline]
-    fn drain_to(&self, end: usize) {
-        // Pairs with the store in `apply`.
-        if self.tail.load(Acquire) < end {
-            self.apply(end);
-        }
-    }
-
-    #[inline(never)]
-    fn apply(&self, end: usize) {
-        let _guard = lock(&self.drain_lock);
-        let held = (self.tail.load(Relaxed)..end).filter_map(|at| self.slots[at % SLOTS].get());
-        for (word, update) in held {
-            match word.len() {
-                4 => NonFetching(update.map(|bits| bits as u32)).apply(word),
-                _ => NonFetching(update).apply(word),
-            }
-        }
-        self.tail.fetch_max(end, Release);
-    }
-
-    #[inline]
-    fn head(&self) -> usize {
-        self.head.load(Acquire) // Pairs with the store in `hold`.
-    }
-}
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 
 /// The agent's task for a batch. Each time it is polled, it applies the atomics that were already
 /// pending at the previous poll.
@@ -154,14 +96,7 @@ impl Batch {
         if !ring.is_open.load(Relaxed) || this_thread() != self.owner {
             return false;
         }
-        prefetch(word.start());
-        let head = ring.head.load(Relaxed);
-        // Pairs with the store in `apply`.
-        if head - ring.tail.load(Acquire) == SLOTS {
-            ring.apply(head - SLOTS / 2);
-        }
-        ring.slots[head % SLOTS].set(Some((word, update)));
-        ring.head.store(head + 1, Release);
+        ring.push(word, update);
         true
     }
 }

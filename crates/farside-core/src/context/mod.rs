@@ -5,6 +5,7 @@
 //! no entry for an address.
 
 pub mod batch;
+mod batch_ring;
 pub mod route;
 pub mod shared;
 pub mod watch;

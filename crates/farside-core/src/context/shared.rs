@@ -6,7 +6,7 @@
 //! operation on it until a barrier has completed that operation. So a barrier spends no time on a
 //! stream that has been idle since the previous barrier.
 
-use super::batch::BatchRing;
+use super::batch_ring::BatchRing;
 use crate::memory::Offset;
 use crate::pe::Pe;
 use crate::protocol::stream::{Action, GetBlocks, Returns, Stream, StreamLayer};

@@ -3,7 +3,6 @@
 //! The program's own buffers are not registered on the fly. They may be read-only, which a NIC refuses. And a cache of
 //! registrations would keep their pages pinned without bound, and has to guess when those pages are replaced.
 
-use super::rma_queue::Local;
 use crate::error::{Result, cannot};
 use crate::kernel::bytes::{Bytes, Write};
 use crate::os::mapping::Mapping;
@@ -18,16 +17,6 @@ pub const LONGEST: usize = 128 << 10;
 pub struct BounceBuffer {
     pub bytes: Bytes<'static, Write>,
     pub key: LocalKey,
-}
-
-impl BounceBuffer {
-    /// The part of this buffer that takes the place of `local`. A source is copied into it.
-    pub fn stand_in_for(&self, local: Local) -> Local<'static> {
-        let part = self.bytes.part(0, local.bytes().len());
-        let Local::Source(source) = local else { return Local::Dest(part) };
-        part.copy_from(source);
-        Local::Source(part.readable())
-    }
 }
 
 /// One worker's buffers. They are registered before any segment, which could use up the limit on pinned memory. They last

@@ -2,7 +2,7 @@
 
 use super::network::Network;
 use super::outbound::NetworkStream;
-use super::worker::WorkerState;
+use super::worker::{CONTROL, WorkerState};
 use crate::pe::Pe;
 use crate::progress::poll_list::Pollable;
 use crate::progress::polling_mutex::Guard;
@@ -104,5 +104,16 @@ impl NetworkStream {
             connections[index].is_dirty
         });
         self.network.release(state);
+    }
+}
+
+impl Network {
+    /// Waits until the operations of every stream are complete.
+    pub fn quiet_all(self: &Arc<Self>) {
+        let shared = (1..self.shared.state.lock().streams.len()).map(|index| (&self.shared, index));
+        for (worker, index) in shared.chain(self.private_workers().map(|worker| (worker, CONTROL)))
+        {
+            NetworkStream::new(self, worker, index, Arc::default()).complete(&|_| true);
+        }
     }
 }

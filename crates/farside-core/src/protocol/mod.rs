@@ -6,12 +6,12 @@
 //! | File | Job |
 //! |---|---|
 //! | `wire` | The format of batches and records |
-//! | `stream`, `outbound`, `transfer` | The origin's side: turning a context's operations into records and RMA |
+//! | `stream`, `operations`, `transfer`, `outbound` | The origin's side: turning a context's operations into records and RMA |
 //! | `completion` | Waiting for a stream's operations |
 //! | `inbound` | The target's side: ordering batches, and performing their records |
 //! | `connection`, `rma_queue`, `worker` | The state of one stream to one PE, and of one worker |
-//! | `registrations`, `keys`, `revocation`, `bounce` | Registered memory |
-//! | `network`, `pool`, `thread` | A PE's workers, who gets which stream, and who polls |
+//! | `registrations`, `keys`, `deregistration`, `revocation`, `bounce` | Registered memory |
+//! | `network`, `setup`, `pool`, `thread` | A PE's workers, who gets which stream, and who polls |
 //! | `matching` | The messages of collectives |
 //! | `peers`, `termination`, `last_messages` | Failed peers, peers that exit without finalizing, and this PE's exit |
 //! | `request_slot`, `refusals` | Records to a PE of the same node, and operations that a target turned down |
@@ -19,11 +19,13 @@
 mod bounce;
 mod completion;
 mod connection;
+mod deregistration;
 mod inbound;
 mod keys;
 mod last_messages;
 mod matching;
 mod network;
+mod operations;
 mod outbound;
 mod peers;
 mod pool;
@@ -32,6 +34,7 @@ mod registrations;
 mod request_slot;
 mod revocation;
 mod rma_queue;
+mod setup;
 pub mod stream;
 mod termination;
 mod thread;
@@ -41,8 +44,9 @@ mod worker;
 
 pub use completion::Pending;
 pub use matching::Mismatch;
-pub use network::{Connectivity, Network};
+pub use network::Network;
 pub use outbound::{NetworkStream, RemoteRegion};
 pub use peers::JobPhase;
 pub use request_slot::RequestSlot;
+pub use setup::Connectivity;
 pub use wire::Envelope;

@@ -4,23 +4,18 @@ use super::matching::Mismatch;
 use super::peers::JobPhase;
 use super::pool::StreamPool;
 use super::refusals::Refusals;
-use super::thread::Monitor;
 use super::wire::{Envelope, Record};
 use super::worker::{CONTROL, Common, WorkerState};
-use crate::bootstrap::Cluster;
 use crate::error::{Error, Fatal, Result, cannot};
 use crate::kernel::bytes::{Bytes, Read};
 use crate::limits::MAX_PRIVATE_WORKERS;
-use crate::memory::regions::RegionTable;
 use crate::os::cancellation::Uncancellable;
 use crate::os::descriptor::Descriptor;
 use crate::os::timer::Timer;
 use crate::pe::Pe;
-use crate::progress::poll_list::{Pollable, Sources};
+use crate::progress::poll_list::Pollable;
 use crate::progress::polling_mutex::{Guard, PollingMutex};
 use crate::progress::waiter::{Awaited, Wait, Waiter};
-use crate::sync::lock;
-use crate::transport::{Transport, Worker};
 use std::cell::Cell;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, OnceLock};
@@ -28,16 +23,6 @@ use std::time::{Duration, Instant};
 
 /// How often the network's thread looks in. A record is held back, and a peer's goes unseen, for three ticks at most.
 pub(super) const TICK: Duration = Duration::from_micros(400);
-
-/// What a PE needs in order to reach other nodes.
-pub struct Connectivity {
-    /// The back end.
-    pub transport: Arc<dyn Transport>,
-    /// The worker whose address this PE has published.
-    pub worker: Box<dyn Worker>,
-    /// The other PEs.
-    pub cluster: Cluster,
-}
 
 /// A worker behind its lock, on cache lines of its own.
 #[repr(align(128))]
@@ -80,53 +65,12 @@ pub struct Network {
     pub(super) wakeup: OnceLock<Descriptor>,
     /// The timer of that thread's next tick.
     pub(super) tick: OnceLock<Timer>,
-    /// If there is no thread, polling threads do its checks with this.
-    monitor: Option<Mutex<Monitor>>,
     pub(super) waiter: Arc<Waiter>,
     /// Peers may be writing to this PE's buffers, so a failure cannot be returned to the program.
     pub(super) fatal: Fatal,
 }
 
 impl Network {
-    /// Starts to serve `regions` to the other nodes. `timeout` is how long a peer may be silent.
-    pub fn start(
-        Connectivity { transport, mut worker, cluster }: Connectivity,
-        regions: Arc<RegionTable>,
-        waiter: &Arc<Waiter>,
-        timeout: Option<Duration>,
-        fatal: Fatal,
-    ) -> Result<Arc<Self>> {
-        let (locality, descriptor) = (waiter.node_table().locality(), worker.descriptor()?);
-        let has_thread = transport.abilities().allows_threads;
-        let refusals = Refusals::default();
-        let common = Arc::new(Common { transport, locality, cluster, regions, refusals, timeout });
-        let mut state = WorkerState::new(worker, common.clone(), 0, JobPhase::Running)?;
-        let monitor = Monitor::new(&mut state);
-        let network = Arc::new(Self {
-            common,
-            shared: Arc::new(LockedWorker { state: PollingMutex::new(state), bit: 0 }),
-            private: [const { OnceLock::new() }; _],
-            pool: Mutex::default(),
-            is_polled: false.into(),
-            has_exited: false.into(),
-            is_stopped: false.into(),
-            wakeup: OnceLock::new(),
-            tick: OnceLock::new(),
-            monitor: (!has_thread).then(|| monitor.into()),
-            waiter: waiter.clone(),
-            fatal,
-        });
-        if has_thread {
-            waiter.register(Sources::NETWORK, network.clone());
-            network.start_thread(monitor, descriptor)?;
-        } else {
-            // With no thread to keep it, the network ends with its engine.
-            waiter.register(Sources::NETWORK, Arc::new(Arc::downgrade(&network)));
-            waiter.set_threadless();
-        }
-        Ok(network)
-    }
-
     /// The node of a PE.
     pub fn node_of(&self, pe: Pe) -> usize {
         self.common.cluster.nodes.partition_point(|&first| first <= pe.0) - 1
@@ -316,6 +260,20 @@ impl Network {
         }
     }
 
+    /// Spares the network's thread its next tick, because the caller is polling the shared worker. Only that thread
+    /// acts on the end of a job.
+    fn put_off_tick(&self, state: &mut WorkerState) {
+        let Some(tick) = self.tick.get() else { return };
+        let now = self.now();
+        if state.tick_put_off.is_none_or(|last| now - last > TICK)
+            && !state.is_job_ended
+            && !state.termination.is_under_way()
+        {
+            state.tick_put_off = Some(now);
+            tick.set(TICK * 3 / 2);
+        }
+    }
+
     /// Sends what a worker holds and polls it, unless another thread has it. Returns whether anything
     /// happened, and whether the worker still needs polling.
     fn poll_for_wait(&self, worker: &LockedWorker) -> (bool, bool) {
@@ -347,9 +305,6 @@ impl Pollable for Network {
             }
         }
         has_moved |= self.poll_for_wait(&self.shared).0;
-        if let Some(monitor) = &self.monitor {
-            lock(monitor).stand_in(self);
-        }
         has_moved
     }
 }

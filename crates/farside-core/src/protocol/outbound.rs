@@ -1,4 +1,4 @@
-//! The origin's side of a stream: turning operations into records and RMA.
+//! The origin's side of a stream: when a connection admits an operation, and when its batch is sent.
 //!
 //! The target performs records in order, so a fence costs them nothing. RMA has no order. So after a fence, any
 //! operation waits for the earlier RMA to its PE. `transfer` chooses the path of a put or a get.
@@ -8,20 +8,15 @@
 
 use super::connection::{Connection, OnReply};
 use super::network::{LockedWorker, Network};
-use super::rma_queue::Local;
-use super::stream::{Action, GetBlocks, Returns, StreamLayer};
-use super::transfer::is_worth_splitting;
+use super::stream::Returns;
 use super::wire::{Record, Selector};
 use super::worker::{Burst, WorkerState};
-use crate::kernel::accumulate::Opcode;
 use crate::kernel::bytes::{Bytes, Write};
 use crate::memory::Offset;
-use crate::memory::regions::{RegionId, VectorOp};
+use crate::memory::regions::RegionId;
 use crate::os::cancellation::Uncancellable;
 use crate::pe::Pe;
 use crate::progress::polling_mutex::Guard;
-use crate::transport::shm::Atomic;
-use std::ops::Range;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -51,7 +46,7 @@ impl RemoteRegion {
 
     /// The predefined region that holds a symmetric offset.
     #[inline(always)]
-    fn holding(offset: Offset, pe: Pe) -> Self {
+    pub(super) fn holding(offset: Offset, pe: Pe) -> Self {
         let id = if offset.is_on_device() { RegionId::DEVICE } else { RegionId::SYMMETRIC };
         Self { pe, id, owner: 0 }
     }
@@ -168,7 +163,7 @@ impl Locked<'_> {
     /// # Safety
     /// As for [`Self::request`].
     #[inline(always)]
-    unsafe fn update(
+    pub unsafe fn update(
         mut self,
         region: RemoteRegion,
         record: Record,
@@ -232,141 +227,5 @@ impl NetworkStream {
         let mut locked = locked.wait(|connection| connection.admits(fences));
         locked.set_burst(batches);
         locked
-    }
-
-    /// Applies `atomic` to a word of `len` bytes. Its old value goes to `old`, if that is given.
-    ///
-    /// # Safety
-    /// With [`Returns::Started`], `old` lasts until the next quiet or [`Self::await_replies`].
-    #[inline]
-    pub unsafe fn atomic(
-        &self,
-        region: RemoteRegion,
-        (word, len): (u64, usize),
-        atomic: Atomic,
-        old: Option<Bytes<Write>>,
-        returns: Returns,
-    ) {
-        let record = Record::Atomic { word, is_wide: len == 8, atomic, fetches: old.is_some() };
-        // SAFETY: the caller's promise.
-        unsafe { self.lock(region.pe).update(region, record, old, returns) }
-    }
-
-    /// Changes a word of 8 bytes, after all earlier operations of this stream on its PE. It waits for none
-    /// of them, and is sent without delay.
-    pub fn signal(&self, region: RemoteRegion, word: u64, atomic: Atomic) {
-        let mut locked = self.lock(region.pe);
-        locked.connection().rma.mark(Some((region.selector(), signal_record(word, atomic))));
-        locked.state.start_rma(locked.index);
-        locked.state.flush(self.index);
-        locked.unlock();
-    }
-
-    /// Starts a strided or accumulating operation. What its bytes held goes to `reply`, if that is given.
-    /// Its operand is free when this returns.
-    ///
-    /// # Safety
-    /// `reply` lasts until the next quiet or [`Self::await_replies`].
-    pub unsafe fn apply(&self, region: RemoteRegion, op: VectorOp, reply: Option<Bytes<Write>>) {
-        let local = match (op.opcode, reply) {
-            (Opcode::Put, None) => Some((Local::Source(op.data), Returns::Done)),
-            (Opcode::Get, Some(reply)) => Some((Local::Dest(reply), Returns::Started)),
-            _ => None,
-        };
-        let blocks = op.runs.iter().map(|run| run.count).sum();
-        let Some((local, returns)) = local
-            .filter(|(local, _)| self.is_rdma() && is_worth_splitting(blocks, local.bytes().len()))
-        else {
-            let record = Record::vector(op, reply.is_some());
-            // SAFETY: the caller's promise.
-            return unsafe { self.lock(region.pe).update(region, record, reply, Returns::Started) };
-        };
-        let mut done = 0;
-        for (start, len) in op.runs.iter().flat_map(|run| run.blocks()) {
-            // SAFETY: as above.
-            unsafe {
-                match local.part(done, len) {
-                    Local::Source(source) => self.put(region, start as u64, source, returns),
-                    Local::Dest(dest) => self.get(region, start as u64, dest, returns),
-                }
-            }
-            done += len;
-        }
-    }
-
-    fn is_rdma(&self) -> bool {
-        self.network.common.transport.abilities().is_rdma
-    }
-
-    /// The offsets of the contiguous part of `region` that holds `at`. They are empty if no part does.
-    pub fn look_up(&self, region: RemoteRegion, at: u64) -> Range<u64> {
-        let mut reply = [0u64; 2];
-        let dest = Bytes::of_mut(&mut reply);
-        // SAFETY: it returns when done.
-        unsafe { self.lock(region.pe).request(region, Record::Lookup { at }, dest, Returns::Done) };
-        let [start, len] = reply.map(u64::from_le);
-        start..start.saturating_add(len)
-    }
-}
-
-#[inline(always)]
-fn signal_record(word: u64, atomic: Atomic) -> Record<'static> {
-    Record::Atomic { word, is_wide: true, atomic, fetches: false }
-}
-
-impl StreamLayer for NetworkStream {
-    unsafe fn issue(&self, pe: Pe, offset: Offset, action: Action, returns: Returns) {
-        let (region, at) = (RemoteRegion::holding(offset, pe), offset.0);
-        // SAFETY: the caller's promise.
-        unsafe {
-            match action {
-                Action::Put(source, signal) => {
-                    let signal = signal.map(|(word, signal)| {
-                        (Selector::SYMMETRIC, signal_record(word.0, signal.into()))
-                    });
-                    self.put_then(region, at, source, signal, returns);
-                }
-                Action::Get(dest) => self.get(region, at, dest, returns),
-                // The target's CPU copies a word in one access. A NIC's read is not promised to be atomic.
-                Action::Load(dest) => self.get_by_record(region, at, dest, returns),
-                Action::Atomic(len, atomic, old) => {
-                    self.atomic(region, (at, len), atomic, old, returns)
-                }
-            }
-        }
-    }
-
-    fn get_blocks(&self, pe: Pe, blocks: &mut GetBlocks) {
-        let count = blocks.size_hint().0;
-        for (offset, dest) in blocks {
-            let region = RemoteRegion::holding(offset, pe);
-            // SAFETY: the replies are awaited below.
-            unsafe {
-                if is_worth_splitting(count, count * dest.len()) {
-                    self.get(region, offset.0, dest, Returns::Started)
-                } else {
-                    self.get_by_record(region, offset.0, dest, Returns::Started)
-                }
-            }
-        }
-        self.await_replies(&|other| other == pe);
-    }
-
-    fn fence(&self) {
-        self.worker.state.lock().streams[self.index].fences += 1;
-    }
-
-    fn flush(&self) {
-        let mut state = self.worker.state.lock();
-        state.flush(self.index);
-        self.network.release(state);
-    }
-
-    fn free_sources(&self) {
-        self.network.release(self.await_rma(|_| true, false).0);
-    }
-
-    fn quiet_on(&self, chosen: &dyn Fn(Pe) -> bool) {
-        self.complete(chosen);
     }
 }

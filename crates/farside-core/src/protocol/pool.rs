@@ -4,12 +4,7 @@
 //! operations. Streams cost connections, so their number is limited, and past the limit they are shared.
 //! A stream that nobody uses any more goes to the next user, with its connections.
 
-use super::network::{LockedWorker, Network};
-use super::outbound::NetworkStream;
-use super::worker::{CONTROL, StreamState, WorkerState};
 use crate::limits::{MAX_PRIVATE_WORKERS, MAX_STREAMS};
-use crate::progress::polling_mutex::PollingMutex;
-use crate::sync::lock;
 use std::sync::Arc;
 
 /// For each stream, a reference count of its users.
@@ -31,34 +26,14 @@ fn least_used(users: &mut Vec<Arc<()>>, limit: usize, add: impl FnOnce(usize)) -
     least.map(|(index, users)| (index, users.clone())).expect("there is a stream")
 }
 
-impl Network {
-    /// A stream of the shared worker, which any number of threads may use.
-    pub fn shared_stream(self: &Arc<Self>) -> NetworkStream {
-        let add = |_| self.shared.state.lock().streams.push(StreamState::default());
-        let (index, user) = least_used(&mut lock(&self.pool).shared, MAX_STREAMS, add);
-        NetworkStream::new(self, &self.shared, index + 1, user)
+impl StreamPool {
+    /// The index of a stream of the shared worker, and a reference that counts as its user. `add` makes a new stream.
+    pub fn take_shared(&mut self, add: impl FnOnce(usize)) -> (usize, Arc<()>) {
+        least_used(&mut self.shared, MAX_STREAMS, add)
     }
 
-    /// A stream with a worker of its own. Its operations take no lock that another stream's take.
-    pub fn private_stream(self: &Arc<Self>) -> NetworkStream {
-        let add = |index: usize| {
-            let worker = self.or_fail(self.common.transport.new_worker());
-            let (number, phase) = (1 + MAX_STREAMS + index, self.shared.state.lock().peers.phase);
-            let state =
-                self.or_fail(WorkerState::new(worker, self.common.clone(), number as u16, phase));
-            let worker = LockedWorker { state: PollingMutex::new(state), bit: 1 << index };
-            self.private[index].get_or_init(|| worker.into());
-        };
-        let (index, user) = least_used(&mut lock(&self.pool).private, MAX_PRIVATE_WORKERS, add);
-        NetworkStream::new(self, self.private[index].get().expect("it was made"), CONTROL, user)
-    }
-
-    /// Waits until the operations of every stream are complete.
-    pub fn quiet_all(self: &Arc<Self>) {
-        let shared = (1..self.shared.state.lock().streams.len()).map(|index| (&self.shared, index));
-        for (worker, index) in shared.chain(self.private_workers().map(|worker| (worker, CONTROL)))
-        {
-            NetworkStream::new(self, worker, index, Arc::default()).complete(&|_| true);
-        }
+    /// The same for a private worker.
+    pub fn take_private(&mut self, add: impl FnOnce(usize)) -> (usize, Arc<()>) {
+        least_used(&mut self.private, MAX_PRIVATE_WORKERS, add)
     }
 }

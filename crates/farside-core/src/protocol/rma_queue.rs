@@ -61,6 +61,14 @@ impl<'a> Local<'a> {
             Self::Dest(dest) => Self::Dest(dest.part(skip, len)),
         }
     }
+
+    /// The part of `buffer` that takes this one's place. A source is copied into it.
+    fn through(self, buffer: &BounceBuffer) -> Local<'static> {
+        let part = buffer.bytes.part(0, self.bytes().len());
+        let Self::Source(source) = self else { return Local::Dest(part) };
+        part.copy_from(source);
+        Local::Source(part.readable())
+    }
 }
 
 enum Entry {
@@ -182,7 +190,7 @@ impl RmaQueue {
                         let Some(taken) = bounce.take(&mut self.share, local.bytes().len()) else {
                             break;
                         };
-                        (local, key) = (taken.stand_in_for(local), Some(taken.key));
+                        (local, key) = (local.through(&taken), Some(taken.key));
                         buffer = Some(taken);
                     }
                     // SAFETY: the promise of the caller of `push`. A bounce buffer is kept until the entry is done.

@@ -89,20 +89,6 @@ impl Network {
         self.waiter.set_threadless();
     }
 
-    /// Spares the network's thread its next tick, because the caller is polling the shared worker. Only that thread
-    /// acts on the end of a job.
-    pub(super) fn put_off_tick(&self, state: &mut WorkerState) {
-        let Some(tick) = self.tick.get() else { return };
-        let now = self.now();
-        if state.tick_put_off.is_none_or(|last| now - last > TICK)
-            && !state.is_job_ended
-            && !state.termination.is_under_way()
-        {
-            state.tick_put_off = Some(now);
-            tick.set(TICK * 3 / 2);
-        }
-    }
-
     fn serve(&self, mut monitor: Monitor, descriptor: Option<BorrowedFd>) {
         // Whether a private worker may need the next tick, whatever the program does with the shared one.
         let mut is_private_active = true;

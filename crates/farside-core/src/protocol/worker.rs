@@ -12,17 +12,18 @@ use super::matching::MessageQueues;
 use super::peers::{JobPhase, Peers};
 use super::refusals::Refusals;
 use super::registrations::Registrations;
-use super::revocation::Revocations;
+use super::revocation::{Revocations, Revoked};
 use super::rma_queue::BackEnd;
 use super::termination::Termination;
 use super::wire::{Activity, HEADER, Header, Notice, Reader, Record};
 use crate::bootstrap::Cluster;
 use crate::error::{Error, Result};
 use crate::kernel::bytes::{Bytes, Read};
-use crate::memory::regions::RegionTable;
+use crate::memory::regions::{RegionId, RegionTable};
 use crate::pe::{Locality, Pe};
 use crate::transport::{Endpoint, Transport, Worker, WorkerEvent};
 use std::collections::BTreeMap;
+use std::ops::Range;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -308,7 +309,11 @@ impl WorkerState {
         self.events = events;
         // Replies are in stream 0 on the wire, so this leaves a private worker's batches to fill.
         self.advance(Some(0));
-        self.answer_revocations()?;
+        while let Some(Revoked { owner, keys, .. }) = self.revocations.take_due(&self.connections) {
+            // SAFETY: the keys are in no table, and the transfers that had them are done.
+            keys.into_iter().for_each(|key| unsafe { self.back_end.worker.release_key(key) });
+            self.send_control(owner, Record::Revoked).map(|index| self.transmit(index))?;
+        }
         Ok(has_moved)
     }
 
@@ -395,6 +400,20 @@ impl WorkerState {
             Effect::Other(_) => return Err(Error::Malformed(origin)),
         }
         Ok(())
+    }
+
+    /// Stops using the keys of these offsets of a region of `owner`.
+    fn give_up_keys(&mut self, owner: Pe, region: RegionId, offsets: Range<u64>) {
+        let mut revoked = Revoked { owner, keys: Vec::new(), goals: Vec::new() };
+        for stream in 0..self.streams.len() {
+            let Some(index) = self.find(stream, owner) else { continue };
+            let connection = &mut self.connections[index];
+            let [start, end] = [offsets.start, offsets.end.max(offsets.start)]
+                .map(|at| (region, connection.endpoint, at));
+            revoked.keys.extend(self.keys.extract(start..end, &|_| true));
+            revoked.goals.push((index, connection.rma.close()));
+        }
+        self.revocations.unanswered.push(revoked);
     }
 
     fn take_reply(&mut self, from: Pe, stream: u16, data: Bytes<Read>) -> Result<()> {
