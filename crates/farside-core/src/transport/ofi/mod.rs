@@ -104,12 +104,13 @@ unsafe impl Send for Ofi {}
 // SAFETY: as above.
 unsafe impl Sync for Ofi {}
 
-fn offers(api: &Api) -> Result<Vec<Offer>> {
+fn offers(api: &Api, is_virtual: bool) -> Result<Vec<Offer>> {
     let mut first = null_mut();
     // SAFETY: given null, `fi_dupinfo` allocates a description and all its attributes, filled with zeros.
     unsafe {
         let hints = (api.fi_dupinfo)(null()).as_mut().expect("there is memory");
-        hints.caps = FI_MSG | FI_RMA | FI_REMOTE_COMM;
+        // Recent releases do not offer loopback to a caller that wants to reach other machines.
+        hints.caps = FI_MSG | FI_RMA | if is_virtual { 0 } else { FI_REMOTE_COMM };
         hints.mode = FI_CONTEXT | FI_CONTEXT2;
         (*hints.ep_attr).kind = FI_EP_RDM;
         (*hints.tx_attr).op_flags = FI_DELIVERY_COMPLETE;
@@ -137,16 +138,15 @@ impl Ofi {
             enter(|| {
                 let api = Api::get()?;
                 hooks::install(NAME, &["libfabric"]);
-                Ok::<_, Error>((api, offers(api)?))
+                Ok::<_, Error>((api, offers(api, is_virtual)?))
             })
         })?;
         if is_virtual && value_of("FI_PROVIDER").is_none() {
             offers.retain(|offer| offer.core_provider() == "tcp");
         }
         let wants_loopback = is_virtual && value_of("FI_TCP_IFACE").is_none();
-        let rank = |offer: &Offer| {
-            (offer.rank(), !offer.is_rdma() && offer.is_loopback() != wants_loopback)
-        };
+        offers.retain(|offer| !wants_loopback || offer.is_rdma() || offer.is_loopback());
+        let rank = |offer: &Offer| (offer.rank(), offer.is_loopback() && !wants_loopback);
         let best = offers.iter().map(rank).min();
         offers.retain(|offer| Some(rank(offer)) == best);
         // A NIC may have several offers, and libfabric lists the one that it prefers first.
@@ -156,7 +156,7 @@ impl Ofi {
         let usable: Vec<_> = nics.iter().filter(|nic| offer_of(nic).is_some()).collect();
         let nearest =
             nics::choose(&usable, job.locality.me().0).and_then(|index| offer_of(usable[index]));
-        let cause = "it has no tcp provider".into();
+        let cause = "it offers no tcp provider on that interface".into();
         let offer = *nearest.or(offers.first()).ok_or(Error::Transport {
             library: "libfabric",
             action: "use loopback",
