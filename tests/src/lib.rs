@@ -65,6 +65,11 @@ pub fn on_cluster(script: &str, program: &Program) -> Command {
     command
 }
 
+/// Whether the tests are being repeated on libfabric.
+pub fn is_on_libfabric() -> bool {
+    std::env::var_os("FARSIDE_TRANSPORT").is_some_and(|name| name == "ofi")
+}
+
 /// A file of the checkout, from `tests`.
 pub fn source(path: &str) -> PathBuf {
     xtask::root().join("tests").join(path)

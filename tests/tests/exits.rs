@@ -1,6 +1,6 @@
 //! Correct programs that end without finalize, from a signal handler, or with their threads.
 
-use farside_tests::{Program, on_cluster, run};
+use farside_tests::{Program, is_on_libfabric, on_cluster, run};
 
 /// One node, and every PE a node.
 const LAYOUTS: [&str; 2] = ["", "--virtual-nodes 3"];
@@ -12,7 +12,9 @@ fn exits() -> Program {
 #[test]
 fn a_job_on_many_nodes_ends_cleanly_with_finalize_and_without() {
     let program = exits();
-    for case in ["broadcast_then_finalize", "all_return"].repeat(10) {
+    // A job starts ten times more slowly on libfabric.
+    let repeats = if is_on_libfabric() { 2 } else { 10 };
+    for case in ["broadcast_then_finalize", "all_return"].repeat(repeats) {
         let outcome = program.run_with("--virtual-nodes 16", 16, &[case]).succeeds();
         assert_eq!((&*outcome.out, &*outcome.err), ("passed\n", ""));
     }
@@ -125,8 +127,10 @@ fn a_signal_handler_may_exit_in_the_middle_of_a_call() {
     let program = exits();
     std::thread::scope(|scope| {
         for layout in LAYOUTS {
-            let program = &program;
+            // libfabric does not report a PE that could not stay, so its peers wait out the timeout.
+            let (program, layout) = (&program, format!("--network-timeout 5 {layout}"));
             scope.spawn(move || {
+                let layout = layout.as_str();
                 for case in ["signal_in_atomics", "signal_then_clean_up"].repeat(3) {
                     assert_eq!(
                         program.run_with(layout, 3, &[case]).succeeds().out,

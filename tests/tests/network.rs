@@ -1,6 +1,6 @@
 //! Jobs on several nodes: launchers, faults and limits. `conformance.rs` checks their results.
 
-use farside_tests::{Program, Running, on_cluster, run, shell, tool};
+use farside_tests::{Program, Running, is_on_libfabric, on_cluster, run, shell, tool};
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 use std::process::Command;
@@ -84,12 +84,22 @@ fn mpi_shares_a_program_in_any_order_under_each_launcher() {
 #[test]
 fn a_pe_that_is_gone_or_silent_ends_the_job_and_is_named() {
     let program = Program::build("programs/endings.c", &[]);
-    for others in ["barrier", "wait", "compute"] {
-        run(&mut on_nodes(&program, 3, "3", &["vanish", others]))
-            .ends_with(1, &[": network: lost PE 2"]);
+    for (pes, nodes, others) in
+        [(3, "3", "barrier"), (3, "3", "wait"), (3, "3", "compute"), (4, "2", "compute")]
+    {
+        let (mut command, last) = (on_nodes(&program, pes, nodes, &["vanish", others]), pes - 1);
+        if is_on_libfabric() {
+            // It may not report the loss, and then the timeout finds it.
+            let err = run(command.env("FARSIDE_NETWORK_TIMEOUT", "2")).ends_with(1, &[]).err;
+            let causes = [
+                format!("network: lost PE {last}"),
+                format!("network: PE {last} has not answered"),
+            ];
+            assert!(causes.iter().any(|cause| err.contains(cause)), "{err}");
+        } else {
+            run(&mut command).ends_with(1, &[&format!(": network: lost PE {last}")]);
+        }
     }
-    run(&mut on_nodes(&program, 4, "2", &["vanish", "compute"]))
-        .ends_with(1, &[": network: lost PE 3"]);
 
     let mut job = Running::start(
         on_nodes(&program, 2, "2", &["compute", "compute"])

@@ -278,7 +278,9 @@ impl Waiter {
         start: Instant,
         uncancellable: &Uncancellable,
     ) -> Result<()> {
-        let mut check = LivenessCheck::new();
+        // The condition of a lock's wait waits for a reply itself. The end of that inner wait is no progress.
+        thread_local!(static IS_NESTED: Cell<bool> = const { Cell::new(false) });
+        let (mut check, is_nested) = (LivenessCheck::new(), IS_NESTED.get());
         let event_count = match awaited {
             Awaited::Peer(pe) => Some(self.node_table.event_count(pe)),
             Awaited::Turn(ticket) => Some(self.events_of_turn(ticket)),
@@ -292,8 +294,13 @@ impl Waiter {
                     false
                 }
             };
-            if woke_ready || ready() {
-                self.node_table.set_stalled(Duration::ZERO);
+            IS_NESTED.set(true);
+            let is_ready = woke_ready || ready();
+            IS_NESTED.set(is_nested);
+            if is_ready {
+                if !is_nested {
+                    self.node_table.set_stalled(Duration::ZERO);
+                }
                 return Ok(());
             }
             if let Awaited::Flag = awaited {

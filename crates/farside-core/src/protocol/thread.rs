@@ -34,6 +34,9 @@ const EXIT_PAUSE: Duration = Duration::from_micros(500);
 const EXIT_CHECKS: u32 = 2000;
 /// The longest that the thread sleeps once some PE has exited, so that its heartbeat goes on.
 const LONGEST_SLEEP_AT_EXIT: Duration = Duration::from_millis(50);
+/// A PE that waits for a lock keeps reading it over the network. So a stalled PE counts as busy only once it has had
+/// operations outstanding for this long with no break.
+const LONGEST_POLL: Duration = Duration::from_millis(200);
 
 impl Network {
     pub(super) fn start_thread(
@@ -187,6 +190,8 @@ pub struct Monitor {
     /// That PE's last heartbeat, if it is on this node.
     next_heartbeat: u32,
     last_check: Instant,
+    /// When this PE was last seen with nothing outstanding, once some PE has exited.
+    last_idle: Instant,
 }
 
 impl Monitor {
@@ -194,7 +199,8 @@ impl Monitor {
         let locality = state.common.locality;
         let next = Pe((locality.me().0 + 1) % locality.world().size());
         state.peers.watch(next);
-        Self { next, next_heartbeat: 0, last_check: state.common.transport.now() }
+        let now = state.common.transport.now();
+        Self { next, next_heartbeat: 0, last_check: now, last_idle: now }
     }
 
     fn is_due(&self, network: &Network) -> bool {
@@ -267,10 +273,15 @@ impl Monitor {
             self.check_peers(network, shared)?;
         }
         if shared.termination.is_under_way() {
-            let is_idle = shared.is_idle() && !turn.is_private_active;
-            shared.report_activity(match is_idle {
-                true if has_exited => Activity::Exited,
-                true if network.waiter.node_table().is_stalled() => Activity::Waiting,
+            let (is_idle, now) = (shared.is_idle() && !turn.is_private_active, network.now());
+            if is_idle {
+                self.last_idle = now;
+            }
+            let is_waiting =
+                network.waiter.node_table().is_stalled() && now - self.last_idle < LONGEST_POLL;
+            shared.report_activity(match has_exited {
+                true if is_idle => Activity::Exited,
+                false if is_waiting => Activity::Waiting,
                 _ => Activity::Busy,
             })?;
         }
