@@ -1,32 +1,17 @@
-//! Reading and writing the private memory of another process, by cross-memory attach or through its
-//! `/proc/PID/mem` file.
+//! Reading and writing the private memory of another process, by cross-memory attach.
 
-use super::descriptor::Descriptor;
 use super::procfs::common_ancestor;
 use crate::kernel::bytes::{Access, Bytes, Read, Write};
 use nix::errno::Errno;
-use std::fs::File;
 use std::io;
-use std::os::fd::{AsRawFd, BorrowedFd, OwnedFd};
-use std::os::unix::fs::FileExt;
-use std::sync::OnceLock;
+use std::os::fd::AsRawFd;
 
 /// The most ranges that one `process_vm_readv` or `process_vm_writev` takes.
 const MAX_RANGES: usize = 1024;
 
-/// Up to this length, the `mem` file takes 0.6 of the time of cross-memory attach. Longer transfers
-/// do not use the file, because the kernel copies their data twice.
-const MEM_FILE_MAX: usize = 1024;
-
-/// A cache of `mem` files, indexed by process id modulo its length, and opened on first use. A slot
-/// belongs for good to the first process that maps to it.
-static MEM_FILES: [OnceLock<(libc::pid_t, Option<Descriptor>)>; 64] =
-    [const { OnceLock::new() }; _];
-
-/// Another process of this user: its id, and the address and the value of its cookie, a word that
-/// distinguishes it from other processes.
+/// Another process of this user.
 #[derive(Clone, Copy)]
-pub struct CrossMemory(libc::pid_t, usize, u64);
+pub struct CrossMemory(libc::pid_t);
 
 impl CrossMemory {
     /// The process with this id, if this process may read and write its memory, and finds `cookie`
@@ -37,27 +22,17 @@ impl CrossMemory {
     /// A peer has offered the word at `address` for this probe, which writes `cookie` back to it.
     /// The word does not change during the call.
     pub unsafe fn reach(id: u32, address: usize, cookie: u64) -> Option<Self> {
-        let process = Self(id as libc::pid_t, address, cookie);
+        let process = Self(id as libc::pid_t);
         let mut seen = [0u64];
         let word = || [(address, 8)].into_iter();
         // SAFETY: the caller's promise. The write leaves the word's value as it was.
         unsafe {
-            process.attach(word(), Bytes::of_mut(&mut seen)).ok().filter(|()| seen == [cookie])?;
-            process.attach(word(), Bytes::of(&seen)).ok().map(|()| process)
+            process
+                .transfer(word(), Bytes::of_mut(&mut seen))
+                .ok()
+                .filter(|()| seen == [cookie])?;
+            process.transfer(word(), Bytes::of(&seen)).ok().map(|()| process)
         }
-    }
-
-    fn file(self) -> Option<BorrowedFd<'static>> {
-        let Self(id, address, cookie) = self;
-        let mut seen = [0; 8];
-        let mut open = || {
-            let file =
-                File::options().read(true).write(true).open(format!("/proc/{id}/mem")).ok()?;
-            file.read_exact_at(&mut seen, address as u64).ok()?;
-            (seen == cookie.to_ne_bytes()).then(|| OwnedFd::from(file).into())
-        };
-        let (owner, file) = MEM_FILES[id as usize % MEM_FILES.len()].get_or_init(|| (id, open()));
-        file.as_ref().filter(|_| *owner == id)?.get().ok()
     }
 
     /// Fills `dest` from `ranges`, which are addresses and lengths in the other process.
@@ -84,45 +59,11 @@ impl CrossMemory {
     }
 
     /// Reads the other process into `local` if `A` is [`Write`], and otherwise writes `local` to
-    /// the other process.
+    /// the other process. One system call moves less than 2 GiB.
     ///
     /// # Safety
     /// As for [`Self::write`], unless the call only reads.
-    #[inline]
     unsafe fn transfer<A: Access>(
-        self,
-        ranges: impl Iterator<Item = (usize, usize)>,
-        local: Bytes<A>,
-    ) -> io::Result<()> {
-        let mut ranges = ranges.peekable();
-        if let Some(&(address, len)) =
-            ranges.peek().filter(|first| first.1 == local.len() && first.1 <= MEM_FILE_MAX)
-            && let Some(file) = self.file()
-        {
-            let file = file.as_raw_fd();
-            let (here, there) = (local.start().cast(), address as libc::off_t);
-            // SAFETY: `local` has that length, and the caller vouches for the range.
-            let moved = unsafe {
-                if A::WRITES {
-                    libc::pread(file, here, len, there)
-                } else {
-                    libc::pwrite(file, here, len, there)
-                }
-            };
-            if moved == len as isize {
-                return Ok(());
-            }
-        }
-        // SAFETY: the caller's promise.
-        unsafe { self.attach(ranges, local) }
-    }
-
-    /// Like [`Self::transfer`], but always by cross-memory attach. One system call moves less than
-    /// 2 GiB.
-    ///
-    /// # Safety
-    /// As for [`Self::transfer`].
-    unsafe fn attach<A: Access>(
         self,
         mut ranges: impl Iterator<Item = (usize, usize)>,
         local: Bytes<A>,

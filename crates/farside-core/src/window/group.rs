@@ -12,6 +12,7 @@ use super::target::{Requester, TargetRank};
 use crate::error::{Error, Fault, Result};
 use crate::memory::Offset;
 use crate::pe::Pe;
+use crate::progress::waiter::Wait;
 use crate::sync::lock;
 use crate::transport::shm::Signal;
 use std::sync::atomic::{AtomicBool, AtomicU8, AtomicU64, AtomicUsize, Ordering::*};
@@ -265,13 +266,18 @@ impl WindowGroup {
         if lock(&self.pscw).access.is_some() {
             return Err(Fault::Epoch.of("an access epoch is open already; complete it first"));
         }
+        let mut may_spin = true;
         for &rank in &targets {
             // The mutex is not held during the wait, because another thread may post meanwhile.
             let (word, starts) = lock(&self.pscw).counts.start(rank, self.targets.len());
             self.starts[rank].store(starts, Relaxed);
-            let is_addressable =
-                self.has_lent_addresses.load(Relaxed) && self.targets[rank].on_node.is_some();
-            if waits || is_addressable || self.local.control.word(word).load(Relaxed) >= starts {
+            let is_on_node = self.targets[rank].on_node.is_some();
+            let has_posted = || self.local.control.word(word).load(Relaxed) >= starts;
+            // A post from this node is usually about to come, and only after it can a transfer take the fast path.
+            if is_on_node && may_spin {
+                may_spin = self.registry.soon(has_posted);
+            }
+            if waits || is_on_node && self.has_lent_addresses.load(Relaxed) || has_posted() {
                 self.await_post(rank)?;
             }
         }
