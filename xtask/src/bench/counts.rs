@@ -2,7 +2,8 @@
 //!
 //! A row runs twice, for a few rounds and for many, and the difference leaves out the job's start and end. A message
 //! is a TCP segment with data, as the kernel counts them for the whole network namespace. System calls are those of
-//! both PEs, as `strace` counts them, apart from the calls that only wait or poll.
+//! both PEs, as `strace` counts them, apart from the calls that only wait or poll. Periodic calls are left out too,
+//! since `strace` slows a job, and so multiplies them.
 
 use super::column::Column;
 use super::table::{Series, Table};
@@ -20,7 +21,8 @@ pub const ROWS: [(&str, u32); 9] = [
     ("histogram", 40),
     ("barrier", 1000),
 ];
-const WAITS: &str = "trace=!epoll_wait,epoll_pwait,poll,ppoll,select,pselect6,sched_yield,futex,clock_nanosleep,wait4";
+const COUNTED: &str = "trace=!epoll_wait,epoll_pwait,poll,ppoll,select,pselect6,sched_yield,futex,clock_nanosleep,wait4,\
+    timerfd_settime,%fstat";
 
 fn segments_sent() -> Result<f64> {
     let text = std::fs::read_to_string("/proc/net/netstat")?;
@@ -46,7 +48,7 @@ fn totals(column: &Column, pes: usize, row: &str, rounds: u32) -> Result<[f64; 3
     let operations = output.lines().find_map(|line| line.strip_prefix(row)?.trim().parse().ok());
     let path = summary.path().to_string_lossy();
     column.run(
-        &["strace", "-fc", "--seccomp-bpf", "-U", "calls,name", "-e", WAITS, "-o", &path],
+        &["strace", "-fc", "--seccomp-bpf", "-U", "calls,name", "-e", COUNTED, "-o", &path],
         pes,
         &[&argument],
     )?;
