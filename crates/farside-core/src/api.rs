@@ -92,6 +92,7 @@ pub use crate::os::file::SharedFile;
 pub use crate::os::mapping::{HUGE_PAGE, page_size};
 pub use crate::os::stdio::{await_reader, flush, flush_and_exit, say};
 pub use crate::os::{cancellation, clock, descriptor, library, stack, unwind};
+pub use crate::sync::hint::cold_path;
 pub use crate::sync::lock;
 pub use crate::topology::capacity::{address_space_left, available_memory, total_memory};
 pub use crate::topology::cpus;

@@ -48,7 +48,7 @@ impl Call {
     #[inline(always)]
     pub fn run_short<T>(self, signature: &'static str, body: impl FnOnce() -> T) -> T {
         if NEEDS_STACK.load(Relaxed) {
-            std::hint::cold_path();
+            farside_core::api::cold_path();
             return self.run(signature, body);
         }
         body()
@@ -125,7 +125,7 @@ impl Call {
     #[inline(always)]
     pub fn require<T>(self, argument: &'static str, pointer: *const T, count: usize) {
         if pointer.is_null() {
-            std::hint::cold_path();
+            farside_core::api::cold_path();
             if count > 0 {
                 self.null_buffer(argument, bytes_of::<T>(count));
             }
@@ -285,7 +285,7 @@ impl Call {
         if let Some(target) = self.find_in(MapRegion::Heap, &operation, address.addr(), rank) {
             return operation.apply(target);
         }
-        std::hint::cold_path();
+        farside_core::api::cold_path();
         let Some(target) = self.find_in(MapRegion::Statics, &operation, address.addr(), rank)
         else {
             return otherwise(operation);

@@ -11,7 +11,7 @@ fn lock(call: Call, address: *mut i64) -> Result<Lock<'static>, RoutedLock<'stat
     if let Some(word) = call.find(&Store(0i64), address.addr(), 0).filter(|_| MAP.is_active()) {
         return Ok(Lock::in_word(word, address.addr()));
     }
-    std::hint::cold_path();
+    farside_core::api::cold_path();
     let engine = call.engine();
     let address = address.addr();
     let word = call.must(engine.memory.span("lock", address, 8));

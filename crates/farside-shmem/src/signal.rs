@@ -26,7 +26,7 @@ pub unsafe fn put<T, const IS_BLOCKING: bool>(
     {
         return api::put_signal(dest, source, word, signal);
     }
-    std::hint::cold_path();
+    farside_core::api::cold_path();
     // SAFETY: the C contract.
     unsafe { put_bytes::<IS_BLOCKING>(dest.addr(), source, word.addr(), value, operator, pe, call) }
 }

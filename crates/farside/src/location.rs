@@ -20,7 +20,7 @@ impl<'a> Location<'a> {
         match span.direct(pe) {
             Some(bytes) => Self { pe, start: bytes.start(), stream: None },
             None => {
-                std::hint::cold_path();
+                farside_core::api::cold_path();
                 let StreamTarget { stream, offset, .. } = route().off_node(span.offset(), pe);
                 Self {
                     pe,

@@ -54,6 +54,28 @@ pub struct Cluster {
     pub address_of: Box<dyn Fn(Pe) -> Vec<u8> + Send + Sync>,
 }
 
+impl Cluster {
+    /// A job whose nodes each have `pes_per_node` consecutive PEs.
+    #[cfg(test)]
+    pub fn in_blocks(
+        job: u64,
+        (nodes, pes_per_node): (usize, usize),
+        address_of: Box<dyn Fn(Pe) -> Vec<u8> + Send + Sync>,
+    ) -> Self {
+        Self { job, nodes: (0..=nodes * pes_per_node).step_by(pes_per_node).collect(), address_of }
+    }
+
+    /// The node of a PE.
+    pub fn node_of(&self, pe: Pe) -> usize {
+        self.nodes.partition_point(|&first| first <= pe.0) - 1
+    }
+
+    /// The first PE of each node.
+    pub fn first_pes(&self) -> impl Iterator<Item = Pe> {
+        self.nodes[..self.nodes.len() - 1].iter().map(|&pe| Pe(pe))
+    }
+}
+
 /// What a PE knows of a job on several nodes when it opens its network.
 #[derive(Clone, Copy)]
 pub struct JobShape {

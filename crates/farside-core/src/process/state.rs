@@ -47,7 +47,7 @@ pub fn inspector() -> Option<&'static Inspector> {
 #[inline(always)]
 pub fn enter_call(site: impl FnOnce() -> &'static Site) -> Option<CallGuard<'static>> {
     inspector().and_then(|inspector| {
-        std::hint::cold_path();
+        crate::sync::hint::cold_path();
         inspector.enter(site)
     })
 }

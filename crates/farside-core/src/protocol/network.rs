@@ -73,7 +73,7 @@ pub struct Network {
 impl Network {
     /// The node of a PE.
     pub fn node_of(&self, pe: Pe) -> usize {
-        self.common.cluster.nodes.partition_point(|&first| first <= pe.0) - 1
+        self.common.cluster.node_of(pe)
     }
 
     /// The back end's clock.
@@ -244,7 +244,7 @@ impl Network {
         const LIMIT: Duration = Duration::from_millis(500);
         let _uncancellable = Uncancellable::begin();
         let (start, Common { locality, cluster, .. }) = (Instant::now(), &*self.common);
-        let firsts = cluster.nodes[..cluster.nodes.len() - 1].iter().map(|&pe| Pe(pe));
+        let firsts = cluster.first_pes();
         let (mut untold, mut has_told) = (firsts.filter(|&pe| !locality.has(pe)), false);
         while start.elapsed() < if has_told { LIMIT } else { LIMIT / 10 } {
             // If it is the network that has failed, this very thread may hold the lock.

@@ -87,11 +87,11 @@ impl Job {
                 ),
                 machine_pes: pes_per_node,
                 file: files[node].fd().unwrap().try_clone_to_owned().unwrap().into(),
-                cluster: Some(Cluster {
-                    job: seed,
-                    nodes: (0..=size).step_by(pes_per_node).collect(),
-                    address_of: Box::new(|pe| Simulated::address_of(pe.0)),
-                }),
+                cluster: Some(Cluster::in_blocks(
+                    seed,
+                    (nodes, pes_per_node),
+                    Box::new(|pe| Simulated::address_of(pe.0)),
+                )),
             };
             let config =
                 Config { heap_size: Some(160 << 20), timeout: Some(TIMEOUT), ..Config::default() };

@@ -3,6 +3,7 @@
 pub mod atomic;
 pub mod event_count;
 pub mod futex;
+pub mod hint;
 pub mod mutex;
 pub mod request_ring;
 pub mod shared_copy;
