@@ -186,6 +186,26 @@ transfers! {
         = SYS_epoll_pwait(0usize, 0usize) unless renew_check;
 }
 
+/// UCX aborts if it cannot change what it watches. So a change to a descriptor that the program has closed
+/// does nothing, and succeeds. The program may close it at any moment, so a failure is checked as well.
+unsafe extern "C" fn epoll_ctl(
+    set: c_int,
+    change: c_int,
+    fd: c_int,
+    event: *mut libc::epoll_event,
+) -> c_int {
+    if is_lost_socket(set) || is_lost_socket(fd) {
+        return 0;
+    }
+    // SAFETY: the caller keeps the contract of the C library's function.
+    let (result, errno) = (unsafe { libc::epoll_ctl(set, change, fd, event) }, Errno::last());
+    if result < 0 && (descriptor::is_lost(set) || descriptor::is_lost(fd)) {
+        return 0;
+    }
+    errno.set();
+    result
+}
+
 unsafe extern "C" fn close(fd: c_int) -> c_int {
     // SAFETY: the caller keeps the contract of the C library's function.
     if descriptor::disown(fd) { unsafe { libc::close(fd) } } else { not_open() }
@@ -224,6 +244,7 @@ pub fn install(soname: &CStr, prefixes: &[&str]) {
     let others = [
         (c"pipe", pipe as *const ()),
         (c"socketpair", socketpair as _),
+        (c"epoll_ctl", epoll_ctl as _),
         (c"close", close as _),
         (c"fopen", fopen as _),
         (c"pthread_rwlock_destroy", destroy_lock as _),
