@@ -56,7 +56,7 @@ impl Wait for Pe {
         let event_count = match awaited {
             Awaited::Peer(pe) => &self.node.event_counts[pe.0],
             Awaited::Turn(ticket) => &self.node.event_counts[ticket as usize % self.size],
-            Awaited::Anyone | Awaited::Flag => {
+            Awaited::Message | Awaited::Anyone | Awaited::Flag => {
                 while !ready() {
                     loom::thread::yield_now();
                 }

@@ -54,7 +54,6 @@ impl Runtime {
             shared_contexts: Arc::default(),
             huge_pages: Arc::default(),
         };
-        // The first stream shares its endpoints with the replies, so it goes to the default context.
         runtime.default_stream = runtime.new_stream();
         runtime.collective_stream =
             runtime.shared_stream().map(|stream| match &runtime.inspector {

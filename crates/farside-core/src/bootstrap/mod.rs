@@ -70,6 +70,12 @@ impl Cluster {
         self.nodes.partition_point(|&first| first <= pe.0) - 1
     }
 
+    /// The PE at `index`, modulo their number, among the PEs on the node of `pe`.
+    pub fn neighbour_of(&self, pe: Pe, index: usize) -> Pe {
+        let node = self.node_of(pe);
+        Pe(self.nodes[node] + index % (self.nodes[node + 1] - self.nodes[node]))
+    }
+
     /// The first PE of each node.
     pub fn first_pes(&self) -> impl Iterator<Item = Pe> {
         self.nodes[..self.nodes.len() - 1].iter().map(|&pe| Pe(pe))

@@ -15,7 +15,7 @@ use crate::sync::atomic::AtomicU64;
 use crate::sync::atomic::Ordering::Relaxed;
 use crate::team::call::Operands;
 use crate::team::counters::{self, COUNTERS};
-use crate::team::rounds::{self, Member};
+use crate::team::rounds::Member;
 use crate::team::sequence::CallSequence;
 use crate::team::tag::{Kind, Tag};
 use crate::team::{Team, widen};
@@ -85,13 +85,35 @@ impl<'a> ActiveSet<'a> {
         Ok(())
     }
 
+    /// Publishes this member's `words`, and runs `work` between two barriers. `work` receives a
+    /// function from a rank to the words that the member of that rank published.
+    pub(super) fn with_words<T>(
+        &self,
+        words: [u64; 2],
+        work: impl FnOnce(&dyn Fn(usize) -> [u64; 2]) -> Result<T>,
+    ) -> Result<T> {
+        let words_of = |rank| [0, 1].map(|index| self.word(rank, COUNTERS + index));
+        let publish = |words: [u64; 2]| {
+            words_of(self.rank)
+                .into_iter()
+                .zip(words)
+                .for_each(|(own, word)| own.store(word, Relaxed));
+        };
+        publish(words);
+        self.barrier()?;
+        let outcome = work(&|rank| words_of(rank).map(|word| word.load(Relaxed)));
+        self.barrier()?;
+        publish([0; 2]);
+        outcome
+    }
+
     /// The minimum and the maximum of the `word`s that the members pass.
     fn extremes(&self, word: u64) -> Result<[u64; 2]> {
         let group = Group::Set(self);
         let tag = Kind::Check.into();
         let mut min_max = [word; 2];
         if !group.spans_nodes() {
-            return group.with_words(tag, [word, 0], |words_of| {
+            return self.with_words([word, 0], |words_of| {
                 Ok((0..group.size()).map(|rank| [words_of(rank)[0]; 2]).fold(min_max, widen))
             });
         }
@@ -237,48 +259,12 @@ impl<'a> Group<'a> {
         }
     }
 
-    /// A barrier for use inside [`Self::with_words`]. For an active set it bypasses the checker,
+    /// A barrier for use while words are published. For an active set it bypasses the checker,
     /// whose comparison of calls would overwrite the published words.
     pub(super) fn sync_again(self, tag: Tag) -> Result<()> {
         match self {
             Self::Team(team) | Self::Strict(team) => team.sync(tag),
             Self::Set(set) => set.barrier(),
-        }
-    }
-
-    /// Publishes this member's `words`, and runs `work` between two barriers. `work` receives a
-    /// function from a rank to the words that the member of that rank published.
-    pub(super) fn with_words<T>(
-        self,
-        tag: Tag,
-        words: [u64; 2],
-        work: impl FnOnce(&dyn Fn(usize) -> [u64; 2]) -> Result<T>,
-    ) -> Result<T> {
-        match self {
-            Self::Team(team) | Self::Strict(team) => {
-                let round = rounds::publish(team, tag, &words)?;
-                let outcome = work(&|rank| {
-                    let mut words = [0; 2];
-                    team.sync_slots(rank).cell(round).read(&mut words);
-                    words
-                });
-                team.sync(tag).and(outcome)
-            }
-            Self::Set(set) => {
-                let words_of = |rank| [0, 1].map(|index| set.word(rank, COUNTERS + index));
-                let publish = |words: [u64; 2]| {
-                    words_of(set.rank)
-                        .into_iter()
-                        .zip(words)
-                        .for_each(|(own, word)| own.store(word, Relaxed));
-                };
-                publish(words);
-                set.barrier()?;
-                let outcome = work(&|rank| words_of(rank).map(|word| word.load(Relaxed)));
-                set.barrier()?;
-                publish([0; 2]);
-                outcome
-            }
         }
     }
 }

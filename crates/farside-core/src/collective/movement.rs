@@ -1,7 +1,7 @@
 //! The collectives that move data without computing on it.
 
 use super::Group;
-use super::overlap::{SourcePosition, scatter};
+use super::overlap::{SourcePosition, bytes_before, scatter};
 use crate::error::{Error, Result};
 use crate::inspect::Contribution;
 use crate::kernel::bytes::{Bytes, Read, Scratch, Write};
@@ -12,13 +12,15 @@ use crate::memory::symmetric::Span;
 use crate::schedule::CollectiveOp;
 use crate::team::Team;
 use crate::team::call::{Operands, Strides};
-use crate::team::overlap::bytes_before;
 use crate::team::rounds::{self, Member};
 use crate::team::sync_slots::WORDS;
 use crate::team::tag::{Kind, Tag};
 
 /// The number of bytes that fit in one sync slot entry.
 const ENTRY_BYTES: usize = WORDS * 8;
+
+/// The most bytes of a collect that fit in an entry, after its two words.
+const SHORT_PART: usize = ENTRY_BYTES.saturating_sub(16);
 
 /// In a tag, replaces the offset of an array that only its owner accesses.
 const LOCAL: Offset = Offset(0);
@@ -231,7 +233,7 @@ pub fn collect(group: Group, dest: Span<Write>, source: Bytes<Read>) -> Result<u
         return Ok(total[0]);
     }
     let mine = [source.len() as u64, bytes_before(dest.local(), source)];
-    group.with_words(tag, mine, |words_of| {
+    let copy_parts = |words_of: &dyn Fn(usize) -> [u64; 2]| {
         let mut bytes = 0;
         let mut offset = 0;
         let mut before_any_source = u64::MAX;
@@ -254,7 +256,36 @@ pub fn collect(group: Group, dest: Span<Write>, source: Bytes<Read>) -> Result<u
             write_to_all(group, dest, offset, copy.bytes().readable());
         }
         Ok(bytes)
-    })
+    };
+    let team = match group {
+        Group::Team(team) | Group::Strict(team) => team,
+        Group::Set(set) => return set.with_words(mine, copy_parts),
+    };
+    // A short part travels with its length. If all are short, the call needs no second barrier.
+    let (mut words, len) = ([0; WORDS], if source.len() <= SHORT_PART { source.len() } else { 0 });
+    words[..2].copy_from_slice(&mine);
+    Bytes::of_mut(&mut words[2..]).part(0, len).copy_from(source.part(0, len));
+    let round = rounds::publish(team, tag, &words[..2 + len.div_ceil(8)])?;
+    let words_of = |rank| {
+        let mut words = [0; 2];
+        team.sync_slots(rank).cell(round).read(&mut words);
+        words
+    };
+    let lengths = (0..group.size()).map(|rank| words_of(rank)[0] as usize);
+    let Some(bytes) =
+        lengths.clone().try_fold(0, |sum, len| (len <= SHORT_PART).then_some(sum + len))
+    else {
+        let outcome = copy_parts(&words_of);
+        return team.sync(tag).and(outcome);
+    };
+    if bytes > dest.len() {
+        return Err(Error::DestTooShort { room: dest.len(), bytes });
+    }
+    Ok(lengths.enumerate().fold(0, |offset, (rank, len)| {
+        team.sync_slots(rank).cell(round).read(&mut words[..2 + len.div_ceil(8)]);
+        dest.local().part(offset, len).copy_from(Bytes::of(&words[2..]).part(0, len));
+        offset + len
+    }))
 }
 
 /// Copies `source` to `offset` of every member's `dest`.

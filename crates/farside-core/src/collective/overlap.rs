@@ -9,6 +9,7 @@
 use super::Group;
 use super::group::ActiveSet;
 use crate::error::{Error, Result};
+use crate::kernel::bytes::{Bytes, Read, Write};
 use crate::team::tag::Tag;
 
 /// Where one member's `source` lies relative to its `dest`.
@@ -76,5 +77,16 @@ fn scatter_in_set(
     } else {
         write();
         Group::Set(set).sync(tag)
+    }
+}
+
+/// How many bytes a collect can write to `dest` before it reaches `source`. If the collect's total
+/// length exceeds this value on any member, all members copy their sources first.
+#[inline]
+pub(super) fn bytes_before(dest: Bytes<Write>, source: Bytes<Read>) -> u64 {
+    if dest.overlaps(source) {
+        source.start().addr().saturating_sub(dest.start().addr()) as u64
+    } else {
+        u64::MAX
     }
 }

@@ -10,6 +10,7 @@ use crate::kernel::accumulate::Opcode;
 use crate::kernel::bytes::{Bytes, Read, Write};
 use crate::kernel::layout::Run;
 use crate::os::mapping::HUGE_PAGE;
+use crate::pe::Pe;
 use std::collections::BTreeMap;
 use std::ops::Range;
 use std::sync::{Arc, PoisonError, RwLock, RwLockReadGuard};
@@ -57,6 +58,11 @@ pub trait Region: Send + Sync {
         (len <= part.len() - skip).then(|| part.part(skip, len))
     }
 
+    /// The same bytes of another PE of this node, if the region is symmetric.
+    fn bytes_of(&self, _pe: Pe, _offset: u64, _len: usize) -> Option<Bytes<'_, Write>> {
+        None
+    }
+
     /// Does an operation on `len` bytes in all, and fills `reply` with what they held. If it returns
     /// `None`, it has refused and changed nothing. Contiguous puts and gets come here too if
     /// [`Self::bytes`] has none for them.
@@ -95,6 +101,12 @@ impl Region for Memory {
     #[inline]
     fn bytes(&self, offset: u64, len: usize) -> Option<Bytes<'_, Write>> {
         self.at(Offset(offset), len)
+    }
+
+    #[inline]
+    fn bytes_of(&self, pe: Pe, offset: u64, len: usize) -> Option<Bytes<'_, Write>> {
+        self.at(Offset(offset), len)?;
+        self.span_at(Offset(offset), len).on_node(pe)
     }
 
     /// A small block is registered with its chunk, so that its large neighbours stay untouched. The bounds of

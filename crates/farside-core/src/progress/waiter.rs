@@ -21,7 +21,9 @@ pub enum Awaited {
     Peer(Pe),
     /// A write by a lock's holder, which notifies the event count of this ticket afterwards.
     Turn(u32),
-    /// A write by anyone. It may be a plain store, so no event count is notified.
+    /// An active message. The thread that receives it calls [`Waiter::notify_arrival`].
+    Message,
+    /// A write by anyone. An active message wakes the sleeper, but a plain store or a NIC's write does not, so it naps.
     Anyone,
     /// As `Anyone`, in a wait that the program asked for. The caller holds no lock, so
     /// `pthread_cancel` may end the thread.
@@ -90,12 +92,16 @@ pub struct Waiter {
     has_failed: AtomicBool,
     /// Whether the library has no threads of its own, so that waiting threads must not sleep.
     is_threadless: AtomicBool,
+    /// Whether a simulation decides which PE runs, so that yielding the CPU is of no use.
+    is_simulated: AtomicBool,
     /// How often a wait spins before it does anything else.
     spins: AtomicU32,
     poll_list: PollList,
     observer: Option<Arc<dyn WaitObserver>>,
     /// Boxed, to keep its stores out of the cache line that every wait reads.
     moves: Box<AtomicU64>,
+    /// Notified when the network has brought something. It is boxed for the same reason.
+    arrivals: Box<EventCount>,
 }
 
 impl Waiter {
@@ -107,10 +113,12 @@ impl Waiter {
             is_throttled: false.into(),
             has_failed: false.into(),
             is_threadless: false.into(),
+            is_simulated: false.into(),
             spins: 0.into(),
             poll_list: PollList::default(),
             observer,
             moves: Box::default(),
+            arrivals: Box::default(),
         }
     }
 
@@ -144,6 +152,12 @@ impl Waiter {
     /// network is simulated.
     pub fn set_threadless(&self) {
         self.is_threadless.store(true, Relaxed);
+    }
+
+    /// Says that the network is simulated.
+    pub fn set_simulated(&self) {
+        self.set_threadless();
+        self.is_simulated.store(true, Relaxed);
     }
 
     /// See [`Self::set_threadless`].
@@ -187,6 +201,12 @@ impl Waiter {
     /// Notes that background work has advanced, so this PE is not stalled.
     pub fn count_move(&self) {
         self.moves.fetch_add(1, Relaxed);
+    }
+
+    /// Wakes the threads whose waits the network may have ended.
+    #[inline]
+    pub fn notify_arrival(&self) {
+        self.arrivals.notify();
     }
 
     /// A count that changes whenever background work advances.
@@ -282,19 +302,15 @@ impl Waiter {
         thread_local!(static IS_NESTED: Cell<bool> = const { Cell::new(false) });
         let (mut check, is_nested) = (LivenessCheck::new(), IS_NESTED.get());
         let event_count = match awaited {
-            Awaited::Peer(pe) => Some(self.node_table.event_count(pe)),
-            Awaited::Turn(ticket) => Some(self.events_of_turn(ticket)),
-            Awaited::Anyone | Awaited::Flag => None,
+            Awaited::Peer(pe) => self.node_table.event_count(pe),
+            Awaited::Turn(ticket) => self.events_of_turn(ticket),
+            Awaited::Message | Awaited::Anyone | Awaited::Flag => &self.arrivals,
         };
         loop {
-            let woke_ready = match event_count {
-                Some(event_count) => event_count.sleep_unless(&mut *ready, LivenessCheck::PERIOD),
-                None => {
-                    std::thread::sleep(nap(start.elapsed()));
-                    false
-                }
-            };
+            let is_napping = matches!(awaited, Awaited::Anyone | Awaited::Flag);
+            let limit = if is_napping { nap(start.elapsed()) } else { LivenessCheck::PERIOD };
             IS_NESTED.set(true);
+            let woke_ready = event_count.sleep_unless(&mut *ready, limit);
             let is_ready = woke_ready || ready();
             IS_NESTED.set(is_nested);
             if is_ready {
@@ -339,7 +355,7 @@ impl Waiter {
                 if !self.is_active(Sources::NETWORK) {
                     std::hint::spin_loop();
                 }
-            } else {
+            } else if !self.is_simulated.load(Relaxed) {
                 std::thread::yield_now();
                 if ready() {
                     break;
@@ -394,7 +410,7 @@ impl Wait for Waiter {
     }
 }
 
-/// How long to sleep when no event count will be notified. It is a small share of the time waited so
+/// How long to sleep when an event count may not be notified. It is a small share of the time waited so
 /// far, and grows slowly past a millisecond, so that delays along a chain of waiters do not compound.
 fn nap(waited: Duration) -> Duration {
     (waited / 32).min(Duration::from_millis(1) + waited / 4096).min(Duration::from_millis(10))

@@ -2,7 +2,7 @@
 
 use super::network::Network;
 use super::outbound::NetworkStream;
-use super::worker::{CONTROL, WorkerState};
+use super::worker::{CONTROL, Relaying, WorkerState};
 use crate::pe::Pe;
 use crate::progress::poll_list::Pollable;
 use crate::progress::polling_mutex::Guard;
@@ -70,8 +70,9 @@ impl NetworkStream {
         let mut state = self.worker.state.lock();
         let WorkerState { streams, connections, .. } = &mut *state;
         let goal = |&index: &usize| {
-            let connection =
-                Some(&mut connections[index]).filter(|connection| chosen(connection.pe))?;
+            let connection = Some(&mut connections[index]).filter(|connection| {
+                chosen(connection.pe) || confirms && connection.is_relaying()
+            })?;
             Some((index, if confirms { connection.rma.close() } else { connection.rma.issued() }))
         };
         let goals: Vec<_> = streams[self.index].dirty.iter().filter_map(goal).collect();
@@ -103,6 +104,9 @@ impl NetworkStream {
             connections[index].is_dirty = !connections[index].is_quiet();
             connections[index].is_dirty
         });
+        if streams[self.index].dirty.is_empty() {
+            streams[self.index].relaying = Relaying::Unused;
+        }
         self.network.release(state);
     }
 }

@@ -38,6 +38,8 @@ pub struct Counts {
     /// The records that write, and how many of them are known to have been performed.
     pub writes: u64,
     pub writes_done: u64,
+    /// The value of `writes` at the latest record that was for another PE. See `relay`.
+    pub relayed_writes: u64,
     /// The value of `writes` at the latest request. That request's reply will confirm so many.
     writes_at_last_request: u64,
     /// The value of `writes` at the latest quiet, and whether that quiet had just one write to confirm.
@@ -75,6 +77,8 @@ pub struct Connection {
     pub key_reply: u64,
     /// Whether the batch is to end with a ping.
     pub confirms_batch: bool,
+    /// The number of the next message at the last [`Self::trim`].
+    number_at_trim: u64,
 }
 
 impl Connection {
@@ -94,6 +98,7 @@ impl Connection {
             rma: RmaQueue::default(),
             key_reply: 0,
             confirms_batch: false,
+            number_at_trim: 0,
         }
     }
 
@@ -111,6 +116,27 @@ impl Connection {
     /// Whether the back end is working on a send or an RMA operation.
     pub fn is_busy(&self) -> bool {
         !self.sending.is_empty() || !self.rma.is_empty()
+    }
+
+    /// Whether a record for another PE is not yet known to have been performed.
+    pub fn is_relaying(&self) -> bool {
+        self.counts.writes_done < self.counts.relayed_writes
+    }
+
+    /// Frees the buffers, unless a message has been sent since the last call.
+    pub fn trim(&mut self) {
+        if std::mem::replace(&mut self.number_at_trim, self.header.number) == self.header.number {
+            self.batch.shrink_to_fit();
+            self.sending.shrink_to_fit();
+            self.requests.shrink_to_fit();
+            self.rma.shrink_to_fit();
+        }
+    }
+
+    /// The bytes of the buffer for batches.
+    #[cfg(test)]
+    pub fn buffer_size(&self) -> usize {
+        self.batch.capacity()
     }
 
     /// Whether a request has still to get its reply.

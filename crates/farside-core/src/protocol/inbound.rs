@@ -5,9 +5,10 @@
 
 use super::wire::{HEADER, Header, Reader, Record, Selector};
 use crate::kernel::accumulate::Opcode;
-use crate::kernel::bytes::{Bytes, Read, prefetch};
+use crate::kernel::bytes::{Bytes, Read, Write, prefetch};
 use crate::kernel::layout::Run;
 use crate::memory::regions::{Region, RegionId, Rows, VectorOp};
+use crate::pe::Pe;
 use crate::transport::shm;
 use std::collections::BTreeMap;
 
@@ -83,6 +84,10 @@ pub fn perform(
                 (selector, region) = (next, find(next));
                 continue;
             }
+            (Record::For(pe), _) => {
+                relay(region?, pe, &mut reader)?;
+                continue;
+            }
             (Record::Put { to, data }, _) => {
                 region.and_then(|region| put(region, to, data)).map(|()| None)
             }
@@ -133,6 +138,28 @@ fn put(region: &dyn Region, to: u64, data: Bytes<Read>) -> Option<()> {
     Some(())
 }
 
+/// Performs the next record in the memory of `pe`, a neighbour on this node.
+fn relay(region: &dyn Region, pe: Pe, reader: &mut Reader) -> Option<()> {
+    match reader.record()? {
+        Record::Put { to, data } => region.bytes_of(pe, to, data.len())?.copy_from(data),
+        Record::Atomic { word, is_wide, atomic, fetches: false } => {
+            if let Some(later) =
+                reader.peek_relayed_atomic().and_then(|(pe, word)| region.bytes_of(pe, word, 4))
+            {
+                prefetch(later.start());
+            }
+            let len = if is_wide { 8 } else { 4 };
+            atomic.apply(region.bytes_of(pe, word, len).filter(is_aligned)?, None);
+        }
+        _ => return None,
+    }
+    Some(())
+}
+
+fn is_aligned(word: &Bytes<Write>) -> bool {
+    word.start().addr().is_multiple_of(word.len())
+}
+
 /// Performs a record that addresses `region`, and returns its reply if it has one. That may lie in `buffer`.
 #[inline(always)]
 fn access<'a>(
@@ -152,8 +179,7 @@ fn access<'a>(
         }
         Record::Atomic { word, is_wide, atomic, fetches } => {
             let len = if is_wide { 8 } else { 4 };
-            let word =
-                region.bytes(word, len).filter(|word| word.start().addr().is_multiple_of(len))?;
+            let word = region.bytes(word, len).filter(is_aligned)?;
             atomic.apply(
                 word,
                 fetches.then(|| {

@@ -1,7 +1,7 @@
 //! Matching the messages of collective calls: those that have come over the network wait here until
 //! their call reads them.
 
-use super::wire::Envelope;
+use super::wire::{Envelope, append};
 use crate::kernel::bytes::{Bytes, Read};
 use crate::pe::Pe;
 use std::collections::{HashMap, VecDeque};
@@ -10,9 +10,16 @@ use std::collections::{HashMap, VecDeque};
 const REMEMBERED: usize = 1 << 14;
 
 enum Content {
-    Data { round: u8, data: Vec<u8> },
+    /// It is not whole while it `continues`.
+    Data {
+        channel: u8,
+        data: Vec<u8>,
+        continues: bool,
+    },
     Probe,
-    Closed { is_retired: bool },
+    Closed {
+        is_retired: bool,
+    },
 }
 
 struct CollectiveMessage {
@@ -47,16 +54,33 @@ impl MessageQueues {
             let messages = self.sequences.entry(sequence).or_default();
             // A probe or a notice of closing replaces the last such note from the same sender.
             let is_note = |content: &Content| !matches!(content, Content::Data { .. });
-            messages
-                .retain(|old| !(is_note(&content) && is_note(&old.content) && old.from == from));
+            if is_note(&content) {
+                messages.retain(|old| !(is_note(&old.content) && old.from == from));
+            }
             messages.push_back(CollectiveMessage { from, base, tag, content });
         }
     }
 
-    pub fn add_data(&mut self, from: Pe, envelope: Envelope, round: u8, bytes: Bytes<Read>) {
-        let mut data = vec![0; bytes.len()];
-        Bytes::of_mut(&mut data).copy_from(bytes);
-        self.add(from, envelope, Content::Data { round, data });
+    /// Adds a message, or the next piece of one.
+    pub fn add_data(
+        &mut self,
+        from: Pe,
+        (envelope, channel): (Envelope, u8),
+        piece: Bytes<Read>,
+        continues: bool,
+    ) {
+        let mut messages = self.sequences.get_mut(&envelope.sequence).into_iter().flatten().rev();
+        match messages.find(|message| message.from == from).map(|last| &mut last.content) {
+            Some(Content::Data { data, continues: last_continues @ true, .. }) => {
+                append(data, piece);
+                *last_continues = continues;
+            }
+            _ => {
+                let mut data = Vec::new();
+                append(&mut data, piece);
+                self.add(from, envelope, Content::Data { channel, data, continues });
+            }
+        }
     }
 
     /// Notes that a PE is waiting. If this PE has closed the sequence, it returns whether it did so by
@@ -74,18 +98,18 @@ impl MessageQueues {
         );
     }
 
-    /// Takes a message, if it has come. An active set's calls are not `numbered`, so there a message
+    /// Takes the next message on the `wanted` channel, if it has come. An active set's calls are not `numbered`, so there a message
     /// with another tag is taken to belong to a later call, and is no mismatch.
     pub fn take(
         &mut self,
         from: Pe,
         mine: Envelope,
-        wanted: u8,
+        wanted: Option<u8>,
         numbered: bool,
     ) -> Result<Option<Vec<u8>>, Mismatch> {
         let Some(messages) = self.sequences.get_mut(&mine.sequence) else { return Ok(None) };
         let is_it = |message: &CollectiveMessage| {
-            matches!(message.content, Content::Data { round, .. } if round == wanted)
+            matches!(message.content, Content::Data { channel, continues: false, .. } if Some(channel) == wanted)
                 && (message.from, message.base, message.tag) == (from, mine.base, mine.tag)
         };
         if let Some(index) = messages.iter().position(is_it)
@@ -97,7 +121,7 @@ impl MessageQueues {
             }
             return Ok(Some(data));
         }
-        messages.retain(|message| message.base >= mine.base);
+        messages.retain(|message| !numbered || message.base >= mine.base);
         messages.iter().filter(|_| numbered).try_for_each(|message| match message.content {
             Content::Closed { is_retired } if message.from == from => {
                 Err(Mismatch::Closed { is_retired })

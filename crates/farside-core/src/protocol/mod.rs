@@ -7,6 +7,7 @@
 //! |---|---|
 //! | `wire` | The format of batches and records |
 //! | `stream`, `operations`, `transfer`, `outbound` | The origin's side: turning a context's operations into records and RMA |
+//! | `relay` | Batching small updates by destination node |
 //! | `completion` | Waiting for a stream's operations |
 //! | `inbound` | The target's side: ordering batches, and performing their records |
 //! | `connection`, `rma_queue`, `worker` | The state of one stream to one PE, and of one worker |
@@ -31,6 +32,7 @@ mod peers;
 mod pool;
 mod refusals;
 mod registrations;
+mod relay;
 mod request_slot;
 mod revocation;
 mod rma_queue;

@@ -81,6 +81,12 @@ impl Network {
         self.common.transport.now()
     }
 
+    /// The bytes of the shared worker's buffers for batches.
+    #[cfg(test)]
+    pub fn buffer_size(&self) -> usize {
+        self.shared.state.lock().connections.iter().map(|connection| connection.buffer_size()).sum()
+    }
+
     /// The operations that their targets have refused.
     pub fn refusals(&self) -> &Refusals {
         &self.common.refusals
@@ -123,7 +129,11 @@ impl Network {
         if worker.bit == 0 {
             self.is_polled.store(true, Relaxed);
         }
-        self.or_fail(state.poll())
+        let has_moved = self.or_fail(state.poll());
+        if has_moved {
+            self.waiter.notify_arrival();
+        }
+        has_moved
     }
 
     /// Waits until the state of `worker` is `ready`, and returns it locked.
@@ -155,18 +165,36 @@ impl Network {
         self.common.transport.set_silent(!matches!(phase, JobPhase::Running | JobPhase::Hosted));
     }
 
-    /// Sends a message of a collective call. A call sends only a few, so this needs no credit and never waits.
-    pub fn send(&self, to: Pe, envelope: Envelope, round: u8, data: Bytes<Read>) {
+    /// Sends a message of a collective call, or holds it for the next if it `has_more`. A call sends only a few, and a member
+    /// runs only a few calls ahead, so this needs no credit and never waits.
+    pub fn send(
+        &self,
+        to: Pe,
+        (envelope, channel): (Envelope, u8),
+        mut data: Bytes<Read>,
+        has_more: bool,
+    ) {
+        const PIECE: usize = 60 << 10;
         let mut state = self.shared.state.lock();
-        let index =
-            self.or_fail(state.send_control(to, Record::Collective { envelope, round, data }));
+        let index = loop {
+            let (len, continues) = (data.len().min(PIECE), data.len() > PIECE);
+            let record =
+                Record::Collective { envelope, channel, continues, data: data.part(0, len) };
+            let index = self.or_fail(state.send_control(to, record));
+            if !continues {
+                break index;
+            }
+            data = data.part(len, data.len() - len);
+        };
         state.connections[index].counts.writes += 1;
         // The receiver may exit as soon as it has this message, and an RDMA network would not report that. So the
         // message itself asks for the reply that `deliver` will wait for.
         if state.peers.phase == JobPhase::Leaving {
             state.connections[index].ping();
         }
-        state.transmit(index);
+        if !has_more {
+            state.transmit(index);
+        }
         self.release(state);
     }
 
@@ -175,12 +203,11 @@ impl Network {
     pub fn try_receive(
         &self,
         from: Pe,
-        mine: Envelope,
-        round: u8,
+        (mine, channel): (Envelope, Option<u8>),
         numbered: bool,
     ) -> Result<Option<Vec<u8>>, Mismatch> {
         let mut state = self.shared.state.lock();
-        let taken = state.messages.take(from, mine, round, numbered);
+        let taken = state.messages.take(from, mine, channel, numbered);
         let is_missing = matches!(taken, Ok(None));
         state.peers.awaited =
             Some(from).filter(|&from| is_missing && !self.common.locality.has(from));

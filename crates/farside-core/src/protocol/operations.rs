@@ -29,8 +29,10 @@ impl NetworkStream {
         returns: Returns,
     ) {
         let record = Record::Atomic { word, is_wide: len == 8, atomic, fetches: old.is_some() };
+        let locked =
+            if old.is_none() { self.lock_for_update(region).0 } else { self.lock(region.pe) };
         // SAFETY: the caller's promise.
-        unsafe { self.lock(region.pe).update(region, record, old, returns) }
+        unsafe { locked.update(region, record, old, returns) }
     }
 
     /// Changes a word of 8 bytes, after all earlier operations of this stream on its PE. It waits for none

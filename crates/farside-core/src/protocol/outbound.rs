@@ -181,8 +181,8 @@ impl Locked<'_> {
 
     #[inline(always)]
     pub fn unlock(mut self) {
-        if !std::mem::replace(&mut self.connection().is_dirty, true) {
-            self.state.streams[self.stream.index].dirty.push(self.index);
+        if !self.connection().is_dirty {
+            self.state.set_dirty(self.stream.index, self.index);
         }
         self.stream.network.release(self.state);
     }
@@ -208,8 +208,7 @@ impl NetworkStream {
 
     /// Locks the connection to `pe`, once it admits another operation.
     #[inline(always)]
-    pub(super) fn lock(&self, pe: Pe) -> Locked<'_> {
-        let mut state = self.worker.state.lock();
+    pub(super) fn admit<'a>(&'a self, mut state: Guard<'a, WorkerState>, pe: Pe) -> Locked<'a> {
         let index = self.network.or_fail(state.connection(self.index, pe));
         let fences = state.streams[self.index].fences;
         let mut locked = Locked { stream: self, state, index };

@@ -74,10 +74,15 @@ impl Peers {
         self.known.get(&pe).is_some_and(|peer| peer.lost.is_some())
     }
 
+    /// Whether it is time for the next check.
+    pub fn is_due(&self, now: Instant) -> bool {
+        now.saturating_duration_since(self.last_check) >= self.period()
+    }
+
     /// Checks every peer if that is due. It returns the PEs to ping, and fails if a needed peer is gone.
     pub fn check(&mut self, now: Instant) -> Result<Vec<Pe>> {
         let (interval, mut silent) = (now.saturating_duration_since(self.last_check), Vec::new());
-        if interval < self.period() {
+        if !self.is_due(now) {
             return Ok(silent);
         }
         self.last_check = now;
@@ -99,7 +104,11 @@ impl Peers {
                 }
             }
             let Some((timeout, since)) = self.timeout.zip(peer.silent_since) else { continue };
-            if now - since > timeout {
+            if now - since > timeout && self.phase == JobPhase::Leaving && self.awaited != Some(pe)
+            {
+                // It may have exited while this PE was paused, and its last reply may have been lost then.
+                peer.lost = Some((format!("it has not answered for {timeout:?}"), Some(now)));
+            } else if now - since > timeout {
                 return Err(Error::PeerSilent { peer: pe, timeout });
             } else if now - since > timeout / 4 && !peer.is_pinged && peer.lost.is_none() {
                 peer.is_pinged = true;

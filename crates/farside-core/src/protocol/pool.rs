@@ -1,7 +1,7 @@
 //! Who gets which stream.
 //!
 //! Each context, plan or window gets a stream to itself, so that its quiet waits for nobody else's
-//! operations. Streams cost connections, so their number is limited, and past the limit they are shared.
+//! operations. Streams cost memory, and private ones endpoints, so their number is limited, and past the limit they are shared.
 //! A stream that nobody uses any more goes to the next user, with its connections.
 
 use crate::limits::{MAX_PRIVATE_WORKERS, MAX_STREAMS};

@@ -115,6 +115,12 @@ impl RmaQueue {
         self.entries.is_empty() && self.open.is_none()
     }
 
+    /// Frees the room for entries that it does not have now.
+    pub fn shrink_to_fit(&mut self) {
+        self.entries.shrink_to_fit();
+        self.started.shrink_to_fit();
+    }
+
     /// The entries that have ever been done.
     #[inline]
     pub fn done(&self) -> u64 {

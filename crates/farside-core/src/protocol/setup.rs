@@ -70,7 +70,7 @@ impl Network {
                 })
             };
             waiter.register(Sources::NETWORK, Arc::new(poll));
-            waiter.set_threadless();
+            waiter.set_simulated();
         }
         Ok(network)
     }

@@ -269,6 +269,9 @@ impl Monitor {
             state.is_thread_asleep = !state.is_active();
             turn.is_private_active |= state.is_active();
         }
+        if turn.has_moved {
+            network.waiter.notify_arrival();
+        }
         if is_due {
             self.check_peers(network, shared)?;
         }

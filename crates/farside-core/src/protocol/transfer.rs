@@ -123,14 +123,18 @@ impl NetworkStream {
         signal: Trailer,
         returns: Returns,
     ) {
-        let (mut locked, len) = (self.lock(region.pe), source.len());
+        let len = source.len();
+        let is_update = signal.is_none() && (1..RMA_PUT).contains(&len);
+        let (mut locked, is_relayed) =
+            if is_update { self.lock_for_update(region) } else { (self.lock(region.pe), false) };
         let abilities = &locked.state.back_end.abilities;
         // A tiny put that joins a batch is the common case in a flood, and skips the rest of the choice.
-        let uses_rma = len > abilities.eager_limit
-            || abilities.is_rdma
-                && signal.is_none()
-                && (len >= RMA_PUT || len > 0 && locked.connection().held() == 0)
-                && locked.sends_put_to_nic(region, to, len);
+        let uses_rma = !is_relayed
+            && (len > abilities.eager_limit
+                || abilities.is_rdma
+                    && signal.is_none()
+                    && (len >= RMA_PUT || len > 0 && locked.connection().held() == 0)
+                    && locked.sends_put_to_nic(region, to, len));
         if uses_rma {
             // SAFETY: the caller's promise.
             return unsafe {

@@ -77,6 +77,8 @@ pub enum Notice {
 pub enum Record<'a> {
     /// Selects the region of the records that follow it in this batch.
     Select(Selector),
+    /// The next record, a put or an atomic with no reply, is for this PE of the target's node.
+    For(Pe),
     Put {
         to: u64,
         data: Bytes<'a, Read>,
@@ -133,10 +135,11 @@ pub enum Record<'a> {
     ReplyTo {
         address: &'a [u8],
     },
-    /// A message of a collective call.
+    /// A message of a collective call, or a piece of one that `continues` in the next such record.
     Collective {
         envelope: Envelope,
-        round: u8,
+        channel: u8,
+        continues: bool,
         data: Bytes<'a, Read>,
     },
     /// The sender has been waiting for the receiver in this collective call.
@@ -172,6 +175,7 @@ const LOOKUP: u8 = 15;
 const REPLY_TO: u8 = 16;
 const REVOKE: u8 = 17;
 const REVOKED: u8 = 18;
+const FOR: u8 = 19;
 /// Its low three bits are the operator.
 const ATOMIC: u8 = 0x80;
 const WIDE: u8 = 0x10;
@@ -222,6 +226,7 @@ impl<'a> Record<'a> {
         };
         match self {
             Self::Select(Selector { region, owner }) => words(SELECT, 0, &[region.0, owner]),
+            Self::For(pe) => words(FOR, pe.0 as u64, &[]),
             Self::Put { to, data } if data.len() == 8 => {
                 let mut word = [0; 8];
                 Bytes::of_mut(&mut word).copy_from(data);
@@ -275,8 +280,17 @@ impl<'a> Record<'a> {
                 words(REPLY_TO, 0, &[]);
                 write_string(batch, Bytes::of(address));
             }
-            Self::Collective { envelope: Envelope { sequence, base, tag }, round, data } => {
-                words(COLLECTIVE, round.into(), &[sequence, base, tag]);
+            Self::Collective {
+                envelope: Envelope { sequence, base, tag },
+                channel,
+                continues,
+                data,
+            } => {
+                words(
+                    COLLECTIVE,
+                    u64::from(channel) << 1 | u64::from(continues),
+                    &[sequence, base, tag],
+                );
                 write_string(batch, data);
             }
             Self::Probe { envelope: Envelope { sequence, base, tag } } => {
@@ -295,9 +309,17 @@ impl<'a> Record<'a> {
 #[inline(always)]
 fn write_string(batch: &mut Vec<u8>, data: Bytes<Read>) {
     batch.extend(u16::try_from(data.len()).expect("the caller cuts it up").to_le_bytes());
-    let start = batch.len();
-    batch.resize(start + data.len(), 0);
-    Bytes::of_mut(&mut batch[start..]).copy_from(data);
+    append(batch, data);
+}
+
+#[inline(always)]
+pub fn append(vector: &mut Vec<u8>, data: Bytes<Read>) {
+    vector.reserve(data.len());
+    // SAFETY: the copy writes all the bytes that the vector gains, and reads none of them.
+    unsafe {
+        Bytes::of_uninit(&mut vector.spare_capacity_mut()[..data.len()]).copy_from(data);
+        vector.set_len(vector.len() + data.len());
+    }
 }
 
 /// What is left of a batch.
@@ -339,6 +361,16 @@ impl<'a> Reader<'a> {
         (first as u8 >= ATOMIC).then_some(first >> 8)
     }
 
+    /// The same in a run of atomics for other PEs. It returns the PE too.
+    #[inline(always)]
+    pub fn peek_relayed_atomic(&self) -> Option<(Pe, u64)> {
+        const AHEAD: usize = 8 * 24;
+        let mut ahead = Reader(self.0.get(AHEAD..)?);
+        let (prefix, first) = (ahead.word()?, ahead.word()?);
+        (prefix as u8 == FOR && first as u8 >= ATOMIC)
+            .then_some((Pe((prefix >> 8) as usize), first >> 8))
+    }
+
     /// The header, unless the batch is too short.
     pub fn header(&mut self) -> Option<Header> {
         let (job, origin) = (self.word()?, u32::from_le_bytes(self.take()?));
@@ -364,7 +396,8 @@ impl<'a> Reader<'a> {
             REVOKED => Record::Revoked,
             REPLY => Record::Reply { stream: field.try_into().ok()?, data: self.data()? },
             COLLECTIVE => Record::Collective {
-                round: field.try_into().ok()?,
+                channel: (field >> 1).try_into().ok()?,
+                continues: field & 1 == 1,
                 envelope: self.envelope()?,
                 data: self.data()?,
             },
@@ -395,6 +428,7 @@ impl<'a> Reader<'a> {
             SELECT => {
                 Record::Select(Selector { region: RegionId(self.word()?), owner: self.word()? })
             }
+            FOR => Record::For(Pe(field as usize)),
             LOOKUP => Record::Lookup { at: self.word()? },
             REPLY_TO => Record::ReplyTo { address: self.string()? },
             REFUSED => Record::Refused { owner: self.word()? },
@@ -439,12 +473,18 @@ pub mod tests {
             6 => Atomic::Swap(value),
             index => Atomic::Update(updates[index](value)),
         };
-        match random.u8(..19) {
+        match random.u8(..20) {
+            19 => Record::For(Pe(random.usize(..2))),
             0 => Record::Put { to: at, data },
             1 => Record::Get { from: at, len: random.u16(..) },
             2 => Record::KeyRequest { at },
             3 => Record::Reply { stream: random.u16(..), data },
-            4 => Record::Collective { envelope, round: random.u8(..), data },
+            4 => Record::Collective {
+                envelope,
+                channel: random.u8(..),
+                continues: random.bool(),
+                data,
+            },
             5 => Record::Probe { envelope },
             6 => Record::Closed { sequence: value, is_retired: random.bool() },
             7 => Record::End,

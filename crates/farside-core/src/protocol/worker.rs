@@ -22,6 +22,7 @@ use crate::kernel::bytes::{Bytes, Read};
 use crate::memory::regions::{RegionId, RegionTable};
 use crate::pe::{Locality, Pe};
 use crate::transport::{Endpoint, Transport, Worker, WorkerEvent};
+use rustc_hash::FxHashMap;
 use std::collections::BTreeMap;
 use std::ops::Range;
 use std::sync::Arc;
@@ -51,15 +52,26 @@ pub struct Burst {
     pub waits: u64,
 }
 
+/// What a stream has done with relays since its last quiet. See `relay`.
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+pub enum Relaying {
+    #[default]
+    Unused,
+    Used,
+    /// It has used them, and will not do so again before the next quiet.
+    Stopped,
+}
+
 /// The origin's side of one stream.
 #[derive(Default)]
 pub struct StreamState {
-    /// For each PE, one more than the index of its connection, or 0.
-    connections: Vec<u32>,
+    /// The index of its connection to each PE that it has spoken to.
+    connections: FxHashMap<Pe, usize>,
     /// The connections that may not be quiet.
     pub dirty: Vec<usize>,
     pub fences: u64,
     pub burst: Burst,
+    pub relaying: Relaying,
 }
 
 /// How replies reach a peer's private worker. The connection is opened for the first reply.
@@ -140,7 +152,7 @@ impl WorkerState {
     /// The index of a stream's connection to `pe`, if it has been opened.
     #[inline(always)]
     pub fn find(&self, stream: usize, pe: Pe) -> Option<usize> {
-        (*self.streams.get(stream)?.connections.get(pe.0)? as usize).checked_sub(1)
+        self.streams.get(stream)?.connections.get(&pe).copied()
     }
 
     /// The index of a stream's connection to `pe`, which is opened on first use.
@@ -151,9 +163,9 @@ impl WorkerState {
 
     #[cold]
     fn open(&mut self, stream: usize, pe: Pe) -> Result<usize> {
-        // The default context shares the control stream's endpoint. A request and its reply then take
-        // one socket, and TCP's acknowledgements ride on them.
-        let endpoint = match self.find(stream ^ 1, pe).filter(|_| stream <= 1) {
+        // All streams share one endpoint, so sockets and queue pairs do not grow with the contexts. A request and its
+        // reply also take one socket, and TCP's acknowledgements ride on them.
+        let endpoint = match (0..self.streams.len()).find_map(|stream| self.find(stream, pe)) {
             Some(index) => self.connections[index].endpoint,
             None => self.connect(pe, &(self.common.cluster.address_of)(pe))?,
         };
@@ -162,9 +174,7 @@ impl WorkerState {
             let address = self.back_end.worker.address()?;
             self.connections[index].append(Record::ReplyTo { address: &address });
         }
-        let connections = &mut self.streams[stream].connections;
-        connections.resize(self.common.locality.world().size(), 0);
-        connections[pe.0] = index as u32 + 1;
+        self.streams[stream].connections.insert(pe, index);
         Ok(index)
     }
 
@@ -188,10 +198,37 @@ impl WorkerState {
         self.connections.len() - 1
     }
 
+    /// Whether a stream has used its connection to `pe` since its last quiet.
+    pub fn is_dirty(&self, stream: usize, pe: Pe) -> bool {
+        self.find(stream, pe).is_some_and(|index| self.connections[index].is_dirty)
+    }
+
+    /// Has a stream's next quiet look at a connection.
+    pub fn set_dirty(&mut self, stream: usize, index: usize) {
+        self.connections[index].is_dirty = true;
+        self.streams[stream].dirty.push(index);
+        // Another thread may have relayed an update for this PE while the caller waited.
+        if self.streams[stream].relaying == Relaying::Used
+            && self.busy_relay(stream, self.connections[index].pe).is_some()
+        {
+            self.streams[stream].relaying = Relaying::Stopped;
+        }
+    }
+
+    /// The PE that performs this PE's batched updates on the node of `pe`. See `relay`.
+    pub fn relay_for(&self, pe: Pe) -> Pe {
+        self.common.cluster.neighbour_of(pe, self.common.locality.me().0)
+    }
+
+    /// A stream's connection to the relay for `pe`, if that is another PE, and has updates outstanding for its neighbours.
+    pub fn busy_relay(&self, stream: usize, pe: Pe) -> Option<usize> {
+        let relay = Some(self.relay_for(pe)).filter(|&relay| relay != pe)?;
+        self.find(stream, relay).filter(|&index| self.connections[index].is_relaying())
+    }
+
     /// The indices of a stream's connections.
     pub fn connections_of(&self, stream: usize) -> Vec<usize> {
-        let numbers = self.streams[stream].connections.iter();
-        numbers.filter_map(|&number| (number as usize).checked_sub(1)).collect()
+        self.streams[stream].connections.values().copied().collect()
     }
 
     /// Has a connection polled until it holds no record and the back end is done with it. A back end may
@@ -379,8 +416,8 @@ impl WorkerState {
             Effect::Other(Record::ReplyTo { address }) => {
                 self.reply_paths.insert((origin, stream), ReplyPath::Address(address.into()));
             }
-            Effect::Other(Record::Collective { envelope, round, data }) => {
-                self.messages.add_data(origin, envelope, round, data);
+            Effect::Other(Record::Collective { envelope, channel, continues, data }) => {
+                self.messages.add_data(origin, (envelope, channel), data, continues);
             }
             Effect::Other(Record::Probe { envelope }) => {
                 if let Some(is_retired) = self.messages.probe(origin, envelope) {
@@ -449,9 +486,12 @@ impl WorkerState {
     }
 
     /// Pings the peers that have been silent, and fails if one is lost. If `next` is on this node, the
-    /// caller follows its heartbeat instead.
+    /// caller follows its heartbeat instead. Idle connections free their buffers.
     pub fn check_peers(&mut self, next: Pe) -> Result<()> {
         let locality = self.common.locality;
+        if self.peers.is_due(self.common.transport.now()) {
+            self.connections.iter_mut().for_each(Connection::trim);
+        }
         // A PE that is about to end opens no connection for this, since its peer may be about to end too.
         let may_connect =
             self.peers.phase == JobPhase::Running && !self.termination.has_exited(locality.me());

@@ -1,144 +1,140 @@
-//! Calls with more data than fits in a message. The data is copied directly between the members'
-//! buffers. At any team size, the bytes that a member copies are within a small factor of the size
-//! of its own `source` and `dest`. Messages only say when a buffer is ready, and when it is free
-//! again.
+//! Calls with more data than fits in a register. On a node the data is copied directly between the members' buffers,
+//! and the sync slots only say when a buffer is ready, and when it is free again. One member of each node
+//! exchanges the node's data with the other nodes.
 
-use super::layout::Subgroup;
-use super::patterns::Builder;
-use super::step::BufferOffset::{Dest, Source};
-use super::step::Register::Total;
+use super::builder::{Builder, slice_range};
+use super::layout::Subgroup::{LastOnNodes, Leaders, LeadersWith};
+use super::spread::Spread;
+use super::step::BufferOffset::{self, Dest, Source, Work};
 use super::step::ScheduleStep;
 use crate::kernel::reduce::ReduceKind;
-use std::ops::Range;
-
-/// Cuts an array of `len` bytes, with elements of `element` bytes, into `parts` slices, and returns
-/// the byte range of slice `index`. Slices are whole cache lines, so that two members do not write
-/// the same line.
-pub fn slice_range(len: usize, element: usize, parts: usize, index: usize) -> Range<usize> {
-    let part = len.div_ceil(parts).next_multiple_of(element * (64 / element).max(1));
-    len.min(index * part)..len.min((index + 1) * part)
-}
 
 impl Builder<'_> {
-    /// All indices of `subgroup`, starting from this member's own (or its node's), so that the
-    /// members do not all access the same peer at once.
-    fn staggered_indices(&self, subgroup: Subgroup) -> impl Iterator<Item = usize> + use<> {
-        let first = match subgroup {
-            Subgroup::Team => self.rank,
-            _ => self.layout.node_of(self.rank),
-        };
-        (first..self.layout.count(subgroup)).chain(0..first)
-    }
-
-    /// Fills the first `len` bytes of this member's `dest` from this node's member of `subgroup`.
-    fn copy_on_node(&mut self, subgroup: Subgroup, len: usize) {
-        let leader = self.layout.rank(subgroup, self.layout.node_of(self.rank));
-        if leader != self.rank {
-            // A broadcast's root may have no `dest`.
-            let from = if matches!(subgroup, Subgroup::LeadersWith(root) if root == leader) {
-                Source
-            } else {
-                Dest
-            };
-            self.copy(Dest(self.rank, 0), from(leader, 0), len);
+    /// Fills the first `len` bytes of each member's `dest` from a buffer of the node's `leader`.
+    pub fn copy_from_leader(&mut self, leader: usize, buffer: BufferOffset, len: usize) {
+        self.release_node(leader);
+        if self.rank != leader || matches!(buffer, Source(..)) {
+            self.copy(Dest(self.rank, 0), buffer, len);
         }
-    }
-
-    fn put_to_all(&mut self, subgroup: Subgroup, offset: usize, len: usize) {
-        for index in self.staggered_indices(subgroup) {
-            self.copy(Dest(self.layout.rank(subgroup, index), offset), Source(self.rank, 0), len);
-        }
+        self.gather_node(leader);
     }
 
     pub fn bulk_broadcast(&mut self, len: usize, root: usize) {
-        let me = self.rank;
-        let layout = self.layout;
-        let leaders = Subgroup::LeadersWith(root);
-        if !self.spans_nodes() {
-            let tree = (Subgroup::Team, root);
-            let levels = self.levels(Subgroup::Team);
-            self.broadcast_down(tree, levels.clone(), Total, 0);
-            self.copy(Dest(me, 0), Source(root, 0), len);
-            return self.reduce_up(tree, levels, 0);
-        }
-        // The leaders each take a part from the root, and then the other parts from each other.
-        let part = |node| slice_range(len, 1, layout.nodes(), node);
-        let own = layout.index(leaders, me);
-        self.barrier();
-        if let Some(first) = own.map(|node| if me == root { 0..len } else { part(node) }) {
-            self.copy(Dest(me, first.start), Source(root, first.start), first.len());
-        }
-        self.disseminate(leaders);
-        for node in self.staggered_indices(leaders).skip(1).filter(|_| own.is_some() && me != root)
-        {
-            let holder = layout.rank(leaders, node);
-            let part = part(node);
-            let from = if holder == root { Source } else { Dest };
-            self.copy(Dest(me, part.start), from(holder, part.start), part.len());
-        }
-        self.broadcast_on_node(leaders, Total, 0);
-        self.copy_on_node(leaders, len);
-        self.barrier();
+        let (subgroup, source) = (LeadersWith(root), Source(root, 0));
+        let spread = Spread { subgroup, buffer: Dest(self.rank, 0), root: Some((root, source)) };
+        self.broadcast_between_nodes(spread, len);
+        // The root may have no `dest`.
+        let leader = self.leader(subgroup);
+        self.copy_from_leader(leader, if leader == root { source } else { Dest(leader, 0) }, len);
     }
 
-    /// Each member reduces one slice of the array on behalf of all members. No other member
-    /// accesses that slice, so reducing in place is safe.
-    pub fn bulk_reduce(&mut self, len: usize, element: usize, kind: ReduceKind) {
-        let combine = |this: &mut Self, subgroup, workers, of_dest| {
-            let index = this.layout.index(workers, this.rank).expect("it is a worker");
-            let slice = slice_range(len, element, this.layout.count(workers), index);
-            if !slice.is_empty() {
-                this.push(ScheduleStep::Combine {
-                    subgroup,
-                    of_dest,
-                    offset: slice.start,
-                    len: slice.len(),
-                    kind,
-                });
-            }
-            this.barrier();
-        };
-        self.barrier();
-        if !self.spans_nodes() || kind != ReduceKind::All {
-            return combine(self, Subgroup::Team, Subgroup::Team, false);
+    /// Each member reduces or scans one slice of its node's arrays, on behalf of all of them. No other member
+    /// accesses that slice, so doing it in place is safe.
+    fn combine_on_node(&mut self, len: usize, element: usize, kind: ReduceKind) {
+        let (first, count) = (self.leader(Leaders), self.layout.count(self.node()));
+        let slice = slice_range(len, element, count, self.rank - first);
+        self.barrier_on_node();
+        if !slice.is_empty() {
+            let for_first = kind == ReduceKind::All && self.spans_nodes();
+            self.push(ScheduleStep::Combine {
+                first,
+                count,
+                for_first,
+                offset: slice.start,
+                len: slice.len(),
+                kind,
+            });
         }
-        combine(self, self.node(), self.node(), false);
-        combine(self, Subgroup::Leaders, Subgroup::Team, true);
-        self.copy_on_node(Subgroup::Leaders, len);
-        self.reduce_on_node(0);
+    }
+
+    pub fn bulk_reduce(&mut self, len: usize, element: usize, kind: ReduceKind) {
+        if !self.spans_nodes() {
+            self.combine_on_node(len, element, kind);
+            return self.barrier();
+        }
+        let is_scan = kind != ReduceKind::All;
+        let leader = self.leader(if is_scan { LastOnNodes } else { Leaders });
+        let mut input = Source(leader, 0);
+        if self.layout.max_node_size() > 1 {
+            self.combine_on_node(len, element, if is_scan { ReduceKind::Inclusive } else { kind });
+            self.gather_node(leader);
+            input = Dest(leader, 0);
+        }
+        if is_scan {
+            return self.finish_scan(input, len, element, kind);
+        }
+        self.reduce_between_nodes(Leaders, [Dest(leader, 0), input], len, element);
+        self.copy_from_leader(leader, Dest(leader, 0), len);
+        self.schedule.is_barrier = true;
+    }
+
+    /// Finishes a scan that is done within each node, inclusively. `scanned` is the result of the node's last member, which
+    /// is the node's total.
+    fn finish_scan(&mut self, scanned: BufferOffset, len: usize, element: usize, kind: ReduceKind) {
+        let (me, last) = (self.rank, self.leader(LastOnNodes));
+        let (is_first_node, result) = (self.layout.node_of(me) == 0, Work(self.allocate(len)));
+        let on_node = match kind {
+            ReduceKind::Inclusive => Some(scanned.on(me)),
+            _ => (me > self.leader(Leaders)).then(|| scanned.on(me - 1)),
+        };
+        let work_out_result = |this: &mut Self, earlier_nodes| match (on_node, is_first_node) {
+            (Some(on_node), false) => this.fold(result, earlier_nodes, on_node, len),
+            (Some(on_node), true) => this.copy(result, on_node, len),
+            (None, false) => this.copy(result, earlier_nodes, len),
+            (None, true) => this.push(ScheduleStep::Zero { buffer: result, len }),
+        };
+        if me == last {
+            let earlier_nodes = Work(self.allocate(len));
+            self.scan_between_nodes(LastOnNodes, [earlier_nodes, scanned], len, element);
+            work_out_result(self, earlier_nodes);
+            // The other members cannot read the workspace, so this member lends them its `dest`.
+            if !is_first_node && self.layout.count(self.node()) > 1 {
+                self.copy(Dest(me, 0), earlier_nodes, len);
+            }
+        }
+        self.release_node(last);
+        if me != last {
+            work_out_result(self, Dest(last, 0));
+        }
+        self.barrier_on_node();
+        self.copy(Dest(me, 0), result, len);
     }
 
     pub fn bulk_fcollect(&mut self, len: usize) {
-        self.barrier();
-        let subgroup = if self.spans_nodes() { Subgroup::Leaders } else { Subgroup::Team };
-        self.put_to_all(subgroup, self.rank * len, len);
-        self.barrier();
+        let (me, layout) = (self.rank, self.layout);
         if self.spans_nodes() {
-            self.copy_on_node(Subgroup::Leaders, len * self.layout.size());
-            self.reduce_on_node(0);
+            self.release_node(self.leader(Leaders));
+            self.gather_parts(me * len, len, |node| layout.first_rank(node) * len);
+            self.copy_from_leader(
+                self.leader(Leaders),
+                Dest(self.leader(Leaders), 0),
+                len * layout.size(),
+            );
+            self.schedule.is_barrier = true;
+        } else {
+            self.barrier();
+            // Each starts with its own, so that the members do not all access the same peer at once.
+            for peer in (me..layout.size()).chain(0..me) {
+                self.copy(Dest(peer, me * len), Source(me, 0), len);
+            }
+            self.barrier();
         }
     }
 
-    /// The other members' lengths are not known when the schedule is built, so each member puts its
-    /// part directly to every member.
-    pub fn collect(&mut self, len: usize) {
-        let own_length = ScheduleStep::Set { register: Total, word: len as u64 };
-        self.push(own_length);
-        self.team_scan(8, ReduceKind::Exclusive);
-        self.push(own_length);
-        // The call sequence uses the second word to find out whether some member's `source` lies in
-        // the part of `dest` that will be written.
-        self.team_all_reduce(16);
-        self.push(ScheduleStep::SetDestOffset);
-        self.put_to_all(Subgroup::Team, 0, len);
-        self.barrier();
-    }
-
-    pub fn bulk_alltoall(&mut self, len: usize) {
-        self.barrier();
-        for peer in self.staggered_indices(Subgroup::Team) {
-            self.copy(Dest(peer, self.rank * len), Source(self.rank, peer * len), len);
-        }
-        self.barrier();
+    /// Copies `len` bytes of this member's `source` to `offset` of its leader's `dest`. The leaders then exchange the
+    /// parts of their nodes, which start at `node_offset`.
+    pub fn gather_parts(
+        &mut self,
+        offset: usize,
+        len: usize,
+        node_offset: impl Fn(usize) -> usize,
+    ) {
+        let leader = self.leader(Leaders);
+        self.copy(Dest(leader, offset), Source(self.rank, 0), len);
+        self.gather_node(leader);
+        self.allgather(
+            Spread { subgroup: Leaders, buffer: Dest(leader, 0), root: None },
+            node_offset,
+        );
     }
 }

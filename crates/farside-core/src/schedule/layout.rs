@@ -5,19 +5,26 @@ use std::ops::Range;
 /// The runs of consecutive ranks that share a node. Each run is treated as a separate node, even if
 /// two runs are on one machine. That keeps operands in rank order wherever the launcher put the
 /// PEs.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Default)]
 pub struct RankLayout {
-    /// The first rank of each node, and then the team's size.
-    starts: Vec<usize>,
-    /// The number of ranks on the largest node.
+    /// Most teams have one or two, however many nodes they span.
+    spans: Vec<EqualNodes>,
+    size: usize,
+    nodes: usize,
     max_node_size: usize,
+}
+
+/// Consecutive nodes with the same number of ranks.
+#[derive(Clone, Copy, Debug)]
+struct EqualNodes {
+    first_node: usize,
+    first_rank: usize,
+    node_size: usize,
 }
 
 /// A subset of a team's members. Its members are indexed from 0, in rank order.
 #[derive(Clone, Copy, Debug)]
 pub enum Subgroup {
-    /// Every member.
-    Team,
     /// The members on the given node.
     Node(usize),
     /// The first member of each node.
@@ -31,75 +38,97 @@ pub enum Subgroup {
 impl RankLayout {
     /// A placement on nodes with these numbers of ranks. No size may be 0.
     pub fn new(sizes: impl IntoIterator<Item = usize>) -> Self {
-        let mut starts = vec![0];
-        let mut max_node_size = 0;
-        for size in sizes {
-            starts.push(starts[starts.len() - 1] + size);
-            max_node_size = max_node_size.max(size);
+        let mut layout = Self::default();
+        sizes.into_iter().for_each(|node_size| layout.add(1, node_size));
+        layout
+    }
+
+    /// A placement on `nodes` nodes with `node_size` ranks each.
+    pub fn uniform(nodes: usize, node_size: usize) -> Self {
+        let mut layout = Self::default();
+        layout.add(nodes, node_size);
+        layout
+    }
+
+    /// The placement of `size` ranks, each on the node that `node_of` gives.
+    pub fn of_ranks(size: usize, node_of: impl Fn(usize) -> usize) -> Self {
+        let mut nodes = (0..size).map(node_of).peekable();
+        Self::new(std::iter::from_fn(|| {
+            let node = nodes.next()?;
+            Some(1 + std::iter::from_fn(|| nodes.next_if_eq(&node)).count())
+        }))
+    }
+
+    fn add(&mut self, nodes: usize, node_size: usize) {
+        if self.spans.last().is_none_or(|last| last.node_size != node_size) {
+            self.spans.push(EqualNodes {
+                first_node: self.nodes,
+                first_rank: self.size,
+                node_size,
+            });
         }
-        Self { starts, max_node_size }
+        self.nodes += nodes;
+        self.size += nodes * node_size;
+        self.max_node_size = self.max_node_size.max(node_size);
     }
 
     /// The number of ranks.
     #[inline]
     pub fn size(&self) -> usize {
-        self.starts[self.nodes()]
+        self.size
     }
 
     /// The number of nodes.
     #[inline]
     pub fn nodes(&self) -> usize {
-        self.starts.len() - 1
+        self.nodes
+    }
+
+    /// The number of ranks on the largest node.
+    #[inline]
+    pub(super) fn max_node_size(&self) -> usize {
+        self.max_node_size
     }
 
     /// The node of a rank.
     #[inline]
     pub fn node_of(&self, rank: usize) -> usize {
-        self.starts.partition_point(|&start| start <= rank) - 1
+        let span = self.spans[self.spans.partition_point(|span| span.first_rank <= rank) - 1];
+        span.first_node + (rank - span.first_rank) / span.node_size
+    }
+
+    /// The first rank of a node. For the node after the last, it is the team's size.
+    #[inline]
+    pub(super) fn first_rank(&self, node: usize) -> usize {
+        let span = self.spans[self.spans.partition_point(|span| span.first_node <= node) - 1];
+        span.first_rank + (node - span.first_node) * span.node_size
     }
 
     #[inline]
     fn ranks(&self, node: usize) -> Range<usize> {
-        self.starts[node]..self.starts[node + 1]
+        self.first_rank(node)..self.first_rank(node + 1)
     }
 
     /// The number of members in `subgroup`.
     #[inline]
     pub fn count(&self, subgroup: Subgroup) -> usize {
-        match subgroup {
-            Subgroup::Team => self.size(),
-            Subgroup::Node(node) => self.ranks(node).len(),
-            _ => self.nodes(),
-        }
-    }
-
-    /// The size of the largest subgroup of the same kind: for a node, that of the largest node. All
-    /// nodes take the number of rounds that the largest needs.
-    #[inline]
-    pub(super) fn max_count(&self, subgroup: Subgroup) -> usize {
-        if let Subgroup::Node(_) = subgroup { self.max_node_size } else { self.count(subgroup) }
+        if let Subgroup::Node(node) = subgroup { self.ranks(node).len() } else { self.nodes }
     }
 
     /// The team rank of the member at `index` in `subgroup`.
     #[inline]
     pub fn rank(&self, subgroup: Subgroup, index: usize) -> usize {
         match subgroup {
-            Subgroup::Team => index,
-            Subgroup::Node(node) => self.starts[node] + index,
-            Subgroup::LastOnNodes => self.starts[index + 1] - 1,
+            Subgroup::Node(node) => self.first_rank(node) + index,
+            Subgroup::LastOnNodes => self.first_rank(index + 1) - 1,
             Subgroup::LeadersWith(rank) if self.ranks(index).contains(&rank) => rank,
-            Subgroup::Leaders | Subgroup::LeadersWith(_) => self.starts[index],
+            Subgroup::Leaders | Subgroup::LeadersWith(_) => self.first_rank(index),
         }
     }
 
-    /// The index of `rank` in `subgroup`, or `None` if the rank is not in it.
+    /// The index of `rank` in `subgroup`, which has one member of each node, or `None` if the rank is not in it.
     #[inline]
     pub fn index(&self, subgroup: Subgroup, rank: usize) -> Option<usize> {
-        let index = match subgroup {
-            Subgroup::Team => rank,
-            Subgroup::Node(node) => rank.checked_sub(self.starts[node])?,
-            _ => self.node_of(rank),
-        };
-        (index < self.count(subgroup) && self.rank(subgroup, index) == rank).then_some(index)
+        Some(self.node_of(rank)).filter(|&node| self.rank(subgroup, node) == rank)
     }
 }

@@ -3,46 +3,67 @@
 //!
 //! Every schedule keeps these rules, which `simulator` checks:
 //! - A member's buffers are accessed only between that member's first step and its last.
-//! - Messages are short, and belong to numbered rounds. All members count the same rounds. Within a
-//!   round, a member sends the same data to all its recipients, and sends before it receives.
+//! - Entries in the sync slots are short, and belong to numbered rounds. All members count the same rounds. Within a
+//!   round, a member publishes at most once, and before it reads.
+//! - On each channel, a member receives a peer's messages in the order in which that peer sends them.
 //! - Operands combine in rank order, in a way that depends on the call and the placement alone.
+//!
+//! | Files | Job |
+//! |---|---|
+//! | `step`, `layout`, `builder` | What schedules are made of |
+//! | `node` | Patterns within a node |
+//! | `cost`, `messages`, `hypercube`, `spread` | Patterns between nodes, and choosing among them |
+//! | `small`, `bulk`, `collect`, `alltoall` | The calls |
 
+mod alltoall;
+mod builder;
 mod bulk;
+mod collect;
+mod cost;
+mod hypercube;
 mod layout;
-mod patterns;
-#[cfg(test)]
+mod messages;
+#[cfg(all(test, not(loom)))]
+pub mod model;
+mod node;
+#[cfg(all(test, not(loom)))]
 mod simulator;
 mod small;
+mod spread;
 mod step;
 
-pub use bulk::slice_range;
+pub use builder::slice_range;
+pub use cost::PEERS_AT_A_TIME;
 pub use layout::RankLayout;
-pub use step::{BufferOffset, CollectiveOp, PAYLOAD, REGISTERS, Register, Schedule, ScheduleStep};
+pub use step::{
+    Blocks, BufferOffset, Channel, CollectiveOp, PAYLOAD, REGISTERS, Register, Registers, Schedule,
+    ScheduleStep,
+};
 
 impl Schedule {
     /// Replaces this schedule with the steps that member `rank` takes for `call`.
     pub fn make(&mut self, call: CollectiveOp, layout: &RankLayout, rank: usize) {
         self.steps.clear();
-        (self.rounds, self.is_barrier) = (0, false);
-        let size = layout.size();
-        let mut builder = patterns::Builder::new(self, layout, rank);
+        // Between nodes, round 0 only publishes the call's tag.
+        (self.rounds, self.workspace, self.is_barrier) =
+            (usize::from(layout.nodes() > 1), 0, false);
+        let mut builder = builder::Builder::new(self, layout, rank);
         match call {
             CollectiveOp::Sync => builder.barrier(),
             CollectiveOp::Broadcast { len: len @ ..=PAYLOAD, root } => {
                 builder.small_broadcast(len, root)
             }
             CollectiveOp::Broadcast { len, root } => builder.bulk_broadcast(len, root),
-            CollectiveOp::Reduce { len: len @ ..=PAYLOAD, kind, .. } => {
-                builder.small_reduce(len, kind)
+            CollectiveOp::Reduce { len: len @ ..=PAYLOAD, element, kind } => {
+                builder.small_reduce(len, element, kind)
             }
             CollectiveOp::Reduce { len, element, kind } => builder.bulk_reduce(len, element, kind),
-            CollectiveOp::Fcollect { len } if len * size <= PAYLOAD => builder.small_fcollect(len),
+            CollectiveOp::Fcollect { len } if len * layout.size() <= PAYLOAD => {
+                builder.small_fcollect(len)
+            }
             CollectiveOp::Fcollect { len } => builder.bulk_fcollect(len),
             CollectiveOp::Collect { len } => builder.collect(len),
-            CollectiveOp::Alltoall { len } if len * size <= PAYLOAD && size <= patterns::RADIX => {
-                builder.small_alltoall(len);
-            }
-            CollectiveOp::Alltoall { len } => builder.bulk_alltoall(len),
+            CollectiveOp::Alltoall { len } => builder.alltoall(len),
         }
     }
 }

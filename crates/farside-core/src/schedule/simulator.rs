@@ -1,9 +1,10 @@
 //! Tests the schedules by running all members' steps in a random interleaving. A test fails if a
 //! buffer is accessed while its owner is not in the call.
 
+use super::cost::EAGER_LIMIT;
 use super::*;
 use crate::kernel::reduce::ReduceKind;
-use std::collections::HashMap;
+use std::collections::{HashMap, VecDeque};
 
 /// Composes maps `x -> ax + b` of bytes, which is associative and not commutative.
 fn compose(left: &[u8], right: &[u8]) -> Vec<u8> {
@@ -12,13 +13,6 @@ fn compose(left: &[u8], right: &[u8]) -> Vec<u8> {
         [a.wrapping_mul(c), b.wrapping_mul(c).wrapping_add(d)]
     };
     pairs.flat_map(one).collect()
-}
-
-fn add_words(left: &[u8], right: &[u8]) -> Vec<u8> {
-    let pairs = left.as_chunks().0.iter().zip(right.as_chunks().0);
-    pairs
-        .flat_map(|(&a, &b)| (u64::from_ne_bytes(a) + u64::from_ne_bytes(b)).to_ne_bytes())
-        .collect()
 }
 
 fn folded(operands: &[Vec<u8>], kind: ReduceKind) -> Vec<Vec<u8>> {
@@ -39,18 +33,19 @@ struct SimulatedMember {
     next: Option<usize>,
     source: Vec<u8>,
     dest: Vec<u8>,
-    registers: [[u8; PAYLOAD]; REGISTERS],
-    shift: usize,
+    registers: [Registers; REGISTERS],
+    workspace: Vec<u8>,
+    /// Which bytes of the workspace have been written.
+    is_written: Vec<bool>,
 }
 
 /// The cost of a call. Each figure is the maximum over the members or the nodes.
 #[derive(Debug, Default)]
 struct Cost {
     rounds: usize,
-    steps: usize,
     /// The bytes of peers' buffers that one member read or wrote.
     moved: usize,
-    /// The bytes of buffers that entered or left one node.
+    /// The bytes that entered or left one node.
     crossed: usize,
 }
 
@@ -58,29 +53,33 @@ struct SimulatedTeam<'a> {
     layout: &'a RankLayout,
     members: Vec<SimulatedMember>,
     is_in_place: bool,
-    fold: fn(&[u8], &[u8]) -> Vec<u8>,
-    /// By sender and round: the message, and who has yet to receive it.
-    messages: HashMap<(usize, usize), (Vec<u8>, Vec<usize>)>,
+    call: CollectiveOp,
+    /// What has been published, by member and round.
+    entries: HashMap<(usize, usize), Vec<u8>>,
+    /// The messages on their way, by sender, receiver and channel.
+    messages: HashMap<(usize, usize, Channel), VecDeque<Vec<u8>>>,
     moved: Vec<usize>,
     crossed: Vec<usize>,
 }
 
 impl SimulatedTeam<'_> {
+    fn cross(&mut self, ranks: [usize; 2], len: usize) {
+        let nodes = ranks.map(|rank| self.layout.node_of(rank));
+        nodes.iter().filter(|_| nodes[0] != nodes[1]).for_each(|&node| self.crossed[node] += len);
+    }
+
     fn bytes(&mut self, me: usize, place: BufferOffset, len: usize) -> &mut [u8] {
         let (rank, offset) = match place {
             BufferOffset::Scratch(register, at) => {
-                return &mut self.members[me].registers[register as usize][at..at + len];
+                return &mut bytemuck::cast_slice_mut(
+                    &mut self.members[me].registers[register as usize],
+                )[at..at + len];
             }
-            BufferOffset::Source(rank, offset) => (rank, offset),
-            BufferOffset::Dest(rank, offset) => (rank, offset + self.members[me].shift),
+            BufferOffset::Work(at) => return &mut self.members[me].workspace[at..at + len],
+            BufferOffset::Source(rank, offset) | BufferOffset::Dest(rank, offset) => (rank, offset),
         };
         self.moved[me] += if rank == me { 0 } else { len };
-        let nodes = [me, rank].map(|rank| self.layout.node_of(rank));
-        if nodes[0] != nodes[1] {
-            for node in nodes {
-                self.crossed[node] += len;
-            }
-        }
+        self.cross([me, rank], len);
         let owner = &mut self.members[rank];
         let is_inside = owner.next.is_some_and(|next| next < owner.schedule.steps.len());
         assert!(is_inside, "rank {me} touches {place:?} while its owner is not in the call");
@@ -88,54 +87,101 @@ impl SimulatedTeam<'_> {
         &mut (if is_dest { &mut owner.dest } else { &mut owner.source })[offset..offset + len]
     }
 
+    fn read(&mut self, me: usize, place: BufferOffset, len: usize) -> Vec<u8> {
+        if let BufferOffset::Work(at) = place {
+            assert!(!self.members[me].is_written[at..at + len].contains(&false));
+        }
+        self.bytes(me, place, len).to_vec()
+    }
+
+    fn write(&mut self, me: usize, place: BufferOffset, data: &[u8]) {
+        if let BufferOffset::Work(at) = place {
+            self.members[me].is_written[at..at + data.len()].fill(true);
+        }
+        self.bytes(me, place, data.len()).copy_from_slice(data);
+    }
+
+    fn copy(&mut self, me: usize, to: BufferOffset, from: BufferOffset, len: usize) {
+        let data = self.read(me, from, len);
+        self.write(me, to, &data);
+    }
+
+    fn fold(&self, left: &[u8], right: &[u8]) -> Vec<u8> {
+        if let CollectiveOp::Reduce { .. } = self.call {
+            return compose(left, right);
+        }
+        let [left, right] = [left, right].map(bytemuck::pod_collect_to_vec::<u8, u64>);
+        let is_collect = matches!(self.call, CollectiveOp::Collect { .. });
+        let word = |i: usize| {
+            if is_collect && i == 1 { left[i].min(right[i]) } else { left[i] + right[i] }
+        };
+        (0..left.len()).flat_map(|i| word(i).to_ne_bytes()).collect()
+    }
+
     /// Executes one step of member `me`. If the step must wait, the error is the rank that it waits
     /// for.
-    fn execute(&mut self, me: usize, step: ScheduleStep) -> Result<(), usize> {
-        let register = |register| BufferOffset::Scratch(register, 0);
+    fn execute(&mut self, (me, index): (usize, usize), step: ScheduleStep) -> Result<(), usize> {
+        use BufferOffset::{Dest, Source, Work};
         match step {
-            ScheduleStep::Send { round, to, data, len } => {
-                let data = self.bytes(me, register(data), len).to_vec();
-                let message = self.messages.entry((me, round)).or_insert((data.clone(), vec![]));
-                assert_eq!(message.0, data);
-                message.1.push(to);
+            ScheduleStep::Publish { round, data, len } => {
+                let data = self.read(me, data.start(), len);
+                assert!(self.entries.insert((me, round), data).is_none());
             }
-            ScheduleStep::Receive { round, from, data, len } => {
-                let (message, readers) = self.messages.get_mut(&(from, round)).ok_or(from)?;
-                readers.swap_remove(readers.iter().position(|&to| to == me).ok_or(from)?);
-                self.members[me].registers[data as usize][..len].copy_from_slice(message);
+            ScheduleStep::Read { round, from, data, len } => {
+                assert_eq!(self.layout.node_of(from), self.layout.node_of(me));
+                let entry = self.entries.get(&(from, round)).ok_or(from)?.clone();
+                self.write(me, data.start(), &entry[..len]);
             }
-            ScheduleStep::Copy { to, from, len } => {
-                let data = self.bytes(me, from, len).to_vec();
-                self.bytes(me, to, len).copy_from_slice(&data);
+            ScheduleStep::Send { to, channel, data, len } => {
+                let data = self.read(me, data, len);
+                self.cross([me, to], len);
+                self.messages.entry((me, to, channel)).or_default().push_back(data);
             }
-            ScheduleStep::Set { register, word } => {
-                let register = &mut self.members[me].registers[register as usize];
-                register.fill(0);
-                register[..8].copy_from_slice(&word.to_ne_bytes());
+            ScheduleStep::Receive { from, channel, data, len } => {
+                let message = self
+                    .messages
+                    .get_mut(&(from, me, channel))
+                    .and_then(VecDeque::pop_front)
+                    .ok_or(from)?;
+                assert_eq!(message.len(), len);
+                self.write(me, data, &message);
             }
+            ScheduleStep::Copy { to, from, len } => self.copy(me, to, from, len),
+            ScheduleStep::CopyBlocks(blocks) => {
+                blocks.iter().for_each(|[to, from, len]| self.copy(me, Work(to), Work(from), len))
+            }
+            ScheduleStep::PutToAll { len } => {
+                (0..self.members.len()).for_each(|peer| {
+                    self.copy(me, Dest(peer, me * len), Source(me, peer * len), len)
+                });
+            }
+            ScheduleStep::Zero { buffer, len } => self.write(me, buffer, &vec![0; len]),
             ScheduleStep::Fold { out, left, right, len } => {
-                let [left, right] =
-                    [left, right].map(|r| self.bytes(me, register(r), len).to_vec());
-                let result = (self.fold)(&left, &right);
-                self.bytes(me, register(out), len).copy_from_slice(&result);
+                let [left, right] = [left, right].map(|place| self.read(me, place, len));
+                self.write(me, out, &self.fold(&left, &right));
             }
-            ScheduleStep::Combine { subgroup, of_dest, offset, len, kind } => {
-                let ranks = (0..self.layout.count(subgroup)).map(|i| self.layout.rank(subgroup, i));
-                let ranks: Vec<_> = ranks.collect();
-                let from = if of_dest { BufferOffset::Dest } else { BufferOffset::Source };
-                let operands: Vec<_> =
-                    ranks.iter().map(|&r| self.bytes(me, from(r, offset), len).to_vec()).collect();
-                for (rank, result) in ranks.into_iter().zip(folded(&operands, kind)) {
-                    self.bytes(me, BufferOffset::Dest(rank, offset), len).copy_from_slice(&result);
+            ScheduleStep::Combine { first, count, for_first, offset, len, kind } => {
+                let operands: Vec<_> = (first..first + count)
+                    .map(|rank| self.read(me, Source(rank, offset), len))
+                    .collect();
+                for (rank, result) in
+                    (first..).zip(folded(&operands, kind)).take(if for_first { 1 } else { count })
+                {
+                    self.write(me, Dest(rank, offset), &result);
                 }
             }
-            ScheduleStep::SetDestOffset => {
-                let member = &mut self.members[me];
-                let word = |r: Register| {
-                    usize::from_ne_bytes(member.registers[r as usize].as_chunks().0[0])
-                };
-                assert_eq!(word(Register::Total), member.dest.len());
-                member.shift = word(Register::Saved);
+            ScheduleStep::SetLength(len) => {
+                let words = [len, self.members[me].dest.len()];
+                self.write(me, Register::Total.start(), bytemuck::cast_slice(&words));
+            }
+            ScheduleStep::Resume { .. } => {
+                let SimulatedMember { schedule, registers, workspace, dest, .. } =
+                    &mut self.members[me];
+                let word = |index: usize| u64::from_ne_bytes(workspace.as_chunks().0[index]);
+                assert_eq!(
+                    schedule.resume(index, (self.layout, me), registers, word),
+                    [dest.len(); 2]
+                );
             }
         }
         Ok(())
@@ -157,7 +203,7 @@ impl SimulatedTeam<'_> {
                 assert!(begun == size || !self.members[me].schedule.is_barrier);
                 continue;
             };
-            match self.execute(me, step) {
+            match self.execute((me, next), step) {
                 Ok(()) => {
                     self.members[me].next = Some(next + 1);
                     ready.append(&mut waiting[me]);
@@ -167,7 +213,7 @@ impl SimulatedTeam<'_> {
             }
         }
         assert!(waiting.iter().all(Vec::is_empty), "deadlock");
-        assert!(self.messages.values().all(|message| message.1.is_empty()), "a message is unread");
+        assert!(self.messages.values().all(VecDeque::is_empty), "a message is unread");
     }
 }
 
@@ -205,20 +251,25 @@ fn simulate(call: CollectiveOp, layout: &RankLayout, random: &mut fastrand::Rng)
     let member = |(rank, source): (usize, Vec<u8>)| {
         let mut schedule = Schedule::default();
         schedule.make(call_of(rank), layout, rank);
-        let messages = schedule.steps.iter().filter_map(|step| match *step {
-            ScheduleStep::Send { round, .. } => Some((round, false)),
-            ScheduleStep::Receive { round, .. } => Some((round, true)),
-            _ => None,
-        });
-        assert!(messages.is_sorted());
         let dest = if is_in_place { source.clone() } else { vec![0xee; expected[rank].len()] };
-        SimulatedMember { schedule, next: None, source, dest, registers: [[0xdd; _]; _], shift: 0 }
+        let (workspace, is_written) =
+            (vec![0xcc; schedule.workspace], vec![false; schedule.workspace]);
+        SimulatedMember {
+            schedule,
+            next: None,
+            source,
+            dest,
+            registers: [[0xdd; _]; _],
+            workspace,
+            is_written,
+        }
     };
     let mut team = SimulatedTeam {
         layout,
         members: sources.into_iter().enumerate().map(member).collect(),
         is_in_place,
-        fold: if let CollectiveOp::Reduce { .. } = call { compose } else { add_words },
+        call,
+        entries: HashMap::new(),
         messages: HashMap::new(),
         moved: vec![0; size],
         crossed: vec![0; layout.nodes()],
@@ -229,10 +280,15 @@ fn simulate(call: CollectiveOp, layout: &RankLayout, random: &mut fastrand::Rng)
     for (member, expected) in team.members.iter().zip(expected) {
         assert!(member.dest == expected, "{call:?} on {layout:?}");
         assert_eq!((member.schedule.rounds, member.schedule.is_barrier), (rounds, is_barrier));
+        let uses_of_slots = member.schedule.steps.iter().filter_map(|step| match *step {
+            ScheduleStep::Publish { round, .. } => Some((round, false)),
+            ScheduleStep::Read { round, .. } => Some((round, true)),
+            _ => None,
+        });
+        assert!(uses_of_slots.chain([(rounds, false)]).is_sorted());
     }
-    let steps = team.members.iter().map(|member| member.schedule.steps.len()).max().unwrap();
     let [moved, crossed] = [team.moved, team.crossed].map(|bytes| bytes.into_iter().max().unwrap());
-    Cost { rounds, steps, moved, crossed }
+    Cost { rounds, moved, crossed }
 }
 
 fn reductions(len: usize) -> [CollectiveOp; 3] {
@@ -270,18 +326,23 @@ fn every_call_is_right_on_every_team_up_to_70() {
 }
 
 #[test]
-fn small_calls_take_logarithmic_rounds_and_steps_up_to_65536_pes() {
+fn calls_whose_data_is_halved_scattered_or_fetched_are_right() {
     let mut random = fastrand::Rng::with_seed(6);
-    for size in [64, 4096, 65_536_usize] {
-        let levels = size.ilog2().div_ceil(3) as usize;
-        for layout in [vec![size], vec![32; size / 32]].map(RankLayout::new) {
-            let others = [CollectiveOp::Sync, CollectiveOp::Broadcast { len: 8, root: size / 3 }];
-            for call in reductions(8).into_iter().chain(others) {
-                let cost = simulate(call, &layout, &mut random);
-                assert!(
-                    cost.rounds <= 2 * levels + 2 && cost.steps <= 32 * levels + 16,
-                    "{call:?} {cost:?}"
-                );
+    for nodes in (2..=17).chain([24, 33]) {
+        let uneven = RankLayout::new((0..nodes).map(|_| random.usize(1..=2)).collect::<Vec<_>>());
+        for layout in [RankLayout::uniform(nodes, 1), uneven] {
+            let size = layout.size();
+            for len in [EAGER_LIMIT - 2, EAGER_LIMIT + 2, 5 * EAGER_LIMIT] {
+                let (root, part) = (random.usize(..size), len / size * 2);
+                let others = [
+                    CollectiveOp::Broadcast { len, root },
+                    CollectiveOp::Fcollect { len: part },
+                    CollectiveOp::Collect { len: part },
+                    CollectiveOp::Alltoall { len: part },
+                ];
+                for call in reductions(len).into_iter().chain(others) {
+                    simulate(call, &layout, &mut random);
+                }
             }
         }
     }
@@ -297,11 +358,11 @@ fn large_calls_move_no_more_as_the_team_grows() {
         // For each call, as multiples of `LEN`: the most bytes that one member may move, and the
         // most that may enter and leave one node.
         for (call, moved, crossed) in [
-            (CollectiveOp::Broadcast { len: LEN, root: 1 }, 1, 2),
-            (reductions(LEN)[0], 3, 4),
-            (reductions(LEN)[1], 2, 16),
+            (CollectiveOp::Broadcast { len: LEN, root: 1 }, 1, 3),
+            (reductions(LEN)[0], 3, 5),
+            (reductions(LEN)[1], 3, 5),
             (CollectiveOp::Fcollect { len: LEN / size }, 2, 2),
-            (CollectiveOp::Alltoall { len: LEN / size }, 1, 8),
+            (CollectiveOp::Alltoall { len: LEN / size }, 1, 20),
         ] {
             let cost = simulate(call, &layout, &mut random);
             assert!(

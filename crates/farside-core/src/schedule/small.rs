@@ -1,71 +1,63 @@
-//! Calls whose data fits in one message. They take a logarithmic number of rounds and steps, and
-//! access no peer's buffer. If a team spans nodes, only one member of each node communicates with
-//! other nodes.
+//! Calls whose data fits in a register. They access no peer's buffer. If a team spans nodes, only one member of each
+//! node communicates with other nodes.
 
-use super::layout::Subgroup;
-use super::patterns::Builder;
+use super::builder::Builder;
+use super::layout::Subgroup::{LastOnNodes, Leaders, LeadersWith};
+use super::spread::Spread;
 use super::step::BufferOffset::{Dest, Scratch, Source};
-use super::step::Register::{self, *};
+use super::step::Register::*;
 use super::step::ScheduleStep;
 use crate::kernel::reduce::ReduceKind;
 
 impl Builder<'_> {
-    /// Reduces the `Total` registers of this node's members into that of its first member.
-    pub fn reduce_on_node(&mut self, len: usize) {
-        self.reduce_up((self.node(), 0), self.levels(self.node()), len);
-    }
-
-    /// Broadcasts `data` within this node, from the node's member of `subgroup`.
-    pub fn broadcast_on_node(&mut self, subgroup: Subgroup, data: Register, len: usize) {
-        let layout = self.layout;
-        let node = self.node();
-        let root = layout.rank(subgroup, layout.node_of(self.rank)) - layout.rank(node, 0);
-        self.broadcast_down((node, root), self.levels(node), data, len);
-    }
-
+    /// Between nodes, a barrier is a reduction of no bytes.
     pub fn barrier(&mut self) {
         if self.spans_nodes() {
-            self.reduce_on_node(0);
-            self.disseminate(Subgroup::Leaders);
-            self.broadcast_on_node(Subgroup::Leaders, Total, 0);
+            self.reduce_totals(0, 1)
         } else {
-            self.disseminate(Subgroup::Team);
+            self.barrier_on_node()
         }
         self.schedule.is_barrier = true;
     }
 
     /// Leaves the reduction of the whole team's `Total` registers in every member's `Total`.
-    pub fn team_all_reduce(&mut self, len: usize) {
+    fn reduce_totals(&mut self, len: usize, element: usize) {
+        self.combine_totals(len, |this| {
+            this.reduce_between_nodes(Leaders, [Total.start(); 2], len, element)
+        });
+    }
+
+    /// Reduces each node's `Total` registers, has the leaders combine theirs `between_nodes`, and gives all the result.
+    fn combine_totals(&mut self, len: usize, between_nodes: impl FnOnce(&mut Self)) {
         if self.spans_nodes() {
-            self.reduce_on_node(len);
-            self.all_reduce(Subgroup::Leaders, len);
-            self.broadcast_on_node(Subgroup::Leaders, Total, len);
+            self.reduce_on_node(self.leader(Leaders), len);
+            between_nodes(self);
+            self.broadcast_on_node(self.leader(Leaders), Total, len);
         } else {
-            self.all_reduce(Subgroup::Team, len);
+            self.all_reduce_on_node(len);
         }
         self.schedule.is_barrier = true;
     }
 
     /// Scans the whole team's `Total` registers, and leaves this member's result in `Saved`.
-    pub fn team_scan(&mut self, len: usize, kind: ReduceKind) {
-        let has_node_prefix =
-            kind == ReduceKind::Inclusive || self.rank > self.layout.rank(self.node(), 0);
-        self.scan(self.node(), len);
+    fn scan_totals(&mut self, len: usize, element: usize, kind: ReduceKind) {
+        let has_node_prefix = kind == ReduceKind::Inclusive || self.rank > self.leader(Leaders);
+        self.scan_on_node(len);
         match kind {
             ReduceKind::Inclusive => self.assign(Saved, Total, len),
             _ if has_node_prefix => self.assign(Saved, Prefix, len),
-            _ => self.push(ScheduleStep::Set { register: Saved, word: 0 }),
+            _ => self.push(ScheduleStep::Zero { buffer: Saved.start(), len }),
         }
         if self.spans_nodes() {
             // The last member of a node now has that node's total.
-            self.scan(Subgroup::LastOnNodes, len);
+            self.scan_between_nodes(LastOnNodes, [Prefix.start(), Total.start()], len, element);
             if self.layout.node_of(self.rank) == 0 {
-                self.schedule.rounds += self.levels(self.node()).len();
+                self.schedule.rounds += self.levels().len();
                 return;
             }
-            self.broadcast_on_node(Subgroup::LastOnNodes, Prefix, len);
+            self.broadcast_on_node(self.leader(LastOnNodes), Prefix, len);
             if has_node_prefix {
-                self.fold(Saved, Prefix, Saved, len)
+                self.fold_registers(Saved, Prefix, Saved, len)
             } else {
                 self.assign(Saved, Prefix, len)
             }
@@ -73,56 +65,36 @@ impl Builder<'_> {
     }
 
     pub fn small_broadcast(&mut self, len: usize, root: usize) {
-        let leaders = Subgroup::LeadersWith(root);
+        let (subgroup, buffer) = (LeadersWith(root), Total.start());
         if self.rank == root {
-            self.copy(Scratch(Total, 0), Source(root, 0), len);
+            self.copy(buffer, Source(root, 0), len);
         }
-        if self.spans_nodes() {
-            self.broadcast_down(
-                (leaders, self.layout.node_of(root)),
-                self.levels(leaders),
-                Total,
-                len,
-            );
-        }
-        self.broadcast_on_node(leaders, Total, len);
-        self.copy(Dest(self.rank, 0), Scratch(Total, 0), len);
+        self.broadcast_between_nodes(Spread { subgroup, buffer, root: Some((root, buffer)) }, len);
+        self.broadcast_on_node(self.leader(subgroup), Total, len);
+        self.copy(Dest(self.rank, 0), buffer, len);
     }
 
-    pub fn small_reduce(&mut self, len: usize, kind: ReduceKind) {
-        self.copy(Scratch(Total, 0), Source(self.rank, 0), len);
+    pub fn small_reduce(&mut self, len: usize, element: usize, kind: ReduceKind) {
+        self.copy(Total.start(), Source(self.rank, 0), len);
         if kind == ReduceKind::All {
-            self.team_all_reduce(len)
+            self.reduce_totals(len, element)
         } else {
-            self.team_scan(len, kind)
+            self.scan_totals(len, element, kind)
         }
         let result = if kind == ReduceKind::All { Total } else { Saved };
-        self.copy(Dest(self.rank, 0), Scratch(result, 0), len);
+        self.copy(Dest(self.rank, 0), result.start(), len);
     }
 
-    /// Each member places its part in a register of zeros, so that the sum of the registers is the
-    /// concatenation of the parts.
+    /// Each member places its part in a register of zeros, so that the sum of a node's registers is the
+    /// concatenation of their parts.
     pub fn small_fcollect(&mut self, len: usize) {
-        let whole = len * self.layout.size();
-        self.push(ScheduleStep::Set { register: Total, word: 0 });
+        let (layout, whole) = (self.layout, len * self.layout.size());
+        self.push(ScheduleStep::Zero { buffer: Total.start(), len: whole.next_multiple_of(8) });
         self.copy(Scratch(Total, self.rank * len), Source(self.rank, 0), len);
-        self.team_all_reduce(whole.next_multiple_of(8));
-        self.copy(Dest(self.rank, 0), Scratch(Total, 0), whole);
-    }
-
-    /// For a team of at most `RADIX` members. Each member sends its whole `source` to every peer,
-    /// and each peer picks out its own part.
-    pub fn small_alltoall(&mut self, len: usize) {
-        let (me, size) = (self.rank, self.layout.size());
-        let peers = || (me + 1..size).chain(0..me);
-        self.copy(Scratch(Total, 0), Source(me, 0), len * size);
-        peers().for_each(|peer| self.send(peer, Total, len * size));
-        self.copy(Dest(me, me * len), Scratch(Total, me * len), len);
-        for peer in peers() {
-            self.receive(peer, Incoming, len * size);
-            self.copy(Dest(me, peer * len), Scratch(Incoming, me * len), len);
-        }
-        self.schedule.rounds += 1;
-        self.schedule.is_barrier = true;
+        self.combine_totals(whole.next_multiple_of(8), |this| {
+            let spread = Spread { subgroup: Leaders, buffer: Total.start(), root: None };
+            this.allgather(spread, |node| layout.first_rank(node) * len);
+        });
+        self.copy(Dest(self.rank, 0), Total.start(), whole);
     }
 }

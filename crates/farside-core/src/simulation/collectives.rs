@@ -1,30 +1,91 @@
-//! Collectives between nodes: their counts of messages and connections, and mismatched calls.
+//! Collectives between nodes: their results on every fabric, and mismatched calls.
 
-use super::{Job, seeds};
+use super::{Job, Process, contents, seeds};
+use crate::collective::{self, Group};
+use crate::kernel::bytes::{Bytes, Write};
+use crate::kernel::reduce::{Elementwise, ReduceKind};
+use crate::memory::symmetric::Span;
+use crate::schedule::CollectiveOp;
+use crate::schedule::model::calls;
 use crate::team::tag::Kind;
 
-#[test]
-fn a_job_of_collectives_on_words_opens_logarithmically_many_endpoints() {
-    for nodes in [8, 64, 128] {
-        let traffic = Job::new(1, nodes).run(|process| {
-            let before = process.transport.traffic().messages;
-            for _ in 0..10 {
-                let sum =
-                    process
-                        .engine
-                        .world
-                        .combine(Kind::Barrier, [process.me as u64], |a, b| [a[0] + b[0]]);
-                assert_eq!(sum.unwrap(), [(nodes * (nodes - 1) / 2) as u64]);
+impl Process {
+    /// Makes a blocking call on the world, and checks its result. The blocks are long enough for it.
+    pub(super) fn call(&self, call: CollectiveOp, [dest, source]: [Span<Write>; 2]) {
+        let (group, me, size) = (Group::Team(&self.engine.world), self.me, self.size);
+        let byte = |rank: usize, at: usize| (at % 251 + rank) as u8;
+        let sum = |ranks: usize, at| {
+            (ranks * usize::from(byte(0, at)) + ranks * ranks.saturating_sub(1) / 2) as u8
+        };
+        let fill = |len: usize| {
+            source
+                .part(0, len)
+                .local()
+                .copy_from(Bytes::of(&(0..len).map(|at| byte(me, at)).collect::<Vec<_>>()));
+            source.part(0, len).readable()
+        };
+        let expected: Vec<_> = match call {
+            CollectiveOp::Sync => return self.barrier(),
+            CollectiveOp::Broadcast { len, root } => {
+                collective::broadcast(group, Some(dest.part(0, len)), fill(len), root as isize)
+                    .unwrap();
+                (0..len).map(|at| byte(root, at)).collect()
             }
-            let messages = process.transport.traffic().messages - before;
-            assert!(
-                messages <= 10 * 4 * nodes.ilog2() as usize,
-                "{messages} messages on {nodes} nodes"
-            );
-        });
-        let most = traffic.iter().map(|traffic| traffic.endpoints).max().unwrap();
-        assert!(most <= 8 * nodes.ilog2() as usize, "{most} endpoints on {nodes} nodes");
+            CollectiveOp::Reduce { len, kind, .. } => {
+                // SAFETY: every bit pattern is a byte.
+                let add = &unsafe { Elementwise::new(u8::wrapping_add) };
+                collective::reduce(group, dest.part(0, len), fill(len), add, kind).unwrap();
+                (0..len)
+                    .map(|at| sum(if kind == ReduceKind::All { size } else { me + 1 }, at))
+                    .collect()
+            }
+            CollectiveOp::Fcollect { len } | CollectiveOp::Collect { len } => {
+                match call {
+                    CollectiveOp::Fcollect { .. } => {
+                        collective::fcollect(group, dest.part(0, size * len), fill(len).local())
+                            .unwrap()
+                    }
+                    _ => assert_eq!(
+                        collective::collect(group, dest, fill(len).local()).unwrap(),
+                        size * len
+                    ),
+                }
+                (0..size * len).map(|at| byte(at / len, at % len)).collect()
+            }
+            CollectiveOp::Alltoall { len } => {
+                collective::alltoall(group, dest.part(0, size * len), fill(size * len).local())
+                    .unwrap();
+                (0..size * len).map(|at| byte(at / len, me * len + at % len)).collect()
+            }
+        };
+        assert!(contents(dest.part(0, expected.len()).local()) == expected, "{call:?} on PE {me}");
     }
+}
+
+#[test]
+fn short_and_long_calls_are_right_on_every_fabric() {
+    for seed in seeds(10) {
+        let (nodes, pes_per_node) = ([2, 3, 4, 7][seed as usize % 4], 1 + seed as usize % 3);
+        Job { pes_per_node, ..Job::new(seed, nodes) }.run(|process| {
+            let blocks = [(); 2].map(|()| process.allocate(1 << 20));
+            for len in [8, 4 << 10, 100 << 10, 800 << 10] {
+                calls(len, process.size)
+                    .into_iter()
+                    .for_each(|(_, call)| process.call(call, blocks));
+            }
+        });
+    }
+}
+
+#[test]
+fn a_reduction_of_several_segments_is_right() {
+    const LEN: usize = 17 << 20;
+    Job::new(2, 2).run(|process| {
+        let blocks = [(); 2].map(|()| process.allocate(LEN));
+        for kind in [ReduceKind::All, ReduceKind::Inclusive] {
+            process.call(CollectiveOp::Reduce { len: LEN, element: 1, kind }, blocks);
+        }
+    });
 }
 
 #[test]

@@ -4,7 +4,7 @@
 use super::{Job, contents, seeds};
 use crate::context::route::{NonFetching, Nonblocking, Route};
 use crate::kernel::bytes::Bytes;
-use crate::limits::{MAX_PRIVATE_WORKERS, MAX_STREAMS};
+use crate::limits::MAX_PRIVATE_WORKERS;
 use crate::pe::Pe;
 use crate::sync::atomic::Update;
 use crate::transport::shm::{Get, Put};
@@ -142,7 +142,7 @@ fn each_private_context_has_a_worker_up_to_the_limit_and_workers_are_used_again(
 }
 
 #[test]
-fn shared_contexts_add_no_worker_and_a_bounded_number_of_endpoints() {
+fn shared_contexts_add_no_worker_and_no_endpoint() {
     let traffic = job(3, 2).run(|process| {
         let word = process.allocate(8);
         let streams: Vec<_> =
@@ -157,5 +157,5 @@ fn shared_contexts_add_no_worker_and_a_bounded_number_of_endpoints() {
         process.barrier();
         assert_eq!(word.local().load::<u64>(), 1000);
     });
-    assert!(traffic.iter().all(|traffic| traffic.workers == 1 && traffic.endpoints <= MAX_STREAMS));
+    assert!(traffic.iter().all(|traffic| traffic.workers == 1 && traffic.endpoints == 1));
 }

@@ -10,6 +10,8 @@ mod ordering;
 mod pinning;
 mod rdma;
 mod regions;
+mod relay;
+mod scale;
 mod shutdown;
 mod windows;
 

@@ -1,5 +1,5 @@
-//! The messages of a call sequence. Within a node the sender publishes a message in its own sync slots.
-//! Between nodes a message is an active message.
+//! How the members of a call sequence hear from each other. Within a node a member publishes an entry in its own sync
+//! slots. Between nodes it sends an active message.
 //!
 //! Members that make different calls must get an error, not a hang. So on a node every member publishes
 //! its call's tag in the first round, whether or not it has anything to send. An active message carries
@@ -9,11 +9,12 @@ use super::slot_table::TeamSlots;
 use super::sync_slots::SyncSlots;
 use super::tag::Tag;
 use crate::error::{Error, Result};
-use crate::kernel::bytes::Bytes;
+use crate::kernel::bytes::{Bytes, Read, Write};
 use crate::pe::PeSet;
 use crate::progress::agent::{Effort, WorkStatus};
 use crate::progress::waiter::Wait;
 use crate::protocol::{Envelope, Mismatch, Network};
+use crate::schedule::Channel;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -30,8 +31,8 @@ pub struct Messages {
     pub base: u64,
     /// The last round that this member has published.
     published: u64,
-    /// The round that it is waiting for, and when it will next probe.
-    probe: Option<(u64, Instant)>,
+    /// When it will next probe, if it is waiting for a message.
+    probe: Option<Instant>,
 }
 
 impl Messages {
@@ -76,7 +77,7 @@ impl Messages {
         if let Some((network, sequence)) = &mut self.network_sequence {
             network.close(std::mem::replace(sequence, name), true);
         }
-        (self.base, self.published) = (0, 0);
+        (self.base, self.published, self.probe) = (0, 0, None);
     }
 
     /// Ends a call of this many rounds.
@@ -89,7 +90,7 @@ impl Messages {
     }
 
     #[inline(always)]
-    fn publish(&mut self, round: usize, tag: Tag, words: &[u64]) {
+    fn publish_once(&mut self, round: usize, tag: Tag, words: &[u64]) {
         let number = self.base + 1 + round as u64;
         if self.published < number {
             self.published = number;
@@ -100,38 +101,37 @@ impl Messages {
     }
 
     fn envelope(&self, tag: Tag) -> (&Network, Envelope) {
-        let (network, sequence) =
-            self.network_sequence.as_ref().expect("a member without sync slots is on another node");
+        let (network, sequence) = self.network_sequence.as_ref().expect("the team spans nodes");
         (network, Envelope { sequence: *sequence, base: self.base, tag: tag.0 })
     }
 
+    /// Publishes this member's entry of a round.
     #[inline(always)]
-    pub fn send(&mut self, round: usize, to: usize, tag: Tag, words: &[u64]) {
+    pub fn publish(&mut self, round: usize, tag: Tag, words: &[u64]) {
         if round > 0 {
-            self.publish(0, tag, &[]);
+            self.publish_once(0, tag, &[]);
         }
-        if self.sync_slots(to).is_some() {
-            return self.publish(round, tag, words);
+        self.publish_once(round, tag, words);
+        // Only a blocking call sleeps on an event count, and on one node that has no schedule.
+        if let (Some(_), Some((team_slots, _))) = (&self.network_sequence, &self.team_slots) {
+            team_slots.waiter().notify_own();
         }
-        let (network, envelope) = self.envelope(tag);
-        network.send(self.pe_set.pe(to), envelope, round as u8, Bytes::of(words));
     }
 
+    /// Reads the entry of a round that a member on this node publishes.
     #[inline(always)]
-    pub fn receive(
+    pub fn read(
         &mut self,
         (round, from): (usize, usize),
         tag: Tag,
         words: &mut [u64],
         effort: Effort,
     ) -> Result<WorkStatus> {
-        self.publish(0, tag, &[]);
+        self.publish_once(0, tag, &[]);
         let number = self.base + 1 + round as u64;
-        let (Some(sync_slots), Some((team_slots, _))) = (self.sync_slots(from), &self.team_slots)
-        else {
-            return self.receive_off_node((round, from), tag, words);
-        };
-        let cell = sync_slots.cell(number);
+        let (team_slots, which) =
+            self.team_slots.as_ref().expect("its layout has a node of several members");
+        let cell = team_slots.pair(from)[*which].cell(number);
         let has_come = match effort {
             Effort::Patient => team_slots.waiter().soon(|| cell.holds(number)),
             _ => cell.holds(number),
@@ -145,7 +145,7 @@ impl Messages {
         self.missed((round, from), tag)
     }
 
-    /// Finds out why a message was not in its sender's sync slots.
+    /// Finds out why an entry was not in a peer's sync slots.
     #[inline(never)]
     fn missed(&mut self, (round, from): (usize, usize), tag: Tag) -> Result<WorkStatus> {
         let (sync_slots, peer) =
@@ -163,54 +163,78 @@ impl Messages {
                 return Err(sync_slots.disagreement(peer, number(round), tag.at_step(round)));
             }
         }
-        // No message of this round takes the network, but a probe with another tag may have come.
+        // A message or a probe with another tag may have come from another node.
         if self.network_sequence.is_some() {
-            self.receive_off_node((round, from), tag, &mut [])
-        } else {
-            Ok(WorkStatus::AwaitingPeer(peer))
+            self.take(from, None, tag)?;
         }
+        Ok(WorkStatus::AwaitingPeer(peer))
     }
 
+    /// Sends a message. If another to the same member follows at once, this `has_more`, and the two travel together.
     #[inline(never)]
-    fn receive_off_node(
+    pub fn send(
         &mut self,
-        (round, from): (usize, usize),
+        (to, channel): (usize, Channel),
         tag: Tag,
-        words: &mut [u64],
+        data: Bytes<Read>,
+        has_more: bool,
+    ) {
+        self.publish_once(0, tag, &[]);
+        let (network, envelope) = self.envelope(tag);
+        network.send(self.pe_set.pe(to), (envelope, channel as u8), data, has_more);
+    }
+
+    /// Fills `dest` from a member's next message, if that has come.
+    #[inline(never)]
+    pub fn receive(
+        &mut self,
+        (from, channel): (usize, Channel),
+        tag: Tag,
+        dest: Bytes<Write>,
     ) -> Result<WorkStatus> {
         const FIRST_PROBE: Duration = Duration::from_millis(100);
         const NEXT_PROBE: Duration = Duration::from_secs(1);
-        let ((network, envelope), peer, is_numbered) =
-            (self.envelope(tag), self.pe_set.pe(from), self.team_slots.is_some());
-        match network.try_receive(peer, envelope, round as u8, is_numbered) {
-            Ok(Some(data)) if data.len() == size_of_val(words) => {
-                Bytes::of_mut(words).copy_from(Bytes::of(&data));
+        self.publish_once(0, tag, &[]);
+        let peer = self.pe_set.pe(from);
+        match self.take(from, Some(channel), tag)? {
+            Some(data) if data.len() == dest.len() => {
+                dest.copy_from(Bytes::of(&data));
+                self.probe = None;
                 return Ok(WorkStatus::Done);
             }
-            Ok(Some(_)) => return Err(Error::Malformed(peer)),
-            Ok(None) => {}
-            Err(Mismatch::Differs(peer, theirs)) => {
-                return Err(Error::OutOfStep {
+            Some(_) => return Err(Error::Malformed(peer)),
+            None if self.team_slots.is_none() => {}
+            None => {
+                let (network, envelope) = self.envelope(tag);
+                let now = network.now();
+                self.probe = Some(match self.probe {
+                    Some(due) if due <= now => {
+                        network.probe(peer, envelope);
+                        now + NEXT_PROBE
+                    }
+                    due => due.unwrap_or(now + FIRST_PROBE),
+                });
+            }
+        }
+        Ok(WorkStatus::AwaitingPeer(peer))
+    }
+
+    /// Takes a member's next message on a channel. If there is none, it looks for signs that none will come.
+    fn take(&self, from: usize, channel: Option<Channel>, tag: Tag) -> Result<Option<Vec<u8>>> {
+        let ((network, envelope), peer) = (self.envelope(tag), self.pe_set.pe(from));
+        let channel = channel.map(|channel| channel as u8);
+        network.try_receive(peer, (envelope, channel), self.team_slots.is_some()).map_err(
+            |mismatch| match mismatch {
+                Mismatch::Differs(peer, theirs) => Error::OutOfStep {
                     mine: tag.to_string(),
                     peer,
                     theirs: Tag(theirs).to_string(),
-                });
-            }
-            Err(Mismatch::Closed { is_retired: true }) => {
-                return Err(Error::PeerLeft { mine: tag.to_string(), peer });
-            }
-            Err(Mismatch::Closed { .. }) => return Err(Error::TeamBroken(peer)),
-        }
-        if is_numbered && self.sync_slots(from).is_none() {
-            let (number, now) = (self.base + round as u64, network.now());
-            self.probe = Some(match self.probe.filter(|probe| probe.0 == number) {
-                Some((_, due)) if due <= now => {
-                    network.probe(peer, envelope);
-                    (number, now + NEXT_PROBE)
+                },
+                Mismatch::Closed { is_retired: true } => {
+                    Error::PeerLeft { mine: tag.to_string(), peer }
                 }
-                probe => probe.unwrap_or((number, now + FIRST_PROBE)),
-            });
-        }
-        Ok(WorkStatus::AwaitingPeer(peer))
+                Mismatch::Closed { .. } => Error::TeamBroken(peer),
+            },
+        )
     }
 }

@@ -5,8 +5,7 @@ pub mod call;
 mod copies;
 pub mod counters;
 mod messages;
-
-pub(crate) mod overlap;
+mod overlap;
 pub mod rounds;
 pub mod sequence;
 pub mod slot_table;
@@ -284,13 +283,14 @@ impl Team {
     fn sequence_on(&self, which: usize) -> CallSequence {
         let network =
             self.runtime.network.as_ref().filter(|_| !self.runtime.locality().has_all(self.pe_set));
-        let nodes: Vec<_> = (0..self.pe_set.size())
-            .map(|rank| network.map_or(0, |network| network.node_of(self.pe_set.pe(rank))))
-            .collect();
+        let size = self.pe_set.size();
+        let layout = network.map_or(RankLayout::uniform(1, size), |network| {
+            RankLayout::of_ranks(size, |rank| network.node_of(self.pe_set.pe(rank)))
+        });
         let off_node = network.map(|network| (network.clone(), self.sequence_id(which)));
         CallSequence::new(
             Messages::new(self.pe_set, self.rank, Some((self.team_slots.clone(), which)), off_node),
-            RankLayout::new(nodes.chunk_by(|a, b| a == b).map(<[_]>::len)),
+            layout,
             network.and(self.runtime.collective_stream.clone()),
         )
     }
@@ -314,7 +314,8 @@ impl Team {
         let messages = Messages::new(pe_set, rank, None, Some((network, digest((pe_set, name)))));
         Some(CallSequence::new(
             messages,
-            RankLayout::new([pe_set.size()]),
+            // With no sync slots, each member acts as a node of its own.
+            RankLayout::uniform(pe_set.size(), 1),
             self.runtime.collective_stream.clone(),
         ))
     }

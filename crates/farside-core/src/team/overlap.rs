@@ -6,7 +6,7 @@
 
 use super::call::{Operands, Strides};
 use crate::error::Result;
-use crate::kernel::bytes::{Bytes, Read, Scratch, Write};
+use crate::kernel::bytes::{Bytes, Scratch, Write};
 use crate::memory::symmetric::Span;
 use crate::schedule::CollectiveOp;
 
@@ -67,7 +67,7 @@ impl Overlap {
             (CollectiveOp::Fcollect { .. } | CollectiveOp::Alltoall { .. }, _) => {
                 Some(Self::Copied(Scratch::copy_of(source)))
             }
-            // How much of `dest` a collect fills is known only once it runs: see `bytes_before`.
+            // A collect's schedule copies `source` away before it writes `dest`.
             (
                 CollectiveOp::Sync | CollectiveOp::Reduce { .. } | CollectiveOp::Collect { .. },
                 _,
@@ -99,16 +99,5 @@ impl Overlap {
         if let (Self::RootLast, Some(dest)) = (self, operands.dest) {
             dest.local().copy_from(operands.source.local());
         }
-    }
-}
-
-/// How many bytes a collect can write to `dest` before it reaches `source`. If the collect's total
-/// length exceeds this value on any member, all members copy their sources first.
-#[inline]
-pub fn bytes_before(dest: Bytes<Write>, source: Bytes<Read>) -> u64 {
-    if dest.overlaps(source) {
-        source.start().addr().saturating_sub(dest.start().addr()) as u64
-    } else {
-        u64::MAX
     }
 }

@@ -11,24 +11,23 @@
 use super::call::{CollectiveCall, Operands};
 use super::copies::Copies;
 use super::messages::Messages;
-use super::overlap::{self, Overlap};
+use super::overlap::Overlap;
 use super::sync_slots::RING_LEN;
 use crate::error::{Error, Result};
 use crate::inspect::{CollectiveId, Inspector};
-use crate::kernel::bytes::{Bytes, Scratch};
-use crate::kernel::reduce::ReduceKind;
+use crate::kernel::bytes::Bytes;
 use crate::progress::agent::{Effort, Executor, WorkStatus};
 use crate::progress::waiter::{Awaited, Wait, Waiter};
 use crate::protocol::stream::Stream;
-use crate::schedule::{
-    BufferOffset, CollectiveOp, PAYLOAD, REGISTERS, RankLayout, Register, Schedule, ScheduleStep,
-};
+use crate::schedule::{CollectiveOp, RankLayout, Register, Schedule, ScheduleStep};
 use std::sync::Arc;
 
 /// The number of cached schedules.
 const CACHED_SCHEDULES: usize = 6;
 /// The index of the barrier's schedule in the cache. It is never evicted.
 const BARRIER: usize = 0;
+/// Between nodes a longer reduction runs in segments of this many bytes, one after the other. That bounds its workspace.
+const SEGMENT: usize = 16 << 20;
 
 /// One member's state for a call sequence.
 pub struct CallSequence {
@@ -54,36 +53,17 @@ pub struct CallSequence {
     dest_too_short: Option<Error>,
     /// How the running call handles a `dest` that overlaps its `source`.
     overlap: Option<Overlap>,
-    /// Whether the running collect has found such an overlap on some member. It then moves no data,
-    /// and every member runs it again from a copy of its `source`.
-    must_repeat: bool,
-    registers: [[u64; PAYLOAD / 8]; REGISTERS],
+    /// The bytes of the running reduction's finished segments.
+    reduced: usize,
     /// If the job is inspected: the inspector, and the id of the call that is running or comes
     /// next.
     inspection: Option<(Arc<Inspector>, CollectiveId)>,
 }
 
 impl CallSequence {
-    pub(super) fn new(messages: Messages, mut layout: RankLayout, stream: Option<Stream>) -> Self {
+    pub(super) fn new(messages: Messages, layout: RankLayout, stream: Option<Stream>) -> Self {
         let mut schedules = std::array::from_fn(|_| (CollectiveOp::Sync, Schedule::default()));
-        let mut rounds = |call, layout: &RankLayout| {
-            schedules[BARRIER].1.make(call, layout, messages.rank);
-            schedules[BARRIER].1.rounds
-        };
-        // Ignore node boundaries if the longest two-level schedules would not fit in the ring. That
-        // happens only to a huge team on very uneven nodes.
-        let longest = [
-            CollectiveOp::Collect { len: 0 },
-            CollectiveOp::Reduce { len: 2 * PAYLOAD, element: 1, kind: ReduceKind::All },
-        ];
-        if layout.nodes() > 1
-            && longest.iter().any(|&call| {
-                rounds(call, &layout) + 2 * rounds(CollectiveOp::Sync, &layout) > RING_LEN as usize
-            })
-        {
-            layout = RankLayout::new([layout.size()]);
-        }
-        rounds(CollectiveOp::Sync, &layout);
+        schedules[BARRIER].1.make(CollectiveOp::Sync, &layout, messages.rank);
         Self {
             copies: Copies::new(messages.pe_set, stream),
             messages,
@@ -97,8 +77,7 @@ impl CallSequence {
             steps_taken: 0,
             dest_too_short: None,
             overlap: None,
-            must_repeat: false,
-            registers: Default::default(),
+            reduced: 0,
             inspection: None,
         }
     }
@@ -138,7 +117,7 @@ impl CallSequence {
         self.is_making_room =
             self.messages.base + rounds(index) + rounds(BARRIER) > self.settled + RING_LEN;
         self.current = if self.is_making_room { BARRIER } else { index };
-        self.copies.dest_shift = 0;
+        self.copies.reserve(self.schedules[self.current].1.workspace);
         Ok(())
     }
 
@@ -153,12 +132,16 @@ impl CallSequence {
         self.newest
     }
 
-    /// Runs a call to its end.
+    /// Runs a call to its end. The team spans nodes.
     pub fn complete(&mut self, operands: &Operands, waiter: &Waiter) -> Result<()> {
         let mut outcome = self.run(operands, Effort::Patient);
-        while let Ok(WorkStatus::AwaitingPeer(_)) = outcome {
+        while let Ok(WorkStatus::AwaitingPeer(peer)) = outcome {
             let before = self.steps_taken;
-            let waited = waiter.eventually(Awaited::Anyone, &mut || {
+            let awaited = match self.next.map(|next| self.schedules[self.current].1.steps[next]) {
+                Some(ScheduleStep::Read { .. }) => Awaited::Peer(peer),
+                _ => Awaited::Message,
+            };
+            let waited = waiter.eventually(awaited, &mut || {
                 outcome = self.run(operands, Effort::Full);
                 self.steps_taken != before || !matches!(outcome, Ok(WorkStatus::AwaitingPeer(_)))
             });
@@ -211,20 +194,51 @@ impl CallSequence {
             self.overlap = Overlap::prepare(operands, self.messages.rank, self.layout.size())?;
         }
         if self.overlap.is_none() {
-            let stop = self.run_steps(operands, effort)?;
-            if self.is_in_call() || !std::mem::take(&mut self.must_repeat) {
-                return Ok(stop);
-            }
-            self.overlap = Some(Overlap::Copied(Scratch::copy_of(operands.source.local())));
+            self.run_whole(operands, effort)
+        } else {
+            self.run_overlapping(operands, effort)
         }
-        self.run_overlapping(operands, effort)
+    }
+
+    #[inline]
+    fn run_whole(&mut self, operands: &Operands, effort: Effort) -> Result<WorkStatus> {
+        match operands.call {
+            CollectiveOp::Reduce { len, .. } if len > SEGMENT && self.layout.nodes() > 1 => {
+                self.run_segments(operands, effort)
+            }
+            _ => self.run_steps(operands, effort),
+        }
+    }
+
+    #[inline(never)]
+    fn run_segments(&mut self, operands: &Operands, effort: Effort) -> Result<WorkStatus> {
+        let (CollectiveOp::Reduce { len: whole, element, kind }, Some(dest)) =
+            (operands.call, operands.dest)
+        else {
+            unreachable!("it is a reduction")
+        };
+        while self.reduced < whole {
+            let len = SEGMENT.next_multiple_of(element).min(whole - self.reduced);
+            let (dest, source) =
+                (dest.part(self.reduced, len), operands.source.part(self.reduced, len));
+            let call = CollectiveOp::Reduce { len, element, kind };
+            match self.run_steps(
+                &Operands { call, dest: Some(&dest), source: &source, ..*operands },
+                effort,
+            )? {
+                WorkStatus::Done => self.reduced += len,
+                stop => return Ok(stop),
+            }
+        }
+        self.reduced = 0;
+        Ok(WorkStatus::Done)
     }
 
     #[cold]
     #[inline(never)]
     fn run_overlapping(&mut self, operands: &Operands, effort: Effort) -> Result<WorkStatus> {
         let mut overlap = self.overlap.take().expect("the call has an overlap");
-        let outcome = overlap.apply(operands, |operands| self.run_steps(operands, effort));
+        let outcome = overlap.apply(operands, |operands| self.run_whole(operands, effort));
         if self.is_in_call() {
             self.overlap = Some(overlap);
         } else if outcome.is_ok() {
@@ -242,16 +256,20 @@ impl CallSequence {
             };
             let schedule = &self.schedules[self.current].1;
             let step = schedule.steps.get(next).copied();
-            // Sending a message or finishing the call implies that this member's copies are
-            // complete.
-            if self.copies.is_copying && matches!(step, None | Some(ScheduleStep::Send { .. })) {
+            // Telling a peer anything, or finishing the call, implies that this member's copies are complete.
+            if self.copies.is_copying
+                && matches!(
+                    step,
+                    None | Some(ScheduleStep::Publish { .. } | ScheduleStep::Send { .. })
+                )
+            {
                 if effort == Effort::Light {
                     return Ok(WorkStatus::Paused);
                 }
                 self.copies.complete();
             }
             if let Some(step) = step {
-                match self.execute(step, operands, effort)? {
+                match self.execute((next, step), operands, effort)? {
                     WorkStatus::Done => {
                         self.next = Some(next + 1);
                         self.steps_taken += 1;
@@ -264,6 +282,7 @@ impl CallSequence {
                 self.settled = self.messages.base;
             }
             self.messages.finish(schedule.rounds);
+            self.copies.release();
             self.next = None;
             if !self.is_making_room {
                 return self.dest_too_short.take().map_or(Ok(WorkStatus::Done), Err);
@@ -274,93 +293,106 @@ impl CallSequence {
     #[inline(always)]
     fn execute(
         &mut self,
-        step: ScheduleStep,
+        (index, step): (usize, ScheduleStep),
         operands: &Operands,
         effort: Effort,
     ) -> Result<WorkStatus> {
-        // Across nodes, even a short copy may wait for the network, so it counts as a long step.
-        let is_deferred =
-            |len| !effort.covers(if self.copies.is_off_node() { usize::MAX } else { len });
+        let (me, tag) = (self.messages.rank, operands.tag);
+        if effort == Effort::Light && !effort.covers(self.bytes_moved(step, operands)) {
+            return Ok(WorkStatus::Paused);
+        }
         match step {
-            ScheduleStep::Send { round, to, data, len } => {
-                self.messages.send(
+            ScheduleStep::Publish { round, data, len } => {
+                self.messages.publish(
                     round,
-                    to,
-                    operands.tag,
-                    &self.registers[data as usize][..len.div_ceil(8)],
+                    tag,
+                    &self.copies.registers[data as usize][..len.div_ceil(8)],
                 );
             }
-            ScheduleStep::Receive { round, from, data, len } => {
-                let words = &mut self.registers[data as usize][..len.div_ceil(8)];
-                return self.messages.receive((round, from), operands.tag, words, effort);
+            ScheduleStep::Read { round, from, data, len } => {
+                let words = &mut self.copies.registers[data as usize][..len.div_ceil(8)];
+                return self.messages.read((round, from), tag, words, effort);
             }
-            ScheduleStep::Copy { .. } if self.dest_too_short.is_some() || self.must_repeat => {}
+            ScheduleStep::Send { to, channel, data, len } => {
+                let next = self.schedules[self.current].1.steps.get(index + 1);
+                let has_more =
+                    matches!(next, Some(&ScheduleStep::Send { to: next, .. }) if next == to);
+                self.messages.send(
+                    (to, channel),
+                    tag,
+                    self.copies.buffers(operands).input(data, len),
+                    has_more,
+                );
+            }
+            ScheduleStep::Receive { from, channel, data, len } => {
+                return self.messages.receive(
+                    (from, channel),
+                    tag,
+                    self.copies.buffers(operands).output(data, len),
+                );
+            }
             ScheduleStep::Copy { to, from, len } => {
-                if !matches!(
-                    (to, from),
-                    (BufferOffset::Scratch(..), _) | (_, BufferOffset::Scratch(..))
-                ) && is_deferred(len)
-                {
-                    return Ok(WorkStatus::Paused);
-                }
-                self.copies.copy(
-                    operands,
-                    Bytes::of_mut(self.registers.as_flattened_mut()),
-                    [to, from],
-                    len,
-                )?;
+                self.copies.buffers(operands).copy([to, from], len)?
             }
-            ScheduleStep::Set { register, word } => {
-                self.registers[register as usize] =
-                    std::array::from_fn(|i| if i == 0 { word } else { 0 });
-                if let (CollectiveOp::Collect { .. }, Some(dest)) = (operands.call, operands.dest) {
-                    self.registers[register as usize][1] =
-                        overlap::bytes_before(dest.local(), operands.source.local());
-                }
+            ScheduleStep::CopyBlocks(blocks) => self.copies.buffers(operands).copy_blocks(blocks),
+            ScheduleStep::PutToAll { len } => self.copies.buffers(operands).put_to_all(me, len)?,
+            ScheduleStep::Zero { buffer, len } => {
+                self.copies.buffers(operands).output(buffer, len).zero()
             }
             ScheduleStep::Fold { out, left, right, len } => {
-                self.fold(operands, [out, left, right], len)
+                self.copies.fold(operands, [out, left, right], len)
             }
-            ScheduleStep::Combine { len, .. } if is_deferred(len) => return Ok(WorkStatus::Paused),
-            ScheduleStep::Combine { subgroup, of_dest, offset, len, kind } => {
-                let ranks: Vec<_> = (0..self.layout.count(subgroup))
-                    .map(|i| self.layout.rank(subgroup, i))
-                    .collect();
-                let own = self.layout.index(subgroup, self.messages.rank).unwrap_or(0);
-                self.copies.combine(operands, (&ranks, own), of_dest, offset..offset + len, kind);
+            ScheduleStep::Combine { first, count, for_first, offset, len, kind } => {
+                self.copies.buffers(operands).combine(
+                    (first..first + count, me),
+                    for_first,
+                    offset..offset + len,
+                    kind,
+                );
             }
-            ScheduleStep::SetDestOffset => {
-                let [total, shift] =
-                    [Register::Total, Register::Saved].map(|r| self.registers[r as usize][0]);
+            ScheduleStep::SetLength(len) => {
                 let room = operands.dest.map_or(0, |dest| dest.len());
-                let bytes = total as usize;
-                self.dest_too_short = (bytes > room).then_some(Error::DestTooShort { room, bytes });
-                self.must_repeat =
-                    bytes <= room && total > self.registers[Register::Total as usize][1];
-                if let Some(out) = operands.total {
-                    out.copy_from(Bytes::of(&[total]));
-                }
-                self.copies.dest_shift = shift as usize;
+                self.copies.registers[Register::Total as usize][..2]
+                    .copy_from_slice(&[len as u64, room as u64]);
             }
+            ScheduleStep::Resume { .. } => self.resume_collect(index, operands),
         }
         Ok(WorkStatus::Done)
     }
 
+    /// How long a step takes, in bytes. One that may wait for another node counts as endless.
     #[inline(always)]
-    fn fold(&mut self, operands: &Operands, registers: [Register; 3], len: usize) {
-        let [out, left, right] = registers.map(|register| register as usize);
-        let Some(operator) = operands.operator else {
-            let least = self.registers[left][1].min(self.registers[right][1]);
-            let sum = |i: usize| self.registers[left][i].wrapping_add(self.registers[right][i]);
-            self.registers[out] = std::array::from_fn(sum);
-            if let CollectiveOp::Collect { .. } = operands.call {
-                self.registers[out][1] = least;
+    fn bytes_moved(&self, step: ScheduleStep, operands: &Operands) -> usize {
+        match step {
+            ScheduleStep::Copy { from, .. } if self.copies.is_off_node(operands, from) => {
+                usize::MAX
             }
-            return;
-        };
-        let all = Bytes::of_mut(self.registers.as_flattened_mut());
-        let [out, left, right] = [out, left, right].map(|index| all.part(index * PAYLOAD, len));
-        operator.fold(out, left.readable(), right.readable());
+            ScheduleStep::PutToAll { .. } if self.copies.spans_nodes() => usize::MAX,
+            ScheduleStep::PutToAll { len } => len * self.layout.size(),
+            ScheduleStep::CopyBlocks(blocks) => blocks.len,
+            ScheduleStep::Send { len, .. }
+            | ScheduleStep::Receive { len, .. }
+            | ScheduleStep::Copy { len, .. }
+            | ScheduleStep::Zero { len, .. }
+            | ScheduleStep::Fold { len, .. }
+            | ScheduleStep::Combine { len, .. } => len,
+            _ => 0,
+        }
+    }
+
+    #[inline(never)]
+    fn resume_collect(&mut self, index: usize, operands: &Operands) {
+        let (mut registers, schedule) =
+            (self.copies.registers, &mut self.schedules[self.current].1);
+        let workspace = self.copies.workspace();
+        let word = |index| workspace.part(8 * index, 8).load();
+        let [bytes, room] =
+            schedule.resume(index, (&self.layout, self.messages.rank), &mut registers, word);
+        self.copies.registers = registers;
+        self.dest_too_short = (bytes > room).then_some(Error::DestTooShort { room, bytes });
+        if let Some(out) = operands.total {
+            out.copy_from(Bytes::of(&[bytes]));
+        }
     }
 }
 
@@ -387,6 +419,6 @@ impl Executor for CallSequence {
         self.next = None;
         self.dest_too_short = None;
         self.overlap = None;
-        self.must_repeat = false;
+        self.reduced = 0;
     }
 }

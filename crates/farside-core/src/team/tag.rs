@@ -49,20 +49,22 @@ const DESCRIPTIONS: [(&str, bool); Kind::Check as usize + 1] = [
 
 /// What all members of a team must agree on in a call. The fields, from the lowest bit:
 /// - 4 bits: the kind
-/// - 5 bits: the round within the call
+/// - 3 bits: the round within the call, or 7 for any later one
 /// - 2 bits: `IN_PLAN` and `HAS_ARRAYS`
-/// - 16 bits: the detail, which is the root plus one, or 0
-/// - 37 bits: an argument, such as the length
+/// - 21 bits: the detail, which is the root plus one, or 0
+/// - 34 bits: an argument, such as the length
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Tag(pub(super) u64);
 
 const STEP_SHIFT: u32 = 4;
-const IN_PLAN: u64 = 1 << 9;
+const IN_PLAN: u64 = 1 << 7;
 /// Set if a digest of the arrays' offsets has been mixed into the detail, so the root cannot be
 /// read back.
-const HAS_ARRAYS: u64 = 1 << 10;
-const DETAIL_SHIFT: u32 = 11;
-const ARGUMENT_SHIFT: u32 = 27;
+const HAS_ARRAYS: u64 = 1 << 8;
+const DETAIL_SHIFT: u32 = 9;
+const ARGUMENT_SHIFT: u32 = 30;
+const DETAILS: u64 = 1 << (ARGUMENT_SHIFT - DETAIL_SHIFT);
+const _: () = assert!((crate::limits::MAX_JOB as u64) < DETAILS);
 const _: () = assert!(DESCRIPTIONS.len() <= 1 << STEP_SHIFT);
 
 impl Tag {
@@ -91,7 +93,7 @@ impl Tag {
     /// The same call, from a root of this rank.
     #[inline]
     pub fn from_root(self, root: usize) -> Self {
-        Self(self.0 ^ u64::from((root as u16).wrapping_add(1)) << DETAIL_SHIFT)
+        Self(self.0 ^ ((root as u64 + 1) % DETAILS) << DETAIL_SHIFT)
     }
 
     /// The same call, on the arrays that start at these offsets.
@@ -106,7 +108,7 @@ impl Tag {
     /// member has heard from others.
     #[inline]
     pub(super) fn at_step(self, step: usize) -> Self {
-        Self(self.0 | (step as u64 % 32) << STEP_SHIFT)
+        Self(self.0 | (step as u64).min(7) << STEP_SHIFT)
     }
 }
 
@@ -127,7 +129,7 @@ impl fmt::Display for Tag {
             0 => {}
             argument => write!(f, " (arguments {argument:#x})")?,
         }
-        match (self.0 >> DETAIL_SHIFT) as u16 {
+        match (self.0 >> DETAIL_SHIFT) % DETAILS {
             digest if self.0 & HAS_ARRAYS != 0 => write!(f, " (slices and root {digest:#x})"),
             0 => Ok(()),
             detail => write!(f, " from root {}", detail - 1),

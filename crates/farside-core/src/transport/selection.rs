@@ -10,7 +10,7 @@ use super::{Transport, Worker};
 use crate::bootstrap::JobShape;
 use crate::config::{NetworkLibrary, value_of};
 use crate::error::{Error, Result};
-use crate::limits::{MAX_PRIVATE_WORKERS, MAX_STREAMS};
+use crate::limits::MAX_PRIVATE_WORKERS;
 use crate::os::{descriptor, imports, stdio};
 use crate::pe::{Locality, Pe};
 use crate::topology::nics::{self, Nic};
@@ -98,7 +98,7 @@ fn open(asked: Option<NetworkLibrary>, job: JobShape) -> Result<Choice> {
     let (pes, is_set) = (job.locality.world().size(), |name: &str| value_of(name).is_some());
     // Over TCP each stream may need two sockets for each peer, and each worker a few descriptors of
     // its own. UCX takes no descriptor from a million up.
-    let needed = 2 * (1 + MAX_STREAMS + MAX_PRIVATE_WORKERS) * pes + 16 * MAX_PRIVATE_WORKERS;
+    let needed = 2 * (1 + MAX_PRIVATE_WORKERS) * pes + 16 * MAX_PRIVATE_WORKERS;
     descriptor::allow((descriptor::limits().0 + needed as u64).min(1_000_000));
     pinning::raise_limit();
 
