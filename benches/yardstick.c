@@ -1,5 +1,6 @@
 /* Portable OpenSHMEM benchmark. Prints "row nanoseconds" for each row named
  * on the command line, and exits non-zero if a row moved the wrong data.
+ * After --paired, on 2 PEs of a node, the unit is a hundredth of a bare hop: see measure_paired.
  * For ROW=N it runs N rounds once, and prints "row operations".
  *
  * -DNO_TEAMS and -DNO_SIGNAL select the 1.4 spelling of the same work, for
@@ -316,6 +317,43 @@ static void measure(const struct row *row) {
     fflush(stdout);
 }
 
+/* Passes a flag round with plain loads and stores. */
+static long bare_hop(long n, size_t bytes) {
+    volatile long *mine = flag, *theirs = shmem_ptr(flag, next);
+    expect(theirs != NULL, "shmem_ptr");
+    for (long i = 0; i < n; i++) {
+        tick++;
+        if (me == 0) *theirs = tick;
+        while (*mine < tick) {}
+        if (me != 0) *theirs = tick;
+    }
+    return n * npes;
+}
+
+static double time_each(const struct row *row) {
+    long ops;
+    double elapsed = sample(row, 1000, &ops);
+    return elapsed / ops;
+}
+
+/* A host moves virtual CPUs near each other and far apart, and the latency between far ones hides a library's own cost.
+ * So each short sample lies between two of the bare hop. Those with the fastest hops are kept, and divided by them. */
+static void measure_paired(const struct row *row) {
+    enum { TRIES = 2000, KEPT = 100 };
+    static struct { double hop, ratio; } tries[TRIES];
+    const struct row bare = {"bare", bare_hop, 8};
+    double ratios[KEPT], before = time_each(&bare);
+    for (int i = 0; i < TRIES; i++) {
+        double own = time_each(row), after = time_each(&bare);
+        tries[i].hop = before > after ? before : after, tries[i].ratio = 2 * own / (before + after);
+        before = after;
+    }
+    qsort(tries, TRIES, sizeof *tries, ascending);
+    for (int i = 0; i < KEPT; i++) ratios[i] = tries[i].ratio;
+    qsort(ratios, KEPT, sizeof *ratios, ascending);
+    if (me == 0) printf("%s %.1f\n", row->name, 100 * ratios[KEPT / 2]);
+}
+
 static void repeat(const struct row *row, long n) {
     long ops;
     sample(row, n, &ops);
@@ -346,7 +384,7 @@ int main(int argc, char **argv) {
         for (size_t r = 0; r < sizeof ROWS / sizeof *ROWS; r++) {
             size_t length = strlen(ROWS[r].name);
             if (strncmp(argv[a], ROWS[r].name, length)) continue;
-            if (argv[a][length] == 0) measure(&ROWS[r]);
+            if (argv[a][length] == 0) (strcmp(argv[1], "--paired") ? measure : measure_paired)(&ROWS[r]);
             if (argv[a][length] == '=') repeat(&ROWS[r], atol(argv[a] + length + 1));
         }
     shmem_finalize();

@@ -137,7 +137,20 @@ fn every_row_of_the_benchmark_runs_and_moves_the_right_data() {
             && outcome.out.contains("| `compare_and_swap` | ")
     );
     // Warnings are errors in these builds.
-    Program::build("../benches/yardstick.c", &[]);
+    let paired = Program::build("../benches/yardstick.c", &[]).run(1, &["--paired", "barrier"]);
+    assert!(paired.succeeds().out.starts_with("barrier "));
+    let rows = [
+        "barrier",
+        "bcast_256k",
+        "reduce_256k",
+        "fcollect_4k",
+        "collect_256k",
+        "alltoall_4k",
+        "alltoall_256k",
+    ];
+    let collectives =
+        Program::build("../benches/collectives.c", &[]).run_with("--virtual-nodes 3", 5, &rows);
+    assert_eq!(collectives.succeeds().out.lines().count(), rows.len());
     Program::build("../benches/threads.c", &[]);
     Program::build("../benches/nonblocking.c", &[]);
 }

@@ -34,6 +34,12 @@ enum Task {
         #[arg(long, value_name = "N", default_value_t = 7)]
         rounds: usize,
     },
+    /// Count what collectives cost on up to 2^20 simulated PEs, print the figures, and draw them
+    Scale {
+        /// The directory for the charts
+        #[arg(value_name = "DIR")]
+        directory: PathBuf,
+    },
     /// Set up what the tests need, then lint and test
     Test,
     /// Pack an installation, which works wherever it is unpacked
@@ -62,6 +68,7 @@ fn main() -> ExitCode {
         }
         Task::Bench(options) => xtask::bench::bench(&options),
         Task::Compare { directory, rounds } => xtask::bench::compare(&directory, rounds),
+        Task::Scale { directory } => xtask::bench::scale(&directory),
         Task::GpuBundle { file } => xtask::gpu::bundle(&file),
         Task::Archive { file } => xtask::install::archive(&file),
         Task::Test => xtask::test::test(),

@@ -22,7 +22,7 @@ fn x_of(ratio: f64) -> f64 {
     LEFT + DECADE * (ratio.log10().clamp(ENDS.0.into(), ENDS.1.into()) - f64::from(ENDS.0))
 }
 
-fn label(x: f64, y: usize, anchor: &str, words: &str) -> String {
+pub fn label(x: f64, y: usize, anchor: &str, words: &str) -> String {
     format!(r#"<text x="{x}" y="{}" text-anchor="{anchor}">{}</text>"#, y + 4, text(words))
 }
 
@@ -55,11 +55,14 @@ pub fn draw(title: &str, table: &Table) -> String {
         let places = series.figures.iter().zip((TOP..).step_by(ROW));
         parts.extend(places.filter_map(|(&ratio, y)| Some(mark(rival, x_of(ratio?), y))));
     }
+    svg(right + 20.0, bottom + ROW, &parts)
+}
+
+/// A whole image of these elements.
+pub fn svg(width: f64, height: usize, parts: &[String]) -> String {
     format!(
-        "<svg xmlns=\"http://www.w3.org/2000/svg\" width=\"{}\" height=\"{}\" font-family=\"sans-serif\" font-size=\"12\">\n\
+        "<svg xmlns=\"http://www.w3.org/2000/svg\" width=\"{width}\" height=\"{height}\" font-family=\"sans-serif\" font-size=\"12\">\n\
          <rect width=\"100%\" height=\"100%\" fill=\"#fff\"/>\n{}\n</svg>\n",
-        right + 20.0,
-        bottom + ROW,
         parts.join("\n")
     )
 }

@@ -3,7 +3,9 @@
 mod chart;
 mod column;
 mod counts;
+mod lines;
 mod peers;
+mod scale;
 mod table;
 
 use crate::command::succeed;
@@ -15,10 +17,16 @@ use std::path::Path;
 use std::process::Command;
 use table::{Series, Table};
 
+pub use scale::scale;
+
 #[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
 enum Suite {
     /// One-sided operations and blocking collectives; peers are OpenSHMEM libraries
     Yardstick,
+    /// The yardstick's short rows that wait for a peer, each beside a bare hop; on 2 PEs of one node
+    Paired,
+    /// Blocking collectives of three sizes, for many PEs; peers are OpenSHMEM libraries
+    Collectives,
     /// Nonblocking collectives; peers are MPI libraries, compiled with -DMPI
     Nonblocking,
     /// Message rates of threads, on private and on shared contexts; peers are OpenSHMEM libraries
@@ -30,6 +38,9 @@ enum Suite {
     /// Messages and system calls for each operation, with --virtual-nodes; peers are OpenSHMEM libraries
     Counts,
 }
+
+const PAIRED_ROWS: [&str; 6] =
+    ["flag_hop", "signal_hop_8", "lock", "barrier", "reduce_8", "bcast_8"];
 
 /// What to measure.
 #[derive(clap::Args)]
@@ -68,6 +79,7 @@ pub fn compare(directory: &Path, rounds: usize) -> Result<()> {
         ("node", "2 PEs on one node", Yardstick, 2, None, peers::openshmem(false)?, ""),
         ("crowded", "8 PEs on one node", Yardstick, 8, None, peers::openshmem(false)?, crowded),
         ("tcp", "2 PEs over TCP", Yardstick, 2, Some(2), peers::openshmem(true)?, ""),
+        ("collectives", "32 PEs over TCP", Collectives, 32, Some(32), peers::openshmem(true)?, ""),
         (
             "nonblocking",
             "Nonblocking collectives on 2 PEs",
@@ -96,6 +108,8 @@ pub fn compare(directory: &Path, rounds: usize) -> Result<()> {
 fn measure(options: &Options) -> Result<Table> {
     let (file, more_rows) = match options.suite {
         Suite::Yardstick => ("yardstick.c", Some("launch")),
+        Suite::Paired => ("yardstick.c", None),
+        Suite::Collectives => ("collectives.c", None),
         Suite::Nonblocking => ("nonblocking.c", None),
         Suite::Threads => ("threads.c", None),
         Suite::Windows | Suite::Requests => return windows(options),
@@ -113,9 +127,14 @@ fn measure(options: &Options) -> Result<Table> {
     let text = std::fs::read_to_string(&source)?;
     let listed =
         text.lines().filter_map(|line| Some(line.strip_prefix("    {\"")?.split_once('"')?.0));
+    let is_paired = options.suite == Suite::Paired;
+    let listed = listed.filter(|row| !is_paired || PAIRED_ROWS.contains(row));
     let rows = chosen_rows(listed.chain(more_rows).map(String::from).collect(), &options.rows)?;
     let scratch = tempfile::tempdir()?;
     let mut columns = build(options, &source, scratch.path())?;
+    if is_paired {
+        columns = columns.into_iter().map(|column| column.with("--paired")).collect();
+    }
     let mut order = fastrand::Rng::with_seed(0);
     for _ in 0..options.rounds {
         // Row by row, so that the times of one ratio are taken close together.
@@ -135,7 +154,11 @@ fn measure(options: &Options) -> Result<Table> {
             _ => rivals.push(Series::ratios(c, column, &rows)),
         }
     }
-    Ok(Table { times: Series::times(c, &rows), forms, rivals, rows })
+    let mut times = Series::times(c, &rows);
+    if is_paired {
+        times.name = "C, hundredths of a hop".into();
+    }
+    Ok(Table { times, forms, rivals, rows })
 }
 
 /// The benchmarks of windows run all their rows at once.
@@ -213,7 +236,8 @@ fn build(options: &Options, source: &Path, scratch: &Path) -> Result<Vec<Column>
         let rust = Column::new("Rust", &oshrun, &run::build_rust(&source.with_extension("rs"))?);
         columns.push(rust.lacking(&["p_static", "histogram_batch"]));
     }
-    if options.suite == Suite::Yardstick && options.virtual_nodes.is_none() {
+    if matches!(options.suite, Suite::Yardstick | Suite::Paired) && options.virtual_nodes.is_none()
+    {
         columns.insert(1, column("C inline", &[oshcc, words("-O2 --inline")?].concat(), &oshrun)?);
         let floor = [words("cc -O3 -march=native -I")?, vec![root().join("benches/floor").into()]];
         let lacks = &["p_static", "launch", "bcast_8"][..if options.pes > 2 { 3 } else { 2 }];
