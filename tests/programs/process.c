@@ -95,12 +95,12 @@ static int children(void) {
     return finish();
 }
 
-/* Over TCP each context has sockets of its own. The program can still open a file afterwards. */
+/* Over TCP each private context has sockets of its own. The program can still open a file afterwards. */
 static int many_sockets(void) {
     start();
-    for (int count = 0; count < 30; count++) {
+    for (int count = 0; count < 10; count++) {
         shmem_ctx_t context;
-        CHECK(shmem_ctx_create(0, &context) == 0);
+        CHECK(shmem_ctx_create(SHMEM_CTX_PRIVATE, &context) == 0);
         talk_to_all(context);
     }
     CHECK(open("/", O_RDONLY) >= 0);

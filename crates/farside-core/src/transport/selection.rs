@@ -96,7 +96,7 @@ struct Choice {
 
 fn open(asked: Option<NetworkLibrary>, job: JobShape) -> Result<Choice> {
     let (pes, is_set) = (job.locality.world().size(), |name: &str| value_of(name).is_some());
-    // Over TCP each stream may need two sockets for each peer, and each worker a few descriptors of
+    // Over TCP each worker may need two sockets for each peer, and a few descriptors of
     // its own. UCX takes no descriptor from a million up.
     let needed = 2 * (1 + MAX_PRIVATE_WORKERS) * pes + 16 * MAX_PRIVATE_WORKERS;
     descriptor::allow((descriptor::limits().0 + needed as u64).min(1_000_000));
