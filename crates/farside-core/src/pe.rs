@@ -1,6 +1,7 @@
-//! PE numbers, and strided sets of PEs, which describe teams and active sets.
+//! PE numbers, and the sets of PEs that describe nodes, teams and active sets.
 
 use std::fmt;
+use std::ops::Range;
 
 /// A PE's number in the world team. Its number in any other team is a *rank*.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -12,30 +13,134 @@ impl fmt::Display for Pe {
     }
 }
 
+/// The PEs that share a node's memory: `len` PEs from `first` on, in blocks of `block` consecutive ones that start
+/// `period` apart. That describes a launcher's block, cyclic and block-cyclic placements.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+pub struct Node {
+    first: u32,
+    block: u32,
+    /// 0 if there is only one block.
+    period: u32,
+    len: u32,
+}
+
+impl Node {
+    /// A node of consecutive PEs.
+    pub const fn consecutive(pes: Range<usize>) -> Self {
+        let len = (pes.end - pes.start) as u32;
+        Self { first: pes.start as u32, block: len, period: 0, len }
+    }
+
+    /// The node with these fields, if they describe one. The last block may be short.
+    pub fn dealt(first: u32, block: u32, period: u32, len: u32) -> Option<Self> {
+        match len {
+            0 => None,
+            _ if len <= block || block == period => {
+                Some(Self { first, block: len, period: 0, len })
+            }
+            _ => (1..period).contains(&block).then_some(Self { first, block, period, len }),
+        }
+    }
+
+    /// The arguments of [`Self::dealt`].
+    pub fn fields(self) -> [u32; 4] {
+        [self.first, self.block, self.period, self.len]
+    }
+
+    /// The number of PEs.
+    #[inline(always)]
+    pub fn size(self) -> usize {
+        self.len as usize
+    }
+
+    /// The PE with the lowest number.
+    #[inline(always)]
+    pub fn first(self) -> Pe {
+        Pe(self.first as usize)
+    }
+
+    /// The PE at an index that is below the size.
+    #[inline(always)]
+    pub fn pe(self, index: usize) -> Pe {
+        let block = self.block.max(1) as usize;
+        Pe(self.first as usize + index / block * self.period as usize + index % block)
+    }
+
+    /// The PEs, in ascending order.
+    pub fn pes(self) -> impl Iterator<Item = Pe> {
+        (0..self.size()).map(move |index| self.pe(index))
+    }
+
+    /// The index of `pe`, if it is on the node.
+    #[inline(always)]
+    pub fn index_of(self, pe: Pe) -> Option<usize> {
+        let distance = pe.0.wrapping_sub(self.first as usize);
+        if distance < self.block as usize { Some(distance) } else { self.later_index(distance) }
+    }
+
+    /// The index of the PE at this distance from the first, which is past the first block.
+    #[cold]
+    #[inline(always)]
+    fn later_index(self, distance: usize) -> Option<usize> {
+        let distance = u32::try_from(distance).ok()?;
+        let (turn, skip) = (distance.checked_div(self.period)?, distance % self.period);
+        let index = turn * self.block + skip;
+        (skip < self.block && index < self.len).then_some(index as usize)
+    }
+}
+
 /// The PEs `start + rank * stride`, for each rank below `size`. All are distinct and in the job.
+///
+/// No stride describes a node of several long blocks. In such a node's set and in its subsets, `start` and
+/// `stride` count the node's PEs and not the job's.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct PeSet {
-    start: usize,
-    stride: isize,
-    size: usize,
+    start: u32,
+    stride: i32,
+    size: u32,
+    /// `size`, or 0 if the set counts the PEs of `within`.
+    strided: u32,
+    within: Node,
 }
 
 impl PeSet {
     /// Every PE of a job of `size`, in order.
+    #[inline(always)]
     pub const fn world(size: usize) -> Self {
-        Self { start: 0, stride: 1, size }
+        let size = size as u32;
+        Self { start: 0, stride: 1, size, strided: size, within: Node::consecutive(0..0) }
     }
 
     /// The number of members.
     #[inline]
     pub fn size(&self) -> usize {
-        self.size
+        self.size as usize
+    }
+
+    #[inline(always)]
+    fn position(&self, rank: usize) -> usize {
+        self.start.wrapping_add_signed((rank as i32).wrapping_mul(self.stride)) as usize
+    }
+
+    /// Like [`Self::get`], for a fast path. It finds no member of a set that a stride cannot describe.
+    #[inline(always)]
+    pub fn get_strided(&self, rank: usize) -> Option<Pe> {
+        (rank < self.strided as usize).then(|| Pe(self.position(rank)))
+    }
+
+    #[cold]
+    #[inline(always)]
+    fn get_within(&self, rank: usize) -> Option<Pe> {
+        (rank < self.size()).then(|| self.within.pe(self.position(rank)))
     }
 
     /// The member of this rank, if there is one.
     #[inline]
     pub fn get(&self, rank: usize) -> Option<Pe> {
-        (rank < self.size).then(|| Pe(self.start.wrapping_add_signed(rank as isize * self.stride)))
+        match self.get_strided(rank) {
+            None => self.get_within(rank),
+            pe => pe,
+        }
     }
 
     /// The member of a rank that is known to exist.
@@ -46,9 +151,10 @@ impl PeSet {
 
     /// The rank of `pe`, if it is a member.
     pub fn rank_of(&self, pe: Pe) -> Option<usize> {
-        let distance = pe.0 as isize - self.start as isize;
-        let rank = usize::try_from(distance / self.stride).ok()?;
-        (distance % self.stride == 0 && rank < self.size).then_some(rank)
+        let position = if self.strided == 0 { self.within.index_of(pe)? } else { pe.0 };
+        let (distance, stride) = (position as isize - self.start as isize, self.stride as isize);
+        let rank = usize::try_from(distance / stride).ok()?;
+        (distance % stride == 0 && rank < self.size()).then_some(rank)
     }
 
     /// The members of ranks `start + i * stride` for `i` below `size`. `None` if that set is empty,
@@ -59,37 +165,61 @@ impl PeSet {
             return None;
         }
         self.get(start.checked_add(stride.checked_mul(size - 1)?)? as usize)?;
-        let start = self.get(start as usize)?.0;
-        Some(Self { start, stride: stride * self.stride, size: size as usize })
+        self.get(start as usize)?;
+        Some(Self {
+            start: self.position(start as usize) as u32,
+            stride: stride as i32 * self.stride,
+            size: size as u32,
+            strided: self.strided.min(size as u32),
+            within: self.within,
+        })
     }
 }
 
-/// Where a PE is in its job: its number, the run of PEs that share its node, and the job's size.
+impl From<Node> for PeSet {
+    #[inline(always)]
+    fn from(node: Node) -> Self {
+        let all = Self::world(node.size());
+        match node {
+            Node { period: 0, .. } => Self { start: node.first, ..all },
+            Node { block: 1, .. } => Self { start: node.first, stride: node.period as i32, ..all },
+            _ => Self { strided: 0, within: node, ..all },
+        }
+    }
+}
+
+/// Where a PE is in its job: its number, its node, and the job's size.
 #[derive(Clone, Copy, Debug)]
 pub struct Locality {
     me: u32,
-    first: u32,
-    len: u32,
-    /// How many PEs the program reaches with plain loads and stores: `len`, or 0 if the job is
-    /// inspected and every operation must go through a stream.
+    /// This PE's index on the node.
+    index: u32,
+    node: Node,
+    /// The length of the node's first block, or 0 if the job is inspected. The program then reaches no PE with
+    /// plain loads and stores, since every operation must go through a stream.
     direct: u32,
     size: u32,
 }
 
 impl Locality {
     /// A locality in which every PE number counts as on-node.
-    pub const EVERYWHERE: Self =
-        Self { me: 0, first: 0, len: u32::MAX, direct: u32::MAX, size: u32::MAX };
+    pub const EVERYWHERE: Self = Self {
+        me: 0,
+        index: 0,
+        node: Node::consecutive(0..u32::MAX as usize),
+        direct: u32::MAX,
+        size: u32::MAX,
+    };
 
-    /// The locality of `me`, which is in `node`, in a job of `size` PEs.
-    pub fn new(me: Pe, node: std::ops::Range<usize>, size: usize) -> Self {
-        Self {
-            me: me.0 as u32,
-            first: node.start as u32,
-            len: node.len() as u32,
-            direct: node.len() as u32,
-            size: size as u32,
-        }
+    /// The locality of `me`, which is in a `node` of consecutive PEs, in a job of `size` PEs.
+    pub fn new(me: Pe, node: Range<usize>, size: usize) -> Self {
+        Self::on(me, Node::consecutive(node), size)
+    }
+
+    /// The same for any node.
+    pub fn on(me: Pe, node: Node, size: usize) -> Self {
+        let index = node.index_of(me).expect("a PE is on its own node") as u32;
+        Self { me: me.0 as u32, index, node, direct: node.block, size: size as u32 }
     }
 
     /// The only PE of a job.
@@ -109,22 +239,32 @@ impl Locality {
         PeSet::world(self.size as usize)
     }
 
-    /// The PEs of the node.
+    /// The PEs of the node, in ascending order.
     #[inline(always)]
     pub fn node(self) -> PeSet {
-        PeSet { start: self.first as usize, stride: 1, size: self.len as usize }
+        self.node.into()
     }
 
     /// This PE's index among the PEs of the node.
     #[inline(always)]
     pub fn index(self) -> usize {
-        (self.me - self.first) as usize
+        self.index as usize
     }
 
     /// The index of `pe` among the PEs of the node, or `None` if it is off-node.
     #[inline(always)]
     pub fn index_of(self, pe: Pe) -> Option<usize> {
-        Some(pe.0.wrapping_sub(self.first as usize)).filter(|&index| index < self.len as usize)
+        self.node.index_of(pe)
+    }
+
+    /// Like [`Self::index_of`], if the program's operations on `pe` are plain loads and stores.
+    #[inline(always)]
+    pub fn direct_index(self, pe: Pe) -> Option<usize> {
+        let distance = pe.0.wrapping_sub(self.node.first as usize);
+        if distance < self.direct as usize {
+            return Some(distance);
+        }
+        self.node.later_index(distance).filter(|_| self.direct != 0)
     }
 
     /// Whether `pe` is on the node.
@@ -135,17 +275,19 @@ impl Locality {
 
     /// Whether all the `members` are on the node.
     pub fn has_all(self, members: PeSet) -> bool {
-        self.has(members.pe(0)) && self.has(members.pe(members.size() - 1))
+        let (has, last) = (|rank| self.has(members.pe(rank)), members.size() - 1);
+        has(0) && has(last) && (self.node.period == 0 || (1..last).all(has))
     }
 
     /// Whether the job has no other node.
     pub fn is_single_node(self) -> bool {
-        self.len == self.size
+        self.node.len == self.size
     }
 
     /// The same PE, with the whole job as its node.
     pub fn widened(self) -> Self {
-        Self { first: 0, len: self.size, direct: self.size, ..self }
+        let node = Node::consecutive(0..self.size as usize);
+        Self { index: self.me, node, direct: self.size, ..self }
     }
 
     /// The same PE in an inspected job, where the program reaches no PE directly.
@@ -156,13 +298,7 @@ impl Locality {
     /// Whether the program's operations on `pe` are plain loads and stores.
     #[inline(always)]
     pub fn is_direct(self, pe: Pe) -> bool {
-        pe.0.wrapping_sub(self.first as usize) < self.direct as usize
-    }
-
-    /// Like [`Self::index_of`], for a PE that is known to be on the node.
-    #[inline(always)]
-    pub fn index_on_node(self, pe: Pe) -> usize {
-        pe.0.wrapping_sub(self.first as usize)
+        self.direct_index(pe).is_some()
     }
 }
 
@@ -170,12 +306,38 @@ impl Locality {
 mod tests {
     use super::*;
 
+    /// A random node, and the list of its PEs.
+    fn random_node(random: &mut fastrand::Rng) -> (Node, Vec<Pe>) {
+        let (first, block, len) = (random.u32(..3), random.u32(1..5), random.u32(1..40));
+        let period = block + random.u32(..4);
+        let pes = (first..).filter(|pe| (pe - first) % period < block).take(len as usize);
+        (Node::dealt(first, block, period, len).unwrap(), pes.map(|pe| Pe(pe as usize)).collect())
+    }
+
+    #[test]
+    fn a_locality_finds_the_pes_of_a_dealt_node() {
+        let mut random = fastrand::Rng::with_seed(2);
+        for _ in 0..2000 {
+            let (node, list) = random_node(&mut random);
+            let index = random.usize(..list.len());
+            let locality = Locality::on(list[index], node, 200);
+            assert_eq!((locality.index(), node.pes().collect::<Vec<_>>()), (index, list.clone()));
+            for pe in (0..200).chain([1 << 32, usize::MAX]).map(Pe) {
+                let expected = list.iter().position(|&other| other == pe);
+                assert_eq!([locality.index_of(pe), locality.direct_index(pe)], [expected; 2]);
+                assert!(!locality.inspected().is_direct(pe));
+            }
+            let team = locality.world().subset(list[0].0 as isize, random.isize(1..9), 3).unwrap();
+            assert_eq!(locality.has_all(team), (0..3).all(|rank| list.contains(&team.pe(rank))));
+        }
+    }
+
     #[test]
     fn nested_subsets_match_lists() {
         let mut random = fastrand::Rng::with_seed(1);
         for _ in 0..5000 {
-            let mut set = PeSet::world(random.usize(1..40));
-            let mut list: Vec<Pe> = (0..set.size()).map(Pe).collect();
+            let (node, mut list) = random_node(&mut random);
+            let mut set = PeSet::from(node);
             for _ in 0..6 {
                 let (start, stride, size) =
                     (random.isize(-1..20), random.isize(-4..5), random.isize(-1..8));
@@ -188,7 +350,7 @@ mod tests {
                 if let (Some(subset), Some(expected)) = (subset, expected) {
                     (set, list) = (subset, expected);
                 }
-                for pe in (0..40).map(Pe) {
+                for pe in (0..170).map(Pe) {
                     assert_eq!(set.rank_of(pe), list.iter().position(|&p| p == pe));
                 }
             }

@@ -260,7 +260,7 @@ impl Call {
         let rank = rank as u32 as usize;
         let pe = match self.context {
             CTX_DEFAULT => rank,
-            ContextHandle(handle) => CONTEXTS.get(handle)?.pe_set.get(rank)?.0,
+            ContextHandle(handle) => CONTEXTS.get(handle)?.pe_set.get_strided(rank)?.0,
         };
         // SAFETY: the map describes the process's engine, which is never dropped.
         unsafe { MAP.find(column, address, operation.extent(), O::ALIGN, pe) }

@@ -347,13 +347,13 @@ impl<'a, A: Access> Span<'a, A> {
     /// The object on `pe`, if that is on this node.
     #[inline(always)]
     pub fn on_node(&self, pe: Pe) -> Option<Bytes<'a, A>> {
-        self.locality.has(pe).then(|| self.copy_on(pe))
+        self.locality.index_of(pe).map(|index| self.copy_on(pe, index))
     }
 
     /// The object on `pe`, if the program's operations on that PE are plain loads and stores.
     #[inline(always)]
     pub fn direct(&self, pe: Pe) -> Option<Bytes<'a, A>> {
-        self.locality.is_direct(pe).then(|| self.copy_on(pe))
+        self.locality.direct_index(pe).map(|index| self.copy_on(pe, index))
     }
 
     /// Whether it came from [`Self::private`], or is a constant that every PE has.
@@ -363,11 +363,11 @@ impl<'a, A: Access> Span<'a, A> {
     }
 
     #[inline(always)]
-    fn copy_on(&self, pe: Pe) -> Bytes<'a, A> {
+    fn copy_on(&self, pe: Pe, index: usize) -> Bytes<'a, A> {
         self.at(if pe == self.locality.me() {
             self.local
         } else {
-            self.first + self.locality.index_on_node(pe) * self.stride
+            self.first + index * self.stride
         })
     }
 
