@@ -96,19 +96,27 @@ static void contexts_run_out_and_die_with_their_team(void) {
     }
 }
 
+/* The virtual node of a PE, by the forms K, K:cyclic and K:cyclic=N. */
+static int node_of(int pe) {
+    const char *nodes = getenv("FARSIDE_VIRTUAL_NODES");
+    if (!nodes) return 0;
+    if (!strstr(nodes, ":cyclic")) return pe * atoi(nodes) / pes;
+    return pe / (strchr(nodes, '=') ? atoi(strchr(nodes, '=') + 1) : 1) % atoi(nodes);
+}
+
 int main(void) {
     start();
     int world[pes];
     for (int pe = 0; pe < pes; pe++) world[pe] = pe;
-    const char *nodes = getenv("FARSIDE_VIRTUAL_NODES");
-    int near = 0;
+    int near = 0, shared[pes];
     for (int pe = 0; pe < pes; pe++) {
-        CHECK(is_near(pe) == (!nodes || pe * atoi(nodes) / pes == me * atoi(nodes) / pes));
+        CHECK(is_near(pe) == (node_of(pe) == node_of(me)));
         CHECK(is_near(pe) == (shmem_ptr(&me, pe) != NULL) && shmem_addr_accessible(&me, pe));
-        near += is_near(pe);
+        if (is_near(pe)) shared[near++] = pe;
     }
     CHECK(shmem_team_n_pes(SHMEMX_TEAM_NODE) == near && sum_of(SHMEM_TEAM_SHARED, 1) == near);
     for (int round = 0; round < scaled(200); round++) split_randomly(SHMEM_TEAM_WORLD, world, pes, 2);
+    for (int round = 0; round < 20; round++) split_randomly(SHMEM_TEAM_SHARED, shared, near, 2);
     grids();
     refusals();
     teams_run_out();

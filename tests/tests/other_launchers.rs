@@ -27,13 +27,47 @@ fn hydras_mappings_give_the_right_nodes() {
         for (options, expected) in [
             ("-n 1", "0/1:1"),
             ("-hosts a:2,b:1 -n 3", "0/3:2 1/3:2 2/3:1"),
-            ("-hosts a,b -n 4", "0/4:1 1/4:1 2/4:1 3/4:1"),
-            ("-hosts a:1,b:2 -n 6", "0/6:1 1/6:2 2/6:2 3/6:1 4/6:2 5/6:2"),
+            ("-hosts a,b -n 4", "0/4:2 1/4:2 2/4:2 3/4:2"),
+            ("-hosts a:1,b:2 -n 6", "0/6:2 1/6:4 2/6:4 3/6:2 4/6:4 5/6:4"),
             ("-pmi-port -n 2", "0/2:2 1/2:2"),
         ] {
             let outcome = run(&mut on_cluster(&format!(r#"{hydra} {options} "$0""#), &program));
             assert_eq!(outcome.succeeds().sorted_lines().join(" "), expected, "{hydra} {options}");
         }
+    }
+}
+
+#[test]
+fn slurms_list_of_a_machines_tasks_outranks_its_mapping() {
+    let program = Program::build("programs/placed.c", &[]);
+    let outcome = launch(&format!(r#"ARBITRARY=1 {} 2 "$0""#, like_slurm()), &program);
+    assert_eq!(outcome.succeeds().sorted_lines(), ["0/2:2", "1/2:2"]);
+}
+
+#[test]
+fn a_pe_makes_as_many_requests_to_the_launcher_in_a_job_of_any_size() {
+    let program = Program::build("programs/placed.c", &[]);
+    for (pes, nodes, requests) in
+        [(2, "1", 6), (24, "1", 6), (3, "3", 14), (24, "24", 14), (24, "6:cyclic", 14)]
+    {
+        let script =
+            format!(r#"COUNT=1 FARSIDE_VIRTUAL_NODES={nodes} {} {pes} "$0""#, like_slurm());
+        let outcome = launch(&script, &program).succeeds();
+        assert_eq!(
+            (outcome.out.lines().count(), outcome.err),
+            (pes, format!("{requests} requests\n"))
+        );
+    }
+}
+
+#[test]
+fn windows_work_on_nodes_whose_ranks_were_dealt_out_in_turn() {
+    let program = Program::build_for_mpi("mpicc.mpich", "mpi/epochs.c", "");
+    for (ranks, nodes) in [(4, "2:cyclic"), (5, "2:cyclic=2")] {
+        let script = format!(
+            r#"UCX_TLS=posix,self,tcp mpiexec.hydra -n {ranks} env FARSIDE_VIRTUAL_NODES={nodes} farside mpi "$0""#
+        );
+        assert_eq!(launch(&script, &program).succeeds().out, "passed\n");
     }
 }
 

@@ -52,7 +52,7 @@ const TRANSPORT: Variable = Variable {
 pub const VIRTUAL_NODES: Variable = Variable {
     name: "FARSIDE_VIRTUAL_NODES",
     alias: "FARSIDE_VIRTUAL_NODES",
-    meaning: "split one machine's PEs into this many nodes, which talk only through the network",
+    meaning: "split one machine's PEs into this many nodes, which talk only through the network; K:cyclic deals them out in turn",
 };
 /// What `oshrun --network-timeout` sets.
 pub const NETWORK_TIMEOUT: Variable = Variable {
@@ -132,6 +132,37 @@ pub enum NetworkLibrary {
     Ofi,
 }
 
+/// How to split one machine's PEs into nodes: `K`, `K:cyclic` or `K:cyclic=BLOCK`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct VirtualNodes {
+    /// The number of nodes.
+    pub count: usize,
+    /// How many PEs a node is dealt in each turn. With `None`, each node gets one share of consecutive PEs.
+    pub block: Option<usize>,
+}
+
+impl VirtualNodes {
+    /// The forms that [`Self::parse`] accepts.
+    pub const EXPECTED: &str = "a number of nodes, as in 4, 4:cyclic or 4:cyclic=2";
+
+    /// Parses a value of `FARSIDE_VIRTUAL_NODES`.
+    pub fn parse(text: &str) -> Option<Self> {
+        let (count, block) = match text.trim().split_once(":cyclic") {
+            None => (text.trim(), None),
+            Some((count, "")) => (count, Some(1)),
+            Some((count, block)) => (count, Some(block.strip_prefix('=')?.parse().ok()?)),
+        };
+        (block != Some(0)).then_some(Self { count: count.parse().ok()?, block })
+    }
+}
+
+impl std::fmt::Display for VirtualNodes {
+    fn fmt(&self, out: &mut std::fmt::Formatter) -> std::fmt::Result {
+        write!(out, "{}", self.count)?;
+        self.block.map_or(Ok(()), |block| write!(out, ":cyclic={block}"))
+    }
+}
+
 /// The settings of one engine.
 #[derive(Clone, Debug, Default)]
 pub struct Config {
@@ -147,8 +178,8 @@ pub struct Config {
     pub debug: bool,
     /// The library between nodes, if the user has chosen one.
     pub transport: Option<NetworkLibrary>,
-    /// How many virtual nodes to split one machine into.
-    pub virtual_nodes: Option<usize>,
+    /// The virtual nodes to split one machine into.
+    pub virtual_nodes: Option<VirtualNodes>,
     /// How long a PE on another node may be silent. `None` means for ever.
     pub timeout: Option<Duration>,
     /// Look for the program's mistakes.
@@ -167,7 +198,7 @@ impl Config {
         let heap_size = SYMMETRIC_SIZE.parse(parse_size, expected)?;
         let timeout = NETWORK_TIMEOUT.parse(parse_seconds, "a number of seconds")?;
         Ok(Self {
-            virtual_nodes: number(VIRTUAL_NODES.name)?,
+            virtual_nodes: VIRTUAL_NODES.parse(VirtualNodes::parse, VirtualNodes::EXPECTED)?,
             timeout: Some(timeout.unwrap_or(Duration::from_secs(30)))
                 .filter(|time| !time.is_zero()),
             heap_size,

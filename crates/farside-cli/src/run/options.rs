@@ -5,6 +5,7 @@ use super::binding::{Binding, MapBy};
 use crate::inspection::Inspection;
 use crate::topology::Level;
 use clap::{Args, CommandFactory, Parser};
+use farside_core::api::config::VirtualNodes;
 use farside_core::api::limits::{MAX_JOB, MAX_PES};
 use farside_core::api::{config, say};
 use std::ffi::{OsStr, OsString};
@@ -53,9 +54,9 @@ pub struct Options {
     #[arg(short = 'l', long, alias = "label")]
     pub prepend_rank: bool,
 
-    /// Split the PEs into K nodes that talk only through the network, by default on loopback
-    #[arg(long, value_name = "K", value_parser = clap::value_parser!(u32).range(1..=MAX_PES as i64), conflicts_with_all = ["host", "hostfile"])]
-    pub virtual_nodes: Option<u32>,
+    /// Split the PEs into K nodes that talk only through the network, by default on loopback. K:cyclic deals them out in turn, and K:cyclic=N does so N at a time
+    #[arg(long, value_name = "K", value_parser = virtual_nodes, conflicts_with_all = ["host", "hostfile"])]
+    pub virtual_nodes: Option<VirtualNodes>,
 
     /// How long a PE on another node may be silent before the job ends; 0 is for ever [default: 30]
     #[arg(long, value_name = "SECONDS", value_parser = seconds)]
@@ -148,6 +149,11 @@ fn pe_count(text: &str) -> Result<u32, String> {
     })
 }
 
+fn virtual_nodes(text: &str) -> Result<VirtualNodes, String> {
+    let nodes = VirtualNodes::parse(text).filter(|nodes| (1..=MAX_PES).contains(&nodes.count));
+    nodes.ok_or_else(|| format!("it is not {}, from 1 to {MAX_PES}", VirtualNodes::EXPECTED))
+}
+
 fn seconds(text: &str) -> Result<f64, &'static str> {
     config::parse_seconds(text)
         .map(|time| time.as_secs_f64())
@@ -184,7 +190,7 @@ impl Options {
         options.translate_synonyms();
         options.warn_of_ignored();
         for (variable, value) in [
-            (config::VIRTUAL_NODES, options.virtual_nodes.map(|count| count.to_string())),
+            (config::VIRTUAL_NODES, options.virtual_nodes.map(|nodes| nodes.to_string())),
             (config::NETWORK_TIMEOUT, options.network_timeout.map(|seconds| seconds.to_string())),
         ]
         .into_iter()

@@ -25,13 +25,14 @@ pub struct Placement {
 pub fn place(options: &Options) -> Result<Placement> {
     let mapping = options.map_by.unwrap_or_default();
     let per_node = options.per_node.or_else(|| mapping.per_node());
+    let virtual_nodes = options.virtual_nodes.map(|nodes| nodes.count);
     let mut lists = options.apps().map(named_hosts).collect::<Result<Vec<_>>>()?;
-    if per_node.is_some() && options.virtual_nodes.is_none() && lists.iter().all(Vec::is_empty) {
+    if per_node.is_some() && virtual_nodes.is_none() && lists.iter().all(Vec::is_empty) {
         lists[0] = allocated_hosts()?;
     }
     let list = |index: usize| &lists[if lists[index].is_empty() { 0 } else { index }];
     let count = |(index, app): (usize, &App)| {
-        let nodes = options.virtual_nodes.unwrap_or(distinct(list(index)).len().max(1) as u32);
+        let nodes = virtual_nodes.unwrap_or(distinct(list(index)).len().max(1)) as u32;
         app.pes.unwrap_or(per_node.map_or(1, |count| count.saturating_mul(nodes)))
     };
     let counts: Vec<_> = options.apps().enumerate().map(count).collect();
@@ -52,7 +53,7 @@ pub fn place(options: &Options) -> Result<Placement> {
     };
     let mut blocks = Vec::new();
     if is_local {
-        let nodes = options.virtual_nodes.unwrap_or(1) as usize;
+        let nodes = virtual_nodes.unwrap_or(1);
         if let Some(count) = per_node.filter(|&count| total > count as usize * nodes) {
             say(format_args!(
                 "oshrun: no hosts are named, so all {total} PEs run on this machine, not {count}"
@@ -112,8 +113,8 @@ fn with_slots(groups: Vec<Vec<&Host>>, slots: u32) -> Vec<Host> {
     groups.iter().map(|group| Host { name: group[0].name.clone(), slots: Some(slots) }).collect()
 }
 
-/// Divides `pes` among the hosts. Each host gets a single block, because only consecutive PEs share
-/// memory.
+/// Divides `pes` among the hosts. Each host gets a single block, because collectives are fastest
+/// if a node's PEs are consecutive.
 fn fill(hosts: &[Host], pes: u32, evenly: bool) -> Result<Vec<RankBlock>> {
     let slots: u64 = hosts.iter().filter_map(|host| host.slots).map(u64::from).sum();
     let open = hosts.iter().filter(|host| host.slots.is_none()).count() as u32;

@@ -1,86 +1,93 @@
-//! Every PE's network address, kept once for each node.
+//! Every PE's node and network address, kept once for each node in its shared memory.
 //!
-//! All addresses are fetched at start-up, because later an MPI library in the process may be using
-//! the launcher's connection, or may have closed it. The node's PEs divide the fetching between
-//! them.
+//! The directory is filled at start-up, because later an MPI library in the process may be using the launcher's
+//! connection, or may have closed it. The node's first PE writes it, and the others read only the pages that they need.
 
-use super::exchange::Exchange;
-use crate::error::{Error, Result, cannot};
+use super::record::Record;
+use crate::error::{Result, cannot};
+use crate::kernel::bytes::Bytes;
 use crate::os::file::SharedFile;
-use crate::os::mapping::{Alignment, SharedArray};
-use crate::pe::{Locality, Pe};
+use crate::os::mapping::{Alignment, Mapping, SharedArray};
+use crate::pe::{Node, Pe};
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
-/// How many bytes of an address go into one value of the launcher's store.
-const PIECE_BYTES: usize = 400;
-/// How many words are reserved for each PE's address. Untouched words take no memory.
-const WORDS_PER_PE: usize = 512;
+pub struct Directory {
+    /// The number of nodes and the length of `records`, and then each PE's node. Then comes a row for each node:
+    /// its fields, and where its record starts and ends.
+    index: SharedArray<AtomicU64>,
+    size: usize,
+    records: Mapping,
+}
 
-/// A table in the node's shared memory. Word 0 counts the words that addresses take. Word `1 + pe`
-/// holds the start and the length of that PE's address. The addresses follow.
-pub struct Directory(SharedArray<AtomicU64>);
+const HEADER: usize = 2;
+const ROW: usize = 6;
+
+fn map(file: &SharedFile, len: usize) -> Result<Mapping> {
+    Ok(file.map_section(len, Alignment::ANY).map_err(cannot("map the PEs' addresses"))?.0)
+}
+
+fn map_index(file: &SharedFile, size: usize) -> Result<SharedArray<AtomicU64>> {
+    map(file, (HEADER + (1 + ROW) * size) * 8).map(SharedArray::from)
+}
 
 impl Directory {
-    /// Publishes this PE's address in pieces. The last piece is shorter than the others, and may be
-    /// empty.
-    pub(super) fn publish(exchange: &dyn Exchange, address: &[u8]) -> Result<()> {
-        let last = address.len().is_multiple_of(PIECE_BYTES).then_some(&[][..]);
-        let mut pieces = address.chunks(PIECE_BYTES).chain(last).enumerate();
-        // No launcher accepts an empty value, so each value starts with `x`.
-        pieces.try_for_each(|(index, piece)| {
-            exchange.put(&format!("address{index}"), &format!("x{}", hex::encode(piece)))
-        })
+    /// Writes the directory of a job of `size` PEs as the file's next sections. `records` hold each PE once.
+    pub fn write(file: &SharedFile, size: usize, mut records: Vec<Record>) -> Result<Self> {
+        let len = records.iter().map(|record| record.bytes.len()).sum();
+        let directory = Self { index: map_index(file, size)?, size, records: map(file, len)? };
+        let set = |words: &[AtomicU64], values: &[usize]| {
+            words.iter().zip(values).for_each(|(word, &value)| word.store(value as u64, Relaxed));
+        };
+        set(&directory.index, &[records.len(), len]);
+        records.sort_unstable_by_key(|record| record.node.first());
+        let mut start = 0;
+        for (number, Record { node, bytes }) in records.into_iter().enumerate() {
+            node.pes().for_each(|pe| set(&directory.index[HEADER + pe.0..], &[number]));
+            set(directory.row(number), &node.fields().map(|field| field as usize));
+            set(&directory.row(number)[4..], &[start, start + bytes.len()]);
+            directory.records.bytes().part(start, bytes.len()).copy_from(Bytes::of(bytes));
+            start += bytes.len();
+        }
+        Ok(directory)
     }
 
-    fn fetch(exchange: &dyn Exchange, pe: Pe) -> Result<Vec<u8>> {
-        let mut address = Vec::new();
-        for index in 0.. {
-            let value = exchange.get(pe, &format!("address{index}"))?;
-            let piece = value.strip_prefix('x').and_then(|digits| hex::decode(digits).ok());
-            address.extend(
-                piece.ok_or_else(|| Error::Launcher(format!("the address of {pe} is damaged")))?,
-            );
-            if address.len() < (index + 1) * PIECE_BYTES {
-                break;
-            }
-        }
-        Ok(address)
+    /// Maps the directory that the node's first PE has written. The system calls of the launcher's barrier in between
+    /// have made that PE's stores visible.
+    pub fn open(file: &SharedFile, size: usize) -> Result<Self> {
+        let index = map_index(file, size)?;
+        Ok(Self { records: map(file, index[1].load(Relaxed) as usize)?, index, size })
     }
 
-    /// Fills the directory. All PEs call it together, after all have published.
-    pub(super) fn gather(
-        exchange: &dyn Exchange,
-        file: &SharedFile,
-        locality: Locality,
-    ) -> Result<Self> {
-        let size = locality.world().size();
-        let section = file.map_section((1 + size + size * WORDS_PER_PE) * 8, Alignment::ANY);
-        let words =
-            SharedArray::<AtomicU64>::from(section.map_err(cannot("map the PEs' addresses"))?.0);
-        for pe in (locality.index()..size).step_by(locality.node().size()) {
-            let mut address = Self::fetch(exchange, Pe(pe))?;
-            address.resize(address.len().next_multiple_of(8), 0);
-            let (new, count) = (address.as_chunks().0, address.len() / 8);
-            let start = 1 + size + words[0].fetch_add(count as u64, Relaxed) as usize;
-            let too_long = || {
-                Error::Launcher(
-                    "UCX's addresses are too long; name fewer devices in UCX_NET_DEVICES".into(),
-                )
-            };
-            let room = words.get(start..start + count).ok_or_else(too_long)?;
-            room.iter()
-                .zip(new)
-                .for_each(|(word, &bytes)| word.store(u64::from_ne_bytes(bytes), Relaxed));
-            words[1 + pe].store((start as u64) << 32 | count as u64, Relaxed);
-        }
-        // The fence's system calls also make the stores above visible to the node's other PEs.
-        exchange.fence().map(|()| Self(words))
+    fn row(&self, node: usize) -> &[AtomicU64] {
+        &self.index[HEADER + self.size + ROW * node..][..ROW]
+    }
+
+    /// The number of nodes.
+    pub fn nodes(&self) -> usize {
+        self.index[0].load(Relaxed) as usize
+    }
+
+    /// The node of `pe`. Nodes are numbered in the order of their first PEs.
+    #[inline]
+    pub fn node_of(&self, pe: Pe) -> usize {
+        self.index[HEADER + pe.0].load(Relaxed) as usize
+    }
+
+    /// The PEs of the node of this number.
+    #[inline]
+    pub fn node(&self, number: usize) -> Node {
+        let [first, block, period, len] =
+            [0, 1, 2, 3].map(|at| self.row(number)[at].load(Relaxed) as u32);
+        Node::dealt(first, block, period, len).expect("they are the fields of a node")
     }
 
     /// The address of `pe`.
     pub fn address(&self, pe: Pe) -> Vec<u8> {
-        let entry = self.0[1 + pe.0].load(Relaxed);
-        let words = &self.0[(entry >> 32) as usize..][..entry as u32 as usize];
-        words.iter().flat_map(|word| word.load(Relaxed).to_ne_bytes()).collect()
+        let [start, end] = [4, 5].map(|at| self.row(self.node_of(pe))[at].load(Relaxed) as usize);
+        let mut bytes = vec![0; end - start];
+        Bytes::of_mut(&mut bytes)
+            .copy_from(self.records.bytes().part(start, end - start).readable());
+        let address = Record::split(&bytes).and_then(|records| records.first()?.address(pe));
+        address.expect("a PE of this job wrote the record")
     }
 }

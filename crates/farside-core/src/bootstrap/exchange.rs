@@ -7,12 +7,16 @@ use crate::pe::Pe;
 pub trait Exchange: Send + Sync {
     /// This PE, and the job's size.
     fn place(&self) -> Result<(Pe, usize)>;
-    /// For each PE, a number that identifies its machine.
-    fn machines(&self, size: usize) -> Result<Vec<u32>>;
+    /// The PEs on this PE's machine, in any order.
+    fn machine_pes(&self, size: usize) -> Result<Vec<usize>>;
     /// Publishes a value of up to 900 letters and digits. Each PE has its own set of keys.
     fn put(&self, key: &str, value: &str) -> Result<()>;
     /// Waits for all PEs. What they have published can then be read.
     fn fence(&self) -> Result<()>;
+    /// Waits for all PEs, none of which has published anything since the last fence.
+    fn barrier(&self) -> Result<()> {
+        self.fence()
+    }
     /// Reads what a PE has published.
     fn get(&self, pe: Pe, key: &str) -> Result<String>;
     /// Tells the launcher's client that all PEs have joined, and that the store will not be used

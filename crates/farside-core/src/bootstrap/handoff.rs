@@ -1,4 +1,4 @@
-//! Passing the node's shared memory from its first PE to the others.
+//! Passing the node's shared memory from its first PE to the others, which give that PE their network addresses.
 //!
 //! The file's descriptor goes over a Unix socket in the abstract namespace, which needs no file, no
 //! network port and no ptrace rights. Such a socket has no permissions, so each end checks that the
@@ -8,8 +8,10 @@ use crate::os::file::SharedFile;
 use nix::sys::socket::{
     ControlMessage, ControlMessageOwned, MsgFlags, getsockopt, recvmsg, sendmsg, sockopt,
 };
+use std::collections::BTreeMap;
 use std::hash::BuildHasher;
-use std::io::{self, IoSlice, IoSliceMut};
+use std::io::{self, IoSlice, IoSliceMut, Read, Write};
+use std::net::Shutdown;
 use std::os::fd::{AsRawFd, FromRawFd, OwnedFd, RawFd};
 use std::os::linux::net::SocketAddrExt;
 use std::os::unix::net::{SocketAddr, UnixListener, UnixStream};
@@ -31,27 +33,32 @@ impl Offer {
         &self.name
     }
 
-    /// Gives the file to `peers` processes of this user, and closes the socket.
-    pub fn serve(self, file: &SharedFile, mut peers: usize) -> io::Result<()> {
-        let fds = [file.fd()?.as_raw_fd()];
-        while peers > 0 {
-            let (peer, _) = self.listener.accept()?;
+    /// Gives the file to the node's `peers` other PEs, and closes the socket. Returns their addresses, in the order of
+    /// their indices.
+    pub fn serve(self, file: &SharedFile, peers: usize) -> io::Result<Vec<Vec<u8>>> {
+        let (fds, mut addresses) = ([file.fd()?.as_raw_fd()], BTreeMap::new());
+        while addresses.len() < peers {
+            let (mut peer, _) = self.listener.accept()?;
             if is_same_user(&peer)? {
+                let (mut index, mut address) = ([0; _], Vec::new());
+                peer.read_exact(&mut index).and_then(|()| peer.read_to_end(&mut address))?;
+                addresses.insert(usize::from_ne_bytes(index), address);
                 let (data, rights) = ([IoSlice::new(&[0])], [ControlMessage::ScmRights(&fds)]);
                 sendmsg::<()>(peer.as_raw_fd(), &data, &rights, MsgFlags::MSG_NOSIGNAL, None)?;
-                peers -= 1;
             }
         }
-        Ok(())
+        Ok(addresses.into_values().collect())
     }
 }
 
-/// Receives the file from the [`Offer`] with this name.
-pub fn collect(name: &str) -> io::Result<SharedFile> {
+/// Receives the file from the [`Offer`] with this name, as the PE that has this `index` on the node and this `address`.
+pub fn collect(name: &str, index: usize, address: &[u8]) -> io::Result<SharedFile> {
     let socket = UnixStream::connect_addr(&SocketAddr::from_abstract_name(name)?)?;
     if !is_same_user(&socket)? {
         return Err(io::ErrorKind::PermissionDenied.into());
     }
+    (&socket).write_all(&[&index.to_ne_bytes(), address].concat())?;
+    socket.shutdown(Shutdown::Write)?;
     let (mut byte, mut space) = ([0], nix::cmsg_space!(RawFd));
     let mut data = [IoSliceMut::new(&mut byte)];
     loop {

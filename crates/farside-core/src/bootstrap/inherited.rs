@@ -88,8 +88,8 @@ impl Exchange for Inherited {
         Ok((self.me, self.size))
     }
 
-    fn machines(&self, size: usize) -> Result<Vec<u32>> {
-        Ok(vec![0; size])
+    fn machine_pes(&self, size: usize) -> Result<Vec<usize>> {
+        Ok((0..size).collect())
     }
 
     fn put(&self, key: &str, value: &str) -> Result<()> {

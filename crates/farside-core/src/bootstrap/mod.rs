@@ -1,11 +1,14 @@
 //! How a process finds its job: alone, through a launcher that speaks PMI-1 or PMIx, or from its parent.
 
+mod allgather;
+mod cluster;
 mod connection;
 mod detect;
 mod directory;
 mod exchange;
 mod handoff;
 mod inherited;
+mod join;
 mod mapping;
 #[expect(non_snake_case, reason = "the functions have MPI's names")]
 mod mpi;
@@ -13,83 +16,26 @@ mod nodes;
 mod pmi;
 #[expect(non_snake_case, reason = "the functions have PMIx's names")]
 mod pmix;
+mod record;
 mod slurm;
+#[cfg(all(test, not(loom)))]
+mod tests;
 pub mod wire;
 
+pub use allgather::Messenger;
+pub use cluster::Cluster;
 pub use exchange::Exchange;
 pub use inherited::pass_job_to;
+pub use join::{JobShape, Membership};
 
-use crate::config::number;
-use crate::error::{Error, Result, cannot};
-use crate::limits::MAX_JOB;
-use crate::os::file::SharedFile;
+use crate::config::{Config, number};
+use crate::error::{Error, Result};
 use crate::os::stdio::say;
-use crate::pe::{Locality, Pe};
+use crate::pe::Pe;
 
 use detect::Protocol;
-use directory::Directory;
 use mpi::Mpi;
-use std::hash::BuildHasher;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
-
-/// Where a PE is in its job.
-pub struct Membership {
-    /// This PE and its node.
-    pub locality: Locality,
-    /// The PEs on this machine, which may be those of several nodes.
-    pub machine_pes: usize,
-    /// The node's shared memory.
-    pub file: SharedFile,
-    /// The other nodes, if there are any.
-    pub cluster: Option<Cluster>,
-}
-
-/// What a PE knows of a job on several nodes.
-pub struct Cluster {
-    /// A random number that only this job's PEs know.
-    pub job: u64,
-    /// The first PE of each node, and then the job's size.
-    pub nodes: Vec<usize>,
-    /// Gives the network address that a PE has published.
-    pub address_of: Box<dyn Fn(Pe) -> Vec<u8> + Send + Sync>,
-}
-
-impl Cluster {
-    /// A job whose nodes each have `pes_per_node` consecutive PEs.
-    #[cfg(test)]
-    pub fn in_blocks(
-        job: u64,
-        (nodes, pes_per_node): (usize, usize),
-        address_of: Box<dyn Fn(Pe) -> Vec<u8> + Send + Sync>,
-    ) -> Self {
-        Self { job, nodes: (0..=nodes * pes_per_node).step_by(pes_per_node).collect(), address_of }
-    }
-
-    /// The node of a PE.
-    pub fn node_of(&self, pe: Pe) -> usize {
-        self.nodes.partition_point(|&first| first <= pe.0) - 1
-    }
-
-    /// The PE at `index`, modulo their number, among the PEs on the node of `pe`.
-    pub fn neighbour_of(&self, pe: Pe, index: usize) -> Pe {
-        let node = self.node_of(pe);
-        Pe(self.nodes[node] + index % (self.nodes[node + 1] - self.nodes[node]))
-    }
-
-    /// The first PE of each node.
-    pub fn first_pes(&self) -> impl Iterator<Item = Pe> {
-        self.nodes[..self.nodes.len() - 1].iter().map(|&pe| Pe(pe))
-    }
-}
-
-/// What a PE knows of a job on several nodes when it opens its network.
-#[derive(Clone, Copy)]
-pub struct JobShape {
-    /// This PE and its node.
-    pub locality: Locality,
-    /// The PEs on this machine. If those are all of the job's, its nodes are virtual.
-    pub machine_pes: usize,
-}
 
 /// Whoever started this process.
 #[derive(Default)]
@@ -153,75 +99,17 @@ impl Launcher {
 
     /// Joins the job. All PEs call it together.
     ///
-    /// If the job has several nodes, it calls `open_network`. That returns the kind of network, which must be the same
-    /// on all PEs, and the address that this PE publishes.
-    pub fn join(
+    /// If the job has several nodes, it calls `open_network`, and returns that network when start-up is done with it.
+    pub fn join<M: Messenger>(
         &self,
-        virtual_nodes: Option<usize>,
-        open_network: impl FnOnce(JobShape) -> Result<(String, Vec<u8>)>,
-    ) -> Result<Membership> {
-        if let Some(problem) = self.refusal {
-            return Err(Error::Launcher(problem.into()));
+        config: &Config,
+        open_network: impl FnOnce(JobShape) -> Result<M>,
+    ) -> Result<(Membership, Option<M>)> {
+        match (self.refusal, self.exchange.as_deref()) {
+            (Some(problem), _) => Err(Error::Launcher(problem.into())),
+            (None, Some(exchange)) => join::join(exchange, config, open_network),
+            (None, None) => Ok((Membership::alone()?, None)),
         }
-        let create = || SharedFile::create().map_err(cannot("create shared memory"));
-        let Some(exchange) = self.exchange.as_deref() else {
-            return Ok(Membership {
-                locality: Locality::alone(),
-                machine_pes: 1,
-                file: create()?,
-                cluster: None,
-            });
-        };
-        let (me, size) = exchange.place()?;
-        if me.0 >= size || size > MAX_JOB {
-            return Err(Error::Launcher(format!(
-                "a job has 1 to {MAX_JOB} PEs, so there is no {me} of {size}"
-            )));
-        }
-        let machines = exchange.machines(size)?;
-        let nodes = nodes::cut(&machines, virtual_nodes)?;
-        let next = nodes.partition_point(|&first| first <= me.0);
-        let locality = Locality::new(me, nodes[next - 1]..nodes[next], size);
-        let machine_pes = machines.iter().filter(|&&machine| machine == machines[me.0]).count();
-
-        let mut kind = String::new();
-        if !locality.is_single_node() {
-            let address;
-            (kind, address) = open_network(JobShape { locality, machine_pes })?;
-            Directory::publish(exchange, &address)?;
-            if me == Pe(0) {
-                let job = std::hash::RandomState::new().hash_one(());
-                exchange
-                    .put("job", &hex::encode([&job.to_le_bytes(), kind.as_bytes()].concat()))?;
-            }
-        }
-        let file = if locality.index() == 0 {
-            let failed = cannot("hand shared memory to the other PEs");
-            let (file, offer) = (create()?, handoff::Offer::open().map_err(&failed)?);
-            exchange.put("node", offer.name())?;
-            exchange.fence()?;
-            offer.serve(&file, locality.node().size() - 1).map_err(failed)?;
-            file
-        } else {
-            exchange.fence()?;
-            handoff::collect(&exchange.get(locality.node().pe(0), "node")?).map_err(cannot(
-                "get shared memory from the first PE that the launcher put on this machine",
-            ))?
-        };
-        let cluster = || {
-            let value = hex::decode(exchange.get(Pe(0), "job")?).unwrap_or_default();
-            let damaged = || Error::Launcher("the job's name is damaged".into());
-            let (job, theirs) = value.split_first_chunk().ok_or_else(damaged)?;
-            let (job, theirs) = (u64::from_le_bytes(*job), String::from_utf8_lossy(theirs).into());
-            if kind != theirs {
-                return Err(Error::UnequalTransports { mine: kind, theirs });
-            }
-            let directory = Directory::gather(exchange, &file, locality)?;
-            Ok(Cluster { job, nodes, address_of: Box::new(move |pe| directory.address(pe)) })
-        };
-        let cluster = (!locality.is_single_node()).then(cluster).transpose()?;
-        exchange.started()?;
-        Ok(Membership { locality, machine_pes, cluster, file })
     }
 
     /// Says that this process has finished with the job, and may exit with any status. Most launchers

@@ -176,9 +176,14 @@ impl Exchange for Pmi {
         Ok((self.me, self.size))
     }
 
-    fn machines(&self, size: usize) -> Result<Vec<u32>> {
+    fn machine_pes(&self, size: usize) -> Result<Vec<usize>> {
+        if self.is_slurm()
+            && let Some(pes) = slurm::machine_pes().filter(|pes| pes.contains(&self.me.0))
+        {
+            return Ok(pes);
+        }
         let text = self.read("PMI_process_mapping")?;
-        mapping::machines(&text, size)
+        mapping::machine_pes(&text, self.me, size)
             .ok_or_else(|| Error::Launcher(format!("cannot read the launcher's mapping {text:?}")))
     }
 

@@ -115,6 +115,13 @@ impl Pmix {
         }
     }
 
+    fn wait_for_all(&self, option: Option<&PmixInfo>) -> Result<()> {
+        let all = PmixProc { rank: PMIX_RANK_WILDCARD, ..self.me };
+        let (options, count) = option.map_or((null(), 0), |option| (std::ptr::from_ref(option), 1));
+        // SAFETY: the call only reads its arguments.
+        self.check("fence", unsafe { (self.api.PMIx_Fence)(&all, 1, options, count) })
+    }
+
     fn number(&self, rank: u32, key: &str) -> Result<u32> {
         self.read(rank, key)?
             .parse()
@@ -127,14 +134,10 @@ impl Exchange for Pmix {
         Ok((Pe(self.me.rank as usize), self.number(PMIX_RANK_WILDCARD, "pmix.job.size")? as usize))
     }
 
-    fn machines(&self, size: usize) -> Result<Vec<u32>> {
-        // Slurm tells a process only about its own machine, so each PE publishes the lowest rank on
-        // its machine.
+    fn machine_pes(&self, _: usize) -> Result<Vec<usize>> {
         let peers = self.read(PMIX_RANK_WILDCARD, "pmix.lpeers")?;
-        let first =
-            peers.split(',').filter_map(|rank| rank.parse().ok()).min().unwrap_or(self.me.rank);
-        self.put("machine", &first.to_string()).and_then(|()| self.fence())?;
-        (0..size as u32).map(|rank| self.number(rank, "farside.machine")).collect()
+        let pes: Option<_> = peers.split(',').map(|rank| rank.parse().ok()).collect();
+        Ok(pes.unwrap_or_else(|| vec![self.me.rank as usize]))
     }
 
     fn put(&self, key: &str, value: &str) -> Result<()> {
@@ -154,19 +157,13 @@ impl Exchange for Pmix {
             value: PmixValue { kind: PMIX_BOOL, data: [yes, 0, 0] },
         };
         info.key[..COLLECT.len()].copy_from_slice(COLLECT);
-        // SAFETY: both calls only read their arguments.
-        unsafe {
-            self.check("commit", (self.api.PMIx_Commit)())?;
-            self.check(
-                "fence",
-                (self.api.PMIx_Fence)(
-                    &PmixProc { rank: PMIX_RANK_WILDCARD, ..self.me },
-                    1,
-                    &info,
-                    1,
-                ),
-            )
-        }
+        // SAFETY: the call has no preconditions.
+        self.check("commit", unsafe { (self.api.PMIx_Commit)() })?;
+        self.wait_for_all(Some(&info))
+    }
+
+    fn barrier(&self) -> Result<()> {
+        self.wait_for_all(None)
     }
 
     fn get(&self, pe: Pe, key: &str) -> Result<String> {

@@ -4,6 +4,7 @@
 //! It also ignores the status in an abort, and kills the job step with SIGKILL.
 
 use super::connection::PmiConnection;
+use super::detect::variable;
 use super::wire::PmiMessage;
 use crate::os::threads::LibraryThread;
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
@@ -16,6 +17,12 @@ pub fn owns(store: &str) -> bool {
     store
         .split_once('.')
         .is_some_and(|ids| [ids.0, ids.1].iter().all(|id| id.parse::<u64>().is_ok()))
+}
+
+/// The tasks on this machine, if Slurm lists them. Its `PMI_process_mapping` cannot be relied on: under
+/// `--distribution=arbitrary` that gives each task a machine of its own.
+pub fn machine_pes() -> Option<Vec<usize>> {
+    variable("SLURM_GTIDS")?.split(',').map(|task| task.parse().ok()).collect()
 }
 
 /// Waits until a connection has data to read or the time is up, and returns which connections have
