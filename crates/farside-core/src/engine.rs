@@ -29,6 +29,7 @@ use crate::team::rounds::{self, Member};
 use crate::team::slot_table::{self, SlotTable};
 use crate::team::tag::{Kind, Tag};
 use crate::topology::capacity::{address_space_left, total_memory};
+use crate::transport::startup::StartupNetwork;
 use crate::transport::{Transport, Worker, large, selection};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
@@ -64,13 +65,10 @@ impl Engine {
     /// Joins the job of `launcher`, and starts the engine. All PEs call it together. A failure of the network
     /// is `fatal`, and so is a mistake that the checker finds.
     pub fn join(launcher: &Launcher, config: Config, fatal: Fatal) -> Result<Self> {
-        let mut opened = None;
-        let membership = launcher.join(config.virtual_nodes, |job| {
-            let (transport, worker) = selection::start(config.transport, job)?;
-            let (transport, worker) = opened.insert((transport, worker));
-            Ok((transport.kind(), worker.address()?))
+        let (membership, network) = launcher.join(&config, |job| {
+            selection::start(config.transport, job).map(StartupNetwork::from)
         })?;
-        Self::start(membership, opened, config, fatal)
+        Self::start(membership, network.map(StartupNetwork::into_back_end), config, fatal)
     }
 
     /// The same, for a PE that knows its job. If that has several nodes, the PE has published the address of

@@ -1,9 +1,11 @@
 //! Bootstrapping an engine with the host's collectives in place of a launcher's key-value store.
 
 use crate::comm::Comm;
-use crate::failure::Result;
+use crate::failure::{Result, call};
+use crate::host::host;
 use farside_core::api::{Error, Exchange, Pe, digest, lock};
 use std::collections::HashMap;
+use std::ffi::c_int;
 use std::sync::Mutex;
 
 /// A key-value exchange over an MPI communicator. PEs are numbered machine by machine, however the
@@ -14,8 +16,8 @@ pub struct Bootstrap {
     pes: Vec<(usize, usize)>,
     /// The `key value` lines that this rank has put since the last fence.
     unsent: Mutex<String>,
-    /// For each rank, the `key value` lines that it has put before a fence.
-    received: Mutex<Vec<String>>,
+    /// For each fence, the lines that all ranks had put, and where each rank's start and the last one's end.
+    received: Mutex<Vec<(Vec<u8>, Vec<c_int>)>>,
 }
 
 impl Bootstrap {
@@ -31,22 +33,32 @@ impl Bootstrap {
         let mut pes: Vec<_> =
             machines.map(|(rank, machine)| (*first.entry(machine).or_insert(rank), rank)).collect();
         pes.sort_unstable();
-        Ok(Self {
-            comm,
-            pes,
-            unsent: Mutex::default(),
-            received: vec![String::new(); comm.size].into(),
-        })
+        Ok(Self { comm, pes, unsent: Mutex::default(), received: Mutex::default() })
     }
 
     fn exchange(&self) -> Result<()> {
-        let mut mine = std::mem::take(&mut *lock(&self.unsent)).into_bytes();
-        let len = self.comm.gather(&[mine.len()])?.into_iter().fold(1, usize::max);
-        mine.resize(len, b'\n');
-        let all = self.comm.gather(&mine)?;
-        for (received, new) in lock(&self.received).iter_mut().zip(all.chunks(len)) {
-            *received += &String::from_utf8_lossy(new);
+        let mine = std::mem::take(&mut *lock(&self.unsent));
+        let (len, mut starts) = (mine.len() as c_int, vec![0 as c_int]);
+        let lens = self.comm.gather(&[len])?;
+        for (rank, &len) in lens.iter().enumerate() {
+            let too_long = || Error::Launcher("the ranks' addresses take over 2 GiB".into());
+            starts.push(starts[rank].checked_add(len).ok_or_else(too_long)?);
         }
+        let (mut all, byte) = (vec![0; starts[self.comm.size] as usize], host().mpi.BYTE);
+        // SAFETY: the buffers have those lengths.
+        unsafe {
+            call!(Allgatherv(
+                mine.as_ptr(),
+                len,
+                byte,
+                all.as_mut_ptr(),
+                lens.as_ptr(),
+                starts.as_ptr(),
+                byte,
+                self.comm.handle
+            ))
+        }?;
+        lock(&self.received).push((all, starts));
         Ok(())
     }
 }
@@ -59,8 +71,9 @@ impl Exchange for Bootstrap {
         ))
     }
 
-    fn machines(&self, _: usize) -> Result<Vec<u32>, Error> {
-        Ok(self.pes.iter().map(|&(machine, _)| machine as u32).collect())
+    fn machine_pes(&self, size: usize) -> Result<Vec<usize>, Error> {
+        let machine = self.pes[self.place()?.0.0].0;
+        Ok((0..size).filter(|&pe| self.pes[pe].0 == machine).collect())
     }
 
     fn put(&self, key: &str, value: &str) -> Result<(), Error> {
@@ -72,11 +85,20 @@ impl Exchange for Bootstrap {
         self.exchange().map_err(|failure| Error::Launcher(failure.to_string()))
     }
 
+    fn barrier(&self) -> Result<(), Error> {
+        // SAFETY: the communicator is live.
+        unsafe { call!(Barrier(self.comm.handle)) }
+            .map_err(|failure| Error::Launcher(failure.to_string()))
+    }
+
     fn get(&self, pe: Pe, key: &str) -> Result<String, Error> {
+        let rank = self.pes[pe.0].1;
         let value = |line: &str| Some(line.strip_prefix(key)?.strip_prefix(' ')?.to_owned());
-        lock(&self.received)[self.pes[pe.0].1]
-            .lines()
-            .find_map(value)
-            .ok_or_else(|| Error::Launcher(format!("{pe} has given no {key}")))
+        let find = |(all, starts): &(Vec<u8>, Vec<c_int>)| {
+            let lines = &all[starts[rank] as usize..starts[rank + 1] as usize];
+            String::from_utf8_lossy(lines).lines().find_map(value)
+        };
+        let value = lock(&self.received).iter().find_map(find);
+        value.ok_or_else(|| Error::Launcher(format!("{pe} has given no {key}")))
     }
 }

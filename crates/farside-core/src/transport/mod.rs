@@ -15,6 +15,7 @@ pub mod selection;
 pub mod shm;
 #[cfg(all(test, not(loom)))]
 pub mod simulated;
+pub mod startup;
 pub mod ucx;
 
 use crate::error::Result;
