@@ -30,9 +30,15 @@ fn passes_on_libfabric(program: &Program) {
     }
 }
 
+/// Runs the program on two nodes that were dealt two PEs at a time. One has PEs 0, 1 and 4, which no stride describes.
+fn passes_dealt_out(program: &Program) {
+    assert_eq!(program.run_with("--virtual-nodes 2:cyclic=2", 5, &[]).succeeds().out, "passed\n");
+}
+
 /// The program must raise no false alarm under `--check`, and must pass under `--reorder`.
 fn passes_inspected(program: &Program) {
-    for (options, pes) in [("--check", 3), ("--reorder=1", 3), ("--reorder=2 --virtual-nodes 2", 4)]
+    for (options, pes) in
+        [("--check", 3), ("--reorder=1", 3), ("--reorder=2 --virtual-nodes 2:cyclic", 4)]
     {
         assert_eq!(program.run_with(options, pes, &[]).succeeds().out, "passed\n");
     }
@@ -47,6 +53,7 @@ macro_rules! programs {
             let program = passes(file, &$flags, &[1, 2, 3, 4, 11]);
             passes_across_nodes(&program);
             passes_on_libfabric(&program);
+            passes_dealt_out(&program);
             assert_eq!(program.run_with("--virtual-nodes 16", 16, &[]).succeeds().out, "passed\n");
             passes_inspected(&program);
         }
@@ -68,6 +75,11 @@ fn the_inline_forms_give_the_same_results() {
             &[2, 3],
         ));
     }
+}
+
+#[test]
+fn inline_code_reads_high_rows_and_the_first_address_map_is_still_filled() {
+    passes("programs/address_maps.c", &["--inline"], &[2]);
 }
 
 #[test]

@@ -176,8 +176,8 @@ fn a_count_for_each_node_uses_the_batch_jobs_hosts() {
 #[test]
 fn host_lists_that_cannot_be_used_are_refused_with_the_reason() {
     for (options, reason) in [
-        ("--host 'node[1-9999999999]'", "past the limit of 65536 hosts"),
-        ("--host 'r[1-999]n[1-999]'", "past the limit of 65536 hosts"),
+        ("--host 'node[1-9999999999]'", "past the limit of 1048576 hosts"),
+        ("--host 'r[1-999]n[1-9999]'", "past the limit of 1048576 hosts"),
         ("--hostfile /dev/zero", "past the limit of 16 MiB"),
         ("--host 2001:db8::1", "give the host's name"),
         ("--host a:two", "\"two\" is no count"),

@@ -85,7 +85,7 @@ fn the_library_exports_what_the_headers_declare_and_no_more() {
     // with its profiling name.
     let unextended = declared.iter().filter(|name| !name.contains("shmemx_"));
     assert_eq!(unextended.count(), 2 * (1788 + 2 + 115 + 53));
-    declared.insert("farside_address_map_v1".into());
+    declared.extend(["farside_address_map_v1".into(), "farside_address_map_v2".into()]);
     assert_eq!(exported.symmetric_difference(&declared).collect::<Vec<_>>(), [""; 0]);
 }
 

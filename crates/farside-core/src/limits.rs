@@ -4,7 +4,7 @@
 pub const MAX_PES: usize = 4096;
 
 /// PEs in a job.
-pub const MAX_JOB: usize = 1 << 16;
+pub const MAX_JOB: usize = 1 << 20;
 
 /// Teams that one PE belongs to at once, the two predefined ones included.
 pub const MAX_TEAMS: usize = 1024;

@@ -10,29 +10,40 @@
 
 #define FARSIDE_LIKELY(condition) __builtin_expect(!!(condition), 1)
 
-/* Region 0 is the symmetric heap, and region 1 the static data. `twins[pe][region]` describes that
- * PE's copy: how many bytes are accessible, and where they are mapped in this process. `starts`
- * holds the address of this PE's own copy. `pes` is 0 whenever the library must see every call. */
-extern struct farside_address_map {
-    struct {
-        uintptr_t len, start;
-    } twins[4096][2];
-    uintptr_t starts[2], pes;
-} farside_address_map_v1;
+/* One PE's copy of a region: how many bytes are accessible, and where they are mapped in this process. */
+struct farside_part {
+    uintptr_t len, start;
+};
 
-/* Finds the address of `pointer` on `pe`, or returns 0. Pass 0 as `bytes` for one aligned word: if
- * such a word starts inside a region, all of it is inside. */
-FARSIDE_INLINE_FORM int farside_find_in(int region, const void *pointer, size_t bytes, unsigned pe, uintptr_t *peer_copy) {
-    uintptr_t offset = (uintptr_t)pointer - farside_address_map_v1.starts[region];
-    uintptr_t len = farside_address_map_v1.twins[pe][region].len;
+/* Region 0 is the symmetric heap, and region 1 the static data. `parts[pe][region]` describes a PE
+ * below 4096, and `high_parts` the `high_count` PEs from `high_first` on. `starts` holds the address
+ * of this PE's own copy. `pes` is 0 whenever the library must see every call. */
+extern struct farside_address_map {
+    struct farside_part parts[4096][2];
+    uintptr_t starts[2], pes, reserved, high_first, high_count;
+    struct farside_part (*high_parts)[2];
+} farside_address_map_v2;
+
+/* Finds the address of `pointer` on the PE whose `parts` these are, or returns 0. Pass 0 as `bytes` for
+ * one aligned word: if such a word starts inside a region, all of it is inside. */
+FARSIDE_INLINE_FORM int farside_find_in(int region, const void *pointer, size_t bytes, const struct farside_part *parts, uintptr_t *peer_copy) {
+    uintptr_t offset = (uintptr_t)pointer - farside_address_map_v2.starts[region];
+    uintptr_t len = parts[region].len;
     if (!FARSIDE_LIKELY(offset < len && bytes <= len - offset)) return 0;
-    *peer_copy = farside_address_map_v1.twins[pe][region].start + offset;
+    *peer_copy = parts[region].start + offset;
     return 1;
 }
 
 FARSIDE_INLINE_FORM int farside_find(const void *pointer, size_t bytes, int pe, uintptr_t *peer_copy) {
-    return FARSIDE_LIKELY((unsigned)pe < 4096) && (farside_find_in(0, pointer, bytes, (unsigned)pe, peer_copy) ||
-                                                   farside_find_in(1, pointer, bytes, (unsigned)pe, peer_copy));
+    const struct farside_part *parts;
+    if (FARSIDE_LIKELY((unsigned)pe < 4096)) {
+        parts = farside_address_map_v2.parts[(unsigned)pe];
+    } else {
+        uintptr_t row = (unsigned)pe - farside_address_map_v2.high_first;
+        if (row >= farside_address_map_v2.high_count) return 0;
+        parts = farside_address_map_v2.high_parts[row];
+    }
+    return farside_find_in(0, pointer, bytes, parts, peer_copy) || farside_find_in(1, pointer, bytes, parts, peer_copy);
 }
 
 /* Aliases through which the inline forms call the library's routines. FARSIDE_FALLBACK also marks
@@ -42,13 +53,13 @@ FARSIDE_INLINE_FORM int farside_find(const void *pointer, size_t bytes, int pe, 
 
 void farside_shmem_fence(void) FARSIDE_FALLBACK(pshmem_fence);
 FARSIDE_INLINE_FORM void shmem_fence(void) {
-    if (FARSIDE_LIKELY(farside_address_map_v1.pes)) __atomic_thread_fence(__ATOMIC_RELEASE);
+    if (FARSIDE_LIKELY(farside_address_map_v2.pes)) __atomic_thread_fence(__ATOMIC_RELEASE);
     else farside_shmem_fence();
 }
 
 void farside_shmem_quiet(void) FARSIDE_FALLBACK(pshmem_quiet);
 FARSIDE_INLINE_FORM void shmem_quiet(void) {
-    if (FARSIDE_LIKELY(farside_address_map_v1.pes)) __atomic_thread_fence(__ATOMIC_SEQ_CST);
+    if (FARSIDE_LIKELY(farside_address_map_v2.pes)) __atomic_thread_fence(__ATOMIC_SEQ_CST);
     else farside_shmem_quiet();
 }
 

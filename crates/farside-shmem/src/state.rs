@@ -12,8 +12,12 @@ use std::sync::{Mutex, MutexGuard, OnceLock};
 pub static MAP: AddressMap = AddressMap::empty();
 
 /// An exported copy of [`MAP`], for programs built with `oshcc --inline`.
-#[unsafe(export_name = "farside_address_map_v1")]
+#[unsafe(export_name = "farside_address_map_v2")]
 static INLINE_MAP: AddressMap = AddressMap::empty();
+
+/// The same for programs that were built when the map ended at PE 4095.
+#[unsafe(export_name = "farside_address_map_v1")]
+static INLINE_MAP_V1: AddressMap<0> = AddressMap::empty();
 
 /// Null before init and after finalize.
 static ENGINE: AtomicPtr<Engine> = AtomicPtr::new(std::ptr::null_mut());
@@ -74,12 +78,14 @@ pub fn open(engine: &'static Engine) {
     ENGINE.store(std::ptr::from_ref(engine).cast_mut(), Release);
 }
 
-/// Updates both address maps, so that the fast paths find newly allocated memory.
+/// Updates the address maps, so that the fast paths find newly allocated memory.
 pub fn refresh_maps(engine: &'static Engine) {
     [&MAP, &INLINE_MAP].into_iter().for_each(|map| engine.memory.describe(map));
+    engine.memory.describe(&INLINE_MAP_V1);
 }
 
 pub fn close() {
     ENGINE.store(std::ptr::null_mut(), Relaxed);
     [&MAP, &INLINE_MAP].into_iter().for_each(AddressMap::clear);
+    INLINE_MAP_V1.clear();
 }
