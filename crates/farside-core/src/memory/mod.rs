@@ -149,7 +149,7 @@ impl Memory {
     }
 
     /// Brings a fast path's map up to date.
-    pub fn describe(&self, map: &AddressMap) {
+    pub fn describe<const HIGH: usize>(&self, map: &AddressMap<HIGH>) {
         if !self.locality().is_direct(self.locality().me()) {
             return;
         }

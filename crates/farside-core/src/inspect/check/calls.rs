@@ -2,6 +2,7 @@
 
 use crate::error::Result;
 use crate::inspect::shared_mutex::{SharedMutexes, Text};
+use crate::limits::MAX_JOB;
 use crate::os::file::SharedFile;
 use crate::pe::{Pe, PeSet};
 use bytemuck::{Pod, Zeroable};
@@ -29,8 +30,9 @@ pub fn compare(
     describe: impl Fn() -> String,
     extremes: Extremes,
 ) -> Result<Option<String>> {
-    let min_max = extremes(digest << 16 | rank as u64)?;
-    if min_max[0] >> 16 == min_max[1] >> 16 {
+    const RANK_BITS: u32 = MAX_JOB.ilog2();
+    let min_max = extremes(digest << RANK_BITS | rank as u64)?;
+    if min_max[0] >> RANK_BITS == min_max[1] >> RANK_BITS {
         return Ok(None);
     }
     let mine: [u64; size_of::<CallDescription>() / 8] =
@@ -43,7 +45,7 @@ pub fn compare(
             .try_for_each(|word| extremes(*word).map(|[_, greatest]| *word = greatest))?;
         Ok((pe_set.pe(owner), bytemuck::cast(words)))
     };
-    let [a, b] = min_max.map(|end| usize::from(end as u16));
+    let [a, b] = min_max.map(|end| end as usize % MAX_JOB);
     Ok(Some(explain_mismatch(fetch(a.min(b))?, fetch(a.max(b))?)))
 }
 
