@@ -13,6 +13,7 @@ use crate::sync::atomic::{AtomicU32, AtomicU64};
 use crate::sync::event_count::EventCount;
 use crate::sync::shared_copy::SharedCopy;
 use crate::topology::capacity::cpu_quota;
+use crate::topology::numa::current_domain;
 use nix::unistd::Pid;
 use std::sync::Arc;
 use std::time::Duration;
@@ -39,6 +40,8 @@ struct NodeEntry {
     exited: AtomicU32,
     /// The PE's network thread counts the iterations of its loop here.
     heartbeat: AtomicU32,
+    /// One more than the NUMA domain that the PE ran in when it joined, or 0 until then.
+    numa_domain: AtomicU32,
     /// The control group that limits the PE's CPU time, or 0.
     cpu_group: AtomicU64,
     /// The PE counts as stalled until this time, in milliseconds of the node's monotonic clock.
@@ -82,6 +85,7 @@ impl NodeTable {
         let quota = cpu_quota();
         own.cpu_group.store(quota.as_ref().map_or(0, |quota| quota.group), Relaxed);
         own.started.store(Stat::of(process).map_or(0, |stat| stat.started), Relaxed);
+        own.numa_domain.store(current_domain() as u32 + 1, Relaxed);
         own.process.store(process, Relaxed);
         #[cfg(loom)]
         let entries = Box::new(entries);
@@ -139,6 +143,11 @@ impl NodeTable {
         let members =
             self.entries[..self.size()].iter().filter(|e| e.cpu_group.load(Relaxed) == group);
         self.cpu_quota.map_or(f64::INFINITY, |cpus| cpus / members.count() as f64)
+    }
+
+    /// The NUMA domain in which a PE of the node has joined, if it has.
+    pub fn numa_domain(&self, pe: Pe) -> Option<usize> {
+        (self.entry(pe)?.numa_domain.load(Relaxed) as usize).checked_sub(1)
     }
 
     /// The event count that `pe` notifies after it writes for a collective.

@@ -4,6 +4,10 @@
 //! At each level, ranks form blocks, and every member of a block holds the block's total. A member
 //! reads one member of each sibling block, and so gets the total of a block `RADIX` times as wide.
 //! All members of that block combine the same totals in the same order, so they get the same bits.
+//!
+//! Any member of a block will do as its source, so the NUMA domains decide which is read. A member reads a block in its
+//! own domain if the block has a member there. Otherwise all members of the domain read the same source, so that the
+//! block's total enters the domain as one cache line. The order of combining, and so the bits, do not depend on that.
 
 /// The number of blocks that merge at one level. Reads from different PEs overlap, so a high radix
 /// is cheap. It also means few levels, and so few context switches on an oversubscribed node.
@@ -30,6 +34,19 @@ pub fn sources(size: usize, rank: usize, level: usize) -> impl Iterator<Item = u
         // The last block may be short.
         if start + offset < size { start + offset } else { start + offset % (size - start) }
     })
+}
+
+/// The member that `rank` reads at `level` in place of `source`, given each member's NUMA domain.
+pub fn nearest(domains: &[usize], rank: usize, level: usize, source: usize) -> usize {
+    let width = RADIX.pow(level as u32);
+    let block = source / width * width..(source / width * width + width).min(domains.len());
+    let near = || block.clone().filter(|&member| domains[member] == domains[rank]);
+    match near().count() {
+        _ if domains[source] == domains[rank] => source,
+        // Different domains read different members, so that each cache line has readers in only one.
+        0 => block.start + domains[rank] % block.len(),
+        count => near().nth(rank % count).unwrap_or(source),
+    }
 }
 
 #[cfg(test)]

@@ -16,16 +16,16 @@
 //! An exchange advances `settled` to its first round. A broadcast or a `report` cannot advance it,
 //! because some of their members wait for nobody.
 
-use super::butterfly::{levels, sources};
+use super::butterfly::{RADIX, levels, nearest, sources};
 use super::counters;
 use super::sync_slots::{RING_LEN, SyncSlots};
 use super::tag::{Kind, Tag};
 use crate::error::{Error, Result};
 use crate::limits::MAX_PES;
 use crate::pe::PeSet;
-use crate::sync::atomic::Ordering::Relaxed;
-
 use crate::progress::waiter::{Awaited, Wait};
+use crate::sync::atomic::Ordering::Relaxed;
+use std::sync::OnceLock;
 
 /// The number of rounds in a barrier of the largest possible team.
 const LEVELS: u64 = levels(if cfg!(loom) { 4 } else { MAX_PES }) as u64;
@@ -37,6 +37,8 @@ const _: () = assert!(RING_LEN > 2 * LEVELS);
 pub struct RoundCounters {
     published: std::sync::atomic::AtomicU64,
     settled: std::sync::atomic::AtomicU64,
+    /// The ranks that this member reads at each level above the first, once it knows the members' NUMA domains.
+    sources: OnceLock<Box<[[usize; RADIX]]>>,
 }
 
 /// One member's view of a team. It is a trait so that the loom models can supply their own.
@@ -47,6 +49,10 @@ pub trait Member {
     fn rank(&self) -> usize;
     /// The sync slots of member `rank`.
     fn sync_slots(&self, rank: usize) -> &SyncSlots;
+    /// The NUMA domain of member `rank`, or `None` if that member has not joined the job yet.
+    fn numa_domain(&self, _rank: usize) -> Option<usize> {
+        Some(0)
+    }
     /// This member's round counters.
     fn progress(&self) -> &RoundCounters;
     /// This PE's waiter.
@@ -98,6 +104,8 @@ pub fn exchange<const N: usize>(
         for (index, source) in sources(size, rank, level).enumerate() {
             let mut part = own;
             if source != rank {
+                let source =
+                    if level == 0 { source } else { near_source(member, level, index, source) };
                 read(member, source, round, tag, &mut part[..words])?;
             } else if index > 0 {
                 earlier(value);
@@ -108,6 +116,21 @@ pub fn exchange<const N: usize>(
     }
     member.progress().settled.store(first, Relaxed);
     Ok(())
+}
+
+/// The member to read in place of `source`, which is at `index` among the sources of a level above the first.
+#[inline(never)]
+fn near_source(member: &impl Member, level: usize, index: usize, source: usize) -> usize {
+    let (size, rank, known) = (member.pe_set().size(), member.rank(), &member.progress().sources);
+    let choose = || {
+        let domains = (0..size).map(|rank| member.numa_domain(rank)).collect::<Option<Vec<_>>>()?;
+        let of_level = |level| {
+            let mut near = sources(size, rank, level).map(|s| nearest(&domains, rank, level, s));
+            std::array::from_fn(|_| near.next().unwrap_or(rank))
+        };
+        Some(known.get_or_init(|| (1..levels(size)).map(of_level).collect()))
+    };
+    known.get().or_else(choose).map_or(source, |sources| sources[level - 1][index])
 }
 
 /// A barrier that also publishes each member's `words`. Returns the round whose cells hold them.
@@ -151,7 +174,7 @@ pub fn report(member: &impl Member, tag: Tag, root: usize) -> Result<()> {
 /// leave too few free cells in the ring for one.
 #[inline(always)]
 fn make_room(member: &impl Member, tag: Tag) -> Result<()> {
-    let RoundCounters { published, settled } = member.progress();
+    let RoundCounters { published, settled, .. } = member.progress();
     if published.load(Relaxed) + 1 + LEVELS >= settled.load(Relaxed) + RING_LEN {
         barrier(member, tag)?;
     }
@@ -217,4 +240,111 @@ fn await_entry(member: &impl Member, source: usize, round: u64, tag: Tag) -> Res
     member.sync_slots(member.rank()).close_broken();
     member.waiter().notify_own();
     Err(sync_slots.disagreement(peer, round, tag))
+}
+
+#[cfg(all(test, not(loom)))]
+mod tests {
+    use super::*;
+    use crate::kernel::hash::digest;
+    use std::collections::BTreeSet;
+    use std::sync::Mutex;
+
+    type DomainOf = fn(usize) -> usize;
+
+    /// A member that is a thread, and notes whose sync slots it has used.
+    struct Thread<'a> {
+        rank: usize,
+        slots: &'a [SyncSlots],
+        domain_of: DomainOf,
+        progress: RoundCounters,
+        /// The round and the owner of each entry of another domain that it has read.
+        fetched: Mutex<BTreeSet<(u64, usize)>>,
+    }
+
+    impl Wait for Thread<'_> {
+        fn soon(&self, mut ready: impl FnMut() -> bool) -> bool {
+            ready()
+        }
+
+        fn eventually(&self, _: Awaited, ready: &mut dyn FnMut() -> bool) -> Result<()> {
+            while !ready() {
+                std::thread::sleep(std::time::Duration::from_millis(1));
+            }
+            Ok(())
+        }
+
+        fn notify_own(&self) {}
+
+        fn notify_turn(&self, _: u32) {}
+    }
+
+    impl Member for Thread<'_> {
+        fn pe_set(&self) -> PeSet {
+            PeSet::world(self.slots.len())
+        }
+
+        fn rank(&self) -> usize {
+            self.rank
+        }
+
+        fn sync_slots(&self, rank: usize) -> &SyncSlots {
+            if self.numa_domain(rank) != self.numa_domain(self.rank) {
+                self.fetched.lock().unwrap().insert((self.progress.published.load(Relaxed), rank));
+            }
+            &self.slots[rank]
+        }
+
+        fn numa_domain(&self, rank: usize) -> Option<usize> {
+            Some((self.domain_of)(rank))
+        }
+
+        fn progress(&self) -> &RoundCounters {
+            &self.progress
+        }
+
+        fn waiter(&self) -> &impl Wait {
+            self
+        }
+    }
+
+    /// Reduces with an operator that shows every bracket. Returns the total, and how many times an entry has entered
+    /// another domain.
+    fn reduce(size: usize, domain_of: DomainOf) -> (u64, usize) {
+        // SAFETY: sync slots start as zeros.
+        let slots = &*unsafe { Box::<[SyncSlots]>::new_zeroed_slice(size).assume_init() };
+        let run = |rank| {
+            let (progress, fetched) = Default::default();
+            let (member, mut total) =
+                (Thread { rank, slots, domain_of, progress, fetched }, [rank as u64]);
+            let fold =
+                |left: &mut [u64; 1], right: &[u64; 1]| *left = [digest((left[0], right[0]))];
+            exchange(&member, Kind::Reduce.into(), &mut total, 1, fold, |_| {}).unwrap();
+            (total[0], member.fetched.into_inner().unwrap())
+        };
+        let results: Vec<_> = std::thread::scope(|scope| {
+            let threads: Vec<_> = (0..size).map(|rank| scope.spawn(move || run(rank))).collect();
+            threads.into_iter().map(|thread| thread.join().unwrap()).collect()
+        });
+        assert!(results.iter().all(|(total, _)| *total == results[0].0));
+        let mut crossings = BTreeSet::new();
+        for (rank, (_, fetched)) in results.iter().enumerate() {
+            crossings.extend(fetched.iter().map(|entry| (entry, domain_of(rank))));
+        }
+        (results[0].0, crossings.len())
+    }
+
+    #[test]
+    fn a_total_enters_each_numa_domain_once_and_has_the_same_bits_on_any_machine() {
+        let machines: [(usize, DomainOf, usize); 5] = [
+            (128, |rank| rank / 64, 2),
+            (144, |rank| rank / 72, 10),
+            (256, |rank| rank / 32, 56),
+            (288, |rank| rank / 48, 53),
+            // Neighbouring ranks are combined first, so only here does every PE's own value cross.
+            (128, |rank| rank % 2, 128),
+        ];
+        for (size, domain_of, crossings) in machines {
+            assert_eq!(reduce(size, domain_of), (reduce(size, |_| 0).0, crossings), "{size} PEs");
+        }
+    }
 }

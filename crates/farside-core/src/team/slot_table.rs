@@ -5,7 +5,7 @@ use crate::error::{Error, Result};
 use crate::limits::MAX_TEAMS;
 use crate::os::file::SharedFile;
 use crate::os::mapping::{Alignment, Atomics, SharedArray};
-use crate::pe::{Locality, Pe};
+use crate::pe::{Locality, Pe, PeSet};
 use crate::progress::waiter::Waiter;
 use crate::sync::lock;
 use std::sync::{Arc, Mutex};
@@ -79,19 +79,33 @@ impl SlotTable {
 pub(super) struct TeamSlots {
     table: Arc<SlotTable>,
     waiter: Arc<Waiter>,
-    /// They live as long as `table`, and are never lent for longer.
-    pairs: Box<[&'static Pair]>,
+    pe_set: PeSet,
+    /// Each member's pair, if the team is on this node. Pairs live as long as `table`, and are never lent for longer.
+    by_rank: Box<[&'static Pair]>,
+    /// Otherwise a pair for each PE of the node, so that members on other nodes take no memory.
+    by_index: Box<[&'static Pair]>,
 }
 
 impl TeamSlots {
+    /// `slot_of` gives the slot of each member on this node.
     pub fn new(
         table: &Arc<SlotTable>,
         waiter: &Arc<Waiter>,
-        members: impl Iterator<Item = (Pe, Slot)>,
+        pe_set: PeSet,
+        slot_of: impl Fn(usize) -> Slot,
     ) -> Self {
+        let (locality, node) = (table.locality, table.locality.node());
+        let own = pe_set.rank_of(locality.me()).expect("this PE is a member");
         // SAFETY: the table's mapping never moves, and `self.table` keeps it for as long as they are lent.
-        let pairs = members.map(|(pe, slot)| unsafe { &*std::ptr::from_ref(table.pair(pe, slot)) });
-        Self { table: table.clone(), waiter: waiter.clone(), pairs: pairs.collect() }
+        let pair =
+            |rank| unsafe { &*std::ptr::from_ref(table.pair(pe_set.pe(rank), slot_of(rank))) };
+        let (by_rank, by_index) = if locality.has_all(pe_set) {
+            ((0..pe_set.size()).map(pair).collect(), Box::default())
+        } else {
+            let rank = |index| pe_set.rank_of(node.pe(index)).unwrap_or(own);
+            (Box::default(), (0..node.size()).map(rank).map(pair).collect())
+        };
+        Self { table: table.clone(), waiter: waiter.clone(), pe_set, by_rank, by_index }
     }
 
     pub fn table(&self) -> &Arc<SlotTable> {
@@ -101,12 +115,19 @@ impl TeamSlots {
     /// A member's sync slots for blocking calls.
     #[inline(always)]
     pub fn get(&self, rank: usize) -> &SyncSlots {
-        &self.pairs[rank][0]
+        &self.pair(rank)[0]
     }
 
     #[inline(always)]
     pub fn pair(&self, rank: usize) -> &Pair {
-        self.pairs[rank]
+        self.by_rank.get(rank).copied().unwrap_or_else(|| self.pair_across_nodes(rank))
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn pair_across_nodes(&self, rank: usize) -> &'static Pair {
+        let locality = self.table.locality;
+        self.by_index[locality.index_of(self.pe_set.pe(rank)).unwrap_or(locality.index())]
     }
 
     #[inline(always)]
