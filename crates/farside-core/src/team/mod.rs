@@ -95,9 +95,7 @@ impl Team {
         name: u64,
         slot_of: impl Fn(usize) -> Slot,
     ) -> Self {
-        let on_node = |other| if runtime.locality().has(pe_set.pe(other)) { other } else { rank };
-        let members = (0..pe_set.size()).map(on_node).map(|rank| (pe_set.pe(rank), slot_of(rank)));
-        let team_slots = TeamSlots::new(table, &runtime.agent.waiter, members);
+        let team_slots = TeamSlots::new(table, &runtime.agent.waiter, pe_set, &slot_of);
         let (progress, spanning, sequence, last_without_request, splits, resets) =
             Default::default();
         let mut team = Self {
@@ -384,6 +382,10 @@ impl Member for Team {
     #[inline(always)]
     fn sync_slots(&self, rank: usize) -> &SyncSlots {
         self.team_slots.get(rank)
+    }
+
+    fn numa_domain(&self, rank: usize) -> Option<usize> {
+        self.team_slots.waiter().node_table().numa_domain(self.pe_set.pe(rank))
     }
 
     #[inline(always)]
