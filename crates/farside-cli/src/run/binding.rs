@@ -130,7 +130,7 @@ pub fn assign(
         let units = &[Level::Core, Level::Hwthread][usize::from(wants_threads)..];
         units.iter().find_map(|&unit| round_robin(&objects, unit, pes, map))
     } else {
-        topology::share_out(&objects(Level::Core), pes)
+        topology::share_out(&objects, pes)
     };
     if bind == Level::Core {
         return shares;
