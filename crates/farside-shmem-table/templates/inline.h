@@ -34,16 +34,16 @@ FARSIDE_INLINE_FORM int farside_find_in(int region, const void *pointer, size_t 
     return 1;
 }
 
-FARSIDE_INLINE_FORM int farside_find(const void *pointer, size_t bytes, int pe, uintptr_t *peer_copy) {
-    const struct farside_part *parts;
-    if (FARSIDE_LIKELY((unsigned)pe < 4096)) {
-        parts = farside_address_map_v2.parts[(unsigned)pe];
-    } else {
-        uintptr_t row = (unsigned)pe - farside_address_map_v2.high_first;
-        if (row >= farside_address_map_v2.high_count) return 0;
-        parts = farside_address_map_v2.high_parts[row];
-    }
+FARSIDE_INLINE_FORM int farside_find_on(const struct farside_part *parts, const void *pointer, size_t bytes, uintptr_t *peer_copy) {
     return farside_find_in(0, pointer, bytes, parts, peer_copy) || farside_find_in(1, pointer, bytes, parts, peer_copy);
+}
+
+FARSIDE_INLINE_FORM int farside_find(const void *pointer, size_t bytes, int pe, uintptr_t *peer_copy) {
+    uintptr_t row = (unsigned)pe;
+    if (FARSIDE_LIKELY(row < 4096)) return farside_find_on(farside_address_map_v2.parts[row], pointer, bytes, peer_copy);
+    row -= farside_address_map_v2.high_first;
+    return row < farside_address_map_v2.high_count &&
+           farside_find_on(farside_address_map_v2.high_parts[row], pointer, bytes, peer_copy);
 }
 
 /* Aliases through which the inline forms call the library's routines. FARSIDE_FALLBACK also marks

@@ -236,7 +236,7 @@ impl Call {
 
     /// The fast path's lookup: the bytes that `operation` on `address` accesses on the PE of
     /// `rank`. Returns `None` if the call must take the slow path, for example because the PE is
-    /// off-node or an argument is wrong.
+    /// off-node or an argument is wrong. PEs from 4096 up are left to [`Self::find_high`].
     #[inline(always)]
     pub fn find<O: Operation>(
         self,
@@ -257,20 +257,53 @@ impl Call {
         address: usize,
         rank: i32,
     ) -> Option<Bytes<'static, O::Access>> {
-        let rank = rank as u32 as usize;
-        let pe = match self.context {
-            CTX_DEFAULT => rank,
-            ContextHandle(handle) => CONTEXTS.get(handle)?.pe_set.get_strided(rank)?.0,
-        };
+        let pe = self.mapped_pe(rank)?;
         // SAFETY: the map describes the process's engine, which is never dropped.
         unsafe { MAP.find(column, address, operation.extent(), O::ALIGN, pe) }
     }
 
+    /// Like [`Self::find`], for the PEs from 4096 up.
+    #[inline(always)]
+    pub fn find_high<O: Operation>(
+        self,
+        operation: &O,
+        address: usize,
+        rank: i32,
+    ) -> Option<Bytes<'static, O::Access>> {
+        let pe = self.mapped_pe(rank)?;
+        // SAFETY: as above.
+        let find =
+            |column| unsafe { MAP.find_high(column, address, operation.extent(), O::ALIGN, pe) };
+        find(MapRegion::Heap).or_else(|| find(MapRegion::Statics))
+    }
+
+    /// Like [`Self::find`], for any PE.
+    #[inline(always)]
+    pub fn find_any<O: Operation>(
+        self,
+        operation: &O,
+        address: usize,
+        rank: i32,
+    ) -> Option<Bytes<'static, O::Access>> {
+        self.find(operation, address, rank).or_else(|| {
+            farside_core::api::cold_path();
+            self.find_high(operation, address, rank)
+        })
+    }
+
+    /// The number to look up in the map. It need not be that of a PE.
+    #[inline(always)]
+    fn mapped_pe(self, rank: i32) -> Option<usize> {
+        let rank = rank as u32 as usize;
+        Some(match self.context {
+            CTX_DEFAULT => rank,
+            ContextHandle(handle) => CONTEXTS.get(handle)?.pe_set.get_strided(rank)?.0,
+        })
+    }
+
     #[inline(always)]
     pub fn perform<O: Routed, T>(self, operation: O, address: *const T, rank: i32) -> O::Output {
-        self.perform_or(operation, address, rank, |operation| {
-            perform_checked(address.addr(), operation, rank, self)
-        })
+        self.perform_or(operation, address, rank, perform_checked)
     }
 
     /// Takes the fast path if it can, and calls `otherwise` if not.
@@ -280,7 +313,7 @@ impl Call {
         operation: O,
         address: *const T,
         rank: i32,
-        otherwise: impl FnOnce(O) -> O::Output,
+        otherwise: impl FnOnce(usize, O, i32, Call) -> O::Output,
     ) -> O::Output {
         if let Some(target) = self.find_in(MapRegion::Heap, &operation, address.addr(), rank) {
             return operation.apply(target);
@@ -288,13 +321,29 @@ impl Call {
         farside_core::api::cold_path();
         let Some(target) = self.find_in(MapRegion::Statics, &operation, address.addr(), rank)
         else {
-            return otherwise(operation);
+            return perform_high(address.addr(), operation, rank, self, otherwise);
         };
         let output = operation.apply(target);
         // SAFETY: the assembly is empty. It stops the compiler from merging the heap path with this
         // one, which would add a taken branch to the heap path.
         unsafe { std::arch::asm!("", options(nostack, preserves_flags)) };
         output
+    }
+}
+
+/// The fast path of the PEs from 4096 up. It is out of line, so that it adds nothing to that of the others.
+#[cold]
+#[inline(never)]
+fn perform_high<O: Operation>(
+    address: usize,
+    operation: O,
+    rank: i32,
+    call: Call,
+    otherwise: impl FnOnce(usize, O, i32, Call) -> O::Output,
+) -> O::Output {
+    match call.find_high(&operation, address, rank) {
+        Some(target) => operation.apply(target),
+        None => otherwise(address, operation, rank, call),
     }
 }
 

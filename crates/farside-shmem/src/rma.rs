@@ -13,22 +13,22 @@ pub fn p<T: Scalar>(call: Call, dest: *mut T, value: T, pe: i32) {
     /// in a packed struct.
     #[cold]
     #[inline(never)]
-    fn as_bytes<T: Scalar>(dest: *mut T, value: T, pe: i32, call: Call) {
-        call.perform(Put(Bytes::of(&[value])), dest, pe);
+    fn as_bytes<T: Scalar>(dest: usize, Store(value): Store<T>, pe: i32, call: Call) {
+        call.perform(Put(Bytes::of(&[value])), dest as *const T, pe);
     }
-    call.perform_or(Store(value), dest, pe, |_| as_bytes(dest, value, pe, call));
+    call.perform_or(Store(value), dest, pe, as_bytes);
 }
 
 #[inline(always)]
 pub fn g<T: Scalar + Default>(call: Call, source: *const T, pe: i32) -> T {
     #[cold]
     #[inline(never)]
-    fn as_bytes<T: Scalar + Default>(source: *const T, pe: i32, call: Call) -> T {
+    fn as_bytes<T: Scalar + Default>(source: usize, _: Load<T>, pe: i32, call: Call) -> T {
         let mut value = [T::default()];
-        call.perform(Get(Bytes::of_mut(&mut value)), source, pe);
+        call.perform(Get(Bytes::of_mut(&mut value)), source as *const T, pe);
         value[0]
     }
-    call.perform_or(Load(PhantomData), source, pe, |_| as_bytes(source, pe, call))
+    call.perform_or(Load(PhantomData), source, pe, as_bytes)
 }
 
 /// Performs a put or a get out of line, so that all element types share the code. There are two

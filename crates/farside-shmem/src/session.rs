@@ -51,7 +51,7 @@ pub fn drain(call: Call) {
 pub fn update<T: Integer>(call: Call, update: Update<T>, address: *mut T, pe: i32) {
     #[inline(never)]
     fn batched<T: Integer>(address: *mut T, update: Update<T>, pe: i32, call: Call, batch: &Batch) {
-        let word = call.find(&update, address.addr(), pe);
+        let word = call.find_any(&update, address.addr(), pe);
         if !word.is_some_and(|word| batch.hold(word, update.map(bits))) {
             call.perform(NonFetching(update), address, pe);
         }

@@ -42,7 +42,7 @@ unsafe fn put_bytes<const IS_BLOCKING: bool>(
     call: Call,
 ) {
     let signal = call.must(signal(operator, value));
-    match (call.find(&Put(source), dest, pe), call.find(&signal, word, pe)) {
+    match (call.find_any(&Put(source), dest, pe), call.find_any(&signal, word, pe)) {
         (Some(dest), Some(word)) => api::put_signal(dest, source, word, signal),
         _ => call.run_checked(move || {
             let context = call.checked_context();

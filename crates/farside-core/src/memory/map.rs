@@ -6,14 +6,14 @@
 //! third of a store's time. The slow path, which every other kind of address takes, is ten times slower.
 //!
 //! Only the first 4096 PEs have rows at fixed addresses. A node's higher PEs have theirs in an array that is mapped at
-//! init, and a lookup there takes three more loads.
+//! init, and a lookup there takes three more loads. That is a second function, which callers try out of line, because
+//! merging the two costs a job on one node a saved register and a second cache line of code.
 
 use super::symmetric::SymmetricRegion;
 use crate::kernel::bytes::{Access, Bytes};
 use crate::limits::MAX_PES;
 use crate::os::mapping::Mapping;
-use crate::pe::{Locality, PeSet};
-use crate::sync::hint::cold_path;
+use crate::pe::{Locality, Pe, PeSet};
 use std::ops::Range;
 use std::sync::atomic::{AtomicPtr, AtomicUsize, Ordering::*};
 
@@ -74,7 +74,9 @@ impl HighRows {
             self.first.store(pes.start, Relaxed);
             self.rows.store(rows.cast(), Relaxed);
         }
-        self.count.store(pes.len(), Release); // Pairs with the load in `get`.
+        if self.count.load(Relaxed) == 0 {
+            self.count.store(pes.len(), Release); // Pairs with the load in `get`.
+        }
     }
 
     #[inline(always)]
@@ -105,21 +107,13 @@ impl<const HIGH: usize> AddressMap<HIGH> {
         Self { starts: [zero(), zero()], pes: zero(), rows: zero(), parts, high }
     }
 
-    #[inline(always)]
-    fn part(&self, pe: usize, column: MapRegion) -> Option<&PeerPart> {
-        if pe < ROWS {
-            return Some(&self.parts[pe][column as usize]);
-        }
-        cold_path();
-        Some(&self.high.first()?.get(pe)?[column as usize])
-    }
-
     /// Enters these addresses of a region in the table. While other threads may be reading the
     /// table, the addresses may only grow at the end.
     pub(super) fn set(&self, column: MapRegion, region: &SymmetricRegion, addresses: Range<usize>) {
         let node = region.locality().node();
         self.high.iter().for_each(|high| high.open(node));
-        let part = |index| self.part(node.pe(index).0, column);
+        let row = |Pe(pe)| self.parts.get(pe).or_else(|| self.high.first()?.get(pe));
+        let part = |index| Some(&row(node.pe(index))?[column as usize]);
         // An empty region is entered too, so that growing it changes nothing but lengths.
         let is_known =
             |first: &PeerPart| first.len.load(Relaxed) == addresses.len() && !addresses.is_empty();
@@ -155,7 +149,7 @@ impl<const HIGH: usize> AddressMap<HIGH> {
         self.pes.load(Relaxed) != 0
     }
 
-    /// `pe`'s copy of the `len` bytes at `address`. `None` unless the table holds those bytes in
+    /// `pe`'s copy of the `len` bytes at `address`. `None` unless the table itself holds those bytes in
     /// `column`, and `address` is a multiple of `align`.
     ///
     /// # Safety
@@ -170,7 +164,39 @@ impl<const HIGH: usize> AddressMap<HIGH> {
         align: usize,
         pe: usize,
     ) -> Option<Bytes<'a, A>> {
-        let part = self.part(pe, column)?;
+        // SAFETY: the caller's promise.
+        unsafe { self.find_in_row(self.parts.get(pe)?, column, address, len, align) }
+    }
+
+    /// Like [`Self::find`], for a PE that is past the table itself.
+    ///
+    /// # Safety
+    /// The same.
+    #[inline(always)]
+    pub unsafe fn find_high<'a, A: Access>(
+        &self,
+        column: MapRegion,
+        address: usize,
+        len: usize,
+        align: usize,
+        pe: usize,
+    ) -> Option<Bytes<'a, A>> {
+        // SAFETY: the caller's promise.
+        unsafe { self.find_in_row(self.high.first()?.get(pe)?, column, address, len, align) }
+    }
+
+    /// # Safety
+    /// As for [`Self::find`], and `row` is one of this map's.
+    #[inline(always)]
+    unsafe fn find_in_row<'a, A: Access>(
+        &self,
+        row: &Row,
+        column: MapRegion,
+        address: usize,
+        len: usize,
+        align: usize,
+    ) -> Option<Bytes<'a, A>> {
+        let part = &row[column as usize];
         let offset = address.wrapping_sub(self.starts[column as usize].load(Relaxed));
         let limit = part.len.load(Relaxed);
         // Limits are multiples of 16, so an aligned word that starts inside is inside.
@@ -197,7 +223,7 @@ mod tests {
     use crate::limits::MAX_JOB;
     use crate::memory::Memory;
     use crate::os::file::SharedFile;
-    use crate::pe::{Node, Pe};
+    use crate::pe::Node;
 
     #[test]
     fn the_map_finds_the_nodes_pes_whatever_their_numbers_and_no_others() {
@@ -210,7 +236,10 @@ mod tests {
             let (memory, map) = (Memory::new(heap, None, None), AddressMap::<1>::empty());
             let address = memory.heap().start() + 4096;
             // SAFETY: `memory` outlives the results.
-            let find = |pe| unsafe { map.find::<Write>(MapRegion::Heap, address, 8, 8, pe) };
+            let find = |pe| unsafe {
+                let low = map.find::<Write>(MapRegion::Heap, address, 8, 8, pe);
+                low.xor(map.find_high(MapRegion::Heap, address, 8, 8, pe))
+            };
             let found = || (0..MAX_JOB + 9).chain([usize::MAX]).filter(|&pe| find(pe).is_some());
             memory.extend_heap(4096).unwrap();
             memory.describe(&map);
