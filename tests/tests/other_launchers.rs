@@ -38,6 +38,14 @@ fn hydras_mappings_give_the_right_nodes() {
 }
 
 #[test]
+fn pes_that_open_mpi_deals_out_by_node_share_their_hosts_memory() {
+    let script = r#"orterun --mca plm_rsh_agent "$HYDRA_LAUNCHER_EXEC -x" --mca oob_tcp_if_include admin \
+        --host a:3,b:3 --map-by node --bind-to none -n 5 "$0""#;
+    let outcome = run(&mut on_cluster(script, &Program::build("programs/placed.c", &[])));
+    assert_eq!(outcome.succeeds().sorted_lines().join(" "), "0/5:3 1/5:2 2/5:3 3/5:2 4/5:3");
+}
+
+#[test]
 fn slurms_list_of_a_machines_tasks_outranks_its_mapping() {
     let program = Program::build("programs/placed.c", &[]);
     let outcome = launch(&format!(r#"ARBITRARY=1 {} 2 "$0""#, like_slurm()), &program);
