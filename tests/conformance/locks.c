@@ -18,7 +18,14 @@ static void excludes(long *lock) {
     shmem_barrier_all();
 }
 
-/* The PEs queue from the last down. Only the lock's own word shows when one has joined the queue. */
+/* Only the lock's own word shows when a PE has joined the queue, and the PE that has the queue's end is not known. */
+static long fingerprint(long *lock) {
+    unsigned long sum = 0;
+    for (int pe = 0; pe < pes; pe++) sum += (uint32_t)shmem_long_atomic_fetch(lock, pe);
+    return sum;
+}
+
+/* The PEs queue from the last down. */
 static void is_fair(long *lock) {
     static long turn, served;
     if (me == 0) CHECK(shmem_test_lock(lock) == 0);
@@ -27,9 +34,9 @@ static void is_fair(long *lock) {
     shmem_barrier_all();
     if (me == 0) {
         for (int pe = pes - 1; pe > 0; pe--) {
-            long before = shmem_long_atomic_fetch(lock, 0);
+            long before = fingerprint(lock);
             shmem_long_atomic_set(&turn, 1, pe);
-            shmem_long_wait_until(lock, SHMEM_CMP_NE, before);
+            while (fingerprint(lock) == before) usleep(100);
         }
         usleep(70000); /* The waiters are asleep by now, so this tests waking them too. */
     } else {

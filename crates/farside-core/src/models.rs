@@ -9,6 +9,7 @@
 use crate::context::watch;
 use crate::error::{Error, Result};
 use crate::lock::Lock;
+use crate::lock::queued::{Copies, QueuedLock};
 use crate::pe::PeSet;
 use crate::progress::waiter::{Awaited, Wait};
 use crate::sync::atomic::Ordering::*;
@@ -32,6 +33,8 @@ struct Node {
     counters: [[AtomicU64; COUNTERS]; 3],
     words: [AtomicU64; 2],
     lock: [AtomicU32; 2],
+    tail: AtomicU32,
+    entries: [AtomicU32; 3],
     shared_copy: SharedCopy,
     data: [Plain<u64>; 3],
 }
@@ -46,6 +49,20 @@ struct Pe {
     progress: RoundCounters,
 }
 
+/// What one wait does between two polls. Loom could let two polling threads take turns for ever, so
+/// once a wait has polled a few times, loom finishes the schedule without branching from it. It
+/// still detects races in the rest. A wait that blocked would add ordering, and so hide races.
+pub fn pause() -> impl FnMut() {
+    let mut polls = 0;
+    move || {
+        polls += 1;
+        if polls == 3 {
+            loom::skip_branch();
+        }
+        loom::thread::yield_now();
+    }
+}
+
 /// A model's PE never spins first, so every wait that is not over at once uses the event counts.
 impl Wait for Pe {
     fn soon(&self, mut ready: impl FnMut() -> bool) -> bool {
@@ -57,8 +74,9 @@ impl Wait for Pe {
             Awaited::Peer(pe) => &self.node.event_counts[pe.0],
             Awaited::Turn(ticket) => &self.node.event_counts[ticket as usize % self.size],
             Awaited::Message | Awaited::Anyone | Awaited::Flag => {
+                let mut pause = pause();
                 while !ready() {
-                    loom::thread::yield_now();
+                    pause();
                 }
                 return Ok(());
             }
@@ -95,6 +113,41 @@ impl Member for Pe {
 
     fn waiter(&self) -> &impl Wait {
         self
+    }
+}
+
+/// One PE's view of a queued lock. Several threads may have the same one.
+struct LockCopies<'a>(&'a Node, usize);
+
+impl LockCopies<'_> {
+    fn exchange_tail(&self, from: u32, to: u32) -> u32 {
+        self.0.tail.compare_exchange(from, to, AcqRel, Acquire).unwrap_or_else(|found| found)
+    }
+}
+
+impl Copies for LockCopies<'_> {
+    fn me(&self) -> crate::pe::Pe {
+        crate::pe::Pe(self.1)
+    }
+
+    fn entry(&self) -> &AtomicU32 {
+        &self.0.entries[self.1]
+    }
+
+    fn swap_tail(&self, id: u32) -> u32 {
+        self.0.tail.swap(id, AcqRel)
+    }
+
+    fn clear_tail(&self, id: u32) -> u32 {
+        self.exchange_tail(id, 0)
+    }
+
+    fn claim_tail(&self, id: u32) -> u32 {
+        self.exchange_tail(0, id)
+    }
+
+    fn set_bits(&self, pe: crate::pe::Pe, bits: u32, _: bool) {
+        self.0.entries[pe.0].fetch_or(bits, AcqRel);
     }
 }
 
@@ -264,6 +317,28 @@ fn a_lock_excludes_and_passes_writes_on() {
         pe.lock().release(pe).unwrap();
     };
     model(3, 3, program, |node| assert_eq!(node.data[0].get(), 3));
+}
+
+/// Adds 1 to the data under the queued lock, as a thread of PE `owner`.
+fn add_under_queued_lock(pe: &Pe, owner: usize) {
+    let lock = QueuedLock(LockCopies(&pe.node, owner));
+    if pe.rank != 0 || !lock.try_acquire() {
+        lock.acquire(pe).unwrap();
+    }
+    assert!(lock.is_held());
+    pe.node.data[0].set(pe.node.data[0].get() + 1);
+    lock.release(pe).unwrap();
+}
+
+#[test]
+fn a_queued_lock_excludes_pes_and_threads_and_ends_as_zero() {
+    fn check<const TOTAL: u64>(node: &Node) {
+        assert_eq!(node.data[0].get(), TOTAL);
+        assert!(node.entries.iter().chain([&node.tail]).all(|half| half.load(Relaxed) == 0));
+    }
+    model(2, 3, |pe| (0..2).for_each(|_| add_under_queued_lock(pe, pe.rank)), check::<4>);
+    model(3, 2, |pe| add_under_queued_lock(pe, pe.rank), check::<3>);
+    model(3, 2, |pe| add_under_queued_lock(pe, pe.rank / 2), check::<3>);
 }
 
 #[test]

@@ -18,9 +18,7 @@ fn lock(call: Call, address: *mut i64) -> Result<Lock<'static>, RoutedLock<'stat
     call.must(aligned("lock", address, 8));
     match engine.world.route() {
         Route(None) => Ok(Lock::in_word(word.on(Pe(0)), address)),
-        route => {
-            Err(RoutedLock { route, word, inspector: farside_core::api::process::inspector() })
-        }
+        _ => Err(RoutedLock::new(&engine.runtime, word)),
     }
 }
 
@@ -41,8 +39,8 @@ pub fn test(call: Call, address: *mut i64) -> i32 {
 /// Releasing orders this thread's writes before the next holder, and ends with a full fence. On a
 /// node that is all that the standard's quiet does.
 pub fn clear(call: Call, address: *mut i64) {
+    let waiter = call.engine().waiter();
     call.must(
-        lock(call, address)
-            .map_or_else(|lock| lock.release(), |lock| lock.release(call.engine().waiter())),
+        lock(call, address).map_or_else(|lock| lock.release(waiter), |lock| lock.release(waiter)),
     );
 }

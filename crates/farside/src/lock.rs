@@ -8,7 +8,8 @@ use std::fmt;
 use std::marker::PhantomData;
 
 /// A lock that one thread of one PE holds at a time, in order of arrival. It comes from
-/// [`Job::new_lock`](crate::Job::new_lock).
+/// [`Job::new_lock`](crate::Job::new_lock). In a job with several nodes, the threads of one PE join
+/// the lock's queue one at a time.
 ///
 /// ```
 /// # farside::run(|job| {
@@ -34,11 +35,7 @@ impl<'j> Lock<'j> {
     fn engine_lock(&self) -> Result<api::Lock<'_>, RoutedLock<'_>> {
         match self.0.engine.world.route() {
             Route(None) => Ok(api::Lock::in_word(self.0.span.on(Pe(0)), self.0.address())),
-            route => Err(RoutedLock {
-                route,
-                word: self.0.span,
-                inspector: farside_core::api::process::inspector(),
-            }),
+            _ => Err(RoutedLock::new(&self.0.engine.runtime, self.0.span)),
         }
     }
 
@@ -86,7 +83,7 @@ impl Drop for LockGuard<'_> {
         let waiter = self.0.0.engine.waiter();
         self.0
             .engine_lock()
-            .map_or_else(|lock| lock.release(), |lock| lock.release(waiter))
+            .map_or_else(|lock| lock.release(waiter), |lock| lock.release(waiter))
             .or_end_job("LockGuard::drop");
     }
 }

@@ -6,6 +6,7 @@
 use super::control::{ControlWord, WordUpdate, with_spinlock};
 use super::sync::{self, EpochCounts, LockType};
 use crate::error::Result;
+use crate::models::pause;
 use crate::progress::waiter::{Awaited, Wait};
 use crate::sync::atomic::AtomicU64;
 use loom::cell::Cell as Plain;
@@ -41,20 +42,6 @@ impl Side {
 struct Rank {
     sides: Arc<Vec<Side>>,
     rank: usize,
-}
-
-/// What one wait does between two polls. Loom could let two polling threads take turns for ever, so
-/// once a wait has polled a few times, loom finishes the schedule without branching from it. It
-/// still detects races in the rest. A wait that blocked would add ordering, and so hide races.
-fn pause() -> impl FnMut() {
-    let mut polls = 0;
-    move || {
-        polls += 1;
-        if polls == 3 {
-            loom::skip_branch();
-        }
-        loom::thread::yield_now();
-    }
 }
 
 /// A window's waits poll, and nothing notifies them.
