@@ -3,9 +3,11 @@
 //! Each test runs on a range of seeds, and a failure names its seed. The same seed gives the same order of
 //! events every time. `FARSIDE_TEST_SEEDS=1000` tries more.
 
+mod census;
 mod collectives;
 mod failure;
 mod flow_control;
+mod locks;
 mod ordering;
 mod pinning;
 mod rdma;
