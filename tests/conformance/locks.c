@@ -1,5 +1,6 @@
 /* Locks exclude, and serve in the order of arrival. */
 #include "check.h"
+#include <pthread.h>
 #include <unistd.h>
 
 static long in_statics, total;
@@ -16,6 +17,28 @@ static void excludes(long *lock) {
     shmem_barrier_all();
     CHECK(shmem_long_g(&total, 0) == scaled(1000) * pes);
     shmem_barrier_all();
+}
+
+static void *add_once(void *lock) {
+    shmem_set_lock(lock);
+    shmem_long_p(&total, shmem_long_g(&total, 0) + 1, 0);
+    shmem_clear_lock(lock);
+    return NULL;
+}
+
+/* More threads of one PE wait at once than the lock's word has tickets for. */
+static void excludes_many_threads(long *lock) {
+    pthread_t threads[40];
+    const int count = me == pes - 1 ? 40 : 1;
+    total = 0;
+    if (me == 0) shmem_set_lock(lock);
+    shmem_barrier_all();
+    for (int t = 0; t < count; t++) CHECK(!pthread_create(&threads[t], NULL, add_once, lock));
+    shmem_barrier_all();
+    if (me == 0) usleep(10000), shmem_clear_lock(lock);
+    for (int t = 0; t < count; t++) pthread_join(threads[t], NULL);
+    shmem_barrier_all();
+    CHECK(shmem_long_g(&total, 0) == 39 + pes);
 }
 
 /* Only the lock's own word shows when a PE has joined the queue, and the PE that has the queue's end is not known. */
@@ -48,10 +71,11 @@ static void is_fair(long *lock) {
 }
 
 int main(void) {
-    start();
+    start_with(SHMEM_THREAD_MULTIPLE);
     long *on_heap = shmem_calloc(2, sizeof *on_heap);
     excludes(&in_statics);
     excludes(on_heap);
+    excludes_many_threads(on_heap);
     is_fair(on_heap + 1);
     return finish();
 }
