@@ -199,6 +199,11 @@ impl Pool {
         self.parts[offset >> self.bits].get_or_init(Box::default)
     }
 
+    /// The place in the part of the node's PE with this `index` that `offset` has in this PE's part.
+    pub fn same_place(&self, PoolOffset(offset): PoolOffset, index: usize) -> PoolOffset {
+        PoolOffset(offset - self.own + (index << self.bits))
+    }
+
     /// The `len` bytes at an offset in the part of any PE of the node.
     #[inline]
     pub fn view(&self, offset: PoolOffset, len: usize) -> Result<Bytes<'static, Write>> {
