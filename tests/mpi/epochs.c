@@ -114,6 +114,24 @@ static void atomics_are_exact_among_threads(window w) {
     CHECK(me != 0 || (words[0] == 2 * each && words[1] == 2 * each && words[2] == each));
 }
 
+/* Long, strided and single accumulates meet on the same words, on both sides of the bounds of Farside's spinlocks. */
+static void atomics_of_any_length_are_exact(window w) {
+    enum { WORDS = 3000, STRIDE = 600 };
+    MPI_Datatype column;
+    MPI_Type_vector(WORDS / STRIDE, 1, STRIDE, MPI_LONG, &column), MPI_Type_commit(&column);
+    for (int i = 0; i < WORDS; i++) out[i] = 1;
+    MPI_Barrier(comm), memset(w.memory, 0, WORDS * sizeof(long)), MPI_Barrier(comm);
+    MPI_Win_lock_all(0, w.win);
+    for (int round = 0; round < ROUNDS; round++) {
+        MPI_Accumulate(out, WORDS, MPI_LONG, 0, w.start[0], WORDS, MPI_LONG, MPI_SUM, w.win);
+        MPI_Accumulate(out, WORDS / STRIDE, MPI_LONG, 0, w.start[0], 1, column, MPI_SUM, w.win);
+        for (int i = 0; i < WORDS; i += STRIDE) MPI_Accumulate(out, 1, MPI_LONG, 0, w.start[0] + 8 * i, 1, MPI_LONG, MPI_SUM, w.win);
+        MPI_Win_flush(0, w.win);
+    }
+    MPI_Win_unlock_all(w.win), MPI_Type_free(&column), MPI_Barrier(comm);
+    for (int i = 0; me == 0 && i < WORDS; i++) CHECK(((long *)w.memory)[i] == (i % STRIDE ? 1 : 3) * ROUNDS * ranks);
+}
+
 static void requests(window w) {
     MPI_Request request;
     MPI_Status status;
@@ -189,7 +207,7 @@ int main(void) {
     EACH_KIND(kind) {
         window w = open_window(kind, sizeof out);
         fences(w), posts_and_starts(w), locks_exclude(w), atomics_are_exact_among_threads(w), requests(w);
-        the_target_may_stay_away(w), waiting_and_polling_let_the_host_go_on(w);
+        atomics_of_any_length_are_exact(w), the_target_may_stay_away(w), waiting_and_polling_let_the_host_go_on(w);
         close_window(w);
     }
     freeing_synchronises();

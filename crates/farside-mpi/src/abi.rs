@@ -133,6 +133,7 @@ constants! {
         GROUP_NULL = 0x0800_0000, c"ompi_mpi_group_null", 0x108;
         DATATYPE_NULL = 0x0c00_0000, c"ompi_mpi_datatype_null", 0x200;
         BYTE = 0x4c00_010d, c"ompi_mpi_byte", 0x247;
+        INT64_T = 0x4c00_083a, c"ompi_mpi_int64_t", 0x258;
         ERRORS_ARE_FATAL = 0x5400_0000, c"ompi_mpi_errors_are_fatal", 0x141;
         ERRORS_RETURN = 0x5400_0001, c"ompi_mpi_errors_return", 0x143;
         SUM = 0x5800_0003, c"ompi_mpi_op_sum", 0x21;

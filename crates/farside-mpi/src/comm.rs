@@ -6,6 +6,18 @@ use crate::host::host;
 use bytemuck::Pod;
 use std::ffi::c_int;
 
+/// The ranks in the group `to` of these ranks of the group `from`. A process that is not in `to` gets a
+/// negative one.
+///
+/// # Safety
+/// Both groups are live.
+pub unsafe fn translate(from: Handle, ranks: &[c_int], to: Handle) -> Result<Vec<c_int>> {
+    let (mut translated, len) = (vec![0; ranks.len()], ranks.len() as c_int);
+    // SAFETY: the caller's promise, and both arrays have `len` elements.
+    unsafe { call!(Group_translate_ranks(from, len, ranks.as_ptr(), to, translated.as_mut_ptr())) }
+        .map(|()| translated)
+}
+
 /// An intracommunicator.
 #[derive(Clone, Copy)]
 pub struct Comm {
@@ -68,6 +80,30 @@ impl Comm {
             ))
         }
         .map(|()| all)
+    }
+
+    /// Reduces `mine` over the ranks with the predefined `operator`.
+    pub fn reduce<const N: usize>(self, operator: Handle, mine: [i64; N]) -> Result<[i64; N]> {
+        let (mut all, datatype) = ([0; N], host().mpi.INT64_T);
+        // SAFETY: both buffers have `N` elements.
+        unsafe {
+            call!(Allreduce(
+                mine.as_ptr(),
+                all.as_mut_ptr(),
+                N as c_int,
+                datatype,
+                operator,
+                self.handle
+            ))
+        }
+        .map(|()| all)
+    }
+
+    /// A new handle of the communicator's group.
+    pub fn group(self) -> Result<Handle> {
+        let mut group = Handle(0);
+        // SAFETY: the communicator is live.
+        unsafe { call!(Comm_group(self.handle, &mut group)) }.map(|()| group)
     }
 
     pub fn split(self, colour: usize) -> Result<Handle> {

@@ -11,7 +11,7 @@ use crate::instance::{Instance, WORLD, reaches_outside_world};
 use crate::stand_in::StandIn;
 use crate::win::{Attributes, WINDOWS, Win};
 use farside_core::api::stack::with_enough_stack;
-use farside_core::api::window::{ExchangeWords, Window, WindowMemory};
+use farside_core::api::window::{Window, WindowMemory};
 use farside_core::api::{Bytes, Fault, Write, is_readable};
 use std::ffi::c_int;
 
@@ -80,40 +80,35 @@ unsafe fn create(
         .and_then(|_| Ok((unsafe { memory(base, size) }?, unit_of(unit)?)));
     let is_device_memory =
         arguments.is_ok() && kind == mpi.WIN_FLAVOR_CREATE && size > 0 && !is_readable(base.addr());
-    let node = instance.registry.engine.memory.locality().node().pe(0).0;
+    let node = instance.registry.engine.memory.locality().node().pe(0).0 as i64;
     let local = StandIn::local(instance).ok();
-    let gathered = comm.gather(&[[
-        arguments.is_err().into(),
-        kind as usize,
+    let mine = [
+        if arguments.is_err() { (comm.size - comm.rank) as i64 } else { 0 },
         is_device_memory.into(),
-        hints.allows_noncontig().into(),
+        (!hints.allows_noncontig()).into(),
+        local.is_none().into(),
+        kind.into(),
+        (-kind).into(),
         node,
-        local.is_some().into(),
-    ]])?;
-    // The positions in each rank's array above.
-    const HAS_FAILED: usize = 0;
-    const KIND: usize = 1;
-    const IS_DEVICE_MEMORY: usize = 2;
-    const ALLOWS_NONCONTIG: usize = 3;
-    const NODE: usize = 4;
-    const HAS_LOCAL_STAND_IN: usize = 5;
+        -node,
+    ];
+    let [failed, has_device_memory, is_contiguous, lacks_stand_in, ranges @ ..] =
+        comm.reduce(mpi.MAX, mine)?;
+    let [is_one_kind, is_one_node] = [0, 2].map(|at| ranges[at] == -ranges[at + 1]);
     let (bytes, unit) = arguments?;
-    if let Some(rank) =
-        gathered.iter().position(|other| other[HAS_FAILED] != 0 || other[KIND] != kind as usize)
-    {
-        return Err(Fault::Peer
-            .of(format_args!("rank {rank} has bad arguments, or makes another kind of window"))
-            .into());
-    } else if gathered.iter().any(|other| {
-        other[IS_DEVICE_MEMORY] == 1 || kind == mpi.WIN_FLAVOR_SHARED && other[NODE] != node
-    }) {
+    if failed != 0 {
+        let rank = comm.size - failed as usize;
+        return Err(Fault::Peer.of(format_args!("rank {rank} has bad arguments")).into());
+    } else if !is_one_kind {
+        return Err(Fault::Peer.of("some rank makes another kind of window").into());
+    } else if has_device_memory == 1 || kind == mpi.WIN_FLAVOR_SHARED && !is_one_node {
         return Ok(false);
     }
-    let local = local.filter(|_| gathered.iter().all(|other| other[HAS_LOCAL_STAND_IN] == 1));
+    let local = local.filter(|_| lacks_stand_in == 0);
     let Some(stand_in) = local.or_else(|| StandIn::collective(comm).ok()) else { return Ok(false) };
     let backing = match flavour {
         Flavour::Create(_) => WindowMemory::Given(bytes),
-        Flavour::Shared(_) if gathered.iter().any(|other| other[ALLOWS_NONCONTIG] == 0) => {
+        Flavour::Shared(_) if is_contiguous == 1 => {
             WindowMemory::Adjacent(bytes.len(), hints.alignment())
         }
         Flavour::Shared(_) | Flavour::Allocate(_) => {
@@ -121,12 +116,17 @@ unsafe fn create(
         }
         Flavour::Dynamic => WindowMemory::Dynamic,
     };
-    let gather =
-        |words: ExchangeWords| comm.gather(&[words]).map_err(|failure| Fault::Peer.of(failure));
-    let window =
-        Window::create(instance.registry, (comm.rank, comm.size), &gather, Ok((backing, unit)))?;
+    let mut group = comm.group()?;
+    // SAFETY: the group is freed after the window, or here if there is none.
+    let window = unsafe {
+        instance
+            .members(comm, group)
+            .and_then(|members| {
+                Ok(Window::create(instance.registry, members, Ok((backing, unit)))?)
+            })
+            .inspect_err(|_| _ = call!(Group_free(&mut group)))?
+    };
     let base = if out.is_some() { window.base(comm.rank)? } else { base };
-    let mut group = Handle(0);
     let attributes = Attributes {
         base: base.expose_provenance(),
         size,
@@ -136,7 +136,6 @@ unsafe fn create(
     };
     // SAFETY: as above.
     unsafe {
-        call!(Comm_group(comm.handle, &mut group))?;
         host().write(win, Win::register(window, stand_in, instance, group, attributes, hints));
         out.map_or(Ok(()), |out| write_result(out, base)).map(|()| true)
     }

@@ -2,6 +2,7 @@
 //! lock and `MPI_MODE_NOSUCCEED` on a fence have an effect.
 
 use crate::abi::Handle;
+use crate::comm::translate;
 use crate::export::window_routines;
 use crate::failure::{Result, call, failure, write_result};
 use crate::host::host;
@@ -17,12 +18,8 @@ unsafe fn ranks_of(win: &Win, group: Handle) -> Result<Vec<usize>> {
     }
     // SAFETY: the group is live.
     unsafe { call!(Group_size(group, &mut size)) }?;
-    let mut both: Vec<_> = (0..2 * size).collect();
-    let (own, ranks) = both.split_at_mut(size as usize);
-    // SAFETY: both arrays have `size` elements.
-    unsafe {
-        call!(Group_translate_ranks(group, size, own.as_ptr(), win.group, ranks.as_mut_ptr()))
-    }?;
+    // SAFETY: both groups are live.
+    let ranks = unsafe { translate(group, &(0..size).collect::<Vec<_>>(), win.group) }?;
     ranks
         .iter()
         .map(|&rank| {

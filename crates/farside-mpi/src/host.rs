@@ -39,6 +39,7 @@ macro_rules! functions {
 functions! {
     Allgather(*const u8, c_int, Handle, *mut u8, c_int, Handle, Handle);
     Allgatherv(*const u8, c_int, Handle, *mut u8, *const c_int, *const c_int, Handle, Handle);
+    Allreduce(*const i64, *mut i64, c_int, Handle, Handle, Handle);
     Barrier(Handle);
     Ibarrier(Handle, *mut Handle);
     Isend(*mut u8, c_int, Handle, c_int, c_int, Handle, *mut Handle);

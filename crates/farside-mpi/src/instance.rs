@@ -6,23 +6,28 @@
 
 use crate::abi::{Abi, Handle};
 use crate::bootstrap::Bootstrap;
-use crate::comm::Comm;
+use crate::comm::{Comm, translate};
 use crate::element::kernel;
 use crate::failure::{Result, call, report};
 use crate::host::{exit_with, host};
 use farside_core::api::config::Config;
 use farside_core::api::stack::with_enough_stack;
-use farside_core::api::window::WindowRegistry;
+use farside_core::api::window::{Members, WindowRegistry};
 use farside_core::api::{
-    DELIVERY, Engine, Error, JobPhase, Launcher, descriptor, digest, flush_and_exit, lock,
+    DELIVERY, Engine, Error, Fault, JobPhase, Launcher, Pe, descriptor, flush_and_exit, lock,
 };
+use std::ffi::c_int;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{LazyLock, Mutex, OnceLock};
 
 pub struct Instance {
     pub registry: &'static WindowRegistry,
     /// Identifies the set of processes: all its members have the same id, and no other set does.
-    id: u64,
+    id: i64,
+    /// The group of the instance's processes, the PE of each of its ranks, and its ranks on this node.
+    group: Handle,
+    pes: Vec<u32>,
+    on_node: Vec<c_int>,
     /// A private communicator of all the instance's processes.
     comm_all: Handle,
     /// A private communicator of this process alone, with `MPI_ERRORS_RETURN`. The mutex lets one
@@ -77,14 +82,40 @@ pub fn reaches_outside_world(comm: Comm) -> Result<bool> {
 
 impl Instance {
     /// The id of the instance that serves `comm`. Collective.
-    fn id_of(comm: Comm) -> Result<u64> {
-        static COOKIE: LazyLock<u64> =
-            LazyLock::new(|| fastrand::u64(..) ^ u64::from(std::process::id()));
-        let all = comm.gather(&[[*COOKIE, WORLD.get().map_or(0, |world| world.id)]])?;
-        let is_in_world = all.iter().all(|&[_, world]| world != 0 && world == all[0][1]);
-        let mut cookies: Vec<_> = all.iter().map(|&[cookie, _]| cookie).collect();
-        cookies.sort_unstable();
-        Ok(if is_in_world { all[0][1] } else { digest(cookies) | 1 })
+    fn id_of(comm: Comm) -> Result<i64> {
+        static COOKIE: LazyLock<i64> =
+            LazyLock::new(|| fastrand::i64(..) ^ i64::from(std::process::id()));
+        let (mpi, world) = (&host().mpi, WORLD.get().map_or(0, |world| world.id));
+        let [greatest, least] = comm.reduce(mpi.MAX, [world, !world])?;
+        if world != 0 && greatest == !least {
+            return Ok(world);
+        }
+        comm.reduce(mpi.BXOR, [*COOKIE]).map(|[cookies]| cookies | 1)
+    }
+
+    /// The ranks of `comm`, whose processes are all the instance's.
+    ///
+    /// # Safety
+    /// `group` is the group of `comm`, and stays live for as long as the members' window is in use.
+    pub unsafe fn members(&'static self, comm: Comm, group: Handle) -> Result<Members<'static>> {
+        let pe_of = move |rank: usize| {
+            // SAFETY: the caller's promise, and the instance's group lasts until finalize.
+            let ranks = unsafe { translate(group, &[rank as c_int], self.group) }
+                .unwrap_or_else(|failure| exit_with(&failure));
+            Pe(self.pes[ranks[0] as usize] as usize)
+        };
+        let max = move |mine| {
+            comm.reduce(host().mpi.MAX, mine).map_err(|failure| Fault::Peer.of(failure))
+        };
+        // SAFETY: as above.
+        let on_node = unsafe { translate(self.group, &self.on_node, group) }?;
+        Ok(Members {
+            rank: comm.rank,
+            size: comm.size,
+            on_node: on_node.into_iter().filter_map(|rank| rank.try_into().ok()).collect(),
+            pe_of: Box::new(pe_of),
+            max: Box::new(max),
+        })
     }
 
     /// The instance that serves `comm`, which is started if there is none yet. Collective. Only the
@@ -126,7 +157,12 @@ impl Instance {
         // inside the engine's start-up, where an MPI error cannot reach them.
         let registry = start()
             .unwrap_or_else(|error| exit_with(&format_args!("cannot start the windows: {error}")));
-        let instance = &*Box::leak(Box::new(Self { registry, id, comm_all, comm_self }));
+        let (group, locality) = (comm.group()?, registry.engine.memory.locality());
+        let pes = comm.gather(&[locality.me().0 as u32])?;
+        let on_node = (0..).zip(&pes).filter(|&(_, &pe)| locality.has(Pe(pe as usize)));
+        let on_node = on_node.map(|(rank, _)| rank).collect();
+        let instance =
+            &*Box::leak(Box::new(Self { registry, id, group, pes, on_node, comm_all, comm_self }));
         lock(&INSTANCES).push(instance);
         // SAFETY: the handlers are functions of this library, which is never unloaded.
         unsafe {
@@ -144,9 +180,10 @@ impl Instance {
             network.enter(JobPhase::Finalized);
         }
         HAS_FINALIZED.store(true, Relaxed);
-        // SAFETY: both communicators are ours, and are not used again.
+        // SAFETY: the group and both communicators are ours, and are not used again.
         unsafe {
             call!(Barrier(self.comm_all))?;
+            call!(Group_free(&mut { self.group }))?;
             call!(Comm_free(&mut { self.comm_all }))?;
             call!(Comm_free(&mut *lock(&self.comm_self)))?;
         }

@@ -30,7 +30,11 @@ pub fn predefined(win: &Win, key: c_int) -> Option<(usize, isize)> {
 unsafe fn query(win: &Win, rank: c_int, size: *mut isize, base: *mut *mut u8) -> Result<usize> {
     let window = &win.window;
     let first = || {
-        (0..window.size()).find(|&rank| window.shared(rank).is_ok_and(|bytes| !bytes.is_empty()))
+        window
+            .ranks_on_node()
+            .iter()
+            .copied()
+            .find(|&rank| window.shared(rank).is_ok_and(|bytes| !bytes.is_empty()))
     };
     let rank = if rank == host().mpi.PROC_NULL { first().unwrap_or(0) } else { rank as usize };
     let bytes = window.shared(rank)?;

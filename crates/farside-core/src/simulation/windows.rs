@@ -1,32 +1,26 @@
-//! Windows of every flavour use RMA, and take their keys back.
+//! Windows of every flavour use RMA and take their keys back. Creating and locking them costs little in
+//! a job of any size.
 
+use super::census::Census;
 use super::{Job, Process, contents, seeds};
 use crate::engine::Engine;
-use crate::error::Result;
 use crate::kernel::accumulate::{Opcode, kernel};
 use crate::kernel::bytes::Bytes;
 use crate::team::tag::Kind;
+use crate::transport::Transport;
 use crate::transport::simulated::Fabric;
 use crate::window::{
-    Buffer, ExchangeWords, Layout, LockType, Transfer, Window, WindowMemory, WindowRegistry,
+    Buffer, Layout, LockType, Members, Transfer, Window, WindowMemory, WindowRegistry,
 };
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
+use std::time::Duration;
 
 /// Makes a window. Its engine is never dropped.
 fn window(process: &Process, memory: WindowMemory) -> Arc<Window> {
     let engine: &'static Engine = Box::leak(Box::new(process.engine.clone()));
-    let gather = |mine: ExchangeWords| -> Result<Vec<ExchangeWords>> {
-        let of_rank = |rank| {
-            let words = mine.map(|word| if rank == process.me { word as u64 } else { 0 });
-            let all = engine
-                .world
-                .combine(Kind::Init, words, |a, b| std::array::from_fn(|i| a[i] | b[i]));
-            all.map(|words| words.map(|word| word as usize))
-        };
-        (0..process.size).map(of_rank).collect()
-    };
     let registry = WindowRegistry::start(engine, kernel, || {}).unwrap();
-    Window::create(registry, (process.me, process.size), &gather, Ok((memory, 1))).unwrap()
+    Window::create(registry, Members::of_team(&engine.world), Ok((memory, 1))).unwrap()
 }
 
 /// Starts a put.
@@ -222,6 +216,193 @@ fn a_start_that_does_not_wait_leaves_the_wait_to_the_first_transfer() {
                 window.end_exposure(true).unwrap();
                 assert_eq!(contents(own), data);
             }
+        });
+    }
+}
+
+/// Reads the byte at the start of a rank's memory.
+fn get_byte(window: &Window, rank: usize) -> u8 {
+    let mut byte = [0];
+    let transfer = Transfer {
+        opcode: Opcode::Get,
+        source: None,
+        result: Some(Buffer::whole(Bytes::of_mut(&mut byte))),
+        rank,
+        displacement: 0,
+        target: Layout::bytes(1),
+    };
+    // SAFETY: the byte outlives the flush.
+    unsafe { window.start_transfer(&transfer, None) }.unwrap();
+    window.flush(Some(rank)).unwrap();
+    byte[0]
+}
+
+/// A window in which each rank has 8 bytes of zeros.
+fn small_window(process: &Process) -> Arc<Window> {
+    window(process, WindowMemory::Allocated(8, 8))
+}
+
+fn pass_time(process: &Process, time: Duration) {
+    let start = process.transport.now();
+    process.wait_until(|| process.transport.now() - start > time);
+}
+
+/// Long enough for every idle PE to have polled, and for its requests to have arrived.
+const SETTLE: Duration = Duration::from_millis(100);
+
+#[test]
+fn creating_and_locking_all_visit_only_the_ranks_that_are_addressed() {
+    for nodes in [4, 40, 300] {
+        let census = Census::default();
+        Job::new(0, nodes).run(|process| {
+            let reduce = || _ = (Members::of_team(&process.engine.world).max)([0; _]).unwrap();
+            let (reduction, mut made) = (census.measure(process, reduce), None);
+            let creation = census.measure(process, || made = Some(small_window(process)));
+            assert_eq!((creation.messages, creation.endpoints), (3 * reduction.messages, 0));
+
+            let window = made.unwrap();
+            let epoch = |gets| {
+                census.measure(process, || {
+                    window.lock_all(LockType::Shared).unwrap();
+                    (0..gets).for_each(|_| _ = get_byte(&window, process.next()));
+                    window.unlock_all().unwrap();
+                })
+            };
+            assert_eq!((epoch(0).all_messages, window.known_ranks()), (0, 1));
+            // The lock, the gets and the unlock, and this rank's replies to the previous rank's.
+            assert_eq!((epoch(3).messages, window.known_ranks()), (2 * (1 + 3 + 1), 2));
+        });
+    }
+}
+
+/// All ranks ask for rank 0's lock while that rank holds it.
+#[test]
+fn a_contended_lock_costs_the_same_messages_in_any_job_and_waiting_costs_none() {
+    for nodes in [4, 40, 300] {
+        let census = Census::default();
+        Job::new(1, nodes).run(|process| {
+            let window = small_window(process);
+            let lock_type = [LockType::Exclusive, LockType::Shared][process.me % 3 % 2];
+            let lock = || window.lock(0, lock_type).unwrap();
+            if process.me == 0 {
+                lock();
+            }
+            let cost = census.measure(process, || {
+                if process.me == 0 {
+                    pass_time(process, 3 * SETTLE)
+                } else {
+                    lock()
+                }
+                window.unlock(0).unwrap();
+            });
+            assert!(cost.all_messages <= 15 * (nodes - 1), "{cost:?}");
+            assert!(process.me == 0 || cost.messages <= 12 && cost.endpoints <= 5, "{cost:?}");
+        });
+    }
+}
+
+#[test]
+fn locks_of_every_kind_exclude_on_and_between_nodes() {
+    const ROUNDS: usize = 12;
+    for seed in seeds(15) {
+        let [readers, writers, writes] = [(); 3].map(|()| AtomicUsize::new(0));
+        Job { pes_per_node: 2, ..Job::new(seed, 3) }.run(|process| {
+            let window = small_window(process);
+            for _ in 0..ROUNDS {
+                let kind = fastrand::u8(..3);
+                match kind {
+                    0 => window.lock(0, LockType::Exclusive),
+                    1 => window.lock(0, LockType::Shared),
+                    _ => window.lock_all(LockType::Shared),
+                }
+                .unwrap();
+                assert_eq!(get_byte(&window, 0), writes.load(Relaxed) as u8);
+                let holders = if kind == 0 { &writers } else { &readers };
+                holders.fetch_add(1, Relaxed);
+                pass_time(process, Duration::from_micros(fastrand::u64(..100)));
+                let held = [&readers, &writers].map(|count| count.load(Relaxed));
+                assert!(if kind == 0 { held == [0, 1] } else { held[1] == 0 });
+                holders.fetch_sub(1, Relaxed);
+                let data = [writes.fetch_add((kind == 0).into(), Relaxed) as u8 + 1];
+                if kind == 0 {
+                    // SAFETY: the data outlives the epoch.
+                    unsafe { put(&window, (0, 0), &data, None) };
+                }
+                if kind == 2 { window.unlock_all() } else { window.unlock(0) }.unwrap();
+            }
+            window.close().unwrap();
+        });
+    }
+}
+
+/// Ranks 0 and 1 each hold their own lock, for which a writer is waiting, when they first address each other.
+#[test]
+fn locks_of_all_do_not_deadlock_behind_waiting_writers() {
+    for seed in seeds(5) {
+        let census = Census::default();
+        Job::new(seed, 4).run(|process| {
+            let window = small_window(process);
+            if process.me < 2 {
+                window.lock_all(LockType::Shared).unwrap();
+                census.barrier(process);
+                pass_time(process, SETTLE);
+                assert_eq!(get_byte(&window, 1 - process.me), 0);
+                pass_time(process, SETTLE);
+                window.unlock_all().unwrap();
+            } else {
+                census.barrier(process);
+                window.lock(process.me - 2, LockType::Exclusive).unwrap();
+                // SAFETY: the data is a constant.
+                unsafe { put(&window, (process.me - 2, 0), &[1], None) };
+                window.unlock(process.me - 2).unwrap();
+            }
+        });
+    }
+}
+
+/// The readers' epochs overlap, so that rank 0's lock is never free unless they make way.
+#[test]
+fn locks_of_all_that_poll_do_not_starve_a_writer() {
+    const HOLD: Duration = Duration::from_millis(30);
+    for seed in seeds(5) {
+        let is_waiting = AtomicBool::new(false);
+        Job::new(seed, 6).run(|process| {
+            let window = small_window(process);
+            if process.me == 1 {
+                pass_time(process, 2 * SETTLE);
+                is_waiting.store(true, Relaxed);
+                window.lock(0, LockType::Exclusive).unwrap();
+                // SAFETY: the data is a constant.
+                unsafe { put(&window, (0, 0), &[1], None) };
+                window.unlock(0).unwrap();
+            } else if process.me > 1 {
+                let (mut flag, mut epochs) = (0, 0);
+                while flag == 0 {
+                    epochs += usize::from(is_waiting.load(Relaxed));
+                    assert!(epochs <= 3);
+                    window.lock_all(LockType::Shared).unwrap();
+                    flag = get_byte(&window, 0);
+                    pass_time(process, HOLD * process.me as u32);
+                    window.unlock_all().unwrap();
+                }
+            }
+        });
+    }
+}
+
+#[test]
+fn a_rank_is_asked_for_its_length_once_and_only_if_the_lengths_differ() {
+    for step in [0, 8] {
+        let census = Census::default();
+        Job::new(0, 3).run(|process| {
+            let window = window(process, WindowMemory::Allocated(8 + step * process.me, 8));
+            let cost = census.measure(process, || {
+                for _ in 0..2 {
+                    let found = window.len_and_unit(process.next()).unwrap();
+                    assert_eq!(found, (8 + step * process.next(), 1));
+                }
+            });
+            assert_eq!(cost.messages, if step == 0 { 0 } else { 2 });
         });
     }
 }

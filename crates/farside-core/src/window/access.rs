@@ -1,6 +1,7 @@
 //! Carrying out a transfer on a target's memory, from this process.
 
 use super::control::ControlBlock;
+use super::stripes::Stripes;
 use crate::error::{Fault, Result, cannot};
 use crate::kernel::accumulate::{AccumulateKernel, AccumulateOp, Function, KernelLookup, Opcode};
 use crate::kernel::bytes::{Bytes, Read, Write};
@@ -52,8 +53,8 @@ impl DirectAccess<'_> {
         Ok(())
     }
 
-    /// Applies `opcode` to `runs`, which cover `len` bytes in all. `data` is the operand, and
-    /// `reply` receives the previous contents.
+    /// Applies `opcode` to `runs`, which cover `len` bytes in all. They are addresses in the target's
+    /// process. `data` is the operand, and `reply` receives the previous contents.
     pub fn apply(
         self,
         (control, kernels): (ControlBlock, KernelLookup),
@@ -68,18 +69,19 @@ impl DirectAccess<'_> {
             Opcode::Get => return fetch(),
             Opcode::Accumulate(operator) => operator,
         };
+        let stripes = Stripes::of_runs(runs);
         let has_whole_elements = |run: &Run| run.block.is_multiple_of(opcode.element());
         match (kernel_of(kernels, operator)?, self, operator.function) {
-            (None, _, Function::Keep) => control.with_accumulate_lock(fetch),
+            (None, _, Function::Keep) => control.with_spinlocks(stripes, fetch),
             (None, _, Function::Replace) if reply.is_none() => {
-                control.with_accumulate_lock(|| self.scatter(runs, data))
+                control.with_spinlocks(stripes, || self.scatter(runs, data))
             }
             (Some(kernel), Self::Mapped(memory), _)
                 if reply.is_none() && runs.iter().all(has_whole_elements) =>
             {
                 let blocks = packed(runs)
                     .flat_map(|(run, packed_run)| run.blocks().zip(packed_run.blocks()));
-                control.with_accumulate_lock(|| {
+                control.with_spinlocks(stripes, || {
                     for ((start, len), (skip, _)) in blocks {
                         let block = memory.part(start, len);
                         kernel.fold(block, block.readable(), data.part(skip as usize, len));
@@ -94,7 +96,7 @@ impl DirectAccess<'_> {
                 // SAFETY: `gather` fills `old`, and the fold fills `new`, before either is read.
                 let scratch = unsafe { Bytes::of_uninit(&mut scratch) };
                 let (old, new) = (scratch.part(0, len), scratch.part(len, len));
-                control.with_accumulate_lock(|| {
+                control.with_spinlocks(stripes, || {
                     self.gather(runs, old)?;
                     match kernel {
                         Some(kernel) => {

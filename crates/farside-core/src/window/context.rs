@@ -37,10 +37,9 @@ impl WindowContext {
             let random = fastrand::Rng::with_seed(inspector.new_seed());
             (&**inspector, Mutex::new((Vec::new(), Vec::new(), random)))
         });
-        let spans_nodes = group.targets.iter().any(|target| target.on_node.is_none());
         Self {
             number: group.registry.contexts.fetch_add(1, Relaxed) + 1,
-            stream: stream.filter(|_| spans_nodes),
+            stream: stream.filter(|_| group.spans_nodes()),
             inspection,
         }
     }

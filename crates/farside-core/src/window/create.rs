@@ -1,14 +1,18 @@
-//! Creating a window. The ranks exchange descriptors of their memory, and either all succeed or all
-//! fail.
+//! Creating a window. Either all ranks succeed or all fail.
+//!
+//! The ranks agree on the ids of the window's regions, so a rank can address any other without having
+//! heard from it. Only the ranks of one node exchange descriptors of their memory.
 
 use super::access::DirectAccess;
+use super::agreement::{Descriptor, Members};
 use super::attachments::Extent;
-use super::control::ControlBlock;
+use super::control::{ControlBlock, ControlWord};
 use super::group::WindowGroup;
-use super::region::{Coverage, LocalWindow};
+use super::region::{LocalWindow, RegionIds};
 use super::registry::WindowRegistry;
-use super::target::{OnNode, TargetRank};
-use crate::error::{Error, Fault, Result};
+use super::target::{OnNode, Shape, TargetRank};
+use super::targets::TargetTable;
+use crate::error::{Fault, Result};
 use crate::kernel::bytes::{Bytes, Write};
 use crate::memory::pool::PoolOffset;
 use crate::memory::regions::RegionId;
@@ -18,12 +22,6 @@ use crate::pe::Pe;
 use bytemuck::{Pod, Zeroable};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
-
-/// What one rank tells the others in one exchange.
-pub type ExchangeWords = [usize; 14];
-
-/// A collective all-gather: it returns every rank's words, in rank order.
-pub type Gather<'a> = &'a dyn Fn(ExchangeWords) -> Result<Vec<ExchangeWords>>;
 
 /// Where a rank's memory comes from. All ranks must pass the same variant.
 #[derive(Clone, Copy)]
@@ -39,13 +37,10 @@ pub enum WindowMemory {
     Dynamic,
 }
 
-/// What a rank tells the others about its side of the window.
+/// What a rank tells the others of its node about its side of the window.
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
 struct RankDescriptor {
-    /// The regions of the rank's memory and of its control block. `id` is 0 if the rank has failed.
-    id: usize,
-    control_id: usize,
     pe: usize,
     process: usize,
     cookie: [usize; 2],
@@ -55,148 +50,213 @@ struct RankDescriptor {
     len: usize,
     pool_offset: usize,
     unit: usize,
-    is_dynamic: usize,
-    unused: usize,
 }
 
-/// Returns every rank's words, or an error if any rank has failed. A rank reports failure by
-/// sending zeros, so the first word of `mine` must not be 0.
-fn all_gather(gather: Gather, mine: Result<ExchangeWords>) -> Result<Vec<ExchangeWords>> {
-    let all = gather(*mine.as_ref().unwrap_or(&ExchangeWords::default()))?;
-    mine?;
-    match all.iter().position(|words| words[0] == 0) {
-        Some(rank) => {
-            Err(Fault::Peer.of(format_args!("rank {rank} could not make its side of the window")))
-        }
-        None => Ok(all),
+/// A window that is being created.
+struct Creation<'a> {
+    registry: &'static WindowRegistry,
+    members: &'a Members<'a>,
+    /// The random number that identifies the window.
+    id: u64,
+}
+
+/// The one block that holds all ranks' adjacent memory.
+#[derive(Clone, Copy)]
+struct AdjacentBlock {
+    offset: PoolOffset,
+    len: usize,
+    /// Where this rank's part starts in the block.
+    skip: usize,
+}
+
+/// Agrees on the window's id, and finds what its ranks' memory has in common.
+fn agree_on_shape(
+    members: &Members,
+    requested: Result<(WindowMemory, usize)>,
+) -> Result<(u64, Shape)> {
+    let figures = requested.map(|(memory, unit)| {
+        // A dynamic window counts as having a negative length.
+        let len = match memory {
+            WindowMemory::Allocated(len, _) | WindowMemory::Adjacent(len, _) => {
+                len.min(i64::MAX as usize) as i64
+            }
+            WindowMemory::Given(bytes) => bytes.len() as i64,
+            WindowMemory::Dynamic => -1,
+        };
+        let ids = RegionId::DEVICE.0 as i64 + 1..;
+        let id = if members.rank == 0 { fastrand::i64(ids) } else { 0 };
+        [id, len, -len, unit as i64, -(unit as i64)]
+    });
+    let [id, longest, shortest, greatest_unit, least_unit] = members.agree(figures)?;
+    if longest >= 0 && -shortest < 0 {
+        return Err(Fault::Peer.of("some ranks make a dynamic window, and others do not"));
     }
+    let common = |most: i64, least: i64| (most == -least).then_some(most.max(0) as usize);
+    Ok((id as u64, [common(longest, shortest), common(greatest_unit, least_unit)]))
 }
 
-/// Words for [`all_gather`] that carry one number, at index 1.
-fn words_of(value: usize) -> ExchangeWords {
-    std::array::from_fn(|index| if index == 0 { 1 } else { value })
-}
+impl Creation<'_> {
+    fn gather_on_node<T>(
+        &self,
+        mine: Result<RankDescriptor>,
+        consume: impl FnOnce(&[RankDescriptor]) -> Result<T>,
+    ) -> Result<T> {
+        let WindowRegistry { descriptors, pool, engine, .. } = self.registry;
+        self.members.gather_on_node(
+            (*descriptors, pool, engine.memory.locality()),
+            (self.id, mine.map(bytemuck::cast)),
+            |all: Vec<Descriptor>| consume(bytemuck::cast_slice(&all)),
+        )
+    }
 
-/// Reserves one block for all ranks' adjacent memory. Returns the block's pool offset, its length,
-/// and the offset of this rank's part in it.
-fn reserve_adjacent(
-    registry: &WindowRegistry,
-    (rank, gather): (usize, Gather),
-    (len, align): (usize, usize),
-    blocks: &mut Vec<PoolOffset>,
-) -> Result<(PoolOffset, usize, usize)> {
-    let lens = all_gather(gather, Ok(words_of(len)))?;
-    let sum = |ranks: &[ExchangeWords]| {
-        ranks.iter().fold(0usize, |sum, words| sum.saturating_add(words[1]))
-    };
-    let reserve = || {
-        registry
-            .pool
-            .reserve(sum(&lens), align.max(page_size()))
-            .inspect(|&pool_offset| blocks.push(pool_offset))
-    };
-    let pool_offset = (rank == 0).then(reserve).unwrap_or(Ok(PoolOffset::PRIVATE));
-    Ok((
-        PoolOffset(
-            all_gather(gather, pool_offset.map(|pool_offset| words_of(pool_offset.0)))?[0][1],
-        ),
-        sum(&lens),
-        sum(&lens[..rank]),
-    ))
+    /// Has rank 0 reserve one block for all ranks' adjacent memory.
+    fn reserve_adjacent(
+        &self,
+        (len, align): (usize, usize),
+        blocks: &mut Vec<PoolOffset>,
+    ) -> Result<AdjacentBlock> {
+        let rank = self.members.rank;
+        let sum = |ranks: &[RankDescriptor]| {
+            ranks.iter().fold(0usize, |sum, rank| sum.saturating_add(rank.len))
+        };
+        let mine = RankDescriptor { len, ..RankDescriptor::zeroed() };
+        let (len, skip) = self.gather_on_node(Ok(mine), |all| Ok((sum(all), sum(&all[..rank]))))?;
+        let reserve = || {
+            let reserved = self.registry.pool.reserve(len, align.max(page_size()));
+            reserved.inspect(|&offset| blocks.push(offset))
+        };
+        let offset = (rank == 0).then(reserve).unwrap_or(Ok(PoolOffset::PRIVATE));
+        let [offset] = self.members.agree(offset.map(|offset| [offset.0 as i64]))?;
+        Ok(AdjacentBlock { offset: PoolOffset(offset as usize), len, skip })
+    }
+
+    /// Makes this rank's side of the window, which takes over the `blocks`. Returns it with the pool
+    /// offset of its control block.
+    fn create_local(
+        &self,
+        (backing, unit): (WindowMemory, usize),
+        adjacent: Option<AdjacentBlock>,
+        blocks: &mut Vec<PoolOffset>,
+    ) -> Result<(LocalWindow, PoolOffset)> {
+        let (registry, size) = (self.registry, self.members.size);
+        let (control_offset, control) = registry.pool.allocate(ControlBlock::len(size), 128)?;
+        blocks.push(control_offset);
+        // The notification counters are cleared when the program asks for some.
+        control.part(0, ControlWord::counter(0, size).offset() as usize).zero();
+        let bytes = match (backing, adjacent) {
+            (WindowMemory::Adjacent(len, _), Some(block)) => {
+                registry.pool.commit(PoolOffset(block.offset.0 + block.skip), len)?;
+                // The whole block is mapped at once, so that the ranks' parts are adjacent in this
+                // process too.
+                Some(registry.pool.view(block.offset, block.len)?.part(block.skip, len))
+            }
+            (WindowMemory::Allocated(len, align), _) => {
+                let align = align.max(if len < page_size() { 128 } else { page_size() });
+                let (offset, bytes) = registry.pool.allocate(len, align)?;
+                blocks.push(offset);
+                Some(bytes)
+            }
+            (WindowMemory::Given(bytes), _) => Some(bytes),
+            _ => None,
+        };
+        let memory = bytes.map(|bytes| extent_of(registry, bytes)).transpose()?;
+        let control = ControlBlock::new(control);
+        // The reductions that follow publish these.
+        control.word(ControlWord::LEN).store(memory.map_or(0, |memory| memory.len as u64), Relaxed);
+        control.word(ControlWord::UNIT).store(unit as u64, Relaxed);
+        let local = LocalWindow {
+            ids: RegionIds::of(self.id),
+            control,
+            memory,
+            blocks: std::mem::take(blocks),
+            attachments: Default::default(),
+            handles: Default::default(),
+        };
+        registry.add(&local);
+        Ok((local, control_offset))
+    }
+
+    /// The rows of this node's ranks.
+    fn map_on_node(
+        &self,
+        descriptors: &[RankDescriptor],
+        adjacent: Option<AdjacentBlock>,
+    ) -> Result<Vec<(usize, TargetRank)>> {
+        let whole = adjacent.map(|block| self.registry.pool.view(block.offset, block.len));
+        let (whole, mut skip) = (whole.transpose()?, 0);
+        let row = |(&rank, descriptor): (&usize, &RankDescriptor)| {
+            let part = whole.map(|whole| whole.part(skip, descriptor.len));
+            skip = skip.saturating_add(descriptor.len);
+            self.target_of(descriptor, part).map(|target| (rank, target))
+        };
+        self.members.on_node.iter().zip(descriptors).map(row).collect()
+    }
+
+    /// Works out how this PE accesses the rank that `descriptor` describes. In an adjacent window,
+    /// `adjacent` is that rank's part of the one mapping.
+    fn target_of(
+        &self,
+        descriptor: &RankDescriptor,
+        adjacent: Option<Bytes<'static, Write>>,
+    ) -> Result<TargetRank> {
+        let RankDescriptor { process, cookie, address, len, unit, .. } = *descriptor;
+        let control_len = ControlBlock::len(self.members.size);
+        let on_node = OnNode {
+            control: ControlBlock::new(
+                self.registry.pool.view(PoolOffset(descriptor.control), control_len)?,
+            ),
+            request_slot: PoolOffset(descriptor.request_slot),
+            // SAFETY: the peer provides the cookie for this probe, and never changes it.
+            process: unsafe { CrossMemory::reach(process as u32, cookie[0], cookie[1] as u64) },
+        };
+        let memory = Extent { address, len, pool_offset: PoolOffset(descriptor.pool_offset) };
+        let ids = RegionIds::of(self.id);
+        let mut target = TargetRank::on_node(
+            (Pe(descriptor.pe), on_node),
+            [ids.on_node, ids.control],
+            (memory, unit),
+        );
+        match (adjacent, target.direct_access(self.registry, memory)?) {
+            (Some(part), _) => target.direct = part,
+            (_, Some(DirectAccess::Mapped(mapped))) => target.direct = mapped.0,
+            _ => {}
+        }
+        Ok(target)
+    }
 }
 
 impl WindowGroup {
     /// `requested` is this rank's memory and its displacement unit, or the error that keeps it from
-    /// having any. If one rank requests adjacent memory, every rank must do so, and none may pass
-    /// an error.
+    /// having any. If one rank requests adjacent memory, every rank must do so.
     pub(super) fn create(
         registry: &'static WindowRegistry,
-        (rank, size): (usize, usize),
-        gather: Gather,
+        mut members: Members,
         requested: Result<(WindowMemory, usize)>,
     ) -> Result<Self> {
-        let mut blocks = Vec::new();
-        let adjacent = match requested {
-            Ok((WindowMemory::Adjacent(len, align), _)) => {
-                Some(reserve_adjacent(registry, (rank, gather), (len, align), &mut blocks)?)
+        members.on_node.sort_unstable();
+        let own = requested.as_ref().ok().copied();
+        let (id, shape) = agree_on_shape(&members, requested)?;
+        let (backing, unit) = own.expect("no rank has failed");
+        let (creation, mut blocks) = (Creation { registry, members: &members, id }, Vec::new());
+        let adjacent = match backing {
+            WindowMemory::Adjacent(len, align) => {
+                Some(creation.reserve_adjacent((len, align), &mut blocks)?)
             }
             _ => None,
         };
-        // The whole block is mapped at once, so that the ranks' parts are adjacent in this process
-        // too.
-        let whole = || {
-            adjacent.map(|(pool_offset, len, _)| registry.pool.view(pool_offset, len)).transpose()
-        };
-        let create_local = |(backing, unit)| {
-            let (pool_offset, control) = registry.pool.allocate(ControlBlock::len(size), 128)?;
-            blocks.push(pool_offset);
-            control.zero();
-            let bytes = match (backing, adjacent.zip(whole()?)) {
-                (WindowMemory::Adjacent(len, _), Some(((PoolOffset(start), _, skip), whole))) => {
-                    registry.pool.commit(PoolOffset(start + skip), len)?;
-                    Some(whole.part(skip, len))
-                }
-                (WindowMemory::Allocated(len, align), _) => {
-                    let (pool_offset, bytes) = registry.pool.allocate(
-                        len,
-                        align.max(if len < page_size() { 128 } else { page_size() }),
-                    )?;
-                    blocks.push(pool_offset);
-                    Some(bytes)
-                }
-                (WindowMemory::Given(bytes), _) => Some(bytes),
-                _ => None,
-            };
-            let memory = bytes.map(|bytes| extent_of(registry, bytes)).transpose()?;
-            let control = ControlBlock::new(control);
-            let local = LocalWindow {
-                id: registry
-                    .add_region(control, memory.map_or(Coverage::Attached, Coverage::Fixed)),
-                control_id: registry.engine.regions.add(Arc::new(control)),
-                control,
-                memory,
-                blocks: std::mem::take(&mut blocks),
-                attachments: Default::default(),
-                handles: Default::default(),
-            };
-            Ok((Arc::new(local), pool_offset, unit))
-        };
-        let created = requested.and_then(create_local);
+        let mut local = None;
+        let mine = creation.create_local((backing, unit), adjacent, &mut blocks);
+        let mine =
+            mine.map(|(made, control)| describe_rank(registry, local.insert(made), control, unit));
         blocks.into_iter().for_each(|block| _ = registry.pool.free(block));
-        let local = created.as_ref().ok().map(|(local, ..)| local.clone());
-
-        let connect = || {
-            let descriptors = all_gather(
-                gather,
-                created.map(|(local, control, unit)| {
-                    bytemuck::cast(describe_rank(registry, &local, control, unit))
-                }),
-            )?;
-            let descriptors: &[RankDescriptor] = bytemuck::cast_slice(&descriptors);
-            let whole = whole()?;
-            let mut skip = 0;
-            let next_target = |descriptor: &RankDescriptor| {
-                let adjacent = whole.map(|whole| whole.part(skip, descriptor.len));
-                skip = skip.saturating_add(descriptor.len);
-                target_of(registry, descriptor, descriptors, adjacent)
-            };
-            let (targets, outcome) = match descriptors.iter().map(next_target).collect() {
-                Ok(targets) => (targets, Ok(words_of(0))),
-                Err(error) => (Box::default(), Err::<_, Error>(error)),
-            };
-            all_gather(gather, outcome).map(|_| targets)
-        };
-        match (connect(), local) {
-            (Ok(targets), Some(local)) => {
-                Ok(Self::new(registry, rank, local, targets, adjacent.is_some()))
-            }
-            (outcome, local) => {
-                if let Some(local) = local {
-                    registry.remove(&local, std::iter::empty());
-                }
-                Err(outcome.err().expect("a rank with no local window has failed"))
-            }
+        let on_node = creation.gather_on_node(mine, |all| creation.map_on_node(all, adjacent));
+        if let (Err(_), Some(local)) = (&on_node, &local) {
+            registry.remove(local);
         }
+        let (on_node, local) = (on_node?, local.expect("no rank has failed"));
+        let regions = [local.ids.off_node, local.ids.control];
+        let targets = TargetTable::new((members.size, members.pe_of), on_node, regions, shape);
+        Ok(Self::new(registry, members.rank, Arc::new(local), targets, adjacent.is_some()))
     }
 }
 
@@ -227,9 +287,6 @@ fn describe_rank(
     let Extent { address, len, pool_offset } =
         local.memory.unwrap_or(Extent { address: 0, len: 0, pool_offset: PoolOffset::PRIVATE });
     RankDescriptor {
-        id: local.id.0 as usize,
-        control_id: local.control_id.0 as usize,
-        unused: 0,
         pe: registry.engine.me().0,
         process: std::process::id() as usize,
         cookie: [
@@ -242,63 +299,5 @@ fn describe_rank(
         len,
         pool_offset: pool_offset.0,
         unit,
-        is_dynamic: local.memory.is_none().into(),
     }
-}
-
-/// Works out how this PE accesses the rank that `descriptor` describes. In an adjacent window,
-/// `adjacent` is that rank's part of the one mapping.
-fn target_of(
-    registry: &WindowRegistry,
-    descriptor: &RankDescriptor,
-    descriptors: &[RankDescriptor],
-    adjacent: Option<Bytes<'static, Write>>,
-) -> Result<TargetRank> {
-    if descriptor.is_dynamic != descriptors[0].is_dynamic {
-        return Err(Fault::Peer.of("some ranks make a dynamic window, and others do not"));
-    }
-    let map_on_node = || {
-        let control = ControlBlock::new(
-            registry
-                .pool
-                .view(PoolOffset(descriptor.control), ControlBlock::len(descriptors.len()))?,
-        );
-        // SAFETY: the peer provides the cookie for this probe, and never changes it.
-        let process = unsafe {
-            CrossMemory::reach(
-                descriptor.process as u32,
-                descriptor.cookie[0],
-                descriptor.cookie[1] as u64,
-            )
-        };
-        Ok::<_, Error>(OnNode {
-            control,
-            request_slot: PoolOffset(descriptor.request_slot),
-            process,
-        })
-    };
-    let pe = Pe(descriptor.pe);
-    let memory = Extent {
-        address: descriptor.address,
-        len: descriptor.len,
-        pool_offset: PoolOffset(descriptor.pool_offset),
-    };
-    let on_node = registry.engine.memory.locality().has(pe).then(map_on_node).transpose()?;
-
-    let mut target = TargetRank {
-        direct: Bytes::of_mut::<u8>(&mut []),
-        unit: descriptor.unit,
-        on_node,
-        pe,
-        id: RegionId(descriptor.id as u64),
-        control_id: RegionId(descriptor.control_id as u64),
-        memory,
-        attachment_cache: Default::default(),
-    };
-    match (adjacent, target.direct_access(registry, memory)?) {
-        (Some(part), _) => target.direct = part,
-        (_, Some(DirectAccess::Mapped(mapped))) => target.direct = mapped.0,
-        _ => {}
-    }
-    Ok(target)
 }

@@ -88,7 +88,7 @@ impl Window {
         self.must_be_dynamic()?;
         let len = self.edit_attachments(|table, attachments| table.detach(attachments, address))?;
         if let Some(network) = self.registry().engine.network() {
-            network.revoke(self.group.local.id, address as u64..(address + len) as u64);
+            network.revoke(self.group.local.ids.off_node, address as u64..(address + len) as u64);
         }
         Ok(())
     }
@@ -111,7 +111,8 @@ impl Window {
     }
 
     fn checksum(&self, MemoryHandle { rank, key, address, len, .. }: MemoryHandle) -> Option<u64> {
-        Some(digest((self.group.targets.get(rank)?.id.0, key, address, len)))
+        (rank < self.size())
+            .then(|| digest((self.group.local.ids.control.0, rank, key, address, len)))
     }
 
     fn verified(&self, handle: MemoryHandle) -> Result<HandleKey> {
@@ -127,7 +128,8 @@ impl Window {
         let extent = extent_of(self.registry(), memory)?;
         let HandleKey(number, token) = self.edit_attachments(|table, attachments| {
             let local = &self.group.local;
-            let id = self.registry().add_region(local.control, Coverage::Handle(extent));
+            let region = self.registry().region(local.control, Coverage::Handle(extent), 0);
+            let id = self.registry().engine.regions.add(region);
             table
                 .grant(attachments, extent, id.0)
                 .inspect(|_| _ = lock(&local.handles).insert(id))

@@ -1,108 +1,13 @@
-//! Opening and closing epochs, and completing transfers.
+//! Completing transfers, opening and closing active-target epochs, and freeing.
 
 use super::context::Completion;
 use super::group::ActiveEpoch;
 use super::handle::Window;
-use super::sync::{self, LockType};
 use crate::error::{Fault, Result};
 use crate::transport::shm::complete_writes;
 use std::sync::atomic::Ordering::Relaxed;
 
 impl Window {
-    /// The window that records this window's locks. A view uses its parent's, and any other window
-    /// its own.
-    #[inline(always)]
-    pub(super) fn lock_owner(&self) -> &Self {
-        if self.view_rank.is_none() {
-            self
-        } else {
-            self.self_and_ancestors().find(|window| window.view_rank.is_none()).unwrap_or(self)
-        }
-    }
-
-    #[inline(always)]
-    fn acquire(&self, rank: usize, lock: LockType) -> Result<()> {
-        let target = self.group.target(rank)?;
-        let requester = self.context.requester(&self.group);
-        sync::lock(lock, |word, value| target.fetch_add(requester, word, value), self.registry())
-    }
-
-    #[inline(always)]
-    fn release(&self, rank: usize, lock: u8) -> Result<()> {
-        sync::unlock(lock, |word, update| {
-            self.group.target(rank)?.signal(self.context.requester(&self.group), word, update);
-            Ok(())
-        })
-    }
-
-    /// Completes the transfers that an epoch of this window has covered, including those of its
-    /// duplicates.
-    #[inline(always)]
-    fn complete_epoch(&self, rank: Option<usize>) -> Result<()> {
-        self.poll();
-        if self.context.is_synchronous() {
-            Ok(())
-        } else if self.has_duplicates.load(Relaxed) {
-            self.complete_all(rank)
-        } else {
-            self.context.complete(&self.group, rank, Completion::Remote)
-        }
-    }
-
-    pub(super) fn holds_a_lock(&self) -> bool {
-        self.locks.iter().chain([&self.lock_all_type]).any(|lock| lock.load(Relaxed) != 0)
-    }
-
-    /// Locks `rank`, and returns once the lock is held.
-    #[inline]
-    pub fn lock(&self, rank: usize, lock: LockType) -> Result<()> {
-        let window = self.lock_owner();
-        window.group.target(rank)?;
-        if window.locks[rank].load(Relaxed) | window.lock_all_type.load(Relaxed) != 0 {
-            return Err(Fault::Epoch.of(format_args!("rank {rank} is locked already")));
-        }
-        window.may_hold_locks.store(true, Relaxed);
-        window.acquire(rank, lock).map(|()| window.locks[rank].store(lock as u8, Relaxed))
-    }
-
-    /// Completes the transfers to `rank` and releases its lock, even if a transfer fails.
-    #[inline]
-    pub fn unlock(&self, rank: usize) -> Result<()> {
-        let window = self.lock_owner();
-        window.group.target(rank)?;
-        let lock = window.locks[rank].load(Relaxed);
-        if lock == 0 {
-            return Err(Fault::Epoch.of(format_args!("rank {rank} is not locked")));
-        }
-        let outcome = window.complete_epoch(Some(rank));
-        window.locks[rank].store(0, Relaxed);
-        window.release(rank, lock).and(outcome)
-    }
-
-    /// Locks every rank, in rank order. `lock` must not be exclusive.
-    pub fn lock_all(&self, lock: LockType) -> Result<()> {
-        let window = self.lock_owner();
-        if window.holds_a_lock() {
-            return Err(Fault::Epoch.of("some rank is locked already"));
-        }
-        (0..self.size()).try_for_each(|rank| window.acquire(rank, lock))?;
-        window.lock_all_type.store(lock as u8, Relaxed);
-        Ok(())
-    }
-
-    /// Completes all transfers, and releases the locks of [`Self::lock_all`].
-    pub fn unlock_all(&self) -> Result<()> {
-        let window = self.lock_owner();
-        let lock = window.lock_all_type.load(Relaxed);
-        if lock == 0 {
-            return Err(Fault::Epoch.of("the ranks have not been locked all at once"));
-        }
-        let outcome = window.complete_epoch(None);
-        window.lock_all_type.store(0, Relaxed);
-        let ranks = if lock == LockType::Unchecked as u8 { 1 } else { self.size() };
-        (0..ranks).try_for_each(|rank| window.release(rank, lock)).and(outcome)
-    }
-
     #[inline(always)]
     fn complete(&self, rank: Option<usize>, completion: Completion) -> Result<()> {
         self.poll();
@@ -222,8 +127,7 @@ impl Window {
     /// Gives the memory of a closed window back to the pool.
     pub fn dispose(&self) {
         if !self.is_derived() && self.group.is_freed.load(Relaxed) {
-            self.registry()
-                .remove(&self.group.local, self.group.targets.iter().map(|target| target.id));
+            self.registry().remove(&self.group.local);
         }
     }
 }

@@ -1,25 +1,25 @@
 //! What a window shares with its duplicates and views: its ranks, and the state of its
 //! active-target epochs (fence, and post/start/complete/wait).
 //!
-//! Invariant: apart from locks, every word that a rank waits for is in its own control block, and
-//! no peer ever lowers such a word.
+//! Invariant: every word that a rank waits for is in its own control block, and no peer ever lowers such a word.
 
 use super::control::{ControlWord, WordUpdate};
 use super::region::LocalWindow;
 use super::registry::WindowRegistry;
 use super::sync::{self, EpochCounts};
 use super::target::{Requester, TargetRank};
+use super::targets::TargetTable;
 use crate::error::{Error, Fault, Result};
 use crate::memory::Offset;
 use crate::pe::Pe;
 use crate::progress::waiter::Wait;
 use crate::sync::lock;
 use crate::transport::shm::Signal;
-use std::sync::atomic::{AtomicBool, AtomicU8, AtomicU64, AtomicUsize, Ordering::*};
+use std::sync::atomic::{AtomicBool, AtomicU8, Ordering::*};
 use std::sync::{Arc, Mutex};
 
 /// A target whose post this rank has seen.
-const POSTED: u64 = u64::MAX;
+pub const POSTED: u64 = u64::MAX;
 
 /// This rank's epochs of post/start/complete/wait.
 #[derive(Default)]
@@ -47,20 +47,14 @@ pub struct WindowGroup {
     pub registry: &'static WindowRegistry,
     pub rank: usize,
     pub local: Arc<LocalWindow>,
-    pub targets: Box<[TargetRank]>,
+    pub targets: TargetTable,
     /// Whether each rank's memory starts where the previous rank's ends.
     pub is_adjacent: bool,
     pub is_freed: AtomicBool,
     /// This rank's current [`ActiveEpoch`].
     epoch: AtomicU8,
-    /// By rank: 0 unless that rank is a target of the access epoch that a start has opened. It is then [`POSTED`], or
-    /// else the count of that rank's posts which this rank has still to see.
-    starts: Box<[AtomicU64]>,
     /// Whether the program has been given an address in a peer's memory.
     pub has_lent_addresses: AtomicBool,
-    /// By rank: that rank's number of notification counters plus 1, or 0 if this rank has not
-    /// fetched the number yet.
-    pub counters: Box<[AtomicUsize]>,
     pscw: Mutex<PscwState>,
     /// The number of barriers that this rank has entered. It has its own mutex because other
     /// threads may post and complete during a barrier.
@@ -72,7 +66,7 @@ impl WindowGroup {
         registry: &'static WindowRegistry,
         rank: usize,
         local: Arc<LocalWindow>,
-        targets: Box<[TargetRank]>,
+        targets: TargetTable,
         is_adjacent: bool,
     ) -> Self {
         Self {
@@ -82,13 +76,17 @@ impl WindowGroup {
             is_adjacent,
             is_freed: Default::default(),
             epoch: Default::default(),
-            starts: targets.iter().map(|_| 0.into()).collect(),
             has_lent_addresses: is_adjacent.into(),
-            counters: targets.iter().map(|_| 0.into()).collect(),
             pscw: Default::default(),
             barriers: Default::default(),
             targets,
         }
+    }
+
+    /// Whether some rank is on another node.
+    #[inline(always)]
+    pub fn spans_nodes(&self) -> bool {
+        self.targets.on_node.len() < self.targets.size()
     }
 
     #[inline(always)]
@@ -115,16 +113,17 @@ impl WindowGroup {
 
     #[inline(always)]
     pub fn target(&self, rank: usize) -> Result<&TargetRank> {
-        match self.targets.get(rank) {
-            Some(target) if !self.is_freed.load(Relaxed) => Ok(target),
-            _ => Err(self.no_target(rank)),
+        if rank < self.targets.size() && !self.is_freed.load(Relaxed) {
+            Ok(self.targets.row(rank))
+        } else {
+            Err(self.no_target(rank))
         }
     }
 
     /// Whether `pe` is the PE of `rank`. If `rank` is `None`, every PE is chosen.
     #[inline]
     pub fn is_chosen(&self, rank: Option<usize>, pe: Pe) -> bool {
-        rank.is_none_or(|rank| self.targets[rank].pe == pe)
+        rank.is_none_or(|rank| self.targets.get(rank).is_some_and(|target| target.pe == pe))
     }
 
     #[cold]
@@ -135,44 +134,44 @@ impl WindowGroup {
         Fault::Rank.of(format_args!(
             "rank {} is out of range; the window's are 0 to {}",
             rank as isize,
-            self.targets.len() - 1
+            self.targets.size() - 1
         ))
     }
 
     /// The offset that stands for a control word of `target` in a trace.
-    fn trace_name(target: &TargetRank, ControlWord(word): ControlWord) -> Offset {
-        Offset((target.id.0 << 24) + 8 * word as u64)
+    fn trace_name(&self, ControlWord(word): ControlWord) -> Offset {
+        Offset((self.local.ids.control.0 << 24) + 8 * word as u64)
     }
 
     /// Adds 1 to a word that `target` waits for.
     #[inline]
     pub fn signal(&self, requester: Requester, target: &TargetRank, word: ControlWord) {
         if let Some(inspector) = self.registry.engine.world.inspector() {
-            inspector.trace_signal(target.pe, Self::trace_name(target, word), Signal::Add(1));
+            inspector.trace_signal(target.pe, self.trace_name(word), Signal::Add(1));
         }
         target.signal(requester, word, WordUpdate::Add(1))
     }
 
     fn increment(&self, rank: usize, word: ControlWord) {
-        self.signal(self.requester(), &self.targets[rank], word);
+        self.signal(self.requester(), self.targets.row(rank), word);
     }
 
     /// Waits until a word of this rank is at least `threshold`, and returns it.
     #[inline]
     pub fn await_word(&self, word: ControlWord, threshold: u64) -> Result<u64> {
-        let own = self.target(self.rank)?;
+        self.target(self.rank)?;
         let value = sync::await_count(self.local.control.word(word), threshold, self.registry)?;
         if let Some(inspector) = self.registry.engine.world.inspector() {
-            inspector.trace_wait(Self::trace_name(own, word), value - threshold);
+            inspector.trace_wait(self.trace_name(word), value - threshold);
         }
         Ok(value)
     }
 
     fn barrier_on(&self, word: fn(usize) -> ControlWord, count: u64) -> Result<()> {
-        let size = self.targets.len();
+        let size = self.targets.size();
         if let Some(inspector) = self.registry.engine.world.inspector() {
             inspector.trace_collective(crate::kernel::hash::digest((
-                self.targets[0].id.0,
+                self.local.ids.control.0,
                 word(0).0,
                 count,
             )));
@@ -181,7 +180,7 @@ impl WindowGroup {
         sync::barrier(
             (self.rank, size),
             (word, count),
-            |rank, word, update| self.targets[rank].signal(self.requester(), word, update),
+            |rank, word, update| self.targets.row(rank).signal(self.requester(), word, update),
             |word| self.local.control.word(word),
             self.registry,
         )
@@ -238,24 +237,24 @@ impl WindowGroup {
     /// Whether `rank` is a target of the open access epoch.
     #[inline]
     pub fn has_started(&self, rank: usize) -> bool {
-        self.starts[rank].load(Relaxed) != 0
+        self.targets.get(rank).is_some_and(|target| target.start.load(Relaxed) != 0)
     }
 
     /// Whether it is such a target, and its post has been seen.
     #[inline(always)]
     pub fn has_seen_post(&self, rank: usize) -> bool {
         // Pairs with the store in `await_post`, which another thread may have made.
-        self.starts.get(rank).is_some_and(|state| state.load(Acquire) == POSTED)
+        self.targets.get(rank).is_some_and(|target| target.start.load(Acquire) == POSTED)
     }
 
     /// If `rank` is a target of the open access epoch, waits for its post.
     #[inline]
     pub fn await_post(&self, rank: usize) -> Result<()> {
-        match self.starts[rank].load(Acquire) {
+        match self.targets.row(rank).start.load(Acquire) {
             0 | POSTED => Ok(()),
             posts => self
                 .await_word(ControlWord::posts(rank), posts)
-                .map(|_| self.starts[rank].store(POSTED, Release)),
+                .map(|_| self.targets.row(rank).start.store(POSTED, Release)),
         }
     }
 
@@ -269,9 +268,9 @@ impl WindowGroup {
         let mut may_spin = true;
         for &rank in &targets {
             // The mutex is not held during the wait, because another thread may post meanwhile.
-            let (word, starts) = lock(&self.pscw).counts.start(rank, self.targets.len());
-            self.starts[rank].store(starts, Relaxed);
-            let is_on_node = self.targets[rank].on_node.is_some();
+            let (word, starts) = lock(&self.pscw).counts.start(rank);
+            self.targets.row(rank).start.store(starts, Relaxed);
+            let is_on_node = self.targets.row(rank).on_node.is_some();
             let has_posted = || self.local.control.word(word).load(Relaxed) >= starts;
             // A post from this node is usually about to come, and only after it can a transfer take the fast path.
             if is_on_node && may_spin {
@@ -297,7 +296,7 @@ impl WindowGroup {
         targets.into_iter().try_for_each(|rank| {
             // A completion that came before its post would count for an earlier exposure epoch.
             let outcome = self.target(rank).and_then(|_| self.await_post(rank));
-            self.starts[rank].store(0, Relaxed);
+            self.targets.row(rank).start.store(0, Relaxed);
             outcome?;
             EpochCounts::complete(rank, |rank, word| self.increment(rank, word));
             Ok(())

@@ -1,11 +1,13 @@
 //! [`Window`]: one rank's handle of a window, and the entry points of its transfers.
 
 use super::access::{DirectAccess, kernel_of};
+use super::agreement::Members;
 use super::attachments::{Attachments, Extent};
 use super::context::{Completion, WindowContext};
-use super::create::{Gather, WindowMemory};
+use super::create::WindowMemory;
 use super::group::{ActiveEpoch, WindowGroup};
 use super::registry::WindowRegistry;
+use super::stripes::Stripes;
 use super::target::TargetRank;
 use super::transfer::{Addressing, Transfer};
 use crate::error::{Fault, Result};
@@ -36,6 +38,8 @@ pub struct Window {
     /// view records its locks in its parent.
     pub(super) locks: Box<[AtomicU8]>,
     pub(super) lock_all_type: AtomicU8,
+    /// The off-node ranks that the latest lock of all has locked, and whether it overtook a waiting rank there.
+    pub(super) late_locks: Mutex<Vec<(usize, bool)>>,
     /// False only if no single rank is locked, so that a fence need not look at every rank's lock.
     pub(super) may_hold_locks: AtomicBool,
     /// Whether a transfer to a rank's `direct` memory may be a plain copy. It is false for a view,
@@ -52,16 +56,14 @@ fn holds(target: &TargetRank, start: usize, len: usize) -> bool {
 }
 
 impl Window {
-    /// Creates a window. The call is collective. `position` is this PE's rank and the number of
-    /// ranks. `requested` is this rank's memory and its displacement unit, or an error, which makes
+    /// Creates a window. The call is collective. `requested` is this rank's memory and its displacement unit, or an error, which makes
     /// all ranks fail.
     pub fn create(
         registry: &'static WindowRegistry,
-        position: (usize, usize),
-        gather: Gather,
+        members: Members,
         requested: Result<(WindowMemory, usize)>,
     ) -> Result<Arc<Self>> {
-        let group = Arc::new(WindowGroup::create(registry, position, gather, requested)?);
+        let group = Arc::new(WindowGroup::create(registry, members, requested)?);
         let context = Arc::new(WindowContext::new(&group, registry.stream.clone()));
         let addressing =
             if group.local.memory.is_some() { Addressing::Fixed } else { Addressing::Attached };
@@ -75,8 +77,9 @@ impl Window {
         parent: Option<Arc<Self>>,
         (addressing, view_rank): (Addressing, Option<usize>),
     ) -> Arc<Self> {
-        let locks =
-            group.targets.iter().take_while(|_| view_rank.is_none()).map(|_| 0.into()).collect();
+        let ranks = if view_rank.is_none() { group.targets.size() } else { 0 };
+        // SAFETY: an `AtomicU8` may be zero.
+        let locks = unsafe { Box::new_zeroed_slice(ranks).assume_init() };
         let allows_direct_copy =
             view_rank.is_none() && group.registry.engine.world.inspector().is_none();
 
@@ -90,6 +93,7 @@ impl Window {
             view_rank,
             locks,
             lock_all_type: Default::default(),
+            late_locks: Default::default(),
             may_hold_locks: Default::default(),
             allows_direct_copy,
             polls: Default::default(),
@@ -145,7 +149,18 @@ impl Window {
     /// The number of ranks.
     #[inline]
     pub fn size(&self) -> usize {
-        self.group.targets.len()
+        self.group.targets.size()
+    }
+
+    /// The ranks on this PE's node, in ascending order.
+    pub fn ranks_on_node(&self) -> &[usize] {
+        &self.group.targets.on_node
+    }
+
+    /// How many ranks this PE has a row for.
+    #[cfg(test)]
+    pub fn known_ranks(&self) -> usize {
+        (0..self.size()).filter_map(|rank| self.group.targets.get(rank)).count()
     }
 
     /// Whether this window is a duplicate or a view.
@@ -160,7 +175,10 @@ impl Window {
             Addressing::Handle(_, extent, unit) => {
                 (if self.view_rank == Some(rank) { extent.len } else { 0 }, unit)
             }
-            _ => (target.memory.len, target.unit),
+            _ => {
+                let (memory, unit) = target.memory(self.group.requester());
+                (memory.len, unit)
+            }
         })
     }
 
@@ -169,11 +187,12 @@ impl Window {
     pub fn shared(&self, rank: usize) -> Result<Bytes<'static, Write>> {
         let target = self.group.target(rank)?;
         let none = Bytes::of_mut::<u8>(&mut []);
-        let (Addressing::Handle(key, named, _), Some(on_node)) = (self.addressing, &target.on_node)
-        else {
+        let Some(on_node) = &target.on_node else { return Ok(none) };
+        let Addressing::Handle(key, named, _) = self.addressing else {
             // An adjacent window's memory is one block of the pool, which rank 0 owns.
             let owner = if self.group.is_adjacent { self.group.target(0)? } else { target };
-            return self.prepare_address(owner, owner.memory).map(|()| target.direct);
+            let (memory, _) = owner.memory(self.group.requester());
+            return self.prepare_address(owner, memory).map(|()| target.direct);
         };
         let pinned = Attachments(on_node.control, &self.registry().pool)
             .pin(key)
@@ -195,9 +214,7 @@ impl Window {
         if target.pe != self.registry().engine.me()
             && !self.group.has_lent_addresses.swap(true, Relaxed)
         {
-            let mut on_node =
-                (0..self.size()).filter(|&rank| self.group.targets[rank].on_node.is_some());
-            on_node.try_for_each(|rank| self.group.await_post(rank))?;
+            self.ranks_on_node().iter().try_for_each(|&rank| self.group.await_post(rank))?;
         }
         self.registry().pool.invalidate_holes(memory.pool_offset)
     }
@@ -215,13 +232,10 @@ impl Window {
     /// thread of that rank.
     pub fn is_accessed_directly(&self, rank: usize) -> Result<bool> {
         let target = self.group.target(rank)?;
+        let Some(on_node) = &target.on_node else { return Ok(false) };
         let is_all_shared =
             !self.is_dynamic() && self.shared(rank)?.len() == self.len_and_unit(rank)?.0;
-        Ok(rank == self.rank()
-            || target
-                .on_node
-                .as_ref()
-                .is_some_and(|on_node| on_node.process.is_some() || is_all_shared))
+        Ok(rank == self.rank() || on_node.process.is_some() || is_all_shared)
     }
 
     /// Fails unless accumulates can use `operator`.
@@ -282,7 +296,7 @@ impl Window {
         len: usize,
     ) -> Option<Bytes<'static, Write>> {
         let target = self.group.targets.get(rank)?;
-        let start = (displacement as usize).checked_mul(target.unit)?;
+        let start = (displacement as usize).checked_mul(target.direct_unit)?;
         if !self.allows_direct_copy || self.group.is_freed.load(Relaxed) {
             None
         } else if self.is_open_to(rank) && holds(target, start, len) {
@@ -300,7 +314,7 @@ impl Window {
         start: usize,
         len: usize,
     ) -> Option<Bytes<'static, Write>> {
-        let target = &self.group.targets[rank];
+        let target = self.group.targets.get(rank)?;
         let fixed = holds(target, start, len).then(|| target.direct.part(start, len));
         fixed.or_else(|| self.attached(target, start, len)).filter(|_| self.join_epoch(rank))
     }
@@ -342,7 +356,9 @@ impl Window {
         let mut old = [std::mem::MaybeUninit::uninit(); SHORT];
         // SAFETY: `old` is read only if there is a `result`, and then it has been filled first.
         let old = unsafe { Bytes::of_uninit(&mut old) }.part(0, len);
-        self.group.targets[rank].on_node.as_ref()?.control.with_accumulate_lock(|| {
+        let row = self.group.targets.get(rank)?;
+        let address = row.direct_address + displacement as usize * row.direct_unit;
+        row.on_node.as_ref()?.control.with_spinlocks(Stripes::of(address, len), || {
             if result.is_some() {
                 old.copy_from(target);
             }
@@ -363,12 +379,15 @@ impl Window {
     pub unsafe fn start_transfer(&self, transfer: &Transfer, notify: Option<usize>) -> Result<()> {
         self.check_access(transfer.rank)?;
         self.group.await_post(transfer.rank)?;
+        let target = self.group.targets.row(transfer.rank);
+        if target.on_node.is_none() {
+            self.lock_late(transfer.rank)?;
+        }
         let counter = notify.map(|index| self.group.counter(transfer.rank, index)).transpose()?;
         // SAFETY: the caller's promise.
         unsafe { self.context.issue(&self.group, transfer, self.addressing, notify.is_some()) }?;
         self.join_epoch(transfer.rank);
         let requester = self.context.requester(&self.group);
-        let target = &self.group.targets[transfer.rank];
         if counter.is_some()
             && target.on_node.is_none()
             && !matches!(self.addressing, Addressing::Fixed)

@@ -8,9 +8,13 @@
 //!
 //! Files are listed from the bottom up.
 
+mod stripes;
+
 mod control;
 
 mod sync;
+
+mod lock;
 
 mod attachments;
 
@@ -18,9 +22,13 @@ mod access;
 
 mod region;
 
+mod agreement;
+
 mod registry;
 
 mod target;
+
+mod targets;
 
 mod group;
 
@@ -36,6 +44,8 @@ mod handle;
 
 mod notify;
 
+mod passive;
+
 mod epochs;
 
 mod rules;
@@ -49,10 +59,11 @@ pub use crate::kernel::accumulate::{
     AccumulateKernel, AccumulateOp, Class, Element, Function, KernelLookup, Opcode, kernel,
 };
 pub use crate::kernel::layout::{Buffer, Layout};
+pub use agreement::{Figures, Members};
 pub use control::max_counters;
-pub use create::{ExchangeWords, Gather, WindowMemory};
+pub use create::WindowMemory;
 pub use dynamic::MemoryHandle;
 pub use handle::Window;
+pub use lock::LockType;
 pub use registry::WindowRegistry;
-pub use sync::LockType;
 pub use transfer::Transfer;

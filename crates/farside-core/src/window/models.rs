@@ -3,8 +3,10 @@
 //! `Plain` stands for window memory, which transfers copy with ordinary loads and stores: loom
 //! fails a model in which two accesses to it are not ordered.
 
-use super::control::{ControlWord, WordUpdate, with_spinlock};
-use super::sync::{self, EpochCounts, LockType};
+use super::control::{ControlWord, WordUpdate};
+use super::lock::{ControlWords, LockType, RankLock};
+use super::stripes::Stripes;
+use super::sync::{self, EpochCounts};
 use crate::error::Result;
 use crate::models::pause;
 use crate::progress::waiter::{Awaited, Wait};
@@ -26,9 +28,13 @@ unsafe impl Sync for Side {}
 impl Side {
     fn new(size: usize) -> Self {
         let words = [
-            ControlWord::REQUESTS,
-            ControlWord::RELEASES,
-            ControlWord::ACCUMULATE_LOCK,
+            ControlWord::LOCK_STATE,
+            ControlWord::LOCK_WAKEUPS,
+            ControlWord::lock_tail(0),
+            ControlWord::lock_tail(1),
+            ControlWord::lock_entry(0),
+            ControlWord::spinlock(0),
+            ControlWord::spinlock(1),
             ControlWord::COMPLETIONS,
         ]
         .into_iter()
@@ -63,6 +69,24 @@ impl Wait for Rank {
     fn notify_turn(&self, _: u32) {}
 }
 
+impl ControlWords for &Rank {
+    fn rank(&self) -> usize {
+        self.rank
+    }
+
+    fn own(&self, word: ControlWord) -> &AtomicU64 {
+        self.word(self.rank, word)
+    }
+
+    fn fetch(&self, rank: usize, word: ControlWord, update: WordUpdate) -> u64 {
+        update.apply(self.word(rank, word))
+    }
+
+    fn signal(&self, rank: usize, word: ControlWord, update: WordUpdate) {
+        self.fetch(rank, word, update);
+    }
+}
+
 impl Rank {
     fn size(&self) -> usize {
         self.sides.len()
@@ -76,10 +100,6 @@ impl Rank {
         &self.sides[rank].control[&word.0]
     }
 
-    fn signal(&self, rank: usize, word: ControlWord, update: WordUpdate) {
-        update.apply(self.word(rank, word));
-    }
-
     fn increment(&self, rank: usize, word: ControlWord) {
         self.signal(rank, word, WordUpdate::Add(1));
     }
@@ -90,14 +110,18 @@ impl Rank {
 
     /// Runs `work` on rank 0's memory, under that rank's lock.
     fn with_lock(&self, lock: LockType, work: impl FnOnce(&[Plain<u64>; 3])) {
-        sync::lock(lock, |word, value| WordUpdate::Add(value).apply(self.word(0, word)), self)
-            .unwrap();
+        let rank_lock = RankLock { words: self, target: 0 };
+        rank_lock.acquire(lock, self).unwrap();
         work(self.memory(0));
-        let signal = |word, update| {
-            self.signal(0, word, update);
-            Ok(())
-        };
-        sync::unlock(lock as u8, signal).unwrap();
+        rank_lock.release(lock as u8);
+    }
+
+    /// Reads rank 0's memory under a late lock.
+    fn read_late(&self) {
+        let rank_lock = RankLock { words: self, target: 0 };
+        rank_lock.acquire_late(self).unwrap();
+        assert!(self.memory(0)[0].get() < self.size() as u64);
+        rank_lock.release(LockType::Shared as u8);
     }
 
     fn fence(&self, count: u64) {
@@ -126,6 +150,7 @@ fn model(size: usize, preemptions: usize, program: fn(&Rank), expected: u64) {
         program(&rank(0));
         others.into_iter().for_each(|other| other.join().unwrap());
         assert_eq!(sides[0].memory[0].get(), expected);
+        assert_eq!(WordUpdate::Add(0).apply(rank(0).word(0, ControlWord::LOCK_STATE)), 0);
     });
 }
 
@@ -148,6 +173,19 @@ fn shared_locks_exclude_an_exclusive_lock() {
     };
     model(2, 4, program, 1);
     model(3, 3, program, 1);
+}
+
+#[test]
+fn late_locks_exclude_exclusive_locks() {
+    fn program<const WRITERS: usize>(rank: &Rank) {
+        if rank.rank < WRITERS {
+            rank.with_lock(LockType::Exclusive, add_one)
+        } else {
+            rank.read_late()
+        }
+    }
+    model(3, 3, program::<1>, 1);
+    model(3, 3, program::<2>, 2);
 }
 
 /// The barrier ends only if both ranks hold the lock at once.
@@ -175,7 +213,7 @@ fn post_start_complete_wait(rank: &Rank, epochs: u64) {
             rank.await_word(counts.wait());
             assert!(origins.iter().all(|&origin| memory[origin].get() == epoch));
         } else {
-            rank.await_word(counts.start(0, rank.size()));
+            rank.await_word(counts.start(0));
             memory[rank.rank].set(memory[0].get());
             EpochCounts::complete(0, |target, word| rank.increment(target, word));
         }
@@ -240,12 +278,13 @@ fn a_polled_notification_brings_its_put_and_a_reset_loses_none() {
     model(3, 3, |rank| poll(rank, true), 0);
 }
 
+/// Rank 1's bytes lie in two stripes, and the others' in the second of those.
 #[test]
-fn accumulates_under_the_spinlock_are_atomic() {
+fn accumulates_under_the_spinlocks_are_atomic() {
     fn accumulate(rank: &Rank) {
-        with_spinlock(rank.word(0, ControlWord::ACCUMULATE_LOCK), pause(), || {
-            add_one(rank.memory(0))
-        });
+        let stripes = if rank.rank == 1 { Stripes::of(4088, 16) } else { Stripes::of(4096, 8) };
+        let spinlock = |stripe| rank.word(0, ControlWord::spinlock(stripe));
+        stripes.locked(spinlock, pause(), || add_one(rank.memory(0)));
     }
     model(2, 4, |rank| (0..2).for_each(|_| accumulate(rank)), 4);
     model(3, 3, accumulate, 3);

@@ -22,7 +22,7 @@ impl Window {
         copy: impl FnOnce() -> Option<()>,
     ) -> Option<()> {
         let counter = self.group.known_counter(rank, index)?;
-        let on_node = self.group.targets[rank].on_node.as_ref()?;
+        let on_node = self.group.targets.get(rank)?.on_node.as_ref()?;
         copy().map(|()| _ = WordUpdate::Add(1).apply(on_node.control.word(counter)))
     }
 
@@ -54,7 +54,7 @@ impl WindowGroup {
     /// Gives this rank `count` notification counters at 0. It takes part in the barriers even if
     /// `count` is too large.
     fn set_counters(&self, count: usize) -> Result<()> {
-        let size = self.targets.len();
+        let size = self.targets.size();
         let control = self.local.control;
         self.barrier()?;
         let fits = count <= max_counters(size);
@@ -62,7 +62,7 @@ impl WindowGroup {
         (0..kept)
             .for_each(|index| control.word(ControlWord::counter(index, size)).store(0, Relaxed));
         control.word(ControlWord::COUNTERS).store(kept as u64, Relaxed);
-        self.counters.iter().for_each(|known| known.store(0, Relaxed));
+        self.targets.for_each(|target| target.counters.store(0, Relaxed));
         self.barrier()?;
         let limit = max_counters(size);
         fits.then_some(()).ok_or_else(|| {
@@ -77,28 +77,29 @@ impl WindowGroup {
     #[inline]
     fn counters(&self, rank: usize) -> Result<usize> {
         let target = self.target(rank)?;
-        if self.counters[rank].load(Relaxed) == 0 {
-            self.counters[rank].store(
-                1 + target.fetch_add(self.requester(), ControlWord::COUNTERS, 0) as usize,
+        if target.counters.load(Relaxed) == 0 {
+            target.counters.store(
+                1 + target.fetch(self.requester(), ControlWord::COUNTERS, WordUpdate::Add(0))
+                    as usize,
                 Relaxed,
             );
         }
-        Ok(self.counters[rank].load(Relaxed).saturating_sub(1))
+        Ok(target.counters.load(Relaxed).saturating_sub(1))
     }
 
     /// The control word of counter `index` of `rank`, if the cached number of counters shows that
     /// it exists.
     #[inline(always)]
     fn known_counter(&self, rank: usize, index: usize) -> Option<ControlWord> {
-        let count = self.counters.get(rank)?.load(Relaxed).saturating_sub(1);
-        (index < count).then(|| ControlWord::counter(index, self.targets.len()))
+        let count = self.targets.get(rank)?.counters.load(Relaxed).saturating_sub(1);
+        (index < count).then(|| ControlWord::counter(index, self.targets.size()))
     }
 
     /// The control word of counter `index` of `rank`.
     #[inline]
     pub fn counter(&self, rank: usize, index: usize) -> Result<ControlWord> {
         match self.counters(rank)? {
-            count if index < count => Ok(ControlWord::counter(index, self.targets.len())),
+            count if index < count => Ok(ControlWord::counter(index, self.targets.size())),
             count => Err(Fault::Argument.of(format_args!(
                 "rank {rank} has {count} notification counters, so none is number {}",
                 index as isize

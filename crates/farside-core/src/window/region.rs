@@ -1,7 +1,9 @@
 //! This PE's side of one window, and its regions.
 //!
-//! The window's memory is one region, its control block is another, and each memory handle is one
-//! more. Offsets in the regions of the memory and of the handles are addresses in this process.
+//! The window's memory is two regions, its control block is a third, and each memory handle is one
+//! more. Offsets in the regions of memory are addresses in this process, with one exception. Other
+//! nodes count from the start of the memory that the window was made with, so that they need not
+//! learn each rank's address.
 
 use super::access::DirectAccess;
 use super::attachments::{AttachmentTable, Attachments, Extent};
@@ -15,11 +17,26 @@ use std::collections::BTreeSet;
 use std::ops::Range;
 use std::sync::Mutex;
 
+/// The regions of a window, which have the same ids on all its ranks.
+#[derive(Clone, Copy)]
+pub struct RegionIds {
+    /// The window's memory, as other nodes name it.
+    pub off_node: RegionId,
+    /// The same memory, as the request slot names it.
+    pub on_node: RegionId,
+    pub control: RegionId,
+}
+
+impl RegionIds {
+    /// The ids of the window that the number `id` identifies.
+    pub fn of(id: u64) -> Self {
+        Self { off_node: RegionId(id), on_node: RegionId(id + 1), control: RegionId(id + 2) }
+    }
+}
+
 /// What this PE has in one window.
 pub struct LocalWindow {
-    /// The regions of the window's memory and of its control block.
-    pub id: RegionId,
-    pub control_id: RegionId,
+    pub ids: RegionIds,
     pub control: ControlBlock,
     /// This PE's memory, unless the window is dynamic.
     pub memory: Option<Extent>,
@@ -44,6 +61,8 @@ pub enum Coverage {
 /// The region of a window's memory, or of a memory handle.
 pub struct WindowRegion {
     pub coverage: Coverage,
+    /// The address that the region's offsets count from.
+    pub origin: usize,
     pub control: ControlBlock,
     pub pool: &'static Pool,
     pub kernels: KernelLookup,
@@ -87,7 +106,7 @@ fn attached(attachments: Attachments, runs: &[Run]) -> Option<Extent> {
 
 impl Region for WindowRegion {
     fn part_at(&self, offset: u64) -> Option<(u64, Bytes<'_, Write>)> {
-        let address = offset as usize;
+        let address = self.origin.checked_add(offset as usize)?;
         let extent = match self.coverage {
             Coverage::Fixed(extent) | Coverage::Handle(extent) => {
                 Some(extent).filter(|extent| (extent.address..extent.end()).contains(&address))
@@ -96,10 +115,20 @@ impl Region for WindowRegion {
         }?;
         // SAFETY: a region is removed before its memory is freed, and no rank may detach memory
         // that a transfer is using.
-        Some((extent.address as u64, unsafe { own_memory(extent) }.0))
+        Some(((extent.address - self.origin) as u64, unsafe { own_memory(extent) }.0))
     }
 
     fn apply(&self, op: VectorOp, len: usize, reply: Option<Bytes<Write>>) -> Option<()> {
+        let shifted: Vec<_>;
+        let op = if self.origin == 0 {
+            op
+        } else {
+            let shift = |run: &Run| {
+                run.start.checked_add_unsigned(self.origin).map(|start| Run { start, ..*run })
+            };
+            shifted = op.runs.iter().map(shift).collect::<Option<_>>()?;
+            VectorOp { runs: &shifted, ..op }
+        };
         let extent = match self.coverage {
             Coverage::Fixed(extent) | Coverage::Handle(extent) => extent,
             Coverage::Attached => attached(Attachments(self.control, self.pool), op.runs)?,
@@ -140,7 +169,8 @@ mod tests {
         let mut random = fastrand::Rng::with_seed(13);
         let mut served = 0;
         let address = memory[1000..].as_mut_ptr().expose_provenance();
-        let region = WindowRegion {
+        let mut region = WindowRegion {
+            origin: 0,
             coverage: Coverage::Fixed(Extent {
                 address,
                 len: 1000,
@@ -155,7 +185,8 @@ mod tests {
             function: Function::Or,
         };
         for _ in 0..50_000 {
-            let start = address as isize + random.isize(-300..1300);
+            region.origin = [0, address][random.usize(..2)];
+            let start = (address - region.origin) as isize + random.isize(-300..1300);
             let run = Run {
                 start,
                 block: random.usize(..9),

@@ -1,8 +1,9 @@
 //! What all of a PE's windows share: the pool, the request slot, a stream, and a way to wait.
 
+use super::agreement::DescriptorTable;
 use super::attachments::AttachmentTable;
 use super::control::ControlBlock;
-use super::region::{Coverage, LocalWindow, WindowRegion};
+use super::region::{Coverage, LocalWindow, RegionIds, WindowRegion};
 use crate::engine::Engine;
 use crate::error::Result;
 use crate::kernel::accumulate::KernelLookup;
@@ -26,6 +27,7 @@ pub struct WindowRegistry {
     /// If the job has several nodes: the stream that all windows share. A duplicate has its own.
     pub(super) stream: Option<Arc<NetworkStream>>,
     pub(super) request_slot: (PoolOffset, RequestSlot),
+    pub(super) descriptors: DescriptorTable,
     /// A random word, which peers read by cross-memory attach to make sure that they have the right
     /// process.
     pub(super) cookie: AtomicU64,
@@ -42,6 +44,7 @@ impl WindowRegistry {
         poll_host: impl Fn() + Send + Sync + 'static,
     ) -> Result<&'static Self> {
         let pool = Pool::new(engine.file.clone(), engine.memory.locality())?;
+        let descriptors = DescriptorTable::new(&pool)?;
         let waiter = engine.waiter();
         let (offset, bytes) = pool.allocate(RequestSlot::LEN, 128)?;
         let slot = RequestSlot(bytes);
@@ -60,15 +63,35 @@ impl WindowRegistry {
             kernels,
             stream: engine.network().map(Network::shared_stream).map(Arc::new),
             request_slot: (offset, slot),
+            descriptors,
             cookie: fastrand::u64(..).into(),
             contexts: 0.into(),
         })))
     }
 
-    /// Adds a region for memory of the window that has this control block.
-    pub(super) fn add_region(&'static self, control: ControlBlock, coverage: Coverage) -> RegionId {
-        let region = WindowRegion { coverage, control, pool: &self.pool, kernels: self.kernels };
-        self.engine.regions.add(Arc::new(region))
+    /// A region for memory of the window that has this control block, whose offsets count from `origin`.
+    pub(super) fn region(
+        &'static self,
+        control: ControlBlock,
+        coverage: Coverage,
+        origin: usize,
+    ) -> Arc<WindowRegion> {
+        Arc::new(WindowRegion {
+            coverage,
+            origin,
+            control,
+            pool: &self.pool,
+            kernels: self.kernels,
+        })
+    }
+
+    /// Adds a new window's regions.
+    pub(super) fn add(&'static self, &LocalWindow { ids, control, memory, .. }: &LocalWindow) {
+        let coverage = memory.map_or(Coverage::Attached, Coverage::Fixed);
+        let start = memory.map_or(0, |memory| memory.address);
+        self.engine.regions.set(ids.off_node, self.region(control, coverage, start));
+        self.engine.regions.set(ids.on_node, self.region(control, coverage, 0));
+        self.engine.regions.set(ids.control, Arc::new(control));
     }
 
     /// Removes the region of a memory handle. No peer on another node touches its memory afterwards.
@@ -79,19 +102,19 @@ impl WindowRegistry {
         }
     }
 
-    /// Removes a window's regions and frees its memory, once no rank is using it. `peers` are the
-    /// regions of the window's memory on the other ranks.
-    pub(super) fn remove(&self, local: &LocalWindow, peers: impl Iterator<Item = RegionId>) {
+    /// Removes a window's regions and frees its memory, once no rank is using it.
+    pub(super) fn remove(&self, local: &LocalWindow) {
         std::mem::take(&mut *lock(&local.handles))
             .into_iter()
             .for_each(|id| self.remove_handle(id));
-        for id in [local.id, local.control_id] {
+        let RegionIds { off_node, on_node, control } = local.ids;
+        for id in [off_node, on_node, control] {
             self.engine.regions.remove(id);
         }
         if let Some(network) = self.engine.network() {
             // SAFETY: every rank has completed its transfers before the barrier that frees the
             // window.
-            unsafe { network.forget_regions(local.id, peers) };
+            unsafe { network.forget_regions(off_node, [off_node].into_iter()) };
         }
         let AttachmentTable { segments, .. } = std::mem::take(&mut *lock(&local.attachments));
         local.blocks.iter().chain(&segments).for_each(|&block| _ = self.pool.free(block));

@@ -29,8 +29,7 @@ impl Window {
 
     #[inline]
     fn check_no_locks(&self) -> Result<()> {
-        let may_hold_locks = self.may_hold_locks.load(Relaxed);
-        if self.lock_all_type.load(Relaxed) != 0 || may_hold_locks && self.holds_a_lock() {
+        if self.holds_a_lock() {
             return Err(refuse("this rank holds a lock on the window; unlock it first"));
         }
         self.may_hold_locks.store(false, Relaxed);
@@ -69,7 +68,7 @@ impl Window {
     pub fn check_flush(&self, rank: Option<usize>) -> Result<()> {
         let is_locked = match rank {
             Some(rank) => self.has_locked(rank),
-            None => self.lock_all_type.load(Relaxed) != 0 || self.holds_a_lock(),
+            None => self.holds_a_lock(),
         };
         if is_locked || self.is_derived() {
             return Ok(());

@@ -14,12 +14,10 @@ use crate::os::cross_memory::CrossMemory;
 use crate::pe::Pe;
 use crate::protocol::stream::Returns;
 use crate::protocol::{NetworkStream, RemoteRegion, RequestSlot};
-use crate::sync::atomic::Update;
 use crate::sync::lock;
-use crate::transport::shm::Atomic;
 use std::collections::BTreeMap;
-use std::sync::Mutex;
-use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed};
+use std::sync::{Mutex, OnceLock};
 use std::time::Duration;
 
 /// The most attachments of one off-node rank that are cached.
@@ -33,22 +31,32 @@ pub struct OnNode {
     pub process: Option<CrossMemory>,
 }
 
+/// The length and the displacement unit of a window's memory, each if it is the same on all ranks.
+pub type Shape = [Option<usize>; 2];
+
 /// One rank of a window, as a target of this PE.
 pub struct TargetRank {
     /// The rank's memory, if it is mapped in this process. Otherwise empty.
     pub direct: Bytes<'static, Write>,
-    /// The displacement unit, in bytes.
-    pub unit: usize,
+    /// The displacement unit of `direct`, and that memory's address in the rank's process.
+    pub direct_unit: usize,
+    pub direct_address: usize,
     pub on_node: Option<OnNode>,
     pub pe: Pe,
     /// The regions of the window's memory and of its control block, on the rank's PE.
     pub id: RegionId,
-    pub control_id: RegionId,
-    /// The memory that the rank created the window with. It is empty in a dynamic window.
-    pub memory: Extent,
+    control_id: RegionId,
+    shape: Shape,
+    /// See [`Self::memory`].
+    memory: OnceLock<(Extent, usize)>,
     /// For an off-node rank: the lengths of its attachments, by address. They may be out of date,
     /// so the rank checks each transfer again.
-    pub attachment_cache: Mutex<BTreeMap<usize, usize>>,
+    attachment_cache: Mutex<BTreeMap<usize, usize>>,
+    /// 0 unless the rank is a target of the access epoch that a start has opened. It is then
+    /// [`POSTED`](super::group::POSTED), or else the count of the rank's posts which this rank has still to see.
+    pub start: AtomicU64,
+    /// The rank's number of notification counters plus 1, or 0 if this rank has not fetched the number yet.
+    pub counters: AtomicUsize,
 }
 
 /// What this PE needs in order to send requests to a target.
@@ -65,6 +73,22 @@ impl Requester<'_> {
     pub fn stream(&self) -> &NetworkStream {
         self.stream.expect("the window spans nodes")
     }
+
+    /// Updates the same control word of several off-node ranks at once, and returns the old values.
+    pub fn fetch_each<'t>(
+        self,
+        targets: impl ExactSizeIterator<Item = &'t TargetRank>,
+        word: ControlWord,
+        update: WordUpdate,
+    ) -> Vec<u64> {
+        let mut old = vec![[0]; targets.len()];
+        for (target, old) in targets.zip(&mut old) {
+            // SAFETY: the replies are awaited below.
+            unsafe { target.start_fetch(self, (word, update), old, Returns::Started) };
+        }
+        self.stream().await_replies(&|_| true);
+        old.into_flattened()
+    }
 }
 
 /// The error of a transfer that its target has refused.
@@ -76,6 +100,59 @@ pub fn refusal() -> Error {
 }
 
 impl TargetRank {
+    /// A rank on another node, with the regions of its memory and of its control block.
+    pub fn off_node(pe: Pe, [id, control_id]: [RegionId; 2], shape: Shape) -> Self {
+        Self {
+            direct: Bytes::of_mut::<u8>(&mut []),
+            direct_unit: 1,
+            direct_address: 0,
+            on_node: None,
+            pe,
+            id,
+            control_id,
+            shape,
+            memory: OnceLock::new(),
+            attachment_cache: Mutex::default(),
+            start: 0.into(),
+            counters: 0.into(),
+        }
+    }
+
+    /// A rank on this node. Its memory is not mapped yet.
+    pub fn on_node(
+        (pe, on_node): (Pe, OnNode),
+        regions: [RegionId; 2],
+        (memory, unit): (Extent, usize),
+    ) -> Self {
+        Self {
+            direct_unit: unit,
+            direct_address: memory.address,
+            on_node: Some(on_node),
+            memory: (memory, unit).into(),
+            ..Self::off_node(pe, regions, Shape::default())
+        }
+    }
+
+    /// The memory that the rank created the window with, as offsets of its region, and its displacement
+    /// unit. The memory is empty in a dynamic window. If the ranks differ in these, the first call asks
+    /// an off-node rank.
+    #[inline]
+    pub fn memory(&self, requester: Requester) -> (Extent, usize) {
+        self.memory.get().copied().unwrap_or_else(|| self.learn_memory(requester))
+    }
+
+    #[cold]
+    fn learn_memory(&self, requester: Requester) -> (Extent, usize) {
+        let known_or_read = |known: Option<usize>, word| {
+            known.unwrap_or_else(|| self.fetch(requester, word, WordUpdate::Add(0)) as usize)
+        };
+        let len = known_or_read(self.shape[0], ControlWord::LEN);
+        let unit = known_or_read(self.shape[1], ControlWord::UNIT);
+        *self
+            .memory
+            .get_or_init(|| (Extent { address: 0, len, pool_offset: PoolOffset::PRIVATE }, unit))
+    }
+
     /// How this process can access `extent`, a range of the rank's memory, if it can do so
     /// directly.
     #[inline]
@@ -171,31 +248,35 @@ impl TargetRank {
             && slot.try_apply(timeout, wake, (self.region(requester, id), op), reply)
     }
 
-    /// Adds to a word of the rank's control block, and returns the old value.
+    /// Updates a word of the rank's control block, and returns the old value.
     #[inline(always)]
-    pub fn fetch_add(&self, requester: Requester, word: ControlWord, value: u64) -> u64 {
-        match &self.on_node {
-            Some(on_node) => WordUpdate::Add(value).apply(on_node.control.word(word)),
-            None => self.fetch_add_off_node(requester, word, value),
+    pub fn fetch(&self, requester: Requester, word: ControlWord, update: WordUpdate) -> u64 {
+        if let Some(on_node) = &self.on_node {
+            return update.apply(on_node.control.word(word));
         }
-    }
-
-    #[inline(never)]
-    fn fetch_add_off_node(&self, requester: Requester, word: ControlWord, value: u64) -> u64 {
-        let region = self.region(requester, self.control_id);
-        let add = Atomic::Update(Update::Add(value));
         let mut old = [0];
         // SAFETY: with `Returns::Done`, the call returns only after it has written `old`.
-        unsafe {
-            requester.stream().atomic(
-                region,
-                (word.offset(), 8),
-                add,
-                Some(Bytes::of_mut(&mut old)),
-                Returns::Done,
-            )
-        };
+        unsafe { self.start_fetch(requester, (word, update), &mut old, Returns::Done) };
         old[0]
+    }
+
+    /// Starts a [fetch](Self::fetch) from an off-node rank.
+    ///
+    /// # Safety
+    /// With [`Returns::Started`], `old` is left alone until the stream's replies have arrived.
+    #[inline(never)]
+    unsafe fn start_fetch(
+        &self,
+        requester: Requester,
+        (word, update): (ControlWord, WordUpdate),
+        old: &mut [u64; 1],
+        returns: Returns,
+    ) {
+        let (region, old) = (self.region(requester, self.control_id), Some(Bytes::of_mut(old)));
+        // SAFETY: the caller's promise.
+        unsafe {
+            requester.stream().atomic(region, (word.offset(), 8), update.into(), old, returns)
+        }
     }
 
     /// Updates a word of the rank's control block, after the earlier transfers to that rank. It
@@ -207,10 +288,7 @@ impl TargetRank {
             None => requester.stream().signal(
                 self.region(requester, self.control_id),
                 word.offset(),
-                match update {
-                    WordUpdate::Add(value) => Atomic::Update(Update::Add(value)),
-                    WordUpdate::Store(value) => Atomic::Store(value),
-                },
+                update.into(),
             ),
         }
     }

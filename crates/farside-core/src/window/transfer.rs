@@ -12,9 +12,11 @@ use crate::protocol::stream::Returns;
 use std::ops::Range;
 
 /// The most bytes and runs in one chunk that this process carries out itself. An accumulate's
-/// chunks are smaller, so that they fit in the cache and other ranks get the spinlock between them.
+/// chunks are smaller, so that they fit in the cache and hold few of the spinlocks. They are longer where
+/// each takes two system calls.
 const COPY_CHUNK: (usize, usize) = (1 << 30, 1024);
-const ACCUMULATE_CHUNK: (usize, usize) = (256 << 10, 1024);
+const ACCUMULATE_CHUNK: (usize, usize) = (64 << 10, 1024);
+const CROSS_MEMORY_ACCUMULATE_CHUNK: (usize, usize) = (256 << 10, 1024);
 /// The most bytes and runs in one chunk that the target carries out.
 const REQUEST_CHUNK: (usize, usize) = (VectorOp::MAX_BYTES, VectorOp::MAX_RUNS);
 
@@ -117,7 +119,10 @@ impl TransferPath<'_> {
         let rank = transfer.rank;
         let mut _pin = None;
         let (id, extent, unit) = match (self.addressing, &self.target.on_node) {
-            (Addressing::Fixed, _) => (self.target.id, Some(self.target.memory), self.target.unit),
+            (Addressing::Fixed, _) => {
+                let (memory, unit) = self.target.memory(self.requester);
+                (self.target.id, Some(memory), unit)
+            }
             (Addressing::Attached, _) => (self.target.id, None, 1),
             (Addressing::Handle(key, extent, unit), None) => (RegionId(key.1), Some(extent), unit),
             (Addressing::Handle(key, named, unit), Some(on_node)) => {
@@ -391,6 +396,9 @@ impl TransferPath<'_> {
             (None, _) => REQUEST_CHUNK,
             (Some((DirectAccess::CrossMemory(_), _)), _) if !layout.is_contiguous() => {
                 REQUEST_CHUNK
+            }
+            (Some((DirectAccess::CrossMemory(_), _)), Opcode::Accumulate(_)) => {
+                CROSS_MEMORY_ACCUMULATE_CHUNK
             }
             (_, Opcode::Accumulate(_)) => ACCUMULATE_CHUNK,
             _ => COPY_CHUNK,

@@ -6,8 +6,8 @@ use crate::error::{InRoutine, Result};
 use crate::inspect;
 use crate::team::Team;
 use bytemuck::Pod;
-use farside_core::api::window::{self, ExchangeWords, WindowMemory, WindowRegistry};
-use farside_core::api::{self, Bytes, Error as Cause, Kind, Tag, collective, lock, process};
+use farside_core::api::window::{self, Members, WindowMemory, WindowRegistry};
+use farside_core::api::{Error as Cause, lock, process};
 use std::mem::ManuallyDrop;
 use std::sync::{Arc, Mutex};
 
@@ -28,35 +28,11 @@ fn registry() -> Result<&'static WindowRegistry, Cause> {
 /// [`OutOfMemory`](crate::ErrorKind::OutOfMemory), and the others then get
 /// [`PeerFailed`](crate::ErrorKind::PeerFailed). A window may outlive its team.
 impl<'j> Team<'j> {
-    /// Gathers `mine` from every member. It uses broadcasts by value, because an fcollect needs
-    /// symmetric memory, which only the world team can allocate.
-    fn gather(&self, mine: ExchangeWords) -> Result<Vec<ExchangeWords>, Cause> {
-        const PART: usize = size_of::<ExchangeWords>() / 16;
-        let mut all = vec![mine; self.size()];
-        for (root, words) in all.iter_mut().enumerate() {
-            for part in words.chunks_mut(PART) {
-                api::prepare(self.core());
-                collective::broadcast_as::<PART>(
-                    self.core(),
-                    Tag::new(Kind::Heap, 4),
-                    Bytes::of_mut(part),
-                    root,
-                )?;
-            }
-        }
-        Ok(all)
-    }
-
     fn open(&self, routine: &str, backing: WindowMemory) -> Result<Arc<window::Window>> {
         // If this member returned an error here, its peers would wait for it forever.
         let registry = registry().or_end_job(routine);
-        window::Window::create(
-            registry,
-            (self.rank(), self.size()),
-            &|mine| self.gather(mine),
-            Ok((backing, 1)),
-        )
-        .in_routine(routine)
+        window::Window::create(registry, Members::of_team(self.core()), Ok((backing, 1)))
+            .in_routine(routine)
     }
 
     /// Makes a window in which this member has `len` elements, all zeros. Peers on the node access

@@ -99,7 +99,8 @@ impl<T: Pod> Window<'_, T> {
             .map(|()| self.epoch(EpochKind::Lock(rank)))
     }
 
-    /// Takes a shared lock on every rank.
+    /// Opens an epoch with a shared lock on every rank. The ranks of this node are locked when it
+    /// returns. A rank on another node is locked by the first transfer to it, which may therefore wait.
     #[track_caller]
     pub fn lock_all(&self) -> Result<Epoch<'_>> {
         self.call("Window::lock_all", |core| core.lock_all(LockType::Shared))
