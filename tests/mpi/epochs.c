@@ -201,6 +201,19 @@ static void freeing_synchronises(void) {
     CHECK(word == 42);
 }
 
+/* Each rank has two units, and a unit of its own size. */
+static void ranks_may_differ_in_size_and_unit(void) {
+    long *words = calloc(2 * (me + 1), sizeof(long)), value = 10 + me;
+    MPI_Win win;
+    MPI_Win_create(words, 2 * (me + 1) * sizeof(long), (me + 1) * sizeof(long), MPI_INFO_NULL, comm, &win);
+    MPI_Win_set_errhandler(win, MPI_ERRORS_RETURN), MPI_Win_fence(0, win);
+    CHECK(MPI_Put(&value, 1, MPI_LONG, next, 1, 1, MPI_LONG, win) == MPI_SUCCESS);
+    CHECK(MPI_Put(&value, 1, MPI_LONG, next, 2, 1, MPI_LONG, win) == MPI_ERR_RMA_RANGE);
+    MPI_Win_fence(MPI_MODE_NOSUCCEED, win), MPI_Win_free(&win);
+    CHECK(words[me + 1] == 10 + previous);
+    free(words);
+}
+
 int main(void) {
     MPI_Comm reversed;
     start();
@@ -210,7 +223,7 @@ int main(void) {
         atomics_of_any_length_are_exact(w), the_target_may_stay_away(w), waiting_and_polling_let_the_host_go_on(w);
         close_window(w);
     }
-    freeing_synchronises();
+    freeing_synchronises(), ranks_may_differ_in_size_and_unit();
     MPI_Comm_split(MPI_COMM_WORLD, me == 1, -me, &reversed);
     for (int alone = 0; alone < 2; alone++) {
         use(alone ? MPI_COMM_SELF : reversed);
