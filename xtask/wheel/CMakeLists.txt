@@ -5,5 +5,5 @@ install(CODE "
     execute_process(COMMAND cargo xtask install --prefix [==[${SKBUILD_DATA_DIR}]==]
                     WORKING_DIRECTORY [==[${PROJECT_SOURCE_DIR}/../..]==] RESULT_VARIABLE status)
     if(NOT status EQUAL 0)
-        message(FATAL_ERROR \"cargo xtask install failed (\${status}); Farside needs Rust 1.95 or later, and a C compiler\")
+        message(FATAL_ERROR \"cargo xtask install failed (\${status}); Farside needs Rust 1.94 or later, and a C compiler\")
     endif()")
