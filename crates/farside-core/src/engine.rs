@@ -13,7 +13,6 @@ use crate::memory::symmetric::SymmetricRegion;
 use crate::os::cancellation::Uncancellable;
 use crate::os::executable;
 use crate::os::file::SharedFile;
-use crate::os::mapping::HUGE_PAGE;
 use crate::os::stdio::say;
 use crate::pe::{Locality, Pe};
 
@@ -293,8 +292,8 @@ fn map_heap(
     // Half of a limited address space is left for the program, and a quarter of an unlimited one
     // is enough for any job.
     let room = address_space_left().map_or(1 << 45, |left| left / 2).min(file.room());
-    // Rounding the stride and aligning the section take up to three huge pages.
-    let share = (room / pes).saturating_sub(3 * HUGE_PAGE);
+    // Rounding the stride and aligning the section take up to three units.
+    let share = (room / pes).saturating_sub(3 * HeapLayout::new(room / pes).unit());
     let mut size = match asked {
         Some(size) => size,
         None => world.extremes(Kind::Init, total_memory().min(share).max(SMALLEST))?[0],

@@ -15,7 +15,7 @@ use crate::memory::allocator::{Allocator, GRANULE};
 use crate::memory::backing::{Backing, CHUNK};
 use crate::memory::symmetric::SymmetricRegion;
 use crate::os::cancellation::Uncancellable;
-use crate::os::mapping::HUGE_PAGE;
+use crate::os::mapping::huge_page_size;
 use crate::protocol::Network;
 use crate::sync::lock;
 use crate::team::Team;
@@ -34,7 +34,10 @@ const CACHE_LINE: usize = 64;
 /// memory, so that a loop that allocates and frees does not pay for page faults each time.
 const TRIM_THRESHOLD: usize = 32 << 20;
 
-/// How the heap is laid out, the same on every PE.
+/// Every heap is aligned to at least this, whatever the size of a page.
+const LEAST_ALIGN: usize = 2 << 20;
+
+/// How the heap is laid out. The fields are the same on every PE, and the stride on every PE of a node.
 #[derive(Clone, Copy, Debug)]
 pub struct HeapLayout {
     /// The bytes that each PE can allocate.
@@ -46,15 +49,21 @@ pub struct HeapLayout {
 impl HeapLayout {
     /// The layout for a heap of at least `size` bytes.
     pub fn new(size: usize) -> Self {
-        let align = (size / 8).next_power_of_two().clamp(HUGE_PAGE, 1 << 30);
+        let align = (size / 8).next_power_of_two().clamp(LEAST_ALIGN, 1 << 30);
         Self { capacity: size.next_multiple_of(CACHE_LINE), align }
     }
 
-    /// The distance between two PEs' heaps: an odd number of huge pages. AMD's first-level cache
+    /// What the stride is a multiple of: a huge page, unless one is larger than the heap's
+    /// alignment, and so more than a quarter of the heap. Such a heap keeps small pages.
+    pub fn unit(&self) -> usize {
+        if huge_page_size() <= self.align { huge_page_size() } else { LEAST_ALIGN }
+    }
+
+    /// The distance between two PEs' heaps: an odd number of units. AMD's first-level cache
     /// cannot hold two lines whose addresses agree in the low 28 bits. So at a rounder stride, a
     /// flag and the peer's copy of it evict each other, and signalling the peer takes 50% longer.
     pub fn stride(&self) -> usize {
-        (self.capacity.div_ceil(HUGE_PAGE) | 1) * HUGE_PAGE
+        (self.capacity.div_ceil(self.unit()) | 1) * self.unit()
     }
 }
 
@@ -372,5 +381,19 @@ impl Heap<'_> {
             backing.take(block.clone(), commits);
         }
         Ok(block)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_stride_has_whole_huge_pages_only_where_they_add_little() {
+        for size in (10..42).flat_map(|bits| [1 << bits, (1 << bits) + 1, 3 << bits]) {
+            let stride = HeapLayout::new(size).stride();
+            assert!((size..=size + (size / 2).max(2 * LEAST_ALIGN)).contains(&stride));
+            assert!(size < 8 * huge_page_size() || stride.is_multiple_of(huge_page_size()));
+        }
     }
 }

@@ -4,10 +4,10 @@
 //! instead gives a block all of its memory before the program gets the block. Every PE makes the
 //! same calls, so all PEs agree on which chunks are in use.
 
-use super::huge_pages::HugePages;
+use super::huge_pages::{self, HugePages};
 use super::symmetric::SymmetricRegion;
 use crate::kernel::bytes::{Read, Write};
-use crate::os::mapping::HUGE_PAGE;
+use crate::os::mapping::huge_page_size;
 use std::io;
 use std::ops::Range;
 use std::sync::Arc;
@@ -109,15 +109,13 @@ impl Backing {
         for run in self.runs(offsets, false) {
             // The kernel makes a huge page only where a small page exists, so one byte is committed
             // first. After the first refusal, asking for more huge pages would only waste time.
-            let is_made = |offset| {
+            let is_made = |&offset: &usize| {
                 self.heap.commit(offset..offset + 1).is_ok() && self.heap.make_huge(offset)
             };
-            let pages = run.start.div_ceil(HUGE_PAGE)..run.end / HUGE_PAGE;
-            let made = pages.clone().take_while(|page| is_made(page * HUGE_PAGE)).count();
-            let huge = (pages.start * HUGE_PAGE).min(run.end)
-                ..((pages.start + made) * HUGE_PAGE).min(run.end);
-            self.heap.commit(run.start..huge.start)?;
-            self.heap.commit(huge.end..run.end)?;
+            let made = huge_pages::within(&self.heap, run.clone()).take_while(is_made).count();
+            let first = run.start.next_multiple_of(huge_page_size()).min(run.end);
+            self.heap.commit(run.start..first)?;
+            self.heap.commit(first + made * huge_page_size()..run.end)?;
         }
         Ok(())
     }

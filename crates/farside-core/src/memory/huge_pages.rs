@@ -12,7 +12,7 @@
 use super::symmetric::SymmetricRegion;
 use crate::os::cancellation::Uncancellable;
 use crate::os::executable::is_static;
-use crate::os::mapping::{HUGE_PAGE, page_size};
+use crate::os::mapping::{huge_page_size, page_size};
 use crate::os::threads::LibraryThread;
 use crate::sync::lock;
 use std::collections::BTreeSet;
@@ -33,6 +33,17 @@ const MAX_REFUSALS: u32 = 16;
 /// pending, or of which less than half is touched.
 const MAX_MISSES: usize = 32;
 const NOTHING_DUE: usize = usize::MAX;
+
+/// The offsets of the huge pages that lie wholly within these offsets of the heap. A heap whose
+/// parts do not start on huge pages has none.
+pub(super) fn within(
+    heap: &SymmetricRegion,
+    offsets: Range<usize>,
+) -> impl ExactSizeIterator<Item = usize> + use<> {
+    let size = huge_page_size();
+    let end = if heap.stride().is_multiple_of(size) { offsets.end / size } else { 0 };
+    (offsets.start.div_ceil(size)..end).map(move |page| page * size)
+}
 
 #[derive(Default)]
 struct Candidates {
@@ -60,13 +71,13 @@ impl Default for HugePages {
 impl HugePages {
     /// Adds the huge pages that lie wholly within these offsets, and starts the thread if need be.
     pub(super) fn add(self: &Arc<Self>, heap: &Arc<SymmetricRegion>, offsets: Range<usize>) {
-        let pages = offsets.start.div_ceil(HUGE_PAGE)..offsets.end / HUGE_PAGE;
-        if pages.is_empty() {
+        let pages = within(heap, offsets.clone());
+        if pages.len() == 0 {
             return;
         }
         let mut pending = lock(&self.pending);
         pending.heap = Some(heap.clone());
-        pending.offsets.extend(pages.map(|page| page * HUGE_PAGE));
+        pending.offsets.extend(pages);
         self.due_from.fetch_min(offsets.start, Relaxed);
         // A statically linked program could not fork any more once it had a second thread.
         if !pending.has_thread && !is_static() {
@@ -79,7 +90,7 @@ impl HugePages {
     /// Forgets the huge pages that overlap these offsets, whose memory is about to be returned to
     /// the system.
     pub(super) fn remove(&self, offsets: Range<usize>) {
-        let overlapping = offsets.start / HUGE_PAGE * HUGE_PAGE..offsets.end;
+        let overlapping = offsets.start / huge_page_size() * huge_page_size()..offsets.end;
         lock(&self.pending).offsets.extract_if(overlapping, |_| true).for_each(drop);
     }
 
@@ -108,7 +119,7 @@ impl HugePages {
     /// Scans from the offset `from` on, and stops after this many `misses`. Returns whether it made
     /// a huge page.
     fn make_due(&self, mut from: usize, mut misses: usize) -> bool {
-        let mut has_made_one = false;
+        let (size, mut has_made_one) = (huge_page_size(), false);
         while misses > 0 {
             // The lock is held for one page at a time, so that an allocation never waits for long.
             let Candidates { heap, offsets, refusals, .. } = &mut *lock(&self.pending);
@@ -116,9 +127,9 @@ impl HugePages {
                 break;
             };
             let Some(touched) = heap.touched(next..heap.own().len(), 1).next() else { break };
-            let offset = touched.start / HUGE_PAGE * HUGE_PAGE;
-            from = offset + HUGE_PAGE;
-            if !offsets.contains(&offset) || heap.resident(offset) * page_size() < HUGE_PAGE / 2 {
+            let offset = touched.start / size * size;
+            from = offset + size;
+            if !offsets.contains(&offset) || heap.resident(offset) * page_size() < size / 2 {
                 misses -= 1;
                 continue;
             }

@@ -217,12 +217,12 @@ impl Memory {
     /// The object at an offset that came from a span of this memory.
     #[inline]
     pub fn span_at(&self, offset: Offset, len: usize) -> Span<'_, Write> {
-        match (offset.0.checked_sub(Offset::STATICS.0), &self.statics) {
-            (Some(skip), Some(statics)) => {
-                statics.region().span(statics.region().start() + skip as usize, len)
-            }
-            _ => self.heap.span(self.heap.start() + offset.0 as usize, len),
+        if let Some(statics) = &self.statics
+            && let Some(address) = statics.address_of(offset)
+        {
+            return statics.region().span(address, len);
         }
+        self.heap.span(self.heap.start() + offset.0 as usize, len)
     }
 
     /// The PE and the offset of the symmetric bytes that this process maps at `address`.

@@ -15,7 +15,7 @@ use super::allocator::Allocator;
 use crate::error::{Error, Result, cannot};
 use crate::kernel::bytes::{Bytes, Write};
 use crate::os::file::SharedFile;
-use crate::os::mapping::{Alignment, HUGE_PAGE, Mapping, Sharing, map_over, page_size};
+use crate::os::mapping::{Alignment, Mapping, Sharing, map_over, page_size};
 use crate::pe::Locality;
 use crate::sync::lock;
 use crate::topology::capacity::available_memory;
@@ -26,6 +26,8 @@ use std::sync::{Arc, Mutex, OnceLock};
 
 /// The base-2 logarithm of the shortest piece's length.
 const MIN_BITS: u32 = 21;
+/// The greatest alignment of a block.
+pub const MAX_POOL_ALIGN: usize = 1 << MIN_BITS;
 /// The base-2 logarithm of the greatest length of a PE's part.
 const MAX_BITS: u32 = 41;
 /// A block of at least this length must fit in the available memory, and its memory returns to the
@@ -88,7 +90,7 @@ impl Pool {
     /// Makes a pool of the rest of the file. All other sections must have been mapped already.
     pub fn new(file: Arc<SharedFile>, locality: Locality) -> Result<Self> {
         let pes = locality.node().size();
-        let share = file.room().saturating_sub(HUGE_PAGE) / pes;
+        let share = file.room().saturating_sub(MAX_POOL_ALIGN) / pes;
         let too_small = Error::NoAddressSpace { what: "the windows", bytes: 1 << MIN_BITS, pes };
         let bits =
             share.checked_ilog2().filter(|&bits| bits >= MIN_BITS).ok_or(too_small)?.min(MAX_BITS);
@@ -97,7 +99,7 @@ impl Pool {
         // word counts its holes.
         allocator.take(0..page_size());
         Ok(Self {
-            start: file.end().next_multiple_of(HUGE_PAGE),
+            start: file.end().next_multiple_of(MAX_POOL_ALIGN),
             file,
             own: locality.index() << bits,
             bits,
@@ -111,7 +113,7 @@ impl Pool {
     /// Sets `len` bytes aside, with no memory behind them yet. `align` is a power of two.
     pub fn reserve(&self, len: usize, align: usize) -> Result<PoolOffset> {
         let mut allocator = lock(&self.allocator);
-        let fits = align <= HUGE_PAGE && (len < LARGE_BLOCK || len <= available_memory());
+        let fits = align <= MAX_POOL_ALIGN && (len < LARGE_BLOCK || len <= available_memory());
         let block =
             allocator.find(len.max(1), align).filter(|_| fits).ok_or(Error::PoolExhausted(len))?;
         allocator.take(block.clone());
@@ -230,7 +232,7 @@ impl Pool {
         offset: PoolOffset,
         len: usize,
     ) -> Result<&'static Mapping> {
-        let at = Alignment { offset: 0, align: HUGE_PAGE };
+        let at = Alignment { offset: 0, align: MAX_POOL_ALIGN };
         let mapping = self
             .file
             .fd()

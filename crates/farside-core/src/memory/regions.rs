@@ -9,7 +9,6 @@ use super::{Memory, Offset};
 use crate::kernel::accumulate::Opcode;
 use crate::kernel::bytes::{Bytes, Read, Write};
 use crate::kernel::layout::Run;
-use crate::os::mapping::HUGE_PAGE;
 use crate::pe::Pe;
 use std::collections::BTreeMap;
 use std::ops::Range;
@@ -110,9 +109,9 @@ impl Region for Memory {
     }
 
     /// A small block is registered with its chunk, so that its large neighbours stay untouched. The bounds of
-    /// static variables are not known, so they are registered a huge page at a time.
+    /// static variables are not known, so they are registered 2 MiB at a time.
     fn segment_at(&self, offset: u64) -> Option<Range<u64>> {
-        let step = if offset < Offset::STATICS.0 { CHUNK } else { HUGE_PAGE } as u64;
+        let step = if offset < Offset::STATICS.0 { CHUNK } else { 2 << 20 } as u64;
         Some(match self.large_block_at(offset as usize) {
             Some(block) => doubling_segment(block.start as u64..block.end as u64, offset),
             None => offset / step * step..(offset / step + 1) * step,

@@ -4,10 +4,10 @@
 //! their place. The program keeps its addresses, and a peer reaches the variables as fast as it
 //! reaches the heap.
 
-use super::symmetric::{Span, SymmetricRegion};
+use super::symmetric::{Offset, Span, SymmetricRegion};
 use crate::kernel::bytes::{Access, Bytes, Read};
 use crate::os::executable::{Segments, Writable};
-use crate::os::mapping::{Mapping, Sharing, page_size};
+use crate::os::mapping::{LARGEST_PAGE, Mapping, Sharing, page_size};
 use crate::os::pause::with_others_paused;
 use crate::os::threads::with_signals_blocked;
 use std::fs::File;
@@ -20,6 +20,8 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 /// The static data of every PE.
 pub struct Statics {
     region: SymmetricRegion,
+    /// The offset of the hull's first byte.
+    first_offset: Offset,
     segments: Segments,
     is_shared: AtomicBool,
 }
@@ -30,13 +32,27 @@ pub fn hull(segments: &Segments) -> Range<usize> {
     pages().next().map_or(0, |first| first.start)..pages().next_back().map_or(0, |last| last.end)
 }
 
+/// The offset of a hull that starts at this address of the executable's file. A node with larger
+/// pages has a hull that starts earlier, and must give each variable the same offset.
+fn first_offset(start: usize) -> Offset {
+    Offset(Offset::STATICS.0 + (start % LARGEST_PAGE) as u64)
+}
+
 impl Statics {
     /// Reserves `region` for the program's variables. Each PE's part of it is as long as the
     /// [`hull`].
     pub fn new(region: SymmetricRegion, segments: Segments) -> Self {
         assert!(hull(&segments).len() <= region.stride());
-        let region = region.known_at(hull(&segments).start);
-        Self { region, segments, is_shared: AtomicBool::new(false) }
+        let start = hull(&segments).start;
+        let first_offset = first_offset(start.wrapping_sub(segments.base));
+        let region = region.known_at(start, first_offset);
+        Self { region, first_offset, segments, is_shared: AtomicBool::new(false) }
+    }
+
+    /// The address of the variable at `offset`, if that is an offset in static data.
+    #[inline]
+    pub(super) fn address_of(&self, offset: Offset) -> Option<usize> {
+        Some(self.region.start() + offset.0.checked_sub(self.first_offset.0)? as usize)
     }
 
     pub(super) fn region(&self) -> &SymmetricRegion {
@@ -173,4 +189,18 @@ fn each_touched_page(
         }
     }
     Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn a_variable_has_the_same_offset_at_every_page_size() {
+        for (first_variable, variable) in [(0x2_0000, 0x2_0008), (0x1_d9f8, 0x3_1234)] {
+            let offsets = [4 << 10, 16 << 10, 64 << 10].map(|page| {
+                let hull = first_variable / page * page;
+                super::first_offset(hull).0 as usize + (variable - hull)
+            });
+            assert_eq!(offsets, [offsets[0]; 3]);
+        }
+    }
 }

@@ -1,7 +1,7 @@
 //! The one anonymous file that holds all of a node's shared memory.
 
 use super::descriptor::Descriptor;
-use super::mapping::{Alignment, HUGE_PAGE, Mapping, page_size};
+use super::mapping::{Alignment, Mapping, huge_page_size, page_size};
 use nix::fcntl::{FallocateFlags, FcntlArg, fallocate, fcntl};
 use nix::sys::memfd::{MFdFlags, memfd_create};
 use nix::sys::resource::{Resource, getrlimit};
@@ -44,7 +44,8 @@ impl SharedFile {
     /// file.
     pub fn map_section(&self, len: usize, align: Alignment) -> io::Result<(Mapping, usize)> {
         // A huge page must be aligned both in the file and in memory.
-        let offset = self.end().next_multiple_of(align.align.min(HUGE_PAGE));
+        let (page, huge) = (page_size(), huge_page_size());
+        let offset = self.end().next_multiple_of(if align.align >= huge { huge } else { page });
         // Growing past the limit would raise SIGXFSZ.
         if offset - self.end() + len > self.room() {
             return Err(io::ErrorKind::FileTooLarge.into());

@@ -9,8 +9,8 @@ use std::os::fd::{AsRawFd, BorrowedFd};
 
 const READ_WRITE: c_int = libc::PROT_READ | libc::PROT_WRITE;
 
-/// The bytes in a huge page, where pages are 4 KiB.
-pub const HUGE_PAGE: usize = 2 << 20;
+/// A multiple of the page size of every system, since the nodes of a job may differ in that.
+pub const LARGEST_PAGE: usize = 64 << 10;
 
 /// Whether all these bytes are still in the address space.
 pub fn is_mapped(bytes: Bytes<crate::kernel::bytes::Read>) -> bool {
@@ -26,6 +26,12 @@ pub fn is_mapped(bytes: Bytes<crate::kernel::bytes::Read>) -> bool {
 pub fn page_size() -> usize {
     // SAFETY: the call has no preconditions.
     unsafe { libc::sysconf(libc::_SC_PAGESIZE) as usize }
+}
+
+/// The bytes in a huge page: what one page of 8-byte page-table entries maps. That is 2 MiB where
+/// pages are 4 KiB, and 512 MiB where they are 64 KiB.
+pub fn huge_page_size() -> usize {
+    page_size() / 8 * page_size()
 }
 
 /// Asks that the byte at `offset` of a mapping lie at a multiple of `align`.
@@ -156,14 +162,13 @@ impl Mapping {
     /// Asks the kernel to merge the small pages at this offset into one huge page, and returns
     /// whether it did. At least one of the small pages must have memory already.
     pub fn make_huge(&self, offset: usize) -> bool {
-        self.advise(offset..offset + HUGE_PAGE, Advice::Collapse)
+        self.advise(offset..offset + huge_page_size(), Advice::Collapse)
     }
 
     /// How many of the small pages in the huge page at this offset have memory.
     pub fn resident(&self, offset: usize) -> usize {
-        // No page is shorter than 4 KiB.
-        let mut pages = [0u8; HUGE_PAGE / 4096];
-        let (start, len) = self.locate(offset..offset + HUGE_PAGE);
+        let (start, len) = self.locate(offset..offset + huge_page_size());
+        let mut pages = vec![0u8; len / page_size()];
         // SAFETY: the call writes one byte for each page.
         unsafe { libc::mincore(start, len, pages.as_mut_ptr()) };
         pages.iter().filter(|&page| page & 1 == 1).count()
@@ -316,12 +321,12 @@ mod tests {
 
     #[test]
     fn a_valid_alignment_is_met_and_any_other_is_refused() {
-        let page = page_size();
-        for offset in [0, page, HUGE_PAGE + 3 * page, page.wrapping_neg()] {
-            let mapping = shared(page, Alignment { offset, align: HUGE_PAGE }).unwrap();
-            assert!(mapping.start().wrapping_add(offset).is_multiple_of(HUGE_PAGE));
+        let (page, huge) = (page_size(), huge_page_size());
+        for offset in [0, page, huge + 3 * page, page.wrapping_neg()] {
+            let mapping = shared(page, Alignment { offset, align: huge }).unwrap();
+            assert!(mapping.start().wrapping_add(offset).is_multiple_of(huge));
         }
-        for (offset, align) in [(0, 0), (0, page + 1), (8, HUGE_PAGE)] {
+        for (offset, align) in [(0, 0), (0, page + 1), (8, huge)] {
             assert!(catch_unwind(|| shared(page, Alignment { offset, align })).is_err());
         }
     }
@@ -329,7 +334,7 @@ mod tests {
     #[test]
     fn a_mapping_is_never_empty_and_its_length_never_wraps() {
         assert!(Mapping::private(0).is_err());
-        for at in [Alignment::ANY, Alignment { offset: 0, align: HUGE_PAGE }] {
+        for at in [Alignment::ANY, Alignment { offset: 0, align: huge_page_size() }] {
             assert!(shared(0, at).is_err() && shared(page_size().wrapping_neg(), at).is_err());
         }
     }
