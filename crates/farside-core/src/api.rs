@@ -33,7 +33,7 @@ pub use crate::kernel::strided::Blocks;
 pub use crate::memory::Offset;
 pub use crate::memory::allocator::Allocator;
 pub use crate::memory::map::{AddressMap, MapRegion};
-pub use crate::memory::pool::PoolOffset;
+pub use crate::memory::pool::{MAX_POOL_ALIGN, PoolOffset};
 pub use crate::memory::regions::{Region, RegionId, VectorOp};
 pub use crate::memory::symmetric::Span;
 
@@ -89,7 +89,7 @@ pub use crate::site::{Caller, Site};
 pub use crate::kernel::hash::digest;
 pub use crate::os::cross_memory::is_readable;
 pub use crate::os::file::SharedFile;
-pub use crate::os::mapping::{HUGE_PAGE, page_size};
+pub use crate::os::mapping::page_size;
 pub use crate::os::stdio::{await_reader, flush, flush_and_exit, say};
 pub use crate::os::{cancellation, clock, descriptor, library, stack, unwind};
 pub use crate::sync::hint::cold_path;

@@ -10,7 +10,7 @@ use crate::host::{copy_nothing, exit_with, host};
 use crate::instance::{Instance, WORLD};
 use crate::stand_in::with_local_windows;
 use crate::win::WINDOWS;
-use farside_core::api::{HUGE_PAGE, PoolOffset};
+use farside_core::api::{MAX_POOL_ALIGN, PoolOffset};
 use std::ffi::{c_int, c_void};
 use std::ptr::null_mut;
 
@@ -68,7 +68,7 @@ routines! {
     MPI_Init(argc: *mut c_int, argv: *mut c_void) |routine| init(routine.1);
     MPI_Init_thread(argc: *mut c_int, argv: *mut c_void, required: c_int, provided: *mut c_int) |routine| init(routine.1);
 
-    MPI_Alloc_mem(size: isize, info: Handle, base: *mut *mut u8) |routine| match WORLD.get().filter(|_| Hints::default().with(info, true).is_ok_and(|hints| hints.alignment() <= HUGE_PAGE)) {
+    MPI_Alloc_mem(size: isize, info: Handle, base: *mut *mut u8) |routine| match WORLD.get().filter(|_| Hints::default().with(info, true).is_ok_and(|hints| hints.alignment() <= MAX_POOL_ALIGN)) {
         Some(world) => allocate(world, size, info, base)
             .map_or_else(|failure| failure.raise(routine.0, HandlerOwner::Comm(host().mpi.COMM_WORLD)), |()| 0),
         None => routine.1(),

@@ -71,8 +71,8 @@ impl SymmetricRegion {
     }
 
     /// The same region as static data, whose own part the program knows at `start`.
-    pub(super) fn known_at(self, start: usize) -> Self {
-        Self { start, first_offset: Offset::STATICS, ..self }
+    pub(super) fn known_at(self, start: usize, first_offset: Offset) -> Self {
+        Self { start, first_offset, ..self }
     }
 
     /// The address of this PE's part.
