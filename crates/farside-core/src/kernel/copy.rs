@@ -31,7 +31,9 @@ pub unsafe fn copy(to: *mut u8, from: *const u8, len: usize) {
 /// Sixteen bytes in a vector register.
 #[cfg(target_arch = "x86_64")]
 type Vector = std::arch::x86_64::__m128i;
-#[cfg(not(target_arch = "x86_64"))]
+#[cfg(target_arch = "aarch64")]
+type Vector = std::arch::aarch64::uint8x16_t;
+#[cfg(not(any(target_arch = "x86_64", target_arch = "aarch64")))]
 type Vector = u128;
 
 /// Reads a `T` at each offset, and only then writes them all, so the ranges may overlap.
@@ -92,20 +94,21 @@ unsafe fn copy_fenced(to: *mut u8, from: *const u8, len: usize) {
     store_fence();
 }
 
-/// Copies with non-temporal stores on x86-64, and with a plain copy on other CPUs.
+/// Copies with non-temporal stores on x86-64 and AArch64, and with a plain copy on other CPUs.
 ///
 /// # Safety
 /// As for [`copy`], and the ranges do not overlap.
 pub unsafe fn copy_uncached(to: *mut u8, from: *const u8, len: usize) {
     const LINE: usize = 64;
     let head = (to.addr().wrapping_neg() % LINE).min(len);
-    let tail = if cfg!(target_arch = "x86_64") { len - (len - head) % LINE } else { head };
+    let has_kernel = cfg!(any(target_arch = "x86_64", target_arch = "aarch64"));
+    let tail = if has_kernel { len - (len - head) % LINE } else { head };
     // SAFETY: the three parts cover the ranges, and the middle one is whole aligned lines of `to`.
     unsafe {
         from.copy_to(to, head);
-        #[cfg(target_arch = "x86_64")]
+        // Intrinsics would require initialised bytes, which assembly does not.
         for line in (head..tail).step_by(LINE) {
-            // Intrinsics would require initialised bytes, which assembly does not.
+            #[cfg(target_arch = "x86_64")]
             std::arch::asm!(
                 ".irp at, 0, 16, 32, 48",
                 "movups {bytes}, [{from} + \\at]",
@@ -116,6 +119,18 @@ pub unsafe fn copy_uncached(to: *mut u8, from: *const u8, len: usize) {
                 bytes = out(xmm_reg) _,
                 options(nostack, preserves_flags),
             );
+            #[cfg(target_arch = "aarch64")]
+            std::arch::asm!(
+                ".irp at, 0, 32",
+                "ldp {low:q}, {high:q}, [{from}, \\at]",
+                "stnp {low:q}, {high:q}, [{to}, \\at]",
+                ".endr",
+                from = in(reg) from.add(line),
+                to = in(reg) to.add(line),
+                low = out(vreg) _,
+                high = out(vreg) _,
+                options(nostack, preserves_flags),
+            );
         }
         from.add(tail).copy_to(to.add(tail), len - tail);
     }
@@ -123,7 +138,7 @@ pub unsafe fn copy_uncached(to: *mut u8, from: *const u8, len: usize) {
 }
 
 /// On x86, a release store does not order earlier non-temporal stores, so this fence must follow
-/// them.
+/// them. On Arm it does order them.
 #[inline(always)]
 fn store_fence() {
     // SAFETY: every x86-64 CPU has `sfence`.

@@ -148,9 +148,34 @@ unsafe extern "C" fn call_on(slot: *mut c_void, entry: ErasedClosure, top: usize
     );
 }
 
-/// Other processors stay on the thread's stack. On AArch64 and POWER, glibc gives that at least 128
-/// KiB.
-#[cfg(not(target_arch = "x86_64"))]
+/// # Safety
+/// As on x86-64.
+#[cfg(target_arch = "aarch64")]
+#[unsafe(naked)]
+unsafe extern "C" fn call_on(slot: *mut c_void, entry: ErasedClosure, top: usize) {
+    std::arch::naked_asm!(
+        ".cfi_startproc",
+        "stp x29, x30, [sp, -16]!",
+        ".cfi_def_cfa_offset 16",
+        ".cfi_offset x29, -16",
+        ".cfi_offset x30, -8",
+        "mov x29, sp",
+        ".cfi_def_cfa_register x29",
+        "mov sp, x2",
+        "blr x1",
+        "mov sp, x29",
+        ".cfi_def_cfa_register sp",
+        "ldp x29, x30, [sp], 16",
+        ".cfi_def_cfa_offset 0",
+        ".cfi_restore x29",
+        ".cfi_restore x30",
+        "ret",
+        ".cfi_endproc",
+    );
+}
+
+/// Other processors stay on the thread's stack.
+#[cfg(not(any(target_arch = "x86_64", target_arch = "aarch64")))]
 unsafe fn call_on(slot: *mut c_void, entry: ErasedClosure, _top: usize) {
     // SAFETY: the caller's promise.
     unsafe { entry(slot) }

@@ -8,6 +8,7 @@ use crate::memory::{Memory, Offset};
 use crate::pe::Pe;
 use crate::progress::poll_list::{Pollable, Sources};
 use crate::progress::waiter::Waiter;
+use crate::sync::atomic::{Ordering, fence};
 use crate::sync::shared_copy::CopyDescription;
 use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
@@ -40,6 +41,8 @@ pub fn copy(dest: Bytes<Write>, source: Bytes<Read>) {
     let shared =
         COPIER.get().and_then(|copier| copier.share(dest.part(0, body), source.part(0, body)));
     let done = if shared.is_some() { body } else { 0 };
+    // Arm could otherwise show the tail first. Pairs with the acquiring load of a wait.
+    fence(Ordering::Release);
     let rest = source.len() - done;
     dest.part(done, rest).copy_from(source.part(done, rest));
 }
