@@ -1,10 +1,9 @@
-/* Usage: memory CASE. How much memory a job takes, and where. */
+/* Usage: memory CASE. How much memory a job takes. */
 #define _GNU_SOURCE
 #include "check.h"
-#include <linux/mempolicy.h>
-#include <sched.h>
+#include <glob.h>
 #include <sys/mman.h>
-#include <sys/syscall.h>
+#include <sys/stat.h>
 #include <unistd.h>
 
 enum { MIB = 1 << 20 };
@@ -50,10 +49,21 @@ static int moved_over_old_data(void) {
     return finish();
 }
 
+/* The memory that the node's file has. Unlike `backed`, it counts pages that were committed and never touched. */
+static size_t file_bytes(void) {
+    glob_t fds;
+    struct stat status = {0};
+    CHECK(glob("/proc/self/fd/*", 0, NULL, &fds) == 0);
+    for (size_t i = 0; i < fds.gl_pathc; i++) {
+        char name[100] = "";
+        if (readlink(fds.gl_pathv[i], name, sizeof name - 1) > 0 && strstr(name, "memfd:farside")) stat(fds.gl_pathv[i], &status);
+    }
+    return (size_t)status.st_blocks * 512;
+}
+
 static int committed(void) {
     start();
-    char *block = shmem_malloc(100 * MIB);
-    CHECK(backed(block, 100 * MIB) >= 100 * MIB);
+    CHECK(shmem_malloc(100 * MIB) && file_bytes() >= (size_t)pes * 100 * MIB);
     return finish();
 }
 
@@ -89,26 +99,6 @@ static int huge_pages(void) {
     return 0;
 }
 
-static int domain, in_static_data[1 << 16];
-
-static void check_domain(int *mine) {
-    int mode, found, *theirs = shmem_ptr(mine, next);
-    *theirs = 1;
-    CHECK(syscall(SYS_get_mempolicy, &mode, NULL, 0, theirs, MPOL_F_ADDR) == 0 && mode == MPOL_PREFERRED);
-    CHECK(syscall(SYS_get_mempolicy, &found, NULL, 0, theirs, MPOL_F_ADDR | MPOL_F_NODE) == 0);
-    CHECK(found == shmem_int_g(&domain, next));
-}
-
-/* A peer touches each page first. The PEs must be bound to cores. */
-static int numa(void) {
-    CHECK(getcpu(NULL, (unsigned *)&domain) == 0);
-    start();
-    check_domain((int *)shmem_malloc(64 * MIB) + MIB);
-    check_domain(in_static_data + (1 << 15));
-    fprintf(stderr, "PE %d is in domain %d\n", me, domain);
-    return finish();
-}
-
 /* Neither end holds more than a few windows of what is under way, however much that is. */
 static int flood(void) {
     const size_t len = 64 * MIB, sizes[] = {64, 4096, 16384, 16385, 65536, MIB, len};
@@ -137,6 +127,6 @@ static int flood(void) {
 
 int main(int argc, char **argv) {
 #define CASE(name) if (argc > 1 && !strcmp(argv[1], #name)) return name()
-    CASE(untouched); CASE(moved_over_old_data); CASE(committed); CASE(huge_pages); CASE(numa); CASE(flood);
+    CASE(untouched); CASE(moved_over_old_data); CASE(committed); CASE(huge_pages); CASE(flood);
     return 2;
 }

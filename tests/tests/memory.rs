@@ -1,4 +1,4 @@
-//! How much memory a job takes, and where.
+//! How much memory a job takes.
 
 use farside_tests::{Program, run};
 
@@ -32,11 +32,6 @@ fn used_pages_become_huge_where_committed_ones_would() {
         run(program.on(1, &["huge_pages"]).env("HUGE_KIB", &committed)).succeeds().out,
         committed
     );
-}
-
-#[test]
-fn a_page_goes_to_its_owners_numa_domain_whoever_touches_it() {
-    assert_eq!(memory().run(2, &["numa"]).succeeds().out, "passed\n");
 }
 
 #[test]

@@ -19,6 +19,7 @@ use crate::os::mapping::{Alignment, Mapping, Sharing, map_over, page_size};
 use crate::pe::Locality;
 use crate::sync::lock;
 use crate::topology::capacity::available_memory;
+use crate::topology::numa::place_near_caller;
 use std::collections::BTreeMap;
 use std::ops::Range;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::*};
@@ -123,14 +124,30 @@ impl Pool {
     /// Backs reserved bytes with memory in this PE's NUMA domain, so that touching them cannot fail
     /// later.
     ///
-    /// A large block gets its pages as they are touched instead. MPI programs rely on that: some
-    /// make hundreds of windows and use only a small part of each.
+    /// A large block gets its pages as they are touched instead, also in this PE's domain. MPI
+    /// programs rely on that: some make hundreds of windows and use only a small part of each.
     pub fn commit(&self, PoolOffset(offset): PoolOffset, len: usize) -> Result<()> {
         let end = self.start + offset + len;
+        // A rank's piece of a shared window lies in another PE's part, which may have its policy.
+        if len >= LARGE_BLOCK || offset >> self.bits != self.own >> self.bits {
+            self.place(end - len..end);
+        }
         // For a large block, committing the last byte makes the file long enough.
         self.file
             .commit(end - if len < LARGE_BLOCK { len } else { 1 }..end)
             .map_err(|_| Error::PoolExhausted(len))
+    }
+
+    /// Makes the whole pages of this range of the file come from this PE's NUMA domain, whoever touches
+    /// them first. The policy stays with the file, so a passing mapping sets it, and no piece is split.
+    fn place(&self, range: Range<usize>) {
+        let start = range.start.next_multiple_of(page_size());
+        let len = range.end.saturating_sub(start) / page_size() * page_size();
+        if let Ok(pages) =
+            self.file.fd().and_then(|fd| Mapping::shared(fd, start, len, Alignment::ANY))
+        {
+            place_near_caller(pages.start()..pages.start() + len);
+        }
     }
 
     /// Reserves, commits and maps a block. Its bytes may hold anything.
@@ -169,6 +186,8 @@ impl Pool {
         };
         let base = self.start + self.own;
         let _ = self.file.release(base + offsets.start..base + offsets.end);
+        // The block may have been a shared window, with a policy from each rank.
+        self.place(base + offsets.start..base + offsets.end);
         self.part(own).invalidate(offsets);
         holes.fetch_add(1, Release); // Pairs with the load in `invalidate_holes`.
     }

@@ -46,16 +46,18 @@ impl SharedFile {
         // A huge page must be aligned both in the file and in memory.
         let (page, huge) = (page_size(), huge_page_size());
         let offset = self.end().next_multiple_of(if align.align >= huge { huge } else { page });
+        let len = len.max(1).next_multiple_of(page);
+        let end = offset + len + page;
         // Growing past the limit would raise SIGXFSZ.
-        if offset - self.end() + len > self.room() {
+        if end - self.end() > self.room() {
             return Err(io::ErrorKind::FileTooLarge.into());
         }
-        let len = len.max(1).next_multiple_of(page_size());
         let mapping = Mapping::shared(self.fd()?, offset, len, align)?;
-        // Allocating the last byte grows the file. Unlike `ftruncate`, that cannot shrink a file
-        // which a faster PE has grown further.
-        self.commit(offset + len - 1..offset + len)?;
-        self.end.store(offset + len, Ordering::Relaxed);
+        // Allocating a page grows the file. Unlike `ftruncate`, that cannot shrink a file which a
+        // faster PE has grown further. The page lies past the section, because it lands in the NUMA
+        // domain of whichever PE comes first.
+        self.commit(end - 1..end)?;
+        self.end.store(end, Ordering::Relaxed);
         Ok((mapping, offset))
     }
 
