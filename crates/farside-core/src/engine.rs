@@ -91,6 +91,8 @@ impl Engine {
         });
         let runtime =
             Arc::new(Runtime::new(waiter.clone(), network.transpose()?, inspector.clone()));
+        Team::predefined(&runtime, &slots, locality.node(), slot_table::FIRST_BARRIER)
+            .extremes(Kind::Init, 0)?;
         let world = Team::predefined(&runtime, &slots, locality.world(), slot_table::WORLD);
         let shared = Team::predefined(&runtime, &slots, locality.node(), slot_table::SHARED);
         rounds::warm_up(&world);

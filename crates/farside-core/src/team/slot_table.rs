@@ -23,6 +23,8 @@ pub type Slot = u16;
 pub const WORLD: Slot = 0;
 /// The same for the team of the node.
 pub const SHARED: Slot = 1;
+/// The slot of a node's first barrier. No PE reads a peer's other slots before that barrier.
+pub const FIRST_BARRIER: Slot = MAX_TEAMS as Slot;
 
 /// One PE's view of the node's sync slots.
 pub struct SlotTable {
@@ -37,11 +39,20 @@ pub struct SlotTable {
 impl SlotTable {
     /// Maps the table as the file's next section.
     pub fn map(file: &SharedFile, locality: Locality) -> Result<Arc<Self>> {
-        let (bytes, pes) = (MAX_TEAMS * size_of::<Pair>(), locality.node().size());
+        let (bytes, pes) = ((MAX_TEAMS + 1) * size_of::<Pair>(), locality.node().size());
         let no_room = |_| Error::NoAddressSpace { what: "the teams", bytes, pes };
         let pairs = file.map_section(bytes * pes, Alignment::ANY).map_err(no_room)?.0.into();
         let free = Mutex::new((SHARED + 1..MAX_TEAMS as Slot).rev().collect());
-        Ok(Arc::new(Self { locality, pairs, free, retired: Mutex::default() }))
+        let table = Self { locality, pairs, free, retired: Mutex::default() };
+        [WORLD, SHARED].into_iter().for_each(|slot| table.place(slot));
+        Ok(Arc::new(table))
+    }
+
+    /// Touches a slot before any peer does, which puts its pages in this PE's NUMA domain.
+    fn place(&self, slot: Slot) {
+        if self.locality.node().size() > 1 {
+            self.own_pair(slot).iter().for_each(SyncSlots::touch);
+        }
     }
 
     fn pair(&self, pe: Pe, slot: Slot) -> &Pair {
@@ -58,7 +69,7 @@ impl SlotTable {
         let deserted =
             retired.extract_if(.., |(slot, size)| self.own_pair(*slot)[0].have_all_left(*size));
         deserted.for_each(|(slot, _)| self.free_slot(slot));
-        lock(&self.free).pop()
+        lock(&self.free).pop().inspect(|&slot| self.place(slot))
     }
 
     /// Frees a slot once all `size` members of its team have destroyed the team.
