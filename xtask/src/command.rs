@@ -1,11 +1,17 @@
 //! Running other programs.
 
 use anyhow::{Context, Result, ensure};
+use std::path::Path;
 use std::process::Command;
 
 /// A `cargo` command that runs in the root of the checkout. `words` is split at spaces.
 pub fn cargo(words: &str) -> Command {
-    let mut command = Command::new(std::env::var_os("CARGO").unwrap_or("cargo".into()));
+    cargo_of(std::env::var_os("CARGO").unwrap_or("cargo".into()).as_ref(), words)
+}
+
+/// The same, with the cargo at `program`.
+pub fn cargo_of(program: &Path, words: &str) -> Command {
+    let mut command = Command::new(program);
     command.current_dir(crate::root()).args(words.split(' '));
     // Cargo sets these variables to describe the running package. Some build scripts watch them, so
     // inheriting them would rebuild everything whenever a different package calls this function.

@@ -57,6 +57,13 @@ pub fn mpich() -> Result<Mpich> {
     Ok(Mpich { compiler, launcher })
 }
 
+/// A directory with the commands of the oldest Rust that Farside supports, which can also build for `triple`.
+pub fn oldest_rust(triple: &str) -> Result<PathBuf> {
+    let version = env!("CARGO_PKG_RUST_VERSION");
+    let packages = [&*format!("rust={version}"), &format!("rust-std-{triple}={version}")];
+    Ok(environment(&format!("rust-{version}"), &packages)?.join("bin"))
+}
+
 /// A directory for `LD_LIBRARY_PATH`, with the current UCX and libfabric.
 pub fn networks() -> Result<PathBuf> {
     Ok(environment("networks", &["ucx>=1.22", "libfabric>=2.6"])?.join("lib"))

@@ -50,9 +50,29 @@ pub fn quick_stage(c_library: bool) -> Result<PathBuf> {
     build.commands(&["oshrun", "oshcc", "oshcxx"]).map(|()| prefix.clone())
 }
 
+/// The C library as it is installed, and an unoptimised `oshrun`, built for another processor by
+/// `cargo`, which leaves them under `directory`.
+pub(crate) fn cross(cargo: Cargo, directory: &Path, prefix: &Path) -> Result<()> {
+    let build = Build::start_with(cargo, directory, "dist", prefix)?;
+    build.c_library("cdylib,staticlib")?;
+    build.write("lib/libshmem.a", &fs::read(build.built.join("libshmem.a"))?, 0o644)?;
+    let build = Build::start_with(cargo, directory, "quick", prefix)?;
+    build.commands(&["oshrun"])
+}
+
+/// Makes a cargo command from its words.
+type Cargo<'a> = &'a dyn Fn(&str) -> Command;
+
+fn native_cargo(words: &str) -> Command {
+    let mut command = cargo(words);
+    command.arg("--target-dir").arg(target());
+    command
+}
+
 /// A build with one cargo profile, and the prefix that it is installed under.
 struct Build<'a> {
     profile: &'a str,
+    cargo: Cargo<'a>,
     /// Where cargo leaves what it has built.
     built: PathBuf,
     prefix: &'a Path,
@@ -62,16 +82,25 @@ struct Build<'a> {
 
 impl<'a> Build<'a> {
     fn start(profile: &'a str, prefix: &'a Path) -> Result<Self> {
-        let built = target().join(profile);
+        Self::start_with(&native_cargo, &target(), profile, prefix)
+    }
+
+    fn start_with(
+        cargo: Cargo<'a>,
+        directory: &Path,
+        profile: &'a str,
+        prefix: &'a Path,
+    ) -> Result<Self> {
+        let built = directory.join(profile);
         fs::create_dir_all(&built)?;
         let lock_file = File::create(built.join("install.lock"))?;
         lock_file.lock()?;
-        Ok(Self { profile, built, prefix, _lock_file: lock_file })
+        Ok(Self { profile, cargo, built, prefix, _lock_file: lock_file })
     }
 
     fn cargo(&self, words: &str) -> Command {
-        let mut command = cargo(words);
-        command.args(["--locked", "--profile", self.profile, "--target-dir"]).arg(target());
+        let mut command = (self.cargo)(words);
+        command.args(["--locked", "--profile", self.profile]);
         command
     }
 

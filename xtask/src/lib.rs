@@ -1,8 +1,10 @@
 //! The project's own tasks. The tests use them too, to get an installation.
 
+pub mod arm;
 pub mod bench;
 pub mod command;
 pub mod conda;
+pub mod debian;
 pub mod gpu;
 pub mod install;
 pub mod run;

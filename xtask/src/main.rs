@@ -42,6 +42,8 @@ enum Task {
     },
     /// Set up what the tests need, then lint and test
     Test,
+    /// Build for aarch64, and run the conformance programs under emulation, with 4 and 64 KiB pages
+    Arm,
     /// Pack an installation, which works wherever it is unpacked
     Archive {
         /// The .tar.gz file to write
@@ -72,6 +74,7 @@ fn main() -> ExitCode {
         Task::GpuBundle { file } => xtask::gpu::bundle(&file),
         Task::Archive { file } => xtask::install::archive(&file),
         Task::Test => xtask::test::test(),
+        Task::Arm => xtask::arm::test(),
         Task::Install { prefix } => xtask::install::install(&prefix),
     };
     outcome.map_or_else(

@@ -2,9 +2,8 @@
 
 use crate::command::{cargo, succeed};
 use crate::conda::{self, Mpich};
-use crate::{install, target};
-use anyhow::{Context, Result};
-use std::process::Command;
+use crate::{debian, install, target};
+use anyhow::Result;
 
 /// What the tests need. Each row is a command that succeeds if the tool is installed, and the
 /// Debian package that provides it.
@@ -38,7 +37,7 @@ const NEEDS: [(&str, &str); 25] = [
 
 /// Installs what is missing, then lints and tests.
 pub fn test() -> Result<()> {
-    install_tools()?;
+    debian::install(&NEEDS)?;
     let hosts = hosts()?;
     succeed(&mut cargo("fmt --all --check"))?;
     // Link-time optimisation keeps only one CPU busy, so the lints and the loom models run alongside it.
@@ -92,25 +91,4 @@ fn check_models() -> Result<()> {
         )?;
     }
     Ok(())
-}
-
-fn install_tools() -> Result<()> {
-    let is_missing =
-        |probe| !Command::new("sh").args(["-c", probe]).output().is_ok_and(|o| o.status.success());
-    let packages: Vec<_> =
-        NEEDS.iter().filter(|need| is_missing(need.0)).map(|need| need.1).collect();
-    if packages.is_empty() {
-        return Ok(());
-    }
-    let is_root = Command::new("id").arg("-u").output()?.stdout == b"0\n";
-    let apt = || {
-        let mut command = Command::new(if is_root { "env" } else { "sudo" });
-        command.args(["DEBIAN_FRONTEND=noninteractive", "apt-get", "-qy"]);
-        command
-    };
-    succeed(apt().arg("update"))
-        .and_then(|()| succeed(apt().args(["install", "--no-install-recommends"]).args(&packages)))
-        .with_context(|| {
-            format!("the tests need {}; install them and try again", packages.join(", "))
-        })
 }
