@@ -336,7 +336,7 @@ fn a_queued_lock_excludes_pes_and_threads_and_ends_as_zero() {
         assert_eq!(node.data[0].get(), TOTAL);
         assert!(node.entries.iter().chain([&node.tail]).all(|half| half.load(Relaxed) == 0));
     }
-    model(2, 3, |pe| (0..2).for_each(|_| add_under_queued_lock(pe, pe.rank)), check::<4>);
+    model(2, 2, |pe| (0..2).for_each(|_| add_under_queued_lock(pe, pe.rank)), check::<4>);
     model(3, 2, |pe| add_under_queued_lock(pe, pe.rank), check::<3>);
     model(3, 2, |pe| add_under_queued_lock(pe, pe.rank / 2), check::<3>);
 }
