@@ -298,9 +298,7 @@ impl Waiter {
         start: Instant,
         uncancellable: &Uncancellable,
     ) -> Result<()> {
-        // The condition of a lock's wait waits for a reply itself. The end of that inner wait is no progress.
-        thread_local!(static IS_NESTED: Cell<bool> = const { Cell::new(false) });
-        let (mut check, is_nested) = (LivenessCheck::new(), IS_NESTED.get());
+        let mut check = LivenessCheck::new();
         let event_count = match awaited {
             Awaited::Peer(pe) => self.node_table.event_count(pe),
             Awaited::Turn(ticket) => self.events_of_turn(ticket),
@@ -309,14 +307,8 @@ impl Waiter {
         loop {
             let is_napping = matches!(awaited, Awaited::Anyone | Awaited::Flag);
             let limit = if is_napping { nap(start.elapsed()) } else { LivenessCheck::PERIOD };
-            IS_NESTED.set(true);
-            let woke_ready = event_count.sleep_unless(&mut *ready, limit);
-            let is_ready = woke_ready || ready();
-            IS_NESTED.set(is_nested);
-            if is_ready {
-                if !is_nested {
-                    self.node_table.set_stalled(Duration::ZERO);
-                }
+            if event_count.sleep_unless(&mut *ready, limit) || ready() {
+                self.node_table.set_stalled(Duration::ZERO);
                 return Ok(());
             }
             if let Awaited::Flag = awaited {

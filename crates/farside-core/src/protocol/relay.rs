@@ -1,14 +1,14 @@
 //! Batching by destination node.
 //!
 //! A flood of small updates to thousands of PEs would put one record in each message, and open a connection to each PE. So
-//! once a burst has reached many PEs, a stream sends its updates for a whole node to one PE there, the *relay*. That PE maps
+//! once it has used many PEs, a stream sends its updates for a whole node to one PE there, the *relay*. That PE maps
 //! its neighbours' symmetric memory, and performs the updates in it. Each origin picks its relay by its own number, so a node's
 //! PEs share the work.
 //!
 //! Invariant: a stream's operations on one PE are outstanding either on that PE's connection or on its relay's, never on both.
 //! So they stay in order, and a fence needs to know nothing of relays.
 
-use super::outbound::{Locked, NetworkStream, PROMPT, RemoteRegion};
+use super::outbound::{Locked, NetworkStream, RemoteRegion};
 use super::wire::Record;
 use super::worker::{Relaying, WorkerState};
 use crate::memory::regions::RegionId;
@@ -44,18 +44,12 @@ impl NetworkStream {
         state: Guard<'a, WorkerState>,
         region: RemoteRegion,
     ) -> (Locked<'a>, bool) {
-        let (stream, pe, relay) =
-            (&state.streams[self.index], region.pe, state.relay_for(region.pe));
+        let (pe, relay) = (region.pe, state.relay_for(region.pe));
         let is_relayed = |state: &WorkerState| {
             state.streams[self.index].relaying != Relaying::Stopped
                 && !state.is_dirty(self.index, pe)
         };
-        let is_burst = stream.burst.batches >= PROMPT && stream.burst.waits == state.waits;
-        if relay == pe
-            || region.id != RegionId::SYMMETRIC
-            || !(is_burst || stream.relaying == Relaying::Used)
-            || !is_relayed(&state)
-        {
+        if relay == pe || region.id != RegionId::SYMMETRIC || !is_relayed(&state) {
             return (self.admit_direct(state, pe), false);
         }
         let mut locked = self.admit(state, relay);

@@ -34,7 +34,7 @@ const EXIT_PAUSE: Duration = Duration::from_micros(500);
 const EXIT_CHECKS: u32 = 2000;
 /// The longest that the thread sleeps once some PE has exited, so that its heartbeat goes on.
 const LONGEST_SLEEP_AT_EXIT: Duration = Duration::from_millis(50);
-/// A PE that waits for a lock keeps reading it over the network. So a stalled PE counts as busy only once it has had
+/// A PE that tests a lock in a loop keeps asking over the network. So a stalled PE counts as busy only once it has had
 /// operations outstanding for this long with no break.
 const LONGEST_POLL: Duration = Duration::from_millis(200);
 
