@@ -19,7 +19,11 @@ expect() {
 passes() { expect 0 '*passed' "$@"; }
 
 node() {
-    for program in conformance/*; do passes -n 2 "$program"; done
+    for program in conformance/*; do
+        # On two PEs, this one would make a million calls.
+        [ $program = conformance/nonblocking ] && pes=3 || pes=2
+        passes -n $pes "$program"
+    done
 }
 
 # PEs that have a CPU each spin, and help with each other's large puts.

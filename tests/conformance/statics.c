@@ -61,6 +61,6 @@ int main(void) {
     free(private);
     forks();
     /* The limit is higher across nodes, because the network's library uses memory too. */
-    CHECK(resident_bytes() - before < (shmem_team_n_pes(SHMEM_TEAM_SHARED) == pes ? 4 : 150) << 20);
+    CHECK(resident_bytes() - before < (shmem_team_n_pes(SHMEM_TEAM_SHARED) == pes ? 1024 * sysconf(_SC_PAGESIZE) : 150 << 20));
     return finish();
 }
