@@ -19,6 +19,9 @@ const SI_QUEUE: c_int = -1;
 /// `io_uring`.
 const ATTEMPT_TIMEOUT: Duration = Duration::from_millis(100);
 const ATTEMPTS: usize = 10;
+/// How long the first attempt waits if no thread has started or ended. On a busy machine a thread may get no CPU for a while,
+/// and a second signal before it has handled the first would cut its sleep short.
+const SLOW_THREAD_TIMEOUT: Duration = Duration::from_secs(1);
 
 /// 1 while the threads must wait.
 static IS_PAUSED: AtomicU32 = AtomicU32::new(0);
@@ -70,7 +73,11 @@ pub fn with_others_paused<R>(work: impl FnOnce() -> R) -> R {
         // This thread does not wait, nor does a main thread that has ended but is still counted.
         let exempt = 1 + ended.iter().filter(|t| t.is_main()).count();
         let are_all_waiting = || WAITING.load(SeqCst) + exempt == threads::count();
-        while !are_all_waiting() && start.elapsed() < ATTEMPT_TIMEOUT {
+        let timeout = || match attempt == 1 && others.len() + exempt == threads::count() {
+            true => SLOW_THREAD_TIMEOUT,
+            false => ATTEMPT_TIMEOUT,
+        };
+        while !are_all_waiting() && start.elapsed() < timeout() {
             std::thread::sleep(Duration::from_micros(50));
         }
         if are_all_waiting() || attempt == ATTEMPTS {

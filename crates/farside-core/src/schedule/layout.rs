@@ -12,6 +12,8 @@ pub struct RankLayout {
     size: usize,
     nodes: usize,
     max_node_size: usize,
+    /// The true nodes, if the runs go round them in turn. Calls that have no operands to order use these.
+    pub(super) dealt: Option<Box<Dealt>>,
 }
 
 /// Consecutive nodes with the same number of ranks.
@@ -52,11 +54,12 @@ impl RankLayout {
 
     /// The placement of `size` ranks, each on the node that `node_of` gives.
     pub fn of_ranks(size: usize, node_of: impl Fn(usize) -> usize) -> Self {
-        let mut nodes = (0..size).map(node_of).peekable();
-        Self::new(std::iter::from_fn(|| {
+        let mut nodes = (0..size).map(&node_of).peekable();
+        let runs = Self::new(std::iter::from_fn(|| {
             let node = nodes.next()?;
             Some(1 + std::iter::from_fn(|| nodes.next_if_eq(&node)).count())
-        }))
+        }));
+        Self { dealt: Dealt::find(size, &node_of).map(Box::new), ..runs }
     }
 
     fn add(&mut self, nodes: usize, node_size: usize) {
@@ -130,5 +133,46 @@ impl RankLayout {
     #[inline]
     pub fn index(&self, subgroup: Subgroup, rank: usize) -> Option<usize> {
         Some(self.node_of(rank)).filter(|&node| self.rank(subgroup, node) == rank)
+    }
+}
+
+/// Ranks that a launcher has dealt out to the nodes in turn, `block` at a time. A member's *position* counts the members
+/// node by node, so a node's positions are consecutive.
+#[derive(Clone, Debug)]
+pub(super) struct Dealt {
+    block: usize,
+    /// Which positions share a node.
+    pub layout: RankLayout,
+}
+
+impl Dealt {
+    /// The pattern of `size` ranks, each on the node that `node_of` gives, if it has more than one turn.
+    fn find(size: usize, node_of: impl Fn(usize) -> usize) -> Option<Self> {
+        let block = (1..size).find(|&rank| node_of(rank) != node_of(0))?;
+        let turn = (block..size).step_by(block).find(|&rank| node_of(rank) == node_of(0))?;
+        let node_size =
+            |first| size / turn * block + (size % turn).saturating_sub(first).min(block);
+        (0..size).all(|rank| node_of(rank) == node_of(rank % turn / block * block)).then(|| Self {
+            block,
+            layout: RankLayout::new((0..turn).step_by(block).map(node_size)),
+        })
+    }
+
+    /// The ranks in one turn.
+    fn turn(&self) -> usize {
+        self.block * self.layout.nodes()
+    }
+
+    /// The position of the member of a rank.
+    pub fn position(&self, rank: usize) -> usize {
+        let first = self.layout.first_rank(rank % self.turn() / self.block);
+        first + rank / self.turn() * self.block + rank % self.block
+    }
+
+    /// The rank of the member at a position.
+    pub fn rank(&self, position: usize) -> usize {
+        let node = self.layout.node_of(position);
+        let index = position - self.layout.first_rank(node);
+        index / self.block * self.turn() + node * self.block + index % self.block
     }
 }

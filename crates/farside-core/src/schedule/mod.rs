@@ -43,6 +43,21 @@ pub use step::{
 impl Schedule {
     /// Replaces this schedule with the steps that member `rank` takes for `call`.
     pub fn make(&mut self, call: CollectiveOp, layout: &RankLayout, rank: usize) {
+        let (dealt, call) = match (&layout.dealt, call) {
+            (Some(dealt), CollectiveOp::Sync) => (dealt, call),
+            (Some(dealt), CollectiveOp::Broadcast { len, root }) => {
+                (dealt, CollectiveOp::Broadcast { len, root: dealt.position(root) })
+            }
+            _ => return self.make_for_runs(call, layout, rank),
+        };
+        self.make_for_runs(call, &dealt.layout, dealt.position(rank));
+        for position in self.steps.iter_mut().flat_map(ScheduleStep::ranks_mut) {
+            *position = dealt.rank(*position);
+        }
+    }
+
+    /// The same, with each run of consecutive ranks as a node.
+    fn make_for_runs(&mut self, call: CollectiveOp, layout: &RankLayout, rank: usize) {
         self.steps.clear();
         // Between nodes, round 0 only publishes the call's tag.
         (self.rounds, self.workspace, self.is_barrier) =

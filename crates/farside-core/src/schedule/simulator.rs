@@ -63,8 +63,13 @@ struct SimulatedTeam<'a> {
 }
 
 impl SimulatedTeam<'_> {
+    fn node_of(&self, rank: usize) -> usize {
+        let nodes = self.layout.dealt.as_ref().map_or(usize::MAX, |dealt| dealt.layout.nodes());
+        self.layout.node_of(rank) % nodes
+    }
+
     fn cross(&mut self, ranks: [usize; 2], len: usize) {
-        let nodes = ranks.map(|rank| self.layout.node_of(rank));
+        let nodes = ranks.map(|rank| self.node_of(rank));
         nodes.iter().filter(|_| nodes[0] != nodes[1]).for_each(|&node| self.crossed[node] += len);
     }
 
@@ -128,7 +133,7 @@ impl SimulatedTeam<'_> {
                 assert!(self.entries.insert((me, round), data).is_none());
             }
             ScheduleStep::Read { round, from, data, len } => {
-                assert_eq!(self.layout.node_of(from), self.layout.node_of(me));
+                assert_eq!(self.node_of(from), self.node_of(me));
                 let entry = self.entries.get(&(from, round)).ok_or(from)?.clone();
                 self.write(me, data.start(), &entry[..len]);
             }
@@ -345,6 +350,31 @@ fn calls_whose_data_is_halved_scattered_or_fetched_are_right() {
                 }
             }
         }
+    }
+}
+
+#[test]
+fn a_barrier_and_a_broadcast_cross_to_each_node_once_if_ranks_are_dealt_in_turn() {
+    let mut random = fastrand::Rng::with_seed(8);
+    for (block, nodes) in [(1, 2), (1, 5), (2, 3), (4, 4)] {
+        for size in block * nodes + 1..=50 {
+            let layout = RankLayout::of_ranks(size, |rank| rank / block % nodes);
+            let senders = (0..size).filter(|&rank| {
+                let mut schedule = Schedule::default();
+                schedule.make(CollectiveOp::Sync, &layout, rank);
+                schedule.steps.iter().any(|step| matches!(step, ScheduleStep::Send { .. }))
+            });
+            assert!(senders.eq((0..nodes).map(|node| node * block)));
+            simulate(CollectiveOp::Sync, &layout, &mut random);
+            simulate(reductions(2)[0], &layout, &mut random);
+            for len in [8, 1000, EAGER_LIMIT + 2] {
+                let call = CollectiveOp::Broadcast { len, root: random.usize(..size) };
+                assert!(simulate(call, &layout, &mut random).crossed <= 3 * len);
+            }
+        }
+    }
+    for nodes in [[0, 1, 0, 0], [0, 0, 1, 0], [0, 0, 1, 1], [0, 1, 1, 0]] {
+        assert!(RankLayout::of_ranks(4, |rank| nodes[rank]).dealt.is_none());
     }
 }
 

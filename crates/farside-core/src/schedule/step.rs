@@ -159,6 +159,26 @@ pub enum ScheduleStep {
     Resume { round: usize },
 }
 
+impl ScheduleStep {
+    /// The ranks that a step of a barrier or a broadcast names.
+    pub(super) fn ranks_mut(&mut self) -> impl Iterator<Item = &mut usize> {
+        let (peer, places) = match self {
+            Self::Publish { .. } => (None, [None, None]),
+            Self::Read { from, .. } => (Some(from), [None, None]),
+            Self::Send { to: peer, data, .. } | Self::Receive { from: peer, data, .. } => {
+                (Some(peer), [Some(data), None])
+            }
+            Self::Copy { to, from, .. } => (None, [Some(to), Some(from)]),
+            step => unreachable!("a barrier or a broadcast has no {step:?}"),
+        };
+        let owners = places.into_iter().filter_map(|place| match place? {
+            BufferOffset::Source(owner, _) | BufferOffset::Dest(owner, _) => Some(owner),
+            _ => None,
+        });
+        owners.chain(peer)
+    }
+}
+
 /// One member's part in one call.
 #[derive(Default)]
 pub struct Schedule {
