@@ -215,6 +215,14 @@ fn fcollect_by_sync_slots(
 
 /// Like [`fcollect`], but the members' lengths may differ. Returns the total length, and fails if
 /// `dest` is shorter.
+#[cfg_attr(
+    loom,
+    expect(
+        clippy::out_of_bounds_indexing,
+        clippy::absurd_extreme_comparisons,
+        reason = "an entry of the models has one word, and no model collects"
+    )
+)]
 pub fn collect(group: Group, dest: Span<Write>, source: Bytes<Read>) -> Result<usize> {
     let tag = group.tag(Kind::Collect.into(), dest.offset(), LOCAL);
     group.inspect_collective(tag, || Contribution {

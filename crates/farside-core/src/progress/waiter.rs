@@ -21,7 +21,7 @@ pub enum Awaited {
     Peer(Pe),
     /// A write by a lock's holder, which notifies the event count of this ticket afterwards.
     Turn(u32),
-    /// An active message. The thread that receives it calls [`Waiter::notify_arrival`].
+    /// An active message. The thread that receives it wakes the sleeper.
     Message,
     /// A write by anyone. An active message wakes the sleeper, but a plain store or a NIC's write does not, so it naps.
     Anyone,
