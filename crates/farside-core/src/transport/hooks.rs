@@ -137,10 +137,10 @@ unsafe extern "C" fn socketpair(
 }
 
 /// Makes a call of the network's library. Such calls need a large stack, and make system calls in which a
-/// thread must not be cancelled.
+/// thread must not be cancelled. What they allocate is no leak of the program's.
 #[inline(always)]
 pub fn enter<T>(call: impl FnOnce() -> T) -> T {
-    let _uncancellable = Uncancellable::begin();
+    let _guards = (Uncancellable::begin(), Unsanitized::begin());
     with_enough_stack(call)
 }
 
