@@ -260,8 +260,8 @@ mod tests {
     #[test]
     fn what_is_no_list_of_hosts_is_refused() {
         let texts = "|# none|a:0|a:two|a b c|-oProxyCommand=x|a;b|:|4|slots=2|a:1:2|a:1 slots=2|a slot=2|\
-            fe80::1%eth0|[2001:db8::1]:4|n[1|n[]|n[4-1]|n[a-c]|n[1-9999999999]|n[1-300][1-300]|\
-            n[1-60000],m[1-60000]";
+            fe80::1%eth0|[2001:db8::1]:4|n[1|n[]|n[4-1]|n[a-c]|n[1-9999999999]|n[1-1100][1-1000]|\
+            n[1-600000],m[1-600000]";
         for text in texts.split('|') {
             assert!(read(text).is_err(), "{text:?}");
         }
