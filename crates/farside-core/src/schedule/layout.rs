@@ -152,7 +152,9 @@ impl Dealt {
         let turn = (block..size).step_by(block).find(|&rank| node_of(rank) == node_of(0))?;
         let node_size =
             |first| size / turn * block + (size % turn).saturating_sub(first).min(block);
-        (0..size).all(|rank| node_of(rank) == node_of(rank % turn / block * block)).then(|| Self {
+        let repeats = (0..size).all(|rank| node_of(rank) == node_of(rank % turn / block * block));
+        let moves_on = (block..turn).step_by(block).all(|rank| node_of(rank) != node_of(rank - 1));
+        (repeats && moves_on).then(|| Self {
             block,
             layout: RankLayout::new((0..turn).step_by(block).map(node_size)),
         })
