@@ -336,14 +336,24 @@ static double time_each(const struct row *row) {
     return elapsed / ops;
 }
 
+static void *zeroed(size_t bytes) {
+    void *block = shmem_align(4096, bytes);
+    expect(block != NULL, "shmem_align");
+    return memset(block, 0, bytes);
+}
+
 /* A host moves virtual CPUs near each other and far apart, and the latency between far ones hides a library's own cost.
- * So each short sample lies between two of the bare hop. Those with the fastest hops are kept, and divided by them. */
+ * So each short sample lies between two of the bare hop. Those with the fastest hops are kept, and divided by them.
+ * A word's address matters too, since it may share a place in the cache with a buffer. So each sample has other words. */
 static void measure_paired(const struct row *row) {
-    enum { TRIES = 2000, KEPT = 100 };
+    enum { TRIES = 2000, KEPT = 100, PLACES = 64, PAGE = 4096 };
     static struct { double hop, ratio; } tries[TRIES];
     const struct row bare = {"bare", bare_hop, 8};
     double ratios[KEPT], before = time_each(&bare);
+    char *pages = zeroed(3 * PLACES * PAGE);
     for (int i = 0; i < TRIES; i++) {
+        char *place = pages + i % PLACES * 3 * PAGE;
+        flag = (void *)place, sig = (void *)(place + PAGE), lock = (void *)(place + 2 * PAGE);
         double own = time_each(row), after = time_each(&bare);
         tries[i].hop = before > after ? before : after, tries[i].ratio = 2 * own / (before + after);
         before = after;
@@ -358,12 +368,6 @@ static void repeat(const struct row *row, long n) {
     long ops;
     sample(row, n, &ops);
     if (me == 0) printf("%s %ld\n", row->name, ops);
-}
-
-static void *zeroed(size_t bytes) {
-    void *block = shmem_align(4096, bytes);
-    expect(block != NULL, "shmem_align");
-    return memset(block, 0, bytes);
 }
 
 int main(int argc, char **argv) {
