@@ -4,6 +4,7 @@ use clap::ValueEnum;
 use farside_core::api::cpus;
 use std::fmt;
 use std::path::Path;
+use std::sync::LazyLock;
 
 /// A kind of object that holds CPUs, from the smallest to the largest. The names are hwloc's.
 #[derive(Clone, Copy, PartialEq, PartialOrd, ValueEnum)]
@@ -51,18 +52,31 @@ fn object_of(sysfs: &Path, cpu: usize, level: Level) -> Option<usize> {
     }
 }
 
-/// The CPUs that this process may use, grouped by their object at `level`. They are sorted by socket, NUMA domain,
-/// third-level cache and core, so that neighbours in the list are near each other however the CPUs are numbered.
-pub fn objects(level: Level) -> Vec<Vec<usize>> {
-    objects_among("/sys".as_ref(), cpus::allowed(), level)
+/// The levels by which CPUs are sorted, so that neighbours in a list are near each other however the CPUs are numbered.
+const ORDER: [Level; 4] = [Level::Socket, Level::Numa, Level::L3cache, Level::Core];
+
+/// The ids of a CPU's objects at the levels of [`ORDER`], and its number.
+type Cpu = ([Option<usize>; 4], usize);
+
+fn sorted(sysfs: &Path, cpus: Vec<usize>) -> Vec<Cpu> {
+    let read = |cpu| (ORDER.map(|level| object_of(sysfs, cpu, level)), cpu);
+    let mut cpus: Vec<_> = cpus.into_iter().map(read).collect();
+    cpus.sort();
+    cpus
 }
 
-fn objects_among(sysfs: &Path, mut cpus: Vec<usize>, level: Level) -> Vec<Vec<usize>> {
-    let order = [Level::Socket, Level::Numa, Level::L3cache, Level::Core];
-    cpus.sort_by_cached_key(|&cpu| order.map(|level| object_of(sysfs, cpu, level)));
+/// The CPUs that this process may use, in [`ORDER`], and grouped by their object at `level`.
+pub fn objects(level: Level) -> Vec<Vec<usize>> {
+    // Sorting reads about ten files for each CPU, so it is done once.
+    static CPUS: LazyLock<Vec<Cpu>> = LazyLock::new(|| sorted("/sys".as_ref(), cpus::allowed()));
+    objects_among("/sys".as_ref(), &CPUS, level)
+}
+
+fn objects_among(sysfs: &Path, cpus: &[Cpu], level: Level) -> Vec<Vec<usize>> {
+    let known = ORDER.iter().position(|&other| other == level);
     let mut objects: Vec<(_, Vec<_>)> = Vec::new();
-    for cpu in cpus {
-        let id = object_of(sysfs, cpu, level);
+    for &(ids, cpu) in cpus {
+        let id = known.map_or_else(|| object_of(sysfs, cpu, level), |index| ids[index]);
         match objects.iter_mut().rfind(|(other, _)| *other == id) {
             Some((_, members)) => members.push(cpu),
             None => objects.push((id, vec![cpu])),
@@ -156,8 +170,8 @@ mod tests {
             }
         }
         let machine = |allowed: fn(&usize) -> bool| {
-            let cpus = Vec::from_iter((0..2 * CORES).filter(allowed));
-            let of_level = |&level| objects_among(sysfs.path(), cpus.clone(), level);
+            let cpus = sorted(sysfs.path(), (0..2 * CORES).filter(allowed).collect());
+            let of_level = |&level| objects_among(sysfs.path(), &cpus, level);
             let levels: Vec<_> = Level::value_variants().iter().map(of_level).collect();
             move |pes| share_out(|level| levels[level as usize].clone(), pes).unwrap()
         };
