@@ -130,7 +130,7 @@ fn figures_of_the_schedules() {
                 let bound = lower_bound(call, nodes) as f64;
                 point(&format!("ratio on {nodes}"), name, len, time / bound);
                 if name == "reduce" {
-                    for (series, time) in [(name, time), ("lower bound", bound)] {
+                    for (series, time) in [(name, time), ("bound", bound)] {
                         point(
                             &format!("time on {nodes}"),
                             series,
