@@ -31,25 +31,27 @@ impl NetworkStream {
     #[inline(always)]
     pub(super) fn lock_for_update(&self, region: RemoteRegion) -> (Locked<'_>, bool) {
         let state = self.worker.state.lock();
-        if state.streams[self.index].dirty.len() > DIRECT {
-            self.lock_relay(state, region)
+        if state.streams[self.index].dirty.len() > DIRECT && region.id == RegionId::SYMMETRIC {
+            self.lock_relay(state, region.pe, region.owner)
         } else {
             (self.admit_direct(state, region.pe), false)
         }
     }
 
+    /// It takes the region's fields, since a whole region would be copied through memory on the direct path too.
     #[inline(never)]
     fn lock_relay<'a>(
         &'a self,
         state: Guard<'a, WorkerState>,
-        region: RemoteRegion,
+        pe: Pe,
+        owner: u64,
     ) -> (Locked<'a>, bool) {
-        let (pe, relay) = (region.pe, state.relay_for(region.pe));
+        let relay = state.relay_for(pe);
         let is_relayed = |state: &WorkerState| {
             state.streams[self.index].relaying != Relaying::Stopped
                 && !state.is_dirty(self.index, pe)
         };
-        if relay == pe || region.id != RegionId::SYMMETRIC || !is_relayed(&state) {
+        if relay == pe || !is_relayed(&state) {
             return (self.admit_direct(state, pe), false);
         }
         let mut locked = self.admit(state, relay);
@@ -58,7 +60,7 @@ impl NetworkStream {
             return (self.admit_direct(locked.state, pe), false);
         }
         locked.state.streams[self.index].relaying = Relaying::Used;
-        let connection = locked.on(region);
+        let connection = locked.on(RemoteRegion { pe, id: RegionId::SYMMETRIC, owner });
         connection.append(Record::For(pe));
         connection.counts.relayed_writes = connection.counts.writes + 1;
         (locked, true)

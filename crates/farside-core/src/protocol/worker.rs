@@ -67,6 +67,8 @@ pub enum Relaying {
 pub struct StreamState {
     /// The index of its connection to each PE that it has spoken to.
     connections: FxHashMap<Pe, usize>,
+    /// The entry of that map that was used last. A burst often has one target, and the lookup is a quarter of a small put.
+    latest: Option<(Pe, usize)>,
     /// The connections that may not be quiet.
     pub dirty: Vec<usize>,
     pub fences: u64,
@@ -156,9 +158,16 @@ impl WorkerState {
     }
 
     /// The index of a stream's connection to `pe`, which is opened on first use.
-    #[inline]
+    #[inline(always)]
     pub fn connection(&mut self, stream: usize, pe: Pe) -> Result<usize> {
-        self.find(stream, pe).map_or_else(|| self.open(stream, pe), Ok)
+        if let Some((latest, index)) = self.streams[stream].latest
+            && latest == pe
+        {
+            return Ok(index);
+        }
+        let index = self.find(stream, pe).map_or_else(|| self.open(stream, pe), Ok)?;
+        self.streams[stream].latest = Some((pe, index));
+        Ok(index)
     }
 
     #[cold]
