@@ -52,9 +52,9 @@ fn the_halo_example_runs_on_three_hosts_and_a_cut_link_ends_it() {
     let outcome = run(&mut on_cluster(r#"oshrun --hostfile hosts -n 5 "$0" 100 300"#, &program));
     assert!(outcome.succeeds().out.ends_with(", correct\n"));
 
-    // Start-up is over once each PE has a connection on its data interface.
+    // Start-up uses the data interface too, but for far fewer than 1000 packets.
     let script = r#"oshrun --host a,b,c -n 3 --network-timeout 2 "$0" 100 2000000000 & job=$!
-        until ip netns exec b ss -Htn state established src 10.0.2.3 | grep -q .; do sleep 0.1; done
+        until [ $(ip netns exec b cat /sys/class/net/data/statistics/rx_packets) -gt 1000 ]; do sleep 0.1; done
         ip link set b-data down; wait $job; status=$?
         while pgrep -x program > /dev/null; do sleep 0.1; done; exit $status"#;
     let outcome = run(&mut on_cluster(script, &program));
