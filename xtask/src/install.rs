@@ -1,7 +1,7 @@
 //! Building the product and laying it out under a prefix.
 
 use crate::command::{cargo, succeed};
-use crate::{root, target};
+use crate::{instrumentation, root, target};
 use anyhow::{Context, Result};
 use std::fs::{self, File, Permissions};
 use std::io::Write;
@@ -138,6 +138,11 @@ impl<'a> Build<'a> {
         })
     }
 
+    fn instrumentation(&self) -> Result<()> {
+        let files = instrumentation::build(&self.built.join("instrumentation"))?;
+        files.iter().try_for_each(|(name, bytes)| self.write(&format!("lib/{name}"), bytes, 0o644))
+    }
+
     fn commands(&self, names: &[&str]) -> Result<()> {
         succeed(
             self.cargo("build -p farside-cli").args(names.iter().flat_map(|name| ["--bin", name])),
@@ -153,6 +158,7 @@ impl<'a> Build<'a> {
 pub fn install(prefix: &Path) -> Result<()> {
     let build = Build::start("dist", prefix)?;
     build.c_library("cdylib,staticlib")?;
+    build.instrumentation()?;
     build.library("farside-mpi", "cdylib", "libfarside_mpi.so")?;
     build.commands(&["oshrun", "oshcc", "oshcxx", "farside"])?;
 
@@ -166,6 +172,7 @@ pub fn install(prefix: &Path) -> Result<()> {
     for (directory, name) in [
         ("pkgconfig", "farside.pc"),
         ("pkgconfig", "farside-mpi.pc"),
+        ("pkgconfig", "farside-check.pc"),
         ("cmake/Farside", "FarsideConfig.cmake"),
         ("cmake/Farside", "FarsideConfigVersion.cmake"),
     ] {

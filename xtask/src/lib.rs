@@ -7,6 +7,7 @@ pub mod conda;
 pub mod debian;
 pub mod gpu;
 pub mod install;
+mod instrumentation;
 pub mod run;
 pub mod test;
 

@@ -7,11 +7,13 @@ use anyhow::Result;
 
 /// What the tests need. Each row is a command that succeeds if the tool is installed, and the
 /// Debian package that provides it.
-const NEEDS: [(&str, &str); 25] = [
+const NEEDS: [(&str, &str); 27] = [
     ("cc --version", "gcc"),
     ("c++ --version", "g++"),
     ("clang --version", "clang"),
     ("echo 'int main;' | clang -fsanitize=thread -w -xc - -o /dev/null", "libclang-rt-dev"),
+    ("echo 'int main;' | clang -fopenmp -w -xc - -o /dev/null", "libomp-dev"),
+    ("valgrind --version", "valgrind"),
     ("gfortran --version", "gfortran"),
     ("objcopy --version", "binutils"),
     ("make --version", "make"),

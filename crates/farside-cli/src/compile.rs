@@ -1,12 +1,13 @@
 //! The compiler wrappers. They add Farside's flags and pass everything else on untouched.
 
 use crate::prefix;
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, bail, ensure};
 use clap::{Arg, ArgAction, Command, ValueHint};
 use std::ffi::{OsStr, OsString};
 use std::io::Write;
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::process::CommandExt;
+use std::path::Path;
 
 /// A language, and the compiler for it.
 #[derive(Clone, Copy)]
@@ -44,6 +45,10 @@ impl Language {
                 "Compile small on-node accesses to inline code; profiling tools then miss them",
             ))
             .arg(flag(
+                "check",
+                "Instrument the program, so that oshrun --check sees its loads and stores; give it when linking too",
+            ))
+            .arg(flag(
                 "showme",
                 "Print the compiler's command line instead of running it (also -show)",
             ))
@@ -65,11 +70,37 @@ fn asked_part(word: &OsString) -> Option<&str> {
     option.strip_prefix('-').unwrap_or(option).strip_prefix("showme:")
 }
 
+/// Whether an argument asks for a sanitizer that cannot be combined with `--check`.
+fn is_rival_sanitizer(word: &str) -> bool {
+    let mut names = word.strip_prefix("-fsanitize=").into_iter().flat_map(|list| list.split(','));
+    names.any(|name| ["thread", "address", "memory"].contains(&name))
+}
+
 /// Prints the words, quoted for a shell.
 fn print(words: &[OsString]) -> Result<u8> {
     let quoted = shlex::bytes::try_join(words.iter().map(|word| word.as_bytes()))?;
     std::io::stdout().write_all(&[&quoted[..], b"\n"].concat())?;
     Ok(0)
+}
+
+/// The flags with which `compiler` instruments volatile accesses apart from others. GCC has them from version 11.
+fn volatile_flags(compiler: &[OsString]) -> Vec<OsString> {
+    const CHOICES: [&[&str]; 2] = [
+        &["--param=tsan-distinguish-volatile=1"],
+        // The link has no use for it.
+        &["-mllvm", "-tsan-distinguish-volatile", "-Wno-unused-command-line-argument"],
+    ];
+    let is_accepted = |flags: &&[&str]| {
+        let mut probe = std::process::Command::new(&compiler[0]);
+        probe.args(&compiler[1..]).args(*flags).args([
+            "-Werror",
+            "-fsyntax-only",
+            "-xc",
+            "/dev/null",
+        ]);
+        probe.output().is_ok_and(|output| output.status.success())
+    };
+    CHOICES.into_iter().find(is_accepted).unwrap_or_default().iter().map(Into::into).collect()
 }
 
 /// Runs the compiler in place of this process.
@@ -93,14 +124,32 @@ pub fn main(language: Language) -> Result<u8> {
     let mut compile_flags = vec![joined("-I", &include), "-pthread".into()];
     compile_flags.extend(has(&["--inline"]).then(|| "-DSHMEMX_INLINE".into()));
     let mut libraries = vec![OsString::from("-lshmem"), "-lm".into()];
-    if !has(&["-static", "-static-pie"]) {
+    let is_static = has(&["-static", "-static-pie"]);
+    let (mut first_libraries, mut last_flags) = (Vec::new(), Vec::new());
+    if has(&["--check"]) {
+        ensure!(!is_static, "--check needs a dynamically linked program; leave out -static");
+        ensure!(
+            !given.iter().any(|word| word.to_str().is_some_and(is_rival_sanitizer)),
+            "--check instruments the program itself; leave out -fsanitize=thread and -fsanitize=address"
+        );
+        let response_file = |name| joined("@", Path::new(&lib).join(name).as_os_str());
+        last_flags =
+            [vec![response_file("farside-check.cflags")], volatile_flags(&compiler)].concat();
+        // The recorder defines functions of OpenMP and MPI, so it must be loaded ahead of any library that the user names.
+        first_libraries.push("-Wl,--push-state,--no-as-needed,-lfarside_check,--pop-state".into());
+        libraries.push(response_file("farside-check.ldflags"));
+        libraries.extend(["-lfarside_hooks".into(), "-lfarside_check".into()]);
+    }
+    if !is_static {
         // `-Wl,` would split a path at its commas.
         libraries.extend(["-Xlinker".into(), "-rpath".into(), "-Xlinker".into(), lib.clone()]);
     }
     if let Some(part) = given.iter().find_map(asked_part) {
         return print(&match part {
-            "compile" => compile_flags,
-            "link" => [vec!["-pthread".into(), joined("-L", &lib)], libraries].concat(),
+            "compile" => [compile_flags, last_flags].concat(),
+            "link" => {
+                [vec!["-pthread".into(), joined("-L", &lib)], first_libraries, libraries].concat()
+            }
             "command" => compiler,
             "incdirs" => vec![include],
             "libdirs" => vec![lib],
@@ -132,9 +181,13 @@ pub fn main(language: Language) -> Result<u8> {
     let links = !has(&NO_LINK) && !makes_header && (has_input || has(&SHOW));
     if links {
         line.push(joined("-L", &lib));
+        line.extend(first_libraries);
     }
-    let is_ours = |word: &OsString| word == "--inline" || SHOW.iter().any(|flag| word == flag);
+    let is_ours = |word: &OsString| {
+        word == "--inline" || word == "--check" || SHOW.iter().any(|flag| word == flag)
+    };
     line.extend(given.iter().filter(|word| !is_ours(word)).cloned());
+    line.extend(last_flags);
     if links {
         line.extend(libraries);
     }

@@ -8,6 +8,7 @@ pub mod manual;
 pub mod mpi;
 mod prefix;
 pub mod run;
+pub mod status;
 mod topology;
 pub mod trace;
 

@@ -14,6 +14,8 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 
 const LIBRARY: &str = "libfarside_mpi.so.1";
+/// Shows the checker how the ranks synchronise through MPI.
+const RECORDER: &str = "libfarside_check.so.1";
 
 /// The command line.
 #[derive(clap::Args)]
@@ -88,13 +90,11 @@ pub fn main(Options { inspection, command: words }: Options) -> Result<u8> {
     if has(b' ') {
         command.env("LD_LIBRARY_PATH", appended("LD_LIBRARY_PATH", directory.clone().into()));
     }
-    command.env(
-        "LD_PRELOAD",
-        appended(
-            "LD_PRELOAD",
-            if has(b' ') { LIBRARY.into() } else { directory.join(LIBRARY).into() },
-        ),
-    );
+    // The recorder comes first, because both libraries have some routines, such as `MPI_Test`.
+    let libraries = inspection.checks().then_some(RECORDER).into_iter().chain([LIBRARY]);
+    let path = |name: &str| if has(b' ') { name.into() } else { directory.join(name).into() };
+    let paths: Vec<OsString> = libraries.map(path).collect();
+    command.env("LD_PRELOAD", appended("LD_PRELOAD", paths.join(":".as_ref())));
     allow_for_sanitizers(&mut command, &words);
     command.envs(
         inspection

@@ -54,6 +54,7 @@ pub use crate::transport::shm::{
 // Waits and locks.
 pub use crate::context::watch::{Comparison, Conditions, wait_until};
 pub use crate::lock::{Lock, RoutedLock};
+pub use crate::progress::subject::{Namer, describe_words, described};
 pub use crate::progress::waiter::{Awaited, Wait};
 
 // Teams and collectives.
@@ -81,6 +82,8 @@ pub mod window {
 }
 
 // The checker and the tracer.
+pub use crate::code::{CodeReader, LoadUse};
+pub use crate::hang::{RunningJob, name_pes};
 pub use crate::inspect::trace::{is_log, log as trace_log};
 pub use crate::inspect::{CallGuard, Inspector};
 pub use crate::site::{Caller, Site};
@@ -90,7 +93,9 @@ pub use crate::kernel::hash::digest;
 pub use crate::os::cross_memory::is_readable;
 pub use crate::os::file::SharedFile;
 pub use crate::os::mapping::page_size;
+pub use crate::os::procfs::ancestors;
 pub use crate::os::stdio::{await_reader, flush, flush_and_exit, say};
+pub use crate::os::threads::starting_host;
 pub use crate::os::{cancellation, clock, descriptor, library, stack, unwind};
 pub use crate::sync::hint::cold_path;
 pub use crate::sync::lock;

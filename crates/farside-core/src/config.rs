@@ -1,8 +1,9 @@
 //! The environment variables, one row each.
 
 use crate::error::{Error, Result};
-use std::ffi::OsString;
+use std::ffi::{OsStr, OsString};
 use std::fmt::Write;
+use std::os::unix::ffi::OsStrExt;
 use std::path::PathBuf;
 use std::time::Duration;
 
@@ -65,7 +66,13 @@ pub const NETWORK_TIMEOUT: Variable = Variable {
 pub const CHECK: Variable = Variable {
     name: "FARSIDE_CHECK",
     alias: "FARSIDE_CHECK",
-    meaning: "if on, end the job at the program's first mistake, and explain it",
+    meaning: "if on, end the job at the program's first mistake, and explain it; if all, report every race and fail at the end",
+};
+/// What `oshrun --suppress` sets.
+pub const SUPPRESS: Variable = Variable {
+    name: "FARSIDE_SUPPRESS",
+    alias: "FARSIDE_SUPPRESS",
+    meaning: "a file that lists the races which the checker is not to report",
 };
 /// What `oshrun --reorder` sets.
 pub const REORDER: Variable = Variable {
@@ -81,7 +88,7 @@ pub const TRACE: Variable = Variable {
 };
 
 /// Every variable that a user sets.
-pub const VARIABLES: [Variable; 11] = [
+pub const VARIABLES: [Variable; 12] = [
     SYMMETRIC_SIZE,
     VERSION,
     INFO,
@@ -91,6 +98,7 @@ pub const VARIABLES: [Variable; 11] = [
     VIRTUAL_NODES,
     NETWORK_TIMEOUT,
     CHECK,
+    SUPPRESS,
     REORDER,
     TRACE,
 ];
@@ -163,6 +171,21 @@ impl std::fmt::Display for VirtualNodes {
     }
 }
 
+/// How far the checker goes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Check {
+    /// It ends the job at the first mistake.
+    First,
+    /// It reports each race once, and fails at the end.
+    All,
+}
+
+/// Parses a value of `FARSIDE_CHECK` as [`Config::check`], or gives `None` if it is invalid.
+pub fn parse_check(text: &str) -> Option<Option<Check>> {
+    let is_all = text.trim().eq_ignore_ascii_case("all");
+    is_all.then_some(Some(Check::All)).or_else(|| Some(parse_switch(text)?.then_some(Check::First)))
+}
+
 /// The settings of one engine.
 #[derive(Clone, Debug, Default)]
 pub struct Config {
@@ -183,7 +206,11 @@ pub struct Config {
     /// How long a PE on another node may be silent. `None` means for ever.
     pub timeout: Option<Duration>,
     /// Look for the program's mistakes.
-    pub check: bool,
+    pub check: Option<Check>,
+    /// The file of the races that are not to be reported.
+    pub suppressions: Option<PathBuf>,
+    /// Whether the engine serves the windows of an MPI library.
+    pub is_hosted: bool,
     /// `Some` if operations are to be reordered. The inner value is the seed, or `None` for a
     /// random seed.
     pub reorder: Option<Option<u64>>,
@@ -204,7 +231,10 @@ impl Config {
             heap_size,
             transport: TRANSPORT.parse(parse_transport, "ucx, ofi or auto")?.flatten(),
             commits_heap: COMMIT_HEAP.parse(parse_switch, "on or off")?.unwrap_or(false),
-            check: CHECK.parse(parse_switch, "on or off")?.unwrap_or(false),
+            check: CHECK.parse(parse_check, "on or off, or all")?.flatten(),
+            suppressions: value_of(SUPPRESS.name)
+                .map(|path| OsStr::from_bytes(path.as_bytes().trim_ascii()).into()),
+            is_hosted: false,
             reorder: REORDER.parse(parse_reorder, "a whole number, random or off")?.flatten(),
             trace: value_of(TRACE.name).and_then(parse_trace),
             version: VERSION.read().is_some(),
@@ -215,7 +245,7 @@ impl Config {
 
     /// A bit for each of `--check`, `--reorder` and `--trace` that is on.
     pub fn modes(&self) -> usize {
-        usize::from(self.check)
+        usize::from(self.check.is_some())
             | usize::from(self.reorder.is_some()) << 1
             | usize::from(self.trace.is_some()) << 2
     }

@@ -3,6 +3,7 @@
 use crate::bootstrap::{Launcher, Membership};
 use crate::config::Config;
 use crate::error::{Error, Fatal, Result};
+use crate::hang::Respondent;
 use crate::heap::{Heap, HeapLayout, HeapState, ReleasedBlocks, checked_size};
 use crate::inspect::Inspector;
 use crate::memory::Memory;
@@ -13,6 +14,7 @@ use crate::memory::symmetric::SymmetricRegion;
 use crate::os::cancellation::Uncancellable;
 use crate::os::executable;
 use crate::os::file::SharedFile;
+use crate::os::red_zones;
 use crate::os::stdio::say;
 use crate::pe::{Locality, Pe};
 
@@ -54,6 +56,8 @@ pub struct Engine {
     pub regions: Arc<RegionTable>,
     /// The node's shared memory.
     pub(crate) file: Arc<SharedFile>,
+    /// What says where this PE is, unless the engine is simulated.
+    pub(crate) respondent: Option<Arc<Respondent>>,
     waiter: Arc<Waiter>,
     state: Mutex<HeapState>,
     /// The blocks that this PE has finished with, and that its peers may not have.
@@ -91,25 +95,41 @@ impl Engine {
         });
         let runtime =
             Arc::new(Runtime::new(waiter.clone(), network.transpose()?, inspector.clone()));
+        if let Some((checker, network)) = inspector
+            .as_ref()
+            .and_then(|inspector| inspector.checker())
+            .zip(runtime.network.as_ref())
+        {
+            checker.connect(network, &regions);
+        }
+        let respondent = (!waiter.is_threadless())
+            .then(|| Respondent::start(&file, &runtime, &regions))
+            .transpose()?;
         Team::predefined(&runtime, &slots, locality.node(), slot_table::FIRST_BARRIER)
             .extremes(Kind::Init, 0)?;
         let world = Team::predefined(&runtime, &slots, locality.world(), slot_table::WORLD);
         let shared = Team::predefined(&runtime, &slots, locality.node(), slot_table::SHARED);
         rounds::warm_up(&world);
         let locality = if inspector.is_some() { locality.inspected() } else { locality };
-        let statics = map_statics(&file, &world, locality, config.modes())?;
+        let (statics, is_watched) = map_statics(&file, &world, locality, config.modes())?;
         waiter.count_cpus(machine_pes);
+        let has_red_zones = is_watched || config.check.is_some();
         let size =
-            config.heap_size.map(|size| if config.check { checked_size(size) } else { size });
+            config.heap_size.map(|size| if has_red_zones { checked_size(size) } else { size });
         let (heap, layout) = map_heap(&file, &world, locality, size)?;
         let memory =
-            Arc::new(Memory::new(heap, statics, config.check.then(|| Objects::new(fatal))));
+            Arc::new(Memory::new(heap, statics, config.check.map(|_| Objects::new(fatal))));
         regions.set(RegionId::SYMMETRIC, memory.clone());
+        if let Some(respondent) = &respondent {
+            respondent.memory.set(&memory);
+        }
         if let Some(inspector) = inspector {
             begin_inspection(&inspector, &config, &world, &memory)?;
         }
         let backing = Backing::new(memory.heap().clone(), runtime.huge_pages.clone());
-        let state = HeapState::new(layout, machine_pes, config.commits_heap, backing).into();
+        let state =
+            HeapState::new(layout, machine_pes, (config.commits_heap, has_red_zones), backing)
+                .into();
         let released = ReleasedBlocks::default();
         Ok(Self {
             config,
@@ -120,6 +140,7 @@ impl Engine {
             runtime,
             regions,
             file,
+            respondent,
             waiter,
             state,
             released,
@@ -205,6 +226,9 @@ impl Engine {
     /// UCX may abort a process whose peer exits while the two are connecting. So the exchange runs twice. The first
     /// opens every connection that an exchange needs, while no PE can leave, and the second opens none.
     pub fn leave_network(&self) -> Result<()> {
+        if let Some(inspector) = self.world.inspector() {
+            inspector.set_active(false);
+        }
         let Some(network) = self.network() else { return Ok(()) };
         // A PE may exit once it is past the second exchange, so all must expect that before they enter it.
         network.enter(JobPhase::Leaving);
@@ -252,32 +276,34 @@ fn begin_inspection(
             "farside: reordering with seed {seed}; --reorder={seed} repeats its choices"
         ));
     }
-    inspector.offer(memory, seed, job);
+    inspector.offer(memory, &world.agent().waiter, seed, job);
     Ok(())
 }
 
 /// Maps the static data. If the PEs run different programs, they have no symmetric variables, and it gives `None`.
+/// Also returns whether some PE runs under AddressSanitizer or Valgrind.
 fn map_statics(
     file: &Arc<SharedFile>,
     world: &Team,
     locality: Locality,
     modes: usize,
-) -> Result<Option<Statics>> {
+) -> Result<(Option<Statics>, bool)> {
     let segments = executable::segments();
     let (bytes, pes) = (hull(&segments).len(), locality.node().size());
     // The job's first exchange also compares the modes, on which the file's later sections depend.
-    let figures = [modes as u64, modes as u64, segments.identity, segments.identity];
+    let is_watched = red_zones::are_watched().into();
+    let figures = [modes as u64, modes as u64, segments.identity, segments.identity, is_watched];
     let all = world.combine(Kind::Init, figures, |a, b| {
-        [a[0].min(b[0]), a[1].max(b[1]), a[2].min(b[2]), a[3].max(b[3])]
+        [a[0].min(b[0]), a[1].max(b[1]), a[2].min(b[2]), a[3].max(b[3]), a[4] | b[4]]
     })?;
     if all[..2] != figures[..2] {
         return Err(Error::UnequalModes);
-    } else if all != figures {
-        return Ok(None);
+    } else if all[..4] != figures[..4] {
+        return Ok((None, all[4] == 1));
     }
     let region = SymmetricRegion::map(file, locality, bytes, 1)
         .map_err(|_| Error::NoAddressSpace { what: "the static data", bytes, pes })?;
-    Ok(Some(Statics::new(region, segments)))
+    Ok((Some(Statics::new(region, segments)), all[4] == 1))
 }
 
 /// Reserves the heap that the user asked for, or else the largest that is of use and that every PE

@@ -65,6 +65,8 @@ pub enum Error {
     UnequalModes,
     #[error("{0}")]
     Mistake(String),
+    #[error("cannot use the suppression file {}: {problem}", path.display())]
+    Suppressions { path: std::path::PathBuf, problem: String },
     #[error("this process was forked from a PE, and is not a PE itself")]
     Forked,
 

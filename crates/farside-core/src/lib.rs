@@ -16,6 +16,8 @@ mod config;
 
 mod site;
 
+mod code;
+
 mod sync;
 
 mod kernel;
@@ -39,6 +41,8 @@ mod context;
 mod inspect;
 
 mod runtime;
+
+mod hang;
 
 mod lock;
 

@@ -33,10 +33,6 @@ pub struct Runtime {
     pub huge_pages: Arc<HugePages>,
 }
 
-fn boxed(stream: NetworkStream) -> Stream {
-    Stream(Arc::new(stream))
-}
-
 impl Runtime {
     /// Starts an agent, and takes the network's first streams.
     pub fn new(
@@ -56,10 +52,12 @@ impl Runtime {
         };
         runtime.default_stream = runtime.new_stream();
         runtime.collective_stream =
-            runtime.shared_stream().map(|stream| match &runtime.inspector {
-                Some(inspector) => inspector.reordered(stream, false),
-                None => stream,
-            });
+            runtime.network.as_ref().map(|network| Stream(Arc::new(network.shared_stream()))).map(
+                |stream| match &runtime.inspector {
+                    Some(inspector) => inspector.reordered(stream, false),
+                    None => stream,
+                },
+            );
         runtime
     }
 
@@ -68,29 +66,28 @@ impl Runtime {
         self.agent.waiter.node_table().locality()
     }
 
-    fn shared_stream(&self) -> Option<Stream> {
-        self.network.as_ref().map(Network::shared_stream).map(boxed)
-    }
-
     /// A stream for a plan or the GPU's proxy, which any thread may advance.
     pub fn new_stream(&self) -> Option<Stream> {
-        self.inspected(self.shared_stream(), false)
+        self.context_stream(self.network.as_ref().map(Network::shared_stream), false)
     }
 
     /// A stream for a private context. It has a worker of its own.
     pub fn new_private_stream(&self) -> Option<Stream> {
-        self.inspected(self.network.as_ref().map(Network::private_stream).map(boxed), false)
+        self.context_stream(self.network.as_ref().map(Network::private_stream), false)
     }
 
     /// A stream for a shared context. Barriers complete it below the checker and the reordering, which
     /// therefore still hold the program to the standard.
     pub fn new_shared_stream(&self) -> Option<Stream> {
-        self.inspected(self.shared_stream().map(|stream| self.shared_contexts.track(stream)), true)
+        self.context_stream(self.network.as_ref().map(Network::shared_stream), true)
     }
 
-    fn inspected(&self, off_node: Option<Stream>, is_shared: bool) -> Option<Stream> {
+    fn context_stream(&self, network: Option<NetworkStream>, is_shared: bool) -> Option<Stream> {
+        let network = network.map(Arc::new);
+        let track = |stream| if is_shared { self.shared_contexts.track(stream) } else { stream };
+        let off_node = network.clone().map(|stream| track(Stream(stream)));
         match &self.inspector {
-            Some(inspector) => Some(inspector.stream(off_node, is_shared)),
+            Some(inspector) => Some(inspector.stream(off_node, network, is_shared)),
             None => off_node,
         }
     }

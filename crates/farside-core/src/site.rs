@@ -27,6 +27,8 @@ pub struct Site {
     pub signature: &'static str,
     /// The caller's file and line, or as much of that as is known.
     pub place: String,
+    /// Whether the routine works on floating-point numbers, if its name says.
+    pub(crate) is_on_floats: Option<bool>,
 }
 
 /// The address and length of the routine's name, those of the signature, and the place's address.
@@ -62,7 +64,10 @@ impl Site {
                     Caller::Rust(location) => format!("{}:{}", location.file(), location.line()),
                     Caller::Named(place) => place.into(),
                 };
-                Box::leak(Box::new(Self { index, routine, signature, place }))
+                let is_on_floats = routine
+                    .starts_with("shmem")
+                    .then(|| routine.contains("_float_") || routine.contains("_double_"));
+                Box::leak(Box::new(Self { index, routine, signature, place, is_on_floats }))
             });
             entry.set(Some((key, site)));
             site
@@ -79,6 +84,14 @@ impl Site {
     #[inline]
     pub(crate) fn set_current(site: Option<&'static Self>) {
         CURRENT.set(site);
+    }
+
+    /// Runs `work` as if this thread were in a call from this site.
+    pub(crate) fn as_current<T>(&'static self, work: impl FnOnce() -> T) -> T {
+        let outer = CURRENT.replace(Some(self));
+        let outcome = work();
+        CURRENT.set(outer);
+        outcome
     }
 
     /// Like [`Self::current`], but gives a site named "the library" outside any call of the

@@ -58,7 +58,7 @@ impl Gpu {
     ) -> Result<Self> {
         let device = if IS_STARTED.load(Relaxed) {
             Err(Error::Gpu("this PE has set its GPU up already".into()))
-        } else if engine.config.check {
+        } else if engine.config.check.is_some() {
             Err(Error::Gpu("--check cannot see what a GPU does; run without it".into()))
         } else {
             ordinal.map(Device::suitable).transpose()

@@ -144,10 +144,15 @@ unsafe fn create(
 /// Runs `create`, and forwards the call to the host if `create` declines. An error is raised on
 /// `comm`.
 fn create_or_forward(
-    (routine, forward): (&str, impl FnOnce() -> c_int),
+    (routine, forward): (&'static str, impl FnOnce() -> c_int),
     comm: Handle,
     create: impl FnOnce() -> Result<bool>,
 ) -> c_int {
+    let inspector = WORLD.get().and_then(|world| world.registry.engine.world.inspector());
+    let create = || {
+        let _call = inspector.and_then(|inspector| Win::enter(inspector, routine));
+        create()
+    };
     match with_enough_stack(create) {
         Ok(true) => 0,
         Ok(false) => forward(),

@@ -47,7 +47,7 @@ fn on_fatal(failure: Option<&Error>) -> ! {
     flush_and_exit(1)
 }
 
-/// Stops the network threads, because UCX tears itself down as the process exits.
+/// Stops the network threads, because UCX tears itself down as the process exits. Fails if the checker has reported mistakes.
 extern "C" fn at_exit() {
     if let Ok(instances) = INSTANCES.try_lock()
         && !IS_FORKED.load(Relaxed)
@@ -56,6 +56,11 @@ extern "C" fn at_exit() {
             .iter()
             .filter_map(|instance| instance.registry.engine.network())
             .for_each(|network| network.stop_thread());
+        let mut inspectors =
+            instances.iter().filter_map(|instance| instance.registry.engine.world.inspector());
+        if inspectors.any(|inspector| inspector.conclude()) {
+            flush_and_exit(1);
+        }
     }
 }
 
@@ -142,10 +147,11 @@ impl Instance {
         };
         let start = || {
             let _fillers = descriptor::fill_standard_streams();
-            let mut config = Config { heap_size: Some(0), ..Config::from_env()? };
+            let mut config = Config { heap_size: Some(0), is_hosted: true, ..Config::from_env()? };
             if !is_world {
-                (config.check, config.reorder, config.trace) = (false, None, None);
+                (config.check, config.reorder, config.trace) = (None, None, None);
             }
+            farside_caller::install_reader();
             let launcher = Launcher::of(Box::new(bootstrap));
             let engine = &*Box::leak(Box::new(Engine::join(&launcher, config, on_fatal)?));
             if let Some(network) = engine.network() {
@@ -175,6 +181,9 @@ impl Instance {
     /// Delivers outstanding messages and frees the instance's communicators. Collective; it runs
     /// inside `MPI_Finalize`.
     pub fn finalize(&self) -> Result<()> {
+        if let Some(inspector) = self.registry.engine.world.inspector() {
+            inspector.set_active(false);
+        }
         if let Some(network) = self.registry.engine.network() {
             network.deliver(DELIVERY);
             network.enter(JobPhase::Finalized);

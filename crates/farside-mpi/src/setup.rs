@@ -10,7 +10,7 @@ use crate::host::{copy_nothing, exit_with, host};
 use crate::instance::{Instance, WORLD};
 use crate::stand_in::with_local_windows;
 use crate::win::WINDOWS;
-use farside_core::api::{MAX_POOL_ALIGN, PoolOffset};
+use farside_core::api::{MAX_POOL_ALIGN, PoolOffset, starting_host};
 use std::ffi::{c_int, c_void};
 use std::ptr::null_mut;
 
@@ -45,7 +45,7 @@ fn start() -> Result<()> {
 /// Runs the host's `MPI_Init` or `MPI_Init_thread`, then starts Farside. Either of those may call
 /// the other, so Farside may have started already.
 fn init(host_init: impl FnOnce() -> c_int) -> c_int {
-    let code = with_local_windows(host_init);
+    let code = starting_host(|| with_local_windows(host_init));
     if code == 0 && WORLD.get().is_none() {
         start().unwrap_or_else(|failure| {
             exit_with(&format_args!("cannot start the windows: {failure}"))

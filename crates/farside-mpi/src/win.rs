@@ -118,9 +118,17 @@ impl Win {
 
     #[cold]
     #[inline(never)]
-    fn enter(inspector: &'static Inspector, routine: &'static str) -> Option<CallGuard<'static>> {
-        let call_site =
-            || if inspector.checks() || inspector.traces() { farside_caller::place() } else { "" };
+    pub fn enter(
+        inspector: &'static Inspector,
+        routine: &'static str,
+    ) -> Option<CallGuard<'static>> {
+        let call_site = || {
+            if inspector.checks() || inspector.traces() {
+                farside_caller::place(routine)
+            } else {
+                ""
+            }
+        };
         inspector.enter(|| Site::of(routine, "", Caller::Named(call_site())))
     }
 }

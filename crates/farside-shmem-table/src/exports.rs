@@ -37,7 +37,14 @@ fn export(routine: &Routine) -> String {
     };
     let mut work = format!("unsafe {{ {body}(call, {arguments}) }}");
     if let Some(signature) = signature(routine) {
-        let run = if is_short(body) { "run_short" } else { "run" };
+        // Waits and locks name their routine themselves.
+        let names_itself =
+            ["watch::", "signal::", "lock::"].iter().any(|module| body.starts_with(module));
+        let run = match is_short(body) {
+            true if names_itself => "run_short",
+            true => "run_named",
+            false => "run",
+        };
         work = format!("call.{run}({signature:?}, #[inline(always)] move || {work})");
     } else if body == "setup::global_exit" {
         work = format!("stack::with_enough_stack(move || {work})");

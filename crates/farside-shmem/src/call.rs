@@ -29,7 +29,7 @@ impl Call {
         Self { routine: routine.as_ptr(), context }
     }
 
-    fn routine(self) -> &'static str {
+    pub fn routine(self) -> &'static str {
         // SAFETY: the pointer came from a static C string.
         unsafe { CStr::from_ptr(self.routine) }.to_str().unwrap_or_default()
     }
@@ -38,10 +38,12 @@ impl Call {
     /// job is inspected. The members of a collective call must agree on `signature`.
     #[inline(always)]
     pub fn run<T>(self, signature: &'static str, body: impl FnOnce() -> T) -> T {
-        stack::with_enough_stack(move || {
+        let result = stack::with_enough_stack(move || {
             let _call = self.enter(signature);
             body()
-        })
+        });
+        keep_frame();
+        result
     }
 
     /// Like [`Self::run`], for a routine whose on-node path is short and needs little stack.
@@ -52,6 +54,14 @@ impl Call {
             return self.run(signature, body);
         }
         body()
+    }
+
+    /// Like [`Self::run_short`], but `body` is never a tail call. So the report of a hang finds the routine's name on the stack.
+    #[inline(always)]
+    pub fn run_named<T>(self, signature: &'static str, body: impl FnOnce() -> T) -> T {
+        let result = self.run_short(signature, body);
+        keep_frame();
+        result
     }
 
     /// Runs the slow path of a routine, as an inspected call if the job is inspected.
@@ -329,6 +339,13 @@ impl Call {
         unsafe { std::arch::asm!("", options(nostack, preserves_flags)) };
         output
     }
+}
+
+/// Keeps the compiler from turning the call before this into a jump.
+#[inline(always)]
+fn keep_frame() {
+    // SAFETY: the assembly is empty.
+    unsafe { std::arch::asm!("", options(nomem, nostack, preserves_flags)) };
 }
 
 /// The fast path of the PEs from 4096 up. It is out of line, so that it adds nothing to that of the others.

@@ -43,7 +43,7 @@ pub fn enter(
 ) -> Option<Guard> {
     let source_line = || {
         if inspector.checks() || inspector.traces() && !is_small {
-            farside_caller::place()
+            farside_caller::place(routine)
         } else {
             ""
         }

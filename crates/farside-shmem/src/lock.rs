@@ -2,7 +2,7 @@
 
 use crate::call::Call;
 use crate::state::MAP;
-use farside_core::api::{Lock, Pe, Route, RoutedLock, Store, aligned};
+use farside_core::api::{Bytes, Lock, Namer, Pe, Route, RoutedLock, Store, aligned, described};
 
 /// The lock at `address`: `Ok` if loads and stores reach its word, or `Err` if this job's
 /// operations go through streams. `Err` is not a failure here.
@@ -22,8 +22,20 @@ fn lock(call: Call, address: *mut i64) -> Result<Lock<'static>, RoutedLock<'stat
     }
 }
 
+/// What the report of a hang says of a wait for the lock at `address`.
+#[inline(always)]
+fn subject(call: Call, address: *mut i64) -> impl Fn(Namer) -> (&'static str, String) + Copy {
+    // SAFETY: a call that waits has found the word to be symmetric.
+    move |name| {
+        (
+            call.routine(),
+            format!(" for the lock in {}", name(unsafe { Bytes::new(address.cast(), 8) })),
+        )
+    }
+}
+
 pub fn set(call: Call, address: *mut i64) {
-    let waiter = call.engine().waiter();
+    let waiter = &described(call.engine().waiter(), subject(call, address));
     call.must(
         lock(call, address).map_or_else(|lock| lock.acquire(waiter), |lock| lock.acquire(waiter)),
     );
@@ -32,7 +44,7 @@ pub fn set(call: Call, address: *mut i64) {
 pub fn test(call: Call, address: *mut i64) -> i32 {
     let acquired =
         lock(call, address).map_or_else(|lock| lock.try_acquire(), |lock| lock.try_acquire());
-    call.must(call.engine().waiter().tested(acquired));
+    call.must(call.engine().waiter().tested_for(acquired, subject(call, address)));
     (!acquired).into()
 }
 

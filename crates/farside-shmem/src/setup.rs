@@ -43,6 +43,7 @@ fn start(level: i32) -> Result<()> {
 }
 
 fn open() -> Result<&'static Engine> {
+    farside_caller::install_reader();
     let engine = process::join()?;
     if let Some(statics) = engine.memory.statics() {
         statics

@@ -4,8 +4,8 @@ use crate::call::{Call, bytes_of};
 use crate::constants::*;
 use crate::state::MAP;
 use farside_core::api::{
-    self, Awaited, Bytes, Comparison, Conditions, Integer, MapRegion, Read, Wait, aligned,
-    cancellation, process,
+    self, Awaited, Bytes, Comparison, Conditions, Integer, MapRegion, Namer, Read, Wait, aligned,
+    cancellation, describe_words, described, process,
 };
 
 #[inline]
@@ -53,6 +53,19 @@ pub fn words<T: Integer>(
     }
 }
 
+/// What the report of a hang says of a wait or a test on `words`.
+#[inline(always)]
+fn subject<T: Integer>(
+    call: Call,
+    words: Bytes<'static, Read>,
+    condition: Option<(Comparison, T)>,
+) -> impl Fn(Namer) -> (&'static str, String) + Copy {
+    move |name| {
+        let condition = condition.map(|(comparison, value)| (comparison.symbol(), value));
+        (call.routine(), describe_words(name, words, condition))
+    }
+}
+
 #[inline(never)]
 pub fn wait<T: Integer>(
     call: Call,
@@ -67,7 +80,8 @@ pub fn wait<T: Integer>(
         inspector.compare(comparison.symbol(), Bytes::of(&[value]));
     }
     let passes = move |seen| comparison.holds(seen, value);
-    call.must(api::wait_until(call.engine().waiter(), move || word.load(), passes))
+    let waiter = described(call.engine().waiter(), subject(call, word, Some((comparison, value))));
+    call.must(api::wait_until(waiter, move || word.load(), passes))
 }
 
 pub fn wait_until<T: Integer>(call: Call, address: *mut T, cmp: i32, value: T) {
@@ -78,8 +92,9 @@ pub fn wait_while<T: Integer>(call: Call, address: *mut T, value: T) {
     wait(call, "ivar", address, CMP_NE, value);
 }
 
-fn tested(call: Call, passed: bool) -> bool {
-    call.must(call.engine().waiter().tested(passed));
+#[inline(always)]
+fn tested(call: Call, passed: bool, subject: impl Fn(Namer) -> (&'static str, String)) -> bool {
+    call.must(call.engine().waiter().tested_for(passed, subject));
     if !passed {
         // SAFETY: a test holds nothing.
         unsafe { cancellation::point() };
@@ -89,7 +104,13 @@ fn tested(call: Call, passed: bool) -> bool {
 
 #[inline(never)]
 pub fn test<T: Integer>(call: Call, address: *mut T, cmp: i32, value: T) -> i32 {
-    tested(call, comparison(call, cmp).holds(words(call, "ivar", address, 1).load(), value)).into()
+    let (comparison, word) = (comparison(call, cmp), words(call, "ivar", address, 1));
+    tested(
+        call,
+        comparison.holds(word.load(), value),
+        subject(call, word, Some((comparison, value))),
+    )
+    .into()
 }
 
 /// What an array is compared with: one value, or an array of them.
@@ -97,12 +118,21 @@ pub trait Values<T>: Copy {
     /// Ends the job if an array of `len` values is null.
     fn require(self, _: Call, _len: usize) {}
 
+    /// The value, if there is just one.
+    fn single(self) -> Option<T> {
+        None
+    }
+
     /// # Safety
     /// If `self` is an array, `index` is within it.
     unsafe fn at(self, index: usize) -> T;
 }
 
 impl<T: Integer> Values<T> for T {
+    fn single(self) -> Option<T> {
+        Some(self)
+    }
+
     unsafe fn at(self, _: usize) -> T {
         self
     }
@@ -126,7 +156,7 @@ unsafe fn conditions<T: Integer>(
     status: *const i32,
     cmp: i32,
     values: impl Values<T>,
-) -> Conditions<impl Fn(usize) -> Option<bool>> {
+) -> (Conditions<impl Fn(usize) -> Option<bool>>, impl Fn(Namer) -> (&'static str, String) + Copy) {
     let words = words(call, "ivars", address, len);
     let comparison = comparison(call, cmp);
     values.require(call, len);
@@ -138,17 +168,21 @@ unsafe fn conditions<T: Integer>(
             is_included.then(|| comparison.holds(word.load(), values.at(index)))
         }
     };
-    Conditions { len, check }
+    (
+        Conditions { len, check },
+        subject(call, words, values.single().map(|value| (comparison, value))),
+    )
 }
 
 /// Waits until `ready`, unless there is nothing to wait for.
 fn wait_for(
     call: Call,
     set: &Conditions<impl Fn(usize) -> Option<bool>>,
+    subject: impl Fn(Namer) -> (&'static str, String) + Copy,
     ready: impl FnMut() -> bool,
 ) {
     if !set.is_empty() {
-        call.must(call.engine().waiter().until(Awaited::Flag, ready));
+        call.must(described(call.engine().waiter(), subject).until(Awaited::Flag, ready));
     }
 }
 
@@ -159,9 +193,9 @@ unsafe fn list(set: &Conditions<impl Fn(usize) -> Option<bool>>, indices: *mut u
     set.passing().enumerate().map(|(n, index)| unsafe { indices.add(n).write(index) }).count()
 }
 
-/// Defines a wait or a test on an array. `$body` sees the elements' conditions as `$set`.
+/// Defines a wait or a test on an array. `$body` sees the elements' conditions as `$set`, and what it waits for as `$subject`.
 macro_rules! on_array {
-    ($name:ident($call:ident, $set:ident $(, $indices:ident)?) -> $result:ty $body:block) => {
+    ($name:ident($call:ident, $set:ident, $subject:ident $(, $indices:ident)?) -> $result:ty $body:block) => {
         #[inline(never)]
         pub unsafe fn $name<T: Integer>(
             $call: Call,
@@ -175,52 +209,52 @@ macro_rules! on_array {
             $($call.require("indices", $indices, len);)?
             // SAFETY: the C contract.
             unsafe {
-                let $set = conditions($call, address, len, status, cmp, values);
+                let ($set, $subject) = conditions($call, address, len, status, cmp, values);
                 $body
             }
         }
     };
 }
 
-on_array!(wait_until_all(call, set) -> () {
+on_array!(wait_until_all(call, set, subject) -> () {
     // An element that has passed is not looked at again.
     let mut failing = Some(0);
-    wait_for(call, &set, || {
+    wait_for(call, &set, subject, || {
         failing = failing.and_then(|index| set.first_failing(index));
         failing.is_none()
     });
 });
 
-on_array!(wait_until_any(call, set) -> usize {
+on_array!(wait_until_any(call, set, subject) -> usize {
     let mut found = None;
-    wait_for(call, &set, || {
+    wait_for(call, &set, subject, || {
         found = set.any_passing();
         found.is_some()
     });
     found.unwrap_or(usize::MAX)
 });
 
-on_array!(wait_until_some(call, set, indices) -> usize {
+on_array!(wait_until_some(call, set, subject, indices) -> usize {
     let mut count = 0;
-    wait_for(call, &set, || {
+    wait_for(call, &set, subject, || {
         count = list(&set, indices);
         count > 0
     });
     count
 });
 
-on_array!(test_all(call, set) -> i32 {
-    tested(call, set.first_failing(0).is_none()).into()
+on_array!(test_all(call, set, subject) -> i32 {
+    tested(call, set.first_failing(0).is_none(), subject).into()
 });
 
-on_array!(test_any(call, set) -> usize {
+on_array!(test_any(call, set, subject) -> usize {
     let found = set.any_passing();
-    tested(call, found.is_some());
+    tested(call, found.is_some(), subject);
     found.unwrap_or(usize::MAX)
 });
 
-on_array!(test_some(call, set, indices) -> usize {
+on_array!(test_some(call, set, subject, indices) -> usize {
     let count = list(&set, indices);
-    tested(call, count > 0);
+    tested(call, count > 0, subject);
     count
 });

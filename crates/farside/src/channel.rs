@@ -111,6 +111,8 @@ impl<T: Pod> End<'_, T> {
         let _call = inspect::enter_watching::<u64, 2>(routine, || words.map(Bytes::readable));
         let waiter = self.block.engine.waiter();
         if waits {
+            let peer = self.peer;
+            let waiter = api::described(waiter, move |_| (routine, format!(" for {peer}")));
             return api::wait_until(waiter, poll, |found| found.is_some()).or_end_job(routine);
         }
         let found = poll();

@@ -135,7 +135,9 @@ impl<T: Atomic> RemoteCell<'_, T> {
             None => inspect::enter(ROUTINE),
         };
         let load = || on_node.map_or_else(|| self.load(), |word| cast(word.load::<T::AsScalar>()));
-        api::wait_until(self.engine.waiter(), load, condition).or_end_job(ROUTINE)
+        let subject = inspect::subject::<T::AsScalar>(ROUTINE, on_node.map(Bytes::readable), None);
+        api::wait_until(api::described(self.engine.waiter(), subject), load, condition)
+            .or_end_job(ROUTINE)
     }
 }
 

@@ -1,7 +1,7 @@
 //! Telling the inspector, if the job has one, which call of the program this thread is in.
 
 use bytemuck::Pod;
-use farside_core::api::{Bytes, CallGuard, Caller, Read, Site, process};
+use farside_core::api::{Bytes, CallGuard, Caller, Namer, Read, Site, describe_words, process};
 use std::fmt::Debug;
 use std::panic::Location;
 
@@ -39,7 +39,7 @@ pub fn enter_without_line(routine: &'static str) -> Option<CallGuard<'static>> {
 /// Like [`enter`], for a call that waits for or tests `words`, which hold `T`s.
 #[inline(always)]
 #[track_caller]
-pub fn enter_watching<'a, T: Pod + Debug, const N: usize>(
+pub fn enter_watching<'a, T, const N: usize>(
     routine: &'static str,
     words: impl FnOnce() -> [Bytes<'a, Read>; N],
 ) -> Option<CallGuard<'static>> {
@@ -49,4 +49,14 @@ pub fn enter_watching<'a, T: Pod + Debug, const N: usize>(
         inspector.watch_at::<T>(words);
     }
     guard
+}
+
+/// What the report of a hang says of a call of `routine` that waits on `word`.
+#[inline(always)]
+pub fn subject<T: Pod + Debug>(
+    routine: &'static str,
+    word: Option<Bytes<Read>>,
+    condition: Option<(&'static str, T)>,
+) -> impl Fn(Namer) -> (&'static str, String) + Copy {
+    move |name| (routine, word.map_or(String::new(), |word| describe_words(name, word, condition)))
 }

@@ -45,7 +45,7 @@ impl<'j> Lock<'j> {
     #[track_caller]
     pub fn acquire(&self) -> LockGuard<'_> {
         let _call = inspect::enter("Lock::acquire");
-        let waiter = self.0.engine.waiter();
+        let waiter = &api::described(self.0.engine.waiter(), |_| ("Lock::acquire", String::new()));
         self.engine_lock()
             .map_or_else(|lock| lock.acquire(waiter), |lock| lock.acquire(waiter))
             .or_end_job("Lock::acquire");

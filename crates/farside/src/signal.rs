@@ -110,7 +110,7 @@ impl<'j> Signal<'j> {
         if let Some(inspector) = process::inspector() {
             inspector.compare(">=", Bytes::of(&[threshold]));
         }
-        self.wait_until(|value| value >= threshold)
+        self.wait("Signal::wait_for", Some((">=", threshold)), |value| value >= threshold)
     }
 
     /// Waits until the signal on this PE satisfies `condition`, and returns the value that
@@ -118,10 +118,24 @@ impl<'j> Signal<'j> {
     #[inline]
     #[track_caller]
     pub fn wait_until(&self, condition: impl Fn(u64) -> bool) -> u64 {
+        self.wait("Signal::wait_until", None, condition)
+    }
+
+    #[inline]
+    #[track_caller]
+    fn wait(
+        &self,
+        routine: &'static str,
+        goal: Option<(&'static str, u64)>,
+        condition: impl Fn(u64) -> bool,
+    ) -> u64 {
         let word = self.word.local();
-        let _call = inspect::enter_watching::<u64, 1>("Signal::wait_until", || [word.readable()]);
-        api::wait_until(self.engine.waiter(), || word.load(), condition)
-            .or_end_job("Signal::wait_until")
+        let _call = inspect::enter_watching::<u64, 1>(routine, || [word.readable()]);
+        let waiter = api::described(
+            self.engine.waiter(),
+            inspect::subject(routine, Some(word.readable()), goal),
+        );
+        api::wait_until(waiter, || word.load(), condition).or_end_job(routine)
     }
 
     /// The signal's symmetric address, for C code in this process.

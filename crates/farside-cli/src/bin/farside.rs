@@ -12,6 +12,12 @@ enum Command {
     CheckCluster(farside_cli::check_cluster::Options),
     /// Run an MPI program with its window routines on Farside: mpiexec -n 4 farside mpi ./app
     Mpi(farside_cli::mpi::Options),
+    /// Ask running jobs where each of their PEs is
+    Status {
+        /// A PE's process, or its launcher's [default: all your jobs on this machine]
+        #[arg(value_name = "PID")]
+        process: Option<u32>,
+    },
     /// Replace the logs that FARSIDE_TRACE has left by a timeline and a report; oshrun does this itself
     Trace {
         /// The directory of the logs
@@ -31,6 +37,7 @@ fn main() -> std::process::ExitCode {
             farside_cli::manual::write(Command::command(), &share).map(|()| 0)
         }
         Command::Mpi(options) => farside_cli::mpi::main(options),
+        Command::Status { process } => farside_cli::status::main(process),
         Command::Trace { directory } => farside_cli::trace::finish(&directory).map(|()| 0),
     };
     farside_cli::finish("farside", outcome)

@@ -6,12 +6,17 @@ use super::placement::RankBlock;
 use super::program::Program;
 use crate::topology::Level;
 use anyhow::{Context, Result, bail, ensure};
+use farside_core::api::say;
+use nix::sys::prctl::set_pdeathsig;
+use nix::sys::signal::{Signal, kill};
+use nix::unistd::{fork, getpid, getppid};
 use std::collections::HashMap;
 use std::ffi::{OsStr, OsString};
 use std::io::ErrorKind;
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::os::unix::process::CommandExt;
 use std::process::Command;
+use std::time::Duration;
 
 struct RemoteJob<'a> {
     options: &'a Options,
@@ -36,6 +41,7 @@ pub fn exec_launcher(options: &Options, programs: &[Program], blocks: &[RankBloc
         ("orterun", RemoteJob::for_open_mpi),
         ("srun", RemoteJob::for_slurm),
     ];
+    options.time_limit().map_or(Ok(()), terminate_after)?;
     for (launcher, describe) in launchers {
         let mut command = Command::new(launcher);
         describe(&job, command.envs(job.common().cloned()))?;
@@ -48,6 +54,25 @@ pub fn exec_launcher(options: &Options, programs: &[Program], blocks: &[RankBloc
         "a job on other machines needs mpiexec.hydra, prterun, orterun or srun on the path; \
          install Debian's or conda-forge's mpich for the first"
     )
+}
+
+/// Starts a process that sends this one SIGTERM after `limit`. By then this process is the other launcher, which passes the signal on.
+fn terminate_after(limit: Duration) -> Result<()> {
+    let launcher = getpid();
+    // SAFETY: this process has only one thread.
+    if unsafe { fork() }.context("cannot start the timer of --timeout")?.is_child() {
+        let _ = set_pdeathsig(Signal::SIGKILL);
+        if getppid() == launcher {
+            std::thread::sleep(limit);
+            say(format_args!(
+                "oshrun: the job has run for {} s, so --timeout ends it",
+                limit.as_secs_f64()
+            ));
+            let _ = kill(launcher, Signal::SIGTERM);
+        }
+        std::process::exit(0);
+    }
+    Ok(())
 }
 
 impl RemoteJob<'_> {

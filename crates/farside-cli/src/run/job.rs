@@ -5,7 +5,7 @@ use super::signals::{ENDING, Signals};
 use super::spawn::Process;
 use super::stopped;
 use anyhow::Result;
-use farside_core::api::say;
+use farside_core::api::{RunningJob, name_pes, say};
 use nix::sys::epoll::{Epoll, EpollCreateFlags, EpollEvent, EpollFlags, EpollTimeout};
 use nix::sys::signal::{Signal, Signal::*, killpg, raise};
 use std::collections::HashMap;
@@ -25,6 +25,9 @@ const EXIT_HANDLER_TIMEOUT: Duration = Duration::from_secs(10);
 /// How long the job may run on after a PE exits without finalizing, before the user is told.
 const EARLY_EXIT_WARNING_DELAY: Duration = Duration::from_secs(2);
 
+/// The status of a job that `--timeout` has ended. It is that of the `timeout` command.
+const TIMED_OUT: u8 = 124;
+
 /// The exit status of a job that failed or was aborted, and what to tell the user.
 pub struct JobOutcome {
     pub status: u8,
@@ -39,6 +42,8 @@ enum TimerAction {
     /// Tell the user that this PE exited without finalizing.
     WarnOfEarlyExit(usize),
     PollStopped,
+    /// End the job, which has run for this long.
+    TimeOut(Duration),
 }
 
 pub struct Job {
@@ -73,7 +78,7 @@ impl Job {
     }
 
     /// Returns when every PE has exited.
-    pub fn run(&mut self, signals: &Signals) -> Result<()> {
+    pub fn run(&mut self, signals: &Signals, limit: Option<Duration>) -> Result<()> {
         const SIGNALS: u64 = u64::MAX;
         const LISTENER: u64 = u64::MAX - 1;
         let epoll = Epoll::new(EpollCreateFlags::EPOLL_CLOEXEC)?;
@@ -81,6 +86,9 @@ impl Job {
         epoll.add(self.pmi.listener(), EpollEvent::new(EpollFlags::EPOLLIN, LISTENER))?;
         for (pe, socket) in self.pmi.sockets() {
             epoll.add(socket, EpollEvent::new(EpollFlags::EPOLLIN, pe as u64))?;
+        }
+        if let Some(limit) = limit {
+            self.after(limit, TimerAction::TimeOut(limit));
         }
         let mut events = [EpollEvent::empty(); 64];
         while !self.running.is_empty() {
@@ -159,7 +167,44 @@ impl Job {
         }
     }
 
+    /// Tells the user where each PE is, unless none has started the library.
+    fn report_where(&self, reason: std::fmt::Arguments) {
+        let in_state =
+            |state| (0..self.processes.len()).filter(move |&pe| self.pmi.state(pe) == state);
+        let absent: Vec<_> = in_state(PeState::Uninitialized).collect();
+        let report = if absent.len() == self.processes.len() {
+            return;
+        } else if absent.is_empty() {
+            let processes = (0..self.processes.len()).filter_map(|pe| self.pmi.process(pe));
+            // A program that uses OpenSHMEM and MPI's windows has an engine for each.
+            let jobs = RunningJob::among(processes.map(|process| process as u32));
+            jobs.first().map(RunningJob::survey)
+        } else {
+            let waiting: Vec<_> = in_state(PeState::Initialized).collect();
+            let [absent, waiting] = [absent, waiting].map(|pes| name_pes(&pes));
+            Some(format!(
+                "\n  {absent} has not initialized the library\n  {waiting} waits for that"
+            ))
+        };
+        if let Some(report) = report {
+            say(format_args!("oshrun: {reason}. Its PEs are here:{report}"));
+        }
+    }
+
+    fn time_out(&mut self, limit: Duration) {
+        let reason = format!("the job has run for {} s", limit.as_secs_f64());
+        self.report_where(format_args!("{reason}"));
+        let cause = Some(format!("{reason}, so --timeout has ended it"));
+        self.outcome.get_or_insert(JobOutcome { status: TIMED_OUT, cause });
+        self.is_ending = true;
+        self.signal(SIGTERM, |_| true);
+        self.after(KILL_DELAY_AFTER_SIGNAL, TimerAction::KillAll);
+    }
+
     fn on_signal(&mut self, signal: Signal) {
+        if [SIGINT, SIGTERM].contains(&signal) && !self.is_ending {
+            self.report_where(format_args!("the job is being ended by {signal}"));
+        }
         match signal {
             SIGCHLD => self.reap(),
             SIGTSTP => {
@@ -257,7 +302,8 @@ impl Job {
                 }
                 TimerAction::KillAll => self.signal(SIGKILL, |_| true),
                 TimerAction::PollStopped => self.report_stopped(),
-                TimerAction::WarnOfEarlyExit(_) if self.is_ending => {}
+                TimerAction::TimeOut(_) | TimerAction::WarnOfEarlyExit(_) if self.is_ending => {}
+                TimerAction::TimeOut(limit) => self.time_out(limit),
                 TimerAction::WarnOfEarlyExit(pe) => {
                     say(format_args!(
                         "oshrun: PE {pe} exited without finalizing; waiting for the others"

@@ -114,7 +114,7 @@ fn run_locally(options: &Options, programs: &[Program]) -> Result<u8> {
     let server = pmi::Server::new(sockets, appnums).context("cannot serve PMI")?;
     let output = output::Relay::start(streams, style).context("cannot relay the PEs' output")?;
     let mut job = job::Job::new(processes, server);
-    job.run(&signals)?;
+    job.run(&signals, options.time_limit())?;
 
     // From here on `oshrun` can block only on a slow reader of its output, so let signals kill it.
     signals.release();

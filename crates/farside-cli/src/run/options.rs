@@ -12,6 +12,7 @@ use std::ffi::{OsStr, OsString};
 use std::fmt::Display;
 use std::os::unix::ffi::OsStrExt;
 use std::path::PathBuf;
+use std::time::Duration;
 
 /// Run an OpenSHMEM program
 #[derive(Parser)]
@@ -61,6 +62,10 @@ pub struct Options {
     /// How long a PE on another node may be silent before the job ends; 0 is for ever [default: 30]
     #[arg(long, value_name = "SECONDS", value_parser = seconds)]
     network_timeout: Option<f64>,
+
+    /// After this long, say where each PE is and end the job, with status 124; 0 is never
+    #[arg(long, value_name = "SECONDS", value_parser = seconds)]
+    timeout: Option<f64>,
 
     #[command(flatten)]
     synonyms: Synonyms,
@@ -190,8 +195,11 @@ impl Options {
         options.translate_synonyms();
         options.warn_of_ignored();
         for (variable, value) in [
-            (config::VIRTUAL_NODES, options.virtual_nodes.map(|nodes| nodes.to_string())),
-            (config::NETWORK_TIMEOUT, options.network_timeout.map(|seconds| seconds.to_string())),
+            (config::VIRTUAL_NODES, options.virtual_nodes.map(|nodes| nodes.to_string().into())),
+            (
+                config::NETWORK_TIMEOUT,
+                options.network_timeout.map(|seconds| seconds.to_string().into()),
+            ),
         ]
         .into_iter()
         .chain(options.inspection.switches())
@@ -206,6 +214,11 @@ impl Options {
     /// The job's programs, in the order of their PEs.
     pub fn apps(&self) -> impl Iterator<Item = &App> {
         std::iter::once(&self.first).chain(&self.later)
+    }
+
+    /// How long the job may run.
+    pub fn time_limit(&self) -> Option<Duration> {
+        self.timeout.map(Duration::from_secs_f64).filter(|limit| !limit.is_zero())
     }
 
     /// Sets an environment variable for all PEs.

@@ -134,6 +134,11 @@ impl Launcher {
         self.exchange.as_ref().is_none_or(|exchange| exchange.can_resume())
     }
 
+    /// Whether the launcher, if there is one, is `oshrun`, which asks the PEs where they are before it ends them.
+    pub fn surveys_the_job(&self) -> bool {
+        self.allows_early_exit()
+    }
+
     /// Tells the launcher that this process uses the job again after [`Self::finalize`].
     pub fn resume(&self) -> Result<()> {
         let exchange = self.exchange.as_ref().filter(|exchange| exchange.can_resume());

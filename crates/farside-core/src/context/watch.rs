@@ -42,13 +42,13 @@ impl Comparison {
 /// Calls `load` until its result `passes`, and returns that result without loading again.
 #[inline(always)]
 pub fn wait_until<T: Copy>(
-    waiter: &impl Wait,
+    waiter: impl Wait,
     load: impl Fn() -> T,
     passes: impl Fn(T) -> bool,
 ) -> Result<T> {
     #[inline(never)]
     fn eventually<T: Copy>(
-        waiter: &impl Wait,
+        waiter: impl Wait,
         load: impl Fn() -> T,
         passes: impl Fn(T) -> bool,
     ) -> Result<T> {

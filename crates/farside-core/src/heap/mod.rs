@@ -4,6 +4,7 @@
 //! requests, and changes nothing unless the requests are equal and every PE has room for the block.
 
 mod quarantine;
+mod red_zones;
 mod request;
 
 pub(crate) use quarantine::checked_size;
@@ -22,6 +23,7 @@ use crate::team::Team;
 use crate::team::tag::{Kind, Tag};
 use crate::topology::capacity::{available_memory, is_overcommit_off, memory_limit};
 use quarantine::Quarantine;
+use red_zones::RedZones;
 use request::HeapRequest;
 use std::collections::BTreeSet;
 use std::ops::Range;
@@ -77,13 +79,20 @@ pub struct HeapState {
     allocator: Allocator,
     backing: Backing,
     quarantine: Quarantine,
+    /// `None` unless the checker or a sanitizer watches some PE.
+    red_zones: Option<RedZones>,
     /// The bytes that have been freed since free memory was last unpinned.
     freed: usize,
 }
 
 impl HeapState {
     /// An empty heap.
-    pub fn new(layout: HeapLayout, machine_pes: usize, commits: bool, backing: Backing) -> Self {
+    pub fn new(
+        layout: HeapLayout,
+        machine_pes: usize,
+        (commits, has_red_zones): (bool, bool),
+        backing: Backing,
+    ) -> Self {
         Self {
             layout,
             machine_pes,
@@ -91,6 +100,7 @@ impl HeapState {
             allocator: Allocator::new(layout.capacity),
             backing,
             quarantine: Quarantine::default(),
+            red_zones: has_red_zones.then(RedZones::default),
             freed: 0,
         }
     }
@@ -146,7 +156,13 @@ impl Heap<'_> {
             self.state.allocator.find_in_place(old.clone(), size.saturating_add(self.red_zone()));
         let in_place = in_place.or((size <= old.len()).then(|| old.clone()));
         let new = in_place.or_else(|| self.find(size, GRANULE));
-        let new = self.prepare(request, size, new, false)?;
+        // A peer may use the longer block as soon as its own call returns.
+        let old_zone = self.state.red_zones.as_mut().and_then(|zones| zones.remove(address));
+        let new = self.prepare(request, size, new, false).inspect_err(|_| {
+            if let Some((zones, zone)) = self.state.red_zones.as_mut().zip(old_zone) {
+                zones.add(address, zone);
+            }
+        })?;
         let moved_to = self.region().start() + new.start;
         let mut unused = new.end..old.end;
         if moved_to != address {
@@ -229,6 +245,9 @@ impl Heap<'_> {
         self.state.backing.trim(0..usize::MAX, false);
         self.state.quarantine = Quarantine::default();
         self.released.addresses().clear();
+        if let Some(zones) = &mut self.state.red_zones {
+            zones.clear();
+        }
         if let Some(objects) = self.memory.objects() {
             objects.clear();
         }
@@ -247,15 +266,19 @@ impl Heap<'_> {
         self.state.allocator.block(offset).ok_or(Error::NotAllocated(address))
     }
 
-    /// The unused bytes after each block, which let the checker tell an overrun from the next
+    /// The unused bytes after each block, which let the checker or a sanitizer tell an overrun from the next
     /// block.
     fn red_zone(&self) -> usize {
-        self.memory.objects().map_or(0, |_| quarantine::RED_ZONE)
+        self.state.red_zones.as_ref().map_or(0, |_| red_zones::LEN)
     }
 
     fn take(&mut self, block: Range<usize>, size: usize) {
         if let Some(objects) = self.memory.objects() {
             objects.allocated(self.region().start() + block.start, size.max(1), block.len());
+        }
+        if let Some(zones) = &mut self.state.red_zones {
+            let start = self.memory.heap().start();
+            zones.add(start + block.start, start + block.start + size..start + block.end);
         }
         self.memory.note_block(block.clone(), true);
         self.state.allocator.take(block);
@@ -263,7 +286,10 @@ impl Heap<'_> {
 
     fn give_back(&mut self, block: Range<usize>) {
         self.memory.note_block(block.clone(), false);
-        let HeapState { allocator, quarantine, .. } = &mut *self.state;
+        let HeapState { allocator, quarantine, red_zones, .. } = &mut *self.state;
+        if let Some(zones) = red_zones {
+            zones.remove(self.memory.heap().start() + block.start);
+        }
         match self.memory.objects() {
             Some(objects) => {
                 objects.freed(self.memory.heap().start() + block.start);

@@ -5,9 +5,6 @@ use crate::memory::allocator::Allocator;
 use std::collections::VecDeque;
 use std::ops::Range;
 
-/// The unused bytes after each block of a checked job.
-pub const RED_ZONE: usize = 64;
-
 const MAX_BLOCKS: usize = 256;
 const MAX_BYTES: usize = 64 << 20;
 

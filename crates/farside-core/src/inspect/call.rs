@@ -4,11 +4,11 @@ use super::Inspector;
 use super::trace::CurrentCall;
 use crate::kernel::bytes::{Bytes, Read};
 use crate::memory::Offset;
+use crate::os::instrumentation::recorder;
 use crate::pe::Pe;
 use crate::progress::waiter::WaitObserver;
 use crate::site::Site;
 use std::cell::Cell;
-use std::fmt::Write;
 use std::time::Duration;
 
 /// Words that a call waits for, or tests.
@@ -20,22 +20,8 @@ pub struct WatchedWords {
     pub offset: Offset,
     /// The total length in bytes.
     pub len: usize,
-    /// Formats one word.
-    pub show: fn(Bytes<Read>) -> String,
     /// The size of one word in bytes.
     pub element: usize,
-}
-
-impl WatchedWords {
-    /// `len` bytes of words of type `T`, at `offset` on `pe`.
-    pub fn new<T: bytemuck::Pod + std::fmt::Debug>((pe, offset): (Pe, Offset), len: usize) -> Self {
-        let show = |word: Bytes<Read>| {
-            let mut value = [T::zeroed()];
-            Bytes::of_mut(&mut value).copy_from(word);
-            format!("{:?}", value[0])
-        };
-        Self { pe, offset, len, show, element: size_of::<T>() }
-    }
 }
 
 /// Up to eight bytes, as an unsigned number.
@@ -52,14 +38,11 @@ struct WaitState {
     /// The comparison's operator, and the value compared with, which has the type of the first
     /// watched words.
     condition: Option<(&'static str, u64)>,
-    lock: Option<Offset>,
-    /// Where the awaited nonblocking call was started.
-    request: Option<&'static Site>,
 }
 
 thread_local! {
     static WAIT_STATE: Cell<Option<WaitState>> = const { Cell::new(None) };
-    static IS_IN_STEP: Cell<bool> = const { Cell::new(false) };
+    static IS_IN_BACKGROUND: Cell<bool> = const { Cell::new(false) };
 }
 
 fn edit_wait_state(change: impl FnOnce(&mut WaitState)) {
@@ -71,11 +54,19 @@ fn edit_wait_state(change: impl FnOnce(&mut WaitState)) {
     WAIT_STATE.set(Some(state));
 }
 
-/// Whether this thread is running a step of a plan. The step's bounds were checked long ago, when
-/// the plan was built, so the checker must check them again.
+/// Whether this thread is taking a step of a plan or of a nonblocking collective. A plan's bounds were checked long ago, when
+/// it was built, so the checker must check them again.
 #[inline]
-pub(super) fn is_in_step() -> bool {
-    IS_IN_STEP.get()
+pub(super) fn is_in_background() -> bool {
+    IS_IN_BACKGROUND.get()
+}
+
+/// Runs `work` as part of a plan or a nonblocking collective.
+pub fn in_background<T>(work: impl FnOnce() -> T) -> T {
+    let before = IS_IN_BACKGROUND.replace(true);
+    let outcome = work();
+    IS_IN_BACKGROUND.set(before);
+    outcome
 }
 
 /// Marks the current thread as being in a library call, until it is dropped.
@@ -86,6 +77,9 @@ impl Drop for CallGuard<'_> {
     fn drop(&mut self) {
         self.0.leave(None);
         Site::set_current(None);
+        if let Some(recorder) = recorder() {
+            (recorder.end_ignoring)();
+        }
     }
 }
 
@@ -98,6 +92,12 @@ impl Inspector {
 
     #[inline(never)]
     fn begin_call(&self, site: &'static Site) -> CallGuard<'_> {
+        if let Some(checker) = &self.checker {
+            checker.catch_up();
+        }
+        if let Some(recorder) = recorder() {
+            (recorder.begin_ignoring)();
+        }
         Site::set_current(Some(site));
         if let Some(tracer) = &self.tracer {
             tracer.begin(site);
@@ -113,7 +113,7 @@ impl Inspector {
                 state.watches.iter().flatten().enumerate()
             {
                 if let Some(checker) = &self.checker {
-                    checker.saw(pe, offset, len);
+                    checker.saw(pe, offset.into(), len);
                 }
                 if let Some(tracer) = &self.tracer {
                     tracer.saw(which, pe, offset, len);
@@ -154,17 +154,15 @@ impl Inspector {
     ) -> T {
         let outer = Site::current();
         let state = WAIT_STATE.take();
-        let was_in_step = IS_IN_STEP.replace(true);
         Site::set_current(Some(site));
         let interrupted =
             self.tracer.as_ref().filter(|_| is_traced).map(|tracer| tracer.begin(site));
-        let outcome = step();
+        let outcome = in_background(step);
         if is_traced {
-            self.leave(interrupted.flatten());
+            in_background(|| self.leave(interrupted.flatten()));
         }
         Site::set_current(outer);
         WAIT_STATE.set(state);
-        IS_IN_STEP.set(was_in_step);
         outcome
     }
 
@@ -178,9 +176,9 @@ impl Inspector {
     }
 
     /// Like [`Self::watch`], for words of type `T` that are given by their address in this process.
-    pub fn watch_at<T: bytemuck::Pod + std::fmt::Debug>(&self, words: Bytes<Read>) {
-        if let Some(location) = self.memory.get().locate(words.start().addr(), words.len()) {
-            self.watch(WatchedWords::new::<T>(location, words.len()));
+    pub fn watch_at<T>(&self, words: Bytes<Read>) {
+        if let Some((pe, offset)) = self.memory.get().locate(words.start().addr(), words.len()) {
+            self.watch(WatchedWords { pe, offset, len: words.len(), element: size_of::<T>() });
         }
     }
 
@@ -190,66 +188,30 @@ impl Inspector {
         edit_wait_state(|state| state.condition = Some((comparison, word_value(value))));
     }
 
-    /// Records that the current call waits for the lock in `word`.
-    pub fn await_lock(&self, word: Offset) {
-        edit_wait_state(|state| state.lock = Some(word));
-    }
-
-    /// Describes, for a deadlock report, what this thread waits for and the values that it sees.
-    fn describe_wait(&self, name: impl Fn(Offset, usize) -> String) -> String {
-        /// The maximum number of words to show.
-        const SHOWN: usize = 8;
-        let WaitState { watches, condition, lock, request } = WAIT_STATE.get().unwrap_or_default();
-        let mut text = format!("waits in {}", Site::current_or_unknown());
-        for WatchedWords { pe, offset, len, show, element } in watches.into_iter().flatten() {
-            let _ = write!(text, " for {}", name(offset, len));
-            if pe != self.locality.me() {
-                let _ = write!(text, " on {pe}");
-            }
-            if let Some((comparison, value)) = condition {
-                let _ = write!(
-                    text,
-                    " to be {comparison} {}",
-                    show(Bytes::of(&value.to_le_bytes()[..element]))
-                );
-            }
-            let words = self.memory.get().span_at(offset, len).on(pe).readable();
-            let seen: Vec<_> = (0..len)
-                .step_by(element)
-                .take(SHOWN)
-                .map(|at| show(words.part(at, element)))
-                .collect();
-            let _ = write!(
-                text,
-                ", and sees {}{}",
-                seen.join(", "),
-                if len > SHOWN * element { ", ..." } else { "" }
-            );
+    /// Notes that this thread's long wait is still not over, and returns whether the checker has found a deadlock. `moves` counts the PE's background work.
+    pub fn is_deadlocked(&self, moves: u64) -> bool {
+        let Some(checker) = self.checker.as_ref().filter(|_| self.memory.is_set()) else {
+            return false;
+        };
+        // In a job of several nodes, this wait may be inside a stream, which then holds a lock
+        // that `deliver` needs.
+        if self.locality.is_single_node() {
+            self.deliver();
         }
-        text.extend(lock.map(|word| format!(" for the lock in {}", name(word, 8))));
-        text.extend(request.map(|site| format!(" for {site}")));
-        text
+        checker.is_deadlocked(moves)
     }
 }
 
 impl WaitObserver for Inspector {
-    fn awaits_request(&self, site: &'static Site) {
-        edit_wait_state(|state| state.request = Some(site));
+    fn starts_work(&self) {
+        if let Some(checker) = &self.checker {
+            checker.meet_background(true);
+        }
     }
 
-    fn look(&self, moves: u64) {
-        if let Some(checker) = &self.checker
-            && self.memory.is_set()
-        {
-            // In a job of several nodes, this wait may be inside a stream, which then holds a lock
-            // that `deliver` needs.
-            if self.locality.is_single_node() {
-                self.deliver();
-            }
-            checker.check_deadlock(
-                || self.describe_wait(|offset, len| checker.name(offset, len)),
-                moves,
-            );
+    fn joins_work(&self) {
+        if let Some(checker) = &self.checker {
+            checker.meet_background(false);
         }
     }
 

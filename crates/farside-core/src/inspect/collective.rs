@@ -1,7 +1,7 @@
 //! Inspecting collective calls.
 
 use super::Inspector;
-use super::check::Extremes;
+use super::check::{Extremes, SyncObject};
 use crate::error::Result;
 use crate::kernel::bytes::{Bytes, Read, Write};
 use crate::kernel::hash::digest;
@@ -72,19 +72,29 @@ impl Inspector {
         Ok(())
     }
 
-    /// Traces and checks a nonblocking `call` before its first step. This member sends `sent` bytes
-    /// to each other member.
-    pub fn begin_nonblocking(&self, id: CollectiveId, call: impl Display, sent: usize) {
-        self.count_traffic(id, sent);
+    /// Traces and checks a nonblocking `call` before its first step.
+    pub fn begin_nonblocking(
+        &self,
+        id: CollectiveId,
+        call: impl Display,
+        contribution: Contribution,
+    ) {
+        self.count_traffic(id, contribution.sent);
         if let Some(checker) = &self.checker {
-            checker.begin_nonblocking(id.key(), call);
+            if let Some(source) = contribution.source {
+                checker.check_buffer("source", source, false);
+            }
+            checker.begin_nonblocking(id.key(), id.pe_set, call);
         }
     }
 
     /// Notes that a nonblocking call has taken its last step.
-    pub fn finish_nonblocking(&self, id: CollectiveId) {
+    pub fn finish_nonblocking(&self, id: CollectiveId, contribution: Contribution) {
         if let Some(checker) = &self.checker {
-            checker.finish_nonblocking(id.key());
+            checker.acquire(SyncObject::collective(id.pe_set.pe(0), id.key()));
+            if let Some(dest) = contribution.dest {
+                checker.check_buffer("dest", dest.readable(), true);
+            }
         }
     }
 

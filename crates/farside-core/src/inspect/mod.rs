@@ -12,9 +12,10 @@ mod reorder;
 mod shared_mutex;
 mod stream;
 pub mod trace;
+mod window;
 
-pub use call::CallGuard;
-pub use check::transfers::{IncompleteTransfer, MAX_TRANSFERS};
+pub use call::{CallGuard, in_background};
+pub use check::{ByteId, CheckedTransfer, Checker, Completion, StreamId, SyncObject, WindowMemory};
 pub use collective::{CollectiveId, Contribution};
 
 use crate::config::Config;
@@ -24,10 +25,9 @@ use crate::memory::{LateMemory, Memory, Offset};
 use crate::os::file::SharedFile;
 use crate::os::stdio::say;
 use crate::pe::{Locality, Pe};
+use crate::progress::waiter::Waiter;
 use crate::site::Site;
 use crate::sync::lock;
-use crate::transport::shm::Signal;
-use check::Checker;
 use reorder::Reorder;
 use shared_mutex::SharedMutexes;
 use std::collections::{BTreeMap, BTreeSet};
@@ -39,7 +39,7 @@ use trace::Tracer;
 pub struct Inspector {
     locality: Locality,
     memory: LateMemory,
-    checker: Option<Checker>,
+    checker: Option<Arc<Checker>>,
     tracer: Option<Tracer>,
     reorder: Option<Arc<Reorder>>,
     /// Whether some PE of the node has printed the note in [`Self::note_barrier`], which is printed
@@ -66,7 +66,7 @@ impl Inspector {
         let memory = LateMemory::default();
         let checker = config
             .check
-            .then(|| Checker::new(file, locality, memory.clone(), fatal))
+            .map(|_| Checker::new((config, file), locality, memory.clone(), fatal))
             .transpose()?;
         let tracer =
             config.trace.as_ref().map(|directory| Tracer::new(directory, locality)).transpose()?;
@@ -86,7 +86,7 @@ impl Inspector {
 
     /// Starts inspecting, once symmetric memory exists. All PEs must pass the same `seed` and the
     /// same `job` id.
-    pub fn offer(&self, memory: &Arc<Memory>, seed: u64, job: u64) {
+    pub fn offer(&self, memory: &Arc<Memory>, waiter: &Arc<Waiter>, seed: u64, job: u64) {
         if let Some(reorder) = &self.reorder {
             reorder.seed(digest((seed, self.locality.me())));
         }
@@ -94,6 +94,33 @@ impl Inspector {
             tracer.set_job_id(job);
         }
         self.memory.set(memory);
+        if let Some(checker) = &self.checker {
+            checker.listen(waiter.clone());
+            checker.set_active(true);
+        }
+    }
+
+    /// The checker, if `--check` is on.
+    #[inline]
+    pub fn checker(&self) -> Option<&Arc<Checker>> {
+        self.checker.as_ref()
+    }
+
+    /// Says whether this PE is in the job. The checker works only while it is.
+    pub fn set_active(&self, is_active: bool) {
+        if let Some(checker) = &self.checker {
+            checker.set_active(is_active);
+        }
+    }
+
+    /// Called as the process exits. Returns whether it must fail, because `--check=all` has reported mistakes.
+    pub fn conclude(&self) -> bool {
+        self.checker.as_ref().is_some_and(|checker| checker.reports.conclude())
+    }
+
+    /// Describes the locks that this PE holds, if the checker knows them.
+    pub fn held_locks(&self) -> String {
+        self.checker.as_ref().map_or(String::new(), |checker| checker.held_locks())
     }
 
     /// Whether `--check` is on.
@@ -119,43 +146,10 @@ impl Inspector {
         self.reorder.as_ref().map_or(0, |reorder| reorder.new_seed())
     }
 
-    /// Traces a transfer to `pe` (from `pe`, if `is_fetch`) that the current call makes without a
-    /// stream.
-    pub fn trace_transfer(&self, pe: Pe, bytes: usize, is_fetch: bool) {
-        if let Some(tracer) = &self.tracer {
-            tracer.moved(pe, bytes, is_fetch);
-        }
-    }
-
-    /// Traces that the current call signals a word of `pe` outside symmetric memory. `name` is a
-    /// unique stand-in for the word's offset.
-    pub fn trace_signal(&self, pe: Pe, name: Offset, signal: Signal) {
-        if let Some(tracer) = &self.tracer {
-            tracer.wrote(pe, name, 8, Some(signal.into()));
-        }
-    }
-
-    /// Traces that the current call has waited for a word of this PE, named as in
-    /// [`Self::trace_signal`]. The word exceeded the awaited threshold by `surplus`.
-    pub fn trace_wait(&self, name: Offset, surplus: u64) {
-        if let Some(tracer) = &self.tracer {
-            tracer.saw(0, self.locality.me(), name, 8);
-            tracer.passed_threshold(surplus);
-        }
-    }
-
-    /// Traces that the current call is a collective call outside any team. All members pass the
-    /// same `key`.
-    pub fn trace_collective(&self, key: u64) {
-        if let Some(tracer) = &self.tracer {
-            tracer.joined_collective(key);
-        }
-    }
-
     /// Under `--check`, reports `problem` and ends the job. Otherwise does nothing.
     pub fn report_mistake(&self, problem: impl Display) {
         if let Some(checker) = &self.checker {
-            checker.fail(problem);
+            checker.reports.fail(problem);
         }
     }
 

@@ -78,7 +78,7 @@ impl<'a> Contents<'a> {
 }
 
 /// Up to `N` bytes of text, as plain data.
-#[derive(Clone, Copy, Pod, Zeroable)]
+#[derive(Clone, Copy, PartialEq, Eq, Pod, Zeroable)]
 #[repr(transparent)]
 pub struct Text<const N: usize>([u8; N]);
 

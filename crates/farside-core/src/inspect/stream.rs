@@ -2,11 +2,12 @@
 
 use super::Inspector;
 use super::call::word_value;
-use super::check::StreamId;
+use super::check::{Completion, StreamId};
 use crate::inspect::direct::Direct;
 use crate::kernel::bytes::prefetch;
 use crate::memory::Offset;
 use crate::pe::Pe;
+use crate::protocol::NetworkStream;
 use crate::protocol::stream::{Action, GetBlocks, Returns, Stream, StreamLayer, get_one_by_one};
 use crate::sync::lock;
 use crate::transport::shm::Atomic;
@@ -17,6 +18,8 @@ struct Inspected {
     inspector: Arc<Inspector>,
     id: StreamId,
     below: Stream,
+    /// The network's stream at the bottom, which also carries the checker's records.
+    network: Option<Arc<NetworkStream>>,
 }
 
 impl Inspector {
@@ -24,15 +27,21 @@ impl Inspector {
         Stream(Arc::new(Direct { memory: self.memory.clone(), off_node }))
     }
 
-    /// An inspected stream for a context or a plan. `off_node` reaches the other nodes. `is_shared`
+    /// An inspected stream for a context or a plan. `off_node` reaches the other nodes, by way of `network`. `is_shared`
     /// says that the context is a shared one, which Farside's barriers complete although the
     /// standard does not promise it.
-    pub fn stream(self: &Arc<Self>, off_node: Option<Stream>, is_shared: bool) -> Stream {
+    pub fn stream(
+        self: &Arc<Self>,
+        off_node: Option<Stream>,
+        network: Option<Arc<NetworkStream>>,
+        is_shared: bool,
+    ) -> Stream {
         let id = self.checker.as_ref().map_or(StreamId::OWN, |checker| checker.open(is_shared));
         Stream(Arc::new(Inspected {
             inspector: self.clone(),
             id,
             below: self.reordered(self.direct(off_node), is_shared),
+            network,
         }))
     }
 
@@ -42,6 +51,7 @@ impl Inspector {
             inspector: self.clone(),
             id: StreamId::OWN,
             below: self.direct(None),
+            network: None,
         }))
     }
 
@@ -97,10 +107,11 @@ impl StreamLayer for Inspected {
         {
             prefetch(word.start());
         }
-        if super::call::is_in_step() {
+        if super::call::is_in_background() {
             self.inspector.memory.get().check_bounds("the target", offset, action.extent());
         }
-        checker.before(self.id, pe, offset, action, returns);
+        let access =
+            checker.before((self.id, self.network.as_deref()), (pe, offset), action, returns);
         let pending = match action {
             _ if returns == Returns::Done => None,
             Action::Put(source, _) => Some((source, true)),
@@ -117,7 +128,7 @@ impl StreamLayer for Inspected {
         unsafe {
             self.below.issue(pe, offset, action, returns);
             if let Some((buffer, is_source)) = pending {
-                checker.add_pending_buffer(self.id, pe, buffer, is_source);
+                checker.add_pending_buffer((self.id, pe), (buffer, access), is_source);
             }
         }
         checker.after(pe, offset, action);
@@ -158,14 +169,14 @@ impl StreamLayer for Inspected {
 
     fn free_sources(&self) {
         if let Some(checker) = &self.inspector.checker {
-            checker.free_sources(self.id);
+            checker.complete(self.id, &|_| true, Completion::Sources);
         }
         self.below.free_sources();
     }
 
     fn quiet_on(&self, chosen: &dyn Fn(Pe) -> bool) {
         if let Some(checker) = &self.inspector.checker {
-            checker.quiet(self.id, chosen);
+            checker.complete(self.id, chosen, Completion::Remote);
         }
         self.below.quiet_on(chosen);
         self.before_stores();

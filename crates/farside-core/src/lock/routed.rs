@@ -23,7 +23,7 @@ const ENTRY: usize = 4;
 pub struct RoutedLock<'a> {
     route: Route<'a>,
     word: Span<'a, Write>,
-    /// The inspector, which is told who awaits, takes and releases the lock.
+    /// The inspector, which is told who takes and releases the lock.
     inspector: Option<&'a Inspector>,
     is_single_node: bool,
 }
@@ -82,9 +82,6 @@ impl<'a> RoutedLock<'a> {
 
     /// Waits for this thread's turn.
     pub fn acquire(&self, waiter: &impl Wait) -> Result<()> {
-        if let Some(inspector) = self.inspector {
-            inspector.await_lock(self.word.offset());
-        }
         match self.ticket_lock() {
             Some(lock) => lock.acquire(waiter)?,
             None => QueuedLock(*self).acquire(waiter)?,

@@ -233,6 +233,29 @@ impl Memory {
             .or_else(|| self.statics.as_ref()?.region().locate(address, len))
     }
 
+    /// Like [`Self::locate`], but it leaves out static data that peers cannot reach.
+    #[inline]
+    pub fn locate_shared(&self, address: usize, len: usize) -> Option<(Pe, Offset)> {
+        let statics = || self.statics.as_ref().filter(|statics| statics.is_shared());
+        self.heap.locate(address, len).or_else(|| statics()?.region().locate(address, len))
+    }
+
+    /// Describes bytes of this process for a message. Symmetric bytes have the same name on every PE.
+    pub fn name(&self, address: usize, len: usize) -> String {
+        let Some((pe, offset)) = self.locate(address, len) else {
+            return format!("{len} bytes at {address:#x}");
+        };
+        let own = self.span_at(offset, len).local().start().addr();
+        let name = match self.heap.own().contains(&own) {
+            true => self.objects.as_ref().and_then(|objects| objects.name_in_block(own, len)),
+            false => objects::name_in_variable(own, len),
+        };
+        let region = if offset.0 < Offset::STATICS.0 { "symmetric heap" } else { "static data" };
+        let first = offset.0 % Offset::STATICS.0;
+        let name = name.unwrap_or_else(|| format!("{len} bytes at offset {first} of the {region}"));
+        if pe == self.locality().me() { name } else { format!("{name} on {pe}") }
+    }
+
     fn span_in_region<A: Access>(
         &self,
         argument: &'static str,

@@ -23,6 +23,15 @@ impl RegionId {
     pub const SYMMETRIC: Self = Self(0);
     /// The device heap. Its offsets start at [`Offset::DEVICE`].
     pub const DEVICE: Self = Self(1);
+    /// The [`MessageRegion`]s of the checker: for queries of the PE's history, for claims to report a mistake, and for the
+    /// state of the PE's waits.
+    pub(crate) const HISTORY: Self = Self(2);
+    pub(crate) const REPORTS: Self = Self(3);
+    pub(crate) const WAITS: Self = Self(4);
+    /// The [`MessageRegion`] through which another node asks where this node's PEs are.
+    pub(crate) const STATUS: Self = Self(5);
+    /// The first id that is not predefined.
+    pub(crate) const FIRST_FREE: Self = Self(6);
 }
 
 /// A put, a get or an accumulate on a list of strided runs of a region.
@@ -82,6 +91,32 @@ pub trait Region: Send + Sync {
     }
 }
 
+/// A region that has no memory. It takes the operand of each operation as a message, and calls a function which
+/// writes the reply over that message, or refuses it.
+pub struct MessageRegion<F>(F);
+
+impl<F: Fn(&mut [u8]) -> Option<()> + Send + Sync + 'static> MessageRegion<F> {
+    pub fn of(serve: F) -> Arc<dyn Region> {
+        Arc::new(Self(serve))
+    }
+}
+
+impl<F: Fn(&mut [u8]) -> Option<()> + Send + Sync> Region for MessageRegion<F> {
+    fn part_at(&self, _: u64) -> Option<(u64, Bytes<'_, Write>)> {
+        None
+    }
+
+    fn apply(&self, op: VectorOp, len: usize, reply: Option<Bytes<Write>>) -> Option<()> {
+        let mut message = (op.data.len() == len).then(|| vec![0; len])?;
+        Bytes::of_mut(&mut message).copy_from(op.data);
+        self.0(&mut message)?;
+        if let Some(reply) = reply {
+            reply.copy_from(Bytes::of(&message));
+        }
+        Some(())
+    }
+}
+
 /// The segment of a large block that holds `offset`. Each segment is as long as all before it. So a block
 /// needs few keys, and if peers use only its start then at most twice that much is pinned.
 pub fn doubling_segment(block: Range<u64>, offset: u64) -> Range<u64> {
@@ -138,7 +173,7 @@ impl RegionTable {
 
     /// Adds a region. Its id is random, so an id that outlives its region will not find another.
     pub fn add(&self, region: Arc<dyn Region>) -> RegionId {
-        let id = RegionId(fastrand::u64(RegionId::DEVICE.0 + 1..));
+        let id = RegionId(fastrand::u64(RegionId::FIRST_FREE.0..));
         self.set(id, region);
         id
     }

@@ -59,6 +59,11 @@ impl Statics {
         &self.region
     }
 
+    #[inline]
+    pub(super) fn is_shared(&self) -> bool {
+        self.is_shared.load(Relaxed)
+    }
+
     /// The pages that peers can reach: none until [`Self::share`].
     pub fn shared(&self) -> impl Iterator<Item = Range<usize>> {
         let is_shared = self.is_shared.load(Relaxed);

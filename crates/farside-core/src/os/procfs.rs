@@ -8,6 +8,8 @@ pub struct Stat {
     pub name: String,
     /// Whether the thread has ended. For a process, whether its main thread has.
     pub has_ended: bool,
+    /// Whether a signal or a debugger has stopped it.
+    pub is_stopped: bool,
     /// The parent process.
     pub parent: u32,
     /// The number of the process's threads. A main thread that has ended still counts.
@@ -32,6 +34,7 @@ impl Stat {
         Some(Self {
             name: name.into(),
             has_ended: matches!(*fields.first()?, "Z" | "X"),
+            is_stopped: matches!(*fields.first()?, "T" | "t"),
             parent: field(4)? as u32,
             threads: field(20)? as usize,
             started: field(22)?,

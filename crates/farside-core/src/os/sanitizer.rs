@@ -2,8 +2,9 @@
 //!
 //! The library and UCX are not instrumented. ThreadSanitizer still sees their calls of `malloc` and
 //! `memcpy`, but not the locks that order those calls, and would report races. LeakSanitizer would
-//! report what UCX never frees.
+//! report what UCX never frees. The checker's recorder would take UCX's locks for the program's.
 
+use super::instrumentation::recorder;
 use super::weak::weak;
 use std::marker::PhantomData;
 
@@ -29,6 +30,9 @@ impl Unsanitized {
         if let Some(ignore) = IGNORE_RACES.or(IGNORE_LEAKS) {
             ignore();
         }
+        if let Some(recorder) = recorder() {
+            (recorder.begin_ignoring)();
+        }
         Self(PhantomData)
     }
 }
@@ -39,6 +43,9 @@ impl Drop for Unsanitized {
         // A program cannot have both sanitizers.
         if let Some(resume) = FIND_RACES.or(FIND_LEAKS) {
             resume();
+        }
+        if let Some(recorder) = recorder() {
+            (recorder.end_ignoring)();
         }
     }
 }

@@ -127,14 +127,19 @@ pub fn flush_when_ended(delays_exit: bool) {
         exit_with_job();
     }
     DELAYS_EXIT.store(delays_exit, Relaxed);
-    // SAFETY: zeros are a valid action, and the handler never returns to the code that it
-    // interrupts.
+    if has_default_action(job_end_signal()) {
+        // SAFETY: the handler never returns to the code that it interrupts.
+        unsafe { libc::signal(job_end_signal(), on_job_end as *const () as usize) };
+    }
+}
+
+/// Whether the program has left a signal's action as it was.
+pub fn has_default_action(signal: c_int) -> bool {
+    // SAFETY: zeros are a valid action, and with no new action the call only fills it in.
     unsafe {
-        let mut before: libc::sigaction = std::mem::zeroed();
-        libc::sigaction(job_end_signal(), std::ptr::null(), &mut before);
-        if before.sa_sigaction == libc::SIG_DFL {
-            libc::signal(job_end_signal(), on_job_end as *const () as usize);
-        }
+        let mut action: libc::sigaction = std::mem::zeroed();
+        libc::sigaction(signal, std::ptr::null(), &mut action);
+        action.sa_sigaction == libc::SIG_DFL
     }
 }
 
@@ -146,15 +151,20 @@ pub fn exit_after(delay: Duration, status: c_int) -> Option<Timer> {
         flush_and_exit(STATUS.load(Relaxed));
     }
     STATUS.store(status, Relaxed);
-    // SAFETY: zeros are a valid set, event and setting. The handler never returns to the code that
-    // it interrupts.
+    // SAFETY: the handler never returns to the code that it interrupts.
+    unsafe { libc::signal(timer_signal(), on_timer as *const () as usize) };
+    raise_after(delay, timer_signal())
+}
+
+/// Starts a timer that sends this process `signal` after `delay`, and unblocks the signal. A signal handler may call this.
+pub fn raise_after(delay: Duration, signal: c_int) -> Option<Timer> {
+    // SAFETY: zeros are a valid set, event and setting.
     unsafe {
         let (mut set, mut event, mut setting): (libc::sigset_t, libc::sigevent, libc::itimerspec) =
             std::mem::zeroed();
-        libc::signal(timer_signal(), on_timer as *const () as usize);
-        libc::sigaddset(&mut set, timer_signal());
+        libc::sigaddset(&mut set, signal);
         libc::pthread_sigmask(libc::SIG_UNBLOCK, &set, std::ptr::null_mut());
-        (event.sigev_notify, event.sigev_signo) = (libc::SIGEV_SIGNAL, timer_signal());
+        (event.sigev_notify, event.sigev_signo) = (libc::SIGEV_SIGNAL, signal);
         setting.it_value.tv_sec = delay.as_secs() as _;
         let mut timer: c_int = 0;
         (libc::syscall(libc::SYS_timer_create, libc::CLOCK_MONOTONIC, &event, &mut timer) == 0
@@ -168,7 +178,7 @@ fn timer_signal() -> c_int {
     libc::SIGRTMAX() - 3
 }
 
-/// A pending [`exit_after`].
+/// A pending [`raise_after`].
 pub struct Timer(c_int);
 
 impl Timer {

@@ -23,16 +23,19 @@ pub enum LibraryThread {
     Exit,
     /// Passes an MPI library's PMI requests on to Slurm.
     Proxy,
+    /// Asks the other nodes where their PEs are.
+    Survey,
 }
 
 /// The name of each [`LibraryThread`] thread, in the order of the variants.
-const THREAD_NAMES: [&str; 6] = [
+const THREAD_NAMES: [&str; 7] = [
     "farside-agent",
     "farside-network",
     "farside-reorder",
     "farside-pages",
     "farside-exit",
     "farside-proxy",
+    "farside-survey",
 ];
 
 /// The id and the start time of each thread that UCX or PMIx has started for us.
@@ -143,13 +146,27 @@ pub fn with_signals_blocked<R>(start: impl FnOnce() -> R) -> R {
 /// none of the program's signals, and count as ours.
 pub fn starting_library<R>(start: impl FnOnce() -> R) -> R {
     let _unsanitized = Unsanitized::begin();
-    let before: Vec<_> = all().map(|thread| thread.id).collect();
-    let started = with_signals_blocked(start);
     // The program may have started a thread of its own meanwhile. Ours are recognised by SIGSEGV,
     // which a thread is unlikely to block unless it inherited our mask.
     let has_our_mask =
         |thread: &Thread| thread.stat.blocked >> (Signal::SIGSEGV as u32 - 1) & 1 == 1;
-    let new: Vec<_> = all().filter(|t| !before.contains(&t.id) && has_our_mask(t)).collect();
+    adopt(|| with_signals_blocked(start), has_our_mask)
+}
+
+/// Runs `start`, which initializes the program's MPI library. For the checker, the threads that it creates are not the program's.
+pub fn starting_host<R>(start: impl FnOnce() -> R) -> R {
+    if super::instrumentation::recorder().is_none() {
+        return start();
+    }
+    let _unsanitized = Unsanitized::begin();
+    adopt(start, |_| true)
+}
+
+/// Runs `start`. The `chosen` ones of the threads that begin meanwhile count as ours.
+fn adopt<R>(start: impl FnOnce() -> R, chosen: impl Fn(&Thread) -> bool) -> R {
+    let before: Vec<_> = all().map(|thread| thread.id).collect();
+    let started = start();
+    let new: Vec<_> = all().filter(|t| !before.contains(&t.id) && chosen(t)).collect();
     lock(&DEPENDENCY_THREADS).extend(new.iter().map(|thread| (thread.id, thread.stat.started)));
     started
 }

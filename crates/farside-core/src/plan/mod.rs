@@ -9,9 +9,10 @@ pub use step::{Step, Target};
 
 use crate::context::route::Route;
 use crate::error::Result;
-use crate::inspect::Inspector;
+use crate::inspect::{Inspector, in_background};
 use crate::os::stack::with_enough_stack;
 use crate::progress::agent::{Agent, Effort, Executor, Queue, Request, WorkStatus};
+use crate::progress::subject::{Namer, describe_words};
 use crate::progress::waiter::Wait;
 use crate::protocol::stream::Stream;
 use crate::site::Site;
@@ -114,7 +115,10 @@ impl Executor for PlanExecutor {
 
     fn advance(&mut self, runs: &mut usize, effort: Effort) -> Result<WorkStatus> {
         let before = self.steps_taken;
-        let stop = self.take_turn(runs, effort);
+        let stop = match self.inspection {
+            None => self.take_turn(runs, effort),
+            Some(_) => in_background(|| self.take_turn(runs, effort)),
+        };
         if let Some(stream) = self.stream.as_ref().filter(|_| self.steps_taken != before) {
             stream.flush();
         }
@@ -123,6 +127,23 @@ impl Executor for PlanExecutor {
 
     fn steps_taken(&self) -> u64 {
         self.steps_taken + self.sequence.as_ref().map_or(0, CallSequence::steps_taken)
+    }
+
+    fn describe(&self, _: &usize, name: Namer) -> Option<String> {
+        let (number, steps, run) = (self.next + 1, self.steps.len(), self.run);
+        let step = match self.steps.get(self.next)? {
+            Step::Wait { signal, threshold, stride } => {
+                let goal = threshold.saturating_add(run.saturating_mul(*stride));
+                format!(", which waits{}", describe_words(name, *signal, Some((">=", goal))))
+            }
+            Step::Collective(call) => format!(", which is {}", call.tag()),
+            _ => String::new(),
+        };
+        let site = self.inspection.as_ref().map(|(_, sites)| format!(" ({})", sites[self.next]));
+        Some(format!(
+            "a plan is at step {number} of {steps}{} in run {run}{step}",
+            site.unwrap_or_default()
+        ))
     }
 
     /// A run that is past its first step counts as made. If it has a collective step still to come or to

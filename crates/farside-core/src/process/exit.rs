@@ -160,7 +160,11 @@ fn leave_job() {
     let is_in_job = USERS.load(SeqCst) > 0 && !is_ending_job();
     let has_finished = is_in_job && EXIT_STATUS.get() == Some(&0);
     if let Some(inspector) = inspector().filter(|_| !is_ending_job() && !is_exit_interrupting()) {
+        inspector.set_active(false);
         inspector.deliver();
+    }
+    if let Some(respondent) = &engine.respondent {
+        respondent.set_exited();
     }
     if is_in_job {
         // Flush now, since another PE's failure may end the job before this process has exited.
@@ -184,6 +188,9 @@ fn leave_job() {
     match LAUNCHER.get() {
         Some(launcher) if has_finished && !launcher.allows_early_exit() => launcher.finalize(true),
         _ => tell_launcher_if_done(),
+    }
+    if inspector().is_some_and(|inspector| inspector.conclude()) && EXIT_STATUS.get() == Some(&0) {
+        stdio::flush_and_exit(1);
     }
 }
 

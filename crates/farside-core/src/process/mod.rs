@@ -7,6 +7,7 @@
 mod abort;
 mod exit;
 mod fork;
+mod interrupt;
 mod state;
 
 pub use abort::{end_others, fail, fail_with, report};
@@ -44,6 +45,9 @@ pub fn join() -> Result<&'static Engine> {
     if let Some(network) = engine.network() {
         network.enter(JobPhase::Running);
     }
+    if let Some(inspector) = inspector() {
+        inspector.set_active(true);
+    }
     exit::watch_thread();
     USERS.fetch_add(1, SeqCst);
     Ok(engine)
@@ -74,6 +78,9 @@ fn start() -> Result<&'static Engine> {
     }
     watch_forks();
     exit::watch();
+    if !launcher.surveys_the_job() && engine.memory.locality().world().size() > 1 {
+        interrupt::watch();
+    }
     print_startup_info(engine);
     Ok(engine)
 }

@@ -5,4 +5,5 @@ mod liveness;
 pub mod node_table;
 pub mod poll_list;
 pub mod polling_mutex;
+pub mod subject;
 pub mod waiter;

@@ -4,14 +4,14 @@
 use super::liveness::LivenessCheck;
 use super::node_table::NodeTable;
 use super::poll_list::{PollList, Pollable, Sources};
+use super::subject::{Namer, about, without_subject};
 use crate::error::{Error, Result};
 use crate::os::cancellation::Uncancellable;
 use crate::pe::Pe;
-use crate::site::Site;
 use crate::sync::event_count::EventCount;
 use std::cell::Cell;
-use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64, Ordering::Relaxed};
+use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
 /// Whose write ends a wait.
@@ -50,14 +50,57 @@ pub trait Wait {
 
 /// Hears of every wait while the job is inspected. Each call is about the calling thread.
 pub trait WaitObserver: Send + Sync {
-    /// The next wait is for a request that the program started at `site`.
-    fn awaits_request(&self, site: &'static Site);
-    /// A long wait is still not over. `moves` is [`Waiter::moves`].
-    fn look(&self, moves: u64);
+    /// The thread starts background work: a plan or a nonblocking collective.
+    fn starts_work(&self);
+    /// The thread has found such work to have ended.
+    fn joins_work(&self);
     /// A wait is over, after this `time`.
     fn waited(&self, time: Duration);
     /// A test, such as `shmem_test`, has failed.
     fn failed_test(&self);
+}
+
+/// What a thread is doing when it looks whether it has been asked where it is.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Activity {
+    /// It is in a long wait.
+    Waits,
+    /// It repeats a test that fails.
+    Tests,
+    /// It is the agent's thread.
+    RunsQueues,
+    /// It has nothing to say of the program.
+    Serves,
+}
+
+/// What a thread calls then.
+pub type Look = Box<dyn Fn(Activity) + Send + Sync>;
+
+thread_local!(static IS_SLEEPING: Cell<bool> = const { Cell::new(false) });
+
+/// Whether this thread is in a long wait. A signal handler may ask.
+pub fn is_sleeping() -> bool {
+    IS_SLEEPING.get()
+}
+
+impl<W: Wait> Wait for &W {
+    #[inline(always)]
+    fn soon(&self, ready: impl FnMut() -> bool) -> bool {
+        W::soon(self, ready)
+    }
+
+    #[inline(always)]
+    fn eventually(&self, awaited: Awaited, ready: &mut dyn FnMut() -> bool) -> Result<()> {
+        W::eventually(self, awaited, ready)
+    }
+
+    fn notify_own(&self) {
+        W::notify_own(self);
+    }
+
+    fn notify_turn(&self, ticket: u32) {
+        W::notify_turn(self, ticket);
+    }
 }
 
 /// Some microseconds of spinning: enough for a peer that is running to get to its write.
@@ -98,6 +141,7 @@ pub struct Waiter {
     spins: AtomicU32,
     poll_list: PollList,
     observer: Option<Arc<dyn WaitObserver>>,
+    on_look: OnceLock<Look>,
     /// Boxed, to keep its stores out of the cache line that every wait reads.
     moves: Box<AtomicU64>,
     /// Notified when the network has brought something. It is boxed for the same reason.
@@ -117,6 +161,7 @@ impl Waiter {
             spins: 0.into(),
             poll_list: PollList::default(),
             observer,
+            on_look: OnceLock::new(),
             moves: Box::default(),
             arrivals: Box::default(),
         }
@@ -214,6 +259,19 @@ impl Waiter {
         self.moves.load(Relaxed)
     }
 
+    /// Has idle threads call `look` now and then.
+    pub fn on_look(&self, look: Look) {
+        self.on_look.get_or_init(|| look);
+    }
+
+    /// Calls that function. The caller may hold the lock of a worker only if it `Serves`.
+    pub fn look(&self, activity: Activity) {
+        if let Some(look) = self.on_look.get() {
+            let _uncancellable = Uncancellable::begin();
+            look(activity);
+        }
+    }
+
     /// Whether the job is inspected.
     #[inline]
     pub fn is_watched(&self) -> bool {
@@ -236,6 +294,16 @@ impl Waiter {
     /// too yields on a crowded node, and gets an error when no PE is left that could end its loop.
     #[inline]
     pub fn tested(&self, passed: bool) -> Result<()> {
+        self.tested_for(passed, |_| ("", String::new()))
+    }
+
+    /// Like [`Self::tested`], for a test that has a [subject](super::subject).
+    #[inline]
+    pub fn tested_for(
+        &self,
+        passed: bool,
+        subject: impl Fn(Namer) -> (&'static str, String),
+    ) -> Result<()> {
         /// Failed tests between two looks at the clock.
         const BATCH: u32 = 64;
         thread_local!(static FAILURES: Cell<u32> = const { Cell::new(0) });
@@ -251,7 +319,11 @@ impl Waiter {
             observer.failed_test();
         }
         self.give_way();
-        if failures.is_multiple_of(BATCH) { self.kept_failing(failures) } else { Ok(()) }
+        if failures.is_multiple_of(BATCH) {
+            about(subject, || self.kept_failing(failures))
+        } else {
+            Ok(())
+        }
     }
 
     /// Polls once. If there was nothing to do, it yields to a PE that has no CPU.
@@ -270,15 +342,17 @@ impl Waiter {
         STREAK.set(Some(if !check.is_due() {
             (check, since)
         } else if failures - since < TIGHT {
+            self.look(Activity::Tests);
             fresh()
         } else {
-            self.look(&mut check, Awaited::Anyone)?;
+            self.look(Activity::Tests);
+            self.check_liveness(&mut check, Awaited::Anyone)?;
             (check, failures)
         }));
         Ok(())
     }
 
-    fn look(&self, check: &mut LivenessCheck, awaited: Awaited) -> Result<()> {
+    fn check_liveness(&self, check: &mut LivenessCheck, awaited: Awaited) -> Result<()> {
         let peer = if let Awaited::Peer(pe) = awaited { Some(pe) } else { None };
         check.run(&self.node_table, peer, self.moves())
     }
@@ -313,16 +387,14 @@ impl Waiter {
             }
             if let Awaited::Flag = awaited {
                 // SAFETY: a caller that passes `Flag` holds nothing, and neither does this function.
-                unsafe { uncancellable.point() };
+                without_subject(|| unsafe { uncancellable.point() });
             }
             if check.is_due() {
                 if self.has_failed.load(Relaxed) && start.elapsed() > WAIT_AFTER_FAILURE {
                     return Err(Error::ProgramFailed);
                 }
-                self.look(&mut check, awaited)?;
-                if let Some(observer) = &self.observer {
-                    observer.look(self.moves());
-                }
+                self.check_liveness(&mut check, awaited)?;
+                self.look(Activity::Waits);
             }
         }
     }
@@ -354,7 +426,10 @@ impl Waiter {
                 }
                 let start = *start.get_or_insert_with(Instant::now);
                 if start.elapsed() > limit && !self.is_threadless() {
-                    return self.sleep(awaited, ready, start, &uncancellable);
+                    let was_sleeping = IS_SLEEPING.replace(true);
+                    let outcome = self.sleep(awaited, ready, start, &uncancellable);
+                    IS_SLEEPING.set(was_sleeping);
+                    return outcome;
                 }
             }
         }

@@ -14,6 +14,7 @@
 //! | `registrations`, `keys`, `deregistration`, `revocation`, `bounce` | Registered memory |
 //! | `network`, `setup`, `pool`, `thread` | A PE's workers, who gets which stream, and who polls |
 //! | `matching` | The messages of collectives |
+//! | `messages` | The messages of the checker, and of surveys |
 //! | `peers`, `termination`, `last_messages` | Failed peers, peers that exit without finalizing, and this PE's exit |
 //! | `request_slot`, `refusals` | Records to a PE of the same node, and operations that a target turned down |
 
@@ -25,6 +26,7 @@ mod inbound;
 mod keys;
 mod last_messages;
 mod matching;
+mod messages;
 mod network;
 mod operations;
 mod outbound;

@@ -76,6 +76,21 @@ impl Network {
         self.common.cluster.node_of(pe)
     }
 
+    /// The number that only this job's PEs know.
+    pub fn job(&self) -> u64 {
+        self.common.cluster.job
+    }
+
+    /// The first PE of each other node.
+    pub fn other_nodes(&self) -> impl Iterator<Item = Pe> {
+        self.common.cluster.first_pes().filter(|&pe| !self.common.locality.has(pe))
+    }
+
+    /// Whether no operation of this PE is outstanding.
+    pub fn is_idle(&self) -> bool {
+        self.workers().all(|worker| worker.state.try_lock().is_some_and(|state| state.is_idle()))
+    }
+
     /// The back end's clock.
     pub fn now(&self) -> Instant {
         self.common.transport.now()
@@ -270,9 +285,7 @@ impl Network {
     pub fn end_others(&self) {
         const LIMIT: Duration = Duration::from_millis(500);
         let _uncancellable = Uncancellable::begin();
-        let (start, Common { locality, cluster, .. }) = (Instant::now(), &*self.common);
-        let firsts = cluster.first_pes();
-        let (mut untold, mut has_told) = (firsts.filter(|&pe| !locality.has(pe)), false);
+        let (start, mut untold, mut has_told) = (Instant::now(), self.other_nodes(), false);
         while start.elapsed() < if has_told { LIMIT } else { LIMIT / 10 } {
             // If it is the network that has failed, this very thread may hold the lock.
             if let Some(mut state) = self.shared.state.try_lock() {

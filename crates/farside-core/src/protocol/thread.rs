@@ -17,6 +17,7 @@ use crate::os::timer::Timer;
 use crate::pe::Pe;
 use crate::progress::poll_list::Sources;
 use crate::progress::polling_mutex::Guard;
+use crate::progress::waiter;
 use nix::poll::{PollFd, PollFlags, ppoll};
 use nix::sys::eventfd::{EfdFlags, EventFd};
 use std::os::fd::{BorrowedFd, OwnedFd};
@@ -296,6 +297,7 @@ impl Monitor {
         let (node_table, next) = (network.waiter.node_table(), self.next);
         self.last_check = network.now();
         node_table.count_heartbeat();
+        network.waiter.look(waiter::Activity::Serves);
         if node_table.locality().has(next) {
             let heartbeat = node_table.heartbeat(next);
             if std::mem::replace(&mut self.next_heartbeat, heartbeat) != heartbeat {

@@ -2,6 +2,7 @@
 
 use super::tag::{Kind, Tag};
 use crate::error::Result;
+use crate::inspect::Contribution;
 use crate::kernel::bytes::{Bytes, Read, Scratch, Write};
 use crate::kernel::reduce::{Fold, ReduceKind};
 use crate::kernel::strided;
@@ -231,6 +232,21 @@ impl CollectiveCall {
             operator: self.operator.as_deref().map(|operator| operator as &dyn Fold),
             total: self.value.as_ref().map(|value| value.bytes(8)),
             ..Operands::new(self.call, self.tag(), Some(&self.dest), &self.source)
+        }
+    }
+
+    /// What the member of this `rank` reads and writes. It leaves out arrays of which the call may touch only a part, and those that are the library's own.
+    pub(super) fn contribution(&self, rank: usize) -> Contribution<'_> {
+        let is_whole = self.spacing.is_none() && self.value.is_none();
+        let (reads, writes) = match self.call {
+            CollectiveOp::Broadcast { root, .. } => (root == rank, root != rank),
+            CollectiveOp::Collect { .. } => (true, false),
+            _ => (true, true),
+        };
+        Contribution {
+            source: (is_whole && reads).then(|| self.source.local()),
+            dest: (is_whole && writes).then(|| self.dest.local()),
+            sent: self.call.sent_by(rank),
         }
     }
 

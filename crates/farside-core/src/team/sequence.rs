@@ -17,6 +17,7 @@ use crate::error::{Error, Result};
 use crate::inspect::{CollectiveId, Inspector};
 use crate::kernel::bytes::Bytes;
 use crate::progress::agent::{Effort, Executor, WorkStatus};
+use crate::progress::subject::Namer;
 use crate::progress::waiter::{Awaited, Wait, Waiter};
 use crate::protocol::stream::Stream;
 use crate::schedule::{CollectiveOp, RankLayout, Register, Schedule, ScheduleStep};
@@ -168,10 +169,10 @@ impl CallSequence {
     fn run_call_inspected(&mut self, call: &CollectiveCall, effort: Effort) -> Result<WorkStatus> {
         let (inspector, id) = self.inspection.clone().expect("it is inspected");
         let operands = call.operands();
+        let contribution = call.contribution(id.rank);
         if !self.is_in_call() {
-            let sent = operands.call.sent_by(id.rank);
             inspector.run_as_call(call.site(), false, || {
-                inspector.begin_nonblocking(id, operands.tag, sent)
+                inspector.begin_nonblocking(id, operands.tag, contribution)
             });
         }
         let outcome = self.run(&operands, effort);
@@ -179,7 +180,8 @@ impl CallSequence {
             inspector.run_as_call(call.site(), false, || inspector.report_mistake(error));
         }
         if !self.is_in_call() {
-            inspector.finish_nonblocking(id);
+            inspector
+                .run_as_call(call.site(), false, || inspector.finish_nonblocking(id, contribution));
             if let Some((_, id)) = &mut self.inspection {
                 id.number += 1;
             }
@@ -411,6 +413,10 @@ impl Executor for CallSequence {
     #[inline]
     fn steps_taken(&self) -> u64 {
         self.steps_taken
+    }
+
+    fn describe(&self, call: &CollectiveCall, _: Namer) -> Option<String> {
+        Some(format!("{} is pending without blocking", call.tag()))
     }
 
     fn abandon(&mut self) {

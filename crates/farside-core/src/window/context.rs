@@ -1,12 +1,15 @@
 //! A window's context: the set of transfers that one flush completes. Each duplicate of a window
 //! has a context of its own.
 
+use super::control::ControlWord;
 use super::group::WindowGroup;
 use super::held::{HeldTransfer, shuffled};
 use super::target::{Requester, refusal};
 use super::transfer::{Addressing, Transfer, TransferPath};
 use crate::error::Result;
-use crate::inspect::{IncompleteTransfer, Inspector, MAX_TRANSFERS};
+use crate::inspect::{self, ByteId, CheckedTransfer, Inspector, StreamId};
+use crate::kernel::accumulate::Opcode;
+use crate::kernel::layout::Buffer;
 use crate::protocol::NetworkStream;
 use crate::sync::lock;
 use std::sync::atomic::Ordering::Relaxed;
@@ -21,21 +24,37 @@ pub enum Completion {
     Remote,
 }
 
-/// The transfers that the checker remembers, the transfers that `--reorder` holds back, and the
-/// generator that shuffles the latter.
-type InspectedTransfers = Mutex<(Vec<IncompleteTransfer>, Vec<HeldTransfer>, fastrand::Rng)>;
+/// The most transfers of one context that `--reorder` holds back.
+const MAX_HELD: usize = 256;
+
+/// What a context has in an inspected job.
+struct Inspection {
+    inspector: &'static Inspector,
+    id: StreamId,
+    /// The transfers that `--reorder` holds back, and the generator that shuffles them.
+    held: Mutex<(Vec<HeldTransfer>, fastrand::Rng)>,
+}
+
+impl Drop for Inspection {
+    fn drop(&mut self) {
+        if let Some(checker) = self.inspector.checker() {
+            checker.close(self.id);
+        }
+    }
+}
 
 pub struct WindowContext {
     number: u64,
     stream: Option<Arc<NetworkStream>>,
-    inspection: Option<(&'static Inspector, InspectedTransfers)>,
+    inspection: Option<Box<Inspection>>,
 }
 
 impl WindowContext {
     pub fn new(group: &WindowGroup, stream: Option<Arc<NetworkStream>>) -> Self {
         let inspection = group.registry.engine.world.inspector().map(|inspector| {
             let random = fastrand::Rng::with_seed(inspector.new_seed());
-            (&**inspector, Mutex::new((Vec::new(), Vec::new(), random)))
+            let id = inspector.checker().map_or(StreamId::OWN, |checker| checker.open(false));
+            Box::new(Inspection { inspector, id, held: Mutex::new((Vec::new(), random)) })
         });
         Self {
             number: group.registry.contexts.fetch_add(1, Relaxed) + 1,
@@ -70,7 +89,7 @@ impl WindowContext {
         })
     }
 
-    /// Starts a transfer. If `is_notified`, a notification will follow it, so `--reorder` does not
+    /// Starts a transfer. If a notification on a `counter` will follow it, `--reorder` does not
     /// hold it back.
     ///
     /// # Safety
@@ -81,7 +100,7 @@ impl WindowContext {
         group: &WindowGroup,
         transfer: &Transfer,
         addressing: Addressing,
-        is_notified: bool,
+        counter: Option<ControlWord>,
     ) -> Result<()> {
         let path = self.path(group, transfer.rank, addressing)?;
         // SAFETY: the caller's promise.
@@ -89,7 +108,7 @@ impl WindowContext {
             if self.inspection.is_none() {
                 path.start(transfer).map(drop)
             } else {
-                self.inspect(group, path, transfer, is_notified)
+                self.inspect(group, path, transfer, counter)
             }
         }
     }
@@ -104,38 +123,66 @@ impl WindowContext {
         group: &WindowGroup,
         path: TransferPath,
         transfer: &Transfer,
-        is_notified: bool,
+        counter: Option<ControlWord>,
     ) -> Result<()> {
-        let Some((inspector, transfers)) = &self.inspection else { return Ok(()) };
-        let is_held = inspector.reorders() && !is_notified;
-        let pe = path.target.pe;
+        let Some(Inspection { inspector, id, held }) = self.inspection.as_deref() else {
+            return Ok(());
+        };
+        let (checker, pe) = (inspector.checker(), path.target.pe);
+        // The checker must know which writes a fetching accumulate has seen.
+        let synchronises = checker.is_some()
+            && matches!(transfer.opcode, Opcode::Accumulate(_))
+            && transfer.result.is_some();
+        let is_held = inspector.reorders() && counter.is_none() && !synchronises;
         // SAFETY: the caller's promise.
-        let start = unsafe { TransferPath { validates_only: is_held, ..path }.start(transfer) }?;
+        let start = unsafe { TransferPath { validates_only: true, ..path }.start(transfer) }?;
         // SAFETY: likewise. The buffers are not used after the transfer's local completion.
         let transfer =
             unsafe { std::mem::transmute::<Transfer, Transfer<'static>>(transfer.clone()) };
-        let (written, fetched) = transfer.lens()?;
-        inspector.trace_transfer(pe, written.max(fetched), written == 0);
-        if !is_held && !inspector.checks() {
-            return Ok(());
+        let lens = transfer.lens()?;
+        inspector.trace_transfer(pe, lens.0.max(lens.1), lens.0 == 0);
+        let checked = checker.and_then(|checker| {
+            let has_offsets =
+                path.target.on_node.is_none() && matches!(path.addressing, Addressing::Fixed);
+            let checked = CheckedTransfer {
+                context: *id,
+                network: self.stream.as_deref(),
+                pe,
+                window: if has_offsets { group.id() } else { 0 },
+                target: transfer.target.clone().shifted(start - transfer.target.hull().start)?,
+                opcode: transfer.opcode,
+                lens,
+                source: transfer.source.clone(),
+                result: transfer.result.as_ref().map(Buffer::readable),
+                counter: counter.map(|word| ByteId::of_control_word(group.name_of(word))),
+            };
+            Some((checker, checker.before_transfer(&checked), checked))
+        });
+        if is_held {
+            let (held, _) = &mut *lock(held);
+            held.push(HeldTransfer { transfer, addressing: path.addressing, copy: None });
+            if held.len() > MAX_HELD {
+                self.deliver(group, held.remove(0))?;
+            }
+        } else {
+            // Accumulates on the same bytes must stay in order.
+            let is_due = |held: &mut HeldTransfer| {
+                synchronises
+                    && held.transfer.rank == transfer.rank
+                    && matches!(held.transfer.opcode, Opcode::Accumulate(_))
+            };
+            lock(held).0.extract_if(.., is_due).try_for_each(|held| self.deliver(group, held))?;
+            // SAFETY: the caller's promise.
+            unsafe { path.start(&transfer) }?;
         }
-        // The checker needs the final contents of the result buffer.
-        if let Some(stream) = self.stream.as_ref().filter(|_| !is_held) {
-            stream.await_replies(&|other| other == pe);
+        if let Some((checker, access, checked)) = checked {
+            // The checker needs the final contents of the result buffer.
+            if let Some(stream) = self.stream.as_ref().filter(|_| !is_held && lens.1 > 0) {
+                stream.await_replies(&|other| other == pe);
+            }
+            checker.after_transfer(checked, access, !is_held);
         }
-        let end = start + written.max(fetched) as isize;
-        let bytes = transfer.target.is_contiguous().then_some(start..end);
-        // A notification shows that its transfer is complete without a flush, so the checker does
-        // not remember such a transfer.
-        let buffers = (!is_notified).then_some((&transfer.source, &transfer.result));
-        let (checked, held, _) = &mut *lock(transfers);
-        inspector.check_transfer(checked, (transfer.rank, transfer.opcode, bytes), buffers);
-        held.extend(is_held.then_some(HeldTransfer {
-            transfer,
-            addressing: path.addressing,
-            copy: None,
-        }));
-        if held.len() > MAX_TRANSFERS { self.deliver(group, held.remove(0)) } else { Ok(()) }
+        Ok(())
     }
 
     fn deliver(&self, group: &WindowGroup, held: HeldTransfer) -> Result<()> {
@@ -183,9 +230,15 @@ impl WindowContext {
         completion: Completion,
     ) -> Result<()> {
         let mut outcome = Ok(());
-        if let Some((inspector, transfers)) = &self.inspection {
-            let (checked, held, random) = &mut *lock(transfers);
-            inspector.check_flush(checked, rank, completion == Completion::Local);
+        if let Some(Inspection { inspector, id, held }) = self.inspection.as_deref() {
+            if let Some(checker) = inspector.checker() {
+                let how = match completion {
+                    Completion::Local => inspect::Completion::Local,
+                    Completion::Remote => inspect::Completion::Remote,
+                };
+                checker.complete(*id, &|pe| group.is_chosen(rank, pe), how);
+            }
+            let (held, random) = &mut *lock(held);
             let is_due = |held: &mut HeldTransfer| {
                 rank.is_none_or(|rank| rank == held.transfer.rank)
                     && (completion == Completion::Remote || !held.copy_source())

@@ -10,9 +10,10 @@ use super::control::{ControlBlock, ControlWord};
 use super::group::WindowGroup;
 use super::region::{LocalWindow, RegionIds};
 use super::registry::WindowRegistry;
-use super::target::{OnNode, Shape, TargetRank};
+use super::target::{OnNode, Requester, Shape, TargetRank};
 use super::targets::TargetTable;
 use crate::error::{Fault, Result};
+use crate::inspect::{self, SyncObject};
 use crate::kernel::bytes::{Bytes, Write};
 use crate::memory::pool::PoolOffset;
 use crate::memory::regions::RegionId;
@@ -83,7 +84,7 @@ fn agree_on_shape(
             WindowMemory::Given(bytes) => bytes.len() as i64,
             WindowMemory::Dynamic => -1,
         };
-        let ids = RegionId::DEVICE.0 as i64 + 1..;
+        let ids = RegionId::FIRST_FREE.0 as i64..;
         let id = if members.rank == 0 { fastrand::i64(ids) } else { 0 };
         [id, len, -len, unit as i64, -(unit as i64)]
     });
@@ -249,11 +250,32 @@ impl WindowGroup {
         let mine =
             mine.map(|(made, control)| describe_rank(registry, local.insert(made), control, unit));
         blocks.into_iter().for_each(|block| _ = registry.pool.free(block));
+        let meeting = registry
+            .checker()
+            .map(|checker| (checker, SyncObject::collective((members.pe_of)(0), id)));
+        if let Some((checker, object)) = meeting {
+            checker.release(object);
+        }
         let on_node = creation.gather_on_node(mine, |all| creation.map_on_node(all, adjacent));
         if let (Err(_), Some(local)) = (&on_node, &local) {
             registry.remove(local);
         }
         let (on_node, local) = (on_node?, local.expect("no rank has failed"));
+        if let Some((checker, object)) = meeting {
+            checker.acquire(object);
+            for (_, target) in on_node.iter().filter(|(rank, _)| *rank != members.rank) {
+                let Extent { address, len, .. } =
+                    target.memory(Requester { registry, stream: None, context: 0 }).0;
+                let mapped_at = (!target.direct.is_empty()).then(|| target.direct.start().addr());
+                checker.windows.add(inspect::WindowMemory {
+                    window: id,
+                    pe: target.pe,
+                    address,
+                    len,
+                    mapped_at,
+                });
+            }
+        }
         let regions = [local.ids.off_node, local.ids.control];
         let targets = TargetTable::new((members.size, members.pe_of), on_node, regions, shape);
         Ok(Self::new(registry, members.rank, Arc::new(local), targets, adjacent.is_some()))

@@ -79,7 +79,10 @@ impl Window {
     pub fn attach(&self, memory: Bytes<'static, Write>) -> Result<()> {
         self.must_be_dynamic()?;
         self.edit_attachments(|table, attachments| {
-            table.attach(attachments, extent_of(self.registry(), memory)?)
+            let extent = extent_of(self.registry(), memory)?;
+            table
+                .attach(attachments, extent)
+                .map(|()| self.registry().watch(self.group.local.ids, extent))
         })
     }
 
@@ -87,6 +90,9 @@ impl Window {
     pub fn detach(&self, address: usize) -> Result<()> {
         self.must_be_dynamic()?;
         let len = self.edit_attachments(|table, attachments| table.detach(attachments, address))?;
+        if let Some(checker) = self.group.checker() {
+            checker.windows.remove(self.group.id(), Some((self.registry().engine.me(), address)));
+        }
         if let Some(network) = self.registry().engine.network() {
             network.revoke(self.group.local.ids.off_node, address as u64..(address + len) as u64);
         }

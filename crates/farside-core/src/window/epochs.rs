@@ -64,6 +64,11 @@ impl Window {
     pub fn sync(&self) {
         self.poll();
         complete_writes();
+        if let Some(checker) =
+            self.group.checker().filter(|_| self.group.has_lent_addresses.load(Relaxed))
+        {
+            checker.may_store();
+        }
     }
 
     /// Completes all transfers, and waits until every rank has done so. It opens and closes no

@@ -10,11 +10,13 @@ use super::sync::{self, EpochCounts};
 use super::target::{Requester, TargetRank};
 use super::targets::TargetTable;
 use crate::error::{Error, Fault, Result};
+use crate::inspect::{Checker, SyncObject};
+use crate::kernel::bytes::Bytes;
 use crate::memory::Offset;
 use crate::pe::Pe;
+use crate::progress::subject::{describe_words, described};
 use crate::progress::waiter::Wait;
 use crate::sync::lock;
-use crate::transport::shm::Signal;
 use std::sync::atomic::{AtomicBool, AtomicU8, Ordering::*};
 use std::sync::{Arc, Mutex};
 
@@ -138,8 +140,19 @@ impl WindowGroup {
         ))
     }
 
-    /// The offset that stands for a control word of `target` in a trace.
-    fn trace_name(&self, ControlWord(word): ControlWord) -> Offset {
+    /// The number that identifies the window on all its ranks.
+    pub fn id(&self) -> u64 {
+        self.local.ids.off_node.0
+    }
+
+    /// The checker, if `--check` is on.
+    #[inline(always)]
+    pub fn checker(&self) -> Option<&'static Checker> {
+        self.registry.checker()
+    }
+
+    /// The offset that stands for a control word when the job is inspected.
+    pub fn name_of(&self, ControlWord(word): ControlWord) -> Offset {
         Offset((self.local.ids.control.0 << 24) + 8 * word as u64)
     }
 
@@ -147,7 +160,7 @@ impl WindowGroup {
     #[inline]
     pub fn signal(&self, requester: Requester, target: &TargetRank, word: ControlWord) {
         if let Some(inspector) = self.registry.engine.world.inspector() {
-            inspector.trace_signal(target.pe, self.trace_name(word), Signal::Add(1));
+            inspector.before_signal((target.pe, self.name_of(word)), requester.stream);
         }
         target.signal(requester, word, WordUpdate::Add(1))
     }
@@ -160,23 +173,35 @@ impl WindowGroup {
     #[inline]
     pub fn await_word(&self, word: ControlWord, threshold: u64) -> Result<u64> {
         self.target(self.rank)?;
-        let value = sync::await_count(self.local.control.word(word), threshold, self.registry)?;
+        let counter = self.local.control.word(word);
+        let waiter = described(self.registry, move |_| {
+            let (name, value) =
+                (|_: Bytes<_>| "a counter of the window".into(), [counter.load(Relaxed)]);
+            ("", describe_words(&name, Bytes::of(&value), Some((">=", threshold))))
+        });
+        let value = sync::await_count(counter, threshold, &waiter)?;
         if let Some(inspector) = self.registry.engine.world.inspector() {
-            inspector.trace_wait(self.trace_name(word), value - threshold);
+            inspector.saw_signal(self.name_of(word), Some(value - threshold));
         }
         Ok(value)
     }
 
     fn barrier_on(&self, word: fn(usize) -> ControlWord, count: u64) -> Result<()> {
-        let size = self.targets.size();
-        if let Some(inspector) = self.registry.engine.world.inspector() {
-            inspector.trace_collective(crate::kernel::hash::digest((
-                self.local.ids.control.0,
-                word(0).0,
-                count,
-            )));
-        }
         self.target(self.rank)?;
+        let Some(inspector) = self.registry.engine.world.inspector() else {
+            return self.disseminate(word, count);
+        };
+        let key = crate::kernel::hash::digest((self.id(), word(0).0, count));
+        inspector.trace_collective(key);
+        let Some(checker) = inspector.checker() else { return self.disseminate(word, count) };
+        let object = SyncObject::collective(self.targets.row(0).pe, key);
+        checker.release(object);
+        self.disseminate(word, count).map(|()| checker.acquire(object))
+    }
+
+    #[inline]
+    fn disseminate(&self, word: fn(usize) -> ControlWord, count: u64) -> Result<()> {
+        let size = self.targets.size();
         sync::barrier(
             (self.rank, size),
             (word, count),

@@ -385,7 +385,7 @@ impl Window {
         }
         let counter = notify.map(|index| self.group.counter(transfer.rank, index)).transpose()?;
         // SAFETY: the caller's promise.
-        unsafe { self.context.issue(&self.group, transfer, self.addressing, notify.is_some()) }?;
+        unsafe { self.context.issue(&self.group, transfer, self.addressing, counter) }?;
         self.join_epoch(transfer.rank);
         let requester = self.context.requester(&self.group);
         if counter.is_some()

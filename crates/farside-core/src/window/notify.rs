@@ -39,9 +39,13 @@ impl Window {
 
     /// Reads a counter of this rank. If `resets`, the counter is set to 0 in the same atomic step.
     pub fn notifications(&self, index: usize, resets: bool) -> Result<u64> {
-        let counter = self.group.local.control.word(self.group.counter(self.rank(), index)?);
+        let word = self.group.counter(self.rank(), index)?;
         self.poll();
-        Ok(read_counter(counter, resets))
+        let value = read_counter(self.group.local.control.word(word), resets);
+        if let Some(inspector) = self.registry().engine.world.inspector() {
+            inspector.saw_signal(self.group.name_of(word), None);
+        }
+        Ok(value)
     }
 
     /// Waits until a counter of this rank is at least `threshold`, and returns its value.

@@ -12,6 +12,9 @@ use super::handle::Window;
 use super::lock::{ControlWords, LockType, RankLock, release_of};
 use super::target::Requester;
 use crate::error::{Fault, Result};
+use crate::inspect::{Checker, SyncObject};
+use crate::kernel::hash::digest;
+use crate::progress::subject::described;
 use crate::progress::waiter::{Awaited, Wait};
 use crate::protocol::stream::StreamLayer;
 use crate::sync::atomic::AtomicU64;
@@ -64,6 +67,41 @@ impl Window {
         RankLock { words: Peers(&self.group, self.context.requester(&self.group)), target }
     }
 
+    /// Tells the checker that this thread has taken the lock of `rank`, or is about to release it. Two shared locks do not order each other.
+    #[inline(always)]
+    fn note_lock(&self, rank: usize, lock: u8, is_taken: bool) {
+        #[cold]
+        fn note(checker: &Checker, group: &WindowGroup, (rank, lock): (usize, u8), is_taken: bool) {
+            let object = |by: LockType| {
+                SyncObject::lock(group.targets.row(rank).pe, digest(group.id()) / 2 + by as u64)
+            };
+            let own =
+                if lock == LockType::Shared as u8 { LockType::Shared } else { LockType::Exclusive };
+            if !is_taken {
+                return checker.release(object(own));
+            } else if own == LockType::Exclusive {
+                checker.acquire(object(LockType::Shared));
+            }
+            checker.acquire(object(LockType::Exclusive));
+        }
+        if let Some(checker) = self.group.checker().filter(|_| lock != LockType::Unchecked as u8) {
+            note(checker, &self.group, (rank, lock), is_taken);
+        }
+    }
+
+    #[inline(always)]
+    fn acquire_lock(&self, rank: usize, lock: LockType) -> Result<()> {
+        let waiter =
+            described(self.registry(), move |_| ("", format!(" for the lock of rank {rank}")));
+        self.rank_lock(rank).acquire(lock, &waiter).map(|()| self.note_lock(rank, lock as u8, true))
+    }
+
+    #[inline(always)]
+    fn release_lock(&self, rank: usize, lock: u8) {
+        self.note_lock(rank, lock, false);
+        self.rank_lock(rank).release(lock);
+    }
+
     /// Completes the transfers that an epoch of this window has covered, including those of its
     /// duplicates, and has `release` give up the epoch's lock, which is a [`LockType`].
     #[inline(always)]
@@ -104,7 +142,7 @@ impl Window {
             return Err(Fault::Epoch.of(format_args!("rank {rank} is locked already")));
         }
         window.may_hold_locks.store(true, Relaxed);
-        window.rank_lock(rank).acquire(lock, window.registry())?;
+        window.acquire_lock(rank, lock)?;
         window.locks[rank].store(lock as u8, Relaxed);
         Ok(())
     }
@@ -119,7 +157,7 @@ impl Window {
             return Err(Fault::Epoch.of(format_args!("rank {rank} is not locked")));
         }
         window.locks[rank].store(0, Relaxed);
-        window.end_epoch(Some(rank), lock, || window.rank_lock(rank).release(lock))
+        window.end_epoch(Some(rank), lock, || window.release_lock(rank, lock))
     }
 
     /// Opens an epoch on every rank. `lock` must not be exclusive.
@@ -131,7 +169,7 @@ impl Window {
         }
         window.may_hold_locks.store(false, Relaxed);
         if lock_type != LockType::Unchecked {
-            let acquire = |rank| window.rank_lock(rank).acquire(lock_type, window.registry());
+            let acquire = |rank| window.acquire_lock(rank, lock_type);
             for (rank, has_overtaken) in window.take_late_locks() {
                 if has_overtaken {
                     acquire(rank).map(|()| window.rank_lock(rank).release(lock_type as u8))?;
@@ -174,6 +212,7 @@ impl Window {
             return self.registry().until(Awaited::Anyone, || state.load(Acquire) == LATE_HELD);
         }
         let has_overtaken = self.rank_lock(rank).acquire_late(self.registry())?;
+        self.note_lock(rank, LockType::Shared as u8, true);
         lock(&self.late_locks).push((rank, has_overtaken));
         state.store(LATE_HELD, Release);
         Ok(())
@@ -189,12 +228,7 @@ impl Window {
         window.lock_all_type.store(0, Relaxed);
         window.group.target(window.rank())?;
         window.end_epoch(None, lock, || {
-            window
-                .group
-                .targets
-                .on_node
-                .iter()
-                .for_each(|&rank| window.rank_lock(rank).release(lock));
+            window.group.targets.on_node.iter().for_each(|&rank| window.release_lock(rank, lock));
             if window.group.spans_nodes() {
                 window.release_late_locks();
             }
@@ -205,6 +239,7 @@ impl Window {
     fn release_late_locks(&self) {
         const SHARED: u8 = LockType::Shared as u8;
         let ranks: Vec<_> = lock(&self.late_locks).iter().map(|&(rank, _)| rank).collect();
+        ranks.iter().for_each(|&rank| self.note_lock(rank, SHARED, false));
         let targets = ranks.iter().map(|&rank| self.group.targets.row(rank));
         let release = release_of(SHARED).expect("a shared lock is counted");
         let requester = self.context.requester(&self.group);

@@ -1,11 +1,12 @@
 //! What all of a PE's windows share: the pool, the request slot, a stream, and a way to wait.
 
 use super::agreement::DescriptorTable;
-use super::attachments::AttachmentTable;
+use super::attachments::{AttachmentTable, Extent};
 use super::control::ControlBlock;
 use super::region::{Coverage, LocalWindow, RegionIds, WindowRegion};
 use crate::engine::Engine;
 use crate::error::Result;
+use crate::inspect::{Checker, WindowMemory};
 use crate::kernel::accumulate::KernelLookup;
 use crate::memory::pool::{Pool, PoolOffset};
 use crate::memory::regions::RegionId;
@@ -69,6 +70,26 @@ impl WindowRegistry {
         })))
     }
 
+    /// The checker, if `--check` is on.
+    #[inline(always)]
+    pub(super) fn checker(&self) -> Option<&'static Checker> {
+        self.engine.world.inspector()?.checker().map(|checker| &**checker)
+    }
+
+    /// Tells the checker that this PE has some memory in a window.
+    pub(super) fn watch(&self, ids: RegionIds, Extent { address, len, .. }: Extent) {
+        if let Some(checker) = self.checker() {
+            let (window, pe) = (ids.off_node.0, self.engine.me());
+            checker.windows.add(WindowMemory {
+                window,
+                pe,
+                address,
+                len,
+                mapped_at: Some(address),
+            });
+        }
+    }
+
     /// A region for memory of the window that has this control block, whose offsets count from `origin`.
     pub(super) fn region(
         &'static self,
@@ -88,6 +109,9 @@ impl WindowRegistry {
     /// Adds a new window's regions.
     pub(super) fn add(&'static self, &LocalWindow { ids, control, memory, .. }: &LocalWindow) {
         let coverage = memory.map_or(Coverage::Attached, Coverage::Fixed);
+        if let Some(memory) = memory {
+            self.watch(ids, memory);
+        }
         let start = memory.map_or(0, |memory| memory.address);
         self.engine.regions.set(ids.off_node, self.region(control, coverage, start));
         self.engine.regions.set(ids.on_node, self.region(control, coverage, 0));
@@ -108,6 +132,9 @@ impl WindowRegistry {
             .into_iter()
             .for_each(|id| self.remove_handle(id));
         let RegionIds { off_node, on_node, control } = local.ids;
+        if let Some(checker) = self.checker() {
+            checker.windows.remove(off_node.0, None);
+        }
         for id in [off_node, on_node, control] {
             self.engine.regions.remove(id);
         }

@@ -1,24 +1,27 @@
 //! Checking the operations of a stream.
 
-use super::races::{NewAccess, Race};
-use super::shadow::{ATOMIC, LOCAL_DEST, RecordedAccess, SYNCHRONOUS, WRITES};
-use super::{Checker, CheckerState, SITES, SiteText};
+use super::access::{ATOMIC, AtomicType, ByteId, RecordedAccess, SYNCHRONOUS, WRITES};
+use super::pending_buffers::{PendingBuffer, PendingBuffers};
+use super::races::{Completion, RaceDetector};
+use super::{Checker, CheckerState};
 use crate::kernel::bytes::{Bytes, Read};
+use crate::kernel::layout::Buffer;
 use crate::memory::Offset;
 use crate::pe::Pe;
+use crate::protocol::NetworkStream;
 use crate::protocol::stream::{Action, Returns};
 use crate::site::Site;
 use crate::sync::lock;
 
-/// How the checker identifies one stream.
+/// How the checker identifies one stream, or one context of a window.
 #[derive(Clone, Copy)]
 pub struct StreamId {
-    number: u64,
-    context: usize,
+    pub(super) number: u64,
+    pub(super) context: u16,
     /// Whether the stream's operations are complete when their calls return.
     is_synchronous: bool,
     /// Whether Farside's barriers complete the stream, although the standard does not promise that.
-    is_shared: bool,
+    pub(super) is_shared: bool,
 }
 
 impl StreamId {
@@ -26,6 +29,10 @@ impl StreamId {
     pub const OWN: Self =
         Self { number: u64::MAX, context: 0, is_synchronous: true, is_shared: false };
 }
+
+/// An operation's access to its local buffer, as it has been recorded.
+#[derive(Clone, Copy)]
+pub struct BufferAccess(pub(super) Option<RecordedAccess>);
 
 impl Checker {
     /// Registers a new stream. The first stream is the default context's, so that gets context
@@ -39,92 +46,123 @@ impl Checker {
 
     pub fn close(&self, stream: StreamId) {
         if !stream.is_synchronous {
-            self.quiet(stream, &|_| true);
-            self.with_races(|races| races.close(stream.context, stream.is_shared));
+            self.complete(stream, &|_| true, Completion::Remote);
+            if let Some(races) = &mut lock(&self.state).races {
+                races.close(stream.context, stream.is_shared);
+            }
         }
     }
 
-    /// Checks an operation that is about to be issued.
+    /// Checks an operation that is about to be issued. `network` is the stream that carries it to another node.
     #[inline]
     pub fn before(
         &self,
-        stream: StreamId,
-        pe: Pe,
-        offset: Offset,
+        (stream, network): (StreamId, Option<&NetworkStream>),
+        (pe, offset): (Pe, Offset),
         action: Action,
         returns: Returns,
-    ) {
-        let waited = if returns == Returns::Done { SYNCHRONOUS } else { 0 };
-        let (kind, signal) = match action {
-            Action::Put(_, signal) => (WRITES, signal.map(|(word, _)| word)),
-            Action::Get(_) => (waited, None),
-            Action::Load(_) => (ATOMIC | waited, None),
-            Action::Atomic(_, _, old) => (WRITES | ATOMIC | old.map_or(0, |_| waited), None),
+    ) -> BufferAccess {
+        let own = if stream.is_synchronous { SYNCHRONOUS } else { 0 };
+        let waited = if returns == Returns::Done { SYNCHRONOUS } else { own };
+        // The buffer of a blocking atomic is the library's own.
+        let (kind, signal, buffer) = match action {
+            Action::Put(source, signal) => {
+                (WRITES | own, signal.map(|(word, _)| word), Some((source, waited)))
+            }
+            Action::Get(dest) => (waited, None, Some((dest.readable(), WRITES | waited))),
+            Action::Load(dest) => {
+                (ATOMIC | waited, None, (waited == 0).then(|| (dest.readable(), WRITES)))
+            }
+            Action::Atomic(_, _, None) => (WRITES | ATOMIC | own, None, None),
+            Action::Atomic(_, _, Some(old)) => {
+                (WRITES | ATOMIC | waited, None, (waited == 0).then(|| (old.readable(), WRITES)))
+            }
         };
         let len = action.extent();
-        let kind = if stream.is_synchronous { kind | SYNCHRONOUS } else { kind };
         if signal
             .is_some_and(|word| len > 0 && word.0 < offset.0 + len as u64 && offset.0 < word.0 + 8)
         {
-            self.fail(format_args!("the signal overlaps its payload, {}", self.name(offset, len)));
+            let payload = self.name(offset, len);
+            self.reports.fail(format_args!("the signal overlaps its payload, {payload}"));
         }
-        match action {
-            Action::Put(source, _) => self.check_buffer("source", source, false),
-            Action::Get(dest) | Action::Load(dest) | Action::Atomic(_, _, Some(dest))
-                if kind & SYNCHRONOUS == 0 =>
-            {
-                self.check_local_access(
-                    "dest",
-                    dest.readable(),
-                    WRITES | LOCAL_DEST,
-                    stream.context,
-                );
+        if let Some((buffer, kind)) = buffer {
+            self.check_bounds(if kind & WRITES == 0 { "source" } else { "dest" }, buffer);
+        }
+        let class = match Site::current_or_unknown().is_on_floats {
+            None => AtomicType::ANY,
+            Some(false) => AtomicType::INTEGER,
+            Some(true) => AtomicType::FLOAT,
+        };
+        let mut recorded = None;
+        self.with_races(|races| {
+            let operation = races.next_operation(stream.context);
+            if let Some((buffer, kind)) = buffer {
+                recorded =
+                    self.record_buffer(races, (operation, kind), buffer, (pe, offset.into()));
             }
-            Action::Get(dest) => self.check_buffer("dest", dest.readable(), true),
-            _ => {}
-        }
-        let context = stream.context;
-        let is_store = stream.is_synchronous && kind & WRITES != 0;
-        self.check_access(NewAccess { pe, offset, len, kind, context, is_store, site: 0 }, signal);
+            let access = RecordedAccess {
+                start: offset.0,
+                end: offset.0 + len as u64,
+                kind: operation.kind | kind,
+                atomic_type: AtomicType { size: len as u8, class },
+                ..operation
+            };
+            races.record((pe, 0), access, signal.map(ByteId::from), network);
+        });
+        BufferAccess(recorded)
     }
 
     /// Notes what an operation has read.
     #[inline]
     pub fn after(&self, pe: Pe, offset: Offset, action: Action) {
         if let Action::Load(_) | Action::Atomic(_, _, Some(_)) = action {
-            self.with_races(|races| races.fetched(pe, offset));
+            self.with_races(|races| races.fetched(pe, offset.into()));
         }
     }
 
-    /// Checks an access by the current call to a local buffer, which may be symmetric.
     #[inline]
-    pub fn check_buffer(&self, argument: &'static str, buffer: Bytes<Read>, writes: bool) {
-        self.check_local_access(
-            argument,
-            buffer,
-            if writes { SYNCHRONOUS | WRITES | LOCAL_DEST } else { SYNCHRONOUS },
-            0,
-        );
-    }
-
-    #[inline]
-    fn check_local_access(
-        &self,
-        argument: &'static str,
-        buffer: Bytes<Read>,
-        kind: u8,
-        context: usize,
-    ) {
+    fn check_bounds(&self, argument: &'static str, buffer: Bytes<Read>) {
         let memory = self.memory.get();
-        let address = buffer.start().addr();
-        let len = buffer.len();
-        if let Some((pe, offset)) = memory.locate(address, len) {
-            memory.check_bounds(argument, offset, len);
-            self.check_access(
-                NewAccess { pe, offset, len, kind, context, is_store: false, site: 0 },
-                None,
-            );
+        if let Some((_, offset)) = memory.locate(buffer.start().addr(), buffer.len()) {
+            memory.check_bounds(argument, offset, buffer.len());
         }
+    }
+
+    /// Records that `operation` accesses its local buffer, in the way that `kind` says. Its target starts at `start` on `peer`.
+    #[inline]
+    pub(super) fn record_buffer(
+        &self,
+        races: &mut RaceDetector,
+        (operation, kind): (RecordedAccess, u16),
+        buffer: Bytes<Read>,
+        (peer, start): (Pe, ByteId),
+    ) -> Option<RecordedAccess> {
+        let location = self.locate(buffer.start().addr(), buffer.len());
+        let is_idle =
+            kind & SYNCHRONOUS != 0 && !location.is_shared && !races.watches_private_memory();
+        if buffer.is_empty() || is_idle {
+            return None;
+        }
+        let access = RecordedAccess {
+            start: location.start.0,
+            end: location.start.0 + buffer.len() as u64,
+            kind: operation.kind | kind,
+            version: start.0,
+            peer: peer.0 as u16,
+            ..operation
+        };
+        races.record_buffer(location, access, peer);
+        Some(access)
+    }
+
+    /// Checks an access by the current collective call to one of its arrays.
+    pub fn check_buffer(&self, argument: &'static str, buffer: Bytes<Read>, writes: bool) {
+        self.check_bounds(argument, buffer);
+        self.with_races(|races| {
+            let kind = if writes { SYNCHRONOUS | WRITES } else { SYNCHRONOUS };
+            let (operation, me) = (races.next_operation(0), races.me());
+            self.record_buffer(races, (operation, kind), buffer, (me, ByteId(0)));
+        });
     }
 
     /// Records that the program must not change `buffer` until the stream completes the current
@@ -134,23 +172,46 @@ impl Checker {
     /// The buffer must stay valid until the operation is complete.
     pub unsafe fn add_pending_buffer(
         &self,
-        stream: StreamId,
-        pe: Pe,
-        buffer: Bytes<Read>,
+        (stream, pe): (StreamId, Pe),
+        (buffer, BufferAccess(access)): (Bytes<Read>, BufferAccess),
         is_source: bool,
     ) {
+        let cure = match is_source {
+            true => "call a quiet or shmem_local_complete on its context",
+            false => "call a quiet on its context",
+        };
         // SAFETY: the caller's promise.
-        let outcome = lock(&self.state).buffers.add(
-            (stream.number, stream.is_shared),
-            pe,
-            unsafe { buffer.unbound() },
-            is_source,
-        );
-        self.fail_on_error(outcome);
+        let buffer = Buffer::whole(unsafe { buffer.unbound() });
+        let pending = PendingBuffer::new(buffer, is_source, access, cure);
+        self.verify_buffers(|buffers| buffers.add(stream, pe, pending), |_| {});
+    }
+
+    /// Verifies the buffers that `take` removes from the pending ones, and then runs `complete`.
+    pub(super) fn verify_buffers(
+        &self,
+        take: impl FnOnce(&mut PendingBuffers) -> Vec<PendingBuffer>,
+        complete: impl FnOnce(&mut RaceDetector),
+    ) {
+        let changes = self.with_state(|CheckerState { buffers, races, .. }| {
+            let ended = take(buffers);
+            let mut changes = buffers.changes(ended);
+            if let Some(races) = races {
+                // This comes first, since every put has arrived once it is complete.
+                changes.retain(|change| !change.source.is_some_and(|put| races.has_arrived(&put)));
+                complete(races);
+            }
+            changes
+        });
+        for change in changes.into_iter().flatten() {
+            let site = change.site.to_string();
+            if !self.reports.has_race_at(&site) {
+                self.reports.report([&site; 2], &change.text);
+            }
+        }
     }
 
     /// Notes a fence. `takes_stores` selects the PEs to which the program may then make plain
-    /// stores, which the checker cannot see.
+    /// stores, which the checker does not see at once.
     pub fn fence(&self, stream: StreamId, takes_stores: &dyn Fn(Pe) -> bool) {
         self.with_races(|races| {
             races.fence(stream.context);
@@ -158,49 +219,18 @@ impl Checker {
         });
     }
 
-    pub fn free_sources(&self, stream: StreamId) {
-        let outcome = lock(&self.state).buffers.end(stream.number, |_, is_source| is_source);
-        self.fail_on_error(outcome);
+    /// Notes how far a stream's operations on the `chosen` PEs have got.
+    pub fn complete(&self, stream: StreamId, chosen: &dyn Fn(Pe) -> bool, completion: Completion) {
+        let is_free =
+            |pe, is_source| chosen(pe) && (is_source || completion != Completion::Sources);
+        self.verify_buffers(
+            |buffers| buffers.end(stream, is_free),
+            |races| races.complete(stream.context, chosen, completion),
+        );
     }
 
-    /// Notes a quiet of the `chosen` PEs. This PE always counts as chosen, because gets from any PE
-    /// write to buffers here.
-    pub fn quiet(&self, stream: StreamId, chosen: &dyn Fn(Pe) -> bool) {
-        self.with_races(|races| {
-            races.quiet(stream.context, &|pe| pe == self.locality.me() || chosen(pe))
-        });
-        let outcome = lock(&self.state).buffers.end(stream.number, |pe, _| chosen(pe));
-        self.fail_on_error(outcome);
-    }
-
-    #[inline]
-    fn check_access(&self, access: NewAccess, signal: Option<Offset>) {
-        let mut state = lock(&self.state);
-        let CheckerState { races: Some(races), published, .. } = &mut *state else { return };
-        let site = Site::current_or_unknown();
-        let index = site.index.min(SITES - 1);
-        if !std::mem::replace(&mut published[index], true) {
-            let text = if index == site.index { site.to_string() } else { "some routine".into() };
-            self.sites.with(self.locality.me().0, |mut texts| {
-                texts.take(SITES)[index] = SiteText::new(&text)
-            });
-        }
-        if let Some(race) = races.record(NewAccess { site: index as u16, ..access }, signal) {
-            drop(state);
-            self.report(&race);
-        }
-    }
-
-    #[cold]
-    fn report(&self, race: &Race) -> ! {
-        let (start, end) =
-            (race.earlier.start.max(race.later.start), race.earlier.end.min(race.later.end));
-        let site_of = |access: &RecordedAccess| {
-            let site = usize::from(access.site);
-            self.sites.with(access.origin.into(), |mut texts| {
-                texts.take::<SiteText>(SITES)[site].to_string()
-            })
-        };
-        self.fail(race.explain(&self.name(Offset(start), (end - start) as usize), site_of))
+    /// Notes that every context is complete.
+    pub fn quiet_all(&self) {
+        self.verify_buffers(PendingBuffers::end_all, RaceDetector::quiet_all);
     }
 }

@@ -1,6 +1,7 @@
 //! A queue with its executor's type erased, as the agent and requests see it.
 
 use crate::error::Error;
+use crate::progress::subject::Namer;
 use crate::sync::atomic::{self, AtomicBool, Ordering::*};
 use crate::sync::mutex::{Mutex, lock};
 use std::ops::Range;
@@ -131,4 +132,6 @@ pub trait AnyQueue: Send + Sync {
     fn abort(&self, error: Error) -> u64;
     /// Whether the items are collective calls, which peers depend on.
     fn is_collective(&self) -> bool;
+    /// Where the current item stands, for the report of a hang.
+    fn describe(&self, name: Namer) -> Option<String>;
 }

@@ -10,6 +10,7 @@ use crate::error::{Error, Result};
 use crate::os::stdio::say;
 use crate::pe::Pe;
 use crate::progress::polling_mutex::PollingMutex;
+use crate::progress::subject::Namer;
 use crate::site::Site;
 use crate::sync::atomic::{AtomicBool, Ordering::*};
 use crate::sync::mutex::{Mutex, lock};
@@ -44,6 +45,10 @@ pub trait Executor: Send + 'static {
     fn steps_taken(&self) -> u64;
     /// Gives up the current item, and any that were to follow.
     fn abandon(&mut self);
+    /// Where the current item stands, for the report of a hang.
+    fn describe(&self, _item: &Self::Work, _name: Namer) -> Option<String> {
+        None
+    }
 }
 
 /// The executor and its current item. The thread that locks this runs the queue.
@@ -89,6 +94,9 @@ impl<E: Executor> Queue<E> {
     /// Starts `item` without waiting, and returns its number.
     #[inline(always)]
     pub fn start(self: &Arc<Self>, item: E::Work) -> u64 {
+        if let Some(observer) = self.agent.waiter.observer() {
+            observer.starts_work();
+        }
         let mut execution = self.execution.try_lock();
         let started = &self.state.started;
         let finished = self.state.finished.load(Relaxed);
@@ -150,7 +158,7 @@ impl<E: Executor> Queue<E> {
         Request {
             queue: self.clone(),
             number,
-            site: self.agent.waiter.observer().and_then(|_| Site::current()),
+            site: self.agent.waiter.observer().map(|_| Site::current_or_unknown()),
         }
     }
 
@@ -178,6 +186,9 @@ impl<E: Executor> Queue<E> {
     /// Cancels every pending item. No step of those items runs after this returns.
     pub fn cancel(&self) {
         self.abort(Error::Cancelled);
+        if let Some(observer) = self.agent.waiter.observer() {
+            observer.joins_work();
+        }
     }
 
     /// Runs items until one cannot finish, or none is left. Items with numbers up to `last` get
@@ -318,6 +329,22 @@ impl<E: Executor> AnyQueue for Queue<E> {
 
     fn is_collective(&self) -> bool {
         E::IS_COLLECTIVE
+    }
+
+    fn describe(&self, name: Namer) -> Option<String> {
+        // A waiting thread takes the lock again and again, and one that is in a step may keep it for ever.
+        const TRIES: usize = 1000;
+        let pause = || std::thread::sleep(Duration::from_micros(20));
+        let execution = (0..TRIES).find_map(|_| {
+            self.execution.try_lock().or_else(|| {
+                pause();
+                None
+            })
+        });
+        let Some(execution) = execution else {
+            return Some("a plan or a collective is in a step".into());
+        };
+        execution.executor.describe(execution.item.as_ref()?, name)
     }
 }
 

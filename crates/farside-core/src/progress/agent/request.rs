@@ -5,6 +5,7 @@ use super::any_queue::{AnyQueue, Attempt, Effort};
 use super::thread::Agent;
 use crate::error::Error;
 use crate::progress::poll_list::Pollable;
+use crate::progress::subject::{Namer, described};
 use crate::progress::waiter::{Awaited, Wait};
 use crate::site::Site;
 use std::sync::Arc;
@@ -31,7 +32,11 @@ impl Request {
     #[inline]
     pub fn outcome(&self) -> Option<Outcome> {
         let state = self.queue.state();
-        state.has_finished(self.number).then(|| state.failure(self.number).map_or(Ok(()), Err))
+        state.has_finished(self.number).then_some(())?;
+        if let Some(observer) = self.site.and_then(|_| self.queue.agent().waiter.observer()) {
+            observer.joins_work();
+        }
+        Some(state.failure(self.number).map_or(Ok(()), Err))
     }
 
     /// Advances the item without waiting, and returns its outcome if it has ended.
@@ -61,10 +66,9 @@ impl Request {
                     self.has_finished()
                         || self.queue.advance(Effort::Full, self.number) == Attempt::Progressed
                 };
-                let waiter = &self.queue.agent().waiter;
-                if let Some((observer, site)) = waiter.observer().zip(self.site) {
-                    observer.awaits_request(site);
-                }
+                let subject =
+                    |_: Namer| ("", self.site.map_or(String::new(), |site| format!(" for {site}")));
+                let waiter = described(&*self.queue.agent().waiter, subject);
                 if let Err(error) = waiter.eventually(Awaited::Anyone, &mut is_over) {
                     self.queue.abort(error);
                 }

@@ -12,7 +12,8 @@ use super::primitives::{self, JoinHandle};
 use crate::error::{Error, Result, cannot};
 use crate::os::threads::LibraryThread;
 use crate::progress::poll_list::{Pollable, Sources};
-use crate::progress::waiter::Waiter;
+use crate::progress::subject::Namer;
+use crate::progress::waiter::{Activity, Waiter};
 use crate::sync::atomic::{AtomicBool, Ordering::*};
 use crate::sync::mutex::{Mutex, MutexGuard, lock};
 use crate::topology::cpus;
@@ -210,6 +211,7 @@ impl Agent {
                 continue;
             }
             last_unlisted = now;
+            self.waiter.look(Activity::RunsQueues);
             let has_listed = self.unlist(|listed| {
                 let state = listed.queue.state();
                 let activity = state.started.load(Relaxed) + state.moves.load(Relaxed);
@@ -252,6 +254,18 @@ impl Agent {
     /// Whether any work item is pending.
     pub fn is_busy(&self) -> bool {
         self.pending(|_| true).next().is_some()
+    }
+
+    /// Where the pending work stands, for the report of a hang.
+    pub fn describe(&self, name: Namer) -> String {
+        const SHOWN: usize = 3;
+        let mut queues = self.pending(|_| true);
+        let shown = queues.by_ref().take(SHOWN).filter_map(|queue| queue.describe(name));
+        let text: String = shown.map(|state| format!("; {state}")).collect();
+        match queues.count() {
+            0 => text,
+            more => format!("{text}; {more} more are pending"),
+        }
     }
 
     /// Cancels the pending items of the collective queues if `collective`, and otherwise those of
