@@ -1,8 +1,8 @@
 /* What the hooks that are linked into a program share with libfarside_check.so. Linked programs depend
  * on this layout, so the names that cross between the two carry a version.
  *
- * A *run* is a range of bytes that one instruction has accessed since its thread last synchronised. A
- * loop over an array extends one run, so an access costs a comparison and a store. */
+ * A *run* is the evenly spaced elements that one instruction has accessed since its thread last synchronised.
+ * A loop over an array extends one run, so an access costs two comparisons and a store. */
 #ifndef FARSIDE_RUNS_H
 #define FARSIDE_RUNS_H
 
@@ -14,10 +14,13 @@
 
 enum run_kind { LOAD, STORE, VOLATILE_LOAD, VOLATILE_STORE };
 
-struct run {
+struct open_run {
     /* The address that the hook returns to, or 0 in an unused entry. */
     uintptr_t code;
-    uintptr_t start, len, kind;
+    /* The first element, and the one that would extend the run. */
+    uintptr_t start, next;
+    int32_t stride;
+    uint16_t size, kind;
 };
 
 /* A thread has a table of this many open runs. Instructions within 2 KiB of each other do not collide. */
@@ -25,8 +28,9 @@ enum { OPEN_RUNS = 2048 };
 
 static inline size_t run_index(uintptr_t code) { return code % OPEN_RUNS; }
 
-/* Records an access that extends no open run. Returns the thread's table, or null if it has none. */
-EXPORTED struct run *farside_check_access_v1(uintptr_t address, size_t len, enum run_kind kind, uintptr_t code);
+/* Records an access that extends no open run. `size` is `len`, or 0 if the length of the instruction's accesses varies.
+ * Returns the thread's table, or null if it has none. */
+EXPORTED struct open_run *farside_check_access_v1(uintptr_t address, size_t len, size_t size, enum run_kind kind, uintptr_t code);
 
 /* Call these before an atomic operation that writes, and after one that reads. */
 EXPORTED void farside_check_atomic_store_v1(const volatile void *word, size_t len, uintptr_t code);

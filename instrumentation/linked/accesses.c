@@ -3,27 +3,42 @@
 #include "../runs.h"
 
 /* It is never written. Every access misses in it. */
-static struct run no_runs[OPEN_RUNS];
-static __thread struct run *runs __attribute__((tls_model("initial-exec"))) = no_runs;
+static struct open_run no_runs[OPEN_RUNS];
+static __thread struct open_run *runs __attribute__((tls_model("initial-exec"))) = no_runs;
 
-__attribute__((noinline, cold)) static void begin_run(uintptr_t address, size_t len, enum run_kind kind, uintptr_t code) {
-    struct run *table = farside_check_access_v1(address, len, kind, code);
+#define INLINE __attribute__((always_inline)) static inline
+#define LIKELY(condition) __builtin_expect(condition, 1)
+
+__attribute__((noinline)) static void begin_run(void *pointer, size_t len, size_t size, enum run_kind kind, uintptr_t code) {
+    struct open_run *table = farside_check_access_v1((uintptr_t)pointer, len, size, kind, code);
     if (table) runs = table;
 }
 
-__attribute__((always_inline)) static inline void record(void *pointer, size_t len, enum run_kind kind, uintptr_t code) {
-    struct run *run = &runs[run_index(code)];
-    const uintptr_t skip = (uintptr_t)pointer - run->start;
-    if (__builtin_expect(run->code != code || skip > run->len, 0)) begin_run((uintptr_t)pointer, len, kind, code);
-    else if (skip + len > run->len) run->len = skip + len;
+/* Whether a run of elements of `size` bytes has no gaps, and has the bytes already. */
+INLINE int holds(const struct open_run *run, void *pointer, size_t len, int32_t size) {
+    return run->stride == size && (uintptr_t)pointer >= run->start && (uintptr_t)pointer + len <= run->next;
+}
+
+INLINE void record(void *pointer, size_t size, enum run_kind kind, uintptr_t code) {
+    struct open_run *run = &runs[run_index(code)];
+    if (!LIKELY(run->code == code)) begin_run(pointer, size, size, kind, code);
+    else if (LIKELY(run->next == (uintptr_t)pointer)) run->next = (uintptr_t)pointer + run->stride;
+    else if (!LIKELY(holds(run, pointer, size, size))) begin_run(pointer, size, size, kind, code);
+}
+
+/* For an instruction whose accesses vary in length. Its runs are of single bytes. */
+INLINE void record_range(void *pointer, size_t len, enum run_kind kind, uintptr_t code) {
+    struct open_run *run = &runs[run_index(code)];
+    if (run->code == code && run->stride == 1 && run->next == (uintptr_t)pointer) run->next += len;
+    else if (len > 0 && !(run->code == code && holds(run, pointer, len, 1))) begin_run(pointer, len, 0, kind, code);
 }
 
 /* A volatile store may set a flag, so the checker hears of it at once, even if it repeats an earlier
  * store. A run of the kind STORE is exempt: its bytes are on the thread's own stack. */
-__attribute__((always_inline)) static inline void record_volatile_store(void *pointer, size_t len, uintptr_t code) {
-    const struct run *run = &runs[run_index(code)];
-    if (run->kind == VOLATILE_STORE && (uintptr_t)pointer != run->start + run->len) begin_run((uintptr_t)pointer, len, VOLATILE_STORE, code);
-    else record(pointer, len, VOLATILE_STORE, code);
+INLINE void record_volatile_store(void *pointer, size_t size, uintptr_t code) {
+    const struct open_run *run = &runs[run_index(code)];
+    if (run->kind == VOLATILE_STORE && (uintptr_t)pointer != run->next) begin_run(pointer, size, size, VOLATILE_STORE, code);
+    else record(pointer, size, VOLATILE_STORE, code);
 }
 
 /* Each hook lies in one cache line. */
@@ -38,8 +53,8 @@ __attribute__((always_inline)) static inline void record_volatile_store(void *po
 HOOKS(, 1) HOOKS(, 2) HOOKS(, 4) HOOKS(, 8) HOOKS(, 16)
 HOOKS(unaligned_, 2) HOOKS(unaligned_, 4) HOOKS(unaligned_, 8) HOOKS(unaligned_, 16)
 
-void __tsan_read_range(void *pointer, size_t len) { record(pointer, len, LOAD, CALLER); }
-void __tsan_write_range(void *pointer, size_t len) { record(pointer, len, STORE, CALLER); }
+void __tsan_read_range(void *pointer, size_t len) { record_range(pointer, len, LOAD, CALLER); }
+void __tsan_write_range(void *pointer, size_t len) { record_range(pointer, len, STORE, CALLER); }
 void __tsan_vptr_read(void **pointer) { record(pointer, sizeof *pointer, LOAD, CALLER); }
 
 void __tsan_vptr_update(void **pointer, void *value) {
@@ -49,7 +64,7 @@ void __tsan_vptr_update(void **pointer, void *value) {
 /* For strings.c. One call may read and write, and the two need runs of their own. So the load gets an
  * address inside the call instruction, which has the same source line. */
 void farside_record_call(const void *pointer, size_t len, enum run_kind kind, uintptr_t code) {
-    if (len > 0) record((void *)pointer, len, kind, kind == LOAD ? code - 1 : code);
+    record_range((void *)pointer, len, kind, kind == LOAD ? code - 1 : code);
 }
 
 void __tsan_init(void) { farside_check_init_v1(); }

@@ -56,7 +56,7 @@ COMPLETES(Test) COMPLETES(Testall) COMPLETES(Testany) COMPLETES(Testsome)
 NEIGHBOURS(allgather) NEIGHBOURS(allgatherv) NEIGHBOURS(alltoall) NEIGHBOURS(alltoallv) NEIGHBOURS(alltoallw)
 EXCHANGES(Comm_dup) EXCHANGES(Comm_split) EXCHANGES(Comm_split_type) EXCHANGES(Comm_create)
 
-typedef int start_barrier_t(long communicator, long *request), barrier_t(long communicator);
+typedef int start_barrier_t(long communicator, long *request);
 typedef int test_t(long *request, int *is_done, long *status), test_inter_t(long communicator, int *is_inter);
 
 struct barrier {
@@ -71,23 +71,27 @@ static int is_passed(void *pointer) {
     return barrier->test(&barrier->request, &is_done, status) != 0 || is_done;
 }
 
+/* A barrier that leaves the CPU to others, as the library's waits do. Returns whether it could start. */
+static int pass_barrier(const char *routine, long communicator, start_barrier_t *start, test_t *test) {
+    struct barrier barrier = {test, 0};
+    begin_ignoring();
+    const int has_started = start(communicator, &barrier.request) == 0;
+    if (has_started) wait_until(routine, is_passed, &barrier);
+    end_ignoring();
+    return has_started;
+}
+
 /* Joins the members' clocks, and returns 1. The second barrier keeps a fast rank's next release from
  * reaching a slow rank's acquire. An intercommunicator's other side may not be checked, so for that it returns 0. */
 __attribute__((always_inline)) static inline int meet(const char *routine, long communicator) {
-    struct barrier barrier = {NEXT_OF(test_t, "PMPI_Test", NULL), 0};
+    start_barrier_t *start = NEXT_OF(start_barrier_t, "PMPI_Ibarrier", NULL);
+    test_t *test = NEXT_OF(test_t, "PMPI_Test", NULL);
     int is_inter = 1;
     tell(SEND, COLLECTIVES);
-    begin_ignoring();
     NEXT_OF(test_inter_t, "PMPI_Comm_test_inter", NULL)(communicator, &is_inter);
-    const int meets = !is_inter && NEXT_OF(start_barrier_t, "PMPI_Ibarrier", NULL)(communicator, &barrier.request) == 0;
-    if (meets) wait_until(routine, is_passed, &barrier);
-    end_ignoring();
-    if (!meets) return 0;
+    if (is_inter || !pass_barrier(routine, communicator, start, test)) return 0;
     tell(RECEIVE, COLLECTIVES);
-    begin_ignoring();
-    NEXT_OF(barrier_t, "PMPI_Barrier", NULL)(communicator);
-    end_ignoring();
-    return 1;
+    return pass_barrier(routine, communicator, start, test);
 }
 
 #define COLLECTIVE(name, nonblocking, communicator) \

@@ -2,10 +2,12 @@
 #define _GNU_SOURCE
 #include "next.h"
 #include <errno.h>
+#include <link.h>
 #include <malloc.h>
 #include <pthread.h>
 #include <semaphore.h>
 #include <stdlib.h>
+#include <string.h>
 #include <sys/mman.h>
 
 struct start {
@@ -35,15 +37,52 @@ EXPORTED int pthread_create(pthread_t *thread, const pthread_attr_t *attributes,
     return error;
 }
 
+struct search {
+    uintptr_t code;
+    int is_followed;
+};
+
+static int classify(struct dl_phdr_info *file, size_t size, void *pointer) {
+    /* These take locks inside malloc or mmap, where the checker must not run, or for synchronisation that it follows in other ways. */
+    static const char *const prefixes[] = {"libucm.", "libucs.", "libfabric.", "libopen-pal.", "libpsm", "libomp.", "libiomp"};
+    struct search *search = pointer;
+    const char *slash = strrchr(file->dlpi_name, '/'), *name = slash ? slash + 1 : file->dlpi_name;
+    int holds_code = 0;
+    (void)size;
+    for (const ElfW(Phdr) *header = file->dlpi_phdr; header < file->dlpi_phdr + file->dlpi_phnum; header++)
+        holds_code |= header->p_type == PT_LOAD && search->code - file->dlpi_addr - header->p_vaddr < header->p_memsz;
+    if (!holds_code) return 0;
+    search->is_followed = !strstr(name, "malloc");
+    for (size_t i = 0; i < sizeof prefixes / sizeof *prefixes; i++) search->is_followed &= strncmp(name, prefixes[i], strlen(prefixes[i])) != 0;
+    return 1;
+}
+
+/* Whether the locks that the code at this address takes are the program's. */
+static int is_followed(uintptr_t code) {
+    /* The pages of code that have been classified, each with its answer in the low bit. */
+    enum { PAGE = 4096, KNOWN = 256 };
+    static _Atomic uintptr_t known[KNOWN];
+    if (!has_threads() || !is_heard()) return 0;
+    const uintptr_t page = code / PAGE * PAGE, entry = known[code / PAGE % KNOWN];
+    if ((entry & ~1ul) == page) return entry & 1;
+    struct search search = {code, 1};
+    dl_iterate_phdr(classify, &search);
+    known[code / PAGE % KNOWN] = page | search.is_followed;
+    return search.is_followed;
+}
+
 #define ACQUIRES(name, object, parameters, arguments) \
     EXPORTED int name parameters { \
         const int result = NEXT(name) arguments; \
-        if (result == 0 || result == EOWNERDEAD) acquire((const volatile void *)(object)); \
+        if ((result == 0 || result == EOWNERDEAD) && is_followed(CALLER)) acquire((const volatile void *)(object)); \
         return result; \
     }
 
 #define RELEASES(name, Object) \
-    EXPORTED int name(Object *object) { return release(object), NEXT(name)(object); }
+    EXPORTED int name(Object *object) { \
+        if (is_followed(CALLER)) release(object); \
+        return NEXT(name)(object); \
+    }
 
 #define TIME const struct timespec *time
 
@@ -75,9 +114,10 @@ RELEASES(sem_post, sem_t)
 /* A wait unlocks its mutex and locks it again. The C library also has an older form of two of these. */
 #define WAITS(name, parameters, arguments) \
     EXPORTED int name parameters { \
-        release(mutex); \
+        if (is_followed(CALLER)) release(mutex); \
         const int result = NEXT_OF(__typeof__(name), #name, "GLIBC_2.3.2") arguments; \
-        return acquire(mutex), result; \
+        if (is_followed(CALLER)) acquire(mutex); \
+        return result; \
     }
 
 WAITS(pthread_cond_wait, (pthread_cond_t *condition, pthread_mutex_t *mutex), (condition, mutex))

@@ -19,7 +19,7 @@ enum { CLOSED_RUNS = 1024, MAX_LISTENERS = 2, FREE_BITS = 8, FREE_SLOTS = 1 << 1
 
 /* One thread's runs. The hooks keep a pointer to `open`, so a log is reused only when its thread has gone. */
 struct log {
-    struct run open[OPEN_RUNS];
+    struct open_run open[OPEN_RUNS];
     /* A flush adds the open runs to these. */
     struct run closed[CLOSED_RUNS + OPEN_RUNS];
     /* The indices of the open runs. */
@@ -84,8 +84,11 @@ static int was_freed(uintptr_t address, unsigned since) {
 
 static int is_on_stack(const struct log *log, uintptr_t address) { return address - log->stack < log->stack_len; }
 
-static void close_run(struct log *log, const struct run *run) {
-    if (run->code && run->len > 0 && run->len != UINTPTR_MAX) log->closed[log->closed_count++] = *run;
+static void close_run(struct log *log, const struct open_run *run) {
+    if (!run->code || run->next == run->start || run->next == UINTPTR_MAX) return;
+    const uintptr_t last = run->next - run->stride, step = abs(run->stride);
+    const uintptr_t low = run->stride < 0 ? last : run->start, high = run->stride < 0 ? run->start : last;
+    log->closed[log->closed_count++] = (struct run){run->code, low, high - low + run->size, step == run->size ? 0 : step, run->size, run->kind};
 }
 
 /* Passes all runs on. Unless the thread `synchronises`, those that are KEPT also stay open. They are
@@ -94,7 +97,7 @@ static void flush_log(struct log *log, int synchronises) {
     size_t kept = 0;
     for (size_t i = 0; i < log->listed_count; i++) {
         const uint16_t index = log->listed[i];
-        struct run *run = &log->open[index];
+        struct open_run *run = &log->open[index];
         close_run(log, run);
         if (!synchronises && log->listing[index] == KEPT) log->listed[kept++] = index;
         else run->code = 0, log->listing[index] = UNLISTED;
@@ -182,7 +185,7 @@ void start_log(void) {
     if (!own_log) own_log = new_log();
 }
 
-static void open_run(struct log *log, struct run run, enum listing listing) {
+static void open_run(struct log *log, struct open_run run, enum listing listing) {
     const size_t index = run_index(run.code);
     if (log->closed_count >= CLOSED_RUNS - 1) flush_log(log, 0);
     close_run(log, &log->open[index]);
@@ -191,36 +194,48 @@ static void open_run(struct log *log, struct run run, enum listing listing) {
     log->open[index] = run;
 }
 
-static void add_access(struct log *log, struct run run) {
-    struct run *open = &log->open[run_index(run.code)];
+/* Makes `run`, a single element, a part of the run that is `open`, if that can be done. The second element sets the stride. */
+static int join_run(struct open_run *open, struct open_run run) {
+    const intptr_t stride = run.start - open->start;
+    if (open->code != run.code) return 0;
+    if (run.start == open->next - open->stride) return 1;
+    if (open->next - open->start != run.size || labs(stride) < run.size || labs(stride) > UINT16_MAX) return 0;
+    open->stride = stride, open->next = run.start + stride;
+    return 1;
+}
+
+static void add_access(struct log *log, struct open_run run, int is_range) {
     const int is_stack = is_on_stack(log, run.start);
     if (listener_count == 0) {
         /* This run holds every address, so the instruction does not come here again. */
-        open_run(log, (struct run){run.code, 0, UINTPTR_MAX, LOAD}, LISTED);
+        run.start = 0, run.next = UINTPTR_MAX, run.kind = LOAD;
+        open_run(log, run, LISTED);
     } else if (run.kind == VOLATILE_STORE && is_stack && !is_threaded) {
         run.kind = STORE;
         open_run(log, run, LISTED);
     } else if (run.kind == VOLATILE_STORE) {
         flush_log(log, 0);
-        const int is_watched = send_event(FLAG_STORE, run.start, run.len, run.code);
-        if (is_stack) open_run(log, (struct run){run.code, run.start, run.len, STORE}, KEPT);
-        else if (!is_watched) open_run(log, (struct run){run.code, run.start + run.len, 0, VOLATILE_STORE}, LISTED);
-    } else if (open->code == run.code && run.start + run.len == open->start) {
-        open->start = run.start, open->len += run.len;
-    } else {
+        const int is_watched = send_event(FLAG_STORE, run.start, run.size, run.code);
+        if (is_stack) run.kind = STORE;
+        else run.start = run.next;
+        if (is_stack || !is_watched) open_run(log, run, is_stack ? KEPT : LISTED);
+    } else if (run.kind == VOLATILE_LOAD) {
         /* The accesses before a poll must not gain from what the poll sees. */
-        if (run.kind == VOLATILE_LOAD && !is_stack) flush_log(log, 0);
-        open_run(log, run, run.kind == VOLATILE_LOAD ? KEPT : LISTED);
+        if (!is_stack) flush_log(log, 0);
+        open_run(log, run, KEPT);
+    } else if (is_range || !join_run(&log->open[run_index(run.code)], run)) {
+        open_run(log, run, LISTED);
     }
 }
 
-struct run *farside_check_access_v1(uintptr_t address, size_t len, enum run_kind kind, uintptr_t code) {
+struct open_run *farside_check_access_v1(uintptr_t address, size_t len, size_t size, enum run_kind kind, uintptr_t code) {
+    const uint16_t element = size ? size : 1;
     if (ignoring) return NULL;
     /* The access may be to errno. */
     const int error = errno;
     ignoring++;
     start_log();
-    if (own_log) add_access(own_log, (struct run){code, address, len, kind});
+    if (own_log) add_access(own_log, (struct open_run){code, address, address + len, element, element, kind}, size == 0);
     ignoring--;
     errno = error;
     return own_log ? own_log->open : NULL;

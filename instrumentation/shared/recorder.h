@@ -15,6 +15,13 @@ enum event {
     THREAD_END,
 };
 
+/* A run that has been closed. Its elements lie within `len` bytes, and `stride` is 0 if they have no gaps. */
+struct run {
+    uintptr_t code, start, len;
+    uint16_t stride, size;
+    uint32_t kind;
+};
+
 /* A checker. */
 struct listener {
     void *checker;

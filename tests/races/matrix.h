@@ -2,7 +2,8 @@
  *
  * Usage: program WAY cured|early|incomplete. In an `early` run the second access does not wait for the
  * first. In an `incomplete` run it does, but nothing completes the first. PE 0 prints the pairs that
- * race by the standard's rules, as the lines of their two accesses. With no argument it lists the ways.
+ * race by the standard's rules, as the lines of their two accesses. With no argument it lists the ways. If
+ * VERIFY is set, a PE exits with 9 if the first access's write has not arrived before the second access.
  *
  * The including file defines KINDS, a file with a KIND(name, properties, statement) on each line. */
 #include <stdio.h>
@@ -73,7 +74,14 @@ static const struct kind kinds[][2] = {
 };
 
 static void first(const struct pair *pair) { pair->first->access(pair->data); }
-static void second(const struct pair *pair) { pair->second->access(pair->data); }
+
+/* Whether a word is known to be 0. Every write makes it something else. */
+static int is_zero(long *word, int pe);
+
+static void second(const struct pair *pair) {
+    if (getenv("VERIFY") && pair->first->properties & WRITES && is_zero(pair->data, pair->to)) exit(9);
+    pair->second->access(pair->data);
+}
 
 /* The second access, before or after `wait`. */
 #define SECOND_AFTER(...) \

@@ -26,6 +26,8 @@ static long *fresh_target(void) { return fresh_in(targets); }
 #define KINDS "shmem_kinds.h"
 #include "matrix.h"
 
+static int is_zero(long *word, int pe) { return (pe == OWNER ? *word : shmem_long_g(word, OWNER)) == 0; }
+
 static void first_complete(const struct pair *pair) {
     first(pair);
     if (pair->variant != INCOMPLETE) shmem_quiet();

@@ -18,6 +18,8 @@ static long *fresh(void) { return buffers + 4 * used++; }
 #define KINDS "window_kinds.h"
 #include "matrix.h"
 
+static int is_zero(long *word, int rank) { return rank == OWNER && *word == 0; }
+
 static void meet(void) {
     if (is_locked) MPI_Win_flush_all(win);
     MPI_Barrier(COMM);
@@ -83,7 +85,7 @@ static void by_exclusive_lock(const struct pair *pair) {
     if (me != pair->from && me != pair->to) return;
     MPI_Win_lock(type, OWNER, 0, win);
     if (me == OWNER) MPI_Win_lock(MPI_LOCK_SHARED, 0, MPI_MODE_NOCHECK, win), MPI_Win_lock(MPI_LOCK_SHARED, 2, MPI_MODE_NOCHECK, win);
-    (me == pair->from ? first : second)(pair);
+    (me == pair->from ? pair->first : pair->second)->access(pair->data);
     if (me == OWNER) MPI_Win_unlock(0, win), MPI_Win_unlock(2, win);
     MPI_Win_unlock(OWNER, win);
 }

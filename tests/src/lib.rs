@@ -75,6 +75,22 @@ pub fn source(path: &str) -> PathBuf {
     xtask::root().join("tests").join(path)
 }
 
+/// The `words`, with each `[tag]` replaced by the name and the line of the C file that has it in a comment.
+pub fn lines_of(file: &str, words: &[&str]) -> Vec<String> {
+    let (text, name) =
+        (std::fs::read_to_string(source(file)).unwrap(), file.rsplit('/').next().unwrap());
+    let line =
+        |tag| 1 + text.lines().position(|line| line.contains(&format!("/* {tag} */"))).unwrap();
+    words
+        .iter()
+        .map(
+            |&word| {
+                if word.starts_with('[') { format!("{name}:{}", line(word)) } else { word.into() }
+            },
+        )
+        .collect()
+}
+
 /// A compiled program, in a directory of its own.
 pub struct Program {
     /// The executable.
@@ -113,9 +129,7 @@ impl Program {
 
     /// The command that runs the program on `pes` PEs.
     pub fn on(&self, pes: usize, arguments: &[&str]) -> Command {
-        let mut command = oshrun(pes);
-        command.arg(&self.path).args(arguments).current_dir(self.directory.path());
-        command
+        self.command_with("", pes, arguments)
     }
 
     /// Runs the program on `pes` PEs.
@@ -125,9 +139,15 @@ impl Program {
 
     /// Like [`Self::run`], with `options` for `oshrun`.
     pub fn run_with(&self, options: &str, pes: usize, arguments: &[&str]) -> Outcome {
+        run(&mut self.command_with(options, pes, arguments))
+    }
+
+    /// Like [`Self::on`], with `options` for `oshrun`.
+    pub fn command_with(&self, options: &str, pes: usize, arguments: &[&str]) -> Command {
         let mut command = oshrun(pes);
         command.args(options.split_whitespace()).arg(&self.path).args(arguments);
-        run(command.current_dir(self.directory.path()))
+        command.current_dir(self.directory.path());
+        command
     }
 }
 
@@ -170,8 +190,9 @@ impl Outcome {
 
     /// Asserts that the status is 1, and that standard error holds the `words`, in order, on any lines.
     #[track_caller]
-    pub fn explains(self, words: &[&str]) -> Self {
-        Self { err: self.err.replace('\n', " "), ..self }.ends_with(1, words)
+    pub fn explains(self, words: &[impl AsRef<str>]) -> Self {
+        let words: Vec<_> = words.iter().map(AsRef::as_ref).collect();
+        Self { err: self.err.replace('\n', " "), ..self }.ends_with(1, &words)
     }
 
     /// The lines of standard output, sorted.

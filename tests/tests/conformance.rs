@@ -44,6 +44,14 @@ fn passes_inspected(program: &Program) {
     }
 }
 
+/// Nor may it raise one when it is instrumented.
+fn passes_instrumented(file: &str) {
+    let program = Program::build(file, &["--check", "-O0"]);
+    for (options, pes) in [("--check", 3), ("--check --virtual-nodes 2", 2)] {
+        assert_eq!(program.run_with(options, pes, &[]).succeeds().out, "passed\n");
+    }
+}
+
 /// Two PEs can have a core each, and eleven need a second level in every barrier.
 macro_rules! programs {
     ($($name:ident $flags:expr),*) => {$(
@@ -56,6 +64,7 @@ macro_rules! programs {
             passes_dealt_out(&program);
             assert_eq!(program.run_with("--virtual-nodes 16", 16, &[]).succeeds().out, "passed\n");
             passes_inspected(&program);
+            passes_instrumented(file);
         }
     )*};
 }
@@ -126,6 +135,9 @@ fn the_halo_example_gets_the_right_answer() {
             .out
             .ends_with(", correct\n")
     );
+    Program::build("../examples/halo.c", &["--check"])
+        .run_with("--check", 3, &["50", "100"])
+        .succeeds();
     program.run(3, &["2"]).ends_with(2, &["usage"]);
 }
 
@@ -143,6 +155,9 @@ fn the_nonblocking_examples_get_the_right_answers() {
                 .out
                 .ends_with(", correct\n")
         );
+        Program::build(&format!("../examples/{name}.c"), &["--check"])
+            .run_with("--check", 3, &arguments)
+            .succeeds();
         program.run(2, &["0"]).ends_with(2, &["usage"]);
     }
 }

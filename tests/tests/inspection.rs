@@ -1,6 +1,6 @@
 //! `--check` and `--reorder` on programs with bugs. `conformance.rs` runs them on correct ones.
 
-use farside_tests::{Outcome, Program, oshrun, prefix, run, shell, source};
+use farside_tests::{Outcome, Program, lines_of, oshrun, prefix, run, shell, source};
 
 /// The cases of `bugs.c`, and parts of what the checker says, in order. `[tag]` stands for a line.
 #[rustfmt::skip]
@@ -63,16 +63,7 @@ fn bugs(flags: &[&str]) -> Program {
 }
 
 fn is_explained(program: &Program, (name, words): (&str, &[&str])) {
-    let text = std::fs::read_to_string(source("programs/bugs.c")).unwrap();
-    let line =
-        |tag| 1 + text.lines().position(|line| line.contains(&format!("/* {tag} */"))).unwrap();
-    let words: Vec<_> = words
-        .iter()
-        .map(|&w| if w.starts_with('[') { format!("bugs.c:{}", line(w)) } else { w.into() })
-        .collect();
-    program
-        .run_with("--check", 3, &[name])
-        .explains(&words.iter().map(String::as_str).collect::<Vec<_>>());
+    program.run_with("--check", 3, &[name]).explains(&lines_of("programs/bugs.c", words));
 }
 
 #[test]
@@ -85,9 +76,31 @@ fn each_bug_is_explained_and_its_cure_passes() {
 }
 
 #[test]
+fn the_races_are_found_between_nodes_too() {
+    let program = bugs(&[]);
+    for (name, words) in BUGS.iter().filter(|(_, words)| words[0].starts_with("race")) {
+        let run = |arguments: &[&str]| program.run_with("--check --virtual-nodes 3", 3, arguments);
+        // A record may reach its node after the access that it races with, and the advice is then more general.
+        run(&[name]).explains(&words[..1]);
+        run(&[name, "cured"]).succeeds();
+    }
+}
+
+#[test]
+fn a_report_admits_that_it_cannot_see_a_poll() {
+    let doubt = "this report may be false";
+    bugs(&[]).run_with("--check", 3, &["unlocked_update"]).explains(&[doubt, "oshcc --check"]);
+    let report =
+        bugs(&["--check"]).run_with("--check", 3, &["unlocked_update"]).explains(&["race"]);
+    assert!(!report.err.contains(doubt));
+}
+
+#[test]
 fn lines_are_found_however_the_program_is_linked() {
-    for flags in [["--inline"], ["-static"]] {
-        is_explained(&bugs(&flags), BUGS[0]);
+    // With the last two, the functions that call the library end in tail calls.
+    let tail_calls = ["-O2", "-fno-inline", "-fno-plt"];
+    for flags in [&["--inline"], &["-static"], &tail_calls[..2], &tail_calls] {
+        is_explained(&bugs(flags), BUGS[0]);
     }
     let plain = Program::build("programs/bugs.c", &["-O0"]);
     plain
@@ -173,7 +186,7 @@ fn unusual_but_correct_programs_pass() {
 
     Program::build("programs/slow_peer.c", &[])
         .run_with("--check --reorder=1 --virtual-nodes 2", 2, &[])
-        .ends_with(0, &["races and deadlocks are not checked in a job of several nodes"]);
+        .succeeds();
 }
 
 #[test]

@@ -26,15 +26,7 @@ fn sources(directory: &str) -> Result<Vec<PathBuf>> {
 
 fn cc(files: &[PathBuf], directory: &Path) -> Command {
     let mut command = Command::new("cc");
-    command.args([
-        "-O2",
-        "-fPIC",
-        "-fvisibility=hidden",
-        
-        "-pthread",
-        "-Wall",
-        "-Wextra",
-    ]);
+    command.args(["-O2", "-fPIC", "-fvisibility=hidden", "-pthread", "-Wall", "-Wextra"]);
     command.args(std::env::var_os("CI").map(|_| "-Werror")).current_dir(directory);
     command.args(files.iter().filter(|path| path.extension().is_some_and(|end| end == "c")));
     command

@@ -54,7 +54,7 @@ pub use crate::transport::shm::{
 // Waits and locks.
 pub use crate::context::watch::{Comparison, Conditions, wait_until};
 pub use crate::lock::{Lock, RoutedLock};
-pub use crate::progress::subject::{Namer, describe_words, described};
+pub use crate::progress::subject::{Namer, Subject, describe_words, described};
 pub use crate::progress::waiter::{Awaited, Wait};
 
 // Teams and collectives.
@@ -94,7 +94,7 @@ pub use crate::os::cross_memory::is_readable;
 pub use crate::os::file::SharedFile;
 pub use crate::os::mapping::page_size;
 pub use crate::os::procfs::ancestors;
-pub use crate::os::stdio::{await_reader, flush, flush_and_exit, say};
+pub use crate::os::stdio::{await_reader, flush, flush_and_exit, handler_of, say};
 pub use crate::os::threads::starting_host;
 pub use crate::os::{cancellation, clock, descriptor, library, stack, unwind};
 pub use crate::sync::hint::cold_path;

@@ -2,7 +2,7 @@
 
 use crate::call::Call;
 use crate::state::MAP;
-use farside_core::api::{Bytes, Lock, Namer, Pe, Route, RoutedLock, Store, aligned, described};
+use farside_core::api::{Bytes, Lock, Pe, Route, RoutedLock, Store, Subject, aligned, described};
 
 /// The lock at `address`: `Ok` if loads and stores reach its word, or `Err` if this job's
 /// operations go through streams. `Err` is not a failure here.
@@ -24,13 +24,11 @@ fn lock(call: Call, address: *mut i64) -> Result<Lock<'static>, RoutedLock<'stat
 
 /// What the report of a hang says of a wait for the lock at `address`.
 #[inline(always)]
-fn subject(call: Call, address: *mut i64) -> impl Fn(Namer) -> (&'static str, String) + Copy {
-    // SAFETY: a call that waits has found the word to be symmetric.
+fn subject(call: Call, address: *mut i64) -> impl Subject + Copy {
     move |name| {
-        (
-            call.routine(),
-            format!(" for the lock in {}", name(unsafe { Bytes::new(address.cast(), 8) })),
-        )
+        // SAFETY: a call that waits has found the word to be symmetric.
+        let word = unsafe { Bytes::new(address.cast(), 8) };
+        (call.routine(), format!(" for the lock in {}", name(word)))
     }
 }
 

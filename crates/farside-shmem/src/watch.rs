@@ -4,7 +4,7 @@ use crate::call::{Call, bytes_of};
 use crate::constants::*;
 use crate::state::MAP;
 use farside_core::api::{
-    self, Awaited, Bytes, Comparison, Conditions, Integer, MapRegion, Namer, Read, Wait, aligned,
+    self, Awaited, Bytes, Comparison, Conditions, Integer, MapRegion, Read, Subject, Wait, aligned,
     cancellation, describe_words, described, process,
 };
 
@@ -59,7 +59,7 @@ fn subject<T: Integer>(
     call: Call,
     words: Bytes<'static, Read>,
     condition: Option<(Comparison, T)>,
-) -> impl Fn(Namer) -> (&'static str, String) + Copy {
+) -> impl Subject + Copy {
     move |name| {
         let condition = condition.map(|(comparison, value)| (comparison.symbol(), value));
         (call.routine(), describe_words(name, words, condition))
@@ -93,7 +93,7 @@ pub fn wait_while<T: Integer>(call: Call, address: *mut T, value: T) {
 }
 
 #[inline(always)]
-fn tested(call: Call, passed: bool, subject: impl Fn(Namer) -> (&'static str, String)) -> bool {
+fn tested(call: Call, passed: bool, subject: impl Subject) -> bool {
     call.must(call.engine().waiter().tested_for(passed, subject));
     if !passed {
         // SAFETY: a test holds nothing.
@@ -156,7 +156,7 @@ unsafe fn conditions<T: Integer>(
     status: *const i32,
     cmp: i32,
     values: impl Values<T>,
-) -> (Conditions<impl Fn(usize) -> Option<bool>>, impl Fn(Namer) -> (&'static str, String) + Copy) {
+) -> (Conditions<impl Fn(usize) -> Option<bool>>, impl Subject + Copy) {
     let words = words(call, "ivars", address, len);
     let comparison = comparison(call, cmp);
     values.require(call, len);
@@ -178,7 +178,7 @@ unsafe fn conditions<T: Integer>(
 fn wait_for(
     call: Call,
     set: &Conditions<impl Fn(usize) -> Option<bool>>,
-    subject: impl Fn(Namer) -> (&'static str, String) + Copy,
+    subject: impl Subject + Copy,
     ready: impl FnMut() -> bool,
 ) {
     if !set.is_empty() {

@@ -1,7 +1,7 @@
 //! Telling the inspector, if the job has one, which call of the program this thread is in.
 
 use bytemuck::Pod;
-use farside_core::api::{Bytes, CallGuard, Caller, Namer, Read, Site, describe_words, process};
+use farside_core::api::{Bytes, CallGuard, Caller, Read, Site, Subject, describe_words, process};
 use std::fmt::Debug;
 use std::panic::Location;
 
@@ -57,6 +57,6 @@ pub fn subject<T: Pod + Debug>(
     routine: &'static str,
     word: Option<Bytes<Read>>,
     condition: Option<(&'static str, T)>,
-) -> impl Fn(Namer) -> (&'static str, String) + Copy {
+) -> impl Subject + Copy {
     move |name| (routine, word.map_or(String::new(), |word| describe_words(name, word, condition)))
 }

@@ -53,10 +53,5 @@ impl AsFd for Signals {
 /// Whether `oshrun` was started with `signal` ignored, as under `nohup`. Such a signal stays
 /// ignored.
 fn is_ignored(signal: Signal) -> bool {
-    // SAFETY: zeros are a valid `sigaction`, and with no new action the call only fills it in.
-    unsafe {
-        let mut action: libc::sigaction = std::mem::zeroed();
-        libc::sigaction(signal as i32, std::ptr::null(), &mut action);
-        action.sa_sigaction == libc::SIG_IGN
-    }
+    farside_core::api::handler_of(signal as i32) == libc::SIG_IGN
 }

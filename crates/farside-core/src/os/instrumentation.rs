@@ -7,7 +7,7 @@ use std::ffi::{c_char, c_int, c_void};
 
 /// What kind of instruction has made a [`PlainRun`].
 #[derive(Clone, Copy, PartialEq, Eq)]
-#[repr(usize)]
+#[repr(u32)]
 #[expect(dead_code, reason = "the recorder makes them")]
 pub enum RunKind {
     Load,
@@ -16,15 +16,27 @@ pub enum RunKind {
     VolatileStore,
 }
 
-/// A range of bytes that one instruction has accessed since its thread last synchronised.
+/// The evenly spaced elements that one instruction has accessed since its thread last synchronised.
 #[derive(Clone, Copy)]
 #[repr(C)]
 pub struct PlainRun {
     /// The address just before the instruction.
     pub code: usize,
     pub start: usize,
+    /// The bytes from the first element to the end of the last.
     pub len: usize,
+    /// The distance between two elements, or 0 if there are no gaps. `size` matters only if there are.
+    pub stride: u16,
+    pub size: u16,
     pub kind: RunKind,
+}
+
+impl PlainRun {
+    /// The elements of a run that has gaps.
+    pub fn elements(self) -> impl DoubleEndedIterator<Item = Self> {
+        let starts = (self.start..self.start + self.len).step_by(self.stride.into());
+        starts.map(move |start| Self { start, len: self.size.into(), stride: 0, ..self })
+    }
 }
 
 /// Something that the calling thread does to synchronise. It comes with an address.

@@ -127,19 +127,19 @@ pub fn flush_when_ended(delays_exit: bool) {
         exit_with_job();
     }
     DELAYS_EXIT.store(delays_exit, Relaxed);
-    if has_default_action(job_end_signal()) {
+    if handler_of(job_end_signal()) == libc::SIG_DFL {
         // SAFETY: the handler never returns to the code that it interrupts.
         unsafe { libc::signal(job_end_signal(), on_job_end as *const () as usize) };
     }
 }
 
-/// Whether the program has left a signal's action as it was.
-pub fn has_default_action(signal: c_int) -> bool {
+/// A signal's handler, `SIG_DFL` or `SIG_IGN`.
+pub fn handler_of(signal: c_int) -> libc::sighandler_t {
     // SAFETY: zeros are a valid action, and with no new action the call only fills it in.
     unsafe {
         let mut action: libc::sigaction = std::mem::zeroed();
         libc::sigaction(signal, std::ptr::null(), &mut action);
-        action.sa_sigaction == libc::SIG_DFL
+        action.sa_sigaction
     }
 }
 

@@ -9,7 +9,7 @@ use crate::os::stdio::{self, say};
 use crate::pe::Pe;
 use crate::progress::waiter::{Activity, is_sleeping};
 use libc::c_int;
-use nix::sys::signal::{SaFlags, SigAction, SigHandler, SigSet, Signal, raise, sigaction};
+use nix::sys::signal::{Signal, raise};
 use std::sync::atomic::Ordering::SeqCst;
 use std::time::Duration;
 
@@ -18,12 +18,10 @@ const DELAY: Duration = Duration::from_secs(3);
 
 /// Installs the handler for each of the two signals that the program has left alone.
 pub(super) fn watch() {
-    let flags = SaFlags::SA_RESETHAND | SaFlags::SA_NODEFER;
-    let ours = SigAction::new(SigHandler::Handler(on_signal), flags, SigSet::empty());
-    for signal in [Signal::SIGTERM, Signal::SIGINT] {
-        if stdio::has_default_action(signal as c_int) {
-            // SAFETY: the handler is a function of this library, which is never unloaded. It does not return.
-            let _ = unsafe { sigaction(signal, &ours) };
+    for signal in [libc::SIGTERM, libc::SIGINT] {
+        if stdio::handler_of(signal) == libc::SIG_DFL {
+            // SAFETY: the handler is a function of this library, which is never unloaded.
+            unsafe { libc::signal(signal, on_signal as *const () as usize) };
         }
     }
 }
@@ -31,9 +29,11 @@ pub(super) fn watch() {
 extern "C" fn on_signal(number: c_int) {
     let Ok(signal) = Signal::try_from(number) else { return };
     // A handler that the program has installed since may have called this one.
-    if !stdio::has_default_action(number) {
+    if ![libc::SIG_DFL, on_signal as *const () as usize].contains(&stdio::handler_of(number)) {
         return;
     }
+    // SAFETY: the default action runs no code.
+    unsafe { libc::signal(number, libc::SIG_DFL) };
     let engine = engine().filter(|_| USERS.load(SeqCst) > 0 && !is_forked() && !is_ending_job());
     if let Some(engine) = engine
         && let Some(respondent) = &engine.respondent

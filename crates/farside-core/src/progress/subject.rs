@@ -20,7 +20,7 @@ thread_local!(static SUBJECT: Cell<Option<*const dyn Subject>> = const { Cell::n
 
 /// Runs `wait`, which is for `subject`.
 #[inline(never)]
-pub fn about<T>(subject: impl Fn(Namer) -> (&'static str, String), wait: impl FnOnce() -> T) -> T {
+pub fn about<T>(subject: impl Subject, wait: impl FnOnce() -> T) -> T {
     // SAFETY: this only erases a lifetime, and the pointer is taken back before `subject` is dropped.
     let pointer = unsafe { std::mem::transmute::<&dyn Subject, *const dyn Subject>(&subject) };
     // Rust's callers may unwind out of a wait, since its condition is theirs.
@@ -55,7 +55,7 @@ pub struct Described<'a, W, F>(&'a W, F);
 #[inline(always)]
 pub fn described<W, F>(waiter: &W, subject: F) -> Described<'_, W, F>
 where
-    F: Fn(Namer) -> (&'static str, String) + Copy,
+    F: Subject + Copy,
 {
     Described(waiter, subject)
 }

@@ -4,7 +4,7 @@
 use super::liveness::LivenessCheck;
 use super::node_table::NodeTable;
 use super::poll_list::{PollList, Pollable, Sources};
-use super::subject::{Namer, about, without_subject};
+use super::subject::{Subject, about, without_subject};
 use crate::error::{Error, Result};
 use crate::os::cancellation::Uncancellable;
 use crate::pe::Pe;
@@ -299,11 +299,7 @@ impl Waiter {
 
     /// Like [`Self::tested`], for a test that has a [subject](super::subject).
     #[inline]
-    pub fn tested_for(
-        &self,
-        passed: bool,
-        subject: impl Fn(Namer) -> (&'static str, String),
-    ) -> Result<()> {
+    pub fn tested_for(&self, passed: bool, subject: impl Subject) -> Result<()> {
         /// Failed tests between two looks at the clock.
         const BATCH: u32 = 64;
         thread_local!(static FAILURES: Cell<u32> = const { Cell::new(0) });

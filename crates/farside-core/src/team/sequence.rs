@@ -416,7 +416,7 @@ impl Executor for CallSequence {
     }
 
     fn describe(&self, call: &CollectiveCall, _: Namer) -> Option<String> {
-        Some(format!("{} is pending without blocking", call.tag()))
+        Some(format!("a nonblocking call is pending, which is {}", call.tag()))
     }
 
     fn abandon(&mut self) {

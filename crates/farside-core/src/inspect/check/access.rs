@@ -2,6 +2,7 @@
 
 use crate::memory::Offset;
 use bytemuck::{Pod, Zeroable};
+use std::ops::Range;
 
 /// The bits of [`RecordedAccess::kind`].
 pub const WRITES: u16 = 1;
@@ -95,7 +96,7 @@ pub struct RecordedAccess {
     pub origin: u16,
     /// The index in a vector clock of the thread that made the access.
     pub thread: u16,
-    /// For a local buffer: the target of its transfer.
+    /// For a local buffer: the target of its transfer. For a plain access: its [stride](Self::stride).
     pub peer: u16,
     /// An index in the node's table of sites.
     pub site: u16,
@@ -136,9 +137,34 @@ impl RecordedAccess {
         self.is(WRITES | ATOMIC) && !self.is(BUFFER | WINDOW)
     }
 
+    /// Whether its range overlaps the bytes from `start` to `end`.
     #[inline]
     pub fn overlaps(&self, start: u64, end: u64) -> bool {
         self.start < end && start < self.end
+    }
+
+    /// The distance between its elements, whose size is that of `atomic_type`. It is 0 unless the access is a plain one with gaps.
+    #[inline]
+    fn stride(&self) -> u64 {
+        if self.is(PLAIN) { self.peer.into() } else { 0 }
+    }
+
+    /// The parts of `bytes` that it touches.
+    fn within(&self, bytes: Range<u64>) -> impl Iterator<Item = Range<u64>> + use<> {
+        let (stride, size) = match self.stride() {
+            0 => (self.end - self.start, self.end - self.start),
+            stride => (stride, self.atomic_type.size.into()),
+        };
+        let first = self.start + bytes.start.saturating_sub(self.start) / stride * stride;
+        let starts = (first..self.end.min(bytes.end)).step_by(stride as usize);
+        starts
+            .map(move |start| start.max(bytes.start)..bytes.end.min(start + size))
+            .filter(|part| !part.is_empty())
+    }
+
+    /// The first bytes that both accesses touch. Neither is empty.
+    pub fn common_bytes(&self, other: &Self) -> Option<Range<u64>> {
+        self.within(other.start..other.end).find_map(|part| other.within(part).next())
     }
 
     /// Whether both are atomics, and are atomic with each other: their elements have one type and coincide.
@@ -170,6 +196,34 @@ impl RecordedAccess {
     pub fn replaces(&self, earlier: &Self) -> bool {
         let is_like = self.kind == earlier.kind && self.thread == earlier.thread;
         (self.start <= earlier.start && earlier.end <= self.end)
+            && (self.stride() == 0
+                || (self.start, self.stride()) == (earlier.start, earlier.stride()))
             && (is_like || self.kind & (WRITES | ATOMIC | PLAIN) == WRITES)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn accesses_with_gaps_share_bytes_exactly_where_their_elements_do() {
+        let mut random = fastrand::Rng::with_seed(17);
+        let mut draw = || {
+            let (start, size, count) = (random.u64(..40), random.u64(1..9), random.u64(1..6));
+            let stride = size + random.u64(..12);
+            let mut access =
+                RecordedAccess::new(ByteId(start), (stride * (count - 1) + size) as usize, PLAIN);
+            (access.peer, access.atomic_type.size) =
+                (if stride == size { 0 } else { stride as u16 }, size as u8);
+            let bytes =
+                (0..count).flat_map(|index| start + index * stride..start + index * stride + size);
+            (access, bytes.collect::<Vec<_>>())
+        };
+        for _ in 0..20_000 {
+            let ((a, its_bytes), (b, others)) = (draw(), draw());
+            let first = its_bytes.into_iter().find(|byte| others.contains(byte));
+            assert_eq!(a.common_bytes(&b).map(|bytes| bytes.start), first, "{a:?} {b:?}");
+        }
     }
 }

@@ -66,10 +66,12 @@ impl Query {
 }
 
 /// A race on the memory of `pe`.
-#[derive(Clone, Copy)]
 pub struct Race {
     pub pe: Pe,
     pub conflict: Conflict,
+    /// If the earlier access is a put's source, this is no race once the put has arrived. Only the put's target can tell whether
+    /// a thread with this clock, the later access's, knew that.
+    pub excuse: Option<Vec<u64>>,
 }
 
 /// Races that have been found and not yet reported.
@@ -167,7 +169,9 @@ impl Histories {
             if !races.iter().any(is_listed)
                 && !lock(&self.settled).contains(&[earlier.site, access.site])
             {
-                races.push(Race { pe, conflict: history.diagnose(*earlier, *access, clock) });
+                let conflict = history.diagnose(*earlier, *access, clock);
+                let may_be_excused = earlier.is_pending_source() && conflict.knew_of_earlier;
+                races.push(Race { pe, conflict, excuse: may_be_excused.then(|| clock.to_vec()) });
             }
         });
     }
@@ -241,7 +245,7 @@ impl Histories {
                 })
             }
             Operation::HasArrived => {
-                return self.with(pe, |history| history.has_arrived(access, *argument, clock));
+                return self.with(pe, |history| history.has_arrived(access, clock));
             }
         }
         false

@@ -171,17 +171,11 @@ impl<'a> History<'a> {
                 && !earlier.is(PLAIN)
                 && earlier.number < fenced(earlier.context)
         };
-        // Only a source's own PE can ask the put's target whether the put has arrived.
-        let is_others_source = |earlier: &RecordedAccess| {
-            earlier.is_pending_source()
-                && earlier.origin != access.origin
-                && knows(clock, earlier.thread, earlier.time)
-        };
         let mut check = |earlier: &RecordedAccess| {
             if earlier.conflicts_with(access)
                 && !self.is_complete(earlier, clock)
                 && !is_fenced(earlier)
-                && !is_others_source(earlier)
+                && earlier.common_bytes(access).is_some()
             {
                 found(earlier);
             }
@@ -196,7 +190,9 @@ impl<'a> History<'a> {
     pub fn insert(&mut self, access: &RecordedAccess) {
         if access.is(PLAIN) {
             return self.plain.insert(access);
-        } else if access.kind & (BUFFER | WRITES) == WRITES && !access.is(ATOMIC) {
+        } else if access.kind & (BUFFER | WRITES | ATOMIC) == WRITES
+            || access.kind & (BUFFER | WINDOW) == WINDOW
+        {
             let recorded = &mut self.progress_mut(access.context, access.origin).recorded;
             *recorded = (access.number + 1).max(*recorded);
         }
@@ -231,16 +227,21 @@ impl<'a> History<'a> {
             && self.words[usize::from(write.word)].facts.prove(write.version - 1, clock)
     }
 
-    /// Whether a thread with this clock knows that the put of `source`, which starts at `start` of this memory,
-    /// has arrived. A put that the history has forgotten counts as arrived.
-    pub fn has_arrived(&self, source: &RecordedAccess, start: u64, clock: &Clock) -> bool {
+    /// Whether a thread with this clock knows that the put of `source` has arrived in this memory. A put that the history has
+    /// forgotten counts as arrived.
+    pub fn has_arrived(&self, source: &RecordedAccess, clock: &Clock) -> bool {
         let identity = |access: &RecordedAccess| (access.origin, access.context, access.number);
         let (mut is_listed, mut is_complete) = (false, false);
-        self.transfers.each(start, start + 1, |put| {
+        let look = |put: &RecordedAccess| {
             if identity(put) == identity(source) && !put.is(BUFFER) {
-                (is_listed, is_complete) = (true, self.is_complete(put, clock));
+                (is_listed, is_complete) = (true, is_complete || self.is_complete(put, clock));
             }
-        });
+        };
+        // An origin on another node does not know the addresses of a window.
+        match source.is(WINDOW) {
+            true => self.transfers.all().for_each(look),
+            false => self.transfers.each(source.version, source.version + 1, look),
+        }
         is_complete
             || !is_listed && source.number < self.progress(source.context, source.origin).recorded
     }

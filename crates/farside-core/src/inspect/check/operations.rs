@@ -3,6 +3,7 @@
 use super::access::{ATOMIC, AtomicType, ByteId, RecordedAccess, SYNCHRONOUS, WRITES};
 use super::pending_buffers::{PendingBuffer, PendingBuffers};
 use super::races::{Completion, RaceDetector};
+use super::vector_clock::knows;
 use super::{Checker, CheckerState};
 use crate::kernel::bytes::{Bytes, Read};
 use crate::kernel::layout::Buffer;
@@ -197,7 +198,12 @@ impl Checker {
             let mut changes = buffers.changes(ended);
             if let Some(races) = races {
                 // This comes first, since every put has arrived once it is complete.
-                changes.retain(|change| !change.source.is_some_and(|put| races.has_arrived(&put)));
+                changes.retain(|change| {
+                    let mut clock = races.threads.current().clock.clone();
+                    !change.source.is_some_and(|put| {
+                        knows(&clock, put.thread, put.time) && races.has_arrived(&put, &mut clock)
+                    })
+                });
                 complete(races);
             }
             changes

@@ -69,6 +69,8 @@ impl Instructions {
         };
         RecordedAccess {
             number: run.code as u64,
+            peer: run.stride,
+            atomic_type: AtomicType { size: run.size as u8, class: AtomicType::ANY },
             site: instruction.map_or(UNRESOLVED, |instruction| races.site_index(instruction.site)),
             ..races.access(at.start, run.len, kind | PLAIN | SYNCHRONOUS)
         }
@@ -106,17 +108,37 @@ impl Checker {
         }
     }
 
+    /// Adds a run to `located`, with its location. A run with gaps may pass from one block or one PE to another, and is then taken apart.
+    #[inline]
+    fn locate_run(&self, run: PlainRun, located: &mut Vec<(PlainRun, Location)>) {
+        let at = self.locate(run.start, run.len);
+        let is_in_one_piece = || {
+            let ends = [run.elements().next(), run.elements().next_back()].into_iter().flatten();
+            ends.map(|end| (self.locate(end.start, end.len), end.start - run.start)).all(
+                |(end, skip)| {
+                    (end.pe, end.start.0, end.is_shared)
+                        == (at.pe, at.start.0 + skip as u64, at.is_shared)
+                },
+            ) && self.overrun(&run, at).is_none()
+        };
+        if run.stride == 0 || is_in_one_piece() {
+            located.push((run, at));
+        } else {
+            located.extend(
+                run.elements().map(|element| (element, self.locate(element.start, element.len))),
+            );
+        }
+    }
+
     fn check_runs(&self, runs: &[PlainRun]) {
-        let mut overruns = Vec::new();
+        let (mut overruns, mut located) = (Vec::new(), Vec::with_capacity(runs.len()));
         self.with_state(|CheckerState { races, instructions, .. }| {
             let races = races.as_mut()?;
             let (mut accessed, watches_private) = (Vec::new(), races.watches_private_memory());
+            runs.iter().for_each(|&run| self.locate_run(run, &mut located));
             // The runs are in no order, so every poll counts as having come first.
-            for run in runs {
-                let at = self.locate(run.start, run.len);
-                if at.is_shared {
-                    overruns.extend(self.overrun(run, at).map(|text| (*run, text)));
-                }
+            for &(ref run, at) in &located {
+                overruns.extend(self.overrun(run, at).map(|text| (*run, text)));
                 let load_use =
                     if at.is_shared { instructions.get(run).load_use } else { LoadUse::Data };
                 if run.kind == RunKind::VolatileLoad || load_use == LoadUse::Loop && run.len <= 8 {
@@ -162,16 +184,13 @@ impl Checker {
     /// Records a store that may set a flag, before it is made. Returns whether its bytes may be polled through a pointer.
     fn check_flag_store(&self, run: PlainRun, is_atomic: bool) -> bool {
         let at = self.locate(run.start, run.len);
-        if let Some(problem) = self.overrun(&run, at).filter(|_| at.is_shared) {
+        if let Some(problem) = self.overrun(&run, at) {
             self.report_overrun(&run, &problem);
         }
         self.with_state(|CheckerState { races, instructions, .. }| {
             let races = races.as_mut()?;
             let mut access = instructions.record_of(races, &run, at);
-            if is_atomic {
-                access.kind |= ATOMIC;
-                access.atomic_type = AtomicType { size: run.len as u8, class: AtomicType::ANY };
-            }
+            access.kind |= if is_atomic { ATOMIC } else { 0 };
             if at.is_shared {
                 races.record_local(at.pe, &[]);
                 races.record((at.pe, 0), access, None, None);
@@ -187,7 +206,14 @@ impl Checker {
     }
 
     fn follow(&self, event: Event, address: usize, len: usize, code: usize) -> bool {
-        let store = PlainRun { code, start: address, len, kind: RunKind::Store };
+        let store = PlainRun {
+            code,
+            start: address,
+            len,
+            stride: 0,
+            size: len as u16,
+            kind: RunKind::Store,
+        };
         match event {
             Event::Release => self.with_races(|races| races.threads_to_change().release(address)),
             Event::Acquire => self.with_races(|races| races.threads_to_change().acquire(address)),

@@ -13,6 +13,7 @@ use crate::memory::Offset;
 use crate::pe::Pe;
 use crate::site::{Caller, Site};
 use crate::sync::lock;
+use std::ops::Range;
 use std::sync::atomic::Ordering::Relaxed;
 
 /// Why a program that relies on a barrier for a shared context works, and is still reported.
@@ -20,7 +21,7 @@ pub const BARRIER_NOTE: &str = "Farside's barrier completes shared contexts, but
                                 promises that only for the default context.";
 
 impl Checker {
-    /// Queues the races that the calling thread's queries have found, apart from those that have an excuse.
+    /// Queues the races that the calling thread's queries have found, apart from those on memory that has been freed and allocated again.
     #[cold]
     pub(super) fn keep_real_races(&self, races: &mut RaceDetector) {
         let mut found = std::mem::take(&mut races.races);
@@ -31,8 +32,7 @@ impl Checker {
                 races.threads.recorder.zip(address).is_some_and(|(recorder, address)| {
                     (recorder.was_freed)(address, earlier.generation.min(later.generation)) != 0
                 });
-            let is_reused = earlier.thread != later.thread && was_freed;
-            !(is_own && (is_reused || earlier.is_pending_source() && races.has_arrived(earlier)))
+            !(is_own && earlier.thread != later.thread && was_freed)
         });
         self.found.add(found);
     }
@@ -44,12 +44,28 @@ impl Checker {
             && self.found.is_any()
             && self.is_active.load(Relaxed)
         {
-            self.found.take().into_iter().for_each(|race| self.report_race(histories, race));
+            self.found.take().into_iter().for_each(|race| self.judge(histories, race));
         }
     }
 
     #[cold]
-    fn report_race(&self, histories: &Histories, Race { pe, mut conflict }: Race) {
+    fn judge(&self, histories: &Histories, mut race: Race) {
+        if let Some(clock) = &mut race.excuse {
+            // This thread may be in a wait that holds the lock.
+            let Ok(state) = self.state.try_lock() else { return self.found.add([race]) };
+            if state
+                .races
+                .as_ref()
+                .is_some_and(|races| races.has_arrived(&race.conflict.earlier, clock))
+            {
+                return;
+            }
+        }
+        self.report_race(histories, race);
+    }
+
+    #[cold]
+    fn report_race(&self, histories: &Histories, Race { pe, mut conflict, .. }: Race) {
         let Conflict { earlier, later, .. } = &mut conflict;
         if earlier.site != UNRESOLVED && later.site != UNRESOLVED {
             lock(&histories.settled).insert([earlier.site, later.site]);
@@ -69,7 +85,7 @@ impl Checker {
             index => histories.sites.text(index),
         };
         let sites = [site(earlier), site(later)];
-        let (start, end) = (earlier.start.max(later.start), earlier.end.min(later.end));
+        let Range { start, end } = earlier.common_bytes(later).unwrap_or(later.start..later.end);
         let len = (end - start) as usize;
         let object = match ByteId(start).address() {
             None => self.name(Offset(start), len),

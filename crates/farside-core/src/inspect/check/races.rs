@@ -80,8 +80,6 @@ struct ContextState {
     /// The number of the latest operation.
     latest: u64,
     fences: Facts,
-    /// The window that the latest operation on another node counted its bytes from, or 0.
-    window: u64,
     has_buffers: bool,
     /// A bit for each PE to which the context has outstanding operations.
     dirty: [u64; MAX_PES / 64],
@@ -191,7 +189,7 @@ impl RaceDetector {
     fn ask(&mut self, pe: Pe, query: &Query) -> bool {
         let (histories, clock) = (&self.histories, &mut self.threads.current().clock);
         match self.network.as_ref().filter(|_| !histories.locality.has(pe)) {
-            Some(stream) => remote::ask(stream, pe, query, (clock, histories.dimensions), ""),
+            Some(stream) => remote::ask(stream, pe, query, (clock, histories.dimensions)),
             None => histories.run(pe, query, clock, &mut self.races),
         }
     }
@@ -248,7 +246,6 @@ impl RaceDetector {
             }
             None => _ = histories.run(pe, &query, &mut thread.clock, races),
             Some(stream) => {
-                contexts[usize::from(access.context)].window = window;
                 let site = Site::current_or_unknown().to_string();
                 remote::tell(stream, pe, &query, &thread.clock, &site);
                 // A long get would overtake its record.
@@ -308,16 +305,14 @@ impl RaceDetector {
         self.record_local(location.pe, &[(access, location.is_shared)]);
     }
 
-    /// Whether the calling thread knows that the put which has this source has arrived, as it does after the target's reply.
-    pub fn has_arrived(&mut self, source: &RecordedAccess) -> bool {
-        let pe = Pe(source.peer.into());
-        let is_off_node = !self.histories.locality.has(pe);
-        let window =
-            if is_off_node { self.contexts[usize::from(source.context)].window } else { 0 };
-        self.ask(
-            pe,
-            &Query { window, ..Query::new(Operation::HasArrived, *source, source.version) },
-        )
+    /// Whether a thread with this clock knows that the put which has this source has arrived, as it does after the target's reply.
+    pub fn has_arrived(&self, source: &RecordedAccess, clock: &mut Vec<u64>) -> bool {
+        let (pe, query) = (Pe(source.peer.into()), Query::new(Operation::HasArrived, *source, 0));
+        let Some(stream) = self.network.as_ref().filter(|_| !self.histories.locality.has(pe))
+        else {
+            return self.histories.run(pe, &query, clock, &mut Vec::new());
+        };
+        remote::ask(stream, pe, &query, (clock, self.histories.dimensions))
     }
 
     /// Notes that an atomic has read a word, and so synchronises with the word's writers.

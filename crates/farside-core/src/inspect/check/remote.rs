@@ -46,9 +46,8 @@ pub fn ask(
     pe: Pe,
     query: &Query,
     (clock, dimensions): (&mut Vec<u64>, Dimensions),
-    site: &str,
 ) -> bool {
-    let mut message = encode(query, clock, site);
+    let mut message = encode(query, clock, "");
     let acquires =
         matches!(query.operation, Operation::Saw | Operation::Fetched | Operation::Acquire);
     if acquires {
@@ -84,10 +83,7 @@ pub fn serve(
     if query.window != 0 {
         let ByteId(base) =
             ByteId::at(windows.start_of(query.window, histories.locality.me()).unwrap_or(0));
-        match query.operation {
-            Operation::HasArrived => query.argument += base,
-            _ => (query.access.start, query.access.end) = (start + base, end + base),
-        }
+        (query.access.start, query.access.end) = (start + base, end + base);
     }
     if query.operation == Operation::Record {
         query.access.site = histories.sites.index_of(&String::from_utf8_lossy(site));

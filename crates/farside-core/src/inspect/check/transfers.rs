@@ -78,7 +78,6 @@ impl Checker {
         };
         let kind = kind | if fetched > 0 { FETCHES } else { 0 };
         let (targets, mut source_access) = (blocks(&transfer.target, transfer.len()), None);
-        let Some(&(first, _)) = targets.first() else { return BufferAccess(None) };
         self.with_races(|races| {
             let mut operation = races.next_operation(context.context);
             operation.kind |= WINDOW;
@@ -92,7 +91,7 @@ impl Checker {
                 let is_copied = kind == 0 && transfer.result.is_some();
                 let kind = if is_copied { SYNCHRONOUS } else { kind };
                 for (start, len) in blocks(layout, len) {
-                    let (bytes, target) = (memory.part(start, len), (pe, transfer.byte(first)));
+                    let (bytes, target) = (memory.part(start, len), (pe, ByteId(0)));
                     let access = self.record_buffer(races, (operation, kind), bytes, target);
                     source_access = source_access.or(access.filter(|_| kind == 0));
                 }
