@@ -12,7 +12,8 @@
 #define EXPORTED __attribute__((visibility("default")))
 #define CALLER ((uintptr_t)__builtin_return_address(0))
 
-enum run_kind { LOAD, STORE, VOLATILE_LOAD, VOLATILE_STORE };
+/* The last two are the loads of memcpy and its kin, whose machine code says nothing about what the program does with the value. */
+enum run_kind { LOAD, STORE, VOLATILE_LOAD, VOLATILE_STORE, DATA_LOAD, TESTED_LOAD };
 
 struct open_run {
     /* The address that the hook returns to, or 0 in an unused entry. */

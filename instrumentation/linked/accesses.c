@@ -64,7 +64,7 @@ void __tsan_vptr_update(void **pointer, void *value) {
 /* For strings.c. One call may read and write, and the two need runs of their own. So the load gets an
  * address inside the call instruction, which has the same source line. */
 void farside_record_call(const void *pointer, size_t len, enum run_kind kind, uintptr_t code) {
-    record_range((void *)pointer, len, kind, kind == LOAD ? code - 1 : code);
+    record_range((void *)pointer, len, kind, kind == STORE ? code : code - 1);
 }
 
 void __tsan_init(void) { farside_check_init_v1(); }

@@ -4,7 +4,9 @@
 
 void farside_record_call(const void *pointer, size_t len, enum run_kind kind, uintptr_t code);
 
-#define LOADS(pointer, len) farside_record_call(pointer, len, LOAD, CALLER)
+/* A program may poll a flag by comparing it, or by copying that one word. */
+#define TESTS(pointer, len) farside_record_call(pointer, len, TESTED_LOAD, CALLER)
+#define LOADS(pointer, len) farside_record_call(pointer, len, (len) <= 8 ? TESTED_LOAD : DATA_LOAD, CALLER)
 #define STORES(pointer, len) farside_record_call(pointer, len, STORE, CALLER)
 #define COPIES(len) (LOADS(source, len), STORES(dest, len))
 
@@ -29,7 +31,7 @@ static size_t compared(const char *a, const char *b, size_t most, int stops_at_z
     return len + (len < most);
 }
 
-#define COMPARES(most, stops_at_zero) (LOADS(a, compared(a, b, most, stops_at_zero)), LOADS(b, compared(a, b, most, stops_at_zero)))
+#define COMPARES(most, stops_at_zero) (TESTS(a, compared(a, b, most, stops_at_zero)), TESTS(b, compared(a, b, most, stops_at_zero)))
 
 WRAP(memcpy, void *, (void *dest, const void *source, size_t len), (dest, source, len), COPIES(len))
 WRAP(memmove, void *, (void *dest, const void *source, size_t len), (dest, source, len), COPIES(len))

@@ -28,6 +28,8 @@ struct log {
     size_t listed_count, closed_count;
     uintptr_t stack, stack_len;
     long thread;
+    /* The generation before the accesses in the log. */
+    unsigned generation;
     struct log *next_spare;
 };
 
@@ -74,6 +76,7 @@ void note_free(uintptr_t address, size_t len) {
 }
 
 static unsigned next_generation(void) { return ++generation; }
+static unsigned generation_of_runs(void) { return own_log ? own_log->generation : generation; }
 static int is_since(unsigned moment, unsigned since) { return moment != 0 && (int)(moment - since) >= 0; }
 
 static int was_freed(uintptr_t address, unsigned since) {
@@ -106,6 +109,7 @@ static void flush_log(struct log *log, int synchronises) {
     for (int i = 0; i < listener_count && log->closed_count > 0; i++)
         listeners[i].take_runs(listeners[i].checker, log->closed, log->closed_count);
     log->closed_count = 0;
+    if (is_threaded) log->generation = next_generation();
 }
 
 static void flush(void) {
@@ -170,7 +174,7 @@ static struct log *new_log(void) {
     struct log *log = take_log();
     pthread_attr_t attributes;
     if (!log) return NULL;
-    log->thread = syscall(SYS_gettid), log->stack_len = 0;
+    log->thread = syscall(SYS_gettid), log->stack_len = 0, log->generation = next_generation();
     if (pthread_getattr_np(pthread_self(), &attributes) == 0) {
         void *stack;
         pthread_attr_getstack(&attributes, &stack, &log->stack_len);
@@ -259,9 +263,9 @@ EXPORTED const struct {
     int (*attach)(const struct listener *);
     void (*flush)(void), (*begin_ignoring)(void), (*end_ignoring)(void);
     int (*has_threads)(void);
-    unsigned (*next_generation)(void);
+    unsigned (*next_generation)(void), (*generation_of_runs)(void);
     int (*was_freed)(uintptr_t address, unsigned since);
-} farside_check_recorder_v1 = {attach, flush, begin_ignoring, end_ignoring, has_threads, next_generation, was_freed};
+} farside_check_recorder_v1 = {attach, flush, begin_ignoring, end_ignoring, has_threads, next_generation, generation_of_runs, was_freed};
 
 static void in_child(void) { listener_count = 0; }
 

@@ -44,7 +44,7 @@ static void excludes_many_threads(long *lock) {
 /* Only the lock's own word shows when a PE has joined the queue, and the PE that has the queue's end is not known. */
 static long fingerprint(long *lock) {
     unsigned long sum = 0;
-    for (int pe = 0; pe < pes; pe++) sum += (uint32_t)shmem_long_atomic_fetch(lock, pe);
+    for (int pe = 0; pe < pes; pe++) sum += shmem_uint32_atomic_fetch((uint32_t *)lock, pe);
     return sum;
 }
 

@@ -11,12 +11,16 @@ static int set_by_child_handler;
 
 static void child_handler(void) { set_by_child_handler = 1; }
 
+/* The resident memory, apart from the code of libraries. */
 static long resident_bytes(void) {
-    long size, pages;
-    FILE *file = fopen("/proc/self/statm", "r");
-    CHECK(fscanf(file, "%ld %ld", &size, &pages) == 2);
+    long total = 0, kib;
+    char line[256];
+    FILE *file = fopen("/proc/self/status", "r");
+    while (fgets(line, sizeof line, file))
+        if (sscanf(line, "RssAnon: %ld", &kib) == 1 || sscanf(line, "RssShmem: %ld", &kib) == 1) total += kib;
     fclose(file);
-    return pages * sysconf(_SC_PAGESIZE);
+    CHECK(total > 0);
+    return total << 10;
 }
 
 static void forks(void) {

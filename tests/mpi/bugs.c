@@ -17,6 +17,7 @@ int main(int argc, char **argv) {
         long *page = mmap(NULL, 8, PROT_READ, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
         MPI_Put(page, 1, MPI_LONG, 1, 8, 1, MPI_LONG, w.win), munmap(page, 8);
     }
+    if (me == 1 && !strcmp(bug, "deadlock")) MPI_Win_unlock_all(w.win), MPI_Win_fence(0, w.win);
     if (strcmp(bug, "unflushed")) MPI_Win_flush_all(w.win);
     MPI_Barrier(comm), MPI_Win_sync(w.win);
     if (me == 1) puts(*(long *)w.memory ? "arrived" : "missing"), fflush(stdout);

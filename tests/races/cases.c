@@ -124,6 +124,8 @@ static void poll_of_many_flags(void) {
     ROUNDS_OF(put(own); shmem_fence(); shmem_long_p(&flags[round % N], round, 1), while (find_message(round) < 0) usleep(10))
 }
 
+static void poll_by_memcmp(void) { ROUNDS_OF(SEND, while (memcmp(&flag, &(long){round}, sizeof flag)) usleep(10)) }
+
 static void poll_and_reset(void) {
     ROUNDS_OF(put(own); shmem_fence(); shmem_long_atomic_inc(&flag, 1), while (!flag) usleep(10); flag = 0)
 }
@@ -171,7 +173,7 @@ static void threads_that_share_an_allocator(void) {
 #define CASES(X) \
     X(halo_read_early) X(polled_without_a_fence) X(get_read_early) X(reduction_read_early) X(plan_source_reused) \
     X(atomics_of_two_types) X(column) X(store_past_the_block) X(store_after_free) X(poll_that_passes_at_once) \
-    X(poll_through_a_function) X(poll_of_many_flags) X(poll_and_reset) X(poll_of_the_last_word) \
+    X(poll_through_a_function) X(poll_of_many_flags) X(poll_by_memcmp) X(poll_and_reset) X(poll_of_the_last_word) \
     X(flag_through_a_pointer) X(ping_pong_in_one_buffer) X(threads_that_share_an_allocator)
 
 int main(int argc, char **argv) {

@@ -28,8 +28,9 @@ enum property {
 
 enum variant { CURED, EARLY, INCOMPLETE };
 
-/* Each access is to the first of WORDS words, and some are to more. */
-enum { WORDS = 4, OWNER = 1, MOST_PAIRS = 1024 };
+/* Each access is to the first of WORDS words, and some are to more. The pairs take turns on DATA words. Keep the flags
+ * near those: the checker may confuse two words that are 4 KiB apart or more, and then misses a race. */
+enum { WORDS = 4, OWNER = 1, DATA = 32 * WORDS };
 
 struct kind {
     void (*access)(long *data);
@@ -110,7 +111,8 @@ static int run_matrix(int argc, char **argv, const struct way *ways, long *memor
         const int fits = !(a & b & OWN) == !(way->traits & IN_ONE_PE) && (a & way->first_needs) == way->first_needs && (b & way->second_needs) == way->second_needs;
         if (!fits || !can_run(a) || !can_run(b)) continue;
         pair.from = a & OWN ? OWNER : 0, pair.to = b & OWN ? OWNER : 2;
-        pair.data = memory + WORDS * pair.number++;
+        pair.data = memory + WORDS * pair.number++ % DATA;
+        if (me == OWNER) memset(pair.data, 0, WORDS * sizeof *memory);
         meet();
         way->run(&pair);
         meet();

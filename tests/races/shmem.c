@@ -265,7 +265,8 @@ static const struct way ways[] = {
 static int can_run(int properties) { return (properties & (OWN | PLAIN)) != PLAIN || shmem_team_n_pes(SHMEM_TEAM_SHARED) == 3; }
 
 int main(int argc, char **argv) {
-    long on_stack[WORDS * MOST_PAIRS];
+    static long symmetric[DATA];
+    long on_stack[DATA];
     const char *where = getenv("MEMORY") ? getenv("MEMORY") : "";
     int provided;
 #ifdef WITH_MPI
@@ -277,7 +278,7 @@ int main(int argc, char **argv) {
     shmem_init_thread(SHMEM_THREAD_MULTIPLE, &provided);
     me = shmem_my_pe();
     targets = shmem_calloc(3 * 4096, sizeof ones), buffers = (long *)calloc(3 * 4096 + 1, sizeof ones) + 2;
-    long *memory = shmem_calloc(1, sizeof on_stack);
+    long *memory = symmetric;
     if (!strcmp(where, "stack")) memory = on_stack;
     if (!strcmp(where, "malloc")) memory = calloc(1, sizeof on_stack);
     const int status = run_matrix(argc, argv, ways, memory, me, can_run, shmem_barrier_all);

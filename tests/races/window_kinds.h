@@ -9,5 +9,5 @@ KIND(compare_and_swap, WRITES | ATOMIC, MPI_Compare_and_swap(ones, &(long){0}, f
 KIND(accumulate_doubles, WRITES | OTHER_ATOMIC | PENDING, MPI_Accumulate(ones, WORDS, MPI_DOUBLE, AT(data), WORDS, MPI_DOUBLE, MPI_SUM, win))
 KIND(load, OWN | PLAIN, *fresh() = *data)
 KIND(store, OWN | PLAIN | WRITES, *data = 1)
-KIND(source, OWN | SOURCE | PENDING, MPI_Put(data, WORDS, MPI_LONG, 2, fresh() - buffers, WORDS, MPI_LONG, win))
+KIND(source, OWN | SOURCE | PENDING, MPI_Put(data, WORDS, MPI_LONG, 2, TARGETS + (fresh() - buffers), WORDS, MPI_LONG, win))
 KIND(dest, OWN | WRITES | PENDING, MPI_Get(data, WORDS, MPI_LONG, 0, 0, WORDS, MPI_LONG, win))

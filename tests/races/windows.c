@@ -5,7 +5,8 @@
 #define COMM MPI_COMM_WORLD
 #define AT(data) OWNER, (data) - memory
 
-enum { LEN = 8192, FLAG = LEN - 1 };
+/* A window has the matrix's data, a flag, and then the targets of the puts that have that data as their source. */
+enum { LEN = 8192, FLAG = 128, TARGETS = 256 };
 static const long ones[] = {1, 1, 1, 1};
 static long buffers[LEN];
 static long *memory, used;
@@ -103,7 +104,9 @@ int main(int argc, char **argv) {
     MPI_Type_vector(2, 1, 2, MPI_LONG, &every_other), MPI_Type_commit(&every_other);
     if (getenv("MEMORY")) MPI_Win_create(memory = malloc(sizeof buffers), sizeof buffers, sizeof(long), MPI_INFO_NULL, COMM, &win);
     else MPI_Win_allocate(sizeof buffers, sizeof(long), MPI_INFO_NULL, COMM, &memory, &win);
+    _Static_assert((int)DATA <= FLAG, "the flag follows the data");
     memset(memory, 0, sizeof buffers);
+    if (me == 0) memcpy(memory, ones, sizeof ones);
     is_locked = argc > 1 && !strstr("by_fence by_pscw by_exclusive_lock", argv[1]);
     if (is_locked) MPI_Win_lock_all(0, win);
     const int status = run_matrix(argc, argv, ways, memory, me, can_run, meet);

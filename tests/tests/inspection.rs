@@ -49,7 +49,7 @@ const BUGS: &[(&str, &[&str])] = &[
     ("stale_context", &["[handle]", "was destroyed"]),
     ("funneled", &["[wait]", "the thread level is SHMEM_THREAD_FUNNELED"]),
     ("serialized", &["the thread level is SHMEM_THREAD_SERIALIZED, but another thread is in"]),
-    ("missing_signal", &["deadlock", "PE 0 waits in shmem_finalize", "PE 1 waits in", "[wait]", "for `flag` to be == 7, and sees 6"]),
+    ("missing_signal", &["deadlock", "each of PE 0, PE 2 waits in shmem_finalize", "PE 1 waits in", "[wait]", "for `flag` to be == 7, and sees 6"]),
     ("missing_signal_in_a_thread", &["deadlock", "each of PE 0 to PE 2 waits in shmem_long_wait_until"]),
     ("crossed_locks", &["deadlock", "PE 0 waits", "for the lock in `lock`, holding `other_lock`", "PE 1 waits", "holding `lock`"]),
     ("blocking_against_nonblocking", &["deadlock", "for shmem_team_sync_nb", "PE 2 waits in shmem_sync_all"]),

@@ -302,6 +302,11 @@ fn mistakes_are_shown_by_each_option() {
             &["MPI_Get at ", "bugs.c:12", "race", "MPI_Put at ", "bugs.c:11", "flush"],
         ),
         ("--check", "changed", &["race: the source buffer of MPI_Put at ", "bugs.c:11"]),
+        (
+            "--check",
+            "deadlock",
+            &["deadlock", "0 waits in MPI_Barrier", "1 waits in MPI_Win_fence"],
+        ),
         ("--check", "freed", &["the source buffer of MPI_Put at ", "was freed"]),
     ] {
         let outcome = with(option, bug);

@@ -140,7 +140,8 @@ const MISTAKES: &[(&str, &[&str])] = &[
     ("store_after_free", &["[fill]", "use after free", "[free]"]),
 ];
 
-const CORRECT: [&str; 8] = [
+const CORRECT: [&str; 9] = [
+    "poll_by_memcmp",
     "poll_that_passes_at_once",
     "poll_through_a_function",
     "poll_of_many_flags",
@@ -187,11 +188,9 @@ fn without_instrumentation_a_reply_frees_a_source() {
 #[test]
 fn the_threads_of_the_cpp_library_are_followed() {
     let program = Program::build("races/threads.cpp", &["--check", "-std=c++17"]);
-    program.run_with("--check", 1, &[]).explains(&[
-        "a thread of PE 0",
-        "another thread of PE 0",
-        "threads.cpp:",
-    ]);
+    let outcome = program.run_with("--check", 1, &[]);
+    let outcome = outcome.ends_with(1, &["thread of PE 0 writes it in", "threads.cpp:19"]);
+    outcome.ends_with(1, &["thread of PE 0 reads it in a load"]);
     program.run_with("--check", 1, &["cured"]).succeeds();
 }
 

@@ -14,8 +14,9 @@ const RECORDER: &str = "libfarside_check.so.1";
 /// which would add the sanitizer's own runtime. Link-time optimisation would drop the instrumentation.
 const C_FLAGS: &str = "-Wp,-fsanitize=thread -Wno-unknown-warning-option -Wno-tsan";
 const COMMON_FLAGS: &str = "-g -fno-lto -fno-optimize-sibling-calls";
-/// Does for gfortran, which has no `-Wp,`, what [`C_FLAGS`] does.
-const SPECS: &str = "*cc1_options:\n+ -fsanitize=thread --param=tsan-distinguish-volatile=1\n";
+/// Does for gfortran, which has no `-Wp,`, what [`C_FLAGS`] does. Volatile accesses are not told apart, because gfortran counts
+/// every access to an `ASYNCHRONOUS` array as one.
+const SPECS: &str = "*cc1_options:\n+ -fsanitize=thread\n";
 
 fn sources(directory: &str) -> Result<Vec<PathBuf>> {
     let entries = fs::read_dir(root().join("instrumentation").join(directory))?;

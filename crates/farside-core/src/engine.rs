@@ -216,6 +216,9 @@ impl Engine {
         })?;
         self.runtime.agent.stop();
         let unfinished = if is_busy == 1 { self.settle()? } else { 0 };
+        if let Some(observer) = self.waiter.observer() {
+            observer.joins_work();
+        }
         [&self.world, &self.shared].into_iter().for_each(Team::reset_sequence);
         self.heap().clear();
         self.leave_network().map(|()| unfinished)

@@ -42,7 +42,7 @@ static HAS_FINALIZED: AtomicBool = AtomicBool::new(false);
 
 fn on_fatal(failure: Option<&Error>) -> ! {
     if let Some(failure) = failure {
-        report("the network", failure);
+        report(if let Error::Mistake(_) = failure { "--check" } else { "the network" }, failure);
     }
     flush_and_exit(1)
 }

@@ -14,6 +14,10 @@ pub enum RunKind {
     Store,
     VolatileLoad,
     VolatileStore,
+    /// A load by `memcpy` or the like, which only copies.
+    DataLoad,
+    /// One whose value may decide a branch.
+    TestedLoad,
 }
 
 /// The evenly spaced elements that one instruction has accessed since its thread last synchronised.
@@ -82,6 +86,8 @@ pub struct Recorder {
     pub has_threads: extern "C" fn() -> c_int,
     /// A number for the present moment.
     pub next_generation: extern "C" fn() -> u32,
+    /// Such a moment before the accesses that the calling thread is passing on.
+    pub generation_of_runs: extern "C" fn() -> u32,
     /// Whether the byte at an address may have been freed since such a moment.
     pub was_freed: extern "C" fn(usize, u32) -> c_int,
 }

@@ -72,15 +72,16 @@ pub fn with_others_paused<R>(work: impl FnOnce() -> R) -> R {
         let start = Instant::now();
         // This thread does not wait, nor does a main thread that has ended but is still counted.
         let exempt = 1 + ended.iter().filter(|t| t.is_main()).count();
-        let are_all_waiting = || WAITING.load(SeqCst) + exempt == threads::count();
-        let timeout = || match attempt == 1 && others.len() + exempt == threads::count() {
-            true => SLOW_THREAD_TIMEOUT,
-            false => ATTEMPT_TIMEOUT,
-        };
-        while !are_all_waiting() && start.elapsed() < timeout() {
+        let are_all_waiting = loop {
+            let (waiting, count) = (WAITING.load(SeqCst), threads::count());
+            let is_list_whole = attempt == 1 && others.len() + exempt == count;
+            let timeout = if is_list_whole { SLOW_THREAD_TIMEOUT } else { ATTEMPT_TIMEOUT };
+            if waiting + exempt == count || start.elapsed() >= timeout {
+                break waiting + exempt == count;
+            }
             std::thread::sleep(Duration::from_micros(50));
-        }
-        if are_all_waiting() || attempt == ATTEMPTS {
+        };
+        if are_all_waiting || attempt == ATTEMPTS {
             let outcome = work();
             release();
             // glibc's handler ignores a signal of ours that arrives late.

@@ -22,6 +22,7 @@ mod bounce;
 mod completion;
 mod connection;
 mod deregistration;
+mod dispatch;
 mod inbound;
 mod keys;
 mod last_messages;

@@ -1,11 +1,11 @@
-//! The state of one worker: its streams, their connections, and what arrives on them.
+//! The state of one worker: its streams and their connections. `dispatch` handles what arrives on them.
 //!
 //! A PE has one shared worker, whose address every peer knows. It serves all incoming records, and has
 //! the streams of shared contexts, plans, windows and collectives. A private worker has the one stream
 //! of a private context, and receives only the replies to that stream's requests.
 
-use super::connection::{Connection, OnReply};
-use super::inbound::{self, Effect, Sequencer};
+use super::connection::Connection;
+use super::inbound::Sequencer;
 use super::keys::RemoteKeys;
 use super::last_messages::LastMessages;
 use super::matching::MessageQueues;
@@ -15,16 +15,14 @@ use super::registrations::Registrations;
 use super::revocation::{Revocations, Revoked};
 use super::rma_queue::BackEnd;
 use super::termination::Termination;
-use super::wire::{Activity, HEADER, Header, Notice, Reader, Record};
+use super::wire::{Activity, Header, Notice, Record};
 use crate::bootstrap::Cluster;
 use crate::error::{Error, Result};
-use crate::kernel::bytes::{Bytes, Read};
-use crate::memory::regions::{RegionId, RegionTable};
+use crate::memory::regions::RegionTable;
 use crate::pe::{Locality, Pe};
 use crate::transport::{Endpoint, Transport, Worker, WorkerEvent};
 use rustc_hash::FxHashMap;
 use std::collections::BTreeMap;
-use std::ops::Range;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -77,7 +75,7 @@ pub struct StreamState {
 }
 
 /// How replies reach a peer's private worker. The connection is opened for the first reply.
-enum ReplyPath {
+pub enum ReplyPath {
     Address(Vec<u8>),
     Connection(usize),
 }
@@ -87,14 +85,14 @@ pub struct WorkerState {
     pub back_end: BackEnd,
     pub common: Arc<Common>,
     /// The number that its first stream has on the wire. It is 0 on the shared worker alone.
-    first_stream: u16,
+    pub first_stream: u16,
     pub streams: Vec<StreamState>,
     pub connections: Vec<Connection>,
     /// The connections that need polling: see [`Self::activate`].
     active: Vec<usize>,
     pub keys: RemoteKeys,
     pub peers: Peers,
-    sequencer: Sequencer,
+    pub sequencer: Sequencer,
     events: Vec<WorkerEvent>,
     /// How often a waiting thread has polled it.
     pub waits: u64,
@@ -106,8 +104,8 @@ pub struct WorkerState {
     pub tick_put_off: Option<Instant>,
     pub registrations: Registrations,
     pub revocations: Revocations,
-    last_messages: LastMessages,
-    reply_paths: BTreeMap<(Pe, u16), ReplyPath>,
+    pub last_messages: LastMessages,
+    pub reply_paths: BTreeMap<(Pe, u16), ReplyPath>,
     pub messages: MessageQueues,
     pub termination: Termination,
     /// Whether a peer has said that the job has been ended.
@@ -187,7 +185,7 @@ impl WorkerState {
         Ok(index)
     }
 
-    fn connect(&mut self, pe: Pe, address: &[u8]) -> Result<Endpoint> {
+    pub fn connect(&mut self, pe: Pe, address: &[u8]) -> Result<Endpoint> {
         // SAFETY: a PE of this job gave it as the address of one of its workers.
         let endpoint = unsafe { self.back_end.worker.connect(address) };
         self.common.transport.check_health()?;
@@ -195,7 +193,7 @@ impl WorkerState {
         endpoint.map_err(|error| Error::PeerLost { peer: pe, cause: error.to_string() })
     }
 
-    fn add_connection(&mut self, pe: Pe, endpoint: Endpoint, stream: usize) -> usize {
+    pub fn add_connection(&mut self, pe: Pe, endpoint: Endpoint, stream: usize) -> usize {
         let header = Header {
             job: self.common.cluster.job,
             origin: self.common.locality.me().0 as u32,
@@ -285,7 +283,7 @@ impl WorkerState {
         self.connection(CONTROL, pe).inspect(|&index| self.append(index, record))
     }
 
-    fn append(&mut self, index: usize, record: Record) {
+    pub fn append(&mut self, index: usize, record: Record) {
         self.connections[index].append(record);
         self.activate(index);
         if self.connections[index].held() >= self.back_end.abilities.batch_size {
@@ -361,129 +359,6 @@ impl WorkerState {
             self.send_control(owner, Record::Revoked).map(|index| self.transmit(index))?;
         }
         Ok(has_moved)
-    }
-
-    fn receive(&mut self, batch: Vec<u8>) -> Result<()> {
-        // It may be meant for an earlier job that had this address.
-        let is_ours = |header: &Header| {
-            header.job == self.common.cluster.job
-                && (header.origin as usize) < self.common.locality.world().size()
-        };
-        let Some(header) = Reader(&batch).header().filter(is_ours) else { return Ok(()) };
-        let origin = Pe(header.origin as usize);
-        self.peers.hear(origin);
-        self.termination.introduce(origin);
-        // A private worker serves no region, and so touches nothing that other threads use.
-        let regions = (!self.is_private()).then(|| self.common.regions.clone());
-        let (rows, no_rows) = (regions.as_ref().map(|regions| regions.read()), BTreeMap::new());
-        for batch in self.sequencer.arrive(header, batch) {
-            let mut failure = None;
-            inbound::perform(&batch[HEADER..], rows.as_deref().unwrap_or(&no_rows), |effect| {
-                self.take_effect(origin, header.stream, effect).map_err(|e| failure = Some(e)).ok()
-            })
-            .ok_or_else(|| failure.unwrap_or(Error::Malformed(origin)))?;
-        }
-        Ok(())
-    }
-
-    /// Sends a record to the worker that has this stream of `origin`.
-    fn respond(&mut self, origin: Pe, stream: u16, record: Record) -> Result<()> {
-        let index = match self.reply_paths.get_mut(&(origin, stream)) {
-            None => self.connection(CONTROL, origin)?,
-            Some(ReplyPath::Connection(index)) => *index,
-            Some(ReplyPath::Address(address)) => {
-                let address = std::mem::take(address);
-                let endpoint = self.connect(origin, &address)?;
-                let index = self.add_connection(origin, endpoint, CONTROL);
-                self.reply_paths.insert((origin, stream), ReplyPath::Connection(index));
-                index
-            }
-        };
-        self.append(index, record);
-        if self.peers.phase == JobPhase::Leaving {
-            self.last_messages.add(self.connections[index].endpoint);
-        }
-        Ok(())
-    }
-
-    fn take_effect(&mut self, origin: Pe, stream: u16, effect: Effect) -> Result<()> {
-        match effect {
-            Effect::Reply(data) => self.respond(origin, stream, Record::Reply { stream, data })?,
-            Effect::Refuse { owner } => self.respond(origin, stream, Record::Refused { owner })?,
-            Effect::ReplyWithKey(id, region, at) => {
-                let reply = self.registrations.describe(
-                    &mut *self.back_end.worker,
-                    (id, region),
-                    (origin, at),
-                );
-                self.respond(origin, stream, Record::Reply { stream, data: Bytes::of(&reply) })?;
-            }
-            Effect::Other(Record::Reply { stream, data }) => {
-                self.take_reply(origin, stream, data)?
-            }
-            Effect::Other(Record::Refused { owner }) => self.common.refusals.note(owner, origin),
-            Effect::Other(Record::ReplyTo { address }) => {
-                self.reply_paths.insert((origin, stream), ReplyPath::Address(address.into()));
-            }
-            Effect::Other(Record::Collective { envelope, channel, continues, data }) => {
-                self.messages.add_data(origin, (envelope, channel), data, continues);
-            }
-            Effect::Other(Record::Probe { envelope }) => {
-                if let Some(is_retired) = self.messages.probe(origin, envelope) {
-                    let closed = Record::Closed { sequence: envelope.sequence, is_retired };
-                    self.send_control(origin, closed)?;
-                }
-            }
-            Effect::Other(Record::Closed { sequence, is_retired }) => {
-                self.messages.peer_has_closed(origin, sequence, is_retired);
-            }
-            Effect::Other(Record::Revoke { region, start, end }) => {
-                self.give_up_keys(origin, region, start..end)
-            }
-            Effect::Other(Record::Revoked) => self.revocations.hear(origin),
-            Effect::Other(Record::End) => self.is_job_ended = true,
-            Effect::Other(Record::Notice(notice)) => self.termination.hear(origin, notice),
-            Effect::Other(_) => return Err(Error::Malformed(origin)),
-        }
-        Ok(())
-    }
-
-    /// Stops using the keys of these offsets of a region of `owner`.
-    fn give_up_keys(&mut self, owner: Pe, region: RegionId, offsets: Range<u64>) {
-        let mut revoked = Revoked { owner, keys: Vec::new(), goals: Vec::new() };
-        for stream in 0..self.streams.len() {
-            let Some(index) = self.find(stream, owner) else { continue };
-            let connection = &mut self.connections[index];
-            let [start, end] = [offsets.start, offsets.end.max(offsets.start)]
-                .map(|at| (region, connection.endpoint, at));
-            revoked.keys.extend(self.keys.extract(start..end, &|_| true));
-            revoked.goals.push((index, connection.rma.close()));
-        }
-        self.revocations.unanswered.push(revoked);
-    }
-
-    fn take_reply(&mut self, from: Pe, stream: u16, data: Bytes<Read>) -> Result<()> {
-        let index = self.find(stream.wrapping_sub(self.first_stream).into(), from);
-        let connection = &mut self.connections[index.ok_or(Error::Malformed(from))?];
-        let is_valid = match connection.take_reply() {
-            Some(OnReply::Fill(dest)) if dest.len() == data.len() => {
-                dest.copy_from(data);
-                true
-            }
-            // The request was refused.
-            Some(OnReply::Fill(_)) => data.is_empty(),
-            Some(OnReply::LearnKey(region, at)) => {
-                let mut reply = vec![0; data.len()];
-                Bytes::of_mut(&mut reply).copy_from(data);
-                self.keys.learn(
-                    &mut *self.back_end.worker,
-                    (region, connection.endpoint, at),
-                    &reply,
-                )?
-            }
-            None => false,
-        };
-        if is_valid { Ok(()) } else { Err(Error::Malformed(from)) }
     }
 
     /// Pings a PE on the control stream.

@@ -48,6 +48,7 @@ impl Instructions {
             site: site_of(code, kind == RunKind::Store),
             load_use: match kind {
                 RunKind::Load => (CodeReader::get().load_use)(code),
+                RunKind::TestedLoad => LoadUse::Branch,
                 _ => LoadUse::Data,
             },
         })
@@ -63,12 +64,14 @@ impl Instructions {
     ) -> RecordedAccess {
         let instruction = at.is_shared.then(|| self.get(run));
         let kind = match (run.kind, instruction.map(|instruction| instruction.load_use)) {
-            (RunKind::Load, Some(LoadUse::Branch | LoadUse::Loop)) => BRANCH,
-            (RunKind::Load | RunKind::VolatileLoad, _) => 0,
             (RunKind::Store | RunKind::VolatileStore, _) => WRITES,
+            (_, Some(LoadUse::Branch | LoadUse::Loop)) => BRANCH,
+            _ => 0,
         };
+        let recorder = races.threads.recorder.filter(|_| !at.is_shared);
         RecordedAccess {
             number: run.code as u64,
+            generation: recorder.map_or(0, |recorder| (recorder.generation_of_runs)()),
             peer: run.stride,
             atomic_type: AtomicType { size: run.size as u8, class: AtomicType::ANY },
             site: instruction.map_or(UNRESOLVED, |instruction| races.site_index(instruction.site)),
@@ -159,7 +162,6 @@ impl Checker {
                 races.record_local(group[0].1.pe, &records);
                 records.clear();
             }
-            races.threads.renew_generation();
             Some(())
         });
         overruns.into_iter().for_each(|(run, text)| self.report_overrun(&run, &text));

@@ -159,7 +159,6 @@ impl RaceDetector {
         RecordedAccess {
             time: thread.time(),
             thread: thread.index,
-            generation: thread.generation,
             origin,
             ..RecordedAccess::new(start, len, kind)
         }

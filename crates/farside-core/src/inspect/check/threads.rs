@@ -23,8 +23,6 @@ pub struct Thread {
     /// Its index in every clock.
     pub index: u16,
     pub clock: Vec<u64>,
-    /// The recorder's generation at some time before the accesses that the thread has not passed on yet.
-    pub generation: u32,
     users: usize,
 }
 
@@ -95,7 +93,6 @@ impl Threads {
         if thread.clock.is_empty() {
             thread.clock.resize((slot + 1) * pes, 0);
             thread.tick();
-            thread.generation = self.recorder.map_or(0, |recorder| (recorder.next_generation)());
         }
         thread
     }
@@ -105,13 +102,6 @@ impl Threads {
     pub fn current(&mut self) -> &mut Thread {
         let slot = self.current_slot();
         self.slot(slot)
-    }
-
-    /// Notes that the calling thread has passed all its accesses on.
-    pub fn renew_generation(&mut self) {
-        if let Some(recorder) = self.recorder.filter(|_| self.are_several()) {
-            self.current().generation = (recorder.next_generation)();
-        }
     }
 
     /// Notes that the calling thread ends.
