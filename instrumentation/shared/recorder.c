@@ -15,7 +15,7 @@
 #include <sys/syscall.h>
 #include <unistd.h>
 
-enum { CLOSED_RUNS = 1024, MAX_LISTENERS = 2, FREE_BITS = 8, FREE_SLOTS = 1 << 16, LONG_FREE = 4096, LONG_FREES = 256 };
+enum { CLOSED_RUNS = 1024, MAX_LISTENERS = 2, FREE_BITS = 4, FREE_SLOTS = 1 << 18, LONG_FREE = 4096, LONG_FREES = 256 };
 
 /* One thread's runs. The hooks keep a pointer to `open`, so a log is reused only when its thread has gone. */
 struct log {
@@ -44,7 +44,8 @@ static atomic_int listener_count, is_threaded;
 static _Atomic(struct log *) spare_logs;
 static pthread_key_t thread_end_key;
 
-/* The generation grows whenever a checker asks for it. `freed` has the generation of the last free of the addresses that hash to each slot. */
+/* The generation grows whenever a checker asks for it. `freed` has the generation of the last free of the addresses that hash to each slot.
+ * No two blocks from malloc have bytes in the same 16. */
 static atomic_uint generation = 1, freed[FREE_SLOTS];
 
 /* The latest frees of long ranges, and the generation of the last that has made room for another. */
@@ -71,7 +72,7 @@ void note_free(uintptr_t address, size_t len) {
         entry->generation = now;
         return;
     }
-    for (uintptr_t slot = address >> FREE_BITS; slot <= (address + len) >> FREE_BITS; slot++)
+    for (uintptr_t slot = address >> FREE_BITS; slot << FREE_BITS < address + len; slot++)
         atomic_store_explicit(&freed[slot % FREE_SLOTS], now, memory_order_relaxed);
 }
 

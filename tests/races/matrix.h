@@ -118,5 +118,5 @@ static int run_matrix(int argc, char **argv, const struct way *ways, long *memor
         meet();
         if (me == 0 && is_race(way, a, b, pair.variant)) printf("first:%d second:%d\n", pair.first->line, pair.second->line);
     }
-    return pair.number == 0;
+    return fflush(stdout) != 0 || pair.number == 0;
 }

@@ -50,6 +50,7 @@ fn job(program: &Program, variable: (&str, &str)) -> impl Fn(&str, &[&str]) -> C
     move |option, arguments| {
         let mut command = program.command_with(option, 3, arguments);
         command.envs([variable].into_iter().filter(|(name, _)| !name.is_empty()));
+        command.env("OMP_WAIT_POLICY", "passive");
         command
     }
 }
@@ -82,8 +83,12 @@ fn mpi_synchronises_a_hybrid_program() {
 fn window_job(program: &Program, variables: &[(&str, &str)]) -> impl Fn(&str, &[&str]) -> Command {
     move |option, arguments| {
         let (launcher, arguments) = ("orterun --oversubscribe -n 3", arguments.join(" "));
-        let script =
-            format!(r#"unset UCX_NET_DEVICES; {launcher} farside mpi {option} "$0" {arguments}"#);
+        // The launcher would mix the ranks' output in the middle of a report.
+        let script = format!(
+            r#"unset UCX_NET_DEVICES; : >"$0.err" >"$0.out"
+            {launcher} sh -c 'exec farside mpi {option} "$0" {arguments} >>"$0.out" 2>>"$0.err"' "$0"
+            status=$?; cat "$0.out"; cat "$0.err" >&2; exit $status"#
+        );
         let mut command = on_cluster(&script, program);
         // Open MPI's launcher would otherwise take seconds to end a job that has failed.
         command.envs(variables.iter().copied()).env("OMPI_MCA_odls_base_sigkill_timeout", "0");

@@ -15,8 +15,8 @@ const RECORDER: &str = "libfarside_check.so.1";
 const C_FLAGS: &str = "-Wp,-fsanitize=thread -Wno-unknown-warning-option -Wno-tsan";
 const COMMON_FLAGS: &str = "-g -fno-lto -fno-optimize-sibling-calls";
 /// Does for gfortran, which has no `-Wp,`, what [`C_FLAGS`] does. Volatile accesses are not told apart, because gfortran counts
-/// every access to an `ASYNCHRONOUS` array as one.
-const SPECS: &str = "*cc1_options:\n+ -fsanitize=thread\n";
+/// every access to an `ASYNCHRONOUS` array as one. With points-to analysis it would skip local arrays, since it takes no call to keep their address.
+const SPECS: &str = "*cc1_options:\n+ -fsanitize=thread -fno-tree-pta\n";
 
 fn sources(directory: &str) -> Result<Vec<PathBuf>> {
     let entries = fs::read_dir(root().join("instrumentation").join(directory))?;
