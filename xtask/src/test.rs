@@ -39,22 +39,26 @@ const NEEDS: [(&str, &str); 27] = [
 
 /// Installs what is missing, then lints and tests.
 pub fn test() -> Result<()> {
-    debian::install(&NEEDS)?;
-    let hosts = hosts()?;
     succeed(&mut cargo("fmt --all --check"))?;
-    // Link-time optimisation keeps only one CPU busy, so the lints and the loom models run alongside it.
-    std::thread::scope(|scope| {
-        let product =
-            scope.spawn(|| install::stage().and_then(|_| crate::gpu::toolkit()).map(drop));
+    // Link-time optimisation keeps only one CPU busy, and downloads keep none, so all three run alongside each other.
+    let (hosts, networks) = std::thread::scope(|scope| {
+        let product = scope.spawn(install::stage);
+        let tools = scope.spawn(|| {
+            debian::install(&NEEDS)?;
+            crate::gpu::toolkit()?;
+            anyhow::Ok((hosts()?, conda::networks()?))
+        });
         lint()
             .and_then(|()| succeed(&mut cargo("test --locked --workspace --no-run")))
             .and_then(|()| check_models())
             .and(product.join().expect("it does not panic"))
+            .and(tools.join().expect("it does not panic"))
     })?;
     succeed(cargo("test --locked --workspace --no-fail-fast").env("FARSIDE_TEST_HOSTS", hosts))?;
-    // The tests of faults and endings again, on Debian's libfabric and on the current one.
-    for libraries in [None, Some(conda::networks()?)] {
-        let mut command = cargo("test --locked --workspace --test network --test exits");
+    // The tests of faults and endings again, on Debian's libfabric and on the current one. They mostly wait for timeouts.
+    for libraries in [None, Some(networks)] {
+        let mut command =
+            cargo("test --locked --workspace --test network --test exits -- --test-threads=4");
         succeed(
             command
                 .env("FARSIDE_TRANSPORT", "ofi")

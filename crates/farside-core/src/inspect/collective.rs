@@ -34,8 +34,9 @@ pub struct CollectiveId {
 }
 
 impl CollectiveId {
+    /// Successive calls get successive keys, so that they never share a clock in the checker.
     fn key(&self) -> u64 {
-        digest((self.pe_set, self.name, self.number))
+        digest((self.pe_set, self.name)).wrapping_add(self.number)
     }
 }
 

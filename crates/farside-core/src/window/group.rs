@@ -191,7 +191,7 @@ impl WindowGroup {
         let Some(inspector) = self.registry.engine.world.inspector() else {
             return self.disseminate(word, count);
         };
-        let key = crate::kernel::hash::digest((self.id(), word(0).0, count));
+        let key = crate::kernel::hash::digest((self.id(), word(0).0)).wrapping_add(count);
         inspector.trace_collective(key);
         let Some(checker) = inspector.checker() else { return self.disseminate(word, count) };
         let object = SyncObject::collective(self.targets.row(0).pe, key);
