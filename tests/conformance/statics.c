@@ -11,18 +11,6 @@ static int set_by_child_handler;
 
 static void child_handler(void) { set_by_child_handler = 1; }
 
-/* The resident memory, apart from the code of libraries. */
-static long resident_bytes(void) {
-    long total = 0, kib;
-    char line[256];
-    FILE *file = fopen("/proc/self/status", "r");
-    while (fgets(line, sizeof line, file))
-        if (sscanf(line, "RssAnon: %ld", &kib) == 1 || sscanf(line, "RssShmem: %ld", &kib) == 1) total += kib;
-    fclose(file);
-    CHECK(total > 0);
-    return total << 10;
-}
-
 static void forks(void) {
     long *block = shmem_calloc(1, sizeof *block);
     int go[2], status;
@@ -48,7 +36,7 @@ static void forks(void) {
 int main(void) {
     huge[150 << 20] = 9;
     pthread_atfork(NULL, NULL, child_handler);
-    long before = resident_bytes();
+    long before = resident_kib();
     start();
     CHECK(shmem_long_g(in_data + 2, next) == 33 && shmem_char_g(huge + (150 << 20), next) == 9);
     CHECK(shmem_long_g(constants + 1, next) == 6);
@@ -65,6 +53,6 @@ int main(void) {
     free(private);
     forks();
     /* The limit is higher across nodes, because the network's library uses memory too. */
-    CHECK(resident_bytes() - before < (shmem_team_n_pes(SHMEM_TEAM_SHARED) == pes ? 1024 * sysconf(_SC_PAGESIZE) : 150 << 20));
+    CHECK((resident_kib() - before) * 1024 < (shmem_team_n_pes(SHMEM_TEAM_SHARED) == pes ? 1024 * sysconf(_SC_PAGESIZE) : 150 << 20));
     return finish();
 }

@@ -1,7 +1,7 @@
 //! All that the other crates may import from the engine. Every other module is private.
 
 pub use crate::error::{Error, Fault, Result};
-pub use crate::pe::{Pe, PeSet};
+pub use crate::pe::{Locality, Pe, PeSet, name_pes};
 /// The environment variables.
 pub mod config {
     pub use crate::config::*;
@@ -16,7 +16,9 @@ pub const VERSION: &str = env!("CARGO_PKG_VERSION");
 
 // Starting and ending a job.
 pub use crate::bootstrap::wire as pmi;
-pub use crate::bootstrap::{Exchange, Launcher, expected_pe, pass_job_to};
+pub use crate::bootstrap::{
+    Exchange, Launcher, UniqueId, expected_pe, pass_job_to, serve_rendezvous,
+};
 pub use crate::engine::{DELIVERY, Engine};
 /// The one engine of a process: joining and leaving the job, fork, exit and abort.
 pub mod process {
@@ -62,6 +64,7 @@ pub use crate::progress::waiter::{Awaited, Wait};
 pub mod collective {
     pub use crate::collective::*;
 }
+pub use crate::kernel::half::{Bfloat16, Half};
 pub use crate::kernel::reduce::{
     Arithmetic, Compiled, Elementwise, Fold, Ordered, ReduceKind, Vectors,
 };
@@ -81,9 +84,14 @@ pub mod window {
     pub use crate::window::*;
 }
 
+/// Mailboxes.
+pub mod mailbox {
+    pub use crate::mailbox::*;
+}
+
 // The checker and the tracer.
 pub use crate::code::{CodeReader, LoadUse};
-pub use crate::hang::{RunningJob, name_pes};
+pub use crate::hang::RunningJob;
 pub use crate::inspect::trace::{is_log, log as trace_log};
 pub use crate::inspect::{CallGuard, Inspector};
 pub use crate::site::{Caller, Site};

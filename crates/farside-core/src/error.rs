@@ -129,6 +129,18 @@ pub enum Error {
     Running,
     #[error("an operator panicked")]
     OperatorPanicked,
+    #[error("a mailbox's handler may send, but must not create, drain or destroy a mailbox")]
+    InHandler,
+    #[error(
+        "the mailbox is closed, or belongs to another thread; only the thread that has created it may use it"
+    )]
+    ForeignMailbox,
+    #[error(
+        "the PEs ask for items of {least} to {most} bytes, where 0 means that a PE has failed; all must ask the same"
+    )]
+    UnequalMailboxes { least: usize, most: usize },
+    #[error(transparent)]
+    Background(std::sync::Arc<Error>),
     #[error("the lock at {0:#x} is not held")]
     LockNotHeld(usize),
     #[error("{0} exited without finalizing, and this PE still needs it")]

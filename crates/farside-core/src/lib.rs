@@ -60,6 +60,8 @@ mod engine;
 
 mod window;
 
+mod mailbox;
+
 mod process;
 
 pub mod api;

@@ -18,6 +18,12 @@ pub const MAX_PLANS: usize = 1 << 16;
 /// Requests that one PE holds at once in C.
 pub const MAX_REQUESTS: usize = 1 << 18;
 
+/// Mailboxes that one PE holds at once in C.
+pub const MAX_MAILBOXES: usize = 256;
+
+/// Bytes in an item of a mailbox.
+pub const MAX_MAILBOX_ITEM: usize = 64 << 10;
+
 /// Private contexts that have a worker of their own. Past this many, they share those workers.
 pub const MAX_PRIVATE_WORKERS: usize = 64;
 

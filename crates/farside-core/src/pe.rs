@@ -13,6 +13,27 @@ impl fmt::Display for Pe {
     }
 }
 
+/// Names ascending PEs in a few words, as in "each of PE 0 to PE 7, PE 9".
+pub fn name_pes(mut pes: &[usize]) -> String {
+    const RUNS: usize = 4;
+    let (each, mut parts) = (if pes.len() > 1 { "each of " } else { "" }, Vec::new());
+    while let [first, rest @ ..] = pes
+        && parts.len() < RUNS
+    {
+        let step = rest.first().map_or(1, |second| second - first);
+        let len = 1 + pes.windows(2).take_while(|pair| pair[1] - pair[0] == step).count();
+        let (text, len) = match (step, len) {
+            (1, 3..) => (format!("PE {first} to PE {}", pes[len - 1]), len),
+            (_, 4..) => (format!("PE {first} to PE {} in steps of {step}", pes[len - 1]), len),
+            _ => (format!("PE {first}"), 1),
+        };
+        parts.push(text);
+        pes = &pes[len..];
+    }
+    let more = if pes.is_empty() { String::new() } else { format!(" and {} more", pes.len()) };
+    format!("{each}{}{more}", parts.join(", "))
+}
+
 /// The PEs that share a node's memory: `len` PEs from `first` on, in blocks of `block` consecutive ones that start
 /// `period` apart. That describes a launcher's block, cyclic and block-cyclic placements.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]

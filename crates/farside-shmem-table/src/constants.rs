@@ -49,6 +49,7 @@ pub const CONSTANTS: &[(&str, &str, i64, bool)] = &[
 /// Like [`CONSTANTS`], for names that start with `SHMEMX_`.
 pub const EXTENSIONS: &[(&str, &str, i64, bool)] = &[
     ("PLAN_INVALID", "shmemx_plan_t", 0, false),
+    ("MAILBOX_INVALID", "shmemx_mailbox_t", 0, false),
     ("CUDA_NO_DEVICE", "int", -1, false),
     ("PENDING", "int", 1, false),
     ("ERR_NO_REQUEST", "int", -1, false),

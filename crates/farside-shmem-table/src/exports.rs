@@ -28,9 +28,10 @@ fn export(routine: &Routine) -> String {
     }
     let rust = |c| rust_type(c, routine.element.map_or("", |element| element.rust));
     let list: Vec<_> =
-        routine.parameters.iter().map(|p| format!("{}: {}", p.name, rust(&p.ty))).collect();
+        routine.parameters.iter().map(|p| format!("r#{}: {}", p.name, rust(&p.ty))).collect();
     let (list, returns) = (list.join(", "), rust(&routine.returns));
-    let all = routine.arguments();
+    // `box` is a keyword.
+    let all = routine.arguments().replace("box", "r#box");
     let (context, arguments) = match all.strip_prefix("ctx") {
         Some(rest) if routine.takes_context => ("ctx", rest.trim_start_matches(", ")),
         _ => ("CTX_DEFAULT", &*all),
@@ -90,7 +91,8 @@ fn signature(routine: &Routine) -> Option<String> {
     match (module, function) {
         ("completion", "pe_quiet") | ("signal", "fetch" | "wait_until") => Some(String::new()),
         ("rma" | "atomic" | "signal" | "completion" | "query", _)
-        | ("setup", "global_exit" | "pcontrol") => None,
+        | ("setup", "global_exit" | "pcontrol")
+        | ("mailbox", "send") => None,
         ("collective" | "active_set" | "nonblocking" | "plan", _)
             if function.contains("barrier") =>
         {
@@ -107,6 +109,8 @@ fn rust_type(c: &str, element: &str) -> String {
     let c = c.trim();
     if c == "struct CUstream_st *" {
         return "RawStream".into();
+    } else if c == "shmemx_mailbox_handler_t *" {
+        return "mailbox::Handler".into();
     }
     if let Some(target) = c.strip_suffix('*') {
         let (kind, target) =
@@ -128,6 +132,8 @@ fn rust_type(c: &str, element: &str) -> String {
         "shmem_team_t" => "TeamHandle",
         "shmem_req_h" => "RequestHandle",
         "shmemx_plan_t" => "PlanHandle",
+        "shmemx_mailbox_t" => "MailboxHandle",
+        "shmemx_uniqueid_t" => "UniqueId",
         "struct shmemx_device" => "DeviceHandle",
         "struct shmemx_trigger" => "Trigger",
         "shmem_team_config_t" => "team::TeamConfig",

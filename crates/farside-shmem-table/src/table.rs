@@ -14,7 +14,7 @@ impl Table {
 
 pub fn routines() -> Vec<Routine> {
     let mut table = Table::default();
-    for (prototype, body) in UNTYPED.iter().chain(DEFERRED).chain(GPU) {
+    for (prototype, body) in UNTYPED.iter().chain(DEFERRED).chain(MAILBOXES).chain(GPU) {
         table.row(prototype, "", body);
     }
     rma(&mut table);
@@ -23,6 +23,7 @@ pub fn routines() -> Vec<Routine> {
     waits(&mut table);
     collectives(&mut table);
     reductions(&mut table);
+    short_floats(&mut table);
     streams(&mut table);
     table.0
 }
@@ -113,6 +114,12 @@ const UNTYPED: &[(&str, &str)] = &[
     ("void shmemx_@signal_set(uint64_t *sig_addr, uint64_t signal, int pe)", "signal::set"),
     ("void shmemx_@signal_add(uint64_t *sig_addr, uint64_t signal, int pe)", "signal::add"),
     ("double shmemx_wtime(void)", "query::wtime"),
+
+    // Farside's own.
+    ("int shmemx_get_uniqueid(shmemx_uniqueid_t *id)", "setup::get_unique_id"),
+    ("int shmemx_init_uniqueid(const shmemx_uniqueid_t *id, int my_pe, int n_pes)", "setup::init_by_id"),
+    ("size_t shmemx_heap_size(void)", "heap::size"),
+    ("size_t shmemx_heap_free_space(void)", "heap::free_space"),
 ];
 
 /// Nonblocking collectives, requests and plans.
@@ -143,6 +150,15 @@ const DEFERRED: &[(&str, &str)] = &[
     ("int shmemx_plan_quiet(shmemx_plan_t plan)", "plan::steps::quiet"),
     ("int shmemx_plan_sync(shmemx_plan_t plan)", "plan::collective::sync"),
     ("int shmemx_plan_barrier(shmemx_plan_t plan)", "plan::collective::barrier"),
+];
+
+#[rustfmt::skip]
+const MAILBOXES: &[(&str, &str)] = &[
+    ("int shmemx_mailbox_create(shmem_team_t team, size_t item_bytes, shmemx_mailbox_handler_t *handler, \
+      void *arg, shmemx_mailbox_t *box)", "mailbox::create"),
+    ("int shmemx_mailbox_send(shmemx_mailbox_t box, const void *item, int pe)", "mailbox::send"),
+    ("int shmemx_mailbox_drain(shmemx_mailbox_t box)", "mailbox::drain"),
+    ("void shmemx_mailbox_destroy(shmemx_mailbox_t box)", "mailbox::destroy"),
 ];
 
 #[rustfmt::skip]
@@ -191,13 +207,25 @@ fn rma(table: &mut Table) {
             "",
             &format!("{STRIDES}, size_t nelems"),
             SIZES,
-            &format!("rma::{verb}"),
+            &format!("rma::{verb}::<_, true>"),
+        );
+    }
+    for verb in ["iput", "iget", "ibput", "ibget"] {
+        let counts =
+            if verb.starts_with("ib") { "size_t bsize, size_t nblocks" } else { "size_t nelems" };
+        forms(
+            "shmemx",
+            verb,
+            "_nbi",
+            &format!("{STRIDES}, {counts}"),
+            SIZES,
+            &format!("rma::{verb}::<_, false>"),
         );
     }
     for prefix in ["shmem", "shmemx"] {
         for verb in ["ibput", "ibget"] {
             let rest = format!("{STRIDES}, size_t bsize, size_t nblocks");
-            forms(prefix, verb, "", &rest, SIZES, &format!("rma::{verb}"));
+            forms(prefix, verb, "", &rest, SIZES, &format!("rma::{verb}::<_, true>"));
         }
     }
 }
@@ -278,12 +306,18 @@ fn waits(table: &mut Table) {
     }
 }
 
-/// Adds a collective's blocking form, its nonblocking form (named with `prefix`), and its plan
-/// step.
-fn collective(table: &mut Table, prefix: &str, name: &str, rest: &str, types: &str, body: &str) {
+/// Adds a collective's blocking form and its nonblocking form, with these two prefixes, and its plan step.
+fn collective(
+    table: &mut Table,
+    [blocking, prefix]: [&str; 2],
+    name: &str,
+    rest: &str,
+    types: &str,
+    body: &str,
+) {
     let list = format!("{BUFFERS}, {rest}");
     for (prototype, module) in [
-        (format!("int shmem_{name}(shmem_team_t team, {list})"), "collective"),
+        (format!("int {blocking}_{name}(shmem_team_t team, {list})"), "collective"),
         (format!("int {prefix}_{name}_nb(shmem_team_t team, {list}, {REQUEST})"), "nonblocking"),
         (format!("int shmemx_plan_{name}({PLAN}, {list})"), "plan::collective"),
     ] {
@@ -304,7 +338,7 @@ fn collectives(table: &mut Table) {
         let nonblocking =
             if ["broadcast", "alltoall"].contains(&name) { "shmem" } else { "shmemx" };
         for (pattern, types) in [(format!("$_{name}"), RMA), (format!("{name}$"), "mem")] {
-            collective(table, nonblocking, &pattern, rest, types, name);
+            collective(table, ["shmem", nonblocking], &pattern, rest, types, name);
         }
         let prototype = format!("void shmem_{name}$({BUFFERS}, {rest}, {ACTIVE_SET}, long *pSync)");
         table.row(&prototype, "32 64", &format!("active_set::{name}"));
@@ -334,7 +368,7 @@ fn reductions(table: &mut Table) {
         let (name, operator) = (operator.to_lowercase(), format!("::<_, operator::{operator}>"));
         collective(
             table,
-            "shmemx",
+            ["shmem", "shmemx"],
             &format!("$_{name}_reduce"),
             "size_t nreduce",
             types,
@@ -351,9 +385,21 @@ fn reductions(table: &mut Table) {
     let summed = format!("{RMA} {COMPLEX}");
     for scan in ["inscan", "exscan"] {
         let (name, body) = (format!("$_sum_{scan}"), format!("{scan}::<_, operator::Sum>"));
-        collective(table, "shmemx", &name, "size_t nelems", &summed, &body);
+        collective(table, ["shmem", "shmemx"], &name, "size_t nelems", &summed, &body);
         let prototype = format!("int shmemx_{name}(shmem_team_t team, {BUFFERS}, size_t nelems)");
         table.row(&prototype, &summed, &format!("collective::{body}"));
+    }
+}
+
+/// Reductions and scans on 16-bit floating-point numbers, whose blocking forms are extensions too.
+fn short_floats(table: &mut Table) {
+    let reductions = ["Max", "Min", "Sum", "Prod"].map(|operator| (operator, "reduce", "nreduce"));
+    let scans = ["inscan", "exscan"].map(|scan| ("Sum", scan, "nelems"));
+    for (operator, verb, count) in reductions.into_iter().chain(scans) {
+        let name = format!("$_{}_{verb}", operator.to_lowercase());
+        let (rest, body) =
+            (format!("size_t {count}"), format!("{verb}::<_, operator::{operator}>"));
+        collective(table, ["shmemx"; 2], &name, &rest, SHORT_FLOATS, &body);
     }
 }
 

@@ -50,6 +50,8 @@ const ALL: &[Type] = &[
     alias("ptrdiff", "ptrdiff_t", "i64", "long"),
     plain("complexd", "farside_complexd_t", "Complex<f64>"),
     plain("complexf", "farside_complexf_t", "Complex<f32>"),
+    plain("half", "shmemx_half_t", "Half"),
+    plain("bfloat16", "shmemx_bfloat16_t", "Bfloat16"),
     plain("mem", "void", "u8"),
     plain("8", "void", "u8"),
     plain("16", "void", "u16"),
@@ -75,3 +77,4 @@ pub const BITWISE_REDUCE: &str = "uchar ushort uint ulong ulonglong int8 int16 i
 /// The integers that OpenSHMEM 1.0 had.
 pub const OLD_INTEGERS: &str = "short int long longlong";
 pub const COMPLEX: &str = "complexd complexf";
+pub const SHORT_FLOATS: &str = "half bfloat16";

@@ -12,6 +12,21 @@
 
 typedef struct farside_plan *shmemx_plan_t;
 
+typedef struct farside_mailbox *shmemx_mailbox_t;
+typedef void shmemx_mailbox_handler_t(const void *items, size_t count, void *arg);
+
+typedef struct {
+    char bytes[128];
+} shmemx_uniqueid_t;
+
+/* IEEE 754's binary16, and the upper half of a float. Cast a pointer to your own type, such as _Float16, to one of these. */
+typedef struct {
+    uint16_t bits;
+} shmemx_half_t;
+typedef struct {
+    uint16_t bits;
+} shmemx_bfloat16_t;
+
 /* A cudaStream_t points to a CUstream_st. shmemx_cuda.cuh defines the other two structs. */
 struct CUstream_st;
 struct shmemx_device;

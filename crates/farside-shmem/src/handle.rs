@@ -1,4 +1,4 @@
-//! Handles of teams, contexts, plans and requests.
+//! Handles of teams, contexts, plans, requests and mailboxes.
 //!
 //! C sees a handle as a pointer, but it is a number that encodes a slot and that slot's generation.
 //! A stale or wild handle is therefore reported as an error and never causes a crash.
@@ -26,6 +26,11 @@ pub struct RequestHandle(pub usize);
 #[derive(Clone, Copy, PartialEq, Eq)]
 #[repr(transparent)]
 pub struct PlanHandle(pub usize);
+
+/// A `shmemx_mailbox_t`.
+#[derive(Clone, Copy, PartialEq, Eq)]
+#[repr(transparent)]
+pub struct MailboxHandle(pub usize);
 
 struct HandleEntry<T> {
     handle: AtomicUsize,

@@ -45,6 +45,14 @@ pub fn align(call: Call, alignment: usize, size: usize) -> *mut u8 {
     allocate(call, size, alignment, Purpose::Bytes)
 }
 
+pub fn size(call: Call) -> usize {
+    call.engine().heap().capacity()
+}
+
+pub fn free_space(call: Call) -> usize {
+    call.engine().heap().free_space()
+}
+
 pub fn realloc(call: Call, address: *mut u8, size: usize) -> *mut u8 {
     if address.is_null() {
         return malloc(call, size);

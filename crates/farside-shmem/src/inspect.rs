@@ -9,6 +9,7 @@ use std::sync::Mutex;
 use std::sync::atomic::Ordering::Relaxed;
 
 thread_local!(static IS_MAIN: Cell<bool> = const { Cell::new(false) });
+thread_local!(static HOLDS_ACTIVE_CALL: Cell<bool> = const { Cell::new(false) });
 
 /// The call in progress, when the thread level allows only one thread in the library at a time.
 static ACTIVE_CALL: Mutex<Option<&Site>> = Mutex::new(None);
@@ -29,6 +30,7 @@ impl Drop for Guard {
     fn drop(&mut self) {
         if self.holds_active_call {
             *lock(&ACTIVE_CALL) = None;
+            HOLDS_ACTIVE_CALL.set(false);
         }
     }
 }
@@ -58,6 +60,8 @@ pub fn enter(
             "the thread level is SHMEM_THREAD_{name}, but this is not the thread that initialized; {advice}"
         ));
     }
+    // A mailbox's handler runs inside a call of its own thread.
+    let is_limited = is_limited && !HOLDS_ACTIVE_CALL.replace(true);
     let other =
         if is_limited { lock(&ACTIVE_CALL).replace(Site::current_or_unknown()) } else { None };
     if let Some(other) = other {

@@ -23,6 +23,7 @@ mod heap;
 mod inspect;
 mod lock;
 mod long_double;
+mod mailbox;
 mod nonblocking;
 mod operator;
 mod plan;
@@ -38,7 +39,7 @@ mod watch;
 
 #[expect(dead_code, reason = "some constants matter only to the header")]
 mod constants {
-    use crate::handle::{ContextHandle, PlanHandle, RequestHandle, TeamHandle};
+    use crate::handle::{ContextHandle, MailboxHandle, PlanHandle, RequestHandle, TeamHandle};
     include!(concat!(env!("OUT_DIR"), "/constants.rs"));
 }
 
@@ -47,11 +48,11 @@ mod constants {
 mod exports {
     use crate::call::Call;
     use crate::constants::CTX_DEFAULT;
-    use crate::handle::{ContextHandle, PlanHandle, RequestHandle, TeamHandle};
+    use crate::handle::{ContextHandle, MailboxHandle, PlanHandle, RequestHandle, TeamHandle};
     use crate::long_double::{LongDouble, export_from_c, jump};
     use crate::operator::Complex;
     use crate::*;
-    use farside_core::api::stack;
+    use farside_core::api::{Bfloat16, Half, UniqueId, stack};
     use farside_cuda::{DeviceHandle, RawStream, Trigger};
     use std::ffi::c_char;
     include!(concat!(env!("OUT_DIR"), "/exports.rs"));

@@ -86,19 +86,26 @@ unsafe fn strided<A: Access>(
     (local, local_stride): (*const u8, isize),
     (remote, remote_stride): (*const u8, isize),
     [count, block, element]: [usize; 3],
-    pe: i32,
+    (pe, blocks): (i32, bool),
 ) where
-    for<'a> Strided<'a, A>: Routed,
+    for<'a> Strided<'a, A>: Routed<Output = ()>,
+    for<'a> Nonblocking<Strided<'a, A>>: Routed<Output = ()>,
 {
     let here = call.must(Blocks::new(count, block, local_stride, element));
     let there = call.must(Blocks::new(count, block, remote_stride, element));
     call.require(if A::WRITES { "dest" } else { "source" }, local, here.extent());
     // SAFETY: the C contract covers the blocks, and the kernel touches nothing between them.
     let local = unsafe { Bytes::<A>::new(local.wrapping_sub(here.lead()), here.extent()) };
-    call.perform(Strided { local, here, there }, remote.wrapping_sub(there.lead()), pe);
+    let (transfer, remote) = (Strided { local, here, there }, remote.wrapping_sub(there.lead()));
+    if blocks {
+        call.perform(transfer, remote, pe)
+    } else {
+        // SAFETY: the C contract.
+        call.perform(unsafe { Nonblocking::new(transfer) }, remote, pe)
+    }
 }
 
-pub unsafe fn ibput<T>(
+pub unsafe fn ibput<T, const BLOCKS: bool>(
     call: Call,
     dest: *mut T,
     source: *const T,
@@ -110,10 +117,10 @@ pub unsafe fn ibput<T>(
 ) {
     let sizes = [count, block, size_of::<T>()];
     // SAFETY: the C contract.
-    unsafe { strided::<Read>(call, (source.cast(), sst), (dest.cast(), dst), sizes, pe) }
+    unsafe { strided::<Read>(call, (source.cast(), sst), (dest.cast(), dst), sizes, (pe, BLOCKS)) }
 }
 
-pub unsafe fn ibget<T>(
+pub unsafe fn ibget<T, const BLOCKS: bool>(
     call: Call,
     dest: *mut T,
     source: *const T,
@@ -125,10 +132,10 @@ pub unsafe fn ibget<T>(
 ) {
     let sizes = [count, block, size_of::<T>()];
     // SAFETY: the C contract.
-    unsafe { strided::<Write>(call, (dest.cast(), dst), (source.cast(), sst), sizes, pe) }
+    unsafe { strided::<Write>(call, (dest.cast(), dst), (source.cast(), sst), sizes, (pe, BLOCKS)) }
 }
 
-pub unsafe fn iput<T>(
+pub unsafe fn iput<T, const BLOCKS: bool>(
     call: Call,
     dest: *mut T,
     source: *const T,
@@ -138,10 +145,10 @@ pub unsafe fn iput<T>(
     pe: i32,
 ) {
     // SAFETY: the C contract.
-    unsafe { ibput(call, dest, source, dst, sst, 1, count, pe) }
+    unsafe { ibput::<T, BLOCKS>(call, dest, source, dst, sst, 1, count, pe) }
 }
 
-pub unsafe fn iget<T>(
+pub unsafe fn iget<T, const BLOCKS: bool>(
     call: Call,
     dest: *mut T,
     source: *const T,
@@ -151,5 +158,5 @@ pub unsafe fn iget<T>(
     pe: i32,
 ) {
     // SAFETY: the C contract.
-    unsafe { ibget(call, dest, source, dst, sst, 1, count, pe) }
+    unsafe { ibget::<T, BLOCKS>(call, dest, source, dst, sst, 1, count, pe) }
 }

@@ -6,7 +6,7 @@ use crate::request;
 use crate::state::{self, CONTEXTS, IS_CONCURRENT, PLANS, REQUESTS, TEAMS, THREAD_LEVEL};
 use farside_core::api::stack::with_enough_stack;
 use farside_core::api::unwind::{self, Interrupted};
-use farside_core::api::{Engine, Error, Kind, Result, process};
+use farside_core::api::{Engine, Error, Kind, Pe, Result, UniqueId, process, serve_rendezvous};
 
 use std::ffi::c_void;
 use std::sync::Once;
@@ -74,6 +74,20 @@ pub unsafe fn init_thread(call: Call, requested: i32, provided: *mut i32) -> i32
     0
 }
 
+pub unsafe fn get_unique_id(call: Call, id: *mut UniqueId) -> i32 {
+    call.require("id", id, 1);
+    // SAFETY: the C contract.
+    let made = serve_rendezvous().map(|made| unsafe { id.write(made) });
+    made.map_err(|error| call.explain(error)).map_or(ERR_FAILED, |()| 0)
+}
+
+pub unsafe fn init_by_id(call: Call, id: *const UniqueId, me: i32, size: i32) -> i32 {
+    call.require("id", id, 1);
+    // SAFETY: the C contract.
+    let has_met = process::meet(unsafe { &*id }, Pe(me as usize), size as usize);
+    has_met.map_err(|error| call.explain(error)).map(|()| init(call)).map_or(ERR_FAILED, |()| 0)
+}
+
 pub fn start_pes(call: Call, _npes: i32) {
     unsafe extern "C" {
         fn on_exit(handler: extern "C" fn(i32, *mut c_void), argument: *mut c_void) -> i32;
@@ -119,6 +133,8 @@ pub unsafe fn finalize(call: Call) {
     request::report_leaks();
     crate::gpu::close();
     call.must(process::leave(engine));
+    // SAFETY: the C contract.
+    unsafe { crate::mailbox::close_all(call) };
     state::close();
     // SAFETY: the C contract. Every PE has finalized, so none is using a team.
     unsafe {

@@ -2,8 +2,10 @@
 
 use crate::constants::THREAD_SINGLE;
 use crate::handle::{Handles, TeamHandle};
-use farside_core::api::limits::{MAX_CONTEXTS, MAX_PLANS, MAX_REQUESTS, MAX_TEAMS};
+use farside_core::api::limits::{MAX_CONTEXTS, MAX_MAILBOXES, MAX_PLANS, MAX_REQUESTS, MAX_TEAMS};
+use farside_core::api::mailbox::Mailbox;
 use farside_core::api::{AddressMap, Batch, Engine, PeSet, Plan, Request, Stream, Team, lock};
+use std::rc::Rc;
 use std::sync::atomic::{AtomicBool, AtomicI32, AtomicPtr, Ordering::*};
 use std::sync::{Mutex, MutexGuard, OnceLock};
 
@@ -65,6 +67,14 @@ impl CreatedPlan {
 pub static PLANS: Handles<CreatedPlan, MAX_PLANS> = Handles::new();
 
 pub static REQUESTS: Handles<Request, MAX_REQUESTS> = Handles::new();
+
+pub struct CreatedMailbox {
+    pub mailbox: Rc<Mailbox>,
+    pub item_bytes: usize,
+    pub team: TeamHandle,
+}
+
+pub static MAILBOXES: Handles<CreatedMailbox, MAX_MAILBOXES> = Handles::new();
 
 #[inline(always)]
 pub fn engine() -> Option<&'static Engine> {

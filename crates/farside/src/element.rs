@@ -1,9 +1,10 @@
 //! One element on one PE: plain access, atomics and waits.
 
+use crate::block::element_size;
 use crate::error::InRoutine;
 use crate::inspect;
 use crate::location::{self, Location};
-use crate::number::{Atomic, AtomicInteger};
+use crate::number::{Atomic, AtomicFloat, AtomicInteger};
 use bytemuck::{Pod, cast};
 use farside_core::api::{
     self, Bytes, Engine, Get, Load, NonFetching, Put, Routed, Scalar, Store, Swap, Update,
@@ -55,6 +56,34 @@ impl<'a, T: Pod> RemoteCell<'a, T> {
     #[inline(always)]
     pub(crate) fn location(&self) -> Location<'a> {
         self.location
+    }
+
+    /// The field of the element that `select` picks, for example to make an atomic update of it. `select` gets an element of
+    /// zeros, which only serves to find the field's place.
+    ///
+    /// ```
+    /// # farside::run(|job| {
+    /// let buckets = job.array::<[u32; 3]>(10)?;
+    /// buckets.on(0).at(4).field(|bucket| &bucket[2]).add(1);
+    /// # farside::Result::<()>::Ok(()) }).unwrap();
+    /// ```
+    ///
+    /// # Panics
+    /// If `select` returns something else than a part of its argument.
+    #[inline(always)]
+    #[track_caller]
+    pub fn field<F: Pod>(&self, select: impl FnOnce(&T) -> &F) -> RemoteCell<'a, F> {
+        let whole = T::zeroed();
+        let offset =
+            std::ptr::from_ref(select(&whole)).addr().wrapping_sub((&raw const whole).addr());
+        assert!(
+            offset <= size_of::<T>()
+                && element_size::<F>() <= size_of::<T>() - offset
+                && align_of::<F>() <= align_of::<T>(),
+            "the closure must return a field of its argument"
+        );
+        // SAFETY: the field lies in the element. It is aligned in `whole`, and so in every `T`.
+        unsafe { RemoteCell::new(self.engine, self.location.plus(offset)) }
     }
 
     /// Whether the CPU can load or store the element as a single `W`. This is false for an element
@@ -179,6 +208,24 @@ impl<T: AtomicInteger> RemoteCell<'_, T> {
         And: and, fetch_and, "Applies a bitwise AND with `value`";
         Or: or, fetch_or, "Applies a bitwise OR with `value`";
         Xor: xor, fetch_xor, "Applies a bitwise XOR with `value`";
+    }
+}
+
+impl<T: AtomicFloat> RemoteCell<'_, T> {
+    /// Adds `value` atomically, and returns what the element held.
+    ///
+    /// This is a loop of compare-and-swaps, so between nodes it takes at least two round trips. For many additions use a
+    /// [`Mailbox`](crate::Mailbox), or a [window](crate::window)'s accumulate.
+    #[inline]
+    #[track_caller]
+    pub fn fetch_add_float(&self, value: T) -> T {
+        // SAFETY: the integer has the size and the alignment of `T`.
+        let word = unsafe { RemoteCell::<T::Bits>::new(self.engine, self.location) };
+        let mut old = word.load();
+        while let Err(found) = word.compare_exchange(old, cast(cast::<_, T>(old) + value)) {
+            old = found;
+        }
+        cast(old)
     }
 }
 

@@ -58,6 +58,7 @@ impl Error {
     #[cold]
     pub(crate) fn of_request(routine: &str, cause: &Cause) -> Self {
         let kind = match cause {
+            Cause::Background(cause) => return Self::of_request(routine, cause),
             Cause::PeerGone(_) => ErrorKind::PeerGone,
             Cause::Gpu(_) => ErrorKind::Gpu,
             Cause::Cancelled | Cause::GivenUp => ErrorKind::Cancelled,
@@ -65,6 +66,7 @@ impl Error {
             Cause::Window(Fault::Range, _) => ErrorKind::OutOfRange,
             Cause::Window(Fault::Peer, _) => ErrorKind::PeerFailed,
             Cause::UnequalRequests { .. }
+            | Cause::UnequalMailboxes { .. }
             | Cause::OutOfStep { .. }
             | Cause::TeamBroken(_)
             | Cause::PeerLeft { .. } => ErrorKind::OutOfStep,

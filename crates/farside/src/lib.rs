@@ -24,9 +24,10 @@
 //!
 //! | To | Use |
 //! |---|---|
-//! | Start, and allocate | [`run`](run()), [`Job`] |
+//! | Start, and allocate | [`run`](run()), [`Job`], [`UniqueId`] |
 //! | Read and write a peer's memory | [`Array`], [`Cell`], [`Remote`], [`RemoteCell`], [`nonblocking`] |
 //! | Compute on a Rust slice | [`Job::local`], [`Job::channel`] |
+//! | Send many small items to any PEs | [`Team::mailboxes`], [`Mailbox`], [`DistributedArray`] |
 //! | Tell a peer that data is there | [`Signal`] |
 //! | Work together | [`Team`], [`Lock`], [`Context`] |
 //! | Communicate in the background | [`Scope`], [`Request`], [`Plan`] |
@@ -64,12 +65,14 @@ mod context;
 #[cfg(feature = "cuda")]
 pub mod cuda;
 mod deferred;
+mod distributed;
 mod element;
 mod error;
 mod inspect;
 mod job;
 mod location;
 mod lock;
+mod mailbox;
 mod number;
 pub mod op;
 mod panic;
@@ -83,6 +86,7 @@ mod slice;
 mod strides;
 mod team;
 mod testing;
+mod unique_id;
 pub mod window;
 
 pub use array::{Array, Cell};
@@ -90,21 +94,24 @@ pub use atomic_op::AtomicOp;
 pub use bytemuck::{Pod, Zeroable};
 pub use channel::{Message, Receiver, Sender};
 pub use context::{Context, Private, Shared};
+pub use distributed::{DistributedArray, Distribution};
 pub use element::RemoteCell;
 pub use error::{Error, ErrorKind, Result};
 pub use job::Job;
 pub use lock::{Lock, LockGuard};
-pub use number::{Atomic, AtomicInteger, Number};
+pub use mailbox::{Mailbox, Mailboxes};
+pub use number::{Atomic, AtomicFloat, AtomicInteger, Number};
 pub use plan::Plan;
 pub use remote::Remote;
 pub use request::Request;
-pub use run::run;
+pub use run::{pe, pes, run};
 pub use scope::{Scope, nonblocking};
 pub use signal::{Signal, SignalOp};
 pub use slice::Slice;
 pub use strides::Strides;
 pub use team::Team;
 pub use testing::test;
+pub use unique_id::UniqueId;
 
 /// Runs the manual's examples.
 #[cfg(doctest)]

@@ -20,6 +20,11 @@ mod sealed {
     pub trait AtomicInteger {
         type AsInteger: Integer;
     }
+
+    pub trait AtomicFloat {
+        /// The integer that has the same size.
+        type Bits: super::AtomicInteger;
+    }
 }
 
 /// A number that the operators of [`op`](crate::op) accept. The trait is sealed.
@@ -30,6 +35,19 @@ pub trait Atomic: Pod + sealed::Atomic {}
 
 /// An integer with atomic arithmetic, which wraps on overflow. The trait is sealed.
 pub trait AtomicInteger: Atomic + Eq + sealed::AtomicInteger {}
+
+/// A floating-point number that can be added to atomically. The trait is sealed.
+pub trait AtomicFloat: Atomic + std::ops::Add<Output = Self> + sealed::AtomicFloat {}
+
+impl AtomicFloat for f32 {}
+impl sealed::AtomicFloat for f32 {
+    type Bits = u32;
+}
+
+impl AtomicFloat for f64 {}
+impl sealed::AtomicFloat for f64 {
+    type Bits = u64;
+}
 
 macro_rules! implement {
     ($name:ident, $associated:ident: $($number:ty),*) => {$(

@@ -6,13 +6,18 @@ use bytemuck::Pod;
 use farside_core::api::{self, Bytes, Value};
 use std::fmt;
 use std::marker::PhantomData;
+use std::pin::Pin;
 use std::sync::Arc;
+use std::task::{Context, Poll};
 
 /// A nonblocking collective, or runs of a plan, that a [`Scope`](crate::Scope) has started.
 ///
 /// The operation makes progress whether or not a thread waits for it. If the request is dropped,
 /// the end of the scope waits instead. Threads may wait for different requests at once, in any
 /// order.
+///
+/// A request is also a [`Future`], for an executor that runs inside the scope. Each poll is a [`test`](Self::test), and a poll
+/// that finds the request pending asks to be polled again at once. So the executor stays busy, as a thread does in a wait.
 pub struct Request<'scope, T = ()> {
     /// `None` if the operation had already succeeded when its start returned.
     pending: Option<api::Request>,
@@ -40,6 +45,12 @@ impl<T: Pod> Request<'_, T> {
     #[inline]
     #[track_caller]
     pub fn wait(self) -> Result<T> {
+        self.result()
+    }
+
+    #[inline]
+    #[track_caller]
+    fn result(&self) -> Result<T> {
         let _call = inspect::enter("Request::wait");
         if let Some(pending) = &self.pending {
             pending.wait().map_err(|cause| Error::of_request("Request::wait", &cause))?;
@@ -67,6 +78,18 @@ impl<T: Pod> Request<'_, T> {
         let pending = requests.iter().filter_map(|request| request.pending.as_ref());
         let done = requests.iter().position(|request| request.pending.is_none());
         done.or_else(|| api::Request::any(pending, true))
+    }
+}
+
+impl<T: Pod> Future for Request<'_, T> {
+    type Output = Result<T>;
+
+    fn poll(self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Result<T>> {
+        if self.test() {
+            return Poll::Ready(self.result());
+        }
+        context.waker().wake_by_ref();
+        Poll::Pending
     }
 }
 

@@ -4,7 +4,7 @@ use crate::error::{Error, ErrorKind, InRoutine, Result};
 use crate::inspect;
 use crate::job::Job;
 use crate::panic;
-use farside_core::api::{Engine, Kind, lock, process};
+use farside_core::api::{Engine, Kind, Locality, lock, process};
 use std::cell::Cell;
 use std::sync::Mutex;
 
@@ -49,6 +49,32 @@ pub fn run<T, E: From<Error>>(program: impl FnOnce(&Job) -> Result<T, E>) -> Res
     drop(call);
     *joined = None;
     Ok(output)
+}
+
+#[track_caller]
+fn locality() -> Locality {
+    process::engine()
+        .expect("this process has not joined a job; call farside::run first")
+        .memory
+        .locality()
+}
+
+/// This PE's number. Unlike [`Job::pe`], any thread may call it.
+///
+/// # Panics
+/// If the process has not joined a job yet.
+#[track_caller]
+pub fn pe() -> usize {
+    locality().me().0
+}
+
+/// The number of PEs. Unlike [`Job::pes`], any thread may call it.
+///
+/// # Panics
+/// If the process has not joined a job yet.
+#[track_caller]
+pub fn pes() -> usize {
+    locality().world().size()
 }
 
 fn enter(joined: &mut Option<&'static Engine>) -> farside_core::api::Result<&'static Engine> {

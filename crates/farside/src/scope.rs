@@ -166,13 +166,37 @@ impl<'scope> Scope<'scope, '_> {
         value: T,
         old: &'scope mut T,
     ) {
+        self.fetch("Scope::fetch_add", cell, Update::Add(bytemuck::cast(value)), old);
+    }
+
+    /// Starts to replace the element by `new` if it equals `current`. When the scope ends, `old` has what the element held, so the
+    /// swap has happened if `old` equals `current`.
+    #[inline]
+    #[track_caller]
+    pub fn compare_and_swap<T: AtomicInteger>(
+        &self,
+        cell: RemoteCell<'scope, T>,
+        current: T,
+        new: T,
+        old: &'scope mut T,
+    ) {
+        let swap = Update::CompareSwap(bytemuck::cast(current), bytemuck::cast(new));
+        self.fetch("Scope::compare_and_swap", cell, swap, old);
+    }
+
+    #[inline]
+    #[track_caller]
+    fn fetch<T: AtomicInteger>(
+        &self,
+        routine: &'static str,
+        cell: RemoteCell<'scope, T>,
+        update: Update<T::AsInteger>,
+        old: &'scope mut T,
+    ) {
         self.track_stream(cell.location());
-        let add = Update::<T::AsInteger>::Add(bytemuck::cast(value));
-        let old = std::slice::from_mut(old);
+        let old = Bytes::of_mut(std::slice::from_mut(old));
         // SAFETY: as in `put`.
-        cell.perform("Scope::fetch_add", unsafe {
-            Nonblocking::new(Fetch(add, Bytes::of_mut(old)))
-        });
+        cell.perform(routine, unsafe { Nonblocking::new(Fetch(update, old)) });
     }
 }
 

@@ -1,4 +1,4 @@
-//! How a process finds its job: alone, through a launcher that speaks PMI-1 or PMIx, or from its parent.
+//! How a process finds its job: alone, through a launcher that speaks PMI-1 or PMIx, from its parent, or by a unique id.
 
 mod allgather;
 mod cluster;
@@ -17,9 +17,12 @@ mod pmi;
 #[expect(non_snake_case, reason = "the functions have PMIx's names")]
 mod pmix;
 mod record;
+mod rendezvous;
+mod rendezvous_client;
 mod slurm;
 #[cfg(all(test, not(loom)))]
 mod tests;
+mod unique_id;
 pub mod wire;
 
 pub use allgather::Messenger;
@@ -27,15 +30,22 @@ pub use cluster::Cluster;
 pub use exchange::Exchange;
 pub use inherited::pass_job_to;
 pub use join::{JobShape, Membership};
+pub use rendezvous::serve as serve_rendezvous;
+pub use unique_id::UniqueId;
 
 use crate::config::{Config, number};
 use crate::error::{Error, Result};
 use crate::os::stdio::say;
 use crate::pe::Pe;
+use crate::sync::lock;
 
 use detect::Protocol;
 use mpi::Mpi;
+use std::sync::Mutex;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+
+/// The PE that the program has last asked to be, by a unique id.
+static CHOSEN_PE: Mutex<Option<Pe>> = Mutex::new(None);
 
 /// Whoever started this process.
 #[derive(Default)]
@@ -85,6 +95,13 @@ impl Launcher {
             _ => launcher.awaits_mpi = (speaks && mpi.is_none()).into(),
         }
         Ok(launcher)
+    }
+
+    /// Connects to the server of a unique id, as `me` of `size` PEs, and waits for the other PEs.
+    pub fn by_id(id: &UniqueId, (me, size): (Pe, usize), config: &Config) -> Result<Self> {
+        *lock(&CHOSEN_PE) = Some(me).filter(|me| me.0 < size);
+        let client = rendezvous_client::RendezvousClient::join(id, (me, size), config.timeout)?;
+        Ok(Self::of(Box::new(client)))
     }
 
     /// Uses `exchange` as the launcher. It may stand for another library of the process, such as MPI.
@@ -167,5 +184,5 @@ pub fn expected_pe() -> Pe {
         Some(Protocol::PmiPort) => "PMI_ID",
         _ => "PMI_RANK",
     };
-    Pe(number(name).ok().flatten().unwrap_or(0))
+    lock(&CHOSEN_PE).unwrap_or(Pe(number(name).ok().flatten().unwrap_or(0)))
 }

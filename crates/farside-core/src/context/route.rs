@@ -218,6 +218,22 @@ impl Routed for Nonblocking<Get<'_>> {
     }
 }
 
+impl Routed for Nonblocking<Strided<'_, Read>> {
+    fn send(self, off_node: StreamTarget) {
+        for (here, there, len) in self.0.here.paired_with(self.0.there) {
+            Nonblocking(Put(self.0.local.part(here, len))).send(off_node.plus(there));
+        }
+    }
+}
+
+impl Routed for Nonblocking<Strided<'_, Write>> {
+    fn send(self, off_node: StreamTarget) {
+        for (here, there, len) in self.0.here.paired_with(self.0.there) {
+            Nonblocking(Get(self.0.local.part(here, len))).send(off_node.plus(there));
+        }
+    }
+}
+
 /// An atomic that returns the old value of its target.
 pub trait Fetching: Operation<Output: Scalar> {
     /// How the operation changes its target, or `None` if it only reads.

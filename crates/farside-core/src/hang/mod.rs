@@ -8,7 +8,6 @@ mod summary;
 mod survey;
 mod table;
 
-pub use summary::name_pes;
 pub use survey::RunningJob;
 
 use crate::code::CodeReader;

@@ -1,5 +1,6 @@
 //! Where the PEs of a job are, merged so that any number of them fit on a screen.
 
+use crate::pe::name_pes;
 use std::collections::BTreeMap;
 use std::fmt::Write;
 
@@ -13,27 +14,6 @@ const OTHERS: &str = ", with other values";
 /// For each call, such as "waits in shmem_wait_until at app.c:7": the PEs in it, by what they wait for and see.
 #[derive(Default)]
 pub struct Summary(BTreeMap<String, BTreeMap<String, Vec<usize>>>);
-
-/// Names ascending PEs in a few words, as in "each of PE 0 to PE 7, PE 9".
-pub fn name_pes(mut pes: &[usize]) -> String {
-    const RUNS: usize = 4;
-    let (each, mut parts) = (if pes.len() > 1 { "each of " } else { "" }, Vec::new());
-    while let [first, rest @ ..] = pes
-        && parts.len() < RUNS
-    {
-        let step = rest.first().map_or(1, |second| second - first);
-        let len = 1 + pes.windows(2).take_while(|pair| pair[1] - pair[0] == step).count();
-        let (text, len) = match (step, len) {
-            (1, 3..) => (format!("PE {first} to PE {}", pes[len - 1]), len),
-            (_, 4..) => (format!("PE {first} to PE {} in steps of {step}", pes[len - 1]), len),
-            _ => (format!("PE {first}"), 1),
-        };
-        parts.push(text);
-        pes = &pes[len..];
-    }
-    let more = if pes.is_empty() { String::new() } else { format!(" and {} more", pes.len()) };
-    format!("{each}{}{more}", parts.join(", "))
-}
 
 impl Summary {
     pub fn add(&mut self, call: &str, detail: &str, pes: impl IntoIterator<Item = usize>) {

@@ -147,6 +147,16 @@ impl Heap<'_> {
         Ok(self.region().start() + block.start)
     }
 
+    /// The bytes that each PE's heap can hold. The call is local.
+    pub fn capacity(&self) -> usize {
+        self.state.layout.capacity
+    }
+
+    /// How many of those no block has. The call is local.
+    pub fn free_space(&self) -> usize {
+        self.capacity() - self.state.allocator.used() + self.state.quarantine.bytes()
+    }
+
     /// Resizes the block at `address` to `size`, which is not 0, and returns its new address. On
     /// error the block is unchanged.
     pub fn resize(&mut self, address: usize, size: usize) -> Result<usize> {

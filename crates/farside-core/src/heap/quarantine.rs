@@ -22,12 +22,15 @@ impl Quarantine {
         self.0.iter().any(|block| block.start == start)
     }
 
+    pub fn bytes(&self) -> usize {
+        self.0.iter().map(Range::len).sum()
+    }
+
     /// Quarantines a block, and returns the oldest blocks to `allocator` while the quarantine is
     /// over its limits.
     pub fn admit(&mut self, block: Range<usize>, allocator: &mut Allocator) {
         self.0.push_back(block);
-        while self.0.len() > MAX_BLOCKS || self.0.iter().map(Range::len).sum::<usize>() > MAX_BYTES
-        {
+        while self.0.len() > MAX_BLOCKS || self.bytes() > MAX_BYTES {
             if let Some(oldest) = self.0.pop_front() {
                 allocator.give_back(oldest);
             }

@@ -83,7 +83,24 @@ impl Drop for CallGuard<'_> {
     }
 }
 
+/// Marks the current thread as being in the program's code, in the middle of a call, until it is dropped.
+pub struct CallPause<'a>(&'a Inspector, &'static Site);
+
+impl Drop for CallPause<'_> {
+    fn drop(&mut self) {
+        // The call's own guard ends it.
+        std::mem::forget(self.0.begin_call(self.1));
+    }
+}
+
 impl Inspector {
+    /// Interrupts the call that this thread is in, if any, to run a function of the program.
+    pub fn pause_call(&self) -> Option<CallPause<'_>> {
+        let site = Site::current()?;
+        drop(CallGuard(self));
+        Some(CallPause(self, site))
+    }
+
     /// Begins a call from the program. Returns `None` if this thread is already in a call.
     #[inline(always)]
     pub fn enter(&self, site: impl FnOnce() -> &'static Site) -> Option<CallGuard<'_>> {

@@ -4,6 +4,7 @@ pub mod accumulate;
 pub mod bytes;
 pub mod combine;
 mod copy;
+pub mod half;
 pub mod hash;
 pub mod layout;
 pub mod reduce;

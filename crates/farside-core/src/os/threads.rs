@@ -25,10 +25,12 @@ pub enum LibraryThread {
     Proxy,
     /// Asks the other nodes where their PEs are.
     Survey,
+    /// Stands in for a launcher, in a job that starts from a unique id.
+    Rendezvous,
 }
 
 /// The name of each [`LibraryThread`] thread, in the order of the variants.
-const THREAD_NAMES: [&str; 7] = [
+const THREAD_NAMES: [&str; 8] = [
     "farside-agent",
     "farside-network",
     "farside-reorder",
@@ -36,6 +38,7 @@ const THREAD_NAMES: [&str; 7] = [
     "farside-exit",
     "farside-proxy",
     "farside-survey",
+    "farside-id",
 ];
 
 /// The id and the start time of each thread that UCX or PMIx has started for us.

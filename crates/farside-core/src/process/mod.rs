@@ -15,7 +15,7 @@ pub use exit::{begin_exit, has_dropped_out};
 pub use fork::watch_forks;
 pub use state::{engine, enter_call, inspector, is_ending_job, is_forked, me};
 
-use crate::bootstrap::Launcher;
+use crate::bootstrap::{Launcher, UniqueId};
 use crate::config::{self, Config};
 use crate::engine::Engine;
 use crate::error::{Error, Result};
@@ -32,9 +32,26 @@ use state::{ENGINE, INSPECTOR, LAUNCHER, USERS};
 use std::sync::Mutex;
 use std::sync::atomic::Ordering::{Release, SeqCst};
 
+static STARTING: Mutex<()> = Mutex::new(());
+
+/// Makes the job of a unique id the one that [`join`] joins, once all its PEs have called this. After an error the process is as before.
+pub fn meet(id: &UniqueId, me: Pe, size: usize) -> Result<()> {
+    let (_uncancellable, _starting) = (Uncancellable::begin(), lock(&STARTING));
+    if is_forked() {
+        return Err(Error::Forked);
+    } else if LAUNCHER.get().is_some() {
+        return Err(Error::Launcher(
+            "this process has joined a job before, and cannot join another".into(),
+        ));
+    }
+    let _placeholders = descriptor::fill_standard_streams();
+    let launcher = Launcher::by_id(id, (me, size), &Config::from_env()?)?;
+    LAUNCHER.get_or_init(|| launcher);
+    Ok(())
+}
+
 /// Joins the job, and starts the engine the first time. All PEs call it together.
 pub fn join() -> Result<&'static Engine> {
-    static STARTING: Mutex<()> = Mutex::new(());
     if is_forked() {
         return Err(Error::Forked);
     }

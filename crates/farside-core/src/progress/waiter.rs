@@ -322,10 +322,16 @@ impl Waiter {
         }
     }
 
+    /// Polls the sources of this PE's own operations once, and returns whether any had work.
+    #[inline]
+    pub fn poll_own_work(&self) -> bool {
+        self.poll(own_work())
+    }
+
     /// Polls once. If there was nothing to do, it yields to a PE that has no CPU.
     #[inline]
     pub fn give_way(&self) {
-        if !self.poll(own_work()) && self.is_crowded() {
+        if !self.poll_own_work() && self.is_crowded() {
             std::thread::yield_now();
         }
     }

@@ -8,6 +8,7 @@ mod collectives;
 mod failure;
 mod flow_control;
 mod locks;
+mod mailboxes;
 mod ordering;
 mod pinning;
 mod rdma;

@@ -119,6 +119,11 @@ impl Team {
         team
     }
 
+    /// A number that identifies the team, and is the same on all members.
+    pub fn name(&self) -> u64 {
+        self.name
+    }
+
     /// Whether it has members on other nodes.
     #[inline(always)]
     pub fn spans_nodes(&self) -> bool {

@@ -48,6 +48,12 @@ impl Window {
         Ok(value)
     }
 
+    /// Reads a counter that this rank is known to have. The read does not synchronise, and is not inspected.
+    #[inline]
+    pub fn peek_notifications(&self, index: usize) -> u64 {
+        self.group.local.control.word(ControlWord::counter(index, self.size())).load(Relaxed)
+    }
+
     /// Waits until a counter of this rank is at least `threshold`, and returns its value.
     pub fn await_notifications(&self, index: usize, threshold: u64) -> Result<u64> {
         self.group.await_word(self.group.counter(self.rank(), index)?, threshold)

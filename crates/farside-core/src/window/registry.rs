@@ -7,7 +7,7 @@ use super::region::{Coverage, LocalWindow, RegionIds, WindowRegion};
 use crate::engine::Engine;
 use crate::error::Result;
 use crate::inspect::{Checker, WindowMemory};
-use crate::kernel::accumulate::KernelLookup;
+use crate::kernel::accumulate::{KernelLookup, kernel};
 use crate::memory::pool::{Pool, PoolOffset};
 use crate::memory::regions::RegionId;
 use crate::os::cross_memory;
@@ -15,8 +15,8 @@ use crate::progress::poll_list::Sources;
 use crate::progress::waiter::{Awaited, Wait};
 use crate::protocol::{Network, NetworkStream, RequestSlot};
 use crate::sync::lock;
-use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::{Arc, Mutex};
 
 /// One PE's window registry. It lives as long as the process.
 pub struct WindowRegistry {
@@ -68,6 +68,15 @@ impl WindowRegistry {
             cookie: fastrand::u64(..).into(),
             contexts: 0.into(),
         })))
+    }
+
+    /// The registry of the process's one engine, for the front ends that no MPI library hosts. The first call starts it.
+    pub fn of_process(engine: &'static Engine) -> Result<&'static Self> {
+        static REGISTRY: Mutex<Option<&WindowRegistry>> = Mutex::new(None);
+        match &mut *lock(&REGISTRY) {
+            Some(registry) => Ok(registry),
+            none => Ok(none.insert(Self::start(engine, kernel, || ())?)),
+        }
     }
 
     /// The checker, if `--check` is on.

@@ -7,30 +7,18 @@ use crate::inspect;
 use crate::team::Team;
 use bytemuck::Pod;
 use farside_core::api::window::{self, Members, WindowMemory, WindowRegistry};
-use farside_core::api::{Error as Cause, lock, process};
+use farside_core::api::{Error as Cause, process};
 use std::mem::ManuallyDrop;
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 
-/// The process's window registry, which is started when the first window is created.
-fn registry() -> Result<&'static WindowRegistry, Cause> {
-    static REGISTRY: Mutex<Option<&WindowRegistry>> = Mutex::new(None);
-    let mut registry = lock(&REGISTRY);
-    let engine = process::engine().ok_or(Cause::Forked)?;
-    match *registry {
-        Some(registry) => Ok(registry),
-        None => Ok(*registry.insert(WindowRegistry::start(engine, window::kernel, || ())?)),
-    }
+/// The process's window registry. If this member returned an error here, its peers would wait for it forever, so a failure ends the job.
+pub(crate) fn registry(routine: &str) -> &'static WindowRegistry {
+    process::engine().ok_or(Cause::Forked).and_then(WindowRegistry::of_process).or_end_job(routine)
 }
 
-/// # Windows
-///
-/// All three methods are collective. A member that runs out of memory gets
-/// [`OutOfMemory`](crate::ErrorKind::OutOfMemory), and the others then get
-/// [`PeerFailed`](crate::ErrorKind::PeerFailed). A window may outlive its team.
 impl<'j> Team<'j> {
     fn open(&self, routine: &str, backing: WindowMemory) -> Result<Arc<window::Window>> {
-        // If this member returned an error here, its peers would wait for it forever.
-        let registry = registry().or_end_job(routine);
+        let registry = registry(routine);
         window::Window::create(registry, Members::of_team(self.core()), Ok((backing, 1)))
             .in_routine(routine)
     }
