@@ -71,7 +71,7 @@ macro_rules! programs {
 
 // The larger programs compile for minutes when optimised.
 programs!(
-    atomics["-O0"], collectives["-O0"], heap[], large["-O2"], litmus["-O2"], locks[], nonblocking[], plans[],
+    atomics["-O0"], collectives["-O0"], extensions[], heap[], large["-O2"], litmus["-O2"], locks[], mailboxes[], nonblocking[], plans[],
     reductions["-O0"], rma["-O0"], sessions[], setup[], soak[], statics[], teams[], threads[], waits["-O0"]
 );
 

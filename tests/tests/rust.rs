@@ -17,6 +17,8 @@ fn the_examples_check_their_answers_alone_and_as_jobs() {
         ("stencil", &["50", "300"]),
         ("bucket_sort", &["20000"]),
         ("bfs", &["30001"]),
+        ("kmers", &["300"]),
+        ("plan", &[]),
     ] {
         let program = build(&format!("../examples/{name}.rs"));
         let alone = run(Command::new(&program).args(arguments)).succeeds().out;

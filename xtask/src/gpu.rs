@@ -3,7 +3,7 @@
 use crate::command::{cargo, succeed};
 use crate::{install, root, target};
 use anyhow::Result;
-use std::fs::{self, File};
+use std::fs;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
@@ -18,21 +18,7 @@ const WHEELS: [&str; 5] = [
 
 /// A directory with CUDA's `bin`, `include` and `lib`, which is fetched the first time.
 pub fn toolkit() -> Result<PathBuf> {
-    let directory = target().join("cuda-13.0");
-    fs::create_dir_all(target())?;
-    let lock_file = File::create(target().join("cuda.lock"))?;
-    lock_file.lock()?;
-    if !directory.exists() {
-        let scratch = tempfile::tempdir_in(target())?;
-        let mut pip = Command::new("python3");
-        succeed(
-            pip.args(["-m", "pip", "install", "--quiet", "--target"])
-                .arg(scratch.path())
-                .args(WHEELS),
-        )?;
-        fs::rename(scratch.path().join("nvidia/cu13"), &directory)?;
-    }
-    Ok(directory)
+    crate::pip::install("cuda-13.0", &WHEELS, "nvidia/cu13")
 }
 
 /// Packs the product, the GPU tests and the examples into the archive `file`.

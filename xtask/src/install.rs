@@ -180,6 +180,9 @@ pub fn install(prefix: &Path) -> Result<()> {
         let text = text.replace("@VERSION@", env!("CARGO_PKG_VERSION"));
         write(&format!("lib/{directory}/{name}"), text.as_bytes())?;
     }
+    for (name, text) in crate::reference::pages()? {
+        write(&format!("share/man/man3/{name}"), text.as_bytes())?;
+    }
     // `farside check-cluster` compiles these.
     for (directory, names) in [
         (

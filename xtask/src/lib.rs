@@ -8,6 +8,8 @@ pub mod debian;
 pub mod gpu;
 pub mod install;
 mod instrumentation;
+pub mod pip;
+pub mod reference;
 pub mod run;
 pub mod test;
 

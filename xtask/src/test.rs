@@ -7,7 +7,7 @@ use anyhow::Result;
 
 /// What the tests need. Each row is a command that succeeds if the tool is installed, and the
 /// Debian package that provides it.
-const NEEDS: [(&str, &str); 27] = [
+const NEEDS: [(&str, &str); 28] = [
     ("cc --version", "gcc"),
     ("c++ --version", "g++"),
     ("clang --version", "clang"),
@@ -22,6 +22,7 @@ const NEEDS: [(&str, &str); 27] = [
     ("pkg-config ucx", "libucx-dev"),
     ("pkg-config libfabric", "libfabric-dev"),
     ("test -e /etc/libibverbs.d/rxe.driver", "ibverbs-providers"),
+    ("groff --version", "groff-base"),
     ("strace -V", "strace"),
     ("pkg-config pmix", "libpmix-dev"),
     ("pkg-config mpich", "libmpich-dev"),
@@ -45,7 +46,7 @@ pub fn test() -> Result<()> {
         let product = scope.spawn(install::stage);
         let tools = scope.spawn(|| {
             debian::install(&NEEDS)?;
-            crate::gpu::toolkit()?;
+            crate::gpu::toolkit().and(crate::pip::numpy())?;
             anyhow::Ok((hosts()?, conda::networks()?))
         });
         lint()
@@ -66,9 +67,9 @@ pub fn test() -> Result<()> {
         )?;
     }
     // The Rust API's tests again, with the network between their PEs.
-    succeed(cargo("test --locked --workspace --test background --test channels --test collectives --test failures --test memory --test windows").env("FARSIDE_VIRTUAL_NODES", "2"))?;
+    succeed(cargo("test --locked --workspace --test background --test channels --test collectives --test failures --test irregular --test memory --test windows").env("FARSIDE_VIRTUAL_NODES", "2"))?;
     // And again under `--reorder`, which acts as the weakest network that the standard allows.
-    succeed(cargo("test --locked --workspace --test background --test channels --test collectives --test memory --test windows").env("FARSIDE_REORDER", "1"))
+    succeed(cargo("test --locked --workspace --test background --test channels --test collectives --test irregular --test memory --test windows").env("FARSIDE_REORDER", "1"))
 }
 
 /// `FARSIDE_TEST_HOSTS`, with a current MPICH ahead of the MPI libraries that the caller lists

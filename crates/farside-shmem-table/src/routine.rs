@@ -10,6 +10,8 @@ pub struct Parameter {
 
 pub struct Routine {
     pub name: String,
+    /// The name, with `TYPENAME` in place of the element type's.
+    pub pattern: String,
     pub returns: String,
     pub parameters: Vec<Parameter>,
     pub is_variadic: bool,
@@ -39,10 +41,10 @@ pub fn expand(prototype: &str, type_names: &str, body: &str) -> Vec<Routine> {
         for &element in &elements {
             let context = takes_context.then_some("shmem_ctx_t ctx");
             let listed = list.split(", ").filter(|text| !["void", "..."].contains(text));
+            let form = pattern.replace('@', if takes_context { "ctx_" } else { "" });
             routines.push(Routine {
-                name: pattern
-                    .replace('@', if takes_context { "ctx_" } else { "" })
-                    .replace('$', element.map_or("", |element| element.name)),
+                name: form.replace('$', element.map_or("", |element| element.name)),
+                pattern: form.replace('$', "TYPENAME"),
                 returns: returns.clone(),
                 parameters: context.into_iter().chain(listed).map(declaration).collect(),
                 is_variadic: list.ends_with("..."),
@@ -66,11 +68,16 @@ fn declaration(text: &str) -> Parameter {
 impl Routine {
     /// The C declaration under `name`, without a semicolon.
     pub fn declare(&self, name: &str) -> String {
+        self.typed(&self.declare_for_any_type(name))
+    }
+
+    /// The same, with `TYPE` for the element type.
+    pub fn declare_for_any_type(&self, name: &str) -> String {
         let mut list: Vec<_> =
             self.parameters.iter().map(|p| format!("{}{}", p.ty, p.name)).collect();
         list.extend(self.is_variadic.then(|| "...".into()));
         let list = if list.is_empty() { "void".into() } else { list.join(", ") };
-        self.typed(&format!("{}{name}({list})", self.returns))
+        format!("{}{name}({list})", self.returns)
     }
 
     /// C text with the element type in place of `TYPE`.

@@ -147,9 +147,8 @@ pub unsafe fn close_all(call: Call) {
         }
         if mailbox.is_served_here() {
             mailbox.close();
-        } else {
-            // Its count of references belongs to another thread.
-            std::mem::forget(mailbox);
         }
+        // Dropping it would wait for peers that may have exited, and its count of references may belong to another thread.
+        std::mem::forget(mailbox);
     }
 }

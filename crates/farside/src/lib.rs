@@ -116,4 +116,5 @@ pub use unique_id::UniqueId;
 /// Runs the manual's examples.
 #[cfg(doctest)]
 #[doc = include_str!("../../../docs/rust.md")]
+#[doc = include_str!("../../../docs/mailboxes.md")]
 struct Manual;
