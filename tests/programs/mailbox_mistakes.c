@@ -29,5 +29,6 @@ int main(int argc, char **argv) {
     if (IS("thread")) pthread_create(&thread, NULL, drain, NULL), pthread_join(thread, NULL);
     if (!IS("undrained")) shmemx_mailbox_destroy(box);
     if (IS("destroyed")) shmemx_mailbox_send(box, &item, 0);
+    CHECK(got == me || IS("undrained"));
     return finish();
 }

@@ -2,6 +2,7 @@
 
 use farside::{Distribution, ErrorKind, op, test};
 use std::cell::Cell;
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::pin::pin;
 use std::task::{Context, Poll, Waker};
 
@@ -167,9 +168,13 @@ fn the_fields_of_a_struct_are_updated_atomically() {
 }
 
 #[test]
-#[should_panic = "must return a field"]
 fn a_field_must_lie_in_its_struct() {
-    farside::run(|job| job.cell(0u64).map(|cell| cell.own().field(|_| &1u32).load())).unwrap();
+    test(1, |job| {
+        let cell = job.cell(0u64)?;
+        let outside = AssertUnwindSafe(|| cell.own().field(|_| &1u32).load());
+        assert!(catch_unwind(outside).is_err());
+        Ok(())
+    });
 }
 
 #[test]
