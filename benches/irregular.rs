@@ -87,28 +87,29 @@ fn histogram(job: &Job, form: Form, places: &[Place]) -> Result<(f64, u64)> {
     let mut table = job.array::<u64>(TABLE)?;
     let count =
         |table: &mut [u64], bins: &[u32]| bins.iter().for_each(|&bin| table[bin as usize] += 1);
-    // Both tables get their pages before the clock starts.
-    let mut own = vec![1; TABLE];
+    // The table gets its pages before the clock starts.
     job.local(&mut table, |table| table.fill(1))?;
     let seconds = timed(job, || match form {
-        Form::Mailbox => job.world().mailboxes(|scope| {
-            let bins = scope.open(|bins, _| count(&mut own, bins))?;
-            places.iter().for_each(|&(pe, bin)| bins.send(pe as usize, bin));
-            Ok(())
-        }),
-        Form::Buckets(step) => {
+        Form::Mailbox => job.local(&mut table, |table| {
+            job.world().mailboxes(|scope| {
+                let bins = scope.open(|bins, _| count(table, bins))?;
+                places.iter().for_each(|&(pe, bin)| bins.send(pe as usize, bin));
+                Ok(())
+            })
+        })?,
+        Form::Buckets(step) => job.local(&mut table, |table| {
             let mut bins = Buckets::new(job, step)?;
             places.chunks(step).try_for_each(|places| {
                 places.iter().for_each(|&(pe, bin)| bins.push(pe as usize, bin));
-                bins.exchange(|bins| count(&mut own, bins))
+                bins.exchange(|bins| count(table, bins))
             })
-        }
+        })?,
         Form::Atomics => {
             places.iter().for_each(|&(pe, bin)| table.on(pe as usize).at(bin as usize).add(1));
             Ok(())
         }
     })?;
-    Ok((seconds, weighted_sum(if form == Form::Atomics { table.own().to_vec() } else { own })))
+    Ok((seconds, weighted_sum(table.own().to_vec())))
 }
 
 fn gather(job: &Job, form: Form, places: &[Place]) -> Result<(f64, u64)> {

@@ -56,7 +56,8 @@ pub use crate::transport::shm::{
 // Waits and locks.
 pub use crate::context::watch::{Comparison, Conditions, wait_until};
 pub use crate::lock::{Lock, RoutedLock};
-pub use crate::progress::subject::{Namer, Subject, describe_words, described};
+pub use crate::progress::described::described;
+pub use crate::progress::subject::{Namer, Subject, describe_words};
 pub use crate::progress::waiter::{Awaited, Wait};
 
 // Teams and collectives.

@@ -1,9 +1,7 @@
-//! What the calling thread's wait is for, so that the report of a [hang](crate::hang) can say so.
+//! What the calling thread's wait is for, so that the report of a hang can say so.
 //!
 //! A wait hands over a closure when it leaves its fast path, and only a report calls that closure.
 
-use super::waiter::{Awaited, Wait};
-use crate::error::Result;
 use crate::kernel::bytes::{Bytes, Read};
 use bytemuck::Pod;
 use std::cell::Cell;
@@ -45,42 +43,6 @@ pub fn without_subject(work: impl FnOnce()) {
 pub fn current(name: Namer) -> Option<(&'static str, String)> {
     // SAFETY: the pointer is set only while `about` runs on this thread.
     SUBJECT.get().map(|subject| unsafe { (*subject)(name) })
-}
-
-/// A waiter whose waits are for a subject.
-#[derive(Clone, Copy)]
-pub struct Described<'a, W, F>(&'a W, F);
-
-/// Has the waits of `waiter` be for `subject`.
-#[inline(always)]
-pub fn described<W, F>(waiter: &W, subject: F) -> Described<'_, W, F>
-where
-    F: Subject + Copy,
-{
-    Described(waiter, subject)
-}
-
-impl<W: Wait, F: Subject + Copy> Wait for Described<'_, W, F> {
-    #[inline(always)]
-    fn soon(&self, ready: impl FnMut() -> bool) -> bool {
-        self.0.soon(ready)
-    }
-
-    #[inline(always)]
-    fn eventually(&self, awaited: Awaited, ready: &mut dyn FnMut() -> bool) -> Result<()> {
-        let waiter = self.0;
-        about(self.1, move || waiter.eventually(awaited, ready))
-    }
-
-    #[inline(always)]
-    fn notify_own(&self) {
-        self.0.notify_own();
-    }
-
-    #[inline(always)]
-    fn notify_turn(&self, ticket: u32) {
-        self.0.notify_turn(ticket);
-    }
 }
 
 /// Describes a wait on `words`, which hold `T`s. `condition` is the operator and the value that they are compared with.

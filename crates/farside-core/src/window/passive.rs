@@ -14,7 +14,7 @@ use super::target::Requester;
 use crate::error::{Fault, Result};
 use crate::inspect::{Checker, SyncObject};
 use crate::kernel::hash::digest;
-use crate::progress::subject::described;
+use crate::progress::described::described;
 use crate::progress::waiter::{Awaited, Wait};
 use crate::protocol::stream::StreamLayer;
 use crate::sync::atomic::AtomicU64;

@@ -7,7 +7,7 @@
 //! | `access`, `shadow`, `vector_clock`, `history` | One PE's history, and the rule for a race |
 //! | `histories`, `sites`, `remote`, `windows` | Querying the history of a PE of this node, or of another |
 //! | `threads`, `sampling`, `races` | The clocks of this PE's threads, and the state of its contexts |
-//! | `operations`, `transfers`, `plain` | What streams, windows and instrumented code do |
+//! | `stream_id`, `operations`, `transfers`, `plain` | What streams, windows and instrumented code do |
 //! | `pending_buffers`, `calls`, `deadlock` | The other mistakes |
 //! | `race_report`, `reports`, `suppressions` | What the user is told |
 
@@ -26,6 +26,7 @@ mod reports;
 mod sampling;
 mod shadow;
 mod sites;
+mod stream_id;
 mod suppressions;
 mod threads;
 mod transfers;
@@ -34,8 +35,8 @@ mod windows;
 
 pub use access::ByteId;
 pub use calls::Extremes;
-pub use operations::StreamId;
 pub use races::{Completion, SyncObject};
+pub use stream_id::StreamId;
 pub use transfers::CheckedTransfer;
 pub use windows::WindowMemory;
 

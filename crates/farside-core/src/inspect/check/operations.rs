@@ -3,6 +3,7 @@
 use super::access::{ATOMIC, AtomicType, ByteId, RecordedAccess, SYNCHRONOUS, WRITES};
 use super::pending_buffers::{PendingBuffer, PendingBuffers};
 use super::races::{Completion, RaceDetector};
+use super::stream_id::StreamId;
 use super::vector_clock::knows;
 use super::{Checker, CheckerState};
 use crate::kernel::bytes::{Bytes, Read};
@@ -13,23 +14,6 @@ use crate::protocol::NetworkStream;
 use crate::protocol::stream::{Action, Returns};
 use crate::site::Site;
 use crate::sync::lock;
-
-/// How the checker identifies one stream, or one context of a window.
-#[derive(Clone, Copy)]
-pub struct StreamId {
-    pub(super) number: u64,
-    pub(super) context: u16,
-    /// Whether the stream's operations are complete when their calls return.
-    is_synchronous: bool,
-    /// Whether Farside's barriers complete the stream, although the standard does not promise that.
-    pub(super) is_shared: bool,
-}
-
-impl StreamId {
-    /// The id for a PE's accesses to its own memory, which are loads and stores.
-    pub const OWN: Self =
-        Self { number: u64::MAX, context: 0, is_synchronous: true, is_shared: false };
-}
 
 /// An operation's access to its local buffer, as it has been recorded.
 #[derive(Clone, Copy)]

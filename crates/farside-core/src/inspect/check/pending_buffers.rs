@@ -2,8 +2,8 @@
 //! when its operation completes as when it was recorded. That finds the stores of code that is not instrumented.
 
 use super::access::RecordedAccess;
-use super::operations::StreamId;
 use super::race_report::BARRIER_NOTE;
+use super::stream_id::StreamId;
 use crate::kernel::bytes::{Bytes, Read};
 use crate::kernel::layout::{Buffer, Mapped};
 use crate::os::mapping::is_mapped;

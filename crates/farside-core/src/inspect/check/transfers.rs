@@ -4,8 +4,9 @@ use super::Checker;
 use super::access::{
     ATOMIC, AtomicType, ByteId, FETCHES, RecordedAccess, SYNCHRONOUS, WINDOW, WRITES,
 };
-use super::operations::{BufferAccess, StreamId};
+use super::operations::BufferAccess;
 use super::pending_buffers::PendingBuffer;
+use super::stream_id::StreamId;
 use crate::kernel::accumulate::{AccumulateOp, Class, Function, Opcode};
 use crate::kernel::bytes::Read;
 use crate::kernel::layout::{Buffer, Layout};

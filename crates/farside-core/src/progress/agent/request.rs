@@ -4,8 +4,9 @@
 use super::any_queue::{AnyQueue, Attempt, Effort};
 use super::thread::Agent;
 use crate::error::Error;
+use crate::progress::described::described;
 use crate::progress::poll_list::Pollable;
-use crate::progress::subject::{Namer, described};
+use crate::progress::subject::Namer;
 use crate::progress::waiter::{Awaited, Wait};
 use crate::site::Site;
 use std::sync::Arc;
