@@ -78,9 +78,12 @@ fn a_start_that_cannot_succeed_says_why() {
 }
 
 #[test]
-fn a_pe_that_is_killed_ends_the_others() {
-    let outcome =
-        with_maker(&program(), "pe 0 3; pe 1 3 lose; pe 2 3").ends_with(0, &["PE 1 exited"]);
-    let statuses = outcome.sorted_lines();
-    assert!(statuses.len() == 3 && !statuses.contains(&"status 0"), "{outcome:?}");
+fn a_pe_that_fails_makes_the_others_fail() {
+    let program = program();
+    for (ending, status, words) in
+        [("lose", "status 137", &["PE 1 exited"][..]), ("7", "status 7", &[])]
+    {
+        let outcome = with_maker(&program, &format!("pe 0 3; pe 1 3 {ending}; pe 2 3"));
+        assert_eq!(outcome.ends_with(0, words).sorted_lines(), ["status 1", "status 1", status]);
+    }
 }

@@ -105,6 +105,7 @@ fn job_end_signal() -> c_int {
 }
 
 static DELAYS_EXIT: AtomicBool = AtomicBool::new(false);
+static FAILS_WITH_JOB: AtomicBool = AtomicBool::new(false);
 
 /// Flushes every stream and exits, because another PE has ended the job.
 pub fn exit_with_job() -> ! {
@@ -112,7 +113,12 @@ pub fn exit_with_job() -> ! {
         flush();
         std::thread::sleep(Duration::from_secs(2));
     }
-    flush_and_exit(0)
+    flush_and_exit(FAILS_WITH_JOB.load(Relaxed).into())
+}
+
+/// Has [`exit_with_job`] exit with 1, because no launcher will say that the job was ended.
+pub fn fail_with_job() {
+    FAILS_WITH_JOB.store(true, Relaxed);
 }
 
 /// Installs a handler so that a peer's [`signal_job_end`] makes this process call

@@ -47,6 +47,7 @@ pub fn meet(id: &UniqueId, me: Pe, size: usize) -> Result<()> {
     let _placeholders = descriptor::fill_standard_streams();
     let launcher = Launcher::by_id(id, (me, size), &Config::from_env()?)?;
     LAUNCHER.get_or_init(|| launcher);
+    stdio::fail_with_job();
     Ok(())
 }
 
