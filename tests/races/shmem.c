@@ -264,6 +264,12 @@ static const struct way ways[] = {
 /* Only a PE of the owner's node has a pointer to its memory. */
 static int can_run(int properties) { return (properties & (OWN | PLAIN)) != PLAIN || shmem_team_n_pes(SHMEM_TEAM_SHARED) == 3; }
 
+static void meet(void) {
+    /* Otherwise the barrier could complete an incomplete access before the second access has looked. */
+    if (getenv("VERIFY")) shmem_sync_all();
+    shmem_barrier_all();
+}
+
 int main(int argc, char **argv) {
     static long symmetric[DATA];
     long on_stack[DATA];
@@ -281,7 +287,7 @@ int main(int argc, char **argv) {
     long *memory = symmetric;
     if (!strcmp(where, "stack")) memory = on_stack;
     if (!strcmp(where, "malloc")) memory = calloc(1, sizeof on_stack);
-    const int status = run_matrix(argc, argv, ways, memory, me, can_run, shmem_barrier_all);
+    const int status = run_matrix(argc, argv, ways, memory, me, can_run, meet);
     shmem_finalize();
 #ifdef WITH_MPI
     MPI_Finalize();

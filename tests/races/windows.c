@@ -22,6 +22,8 @@ static long *fresh(void) { return buffers + 4 * used++; }
 static int is_zero(long *word, int rank) { return rank == OWNER && *word == 0; }
 
 static void meet(void) {
+    /* Otherwise this flush could complete an incomplete access before the second access has looked. */
+    if (getenv("VERIFY")) MPI_Barrier(COMM);
     if (is_locked) MPI_Win_flush_all(win);
     MPI_Barrier(COMM);
 }

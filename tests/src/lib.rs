@@ -1,9 +1,10 @@
 //! Building C programs against an installation, and running them as users do.
 
-use nix::sys::signal::{Signal, kill};
+use nix::sys::signal::{SigHandler, Signal, kill, signal};
 use nix::unistd::Pid;
 use std::ffi::OsString;
 use std::io::Read;
+use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Stdio};
 use std::sync::{LazyLock, mpsc};
@@ -219,6 +220,16 @@ impl Running {
 
     /// The same, for a command that has hung only after `limit`.
     pub fn start_for(command: &mut Command, limit: Duration) -> Self {
+        // Tests that run under `nohup`, or in the background of a shell, would pass these on as ignored.
+        let restore = || {
+            for ending in [Signal::SIGHUP, Signal::SIGINT, Signal::SIGQUIT] {
+                // SAFETY: the default action runs no code.
+                unsafe { signal(ending, SigHandler::SigDfl) }?;
+            }
+            Ok(())
+        };
+        // SAFETY: `signal` may be called between a fork and an exec.
+        unsafe { command.pre_exec(restore) };
         let child = command.stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap();
         let (id, (done, finished)) = (Pid::from_raw(child.id() as i32), mpsc::channel());
         let watchdog = std::thread::spawn(move || {

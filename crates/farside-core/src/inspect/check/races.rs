@@ -33,7 +33,12 @@ impl SyncObject {
 
     /// A collective call, which `key` identifies. `home` is the same member for all.
     pub fn collective(home: Pe, key: u64) -> Self {
-        Self { home, index: Self::RESERVED + key % Self::SHARE }
+        Self { home, index: Self::RESERVED + key % (Self::SHARE / 2) }
+    }
+
+    /// A nonblocking call. It shares no clock with a blocking one, which another member may already have gone on to.
+    pub fn nonblocking_collective(home: Pe, key: u64) -> Self {
+        Self { home, index: Self::RESERVED + Self::SHARE / 2 + key % (Self::SHARE / 2) }
     }
 
     /// A lock. It shares no clock with a collective call.
