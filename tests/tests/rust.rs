@@ -34,7 +34,8 @@ fn the_examples_check_their_answers_alone_and_as_jobs() {
 #[test]
 fn oshrun_works_as_a_cargo_runner() {
     let runner = format!("target.'cfg(unix)'.runner=[{:?},'-n','3']", prefix().join("bin/oshrun"));
-    let outcome = run(cargo("run --locked --quiet -p farside --example ring --config").arg(runner));
+    let outcome =
+        run(cargo("run --locked --quiet --profile test --example ring --config").arg(runner));
     assert_eq!(outcome.succeeds().out, "1000 laps of 3 PEs: the token is 6000, correct\n");
 }
 
@@ -75,7 +76,9 @@ fn the_checker_names_rust_lines_and_a_rust_cure() {
 
 #[test]
 fn rust_and_c_share_a_job_and_a_heap() {
-    run(&mut cargo("build --locked -p farside-mixed")).succeeds();
+    // With these options cargo picks the same features as for the tests, and so reuses their libraries.
+    run(&mut cargo("build --locked --profile test --workspace --examples --bin farside-mixed"))
+        .succeeds();
     let outcome = run(oshrun(3).arg(xtask::target().join("debug/farside-mixed")));
     assert_eq!(outcome.succeeds().out, "passed\n".repeat(3));
 }

@@ -4,6 +4,7 @@ use crate::command::{cargo, succeed};
 use crate::conda::{self, Mpich};
 use crate::{debian, install, target};
 use anyhow::Result;
+use std::path::PathBuf;
 
 /// What the tests need. Each row is a command that succeeds if the tool is installed, and the
 /// Debian package that provides it.
@@ -51,25 +52,32 @@ pub fn test() -> Result<()> {
         });
         lint()
             .and_then(|()| succeed(&mut cargo("test --locked --workspace --no-run")))
-            .and_then(|()| check_models())
             .and(product.join().expect("it does not panic"))
             .and(tools.join().expect("it does not panic"))
     })?;
     succeed(cargo("test --locked --workspace --no-fail-fast").env("FARSIDE_TEST_HOSTS", hosts))?;
-    // The tests of faults and endings again, on Debian's libfabric and on the current one. They mostly wait for timeouts.
-    for libraries in [None, Some(networks)] {
+    // The tests on libfabric mostly wait for timeouts, which leaves the CPUs to the models.
+    std::thread::scope(|scope| {
+        let models = scope.spawn(check_models);
+        test_faults_on_libfabric(networks).and(models.join().expect("it does not panic"))
+    })?;
+    // The Rust API's tests again, with the network between their PEs.
+    succeed(cargo("test --locked --workspace --test background --test channels --test collectives --test failures --test irregular --test memory --test slices --test windows").env("FARSIDE_VIRTUAL_NODES", "2"))?;
+    // And again under `--reorder`, which acts as the weakest network that the standard allows.
+    succeed(cargo("test --locked --workspace --test background --test channels --test collectives --test irregular --test memory --test slices --test windows").env("FARSIDE_REORDER", "1"))
+}
+
+/// Runs the tests of faults and endings on Debian's libfabric, and on the current one, which is among the `networks`.
+fn test_faults_on_libfabric(networks: PathBuf) -> Result<()> {
+    [None, Some(networks)].into_iter().try_for_each(|libraries| {
         let mut command =
             cargo("test --locked --workspace --test network --test exits -- --test-threads=4");
         succeed(
             command
                 .env("FARSIDE_TRANSPORT", "ofi")
                 .envs(libraries.map(|path| ("LD_LIBRARY_PATH", path))),
-        )?;
-    }
-    // The Rust API's tests again, with the network between their PEs.
-    succeed(cargo("test --locked --workspace --test background --test channels --test collectives --test failures --test irregular --test memory --test windows").env("FARSIDE_VIRTUAL_NODES", "2"))?;
-    // And again under `--reorder`, which acts as the weakest network that the standard allows.
-    succeed(cargo("test --locked --workspace --test background --test channels --test collectives --test irregular --test memory --test windows").env("FARSIDE_REORDER", "1"))
+        )
+    })
 }
 
 /// `FARSIDE_TEST_HOSTS`, with a current MPICH ahead of the MPI libraries that the caller lists
