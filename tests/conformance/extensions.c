@@ -1,4 +1,4 @@
-/* The heap's queries, nonblocking strided transfers, and reductions of 16-bit floating-point numbers. */
+/* The heap's queries, nonblocking strided transfers, registered buffers, and reductions of 16-bit floating-point numbers. */
 #include "check.h"
 #include <shmemx.h>
 
@@ -28,6 +28,52 @@ static void strided_transfers_are_complete_after_a_quiet(void) {
     shmem_quiet(), shmem_ctx_quiet(ctx);
     for (int i = 0; i < N; i++) CHECK(backwards[N - 1 - i] == column[i] && !got[i][2] && got[i][1] == (i < N / 2 ? column[2 * i + 1] : 0));
     shmem_ctx_destroy(ctx);
+}
+
+/* Each PE's buffer starts at another offset of a page. */
+static void a_registered_buffer_is_symmetric(void) {
+    enum { N = 20000 };
+    static long local[N];
+    static uint64_t static_signal;
+    struct buffer { long data[N], counter, flag; int narrow; uint64_t signal; };
+    long *block = calloc(1, sizeof(struct buffer) + 8 * me);
+    struct buffer *b = (struct buffer *)(block + me);
+    CHECK(!shmem_addr_accessible(b, next) && shmemx_region_register(b, sizeof *b) == 0 && shmem_addr_accessible(&b->signal, next));
+
+    for (int i = 0; i < N; i++) local[i] = N * me + i;
+    shmem_long_put_signal(b->data, local, N, &static_signal, 1, SHMEM_SIGNAL_ADD, next);
+    shmem_signal_wait_until(&static_signal, SHMEM_CMP_EQ, 1);
+    for (int i = 0; i < N; i++) CHECK(b->data[i] == N * previous + i);
+    shmem_barrier_all();
+    shmem_long_iget(local, b->data, 1, 7, 5, next), shmem_long_get_nbi(local + 5, b->data + N - 1, 1, next), shmem_quiet();
+    CHECK(local[4] == N * me + 28 && local[5] == N * me + N - 1);
+    shmem_barrier_all();
+
+    /* A flag or a signal in the buffer orders what is in the static data. */
+    shmem_long_p(local, -me, next), shmem_fence(), shmem_long_atomic_set(&b->flag, 1, next);
+    shmem_long_wait_until(&b->flag, SHMEM_CMP_EQ, 1);
+    CHECK(local[0] == -previous);
+    shmem_long_put_signal(local + 1, local + 4, 1, &b->signal, 5, SHMEM_SIGNAL_SET, next);
+    CHECK(shmem_signal_wait_until(&b->signal, SHMEM_CMP_NE, 0) == 5 && local[1] == N * previous + 28);
+
+    for (int i = 0; i < 20; i++) CHECK(shmem_long_atomic_fetch_add(&b->counter, 2, 0) % 2 == 0);
+    CHECK(shmem_int_atomic_compare_swap(&b->narrow, 1, 9, next) == 0 && shmem_int_atomic_compare_swap(&b->narrow, 0, -3, next) == 0);
+    CHECK(shmem_int_atomic_swap(&b->narrow, 6, next) == -3);
+    shmem_barrier_all();
+    shmemx_plan_t plan;
+    shmem_req_h request;
+    CHECK(!shmemx_plan_create(SHMEM_TEAM_WORLD, &plan) && !shmemx_plan_long_atomic_inc(plan, &b->counter, 0));
+    CHECK(!shmemx_plan_long_get(plan, local + 2, b->data + 3, 1, next) && !shmemx_plan_start(plan, 2, &request) && !shmem_req_wait(&request));
+    shmemx_plan_destroy(plan), shmem_barrier_all();
+    CHECK(shmem_long_atomic_fetch(&b->counter, 0) == 42 * pes && b->narrow == 6 && local[2] == N * me + 3);
+
+    /* Each of these fails on every PE, and changes nothing. */
+    long other[2];
+    CHECK(shmemx_region_register(me == 0 ? &b->flag : other, 8) && shmemx_region_register(local, 8) && shmemx_region_register(NULL, 8));
+    CHECK((pes == 1 || shmemx_region_register(other, me == 0 ? 8 : 16)) && shmemx_region_unregister(me == 0 ? (void *)other : b));
+    CHECK(shmem_int_g(&b->narrow, next) == 6 && shmemx_region_unregister(b) == 0 && !shmem_addr_accessible(b, next));
+    /* Finalize ends this one. */
+    CHECK(shmemx_region_register(b, 8) == 0 && shmem_long_g(b->data, next) == N * me);
 }
 
 /* The bits of a whole number that the type holds exactly. */
@@ -67,6 +113,7 @@ int main(void) {
     start();
     the_heap_says_how_full_it_is();
     strided_transfers_are_complete_after_a_quiet();
+    a_registered_buffer_is_symmetric();
     half_is_reduced(), bfloat16_is_reduced();
     return finish();
 }

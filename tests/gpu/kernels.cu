@@ -117,17 +117,17 @@ static void run(Test t, int blocks, int threads, void (*kernel)(Test, Parameters
     MUST(*t.failure);
 }
 
-static void count_with_the_cpu(Test t, bool is_cpus) {
+static void count_with_the_cpu(Test t, int increments) {
     long got[6];
     run(t, BLOCKS, THREADS, atomics);
     /* Again, while the CPU adds too. */
     launch(nullptr, 1, THREADS, atomics, t);
-    for (int i = 0; i < 1000 && is_cpus; i++) shmem_long_atomic_inc(t.data, 0);
+    for (int i = 0; i < increments; i++) shmem_long_atomic_inc(t.data, 0);
     shmem_quiet();
     MUST(shmemx_barrier_all_on_stream(nullptr) || cudaDeviceSynchronize() || cudaMemcpy(got, t.data, sizeof got, cudaMemcpyDefault));
     const long all = (1l << THREADS) - 1;
     CHECK(got[2] == all && *t.failure == 0);
-    CHECK(me != 0 || (got[0] == pes * (3 * 3 * THREADS + 1000 * is_cpus) && got[1] == all && got[3] == 1 && got[5] == 3 * pes));
+    CHECK(me != 0 || (got[0] == pes * (3 * 3 * THREADS + increments) && got[1] == all && got[3] == 1 && got[5] == 3 * pes));
 }
 
 static void triggers(Test t) {
@@ -151,33 +151,60 @@ static void triggers(Test t) {
 
 __global__ void put_to(Test t, long *dest, int pe) { t.gpu.p(dest, 1, pe), t.gpu.quiet(); }
 
-/* An argument names a mistake to make on purpose. */
+__global__ void await_payload(Test t) {
+    t.gpu.signal_wait_until(t.signals, SHMEM_CMP_EQ, 1);
+    for (int i = 0; i < WORDS; i++) EXPECT(t.data[i] == t.previous);
+}
+
+/* The kernel waits for data that must be copied to the device while no thread can call CUDA. */
+static void implicit_synchronisation(Test t) {
+    void *block;
+    *t.signals = 0, shmem_barrier_all();
+    MUST(cudaMalloc(&block, 8));
+    launch(nullptr, 1, 1, await_payload, t);
+    while_in_cuda_free(block, [&] { shmem_long_put_signal(t.data, std::vector<long>(WORDS, me).data(), WORDS, t.signals, 1, SHMEM_SIGNAL_SET, next), shmem_quiet(); });
+    MUST(*t.failure);
+}
+
+static void litmus_tests(Test t) {
+    run(t, 1, THREADS, device_signal_brings_payload, SHMEM_SIGNAL_SET);
+    if (!IS_SANITIZED || !shmem_ptr(t.signals, me) || t.signals == static_signals) run(t, 1, THREADS, device_signal_brings_payload, SHMEM_SIGNAL_ADD);
+    for (const auto scope : {shmemx_scope::block, shmemx_scope::device, shmemx_scope::node, shmemx_scope::job}) {
+        /* The two narrow scopes cover only what the GPU addresses itself. */
+        if (scope < shmemx_scope::node ? t.data == statics : scope == shmemx_scope::node && shmem_team_n_pes(SHMEM_TEAM_SHARED) < pes) continue;
+        run(t, BLOCKS, THREADS, scope_orders_writes, scope, false);
+        if (!IS_SANITIZED) run(t, BLOCKS, THREADS, scope_orders_writes, scope, true);
+    }
+}
+
+/* The cases "address" and "pe" make a mistake on purpose, and run only if they are named. */
 int main(int argc, char **argv) {
+    chosen_case = argc > 1 ? argv[1] : nullptr;
     start(4 << 20);
     MUST(shmemx_cuda_device(&gpu));
-    const bool is_one_node = shmem_team_n_pes(SHMEM_TEAM_SHARED) == pes;
     long *heap = zeros<long>(2 * LONG), *device = device_zeros<long>(2 * LONG);
     uint64_t *heap_signals = zeros<uint64_t>(2), *device_signals = device_zeros<uint64_t>(2);
     Test t = {gpu, heap, device_zeros<long>(2 * LONG), zeros<long>(1), heap_signals, next, previous};
-    if (argc > 1) run(t, 1, 1, put_to, *argv[1] == 'a' ? (long *)8 : heap, *argv[1] == 'a' ? 0 : pes);
-    triggers(t);
-    for (long *data : {heap, device, statics}) {
+    if (chosen_case && runs("address")) run(t, 1, 1, put_to, (long *)8, 0);
+    if (chosen_case && runs("pe")) run(t, 1, 1, put_to, heap, pes);
+    if (runs("store")) {
+        run(t, 1, 1, put_to, heap, next);
+        CHECK(*heap == 1);
+    }
+    if (runs("triggers")) triggers(t);
+    const struct { const char *name; long *data; } kinds[] = {{"heap", heap}, {"device", device}, {"statics", statics}};
+    for (const auto &kind : kinds) {
+        if (!runs(kind.name)) continue;
+        t.data = kind.data;
         for (uint64_t *signals : {heap_signals, device_signals, static_signals}) {
-            t.data = data, t.signals = signals;
-            if (signals == device_signals && !is_one_node) continue;
-            if (IS_SANITIZED && signals == static_signals && data != statics) continue;
-            run(t, 1, THREADS, device_signal_brings_payload, SHMEM_SIGNAL_SET);
-            if (!IS_SANITIZED || signals != heap_signals) run(t, 1, THREADS, device_signal_brings_payload, SHMEM_SIGNAL_ADD);
-            for (const auto scope : {shmemx_scope::block, shmemx_scope::device, shmemx_scope::node, shmemx_scope::job}) {
-                /* The two narrow scopes cover only what the GPU addresses itself. */
-                if (scope < shmemx_scope::node ? data == statics : scope == shmemx_scope::node && !is_one_node) continue;
-                run(t, BLOCKS, THREADS, scope_orders_writes, scope, false);
-                if (!IS_SANITIZED) run(t, BLOCKS, THREADS, scope_orders_writes, scope, true);
-            }
+            t.signals = signals;
+            if (!IS_SANITIZED || signals != static_signals || t.data == statics) litmus_tests(t);
         }
         run(t, 1, THREADS, long_transfers);
         if (pes > 2) run(t, 1, 1, device_quiet_reaches_a_third_pe);
-        if (data != device || is_one_node) count_with_the_cpu(t, data != device);
+        count_with_the_cpu(t, t.data == device ? 10 : 1000);
     }
+    t.data = device, t.signals = heap_signals;
+    if (!IS_SANITIZED && runs("free")) implicit_synchronisation(t);
     return finish();
 }

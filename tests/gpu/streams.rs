@@ -50,6 +50,12 @@ fn main() -> farside::Result<()> {
             stream.barrier(world)
         })?;
         assert_eq!((words.own().at(0).get(), arrived.value()), (pes, 7));
+        job.barrier()?;
+        gpu.put(device.slice(..2), &[me, 5], next)?;
+        job.barrier()?;
+        let mut got = [0; 2];
+        gpu.get(&mut got, device.slice(..2), previous)?;
+        assert_eq!(got, [(previous + pes - 1) % pes, 5]);
         gpu.free(device)?;
         if me == 0 {
             println!("passed");

@@ -29,7 +29,7 @@ fn doubles() -> &'static Path {
 exec c++ -std=c++20 -O1 -g -Wall -Wextra -Werror -pthread -isystem "$CUDA/include" -isystem "$CUDA/include/cccl" \
     -include "$GPU/double/kernels.h" -xc++ "$@" -L"${0%/*}" -l:libcuda.so.1
 END
-            c++ -std=c++20 -O1 -g -Wall -Wextra -Werror -shared -fPIC -isystem "$CUDA/include" "$GPU/double/driver.cpp" \
+            c++ -std=c++20 -O1 -g -Wall -Wextra -Werror -shared -fPIC -isystem "$CUDA/include" -isystem "$CUDA/include/cccl" -I"$PREFIX/include" "$GPU/double/driver.cpp" \
                 -Wl,-soname,libcuda.so.1 -o $$.so && mv $$.so libcuda.so.1"#;
         run(&mut script(build, &directory)).succeeds();
         directory
@@ -44,15 +44,38 @@ fn on_doubles(text: &str, directory: &Path) -> Outcome {
         .env("NVCC", doubles().join("nvcc")))
 }
 
+#[test]
+fn collectives_on_a_stream_may_overlap_their_arrays() {
+    let scratch = tempfile::tempdir().unwrap();
+    let text = r#""$NVCC" "$GPU/overlaps.cu" -I"$PREFIX/include" -L"$PREFIX/lib" -lshmem &&
+        oshrun -n 2 ./a.out && oshrun -n 3 --virtual-nodes 2 ./a.out"#;
+    let outcome = on_doubles(text, scratch.path());
+    assert_eq!(
+        outcome.ends_with(0, &["dest overlaps source in device memory"]).out,
+        "passed\npassed\n"
+    );
+}
+
+#[test]
+fn the_ptx_of_the_librarys_kernel_is_current_and_assembles() {
+    let (scratch, path) = (tempfile::tempdir().unwrap(), xtask::root().join(xtask::gpu::KERNEL));
+    let is_current = std::fs::read_to_string(&path).unwrap() == xtask::gpu::kernel().unwrap();
+    assert!(is_current, "run cargo xtask gpu-kernel");
+    let text = r#"for gpu in sm_75 sm_90; do "$CUDA/bin/ptxas" --warning-as-error -arch $gpu "$0" || exit; done"#;
+    run(script(text, scratch.path()).arg(path)).succeeds();
+}
+
 /// The bundle runs every test and example on 1 to 3 PEs, and across nodes.
 #[test]
 fn the_bundle_passes_on_the_doubles() {
     let scratch = tempfile::tempdir().unwrap();
     xtask::gpu::bundle(&scratch.path().join("bundle.tar.gz")).unwrap();
-    let out =
-        on_doubles("tar xf bundle.tar.gz && STEPS=20 farside-gpu/tests/gpu/run.sh", scratch.path())
-            .succeeds()
-            .out;
+    let out = on_doubles(
+        "tar xf bundle.tar.gz && STEPS=20 LIMIT=100 farside-gpu/tests/gpu/run.sh",
+        scratch.path(),
+    )
+    .succeeds()
+    .out;
     let count = |text| out.matches(text).count();
     assert_eq!(
         [
@@ -61,8 +84,12 @@ fn the_bundle_passes_on_the_doubles() {
             count("x the baseline"),
             count("0: test double; has ")
         ],
-        [9, 3, 8, 1],
+        [23, 7, 18, 1],
         "{out}"
+    );
+    assert_eq!(
+        std::fs::read_to_string(scratch.path().join("farside-gpu/report.txt")).unwrap(),
+        out
     );
 
     let again = |job: &str| on_doubles(job, &scratch.path().join("farside-gpu/built"));
@@ -72,7 +99,7 @@ fn the_bundle_passes_on_the_doubles() {
     for words in [
         "is on the stack",
         "past the end of the device heap",
-        "capturing a graph",
+        "is in device memory, which this call cannot use there",
         "was set up with 16777216 bytes",
     ] {
         assert!(refusals.contains(words), "{refusals}");
@@ -83,8 +110,19 @@ fn the_bundle_passes_on_the_doubles() {
         .ends_with(0, &["set CUDA_MODULE_LOADING=EAGER"]);
     again("oshrun kernels address").ends_with(1, &["PE 0: a kernel: dest 0x8 is in neither"]);
     again("oshrun kernels pe").ends_with(1, &["PE 0: a kernel: pe 1 is out of range"]);
-    again("DOUBLE_GPUS=2 oshrun -n 2 jacobi 2")
-        .ends_with(1, &["put_signal_on_stream: this GPU has no peer access"]);
+    // These two GPUs have no peer access.
+    again("export DOUBLE_GPUS=2; DOUBLE_OPAQUE=1 oshrun -n 2 streams && oshrun -n 2 kernels device && oshrun -n 2 kernels free").succeeds();
+
+    // With no compiler the bundle still runs what it can, and its report says what has failed.
+    let report =
+        again("NVCC=false ../tests/gpu/run.sh > /dev/null || cat ../report.txt").succeeds().out;
+    let (_, summary) = report.split_once("== Summary").unwrap();
+    let outcome_of = |words| summary.lines().find(|line| line.ends_with(words)).unwrap();
+    assert!(
+        outcome_of("streams signal").starts_with("FAILED")
+            && outcome_of("bin/streams").starts_with("ok"),
+        "{report}"
+    );
 }
 
 #[test]
@@ -113,8 +151,11 @@ fn nvcc_builds_every_file_and_gives_each_scope_its_instructions() {
         for file in "$GPU"/../../examples/*.cu "$GPU"/streams.cu "$GPU"/kernels.cu; do
             nvcc "$file" -L"$CUDA/lib" -L"$PREFIX/lib" -lshmem
         done
+        nvcc --default-stream per-thread -c "$GPU/per_thread.cu"
         nvcc -ptx "$GPU/scopes.cu" && cat scopes.ptx"#;
     let ptx = run(&mut script(build, scratch.path())).succeeds().out;
+    // The last function is the one by which a wait serves the copy slot.
+    let (ptx, _) = ptx.rsplit_once(".func ").unwrap();
     let check = |kernel: &str, wanted: &[&str], unwanted: &[&str]| {
         let body =
             ptx.split(".entry ").find(|body| body.starts_with(&format!("{kernel}("))).unwrap();

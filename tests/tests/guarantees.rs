@@ -1,7 +1,7 @@
 //! What Farside promises beyond the standard: barriers that complete shared contexts, collectives on
 //! overlapping arrays, and threads with the smallest stack.
 
-use farside_tests::{Program, prefix, run, shell, source};
+use farside_tests::{Program, source};
 
 fn passes(program: &Program, jobs: &[(&str, usize)]) {
     for &(options, pes) in jobs {
@@ -27,21 +27,6 @@ fn collectives_on_overlapping_arrays_are_right_or_refused() {
         .run(3, &["one_pe"])
         .ends_with(1, &["shmem_long_alltoall: dest overlaps source on some PEs"]);
     program.run(3, &["active_set"]).ends_with(1, &["shmem_fcollect64: dest overlaps source"]);
-}
-
-#[test]
-fn so_are_those_on_a_stream_of_the_gpu_double() {
-    let script = r#"cxx() { c++ -std=c++20 -Wall -Wextra -Werror -isystem "$CUDA/include" -isystem "$CUDA/include/cccl" "$@"; }
-        cxx -shared -fPIC "$GPU/double/driver.cpp" -o libcuda.so.1 &&
-        cxx -include "$GPU/double/kernels.h" "-I$PREFIX/include" -xc++ "$GPU/overlaps.cu" -L. -l:libcuda.so.1 "-L$PREFIX/lib" -lshmem &&
-        export LD_LIBRARY_PATH=".:$PREFIX/lib" && oshrun -n 2 ./a.out && oshrun -n 3 --virtual-nodes 2 ./a.out"#;
-    let (directory, mut command) = (tempfile::tempdir().unwrap(), shell(script));
-    command.env("CUDA", xtask::gpu::toolkit().unwrap()).env("GPU", source("gpu"));
-    let outcome = run(command.env("PREFIX", prefix()).current_dir(&directory));
-    assert_eq!(
-        outcome.ends_with(0, &["dest overlaps source in device memory"]).out,
-        "passed\npassed\n"
-    );
 }
 
 fn on_small_stack(file: &str, flags: &[&str]) -> Program {

@@ -55,6 +55,8 @@ enum Task {
         #[arg(default_value = "farside-gpu.tar.gz")]
         file: PathBuf,
     },
+    /// Compile the library's CUDA kernel to the PTX that the library loads
+    GpuKernel,
     /// Install the commands, headers and libraries; the tree can be moved afterwards
     Install {
         /// The directory to put bin, include and lib in
@@ -72,6 +74,8 @@ fn main() -> ExitCode {
         Task::Compare { directory, rounds } => xtask::bench::compare(&directory, rounds),
         Task::Scale { directory } => xtask::bench::scale(&directory),
         Task::GpuBundle { file } => xtask::gpu::bundle(&file),
+        Task::GpuKernel => xtask::gpu::kernel()
+            .and_then(|ptx| Ok(std::fs::write(xtask::root().join(xtask::gpu::KERNEL), ptx)?)),
         Task::Archive { file } => xtask::install::archive(&file),
         Task::Test => xtask::test::test(),
         Task::Arm => xtask::arm::test(),

@@ -8,10 +8,11 @@ use std::fmt::Write;
 use std::fs;
 
 /// A page's first line lists parts of routines' names. A routine is on the first page that has a part of its name.
-pub const PAGES: [&str; 9] = [
+pub const PAGES: [&str; 10] = [
     "shmemx_mailbox",
     "shmemx_uniqueid",
     "shmemx_heap",
+    "shmemx_region",
     "shmemx_cuda",
     "shmemx_half",
     "shmemx_plan",

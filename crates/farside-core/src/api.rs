@@ -36,16 +36,17 @@ pub use crate::memory::Offset;
 pub use crate::memory::allocator::Allocator;
 pub use crate::memory::map::{AddressMap, MapRegion};
 pub use crate::memory::pool::{MAX_POOL_ALIGN, PoolOffset};
-pub use crate::memory::regions::{Region, RegionId, VectorOp};
+pub use crate::memory::regions::{Region, RegionId, VectorOp, doubling_segment};
 pub use crate::memory::symmetric::Span;
 
 // Puts, gets, atomics and signals.
 pub use crate::context::batch::Batch;
+pub use crate::context::indirect::{IndirectMemory, IndirectRegion};
 pub use crate::context::route::{
     Fetch, LoadInto, NonFetching, Nonblocking, Route, Routed, StreamTarget, UntypedAtomic,
 };
 pub use crate::context::{Context, aligned};
-pub use crate::protocol::stream::{Action, Returns, Stream};
+pub use crate::protocol::stream::{Action, Outstanding, Returns, Stream};
 
 pub use crate::sync::atomic::{Integer, Scalar, Update};
 pub use crate::transport::shm::{
@@ -104,8 +105,9 @@ pub use crate::os::file::SharedFile;
 pub use crate::os::mapping::page_size;
 pub use crate::os::procfs::ancestors;
 pub use crate::os::stdio::{await_reader, flush, flush_and_exit, handler_of, say};
-pub use crate::os::threads::starting_host;
+pub use crate::os::threads::{LibraryThread, starting_host};
 pub use crate::os::{cancellation, clock, descriptor, library, stack, unwind};
+pub use crate::sync::event_count::EventCount;
 pub use crate::sync::hint::cold_path;
 pub use crate::sync::lock;
 pub use crate::topology::capacity::{address_space_left, available_memory, total_memory};

@@ -61,6 +61,11 @@ pub const NETWORK_TIMEOUT: Variable = Variable {
     alias: "FARSIDE_NETWORK_TIMEOUT",
     meaning: "seconds that a PE on another node may be silent before the job ends; 30, or 0 for ever",
 };
+const GPUDIRECT: Variable = Variable {
+    name: "FARSIDE_GPUDIRECT",
+    alias: "FARSIDE_GPUDIRECT",
+    meaning: "if off, stage other nodes' transfers to device memory even where the network card could reach it",
+};
 
 /// What `oshrun --check` sets.
 pub const CHECK: Variable = Variable {
@@ -88,7 +93,7 @@ pub const TRACE: Variable = Variable {
 };
 
 /// Every variable that a user sets.
-pub const VARIABLES: [Variable; 12] = [
+pub const VARIABLES: [Variable; 13] = [
     SYMMETRIC_SIZE,
     VERSION,
     INFO,
@@ -97,6 +102,7 @@ pub const VARIABLES: [Variable; 12] = [
     TRANSPORT,
     VIRTUAL_NODES,
     NETWORK_TIMEOUT,
+    GPUDIRECT,
     CHECK,
     SUPPRESS,
     REORDER,
@@ -205,6 +211,8 @@ pub struct Config {
     pub virtual_nodes: Option<VirtualNodes>,
     /// How long a PE on another node may be silent. `None` means for ever.
     pub timeout: Option<Duration>,
+    /// Let a network card reach the device heap, if it can.
+    pub allows_gpudirect: bool,
     /// Look for the program's mistakes.
     pub check: Option<Check>,
     /// The file of the races that are not to be reported.
@@ -231,6 +239,7 @@ impl Config {
             heap_size,
             transport: TRANSPORT.parse(parse_transport, "ucx, ofi or auto")?.flatten(),
             commits_heap: COMMIT_HEAP.parse(parse_switch, "on or off")?.unwrap_or(false),
+            allows_gpudirect: GPUDIRECT.parse(parse_switch, "on or off")?.unwrap_or(true),
             check: CHECK.parse(parse_check, "on or off, or all")?.flatten(),
             suppressions: value_of(SUPPRESS.name)
                 .map(|path| OsStr::from_bytes(path.as_bytes().trim_ascii()).into()),

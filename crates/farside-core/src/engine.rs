@@ -2,6 +2,7 @@
 
 use crate::bootstrap::{Launcher, Membership};
 use crate::config::Config;
+use crate::context::indirect::IndirectMemory;
 use crate::error::{Error, Fatal, Result};
 use crate::hang::Respondent;
 use crate::heap::{Heap, HeapLayout, HeapState, ReleasedBlocks, checked_size};
@@ -44,6 +45,8 @@ pub struct Engine {
     pub config: Config,
     /// The symmetric regions.
     pub memory: Arc<Memory>,
+    /// The symmetric memory that peers do not map.
+    pub indirect: Arc<IndirectMemory>,
     /// The heap's layout.
     pub layout: HeapLayout,
     /// The team of all PEs.
@@ -133,6 +136,7 @@ impl Engine {
         let released = ReleasedBlocks::default();
         Ok(Self {
             config,
+            indirect: IndirectMemory::new(memory.clone(), fatal).into(),
             memory,
             layout,
             world,

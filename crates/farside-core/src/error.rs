@@ -81,6 +81,10 @@ pub enum Error {
     DifferentPrograms { argument: &'static str, address: usize },
     #[error("{argument} {address:#x} plus {bytes} bytes runs past the end of {region}")]
     PastTheEnd { argument: &'static str, address: usize, bytes: usize, region: &'static str },
+    #[error(
+        "{argument} {address:#x} is in device memory, which this call cannot use there; use the symmetric heap"
+    )]
+    OnDevice { argument: &'static str, address: usize },
     #[error("{argument} {address:#x} is misaligned; this access needs a multiple of {align}")]
     Misaligned { argument: &'static str, address: usize, align: usize },
     #[error("{count} blocks at a stride of {stride} span more than the address space")]

@@ -46,6 +46,7 @@ struct Pe {
     node: Arc<Node>,
     rank: usize,
     size: usize,
+    pe_set: PeSet,
     progress: RoundCounters,
 }
 
@@ -95,8 +96,8 @@ impl Wait for Pe {
 }
 
 impl Member for Pe {
-    fn pe_set(&self) -> PeSet {
-        PeSet::world(self.size)
+    fn pe_set(&self) -> &PeSet {
+        &self.pe_set
     }
 
     fn rank(&self) -> usize {
@@ -176,7 +177,13 @@ fn model(size: usize, preemptions: usize, program: fn(&Pe), check: fn(&Node)) {
     builder.max_branches = 10_000;
     builder.check(move || {
         let node = Arc::new(Node::default());
-        let pe = |rank| Pe { node: node.clone(), rank, size, progress: RoundCounters::default() };
+        let pe = |rank| Pe {
+            node: node.clone(),
+            rank,
+            size,
+            pe_set: PeSet::world(size),
+            progress: RoundCounters::default(),
+        };
         let others: Vec<_> =
             (1..size).map(pe).map(|pe| loom::thread::spawn(move || program(&pe))).collect();
         program(&pe(0));

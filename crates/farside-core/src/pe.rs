@@ -2,6 +2,7 @@
 
 use std::fmt;
 use std::ops::Range;
+use std::sync::Arc;
 
 /// A PE's number in the world team. Its number in any other team is a *rank*.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -112,16 +113,30 @@ impl Node {
 
 /// The PEs `start + rank * stride`, for each rank below `size`. All are distinct and in the job.
 ///
-/// No stride describes a node of several long blocks. In such a node's set and in its subsets, `start` and
-/// `stride` count the node's PEs and not the job's.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+/// No stride describes a node of several long blocks, or most teams of a split by colour. In such a set and in its subsets, `start` and
+/// `stride` count the PEs of `within` and not the job's.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct PeSet {
     start: u32,
     stride: i32,
     size: u32,
     /// `size`, or 0 if the set counts the PEs of `within`.
     strided: u32,
-    within: Node,
+    within: Superset,
+}
+
+/// The PEs that a [`PeSet`] picks its members from, if it does not pick them from the whole job.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+enum Superset {
+    Node(Node),
+    List(Arc<PeList>),
+}
+
+#[derive(Debug, PartialEq, Eq, Hash)]
+struct PeList {
+    pes: Box<[u32]>,
+    /// The indices of `pes`, in the order of the PEs' numbers.
+    sorted: Box<[u32]>,
 }
 
 impl PeSet {
@@ -129,7 +144,26 @@ impl PeSet {
     #[inline(always)]
     pub const fn world(size: usize) -> Self {
         let size = size as u32;
-        Self { start: 0, stride: 1, size, strided: size, within: Node::consecutive(0..0) }
+        Self {
+            start: 0,
+            stride: 1,
+            size,
+            strided: size,
+            within: Superset::Node(Node::consecutive(0..0)),
+        }
+    }
+
+    /// These PEs, in this order. They are distinct, and there is at least one.
+    pub fn listed(pes: &[Pe]) -> Self {
+        let step = |pair: &[Pe]| pair[1].0 as i32 - pair[0].0 as i32;
+        let (all, stride) = (Self::world(pes.len()), pes.windows(2).next().map_or(1, step));
+        if pes.windows(2).all(|pair| step(pair) == stride) {
+            return Self { start: pes[0].0 as u32, stride, ..all };
+        }
+        let mut sorted: Box<[u32]> = (0..all.size).collect();
+        sorted.sort_unstable_by_key(|&index| pes[index as usize]);
+        let list = PeList { pes: pes.iter().map(|pe| pe.0 as u32).collect(), sorted };
+        Self { strided: 0, within: Superset::List(list.into()), ..all }
     }
 
     /// The number of members.
@@ -152,7 +186,10 @@ impl PeSet {
     #[cold]
     #[inline(always)]
     fn get_within(&self, rank: usize) -> Option<Pe> {
-        (rank < self.size()).then(|| self.within.pe(self.position(rank)))
+        (rank < self.size()).then(|| match &self.within {
+            Superset::Node(node) => node.pe(self.position(rank)),
+            Superset::List(list) => Pe(list.pes[self.position(rank)] as usize),
+        })
     }
 
     /// The member of this rank, if there is one.
@@ -172,7 +209,14 @@ impl PeSet {
 
     /// The rank of `pe`, if it is a member.
     pub fn rank_of(&self, pe: Pe) -> Option<usize> {
-        let position = if self.strided == 0 { self.within.index_of(pe)? } else { pe.0 };
+        let position = match &self.within {
+            _ if self.strided > 0 => pe.0,
+            Superset::Node(node) => node.index_of(pe)?,
+            Superset::List(list) => {
+                let pe_at = |&index: &u32| list.pes[index as usize] as usize;
+                list.sorted[list.sorted.binary_search_by_key(&pe.0, pe_at).ok()?] as usize
+            }
+        };
         let (distance, stride) = (position as isize - self.start as isize, self.stride as isize);
         let rank = usize::try_from(distance / stride).ok()?;
         (distance % stride == 0 && rank < self.size()).then_some(rank)
@@ -192,7 +236,7 @@ impl PeSet {
             stride: stride as i32 * self.stride,
             size: size as u32,
             strided: self.strided.min(size as u32),
-            within: self.within,
+            within: self.within.clone(),
         })
     }
 }
@@ -204,7 +248,7 @@ impl From<Node> for PeSet {
         match node {
             Node { period: 0, .. } => Self { start: node.first, ..all },
             Node { block: 1, .. } => Self { start: node.first, stride: node.period as i32, ..all },
-            _ => Self { strided: 0, within: node, ..all },
+            _ => Self { strided: 0, within: Superset::Node(node), ..all },
         }
     }
 }
@@ -231,6 +275,10 @@ impl Locality {
         direct: u32::MAX,
         size: u32::MAX,
     };
+
+    /// A locality in which no PE counts as on-node, or as this PE.
+    pub(crate) const NOWHERE: Self =
+        Self { me: u32::MAX, node: Node::consecutive(0..0), direct: 0, ..Self::EVERYWHERE };
 
     /// The locality of `me`, which is in a `node` of consecutive PEs, in a job of `size` PEs.
     pub fn new(me: Pe, node: Range<usize>, size: usize) -> Self {
@@ -295,9 +343,10 @@ impl Locality {
     }
 
     /// Whether all the `members` are on the node.
-    pub fn has_all(self, members: PeSet) -> bool {
+    pub fn has_all(self, members: &PeSet) -> bool {
         let (has, last) = (|rank| self.has(members.pe(rank)), members.size() - 1);
-        has(0) && has(last) && (self.node.period == 0 || (1..last).all(has))
+        let ends_decide = self.node.period == 0 && matches!(members.within, Superset::Node(_));
+        has(0) && has(last) && (ends_decide || (1..last).all(has))
     }
 
     /// Whether the job has no other node.
@@ -349,7 +398,7 @@ mod tests {
                 assert!(!locality.inspected().is_direct(pe));
             }
             let team = locality.world().subset(list[0].0 as isize, random.isize(1..9), 3).unwrap();
-            assert_eq!(locality.has_all(team), (0..3).all(|rank| list.contains(&team.pe(rank))));
+            assert_eq!(locality.has_all(&team), (0..3).all(|rank| list.contains(&team.pe(rank))));
         }
     }
 
@@ -359,6 +408,11 @@ mod tests {
         for _ in 0..5000 {
             let (node, mut list) = random_node(&mut random);
             let mut set = PeSet::from(node);
+            if random.bool() {
+                random.shuffle(&mut list);
+                set = PeSet::listed(&list);
+            }
+            let locality = Locality::new(Pe(0), 0..random.usize(1..100), 200);
             for _ in 0..6 {
                 let (start, stride, size) =
                     (random.isize(-1..20), random.isize(-4..5), random.isize(-1..8));
@@ -367,10 +421,14 @@ mod tests {
                     .collect::<Option<_>>()
                     .filter(|_| size == 1 || (size > 1 && stride != 0));
                 let subset = set.subset(start, stride, size);
-                assert_eq!(subset.map(|s| (0..s.size()).map(|r| s.pe(r)).collect()), expected);
+                assert_eq!(
+                    subset.as_ref().map(|s| (0..s.size()).map(|r| s.pe(r)).collect()),
+                    expected
+                );
                 if let (Some(subset), Some(expected)) = (subset, expected) {
                     (set, list) = (subset, expected);
                 }
+                assert_eq!(locality.has_all(&set), list.iter().all(|&pe| locality.has(pe)));
                 for pe in (0..170).map(Pe) {
                     assert_eq!(set.rank_of(pe), list.iter().position(|&p| p == pe));
                 }

@@ -79,6 +79,44 @@ template <class T> __device__ void copy(T *dest, const T *source, size_t first, 
     for (size_t i = first; i < count; i += stride) dest[i] = source[i];
 }
 
+/* A request that a CPU makes of this GPU, in pinned memory. The engine's `staging` describes the protocol. */
+struct copy_slot {
+    /* The numbers of the last request, of the last that has waited long, and of the last that is done. */
+    uint64_t requested, overdue, done;
+    /* A copy. If `from` is 0 it is a compare-and-swap at `to` instead, which leaves the word's old value in `value`. */
+    uintptr_t to, from;
+    uint64_t len, expected, value;
+};
+
+template <class T> __device__ T *at(uintptr_t address) { return reinterpret_cast<T *>(address); }
+
+/* Returns whether this thread is the first to claim the request whose number is in `asked`. */
+__device__ inline bool claim(uint64_t &asked, uint64_t &claimed) {
+    const uint64_t number = on_system<uint64_t>(asked).load(acquire);
+    uint64_t before = on_device<uint64_t>(claimed).load(relaxed);
+    return before + 1 == number && on_device<uint64_t>(claimed).compare_exchange_strong(before, number, relaxed);
+}
+
+/* Does a request that has been claimed. A copy uses the widest accesses that it can, so it does not tear an aligned word. */
+template <class Group> __device__ void serve(Group group, copy_slot &slot) {
+    const uintptr_t to = slot.to, from = slot.from, len = slot.len, all = to | from | len;
+    const auto copy_as = [&](auto unit) { copy(at<decltype(unit)>(to), at<decltype(unit)>(from), group.thread_rank(), len / sizeof unit, group.size()); };
+    const auto swap_as = [&](auto expected) {
+        using T = decltype(expected);
+        on_system<T>(*at<T>(to)).compare_exchange_strong(expected, T(slot.value), relaxed);
+        slot.value = expected;
+    };
+    if (from) all % 16 == 0 ? copy_as(uint4()) : all % 8 == 0 ? copy_as(uint64_t()) : all % 4 == 0 ? copy_as(uint32_t()) : copy_as(char());
+    else if (group.thread_rank() == 0) len == 4 ? swap_as(uint32_t(slot.expected)) : swap_as(slot.expected);
+    group.sync();
+    if (group.thread_rank() == 0) on_system<uint64_t>(slot.done).store(slot.requested, release);
+}
+
+/* A waiting thread does a request that no other kernel has got to, since its own wait may depend on that request. */
+__device__ __attribute__((noinline)) inline void serve_overdue(copy_slot &slot, uint64_t &claimed) {
+    if (claim(slot.overdue, claimed)) serve(thread_group(), slot);
+}
+
 template <class T> __device__ uint64_t bits(T value) {
     uint64_t word = 0;
     memcpy(&word, &value, sizeof value);
@@ -240,6 +278,11 @@ struct shmemx_device {
         return there && peers[pe].has_atomics ? there : nullptr;
     }
 
+    __device__ void idle(unsigned spins) const {
+        farside_detail::pause();
+        if (spins % 64 == 0) farside_detail::serve_overdue(*copies, counters[4]);
+    }
+
     /* Sends a request to the agent, and returns its ticket. `before` fills the slot's data, and
      * `after` reads the reply. The engine's loom model of the ring mirrors these steps. */
     template <class Before, class After>
@@ -247,12 +290,12 @@ struct shmemx_device {
         const uint64_t ticket = farside_detail::on_device<uint64_t>(counters[0]).fetch_add(1, farside_detail::relaxed);
         farside_detail::slot &slot = ring[ticket % farside_detail::ring_slots];
         const farside_detail::on_system<uint64_t> state(slot.state);
-        while (state.load(farside_detail::acquire) != 4 * ticket) farside_detail::pause();
+        for (unsigned spins = 1; state.load(farside_detail::acquire) != 4 * ticket; spins++) idle(spins);
         slot.kind = kind, slot.pe = pe, slot.address = uintptr_t(address), slot.len = len;
         before(slot);
         state.store(4 * ticket + 1, farside_detail::release);
         if (kind & farside_detail::answered) {
-            while (state.load(farside_detail::acquire) != 4 * ticket + 2) farside_detail::pause();
+            for (unsigned spins = 1; state.load(farside_detail::acquire) != 4 * ticket + 2; spins++) idle(spins);
             after(slot);
             state.store(4 * (ticket + farside_detail::ring_slots), farside_detail::release);
         }
@@ -346,7 +389,8 @@ struct shmemx_device {
 
     template <class T> __device__ __forceinline__ T watch(T *ivar, int cmp, T value, shmemx_scope scope) const {
         if (cmp < SHMEM_CMP_EQ || cmp > SHMEM_CMP_LE) remote(0, ivar, value, me);
-        for (T *here = ptr(ivar, me);; farside_detail::pause()) {
+        T *const here = ptr(ivar, me);
+        for (unsigned spins = 1;; idle(spins++)) {
             const T seen = here ? farside_detail::at_scope(*here, scope, [](auto atomic) { return atomic.load(farside_detail::acquire); })
                                 : remote(farside_detail::load | farside_detail::answered, ivar, value, me);
             if (cmp == SHMEM_CMP_EQ ? seen == value : cmp == SHMEM_CMP_NE ? seen != value : cmp == SHMEM_CMP_GT ? seen > value
@@ -359,10 +403,11 @@ struct shmemx_device {
     uintptr_t heap, pinned, arena, arena_len;
     const farside_detail::peer *peers;
     /* How many tickets have been drawn, followed by how many of them `settle` has covered with
-     * `nothing`, with `fence` and with `quiet`. */
+     * `nothing`, with `fence` and with `quiet`, and then by the last request of `copies` that has been claimed. */
     uint64_t *counters;
     farside_detail::slot *ring;
-    uint64_t reserved[4];
+    farside_detail::copy_slot *copies;
+    uint64_t reserved[3];
 };
 
 #endif

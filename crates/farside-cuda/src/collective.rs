@@ -4,13 +4,16 @@
 //! gate that opens when the CUDA stream reaches the call. So the members agree on the order of
 //! calls, however their CUDA streams run. Data in device memory passes through a staging buffer in
 //! the symmetric heap.
+//!
+//! A captured call is a step of a plan instead, and so has a sequence of its own. The members could not agree on its place among the team's other
+//! calls, because only the GPU knows when a graph is replayed.
 
-use crate::driver::{AT_LEAST, cu};
+use crate::driver::cu;
 use crate::gpu::STAGING_LEN;
 use crate::location::Location;
 use crate::steps;
 use crate::stream::CudaStream;
-use crate::stream_queue::address_of;
+use crate::wait_kernel::{Condition, address_of};
 use farside_core::api::{
     BoxedFold, CollectiveCall, CollectiveOp, Error, Member, Read, ReduceKind, Result, Span, Step,
     Team, Write, lock,
@@ -89,14 +92,15 @@ impl CudaStream<'_> {
         before: impl Iterator<Item = Step>,
         call: CollectiveCall,
     ) -> Result<()> {
-        let make = |gate| {
+        if self.is_capturing() {
+            return self.enqueue_on(team, false, before.chain([Step::Collective(call)]));
+        }
+        self.enqueue_ticket(false, |gate| {
             let request = team.start(call.gated_by(gate));
             before
                 .chain([steps::open_gate(gate), steps::await_request(move || request.clone())])
                 .collect()
-        };
-        // SAFETY: the stream queue is the one that serves this CUDA stream.
-        unsafe { self.stream_queue()?.enqueue(self.raw, make) }
+        })
     }
 
     /// Makes the CUDA stream wait until every member's CUDA stream has reached this call. If
@@ -149,8 +153,8 @@ impl CudaStream<'_> {
         }
     }
 
-    /// Enqueues a call that passes through the staging buffer, a piece at a time. The PE's CUDA
-    /// streams take turns at the buffer, in the order in which their calls were enqueued.
+    /// Enqueues a call that passes through a staging buffer, a piece at a time. The PE's CUDA streams take turns at the buffer, in the order
+    /// in which their calls were enqueued. Captured calls take turns at theirs in the order in which the GPU reaches them.
     unsafe fn staged(
         &self,
         team: &Team,
@@ -160,48 +164,59 @@ impl CudaStream<'_> {
         is_strict: bool,
     ) -> Result<()> {
         let [outputs, inputs] = collective.parts(team.pe_set().size());
-        let (turn, tickets) = &self.device.staging_turn;
         let piece_len = collective.piece_len(team.pe_set().size());
-        let staging_buffer = self.gpu.staging_buffer;
-        let at = |offset| Location::Host {
-            address: staging_buffer.local().start().expose_provenance() + offset,
-            is_pinned: true,
-        };
-        // SAFETY: the caller's promise. Each half of the staging buffer has room for one piece of
-        // every part.
-        unsafe {
-            let round = |done: usize| {
-                let part = piece_len.min(len - done);
-                (0..inputs).try_for_each(|index| {
-                    self.copy(
-                        at(STAGING_LEN + index * part),
-                        from.plus(index * len + done),
-                        part,
-                        Vec::new(),
-                    )
-                })?;
-                self.enqueue_call(
-                    team,
-                    [].into_iter(),
-                    collective.to_call(
-                        staging_buffer.part(0, outputs * part),
-                        staging_buffer.part(STAGING_LEN, inputs * part).readable(),
-                        part,
-                        is_strict,
-                    ),
-                )?;
-                (0..outputs).try_for_each(|index| {
-                    self.copy(to.plus(index * len + done), at(index * part), part, Vec::new())
-                })
+        let buffer = self
+            .gpu
+            .staging_buffer
+            .part(usize::from(self.is_capturing()) * 2 * STAGING_LEN, 2 * STAGING_LEN);
+        // For each piece: its length, the copies into the buffer, the call, and the copies out of it. Each half of the buffer has room
+        // for one piece of every part.
+        let mut pieces = (0..len).step_by(piece_len).map(|done| {
+            let part = piece_len.min(len - done);
+            let at = move |offset| {
+                self.device
+                    .locations
+                    .in_pinned_heap(buffer.local().start().expose_provenance() + offset, part)
             };
-            // The lock is held throughout, so that two threads cannot enqueue their turns on one
-            // CUDA stream in the wrong order.
-            let mut tickets = lock(tickets);
-            let ticket = *tickets;
-            *tickets += 1;
-            let outcome = cu!(cuStreamWaitValue64_v2(self.raw, address_of(turn), ticket, AT_LEAST))
-                .and_then(|()| (0..len).step_by(piece_len).try_for_each(round));
-            outcome.and(cu!(cuStreamWriteValue64_v2(self.raw, address_of(turn), ticket + 1, 0)))
+            let (dest, source) = (
+                buffer.part(0, outputs * part),
+                buffer.part(STAGING_LEN, inputs * part).readable(),
+            );
+            (
+                part,
+                (0..inputs).map(move |index| {
+                    (at(STAGING_LEN + index * part), from.plus(index * len + done))
+                }),
+                collective.to_call(dest, source, part, is_strict),
+                (0..outputs).map(move |index| (to.plus(index * len + done), at(index * part))),
+            )
+        });
+        if self.is_capturing() {
+            let steps = pieces.flat_map(|(part, before, call, after)| {
+                // SAFETY: the caller's promise.
+                let copy = move |(to, from)| unsafe { self.copy_step(to, from, part) };
+                before.map(copy).chain([Step::Collective(call)]).chain(after.map(copy))
+            });
+            let [lock, unlock] = [true, false]
+                .map(|is_held| [steps::set_lock(self.device.graph_staging_lock, is_held)]);
+            return self.enqueue_on(team, true, lock.into_iter().chain(steps).chain(unlock));
+        }
+        // The lock is held throughout, so that two threads cannot enqueue their turns on one
+        // CUDA stream in the wrong order.
+        let (turn, mut tickets) =
+            (address_of(self.device.staging_turn.0), lock(&self.device.staging_turn.1));
+        let ticket = *tickets;
+        *tickets += 1;
+        // SAFETY: the caller's promise, and the word of the turns is pinned.
+        unsafe {
+            let outcome = self.wait_for(Condition::at_least(turn, ticket), false).and_then(|()| {
+                pieces.try_for_each(|(part, mut before, call, mut after)| {
+                    before.try_for_each(|(to, from)| self.copy(to, from, part, None))?;
+                    self.enqueue_call(team, [].into_iter(), call)?;
+                    after.try_for_each(|(to, from)| self.copy(to, from, part, None))
+                })
+            });
+            outcome.and(cu!(cuStreamWriteValue64_v2(self.raw, turn, ticket + 1, 0)))
         }
     }
 }

@@ -1,25 +1,37 @@
 //! One PE's GPU: the memory that it can address, and what its kernels are given.
 
-use crate::driver::{
-    BusId, CudaContext, Device, IpcHandle, LAZY_PEER_ACCESS, PORTABLE_AND_MAPPED, cu,
-};
+use crate::driver::{BusId, CudaContext, Device, IpcHandle, LAZY_PEER_ACCESS, cu};
+use crate::graph::{CapturedOperations, MAX_CAPTURED};
 use crate::location::{Locations, PeerBases};
-
+use crate::pinning::Pinned;
 use crate::ring::{Ring, RingExecutor};
-use crate::staging::Staging;
+use crate::staging::{CopySlot, DeviceRegion};
 use crate::stream_queue::StreamQueues;
+use crate::wait_kernel::WaitKernel;
 use bytemuck::{Pod, Zeroable};
+use farside_core::api::window::WindowRegistry;
 use farside_core::api::{
-    Awaited, Bytes, Engine, Error, Offset, Pe, Plan, Queue, RegionId, RequestRing, Result, Route,
-    Step, Stream, VectorOp, Wait, Write, page_size,
+    Awaited, Bytes, Engine, Error, Offset, Pe, Plan, PoolOffset, Queue, RegionId, RequestRing,
+    Result, Route, Step, Stream, Wait, Write, page_size,
 };
-use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering::*};
+use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering::*};
 use std::sync::{Arc, Mutex, OnceLock};
 
 /// How many triggers a PE can make.
 const MAX_TRIGGERS: usize = 65536;
-/// The bytes of device memory that hold the ring's counters, followed by the triggers' counters.
-const COUNTERS_LEN: usize = 128 + 16 * MAX_TRIGGERS;
+/// The counters in device memory start with the ring's four, and then the copy slot's `claimed`.
+const CLAIMED: usize = 32;
+const TRIGGER_COUNTERS: usize = 128;
+const EPOCHS: usize = TRIGGER_COUNTERS + 16 * MAX_TRIGGERS;
+const COUNTERS_LEN: usize = EPOCHS + 8 * MAX_CAPTURED;
+
+/// The library's pinned memory starts with the stream queues.
+const RING: usize = StreamQueues::LEN;
+const CAPTURED: usize = RING + Ring::LEN;
+/// The word of `staging_turn`, and then the triggers' signals.
+const WORDS: usize = CAPTURED + CapturedOperations::LEN;
+/// This is a multiple of any page size.
+const COPY_SLOT: usize = (WORDS + 8 * (1 + MAX_TRIGGERS)).next_multiple_of(64 << 10);
 
 /// `shmemx_device` of `shmemx_cuda.cuh`.
 #[repr(C)]
@@ -33,8 +45,9 @@ pub struct DeviceHandle {
     peers: usize,
     counters: usize,
     ring: usize,
+    copy_slot: usize,
     /// Zeros. Compiled programs depend on the struct's size, so future fields go here.
-    reserved: [u64; 4],
+    reserved: [u64; 3],
 }
 
 /// `shmemx_trigger` of `shmemx_cuda.cuh`.
@@ -52,113 +65,142 @@ pub struct Trigger {
 /// What a PE publishes so that the node's other PEs can open its device heap.
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
-pub struct DeviceInfo(IpcHandle, BusId);
-
-/// The start addresses of the pinned heaps. Dropping this unpins them.
-struct PinnedHeaps(CudaContext, Vec<usize>);
-
-impl Drop for PinnedHeaps {
-    fn drop(&mut self) {
-        if let Ok(_current) = self.0.enter() {
-            for &start in &self.1 {
-                // SAFETY: the range at this address was registered.
-                let _ = unsafe { cu!(cuMemHostUnregister(start)) };
-            }
-        }
-    }
+pub struct DeviceInfo {
+    handle: IpcHandle,
+    bus_id: BusId,
+    /// Where the device heap and the copy slot are in that PE's process, and where the slot is in the pool.
+    device_heap: usize,
+    slot: usize,
+    slot_in_pool: usize,
 }
 
 /// A GPU whose memory is allocated, but which has not opened its peers' device heaps yet. The
 /// memory stays allocated until the process ends, since peers and kernels may have its addresses.
 pub struct UnconnectedDevice {
     device: Device,
-    pinned_heaps: PinnedHeaps,
+    context: CudaContext,
+    pinned_heaps: Pinned,
     locations: Locations,
-    /// Pinned memory that holds, in order: the stream queues, the ring, the word of `staging_turn`,
-    /// the triggers' signals, and the buffer of [`Staging`].
+    /// The library's pinned memory.
     host_memory: Bytes<'static, Write>,
     /// Device memory that holds the counters, followed by the table of [`PeerBases`].
     control: usize,
+    wait_kernel: WaitKernel,
     pub info: DeviceInfo,
 }
 
 impl UnconnectedDevice {
-    const HOST_MEMORY_LEN: usize =
-        StreamQueues::LEN + Ring::LEN + 8 * (MAX_TRIGGERS + 1) + VectorOp::MAX_BYTES;
-
     pub fn new(
         engine: &'static Engine,
         device: Device,
         pinned: usize,
         device_heap_len: usize,
     ) -> Result<Self> {
-        let mut pinned_heaps = PinnedHeaps(device.primary_context()?, Vec::new());
-        let locality = engine.memory.locality();
-        let _current = pinned_heaps.0.enter()?;
-        let mut info = DeviceInfo(Zeroable::zeroed(), device.bus_id()?);
+        let (context, locality) = (device.primary_context()?, engine.memory.locality());
+        let current = context.enter()?;
+        let (mut pinned_heaps, mut pinned_for_good) = (Pinned::new(context), Pinned::new(context));
         let mut peers: Box<[PeerBases]> =
             vec![PeerBases::default(); locality.world().size()].into();
-        let (mut control, mut device_heap) = (0, 0);
-        // CUDA does not allocate this memory, because a reset of the device would then free it
-        // while the agent is polling it.
-        let pages = vec![0u8; Self::HOST_MEMORY_LEN + 2 * page_size()].leak();
-        let host_memory = Bytes::of_mut(pages);
-        let host_memory = host_memory.part(
-            host_memory.start().align_offset(page_size()),
-            Self::HOST_MEMORY_LEN.next_multiple_of(page_size()),
-        );
+        let (mut control, mut device_heap, mut handle) = (0, 0, IpcHandle::zeroed());
+        // CUDA does not allocate this memory, because a reset of the device would then free it while the agent is polling it. It
+        // comes from the pool, because the node's other PEs use the copy slot.
+        let len = (COPY_SLOT + CopySlot::LEN).next_multiple_of(page_size());
+        let (in_pool, host_memory) =
+            WindowRegistry::of_process(engine)?.pool.allocate(len, page_size())?;
+        host_memory.zero();
+        let host_start = host_memory.start().expose_provenance();
         // SAFETY: each heap is mapped and has its pages, and every other range has just been
         // allocated.
-        unsafe {
+        let slot = unsafe {
             for pe in (0..locality.node().size()).map(|index| locality.node().pe(index)) {
                 let start =
                     engine.memory.span_at(Offset(0), pinned).on(pe).start().expose_provenance();
-                cu!(cuMemHostRegister_v2(start, pinned, PORTABLE_AND_MAPPED))?;
-                pinned_heaps.1.push(start);
+                pinned_heaps.add(&current, start..start + pinned)?;
                 peers[pe.0].heap = start;
             }
             cu!(cuMemAlloc_v2(&mut control, COUNTERS_LEN + size_of_val(&*peers)))?;
             cu!(cuMemsetD8_v2(control, 0, COUNTERS_LEN))?;
+            // The memset may still be running, and the library's own stream would not wait for it.
+            cu!(cuCtxSynchronize())?;
             if device_heap_len > 0 {
                 cu!(cuMemAlloc_v2(&mut device_heap, device_heap_len))?;
             }
             if device_heap_len > 0 && locality.node().size() > 1 {
-                cu!(cuIpcGetMemHandle(&mut info.0, device_heap))?;
+                cu!(cuIpcGetMemHandle(&mut handle, device_heap))?;
             }
-            cu!(cuMemHostRegister_v2(
-                host_memory.start().expose_provenance(),
-                host_memory.len(),
-                PORTABLE_AND_MAPPED
-            ))?;
-        }
+            pinned_for_good.add(&current, host_start..host_start + len)?;
+            CopySlot::new(host_memory.part(COPY_SLOT, CopySlot::LEN), host_start + COPY_SLOT)
+        };
+        std::mem::forget(pinned_for_good);
+        let wait_kernel = WaitKernel::load(&current, slot.address, control + CLAIMED)?;
+        pinned_heaps.ends.sort_unstable();
         let locations = Locations {
             engine,
             pinned,
             device_heap: device_heap..device_heap + device_heap_len,
             peers,
+            pinned_ends: std::mem::take(&mut pinned_heaps.ends),
+            slots: [(engine.me(), (slot, device_heap))].into(),
+            is_staging: false.into(),
         };
-        if engine.network().is_some() && device_heap_len > 0 {
-            let staging = Staging::new(
-                device.new_context()?,
-                host_memory.part(Self::HOST_MEMORY_LEN - VectorOp::MAX_BYTES, VectorOp::MAX_BYTES),
+        if device_heap_len > 0 {
+            let has_gpudirect = engine.config.allows_gpudirect
+                && engine.network().is_some_and(|network| network.is_rdma())
+                && device.has_gpudirect();
+            let region = DeviceRegion::start(
+                (context, &current),
+                (slot, wait_kernel),
                 locations.device_heap.clone(),
+                has_gpudirect,
             )?;
-            engine.regions.set(RegionId::DEVICE, Arc::new(staging));
+            engine.regions.set(RegionId::DEVICE, region);
+            // Peers may have keys for the device heap of an earlier set-up.
+            if let Some(network) = engine.network() {
+                network.revoke(RegionId::DEVICE, 0..u64::MAX);
+            }
         }
-        Ok(Self { device, pinned_heaps, locations, host_memory, control, info })
+        let info = DeviceInfo {
+            handle,
+            bus_id: device.bus_id()?,
+            device_heap,
+            slot: slot.address,
+            slot_in_pool: in_pool.0 + COPY_SLOT,
+        };
+        Ok(Self {
+            device,
+            context,
+            pinned_heaps,
+            locations,
+            host_memory,
+            control,
+            wait_kernel,
+            info,
+        })
     }
 
-    /// Opens the device heaps of the node's PEs. A heap that cannot be opened causes an error only
-    /// when it is used.
+    /// Opens the device heaps of the node's PEs. A heap that cannot be opened is reached through its owner's copy slot.
     pub fn connect(self, info_of: impl Fn(Pe) -> DeviceInfo) -> Result<ReadyDevice> {
-        let Self { device, pinned_heaps, mut locations, host_memory, control, .. } = self;
+        let Self {
+            device,
+            context,
+            pinned_heaps,
+            mut locations,
+            host_memory,
+            control,
+            wait_kernel,
+            ..
+        } = self;
         let engine = locations.engine;
         let has_device_heap = !locations.device_heap.is_empty();
-        let _current = pinned_heaps.0.enter()?;
-        let node = engine.memory.locality().node();
+        let _current = context.enter()?;
+        let (node, pool) =
+            (engine.memory.locality().node(), &WindowRegistry::of_process(engine)?.pool);
         for pe in (0..node.size()).map(|index| node.pe(index)).filter(|_| has_device_heap) {
-            let DeviceInfo(handle, bus_id) = info_of(pe);
-            let mut device_heap = locations.device_heap.start;
+            let DeviceInfo { handle, bus_id, mut device_heap, slot, slot_in_pool } = info_of(pe);
+            // SAFETY: that PE has made a slot there.
+            let slot =
+                unsafe { CopySlot::new(pool.view(PoolOffset(slot_in_pool), CopySlot::LEN)?, slot) };
+            locations.slots.insert(pe, (slot, device_heap));
             // SAFETY: the handle is of memory that is never freed.
             let mut open = || unsafe {
                 cu!(cuIpcOpenMemHandle_v2(&mut device_heap, handle, LAZY_PEER_ACCESS))
@@ -175,27 +217,37 @@ impl UnconnectedDevice {
             cu!(cuMemcpyHtoD_v2(control + COUNTERS_LEN, table.as_ptr(), table.len()))
                 .and_then(|()| cu!(cuCtxSynchronize()))
         }?;
-        let proxy_stream = engine.runtime.new_stream();
+        let (proxy_stream, locations) = (engine.runtime.new_stream(), Arc::new(locations));
+        if has_device_heap {
+            engine.indirect.add(locations.clone());
+        }
         let (staging_turn, triggers) = host_memory
-            .part(StreamQueues::LEN + Ring::LEN, 8 * (MAX_TRIGGERS + 1))
+            .part(WORDS, 8 * (1 + MAX_TRIGGERS))
             .words()
             .split_first()
             .expect("it has words");
         Ok(ReadyDevice {
-            context: pinned_heaps.0,
+            context,
             _pinned_heaps: pinned_heaps,
-            locations: locations.into(),
+            locations,
+            wait_kernel,
             stream_queues: StreamQueues::new(
                 host_memory.part(0, StreamQueues::LEN),
                 &engine.runtime.agent,
                 &proxy_stream,
             ),
+            captured: CapturedOperations::new(
+                host_memory.part(CAPTURED, CapturedOperations::LEN),
+                control + EPOCHS,
+                proxy_stream.clone(),
+            ),
             proxy_stream,
-            ring: Ring::new(host_memory.part(StreamQueues::LEN, Ring::LEN)),
+            ring: Ring::new(host_memory.part(RING, Ring::LEN)),
             ring_queue: OnceLock::new(),
             control,
             triggers: (triggers, 0.into()),
             staging_turn: (staging_turn, 0.into()),
+            graph_staging_lock: Box::leak(Box::default()),
         })
     }
 }
@@ -204,12 +256,14 @@ impl UnconnectedDevice {
 /// operations that the work issued.
 pub struct ReadyDevice {
     pub context: CudaContext,
-    _pinned_heaps: PinnedHeaps,
+    _pinned_heaps: Pinned,
     pub locations: Arc<Locations>,
+    pub wait_kernel: WaitKernel,
     pub stream_queues: StreamQueues,
+    pub captured: CapturedOperations,
     /// The engine's stream on which the agent does the requests of CUDA streams and kernels, if the
     /// job needs streams.
-    proxy_stream: Option<Stream>,
+    pub proxy_stream: Option<Stream>,
     ring: Ring,
     /// Started by the first call of [`Self::handle`], since no kernel can use the ring before that.
     ring_queue: OnceLock<Arc<Queue<RingExecutor>>>,
@@ -219,6 +273,8 @@ pub struct ReadyDevice {
     /// A ticket lock on the staging buffer of collective calls: how many calls have finished with
     /// the buffer, and how many have asked for it.
     pub staging_turn: (&'static AtomicU64, Mutex<u64>),
+    /// Whether a replay of a graph is using the staging buffer for captured calls.
+    pub graph_staging_lock: &'static AtomicBool,
 }
 
 impl ReadyDevice {
@@ -237,7 +293,8 @@ impl ReadyDevice {
     }
 
     pub fn handle(&self) -> DeviceHandle {
-        let Locations { engine, pinned, ref device_heap, ref peers } = *self.locations;
+        let Locations { engine, pinned, ref device_heap, ref peers, ref slots, .. } =
+            *self.locations;
         self.ring_queue.get_or_init(|| {
             let executor = RingExecutor {
                 ring: self.ring,
@@ -259,6 +316,7 @@ impl ReadyDevice {
             peers: self.control + COUNTERS_LEN,
             counters: self.control,
             ring: self.ring.address(),
+            copy_slot: slots[&engine.me()].0.address,
         }
     }
 
@@ -275,7 +333,7 @@ impl ReadyDevice {
             .ok_or_else(|| Error::Gpu(format!("a PE can make {MAX_TRIGGERS} triggers")))?;
         plan.add(Step::Wait { signal: Bytes::of_atomics(word), threshold: 1, stride: 1 })?;
         Ok(Trigger {
-            counters: self.control + 128 + 16 * index,
+            counters: self.control + TRIGGER_COUNTERS + 16 * index,
             signal: word.as_ptr().expose_provenance(),
             arrivals,
             base,
@@ -295,6 +353,8 @@ impl Drop for ReadyDevice {
             queue.cancel();
         }
         self.stream_queues.cancel();
+        self.captured.cancel();
+        self.locations.engine.indirect.remove(self.locations.device_heap.clone());
         Route(self.proxy_stream.as_ref()).quiet();
     }
 }

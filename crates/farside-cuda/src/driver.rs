@@ -16,7 +16,7 @@ pub struct IpcHandle([u8; 64]);
 
 macro_rules! functions {
     ($($name:ident($($parameter:ty),*);)*) => {
-        /// The driver's functions. A `CUcontext` and a `CUdeviceptr` are each a `usize` here.
+        /// The driver's functions. A `CUdeviceptr`, and every handle but a stream's, is a `usize` here.
         #[expect(non_snake_case, reason = "they are the driver's names")]
         pub struct Driver {
             $(pub $name: unsafe extern "C" fn($($parameter),*) -> c_int,)*
@@ -41,7 +41,6 @@ functions! {
     cuDeviceGetByPCIBusId(*mut c_int, *const u8);
     cuDeviceGetP2PAttribute(*mut c_int, c_int, c_int, c_int);
     cuDevicePrimaryCtxRetain(*mut usize, c_int);
-    cuCtxCreate_v2(*mut usize, c_uint, c_int);
     cuCtxPushCurrent_v2(usize);
     cuCtxPopCurrent_v2(*mut usize);
     cuCtxSynchronize();
@@ -49,16 +48,22 @@ functions! {
     cuMemsetD8_v2(usize, u8, usize);
     cuMemHostRegister_v2(usize, usize, c_uint);
     cuMemHostUnregister(usize);
-    cuPointerGetAttributes(c_uint, *const c_int, *const *mut c_uint, usize);
+    cuPointerGetAttributes(c_uint, *const c_int, *const *mut c_void, usize);
+    cuPointerSetAttribute(*const c_uint, c_int, usize);
     cuIpcGetMemHandle(*mut IpcHandle, usize);
     cuIpcOpenMemHandle_v2(*mut usize, IpcHandle, c_uint);
     cuMemcpyHtoD_v2(usize, *const u8, usize);
     cuMemcpyAsync(usize, usize, usize, RawStream);
+    cuModuleLoadData(*mut usize, *const u8);
+    cuModuleGetFunction(*mut usize, usize, *const c_char);
+    cuLaunchKernel(usize, c_uint, c_uint, c_uint, c_uint, c_uint, c_uint, c_uint, RawStream, *const *const c_void, *const *const c_void);
     cuModuleGetLoadingMode(*mut c_int);
     cuThreadExchangeStreamCaptureMode(*mut c_int);
-    cuStreamCreate(*mut RawStream, c_uint);
+    cuStreamCreateWithPriority(*mut RawStream, c_uint, c_int);
     cuStreamGetId(RawStream, *mut u64);
-    cuStreamIsCapturing(RawStream, *mut c_int);
+    cuStreamGetCaptureInfo_v2(RawStream, *mut c_int, *mut u64, *mut usize, *mut usize, *mut usize);
+    cuUserObjectCreate(*mut usize, *const (), unsafe extern "C" fn(*const ()), c_uint, c_uint);
+    cuGraphRetainUserObject(usize, usize, c_uint, c_uint);
     cuStreamSynchronize(RawStream);
     cuStreamWriteValue64_v2(RawStream, usize, u64, c_uint);
     cuStreamWaitValue64_v2(RawStream, usize, u64, c_uint);
@@ -149,10 +154,25 @@ impl Device {
         }
     }
 
-    fn has(self, attribute: c_int) -> bool {
+    /// The value of an attribute, or 0 if the driver does not know it.
+    fn attribute(self, attribute: c_int) -> c_int {
         let mut value = 0;
         // SAFETY: see above.
-        unsafe { cu!(cuDeviceGetAttribute(&mut value, attribute, self.0)) }.is_ok() && value != 0
+        unsafe { cu!(cuDeviceGetAttribute(&mut value, attribute, self.0)) }.map_or(0, |()| value)
+    }
+
+    fn has(self, attribute: c_int) -> bool {
+        self.attribute(attribute) != 0
+    }
+
+    /// Whether a verbs card can register the device's memory, and a kernel then sees the card's writes with no flush.
+    pub fn has_gpudirect(self) -> bool {
+        const SUPPORTED: c_int = 116;
+        const WRITES_ORDERING: c_int = 118;
+        const FOR_OWNER: c_int = 100;
+        self.has(SUPPORTED)
+            && self.attribute(WRITES_ORDERING) >= FOR_OWNER
+            && std::path::Path::new("/sys/module/nvidia_peermem").exists()
     }
 
     pub fn bus_id(self) -> Result<BusId> {
@@ -182,17 +202,6 @@ impl Device {
         unsafe { cu!(cuDevicePrimaryCtxRetain(&mut context, self.0)) }
             .map(|()| CudaContext(context))
     }
-
-    /// A context whose work is queued apart from the program's.
-    pub fn new_context(self) -> Result<CudaContext> {
-        let mut context = 0;
-        // SAFETY: see above. The new context is current until it is popped.
-        unsafe {
-            cu!(cuCtxCreate_v2(&mut context, 0, self.0))
-                .and_then(|()| cu!(cuCtxPopCurrent_v2(&mut 0)))
-        }
-        .map(|()| CudaContext(context))
-    }
 }
 
 /// A `CUcontext`, which is never destroyed.
@@ -210,21 +219,46 @@ impl CudaContext {
 }
 
 impl ContextGuard {
+    /// An attribute of the memory at `address`. It is 0 if CUDA does not know that memory.
+    fn attribute<T: Default>(&self, attribute: c_int, address: usize) -> Result<T> {
+        let mut value = T::default();
+        // SAFETY: each caller gives the attribute's own type. The call accepts any address.
+        unsafe { cu!(cuPointerGetAttributes(1, &attribute, &(&raw mut value).cast(), address)) }
+            .map(|()| value)
+    }
+
     /// Whether `address` is in device memory, or in managed memory.
     pub fn is_device_memory(&self, address: usize) -> Result<bool> {
-        const TYPE_AND_IS_MANAGED: [c_int; 2] = [2, 8];
+        const TYPE: c_int = 2;
+        const IS_MANAGED: c_int = 8;
         const DEVICE: c_uint = 2;
-        let (mut kind, mut is_managed) = (0, 0);
-        // SAFETY: see above. The call accepts any address.
+        Ok(self.attribute::<c_uint>(TYPE, address)? == DEVICE
+            || self.attribute::<c_uint>(IS_MANAGED, address)? != 0)
+    }
+
+    /// The end of the registered memory that holds `address`, or 0.
+    pub fn end_of_registration(&self, address: usize) -> Result<usize> {
+        const START: c_int = 11;
+        const SIZE: c_int = 12;
+        Ok(self.attribute::<usize>(START, address)? + self.attribute::<usize>(SIZE, address)?)
+    }
+
+    /// The graph that `stream` is capturing, if it is capturing one.
+    ///
+    /// # Safety
+    /// The CUDA stream is live.
+    pub unsafe fn captured_graph(&self, stream: RawStream) -> Result<Option<usize>> {
+        const NONE: c_int = 0;
+        const ACTIVE: c_int = 1;
+        let (mut status, mut graph) = (0, 0);
+        // SAFETY: see above, and the caller's promise.
         unsafe {
-            cu!(cuPointerGetAttributes(
-                2,
-                TYPE_AND_IS_MANAGED.as_ptr(),
-                [&raw mut kind, &raw mut is_managed].as_ptr(),
-                address
-            ))
+            cu!(cuStreamGetCaptureInfo_v2(stream, &mut status, &mut 0, &mut graph, &mut 0, &mut 0))
         }?;
-        Ok(kind == DEVICE || is_managed != 0)
+        match status {
+            NONE | ACTIVE => Ok((status == ACTIVE).then_some(graph)),
+            _ => Err(Error::Gpu("an earlier error has invalidated the stream's capture".into())),
+        }
     }
 }
 
@@ -258,7 +292,8 @@ pub fn describe() -> Result<Vec<String>> {
         let features = features.map(|(attribute, what)| {
             format!("; {} {what}", if device.has(attribute) { "has" } else { "lacks" })
         });
-        Ok(format!("{ordinal}: {name}{}", features.collect::<String>()))
+        let gpudirect = if device.has_gpudirect() { "has" } else { "lacks" };
+        Ok(format!("{ordinal}: {name}{}; {gpudirect} GPUDirect RDMA", features.collect::<String>()))
     };
     [Ok(format!("CUDA {}.{}", version / 1000, version % 1000 / 10))]
         .into_iter()

@@ -11,8 +11,8 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 /// At least this many bytes of each symmetric heap are pinned.
 const MIN_PINNED: usize = 16 << 20;
-/// The size of each half of the staging buffer. Collective calls on device memory send their data
-/// through one half, and receive through the other.
+/// The size of each half of a staging buffer. Collective calls on device memory send their data
+/// through one half, and receive through the other. Captured calls have a second staging buffer.
 pub const STAGING_LEN: usize = 1 << 20;
 
 static IS_STARTED: AtomicBool = AtomicBool::new(false);
@@ -22,7 +22,7 @@ pub struct Gpu {
     engine: &'static Engine,
     /// `None` on a PE that has no GPU.
     device: Option<ReadyDevice>,
-    /// The staging buffer of collective calls, which is a block of the symmetric heap.
+    /// The two staging buffers of collective calls, which are one block of the symmetric heap.
     pub(crate) staging_buffer: Span<'static, Write>,
     allocator: Mutex<Allocator>,
     device_heap_len: usize,
@@ -75,9 +75,9 @@ impl Gpu {
             |a, b| std::array::from_fn(|index| a[index].max(b[index])),
         )?;
         let device_heap_len = if some_pe_lacks_gpu == 1 { 0 } else { device_bytes as usize };
-        let address = engine.heap().allocate(2 * STAGING_LEN, 4096, Purpose::Bytes)?;
+        let address = engine.heap().allocate(4 * STAGING_LEN, 4096, Purpose::Bytes)?;
         IS_STARTED.store(true, Relaxed);
-        let staging_buffer = engine.memory.span("the staging buffer", address, 2 * STAGING_LEN)?;
+        let staging_buffer = engine.memory.span("the staging buffer", address, 4 * STAGING_LEN)?;
         let mut gpu = Self {
             engine,
             device: None,
@@ -103,6 +103,14 @@ impl Gpu {
         let device =
             agree(engine, unconnected)?.map(|unconnected| unconnected.connect(info_of)).transpose();
         gpu.device = agree(engine, device)?;
+        // A PE uses a peer's copy slot for whatever its own GPU cannot do to that peer's device heap.
+        let is_staging = gpu.device.as_ref().is_some_and(|device| {
+            device_heap_len > 0 && device.locations.peers.iter().any(|peer| peer.has_atomics == 0)
+        });
+        let [_, is_any_staging] = engine.world.extremes(tag(4), is_staging.into())?;
+        if let Some(device) = &gpu.device {
+            device.locations.is_staging.store(is_any_staging == 1, Relaxed);
+        }
         gpu.allocator = Allocator::new(device_heap_len).into();
         Ok(gpu)
     }

@@ -1,15 +1,20 @@
 //! Which kind of memory an address is in, and so whether the CPU or the GPU can reach it.
 
-use farside_core::api::{Access, Bytes, Engine, Error, Offset, Pe, Result, Span, Step, Target};
+use crate::staging::CopySlot;
+use farside_core::api::{Access, Bytes, Engine, Error, Offset, Pe, Result, Span, Target};
+use std::collections::BTreeMap;
 use std::ops::Range;
+use std::sync::atomic::AtomicBool;
 
 /// Where a buffer starts.
 #[derive(Clone, Copy)]
 pub enum Location {
-    /// Host memory of this node. The CPU can reach it, and so can the GPU if it is pinned.
+    /// Host memory of this node. The CPU can reach it, and so can the GPU if it is pinned as one piece.
     Host { address: usize, is_pinned: bool },
-    /// Device memory of this node, which only the GPU can reach.
+    /// Device memory that this PE's GPU can address.
     Device(usize),
+    /// The device heap of a PE of this node to which this GPU has no peer access, at an address of that PE's process.
+    Peer(Pe, usize),
     /// Symmetric memory or the device heap of a PE on another node.
     OffNode(Pe, Offset),
 }
@@ -19,6 +24,7 @@ impl Location {
         match self {
             Self::Host { address, is_pinned } => Self::Host { address: address + bytes, is_pinned },
             Self::Device(address) => Self::Device(address + bytes),
+            Self::Peer(pe, address) => Self::Peer(pe, address + bytes),
             Self::OffNode(pe, offset) => Self::OffNode(pe, Offset(offset.0 + bytes as u64)),
         }
     }
@@ -27,7 +33,7 @@ impl Location {
     pub fn is_device_memory(self) -> bool {
         match self {
             Self::Host { .. } => false,
-            Self::Device(_) => true,
+            Self::Device(_) | Self::Peer(..) => true,
             Self::OffNode(_, offset) => offset.is_on_device(),
         }
     }
@@ -60,6 +66,12 @@ pub struct Locations {
     /// The addresses of this PE's device heap.
     pub device_heap: Range<usize>,
     pub peers: Box<[PeerBases]>,
+    /// In ascending order, where each of CUDA's registrations of the pinned heaps ends.
+    pub pinned_ends: Vec<usize>,
+    /// For this PE, and for the node's others if they have device heaps: the copy slot, and where the device heap starts in that PE's process.
+    pub slots: BTreeMap<Pe, (CopySlot, usize)>,
+    /// Whether CPUs may use this PE's copy slot at any time. Every wait of a CUDA stream must then serve that slot.
+    pub is_staging: AtomicBool,
 }
 
 impl Locations {
@@ -79,19 +91,26 @@ impl Locations {
                 Location::OffNode(pe, offset) => {
                     Target(Span::off_node(offset, len, self.engine.memory.locality()), pe)
                 }
-                Location::Device(_) => unreachable!("the GPU copies its own memory"),
+                Location::Device(_) | Location::Peer(..) => {
+                    unreachable!("only a GPU reaches this node's device memory")
+                }
             }
         }
     }
 
-    /// The step that copies `len` bytes. One location must be in this process, and neither may be
-    /// in this node's device memory.
-    ///
-    /// # Safety
-    /// As for [`Self::target`].
-    pub unsafe fn copy(&self, to: Location, from: Location, len: usize) -> Step {
-        // SAFETY: the caller's promise.
-        unsafe { Step::Copy { to: self.target(to, len), from: self.target(from, len) } }
+    /// Host memory that lies in the pinned part of a heap.
+    pub fn in_pinned_heap(&self, address: usize, len: usize) -> Location {
+        let end = self.pinned_ends.get(self.pinned_ends.partition_point(|&end| end <= address));
+        Location::Host { address, is_pinned: end.is_some_and(|&end| len <= end - address) }
+    }
+
+    /// A byte of the device heap of `pe`.
+    pub fn in_device_heap(&self, offset: usize, pe: Pe) -> Location {
+        match (self.peers[pe.0].device_heap, self.slots.get(&pe)) {
+            (0, Some((_, start))) => Location::Peer(pe, start + offset),
+            (0, None) => Location::OffNode(pe, Offset(Offset::DEVICE.0 + offset as u64)),
+            (start, _) => Location::Device(start + offset),
+        }
     }
 
     pub fn pe(&self, pe: isize) -> Result<Pe> {
@@ -116,22 +135,19 @@ impl Locations {
             let span = self.engine.memory.span::<A>(argument, address, len)?;
             let is_pinned =
                 !span.is_private() && span.offset().0 + len as u64 <= self.pinned as u64;
-            let on_node = span.on_node(pe).map(|bytes| Location::Host {
-                address: bytes.start().expose_provenance(),
-                is_pinned,
+            return Ok(match span.on_node(pe).map(|bytes| bytes.start().expose_provenance()) {
+                Some(address) if is_pinned => self.in_pinned_heap(address, len),
+                Some(address) => Location::Host { address, is_pinned },
+                None => Location::OffNode(pe, span.offset()),
             });
-            return Ok(on_node.unwrap_or(Location::OffNode(pe, span.offset())));
+        } else if len > self.device_heap.end - address {
+            return Err(Error::PastTheEnd {
+                argument,
+                address,
+                bytes: len,
+                region: "the device heap",
+            });
         }
-        let offset = address - self.device_heap.start;
-        match self.peers[pe.0].device_heap {
-            _ if len > self.device_heap.end - address => {
-                Err(Error::PastTheEnd { argument, address, bytes: len, region: "the device heap" })
-            }
-            0 if self.engine.memory.locality().has(pe) => Err(Error::Gpu(format!(
-                "this GPU has no peer access to that of {pe}; use the symmetric heap, or give each PE a node with --virtual-nodes"
-            ))),
-            0 => Ok(Location::OffNode(pe, Offset(Offset::DEVICE.0 + offset as u64))),
-            base => Ok(Location::Device(base + offset)),
-        }
+        Ok(self.in_device_heap(address - self.device_heap.start, pe))
     }
 }

@@ -110,62 +110,62 @@ impl RingExecutor {
                 _ => self.locations.symmetric::<Write>("dest", address, len, pe),
             }
         };
-        let copyable_remote = || {
-            remote().and_then(|location| {
-                if let Location::Device(_) = location {
-                    Err(Error::Gpu("a transfer runs past the end of the device heap".into()))
-                } else {
-                    Ok(location)
-                }
-            })
-        };
         let atomic = |atomic| {
             aligned(
                 "the word",
                 address,
                 Some(len).filter(|len| [4, 8].contains(len)).ok_or_else(corrupted)?,
             )?;
-            let word = remote()?;
-            if word.is_device_memory() {
-                return Err(Error::Gpu("atomics and signals cannot reach that PE's device memory; put the word in the symmetric heap".into()));
-            } else if kind & ORDERED != 0 {
+            let (word, old) = (remote()?, wants_reply.then_some(data));
+            if kind & ORDERED != 0 {
                 route.fence();
             }
+            if word.is_device_memory() {
+                let offset = address - locations.device_heap.start;
+                locations.device_atomic(
+                    route,
+                    (locations.pe(pe as isize)?, offset),
+                    len,
+                    atomic,
+                    old,
+                );
+                return Ok(());
+            }
             // SAFETY: the word has that length, and the step is taken at once.
-            Ok(unsafe {
-                match atomic {
-                    Some(atomic) => Step::Atomic {
-                        word: locations.target(word, len),
-                        atomic,
-                        old: wants_reply.then_some(data),
-                    },
-                    None => Step::Fetch { word: locations.target(word, len), old: data },
-                }
-            })
+            Step::Atomic { word: unsafe { locations.target(word, len) }, atomic, old }
+                .take(route, 0)
+                .map(drop)
         };
-        let update = |update| atomic(Some(Atomic::Update(update)));
-        let mut step = match kind & 0xff {
-            // SAFETY: both locations have that length, and the step is taken at once.
-            PUT => unsafe { locations.copy(copyable_remote()?, in_slot, len) },
-            // SAFETY: as above.
-            GET => unsafe { locations.copy(in_slot, copyable_remote()?, len) },
+        let update = |update| atomic(Atomic::Update(update));
+        match kind & 0xff {
+            // SAFETY: both locations have that length.
+            PUT => unsafe { locations.copy(route, remote()?, in_slot, len) }?,
+            GET | LOAD if kind & 0xff == GET || remote()?.is_device_memory() => {
+                // SAFETY: as above. A GPU copies an aligned word in one access.
+                unsafe { locations.copy(route, in_slot, remote()?, len) }?
+            }
+            LOAD => {
+                aligned("the word", address, len.max(1))?;
+                // SAFETY: the word has that length, and the step is taken at once.
+                Step::Fetch { word: unsafe { locations.target(remote()?, len) }, old: data }
+                    .take(route, 0)?;
+            }
             INVALID => {
                 return Err(Error::Gpu("sig_op or cmp is not one of its SHMEM_ constants".into()));
             }
-            NO_OP => return Ok(wants_reply),
-            FENCE => Step::Fence,
-            QUIET => Step::Quiet,
-            LOAD => atomic(None)?,
-            STORE => atomic(Some(Atomic::Store(value)))?,
-            SWAP => atomic(Some(Atomic::Swap(value)))?,
+            NO_OP => {}
+            FENCE => route.fence(),
+            QUIET => route.quiet(),
+            STORE => atomic(Atomic::Store(value))?,
+            SWAP => atomic(Atomic::Swap(value))?,
             ADD => update(Update::Add(value))?,
             AND => update(Update::And(value))?,
             OR => update(Update::Or(value))?,
             XOR => update(Update::Xor(value))?,
             COMPARE_SWAP => update(Update::CompareSwap(expected, value))?,
             _ => return Err(corrupted()),
-        };
-        step.take(route, 0).map(|_| wants_reply)
+        }
+        Ok(wants_reply)
     }
 }
 

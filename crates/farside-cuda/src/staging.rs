@@ -1,85 +1,269 @@
-//! The device heap as a region. Other nodes' puts and gets are staged through pinned memory.
+//! How a CPU reaches device memory without calling CUDA: it writes a request into that GPU's *copy slot*, and a kernel carries it out.
 //!
-//! The copies run in a CUDA context of their own, so that none queues behind the program's work.
+//! Any of three kernels may claim the request: one that a thread launches just for it, the wait of a CUDA stream, or a program's kernel that is
+//! in one of Farside's waits. The launch can be held up, for example by a `cudaFree` that waits for the streams. But if they in turn wait for
+//! the request, one of the other two kernels is running.
+//!
+//! Invariant: `done <= claimed <= requested <= done + 1`, and only the holder of `is_locked` writes a request.
 
-use crate::driver::{CudaContext, cu};
-use farside_core::api::{Bytes, Offset, Opcode, Region, Result, VectorOp, Write, lock, process};
+use crate::driver::{ContextGuard, CudaContext, RawStream, cu};
+use crate::wait_kernel::{Condition, WaitKernel, address_of};
+use farside_core::api::{
+    Bytes, Error, EventCount, LibraryThread, Offset, Opcode, Read, Region, Result, VectorOp, Write,
+    doubling_segment, process,
+};
 use std::ops::Range;
-use std::sync::Mutex;
+use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering::*};
+use std::sync::{Arc, Weak};
+use std::time::{Duration, Instant};
 
-/// This PE's device heap, as other nodes reach it.
-pub struct Staging {
-    context: CudaContext,
-    /// A CUDA stream of that context.
-    stream: usize,
-    /// Pinned memory of [`VectorOp::MAX_BYTES`].
-    buffer: Mutex<Bytes<'static, Write>>,
-    device_heap: Range<usize>,
+/// The most bytes that one request moves.
+pub const BOUNCE_LEN: usize = 512 << 10;
+/// The bytes before the bounce buffer. The size of a page is a multiple of this.
+const HEADER_LEN: usize = 4096;
+
+/// The first eight words are `copy_slot` of `shmemx_cuda.cuh`, which describes them.
+#[repr(C)]
+struct Header {
+    requested: AtomicU64,
+    overdue: AtomicU64,
+    done: AtomicU64,
+    to: AtomicUsize,
+    from: AtomicUsize,
+    len: AtomicUsize,
+    expected: AtomicU64,
+    value: AtomicU64,
+    /// The GPU's atomics may not be atomic with the CPU's, so the GPU writes nothing in the cache line of these two.
+    is_locked: AtomicBool,
+    has_request: EventCount,
 }
 
-impl Staging {
-    pub fn new(
-        context: CudaContext,
-        buffer: Bytes<'static, Write>,
-        device_heap: Range<usize>,
-    ) -> Result<Self> {
-        const NON_BLOCKING: u32 = 1;
-        let _current = context.enter()?;
-        let mut stream = std::ptr::null_mut();
-        // SAFETY: the call writes one handle.
-        unsafe { cu!(cuStreamCreate(&mut stream, NON_BLOCKING)) }?;
-        Ok(Self { context, stream: stream.expose_provenance(), buffer: buffer.into(), device_heap })
-    }
+/// The copy slot of one GPU of this node. It lies in the node's shared memory, so every PE there can use it.
+#[derive(Clone, Copy)]
+pub struct CopySlot {
+    header: &'static Header,
+    bounce: Bytes<'static, Write>,
+    /// Where the slot is in the process that owns it. A request holds addresses of that process.
+    pub address: usize,
+}
+
+impl CopySlot {
+    pub const LEN: usize = HEADER_LEN + BOUNCE_LEN;
 
     /// # Safety
-    /// `to` and `from` each have `len` bytes.
-    unsafe fn move_bytes(&self, to: usize, from: usize, len: usize) -> Result<()> {
-        /// `CU_STREAM_CAPTURE_MODE_RELAXED`. In another mode, CUDA would forbid these calls while
-        /// the program is capturing a graph.
-        const RELAXED: i32 = 2;
-        let _current = self.context.enter()?;
-        let stream = std::ptr::with_exposed_provenance_mut(self.stream);
-        let mut mode = RELAXED;
-        // SAFETY: the caller's promise, and the CUDA stream is never destroyed.
-        unsafe {
-            cu!(cuThreadExchangeStreamCaptureMode(&mut mode))?;
-            let outcome = cu!(cuMemcpyAsync(to, from, len, stream))
-                .and_then(|()| cu!(cuStreamSynchronize(stream)));
-            outcome.and(cu!(cuThreadExchangeStreamCaptureMode(&mut mode)))
+    /// `memory` is aligned to a page, was all zeros at first, and is used only as a slot.
+    pub unsafe fn new(memory: Bytes<'static, Write>, address: usize) -> Self {
+        // SAFETY: the caller's promise. Every field is atomic, and may be zero.
+        let header = unsafe { &*memory.start().cast() };
+        Self { header, bounce: memory.part(HEADER_LEN, BOUNCE_LEN), address }
+    }
+
+    fn locked<T>(self, work: impl FnOnce() -> T) -> T {
+        let start = Instant::now();
+        // Pairs with the store below.
+        while self.header.is_locked.swap(true, Acquire) {
+            pause(start);
         }
+        let output = work();
+        self.header.is_locked.store(false, Release);
+        output
+    }
+
+    /// Makes a request, and waits until it is done. The caller holds the lock.
+    fn request(self, to: usize, from: usize, len: usize) {
+        /// After this long, even a single thread of a program's kernel may claim the request, though that is slow.
+        const PATIENCE: Duration = Duration::from_millis(1);
+        let (header, start) = (self.header, Instant::now());
+        let number = header.done.load(Relaxed) + 1;
+        for (word, value) in [(&header.to, to), (&header.from, from), (&header.len, len)] {
+            word.store(value, Relaxed);
+        }
+        // These two stores and the load pair with `claim` and `serve` of `shmemx_cuda.cuh`.
+        header.requested.store(number, Release);
+        header.has_request.notify();
+        while header.done.load(Acquire) != number {
+            if pause(start) > PATIENCE {
+                header.overdue.store(number, Release);
+            }
+        }
+    }
+
+    // In the unsafe methods below, each address is of memory that the slot's GPU can address, and has as many bytes as the call needs.
+
+    pub unsafe fn copy(self, to: usize, from: usize, len: usize) {
+        for (done, part) in parts(len) {
+            self.locked(|| self.request(to + done, from + done, part));
+        }
+    }
+
+    pub unsafe fn write(self, to: usize, source: Bytes<Read>) {
+        for (done, part) in parts(source.len()) {
+            self.locked(|| {
+                self.bounce.part(0, part).copy_from(source.part(done, part));
+                self.request(to + done, self.address + HEADER_LEN, part);
+            });
+        }
+    }
+
+    pub unsafe fn read(self, dest: Bytes<Write>, from: usize) {
+        for (done, part) in parts(dest.len()) {
+            self.locked(|| {
+                self.request(self.address + HEADER_LEN, from + done, part);
+                dest.part(done, part).copy_from(self.bounce.part(0, part));
+            });
+        }
+    }
+
+    /// Returns what the aligned word of 4 or 8 bytes held.
+    pub unsafe fn compare_swap(self, word: usize, len: usize, expected: u64, value: u64) -> u64 {
+        self.locked(|| {
+            self.header.expected.store(expected, Relaxed);
+            self.header.value.store(value, Relaxed);
+            self.request(word, 0, len);
+            self.header.value.load(Relaxed)
+        })
     }
 }
 
-impl Region for Staging {
+/// The offset and the length of each request of a transfer.
+pub fn parts(len: usize) -> impl Iterator<Item = (usize, usize)> {
+    (0..len).step_by(BOUNCE_LEN).map(move |done| (done, BOUNCE_LEN.min(len - done)))
+}
+
+/// Pauses in a wait that began at `start`, and returns how long that has lasted. It polls nothing, since the caller may be serving the network.
+fn pause(start: Instant) -> Duration {
+    const YIELDING: Duration = Duration::from_micros(100);
+    let waited = start.elapsed();
+    if waited < YIELDING {
+        std::thread::yield_now()
+    } else {
+        std::thread::sleep(YIELDING / 2)
+    }
+    waited
+}
+
+/// This PE's device heap, as a region that other nodes reach. It stays in the region table until the next set-up, since a peer may use it
+/// after this PE has finished with its GPU.
+pub struct DeviceRegion {
+    slot: CopySlot,
+    addresses: Range<usize>,
+    /// Whether a NIC may register it.
+    has_gpudirect: bool,
+}
+
+impl DeviceRegion {
+    /// Makes the region, and starts the thread that launches a kernel for each request in `slot`. The thread ends with the region.
+    pub fn start(
+        (context, current): (CudaContext, &ContextGuard),
+        (slot, kernel): (CopySlot, WaitKernel),
+        addresses: Range<usize>,
+        has_gpudirect: bool,
+    ) -> Result<Arc<Self>> {
+        const NON_BLOCKING: u32 = 1;
+        /// CUDA takes this as the highest priority that it has.
+        const HIGHEST: i32 = -100;
+        /// CUDA asks for this attribute on memory that a NIC uses.
+        const SYNC_MEMOPS: i32 = 6;
+        let mut stream = std::ptr::null_mut();
+        // SAFETY: the first call writes one handle. The launch is of a wait that is over, and comes now because a kernel's first launch
+        // may wait for all streams.
+        unsafe {
+            cu!(cuStreamCreateWithPriority(&mut stream, NON_BLOCKING, HIGHEST))?;
+            kernel.launch(
+                current,
+                stream,
+                Condition::at_least(address_of(&slot.header.done), 0),
+            )?;
+            if has_gpudirect {
+                cu!(cuPointerSetAttribute(&1, SYNC_MEMOPS, addresses.start))?;
+            }
+        }
+        let region = Arc::new(Self { slot, addresses, has_gpudirect });
+        let (weak, stream) = (Arc::downgrade(&region), stream.expose_provenance());
+        let launcher = move || {
+            let outcome = launch_for_requests(
+                &weak,
+                context,
+                kernel,
+                std::ptr::with_exposed_provenance_mut(stream),
+            );
+            outcome.unwrap_or_else(|error| process::fail("copying device memory", &error));
+        };
+        LibraryThread::Gpu
+            .start(launcher)
+            .map_err(|source| Error::System { action: "start a thread", source })?;
+        Ok(region)
+    }
+
+    fn address(&self, offset: u64, len: usize) -> Option<usize> {
+        let skip = offset.checked_sub(Offset::DEVICE.0)? as usize;
+        (skip.checked_add(len)? <= self.addresses.len()).then(|| self.addresses.start + skip)
+    }
+}
+
+fn launch_for_requests(
+    region: &Weak<DeviceRegion>,
+    context: CudaContext,
+    kernel: WaitKernel,
+    stream: RawStream,
+) -> Result<()> {
+    /// In another mode, CUDA would forbid this thread's calls while the program is capturing a graph.
+    const RELAXED_CAPTURE: i32 = 2;
+    let current = context.enter()?;
+    // SAFETY: the call exchanges one number.
+    unsafe { cu!(cuThreadExchangeStreamCaptureMode(&mut { RELAXED_CAPTURE })) }?;
+    while let Some(header) = region.upgrade().map(|region| region.slot.header) {
+        let is_pending = || header.requested.load(Relaxed) > header.done.load(Relaxed);
+        if header.has_request.sleep_unless(is_pending, Duration::from_secs(1)) {
+            let is_done =
+                Condition::at_least(address_of(&header.done), header.requested.load(Relaxed));
+            // SAFETY: neither the CUDA stream nor the slot is ever freed.
+            let outcome = unsafe {
+                kernel
+                    .launch(&current, stream, is_done)
+                    .and_then(|()| cu!(cuStreamSynchronize(stream)))
+            };
+            // If the request is done, the program may be exiting, and CUDA may have shut down under this thread.
+            outcome.or_else(|error| if is_pending() { Err(error) } else { Ok(()) })?;
+        }
+    }
+    Ok(())
+}
+
+impl Region for DeviceRegion {
     fn part_at(&self, _: u64) -> Option<(u64, Bytes<'_, Write>)> {
         None
     }
 
     fn apply(&self, op: VectorOp, len: usize, reply: Option<Bytes<Write>>) -> Option<()> {
         let [run] = op.runs else { return None };
-        let offset = (run.start as u64).checked_sub(Offset::DEVICE.0)? as usize;
-        if run.count != 1
-            || len > VectorOp::MAX_BYTES
-            || offset.saturating_add(len) > self.device_heap.len()
-        {
-            return None;
+        let address = self.address(run.start as u64, len).filter(|_| run.count == 1)?;
+        // SAFETY: the bytes are in the device heap.
+        unsafe {
+            match (op.opcode, reply) {
+                (Opcode::Put, None) => self.slot.write(address, op.data),
+                (Opcode::Get, Some(reply)) => self.slot.read(reply, address),
+                _ => return None,
+            }
         }
-        let guard = lock(&self.buffer);
-        let buffer = guard.part(0, len);
-        let (device, host) = (self.device_heap.start + offset, buffer.start().expose_provenance());
-        let outcome = match (op.opcode, reply) {
-            (Opcode::Put, None) => {
-                buffer.copy_from(op.data);
-                // SAFETY: both ranges have that length.
-                unsafe { self.move_bytes(device, host, len) }
-            }
-            (Opcode::Get, Some(reply)) => {
-                // SAFETY: as above.
-                unsafe { self.move_bytes(host, device, len) }.map(|()| reply.copy_from(buffer))
-            }
-            _ => return None,
-        };
-        outcome.unwrap_or_else(|error| process::fail("staging device memory", &error));
         Some(())
+    }
+
+    fn compare_swap(&self, offset: u64, len: usize, expected: u64, value: u64) -> Option<u64> {
+        let word = self.address(offset, len).filter(|word| word.is_multiple_of(len))?;
+        // SAFETY: the word is in the device heap.
+        Some(unsafe { self.slot.compare_swap(word, len, expected, value) })
+    }
+
+    fn nic_part_at(&self, offset: u64) -> Option<(u64, Bytes<'_, Write>)> {
+        let start = std::ptr::with_exposed_provenance(self.addresses.start);
+        // SAFETY: the device heap is never freed, and the caller does not access the bytes.
+        self.address(offset, 1)
+            .map(|_| (Offset::DEVICE.0, unsafe { Bytes::new(start, self.addresses.len()) }))
+    }
+
+    fn segment_at(&self, offset: u64) -> Option<Range<u64>> {
+        let offsets = Offset::DEVICE.0..Offset::DEVICE.0 + self.addresses.len() as u64;
+        (self.has_gpudirect && offsets.contains(&offset)).then(|| doubling_segment(offsets, offset))
     }
 }

@@ -1,24 +1,29 @@
-//! Operations that happen when a CUDA stream reaches them. Enqueuing an operation never waits.
+//! Operations that happen when a CUDA stream reaches them. Enqueuing an operation never waits,
+//! except that the members of a team capture a collective call together.
 
 use crate::device::ReadyDevice;
 use crate::driver::{AT_LEAST, ContextGuard, EQUAL, RawStream, cu};
 use crate::gpu::Gpu;
 use crate::location::Location;
 use crate::steps;
-use crate::stream_queue::{BOUNCE_LEN, StreamQueue};
+use crate::wait_kernel::Condition;
 use farside_core::api::{
-    Comparison, Error, Pe, Read, Request, Result, Signal, Starter, Step, Write, aligned,
+    Comparison, Error, Pe, Read, Request, Result, Signal, Starter, Step, Team, Write, aligned,
 };
-use std::sync::MutexGuard;
+use std::collections::VecDeque;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 /// A CUDA stream, while one thread enqueues operations on it. PE numbers are those of the world.
 ///
 /// The methods that take addresses are unsafe. A local buffer must stay valid until the CUDA stream
-/// has passed the operation, and symmetric memory must stay valid until the operation is complete.
+/// has passed the operation, and symmetric memory must stay valid until the operation is complete. If the operation is
+/// captured, both must stay valid for every replay.
 pub struct CudaStream<'a> {
     pub(crate) gpu: &'a Gpu,
     pub(crate) device: &'a ReadyDevice,
     pub(crate) raw: RawStream,
+    /// The graph that it is capturing.
+    pub(crate) graph: Option<usize>,
     current: ContextGuard,
 }
 
@@ -30,33 +35,71 @@ impl Gpu {
     pub unsafe fn stream(&self, raw: RawStream) -> Result<CudaStream<'_>> {
         let device = self.device()?;
         let current = device.context.enter()?;
-        let mut is_capturing = 0;
         // SAFETY: the caller's promise.
-        unsafe { cu!(cuStreamIsCapturing(raw, &mut is_capturing)) }?;
-        if is_capturing != 0 {
-            let advice =
-                "end the capture first, or capture a kernel that communicates or fires a plan";
-            return Err(Error::Gpu(format!(
-                "the stream is capturing a graph, whose replays would not wait; {advice}"
-            )));
-        }
-        Ok(CudaStream { gpu: self, device, raw, current })
+        let graph = unsafe { current.captured_graph(raw) }?;
+        Ok(CudaStream { gpu: self, device, raw, graph, current })
     }
 }
 
 #[expect(clippy::missing_safety_doc, reason = "the type's comment has it")]
 impl CudaStream<'_> {
-    pub(crate) fn stream_queue(&self) -> Result<MutexGuard<'_, StreamQueue>> {
-        let mut id = 0;
-        // SAFETY: the CUDA stream is live.
-        unsafe { cu!(cuStreamGetId(self.raw, &mut id)) }
-            .and_then(|()| self.device.stream_queues.of(id))
+    /// Whether the CUDA stream is capturing a graph.
+    pub fn is_capturing(&self) -> bool {
+        self.graph.is_some()
     }
 
-    /// Makes the CUDA stream wait at this point until the agent has taken `steps`.
+    /// Makes the CUDA stream wait. It uses the library's kernel if the wait has an epoch, or has to serve the copy slot, as when it
+    /// `needs_copies` itself. Otherwise the wait takes no part of the GPU.
+    pub(crate) unsafe fn wait_for(&self, condition: Condition, needs_copies: bool) -> Result<()> {
+        let Condition { word, value, is_equality, epoch, .. } = condition;
+        // SAFETY: the caller's promise that the word is pinned.
+        unsafe {
+            if needs_copies || epoch != 0 || self.device.locations.is_staging.load(Relaxed) {
+                return self.device.wait_kernel.launch(&self.current, self.raw, condition);
+            }
+            cu!(cuStreamWaitValue64_v2(
+                self.raw,
+                word,
+                value,
+                if is_equality == 1 { EQUAL } else { AT_LEAST }
+            ))
+        }
+    }
+
+    /// Makes a CUDA stream that is not capturing wait at this point until the agent has taken the steps that `make` returns. `make` is given a gate.
+    pub(crate) fn enqueue_ticket(
+        &self,
+        needs_copies: bool,
+        make: impl FnOnce((&'static AtomicU64, u64)) -> VecDeque<Step>,
+    ) -> Result<()> {
+        let mut id = 0;
+        // SAFETY: the CUDA stream is live, and the stream queue is the one that serves it.
+        unsafe {
+            cu!(cuStreamGetId(self.raw, &mut id))?;
+            let mut stream_queue = self.device.stream_queues.of(id)?;
+            self.wait_for(stream_queue.enqueue(self.raw, make)?, needs_copies)
+        }
+    }
+
+    /// Makes the CUDA stream wait at this point until the agent has taken `steps`. Only a CUDA stream that is capturing takes collective
+    /// steps, which are calls on `team`.
+    pub(crate) fn enqueue_on(
+        &self,
+        team: &Team,
+        needs_copies: bool,
+        steps: impl IntoIterator<Item = Step>,
+    ) -> Result<()> {
+        match self.graph {
+            // SAFETY: the graph is being captured, and the condition's words are pinned.
+            Some(graph) => unsafe {
+                self.wait_for(self.device.captured.add(graph, team, steps)?, needs_copies)
+            },
+            None => self.enqueue_ticket(needs_copies, |_| steps.into_iter().collect()),
+        }
+    }
+
     fn enqueue(&self, steps: impl IntoIterator<Item = Step>) -> Result<()> {
-        // SAFETY: the stream queue is the one that serves this CUDA stream.
-        unsafe { self.stream_queue()?.enqueue(self.raw, |_| steps.into_iter().collect()) }
+        self.enqueue_on(&self.device.locations.engine.world, false, steps)
     }
 
     /// Locates a buffer of this process, which may be in any kind of memory.
@@ -76,8 +119,20 @@ impl CudaStream<'_> {
         }
     }
 
-    /// Copies between two locations, at least one of which is on this node, and then has the agent
-    /// take the steps in `then`.
+    /// The step by which the agent copies.
+    pub(crate) unsafe fn copy_step(&self, to: Location, from: Location, len: usize) -> Step {
+        // SAFETY: the caller's promise.
+        unsafe {
+            steps::copy(
+                self.device.locations.clone(),
+                self.device.proxy_stream.clone(),
+                [to, from],
+                len,
+            )
+        }
+    }
+
+    /// Copies between two locations, one of which is this PE's own, and then changes a signal, if one is given.
     ///
     /// The CUDA stream itself copies only to or from device memory, and only if the other side is
     /// device memory or pinned. With any other memory, CUDA would make the calling thread wait.
@@ -86,47 +141,25 @@ impl CudaStream<'_> {
         to: Location,
         from: Location,
         len: usize,
-        mut then: Vec<Step>,
+        signal: Option<(Location, Signal)>,
     ) -> Result<()> {
-        let locations = &self.device.locations;
-        let is_device = |location| matches!(location, Location::Device(_));
-        // SAFETY: the caller's promise, and a bounce buffer has room for a part.
-        unsafe {
-            let on_stream = |to: Location, from: Location, len| {
-                cu!(cuMemcpyAsync(
-                    to.on_gpu().unwrap_or(0),
-                    from.on_gpu().unwrap_or(0),
-                    len,
-                    self.raw
-                ))
+        let has_device_side =
+            [to, from].iter().any(|location| matches!(location, Location::Device(_)));
+        let after_data = |(word, signal)| [Step::Fence, self.signal_step(word, signal)];
+        if let Some((to, from)) = to.on_gpu().zip(from.on_gpu()).filter(|_| has_device_side) {
+            // SAFETY: the caller's promise.
+            unsafe { cu!(cuMemcpyAsync(to, from, len, self.raw)) }?;
+            let then = |signal: (_, _)| {
+                self.signal_directly(signal.0, signal.1)
+                    .unwrap_or_else(|| self.enqueue(after_data(signal)))
             };
-            if !is_device(to) && !is_device(from) {
-                return self.enqueue([locations.copy(to, from, len)].into_iter().chain(then));
-            } else if to.on_gpu().and(from.on_gpu()).is_some() {
-                on_stream(to, from, len)?;
-            } else {
-                let mut stream_queue = self.stream_queue()?;
-                for done in (0..len).step_by(BOUNCE_LEN) {
-                    let (to, from) = (to.plus(done), from.plus(done));
-                    let part = BOUNCE_LEN.min(len - done);
-                    let bounce = stream_queue.bounce;
-                    if is_device(from) {
-                        on_stream(bounce, from, part)?;
-                        let rest =
-                            if done + part == len { std::mem::take(&mut then) } else { Vec::new() };
-                        stream_queue.enqueue(self.raw, |_| {
-                            [locations.copy(to, bounce, part)].into_iter().chain(rest).collect()
-                        })?;
-                    } else {
-                        stream_queue
-                            .enqueue(self.raw, |_| [locations.copy(bounce, from, part)].into())?;
-                        on_stream(to, bounce, part)?;
-                        stream_queue.issue_ticket(self.raw)?;
-                    }
-                }
-            }
+            return signal.map_or(Ok(()), then);
         }
-        if then.is_empty() { Ok(()) } else { self.enqueue(then) }
+        // SAFETY: the caller's promise.
+        let steps = [unsafe { self.copy_step(to, from, len) }]
+            .into_iter()
+            .chain(signal.into_iter().flat_map(after_data));
+        self.enqueue_on(&self.device.locations.engine.world, has_device_side, steps)
     }
 
     fn signal_word(&self, address: usize, pe: Pe) -> Result<Location> {
@@ -169,20 +202,8 @@ impl CudaStream<'_> {
         let signal = signal
             .map(|(word, signal)| self.signal_word(word, pe).map(|word| (word, signal)))
             .transpose()?;
-        let after_data = |(word, signal)| vec![Step::Fence, self.signal_step(word, signal)];
-        let is_copied_by_gpu =
-            [to, from].iter().any(|location| matches!(location, Location::Device(_)))
-                && to.on_gpu().and(from.on_gpu()).is_some();
         // SAFETY: the caller's promise.
-        unsafe {
-            match signal.filter(|_| is_copied_by_gpu) {
-                Some(signal) => self.copy(to, from, len, Vec::new()).and_then(|()| {
-                    self.signal_directly(signal.0, signal.1)
-                        .unwrap_or_else(|| self.enqueue(after_data(signal)))
-                }),
-                None => self.copy(to, from, len, signal.map(after_data).unwrap_or_default()),
-            }
-        }
+        unsafe { self.copy(to, from, len, signal) }
     }
 
     /// Fills `dest` from `source` on `pe`.
@@ -194,7 +215,7 @@ impl CudaStream<'_> {
             self.device.locations.pe(pe)?,
         )?;
         // SAFETY: the caller's promise.
-        unsafe { self.copy(self.local("dest", dest, len)?, from, len, Vec::new()) }
+        unsafe { self.copy(self.local("dest", dest, len)?, from, len, None) }
     }
 
     /// Changes a signal on `pe`.
@@ -210,21 +231,41 @@ impl CudaStream<'_> {
         const SMALL: u64 = 1 << 62;
         let engine = self.device.locations.engine;
         let condition = match comparison {
-            Comparison::Equal => Some((value, EQUAL)),
-            Comparison::AtLeast if value < SMALL => Some((value, AT_LEAST)),
-            Comparison::Greater if value < SMALL => Some((value + 1, AT_LEAST)),
+            Comparison::Equal => Some((value, 1)),
+            Comparison::AtLeast if value < SMALL => Some((value, 0)),
+            Comparison::Greater if value < SMALL => Some((value + 1, 0)),
             _ => None,
         };
         match self.signal_word(address, engine.me())?.on_gpu().zip(condition) {
             // SAFETY: the word is pinned.
-            Some((word, (value, flags))) => unsafe {
-                cu!(cuStreamWaitValue64_v2(self.raw, word, value, flags))
+            Some((word, (value, is_equality))) => unsafe {
+                self.wait_for(Condition { is_equality, ..Condition::at_least(word, value) }, false)
             },
             None => self.enqueue([steps::wait(
                 engine.memory.span("sig_addr", address, 8)?.local(),
                 comparison,
                 value,
             )]),
+        }
+    }
+
+    /// Makes replay `k` of a graph wait until a signal of this PE is at least `threshold + k * stride`. Outside a graph, `k` is 0.
+    pub unsafe fn wait_by_epoch(&self, address: usize, threshold: u64, stride: u64) -> Result<()> {
+        let engine = self.device.locations.engine;
+        // SAFETY: the caller's promise. The graph is being captured, and the word is pinned.
+        unsafe {
+            match (self.graph, self.signal_word(address, engine.me())?.on_gpu()) {
+                (None, _) => self.wait(address, Comparison::AtLeast, threshold),
+                (Some(graph), Some(word)) => self.wait_for(
+                    self.device.captured.add_wait(graph, word, threshold, stride)?,
+                    false,
+                ),
+                (Some(_), None) => self.enqueue([Step::Wait {
+                    signal: engine.memory.span("sig_addr", address, 8)?.local(),
+                    threshold,
+                    stride,
+                }]),
+            }
         }
     }
 

@@ -5,8 +5,8 @@
 //!
 //! Invariant: a stream queue serves one CUDA stream at a time, and its counters only grow.
 
-use crate::driver::{AT_LEAST, RawStream, cu};
-use crate::location::Location;
+use crate::driver::{RawStream, cu};
+use crate::wait_kernel::{Condition, address_of};
 use farside_core::api::{
     Agent, Bytes, Effort, Error, Executor, Queue, Result, Route, Step, Stream, WorkStatus, Write,
     lock, process,
@@ -17,10 +17,8 @@ use std::sync::{Arc, Mutex, MutexGuard};
 
 /// How many CUDA streams may have work for the agent at once.
 const STREAM_QUEUES: usize = 32;
-/// The size of each stream queue's bounce buffer, through which it stages device memory.
-pub const BOUNCE_LEN: usize = 512 << 10;
-/// The space before the bounce buffer, which holds the [`Counters`].
-const COUNTERS_LEN: usize = 4096;
+/// The bytes that hold one stream queue's [`Counters`].
+const COUNTERS_LEN: usize = 512;
 
 /// A stream queue's words of pinned memory. Each holds a ticket.
 #[derive(Clone, Copy)]
@@ -91,63 +89,33 @@ pub struct StreamQueue {
     queue: Arc<Queue<StreamExecutor>>,
     /// The last ticket that the CUDA stream was given.
     last_issued: u64,
-    /// The last ticket that had steps.
-    last_with_steps: u64,
-    pub bounce: Location,
 }
-
-pub fn address_of(word: &AtomicU64) -> usize {
-    word.as_ptr().expose_provenance()
-}
-
-// The unsafe methods below require `stream` to be live, and to be the CUDA stream that this queue
-// serves.
 
 impl StreamQueue {
     fn is_idle(&self) -> bool {
-        self.counters.reached.load(Acquire) >= self.last_issued
-            && self.counters.done.load(Acquire) >= self.last_with_steps
+        self.counters.done.load(Acquire) >= self.last_issued
     }
 
-    /// Enqueues the write of a new ticket. The queue, with its bounce buffer, cannot pass to
-    /// another CUDA stream until this one has reached that write.
-    pub unsafe fn issue_ticket(&mut self, stream: RawStream) -> Result<()> {
-        // SAFETY: see above. The word is pinned, and the write comes after the CUDA stream's
-        // earlier writes.
-        unsafe {
-            cu!(cuStreamWriteValue64_v2(
-                stream,
-                address_of(self.counters.reached),
-                self.last_issued + 1,
-                0
-            ))
-        }?;
-        self.last_issued += 1;
-        Ok(())
-    }
-
-    /// Makes the CUDA stream wait at this point until the agent has taken the steps that `make`
-    /// returns. `make` is given a gate, a word and a value, which one of the steps may open.
+    /// Has the agent take the steps that `make` returns, once the CUDA stream gets to this point. `make` is given a gate, a word and a
+    /// value, which one of the steps may open. The caller then makes the CUDA stream wait for the result.
+    ///
+    /// # Safety
+    /// `stream` is live, and is the CUDA stream that this queue serves.
     pub unsafe fn enqueue(
         &mut self,
         stream: RawStream,
         make: impl FnOnce((&'static AtomicU64, u64)) -> VecDeque<Step>,
-    ) -> Result<()> {
-        // SAFETY: see above.
-        unsafe { self.issue_ticket(stream) }?;
-        self.last_with_steps = self.last_issued;
+    ) -> Result<Condition> {
+        let ticket = self.last_issued + 1;
+        // SAFETY: the caller's promise. The word is pinned, and the write comes after the CUDA stream's earlier writes.
+        unsafe {
+            cu!(cuStreamWriteValue64_v2(stream, address_of(self.counters.reached), ticket, 0))
+        }?;
+        self.last_issued = ticket;
         // The item is started before the wait is enqueued, since under a tool such as a debugger,
         // enqueuing the wait may block this thread.
-        self.queue.start((self.last_issued, make((self.counters.opened, self.last_issued))));
-        // SAFETY: see above.
-        unsafe {
-            cu!(cuStreamWaitValue64_v2(
-                stream,
-                address_of(self.counters.done),
-                self.last_issued,
-                AT_LEAST
-            ))
-        }
+        self.queue.start((ticket, make((self.counters.opened, ticket))));
+        Ok(Condition::at_least(address_of(self.counters.done), ticket))
     }
 }
 
@@ -160,7 +128,7 @@ pub struct StreamQueues {
 }
 
 impl StreamQueues {
-    pub const LEN: usize = STREAM_QUEUES * (COUNTERS_LEN + BOUNCE_LEN);
+    pub const LEN: usize = STREAM_QUEUES * COUNTERS_LEN;
 
     /// `memory` is pinned, and all zeros.
     pub fn new(
@@ -169,8 +137,7 @@ impl StreamQueues {
         proxy_stream: &Option<Stream>,
     ) -> Self {
         let stream_queue = |index: usize| {
-            let memory =
-                memory.part(index * (COUNTERS_LEN + BOUNCE_LEN), COUNTERS_LEN + BOUNCE_LEN);
+            let memory = memory.part(index * COUNTERS_LEN, COUNTERS_LEN);
             let [reached, opened, done] =
                 [0, 128, 256].map(|offset| memory.part(offset, 8).atomic::<u64>());
             let counters = Counters { reached, opened, done };
@@ -178,18 +145,7 @@ impl StreamQueues {
                 agent,
                 StreamExecutor { counters, proxy_stream: proxy_stream.clone(), steps_taken: 0 },
             );
-            let bounce = Location::Host {
-                address: memory.start().expose_provenance() + COUNTERS_LEN,
-                is_pinned: true,
-            };
-            Mutex::new(StreamQueue {
-                stream: None,
-                counters,
-                queue,
-                last_issued: 0,
-                last_with_steps: 0,
-                bounce,
-            })
+            Mutex::new(StreamQueue { stream: None, counters, queue, last_issued: 0 })
         };
         Self { all: (0..STREAM_QUEUES).map(stream_queue).collect(), streams: Mutex::new([None; _]) }
     }

@@ -11,7 +11,7 @@ use crate::failure::{Result, call, non_null};
 use crate::host::host;
 use crate::win::Win;
 use farside_core::api::stack::with_enough_stack;
-use farside_core::api::{Pending, lock};
+use farside_core::api::{Outstanding, Pending, lock};
 use std::collections::BTreeMap;
 use std::ffi::{c_int, c_void};
 use std::sync::Mutex;

@@ -20,6 +20,7 @@ pub fn headers() -> Vec<(String, String)> {
         .replace("@VENDOR@", &format!("{VENDOR:?}"))
         .replace("@CONSTANTS@\n", &constants("SHMEM", CONSTANTS));
     let shmemx = with_routines(include_str!("../templates/shmemx.h"), &extensions)
+        .replace("@PER_THREAD@\n", &for_per_thread_streams(&extensions))
         .replace("@CONSTANTS@\n", &constants("SHMEMX", EXTENSIONS));
     let profiling = prototypes(&all.iter().collect::<Vec<_>>(), "p");
     let mut headers = Vec::new();
@@ -43,6 +44,16 @@ fn prototypes(routines: &[&Routine], prefix: &str) -> String {
         format!("FARSIDE_API {}{ends};\n", routine.declare(&format!("{prefix}{}", routine.name)))
     };
     routines.iter().map(line).collect()
+}
+
+/// For each routine that takes a CUDA stream, a form in which stream 0 is the calling thread's own, and a macro that selects it.
+fn for_per_thread_streams(routines: &[&Routine]) -> String {
+    let form = |routine: &&Routine| {
+        let (name, arguments) = (&routine.name, routine.arguments());
+        let head = routine.declare(&format!("{name}_ptsz"));
+        format!("FARSIDE_PTSZ({head}, {name}({arguments}))\n#define {name} {name}_ptsz\n")
+    };
+    routines.iter().filter(|routine| routine.name.ends_with("_on_stream")).map(form).collect()
 }
 
 fn constants(prefix: &str, table: &[(&str, &str, i64, bool)]) -> String {

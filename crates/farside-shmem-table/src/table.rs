@@ -120,6 +120,8 @@ const UNTYPED: &[(&str, &str)] = &[
     ("int shmemx_init_uniqueid(const shmemx_uniqueid_t *id, int my_pe, int n_pes)", "setup::init_by_id"),
     ("size_t shmemx_heap_size(void)", "heap::size"),
     ("size_t shmemx_heap_free_space(void)", "heap::free_space"),
+    ("int shmemx_region_register(void *buffer, size_t size)", "region::register"),
+    ("int shmemx_region_unregister(void *buffer)", "region::unregister"),
 ];
 
 /// Nonblocking collectives, requests and plans.
@@ -414,6 +416,11 @@ fn streams(table: &mut Table) {
     for (name, list, body) in [
         ("signal_op", SIGNAL, "signal"),
         ("signal_wait_until", "uint64_t *sig_addr, int cmp, uint64_t cmp_value", "wait"),
+        (
+            "signal_wait_epoch",
+            "uint64_t *sig_addr, uint64_t threshold, uint64_t stride",
+            "wait_epoch",
+        ),
         ("quiet", "", "quiet"),
         ("barrier_all", "", "barrier_all"),
         ("sync_all", "", "sync_all"),
@@ -440,6 +447,8 @@ fn streams(table: &mut Table) {
     }
     for (operator, types, _) in operators() {
         let (name, body) = (operator.to_lowercase(), format!("reduce::<_, operator::{operator}>"));
+        let is_arithmetic = ["Max", "Min", "Sum", "Prod"].contains(&operator);
+        let types = if is_arithmetic { format!("{types} {SHORT_FLOATS}") } else { types };
         row(
             &format!("$_{name}_reduce"),
             &format!("{TEAM}, {BUFFERS}, size_t nreduce"),

@@ -40,6 +40,16 @@ extern "C" {
 
 @PROTOTYPES@
 
+/* Under nvcc's --default-stream per-thread, stream 0 is the calling thread's own. CUDA's handle for that stream is 2. */
+#ifdef CUDA_API_PER_THREAD_DEFAULT_STREAM
+#define FARSIDE_PTSZ(head, call) \
+    static __inline__ head { \
+        if (!stream) stream = FARSIDE_HANDLE(struct CUstream_st *, 2); \
+        return call; \
+    }
+@PER_THREAD@
+#endif
+
 #ifdef __cplusplus
 }
 

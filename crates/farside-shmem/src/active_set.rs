@@ -23,10 +23,10 @@ fn on_set(call: Call, [start, log_stride, size]: [i32; 3], sync: *mut i64, work:
             world.size()
         ))
     };
-    let set = call.must(ActiveSet::new(&engine.memory, &engine.world, members, sync.addr()));
     // If the set is every PE, the world team is faster. But a team runs one collective at a time,
     // so it cannot be used if threads may run collectives on two `pSync` arrays at once.
-    let is_world = members == world && !IS_CONCURRENT.load(Relaxed);
+    let is_world = members == *world && !IS_CONCURRENT.load(Relaxed);
+    let set = call.must(ActiveSet::new(&engine.memory, &engine.world, members, sync.addr()));
     work(if is_world { Group::Team(&engine.world) } else { Group::Set(&set) });
 }
 

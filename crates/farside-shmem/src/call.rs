@@ -228,13 +228,13 @@ impl Call {
             CTX_DEFAULT => (engine.world.pe_set(), engine.world.route()),
             CTX_INVALID => return None,
             ContextHandle(handle) => match CONTEXTS.get(handle) {
-                Some(context) => (context.pe_set, Route(context.stream.as_ref())),
+                Some(context) => (&context.pe_set, Route(context.stream.as_ref())),
                 None => {
                     self.fail(format_args!("context {handle:#x} was destroyed, or never created"))
                 }
             },
         };
-        Some(Context::new(&engine.memory, members, route))
+        Some(Context::new(&engine.memory, &engine.indirect, members, route))
     }
 
     /// This call's context, for an operation on the slow path. Ends the job if the handle is

@@ -30,7 +30,7 @@ pub unsafe fn create_on(
     let handle = call.team_or_invalid(team).and_then(|members| {
         let handle = CONTEXTS.insert(
             CreatedContext {
-                pe_set: members.pe_set(),
+                pe_set: members.pe_set().clone(),
                 team,
                 is_shared,
                 stream: if is_shared {

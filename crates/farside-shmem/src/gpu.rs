@@ -130,6 +130,7 @@ on_stream! {
     };
     signal(word: *mut u64, value: u64, operator: i32, pe: i32) |call, stream| stream.signal(word.addr(), crate::signal::signal(operator, value)?, pe as isize);
     wait(word: *mut u64, cmp: i32, value: u64) |call, stream| stream.wait(word.addr(), crate::watch::comparison(call, cmp), value);
+    wait_epoch(word: *mut u64, threshold: u64, stride: u64) |call, stream| stream.wait_by_epoch(word.addr(), threshold, stride);
     quiet() |call, stream| stream.quiet();
 
     barrier_all() |call, stream| stream.sync(team(call, TEAM_WORLD)?, true);

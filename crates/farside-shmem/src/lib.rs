@@ -28,6 +28,7 @@ mod nonblocking;
 mod operator;
 mod plan;
 mod query;
+mod region;
 mod request;
 mod rma;
 mod session;

@@ -29,7 +29,9 @@ pub fn pe_accessible(call: Call, pe: i32) -> i32 {
 }
 
 pub fn addr_accessible(call: Call, address: *const u8, pe: i32) -> i32 {
-    let is_symmetric = call.engine().memory.byte(address.addr()).is_some();
+    let (engine, address) = (call.engine(), address.addr());
+    let is_symmetric =
+        engine.memory.byte(address).is_some() || engine.indirect.find(address, 1).is_some();
     (is_symmetric && pe_accessible(call, pe) == 1).into()
 }
 
@@ -38,7 +40,7 @@ pub fn ptr(call: Call, address: *const u8, pe: i32) -> *mut u8 {
 }
 
 pub fn team_ptr(call: Call, team: TeamHandle, address: *const u8, rank: i32) -> *mut u8 {
-    let peer_copy = |members: PeSet| {
+    let peer_copy = |members: &PeSet| {
         let span = call.engine().memory.byte(address.addr())?;
         let pe = members
             .get(rank as usize)

@@ -132,6 +132,7 @@ pub unsafe fn finalize(call: Call) {
     }
     request::report_leaks();
     crate::gpu::close();
+    crate::region::unregister_all(call);
     call.must(process::leave(engine));
     // SAFETY: the C contract.
     unsafe { crate::mailbox::close_all(call) };

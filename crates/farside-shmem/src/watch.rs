@@ -33,7 +33,7 @@ pub fn words<T: Integer>(
     #[cold]
     #[inline(never)]
     fn check<T: Integer>(call: Call, argument: &'static str, address: usize, len: usize) {
-        let bytes = call.must(call.engine().memory.watched(argument, address, len));
+        let bytes = call.must(call.engine().indirect.watched(argument, address, len));
         call.must(aligned(argument, bytes.start().addr(), size_of::<T>()));
         if let Some(inspector) = process::inspector() {
             inspector.watch_at::<T>(bytes);

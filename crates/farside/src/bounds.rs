@@ -6,7 +6,7 @@ use std::ops::{Bound, Range, RangeBounds};
 /// The PE that has `rank` among `members`. Panics if the program gave a rank that is out of range.
 #[inline(always)]
 #[track_caller]
-pub fn member(members: PeSet, rank: usize) -> Pe {
+pub fn member(members: &PeSet, rank: usize) -> Pe {
     #[cold]
     #[inline(never)]
     #[track_caller]

@@ -48,8 +48,8 @@ pub struct Context<'j, S = Shared> {
 }
 
 impl<'j, S> Context<'j, S> {
-    pub(crate) fn new(engine: &'j Engine, pe_set: PeSet, stream: Option<Stream>) -> Self {
-        Self { engine, pe_set, stream, sharing: PhantomData }
+    pub(crate) fn new(engine: &'j Engine, pe_set: &PeSet, stream: Option<Stream>) -> Self {
+        Self { engine, pe_set: pe_set.clone(), stream, sharing: PhantomData }
     }
 
     #[inline(always)]
@@ -63,7 +63,7 @@ impl<'j, S> Context<'j, S> {
     /// # Errors
     /// If the transport cannot create another context. No current transport has such a limit.
     pub fn private(&self) -> crate::error::Result<Context<'j, Private>> {
-        Ok(Context::new(self.engine, self.pe_set, self.engine.runtime.new_private_stream()))
+        Ok(Context::new(self.engine, &self.pe_set, self.engine.runtime.new_private_stream()))
     }
 
     /// The elements of `object` on the PE of `rank`, through this context.
@@ -73,7 +73,7 @@ impl<'j, S> Context<'j, S> {
     #[inline(always)]
     #[track_caller]
     pub fn on<'a, T: Pod>(&'a self, object: impl Into<Slice<'a, T>>, rank: usize) -> Remote<'a, T> {
-        object.into().on_pe(member(self.pe_set, rank), || self.route())
+        object.into().on_pe(member(&self.pe_set, rank), || self.route())
     }
 
     /// Changes `signal` on the PE of `rank`. It is not ordered after any put.
@@ -83,7 +83,7 @@ impl<'j, S> Context<'j, S> {
     #[inline]
     #[track_caller]
     pub fn send_signal(&self, signal: &Signal, change: SignalOp, rank: usize) {
-        signal.send_to("Context::send_signal", member(self.pe_set, rank), change, self.route());
+        signal.send_to("Context::send_signal", member(&self.pe_set, rank), change, self.route());
     }
 
     /// Ensures that each PE receives this context's earlier puts, atomics and signals before its

@@ -26,11 +26,11 @@
 //! |---|---|
 //! | Start, and allocate | [`run`](run()), [`Job`], [`UniqueId`] |
 //! | Read and write a peer's memory | [`Array`], [`Cell`], [`Remote`], [`RemoteCell`], [`nonblocking`] |
-//! | Compute on a Rust slice | [`Job::local`], [`Job::channel`] |
+//! | Compute on a Rust slice | [`Job::local`], [`Job::channel`], [`Team::reduce_slice`], [`Team::alltoallv`] |
 //! | Send many small items to any PEs | [`Team::mailboxes`], [`Mailbox`], [`DistributedArray`] |
 //! | Tell a peer that data is there | [`Signal`] |
 //! | Work together | [`Team`], [`Lock`], [`Context`] |
-//! | Communicate in the background | [`Scope`], [`Request`], [`Plan`] |
+//! | Communicate in the background | [`Scope`], [`Request`], [`GetRequest`], [`Plan`] |
 //! | Expose memory of any length, as MPI does | [`window`] |
 //! | Communicate from a CUDA stream | `cuda`, with the feature of that name |
 //! | Test on several PEs | [`test()`] |
@@ -68,6 +68,7 @@ mod deferred;
 mod distributed;
 mod element;
 mod error;
+mod get_request;
 mod inspect;
 mod job;
 mod location;
@@ -83,6 +84,8 @@ mod run;
 mod scope;
 mod signal;
 mod slice;
+mod staged;
+mod staging;
 mod strides;
 mod team;
 mod testing;
@@ -97,6 +100,7 @@ pub use context::{Context, Private, Shared};
 pub use distributed::{DistributedArray, Distribution};
 pub use element::RemoteCell;
 pub use error::{Error, ErrorKind, Result};
+pub use get_request::GetRequest;
 pub use job::Job;
 pub use lock::{Lock, LockGuard};
 pub use mailbox::{Mailbox, Mailboxes};

@@ -107,7 +107,7 @@ impl<'scope> Mailboxes<'scope, '_> {
             Box::new(move |core, items| panic::guard(|| handler(items, handle(core))));
         // SAFETY: this only erases a lifetime. The scope's guard takes the handler back.
         let handler = unsafe { std::mem::transmute::<Handler<'scope>, Handler<'static>>(handler) };
-        let registry = crate::window::registry(routine);
+        let registry = crate::staging::registry(routine);
         let core = engine::Mailbox::create(routine, (registry, self.team), item_len, handler)
             .in_routine(routine)?;
         self.opened.borrow_mut().push(core.clone());

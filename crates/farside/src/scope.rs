@@ -3,6 +3,7 @@
 use crate::deferred::{self, Borrowing};
 use crate::element::RemoteCell;
 use crate::error::{Error, Result};
+use crate::get_request::GetRequest;
 use crate::inspect;
 use crate::location::Location;
 use crate::number::AtomicInteger;
@@ -23,6 +24,7 @@ use std::collections::BTreeMap;
 use std::convert::identity;
 use std::fmt;
 use std::marker::PhantomData;
+use std::ptr::NonNull;
 use std::sync::Arc;
 
 /// Runs `work`, and returns once every operation that it started in the scope is complete.
@@ -134,6 +136,40 @@ impl<'scope> Scope<'scope, '_> {
         self.track_stream(source.location());
         // SAFETY: as in `put`.
         source.perform("Scope::get", offset, unsafe { Nonblocking::new(Get(Bytes::of_mut(dest))) });
+    }
+
+    /// Like [`get`](Self::get), but the request gives `dest` back as soon as it is filled, so that you can use it before the scope ends.
+    /// Waiting for the request also waits for the context's earlier gets from that PE, and for no other PE.
+    ///
+    /// ```
+    /// # farside::run(|job| {
+    /// let table = job.array::<u64>(16)?;
+    /// let (mut first, mut second) = ([1; 8], [1; 8]);
+    /// let sum: u64 = farside::nonblocking(|scope| {
+    ///     let first = scope.get_with_request(table.on(0), 0, &mut first);
+    ///     let second = scope.get_with_request(table.on(job.pes() - 1), 8, &mut second);
+    ///     Ok(first.wait().iter().sum::<u64>() + second.wait().iter().sum::<u64>())
+    /// })?;
+    /// assert_eq!(sum, 0);
+    /// # farside::Result::<()>::Ok(()) }).unwrap();
+    /// ```
+    #[track_caller]
+    pub fn get_with_request<T: Pod>(
+        &self,
+        source: Remote<'scope, T>,
+        offset: usize,
+        dest: &'scope mut [T],
+    ) -> GetRequest<'scope, T> {
+        let _call = inspect::enter("Scope::get_with_request");
+        let (mut dest, location) = (NonNull::from(dest), source.location());
+        // SAFETY: the buffer is borrowed for the scope, and the request makes no reference to it until the get is over.
+        unsafe {
+            self.get(source, offset, dest.as_mut());
+            GetRequest::new(
+                dest,
+                location.stream().and_then(|stream| stream.outstanding(location.pe)),
+            )
+        }
     }
 
     /// Starts [`Remote::put_with_signal`].

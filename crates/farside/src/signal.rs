@@ -87,7 +87,7 @@ impl<'j> Signal<'j> {
     pub fn send(&self, change: SignalOp, pe: usize) {
         self.send_to(
             "Signal::send",
-            member(self.word.world(), pe),
+            member(&self.word.world(), pe),
             change,
             self.engine.world.route(),
         );

@@ -69,7 +69,7 @@ impl<'a, T: Pod> Slice<'a, T> {
     #[inline(always)]
     #[track_caller]
     pub fn on(&self, pe: usize) -> Remote<'a, T> {
-        self.on_pe(member(self.span.world(), pe), || self.engine.world.route())
+        self.on_pe(member(&self.span.world(), pe), || self.engine.world.route())
     }
 
     /// The elements on this PE. Puts and atomics on them take effect at once, as stores do.

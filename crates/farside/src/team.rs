@@ -3,9 +3,10 @@
 use crate::context::Context;
 use crate::error::{InRoutine, Result};
 use crate::inspect;
+use crate::staging::Staging;
 use farside_core::api::{self, Engine, Kind, Member};
+use std::cell::Cell;
 use std::fmt;
-use std::marker::PhantomData;
 use std::mem::ManuallyDrop;
 
 enum Core<'j> {
@@ -29,20 +30,29 @@ enum Core<'j> {
 /// }
 /// # farside::Result::<()>::Ok(()) }).unwrap();
 /// ```
-pub struct Team<'j>(Core<'j>, &'j Engine, PhantomData<std::cell::Cell<()>>);
+pub struct Team<'j> {
+    core: Core<'j>,
+    engine: &'j Engine,
+    /// What the collectives on ordinary slices keep from one call to the next.
+    pub(crate) staging: Cell<Option<Staging>>,
+}
 
 impl<'j> Team<'j> {
     pub(crate) fn predefined(engine: &'j Engine, team: &'j api::Team) -> Self {
-        Self(Core::Predefined(team), engine, PhantomData)
+        Self { core: Core::Predefined(team), engine, staging: None.into() }
     }
 
-    fn split(&self, team: api::Team) -> Self {
-        Self(Core::Split(ManuallyDrop::new(Box::new(team))), self.1, PhantomData)
+    pub(crate) fn child(&self, team: api::Team) -> Self {
+        Self {
+            core: Core::Split(ManuallyDrop::new(Box::new(team))),
+            engine: self.engine,
+            staging: None.into(),
+        }
     }
 
     #[inline(always)]
     pub(crate) fn core(&self) -> &api::Team {
-        match &self.0 {
+        match &self.core {
             Core::Predefined(team) => team,
             Core::Split(team) => team,
         }
@@ -75,7 +85,7 @@ impl<'j> Team<'j> {
     /// # Errors
     /// If the transport cannot create another context. No current transport has such a limit.
     pub fn context(&self) -> Result<Context<'j>> {
-        Ok(Context::new(self.1, self.core().pe_set(), self.1.runtime.new_shared_stream()))
+        Ok(Context::new(self.engine, self.core().pe_set(), self.engine.runtime.new_shared_stream()))
     }
 
     /// Makes a team of the `size` members of ranks `start + i * stride`. The others get `None`.
@@ -88,7 +98,7 @@ impl<'j> Team<'j> {
     pub fn split_strided(&self, start: usize, stride: isize, size: usize) -> Result<Option<Self>> {
         let _call = inspect::enter("Team::split_strided");
         let team = self.core().split_strided(signed(start), stride, signed(size));
-        Ok(team.in_routine("Team::split_strided")?.map(|team| self.split(team)))
+        Ok(team.in_routine("Team::split_strided")?.map(|team| self.child(team)))
     }
 
     /// Lays the ranks out in rows of `width`, and returns this member's row and its column.
@@ -103,7 +113,7 @@ impl<'j> Team<'j> {
             .core()
             .split_2d(signed(width))
             .in_routine("Team::split_2d")?
-            .map(|team| self.split(team))
+            .map(|team| self.child(team))
             .into())
     }
 
@@ -140,7 +150,7 @@ pub fn signed(number: usize) -> isize {
 
 impl Drop for Team<'_> {
     fn drop(&mut self) {
-        if let Core::Split(team) = &mut self.0 {
+        if let Core::Split(team) = &mut self.core {
             // SAFETY: the team is not used again.
             unsafe { ManuallyDrop::take(team) }.retire();
         }

@@ -1,10 +1,18 @@
 /* A TEST DOUBLE of the CUDA driver, and of the few calls of the runtime that the tests make. No GPU is involved.
  *
- * A stream is a thread. It aborts where the real driver would fail, or would make the host wait. With
- * DOUBLE_OPAQUE set, the CPU cannot touch device memory, so no kernel can run. DOUBLE_GPUS is the number of
- * devices, and those have no peer access. */
+ * A stream is a thread. The double aborts where the real driver would fail, or would make the host wait. It keeps these rules of CUDA's:
+ * - cudaFree waits for every stream, and meanwhile no other thread gets into the driver.
+ * - A device is in exclusive-process mode, so a process gets no second context.
+ * - DOUBLE_GPUS is the number of devices, and those have no peer access.
+ * - Stream 0 is the legacy default stream, and each thread has another one.
+ * - A page is registered once at most, and a copy lies in one registration.
+ * - A graph freezes its arguments. While one is being captured, calls that wait or allocate are forbidden.
+ *
+ * With DOUBLE_OPAQUE set, the CPU cannot touch device memory, so no kernel but the library's own can run. */
+#include "kernels.h"
+
 #include <cuda.h>
-#include <cuda_runtime_api.h>
+#include <shmemx_cuda.cuh>
 
 #include <atomic>
 #include <condition_variable>
@@ -15,6 +23,7 @@
 #include <fcntl.h>
 #include <functional>
 #include <map>
+#include <memory>
 #include <mutex>
 #include <string>
 #include <sys/mman.h>
@@ -40,15 +49,20 @@ struct Exported {
 };
 
 struct State {
-    std::mutex mutex;
+    /* `mutex` guards the other fields. `driver` is the lock that a call of the real driver would need. */
+    std::mutex mutex, driver;
     std::condition_variable changed;
     std::map<CUdeviceptr, Range> ranges;
     std::vector<CUstream> streams;
-    std::atomic<int> device{0};
+    std::atomic<int> device{0}, captures{0};
 } &state = *new State;
 
-const CUcontext primary = reinterpret_cast<CUcontext>(1), secondary = reinterpret_cast<CUcontext>(2);
+const CUcontext primary = reinterpret_cast<CUcontext>(1);
 thread_local std::vector<CUcontext> contexts;
+thread_local CUstreamCaptureMode capture_mode = CU_STREAM_CAPTURE_MODE_GLOBAL;
+
+void enter_driver() { const std::lock_guard guard(state.driver); }
+void must_not_capture() { MUST(!state.captures || capture_mode == CU_STREAM_CAPTURE_MODE_RELAXED); }
 
 int gpus() { return getenv("DOUBLE_GPUS") ? atoi(getenv("DOUBLE_GPUS")) : 1; }
 
@@ -56,13 +70,15 @@ int gpus() { return getenv("DOUBLE_GPUS") ? atoi(getenv("DOUBLE_GPUS")) : 1; }
 Range find(CUdeviceptr address, size_t len) {
     const std::lock_guard guard(state.mutex);
     auto next = state.ranges.upper_bound(address);
-    if (next-- == state.ranges.begin() || address + len > next->first + next->second.len) return {0, nullptr, -1};
+    if (next == state.ranges.begin() || (--next, address + len > next->first + next->second.len)) return {0, nullptr, -1};
     return {len, next->second.bytes + (address - next->first), next->second.file};
 }
 
 CUresult enter(CUdeviceptr address, Range range) {
     const std::lock_guard guard(state.mutex);
-    return state.ranges.emplace(address, range).second ? CUDA_SUCCESS : CUDA_ERROR_HOST_MEMORY_ALREADY_REGISTERED;
+    auto last = state.ranges.lower_bound(address + range.len);
+    if (last != state.ranges.begin() && (--last, last->first + last->second.len > address)) return CUDA_ERROR_HOST_MEMORY_ALREADY_REGISTERED;
+    return state.ranges.emplace(address, range), CUDA_SUCCESS;
 }
 
 CUresult map(CUdeviceptr *address, int file, size_t len) {
@@ -73,6 +89,7 @@ CUresult map(CUdeviceptr *address, int file, size_t len) {
 }
 
 CUresult allocate(CUdeviceptr *address, size_t len) {
+    must_not_capture();
     const int file = len > size_t(1) << 36 ? -1 : memfd_create("device", 0);
     return file < 0 || ftruncate(file, len) ? CUDA_ERROR_OUT_OF_MEMORY : map(address, file, len);
 }
@@ -90,12 +107,25 @@ std::atomic_ref<uint64_t> word_at(CUdeviceptr address) {
 
 } // namespace
 
+/* The library's kernel reaches only memory that CUDA knows. */
+#define REACHES(T) \
+    template <> T *farside_detail::at<T>(uintptr_t address) { return MUST(find(address, sizeof(T)).bytes), reinterpret_cast<T *>(find(address, 1).bytes); }
+REACHES(uint4) REACHES(uint64_t) REACHES(uint32_t) REACHES(char)
+#include "../../../crates/farside-cuda/src/wait_kernel.cu"
+
+/* The last copy of a graph to go destroys its user objects. */
+struct CUgraph_st {
+    std::vector<std::function<void()>> nodes;
+    std::vector<std::shared_ptr<void>> objects;
+};
+struct CUgraphExec_st : CUgraph_st {};
+struct CUuserObject_st : std::shared_ptr<void> {};
+
 /* Work stays in its queue until it is done. */
 struct CUstream_st {
     std::deque<std::function<void()>> queue;
-    std::atomic<bool> is_capturing{false};
+    CUgraph captured = nullptr;
     size_t id;
-    CUcontext context = primary;
 
     CUstream_st() {
         const std::lock_guard guard(state.mutex);
@@ -103,8 +133,8 @@ struct CUstream_st {
         std::thread([this] {
             for (std::unique_lock guard(state.mutex);; state.changed.notify_all()) {
                 state.changed.wait(guard, [&] { return !queue.empty(); });
-                const auto work = queue.front();
-                guard.unlock(), work(), guard.lock();
+                auto work = std::move(queue.front());
+                guard.unlock(), work(), work = nullptr, guard.lock();
                 queue.pop_front();
             }
         }).detach();
@@ -114,13 +144,17 @@ struct CUstream_st {
 namespace {
 
 CUstream resolve(CUstream stream) {
-    if (stream) return stream;
-    static const CUstream default_stream = new CUstream_st;
-    return default_stream;
+    if (stream == CU_STREAM_PER_THREAD) {
+        thread_local const CUstream own = new CUstream_st;
+        return own;
+    }
+    static const CUstream legacy = new CUstream_st;
+    return stream && stream != CU_STREAM_LEGACY ? stream : legacy;
 }
 
 CUresult push(CUstream stream, std::function<void()> work) {
-    MUST(!(stream = resolve(stream))->is_capturing);
+    enter_driver();
+    if ((stream = resolve(stream))->captured) return stream->captured->nodes.push_back(work), CUDA_SUCCESS;
     const std::lock_guard guard(state.mutex);
     stream->queue.push_back(work), state.changed.notify_all();
     return CUDA_SUCCESS;
@@ -128,13 +162,14 @@ CUresult push(CUstream stream, std::function<void()> work) {
 
 /* Waits for one stream, or for all. */
 CUresult drain(CUstream only) {
+    must_not_capture(), MUST(!only || !only->captured);
     std::unique_lock guard(state.mutex);
     for (size_t i = 0; i < state.streams.size(); i++)
         if (!only || state.streams[i] == only) state.changed.wait(guard, [&] { return state.streams[i]->queue.empty(); });
     return CUDA_SUCCESS;
 }
 
-CUcontext current() { return MUST(!contexts.empty()), contexts.back(); }
+CUcontext current() { return enter_driver(), MUST(!contexts.empty()), contexts.back(); }
 
 } // namespace
 
@@ -150,7 +185,7 @@ CUresult cuDeviceGet(CUdevice *device, int ordinal) { return *device = ordinal, 
 CUresult cuDeviceGetName(char *name, int len, CUdevice) { return snprintf(name, len, "test double"), CUDA_SUCCESS; }
 CUresult cuDeviceGetAttribute(int *value, CUdevice_attribute which, CUdevice) {
     *value = which == CU_DEVICE_ATTRIBUTE_CAN_USE_HOST_POINTER_FOR_REGISTERED_MEM || which == CU_DEVICE_ATTRIBUTE_CAN_USE_64_BIT_STREAM_MEM_OPS;
-    return MUST(*value || which == CU_DEVICE_ATTRIBUTE_HOST_NATIVE_ATOMIC_SUPPORTED), CUDA_SUCCESS;
+    return MUST(*value || which == CU_DEVICE_ATTRIBUTE_HOST_NATIVE_ATOMIC_SUPPORTED || which == CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_SUPPORTED), CUDA_SUCCESS;
 }
 CUresult cuDeviceGetPCIBusId(char *id, int len, CUdevice device) { return snprintf(id, len, "%d", device), CUDA_SUCCESS; }
 CUresult cuDeviceGetByPCIBusId(CUdevice *device, const char *id) { return *device = atoi(id), CUDA_SUCCESS; }
@@ -159,10 +194,10 @@ CUresult cuDeviceGetP2PAttribute(int *value, CUdevice_P2PAttribute which, CUdevi
 }
 
 CUresult cuDevicePrimaryCtxRetain(CUcontext *context, CUdevice device) { return state.device = device, *context = primary, CUDA_SUCCESS; }
-CUresult cuCtxCreate_v2(CUcontext *context, unsigned, CUdevice) { return cuCtxPushCurrent(*context = secondary); }
-CUresult cuCtxPushCurrent(CUcontext context) { return contexts.push_back(context), CUDA_SUCCESS; }
+CUresult cuCtxCreate_v2(CUcontext *, unsigned, CUdevice) { return CUDA_ERROR_DEVICE_UNAVAILABLE; }
+CUresult cuCtxPushCurrent(CUcontext context) { return enter_driver(), contexts.push_back(context), CUDA_SUCCESS; }
 CUresult cuCtxPopCurrent(CUcontext *context) { return *context = current(), contexts.pop_back(), CUDA_SUCCESS; }
-CUresult cuCtxSynchronize() { return current() == primary ? drain(nullptr) : CUDA_SUCCESS; }
+CUresult cuCtxSynchronize() { return current(), drain(nullptr); }
 
 CUresult cuMemAlloc(CUdeviceptr *address, size_t len) { return current(), allocate(address, len); }
 CUresult cuMemHostRegister(void *address, size_t len, unsigned flags) {
@@ -175,14 +210,22 @@ CUresult cuMemHostUnregister(void *address) {
     return MUST(state.ranges.erase(CUdeviceptr(address))), CUDA_SUCCESS;
 }
 CUresult cuPointerGetAttributes(unsigned count, CUpointer_attribute *which, void **values, CUdeviceptr address) {
-    const Range range = find(address, 1);
+    const Range range = (enter_driver(), find(address, 1));
+    const std::lock_guard guard(state.mutex);
     for (unsigned i = 0; i < count; i++) {
+        if (which[i] == CU_POINTER_ATTRIBUTE_RANGE_START_ADDR || which[i] == CU_POINTER_ATTRIBUTE_RANGE_SIZE) {
+            const auto &[start, whole] = (MUST(range.bytes), *--state.ranges.upper_bound(address));
+            *static_cast<size_t *>(values[i]) = which[i] == CU_POINTER_ATTRIBUTE_RANGE_SIZE ? whole.len : start;
+            continue;
+        }
         MUST(which[i] == CU_POINTER_ATTRIBUTE_MEMORY_TYPE || which[i] == CU_POINTER_ATTRIBUTE_IS_MANAGED);
         const bool has_type = range.bytes && which[i] == CU_POINTER_ATTRIBUTE_MEMORY_TYPE;
         *static_cast<unsigned *>(values[i]) = has_type ? unsigned(range.is_device() ? CU_MEMORYTYPE_DEVICE : CU_MEMORYTYPE_HOST) : 0;
     }
     return CUDA_SUCCESS;
 }
+/* It is for GPUDirect, which the double does not have. */
+CUresult cuPointerSetAttribute(const void *, CUpointer_attribute, CUdeviceptr) { return CUDA_ERROR_NOT_SUPPORTED; }
 CUresult cuIpcGetMemHandle(CUipcMemHandle *handle, CUdeviceptr address) {
     const std::lock_guard guard(state.mutex);
     const Exported exported = {getpid(), state.ranges.at(address).file, state.device, state.ranges.at(address).len};
@@ -206,7 +249,7 @@ CUresult cuMemcpyHtoD(CUdeviceptr to, const void *from, size_t len) {
 
 CUresult cuMemcpyAsync(CUdeviceptr dest, CUdeviceptr source, size_t len, CUstream stream) {
     const Range to = find(dest, len), from = find(source, len);
-    MUST(current() == resolve(stream)->context && to.bytes && from.bytes && (to.is_device() || from.is_device()));
+    MUST(current() && to.bytes && from.bytes && (to.is_device() || from.is_device()));
     return push(stream, [=] { memmove(to.bytes, from.bytes, len); });
 }
 CUresult cuStreamWriteValue64(CUstream stream, CUdeviceptr address, cuuint64_t value, unsigned flags) {
@@ -219,20 +262,38 @@ CUresult cuStreamWaitValue64(CUstream stream, CUdeviceptr address, cuuint64_t va
         while (flags == CU_STREAM_WAIT_VALUE_EQ ? word != value : int64_t(word - value) < 0) usleep(20);
     });
 }
-CUresult cuStreamCreate(CUstream *stream, unsigned flags) {
-    return MUST(flags == CU_STREAM_NON_BLOCKING), (*stream = new CUstream_st)->context = current(), CUDA_SUCCESS;
+CUresult cuStreamCreateWithPriority(CUstream *stream, unsigned flags, int) {
+    return MUST(current() && flags == CU_STREAM_NON_BLOCKING), *stream = new CUstream_st, CUDA_SUCCESS;
 }
 CUresult cuThreadExchangeStreamCaptureMode(CUstreamCaptureMode *mode) {
-    thread_local CUstreamCaptureMode own = CU_STREAM_CAPTURE_MODE_GLOBAL;
-    return MUST(*mode != CU_STREAM_CAPTURE_MODE_THREAD_LOCAL), std::swap(own, *mode), CUDA_SUCCESS;
+    return MUST(*mode != CU_STREAM_CAPTURE_MODE_THREAD_LOCAL), std::swap(capture_mode, *mode), CUDA_SUCCESS;
+}
+CUresult cuModuleLoadData(CUmodule *, const void *image) { return MUST(current() && strstr(static_cast<const char *>(image), ".entry farside_wait(")), CUDA_SUCCESS; }
+CUresult cuModuleGetFunction(CUfunction *, CUmodule, const char *name) { return MUST(!strcmp(name, "farside_wait")), CUDA_SUCCESS; }
+/* It runs the library's kernel from its source, on two threads. */
+CUresult cuLaunchKernel(CUfunction, unsigned blocks, unsigned, unsigned, unsigned threads, unsigned, unsigned, unsigned, CUstream stream, void **list, void **) {
+    MUST(current() && blocks == 1 && threads <= 1024);
+    wait_arguments wait = *static_cast<wait_arguments *>(list[0]);
+    MUST(find(uintptr_t(wait.slot), 64).bytes && find(uintptr_t(wait.claimed), 8).is_device() && (!wait.epoch || find(uintptr_t(wait.epoch), 8).is_device()));
+    for (uint64_t **word : {&wait.claimed, &wait.word, &wait.epoch, &wait.reached})
+        if (*word) *word = farside_detail::at<uint64_t>(uintptr_t(*word));
+    cudaLaunchConfig_t config = {};
+    config.gridDim = dim3(1), config.blockDim = dim3(2), config.stream = stream;
+    return CUresult(cudaLaunchKernelEx(&config, farside_wait, wait));
 }
 CUresult cuModuleGetLoadingMode(CUmoduleLoadingMode *mode) {
     const char *asked = getenv("CUDA_MODULE_LOADING");
     return *mode = asked && !strcmp(asked, "EAGER") ? CU_MODULE_EAGER_LOADING : CU_MODULE_LAZY_LOADING, CUDA_SUCCESS;
 }
-CUresult cuStreamGetId(CUstream stream, unsigned long long *id) { return *id = resolve(stream)->id, CUDA_SUCCESS; }
-CUresult cuStreamIsCapturing(CUstream stream, CUstreamCaptureStatus *status) {
-    return *status = resolve(stream)->is_capturing ? CU_STREAM_CAPTURE_STATUS_ACTIVE : CU_STREAM_CAPTURE_STATUS_NONE, CUDA_SUCCESS;
+CUresult cuStreamGetId(CUstream stream, unsigned long long *id) { return MUST(!resolve(stream)->captured), *id = resolve(stream)->id, CUDA_SUCCESS; }
+CUresult cuStreamGetCaptureInfo_v2(CUstream stream, CUstreamCaptureStatus *status, cuuint64_t *, CUgraph *graph, const CUgraphNode **, size_t *) {
+    return *status = (*graph = resolve(stream)->captured) ? CU_STREAM_CAPTURE_STATUS_ACTIVE : CU_STREAM_CAPTURE_STATUS_NONE, CUDA_SUCCESS;
+}
+CUresult cuUserObjectCreate(CUuserObject *object, void *data, CUhostFn destroy, unsigned count, unsigned flags) {
+    return MUST(count == 1 && flags == CU_USER_OBJECT_NO_DESTRUCTOR_SYNC), *object = new CUuserObject_st{{data, destroy}}, CUDA_SUCCESS;
+}
+CUresult cuGraphRetainUserObject(CUgraph graph, CUuserObject object, unsigned count, unsigned flags) {
+    return MUST(count == 1 && flags == CU_GRAPH_USER_OBJECT_MOVE), graph->objects.push_back(*object), delete object, CUDA_SUCCESS;
 }
 CUresult cuStreamSynchronize(CUstream stream) { return drain(resolve(stream)); }
 
@@ -240,6 +301,12 @@ const char *cudaGetErrorString(cudaError_t) { return "error"; }
 cudaError_t cudaGetDeviceCount(int *count) { return (*count = gpus()) ? cudaSuccess : cudaErrorNoDevice; }
 cudaError_t cudaSetDevice(int device) { return device < gpus() ? cudaSuccess : cudaErrorInvalidDevice; }
 cudaError_t cudaMalloc(void **address, size_t len) { return cudaError_t(allocate(reinterpret_cast<CUdeviceptr *>(address), len)); }
+cudaError_t cudaFree(void *) {
+    const std::lock_guard guard(state.driver);
+    return cudaError_t(drain(nullptr));
+}
+cudaError_t cudaHostRegister(void *address, size_t len, unsigned) { return cudaError_t(enter(CUdeviceptr(address), {len, static_cast<char *>(address), -1})); }
+cudaError_t cudaHostUnregister(void *address) { return cudaError_t(cuMemHostUnregister(address)); }
 cudaError_t cudaDeviceSynchronize() { return cudaError_t(drain(nullptr)); }
 cudaError_t cudaMemset(void *to, int value, size_t len) { return drain(resolve(nullptr)), memset(any_memory(to, len), value, len), cudaSuccess; }
 cudaError_t cudaMemcpy(void *to, const void *from, size_t len, cudaMemcpyKind) {
@@ -248,10 +315,19 @@ cudaError_t cudaMemcpy(void *to, const void *from, size_t len, cudaMemcpyKind) {
 cudaError_t cudaStreamCreateWithFlags(cudaStream_t *stream, unsigned) { return *stream = new CUstream_st, cudaSuccess; }
 cudaError_t cudaStreamSynchronize(cudaStream_t stream) { return cudaError_t(drain(resolve(stream))); }
 cudaError_t cudaStreamQuery(cudaStream_t stream) {
+    stream = resolve(stream);
     const std::lock_guard guard(state.mutex);
     return stream->queue.empty() ? cudaSuccess : cudaErrorNotReady;
 }
-cudaError_t cudaStreamBeginCapture(cudaStream_t stream, cudaStreamCaptureMode) { return stream->is_capturing = true, cudaSuccess; }
-cudaError_t cudaStreamEndCapture(cudaStream_t stream, cudaGraph_t *) { return stream->is_capturing = false, cudaSuccess; }
+cudaError_t cudaStreamQuery_ptsz(cudaStream_t stream) { return cudaStreamQuery(stream ? stream : cudaStreamPerThread); }
+cudaError_t cudaStreamSynchronize_ptsz(cudaStream_t stream) { return cudaStreamSynchronize(stream ? stream : cudaStreamPerThread); }
+cudaError_t cudaStreamBeginCapture(cudaStream_t stream, cudaStreamCaptureMode) { return state.captures++, stream->captured = new CUgraph_st, cudaSuccess; }
+cudaError_t cudaStreamEndCapture(cudaStream_t stream, cudaGraph_t *graph) { return state.captures--, *graph = stream->captured, stream->captured = nullptr, cudaSuccess; }
+cudaError_t cudaGraphInstantiate(cudaGraphExec_t *executable, cudaGraph_t graph, unsigned long long) { return *executable = new CUgraphExec_st{*graph}, cudaSuccess; }
+cudaError_t cudaGraphLaunch(cudaGraphExec_t executable, cudaStream_t stream) {
+    return cudaError_t(push(stream, [graph = *executable] { for (const auto &node : graph.nodes) node(); }));
+}
+cudaError_t cudaGraphDestroy(cudaGraph_t graph) { return delete graph, cudaSuccess; }
+cudaError_t cudaGraphExecDestroy(cudaGraphExec_t executable) { return delete executable, cudaSuccess; }
 cudaError_t cudaLaunchHostFunc(cudaStream_t stream, cudaHostFn_t work, void *data) { return cudaError_t(push(stream, [=] { work(data); })); }
 }

@@ -46,7 +46,7 @@ impl<'a> ActiveSet<'a> {
         aligned("pSync", sync, 8)?;
         let sync = memory.span("pSync", sync, SYNC_WORDS * 8)?;
         let sequence = world
-            .active_set_sequence(pe_set, rank, sync.offset())
+            .active_set_sequence(&pe_set, rank, sync.offset())
             .map(|sequence| Box::new(sequence.into()));
         Ok(Self {
             pe_set,
@@ -63,7 +63,7 @@ impl<'a> ActiveSet<'a> {
     }
 
     fn barrier(&self) -> Result<()> {
-        counters::barrier(self.pe_set, self.rank, self.waiter, |rank, k| self.word(rank, k))
+        counters::barrier(&self.pe_set, self.rank, self.waiter, |rank, k| self.word(rank, k))
     }
 
     /// Runs `work` between two barriers, provided that every member calls this function. A member
@@ -135,10 +135,10 @@ impl<'a> ActiveSet<'a> {
         tag: Tag,
         contribution: Contribution,
     ) -> Result<()> {
-        let Self { pe_set, rank, .. } = *self;
-        let name = digest((pe_set, self.sync.offset()));
+        let (pe_set, rank) = (self.pe_set.clone(), self.rank);
+        let name = digest((&pe_set, self.sync.offset()));
         let id = CollectiveId { pe_set, rank, name, number: inspector.count_call(name) };
-        inspector.inspect_collective(id, tag, contribution, &|word| self.extremes(word))
+        inspector.inspect_collective(&id, tag, contribution, &|word| self.extremes(word))
     }
 }
 
@@ -210,10 +210,10 @@ impl<'a> Group<'a> {
     }
 
     #[inline]
-    fn pe_set(self) -> PeSet {
+    fn pe_set(self) -> &'a PeSet {
         match self {
             Self::Team(team) | Self::Strict(team) => team.pe_set(),
-            Self::Set(set) => set.pe_set,
+            Self::Set(set) => &set.pe_set,
         }
     }
 

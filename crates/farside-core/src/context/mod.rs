@@ -6,32 +6,41 @@
 
 pub mod batch;
 mod batch_ring;
+pub mod indirect;
 pub mod route;
 pub mod shared;
 pub mod watch;
 
 use crate::error::{Error, Result};
 use crate::kernel::bytes::{Bytes, Read};
-use crate::memory::Memory;
 use crate::memory::symmetric::Span;
+use crate::memory::{Memory, Offset};
 use crate::pe::{Pe, PeSet};
 use crate::protocol::stream::{Action, Returns};
 use crate::transport::shm::{Operation, Put, Signal};
+use indirect::IndirectMemory;
 use route::{Route, Routed};
+use std::sync::Arc;
 
 /// Issues operations to the PEs of one team.
 #[derive(Clone, Copy)]
 pub struct Context<'a> {
     memory: &'a Memory,
-    pe_set: PeSet,
+    indirect: &'a Arc<IndirectMemory>,
+    pe_set: &'a PeSet,
     /// How the context's operations reach their targets.
     pub route: Route<'a>,
 }
 
 impl<'a> Context<'a> {
     /// A context that numbers PEs by their rank in `pe_set`.
-    pub fn new(memory: &'a Memory, pe_set: PeSet, route: Route<'a>) -> Self {
-        Self { memory, pe_set, route }
+    pub fn new(
+        memory: &'a Memory,
+        indirect: &'a Arc<IndirectMemory>,
+        pe_set: &'a PeSet,
+        route: Route<'a>,
+    ) -> Self {
+        Self { memory, indirect, pe_set, route }
     }
 
     /// Checks a rank that the program passed, and returns its PE.
@@ -52,8 +61,22 @@ impl<'a> Context<'a> {
         rank: isize,
     ) -> Result<O::Output> {
         let pe = self.pe(rank)?;
-        let target = self.target(&operation, address)?;
-        Ok(self.route.perform(operation, target, pe))
+        match self.target(&operation, address) {
+            Ok(target) => Ok(self.route.perform(operation, target, pe)),
+            Err(_) => self.perform_indirectly(operation, address, pe),
+        }
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn perform_indirectly<O: Routed>(
+        &self,
+        operation: O,
+        address: usize,
+        pe: Pe,
+    ) -> Result<O::Output> {
+        let offset = self.any_offset(&operation, address)?;
+        Ok(operation.send(Route(Some(&self.indirect.layer(self.route))).off_node(offset, pe)))
     }
 
     /// Puts `source` at `dest`, then changes the signal at `word`. On error it does neither.
@@ -69,8 +92,17 @@ impl<'a> Context<'a> {
         returns: Returns,
     ) -> Result<()> {
         let pe = self.pe(rank)?;
-        let dest = self.target(&Put(source), dest)?;
-        let word = self.target(&signal, word)?;
+        let (Ok(dest), Ok(word)) = (self.target(&Put(source), dest), self.target(&signal, word))
+        else {
+            let (dest, word) =
+                (self.any_offset(&Put(source), dest)?, self.any_offset(&signal, word)?);
+            self.indirect.layer(self.route).perform(
+                pe,
+                dest,
+                Action::Put(source, Some((word, signal))),
+            );
+            return Ok(());
+        };
         match self.route.0.filter(|_| word.direct(pe).is_none()) {
             // SAFETY: the caller's promise.
             Some(stream) => unsafe {
@@ -90,6 +122,14 @@ impl<'a> Context<'a> {
     fn target<O: Operation>(&self, operation: &O, address: usize) -> Result<Span<'a, O::Access>> {
         let span = self.memory.span(O::ARGUMENT, address, operation.extent())?;
         aligned(O::ARGUMENT, address, O::ALIGN).map(|()| span)
+    }
+
+    /// The offset of a target that may be in indirect memory.
+    fn any_offset<O: Operation>(&self, operation: &O, address: usize) -> Result<Offset> {
+        // SAFETY: only the offset is used.
+        let span =
+            unsafe { self.indirect.span::<O::Access>(O::ARGUMENT, address, operation.extent()) }?;
+        aligned(O::ARGUMENT, address, O::ALIGN).map(|()| span.offset())
     }
 }
 

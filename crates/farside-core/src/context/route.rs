@@ -348,9 +348,9 @@ impl<'a> Route<'a> {
         signal: Signal,
         pe: Pe,
     ) {
-        match word.direct(pe) {
-            Some(word) => shm::put_signal(dest.on(pe), source, word, signal),
-            None => self.off_node(dest.offset(), pe).put_signal(source, word.offset(), signal),
+        match (dest.direct(pe), word.direct(pe)) {
+            (Some(dest), Some(word)) => shm::put_signal(dest, source, word, signal),
+            _ => self.off_node(dest.offset(), pe).put_signal(source, word.offset(), signal),
         }
     }
 
@@ -391,6 +391,14 @@ impl<'a> Route<'a> {
         shm::order_writes();
         if let Some(stream) = self.0 {
             stream.fence();
+        }
+    }
+
+    /// Waits until the earlier operations on `pe` are complete.
+    pub fn quiet_on(self, pe: Pe) {
+        shm::complete_writes();
+        if let Some(stream) = self.0 {
+            stream.quiet_on(&|other| other == pe);
         }
     }
 

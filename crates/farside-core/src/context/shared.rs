@@ -9,7 +9,7 @@
 use super::batch_ring::BatchRing;
 use crate::memory::Offset;
 use crate::pe::Pe;
-use crate::protocol::stream::{Action, GetBlocks, Returns, Stream, StreamLayer};
+use crate::protocol::stream::{Action, GetBlocks, Outstanding, Returns, Stream, StreamLayer};
 use crate::sync::lock;
 use std::sync::atomic::{AtomicBool, Ordering::*};
 use std::sync::{Arc, Mutex};
@@ -134,6 +134,10 @@ impl StreamLayer for Tracked {
 
     fn quiet_on(&self, chosen: &dyn Fn(Pe) -> bool) {
         self.entry.stream.quiet_on(chosen);
+    }
+
+    fn outstanding(&self, pe: Pe) -> Option<Box<dyn Outstanding>> {
+        self.entry.stream.outstanding(pe)
     }
 }
 

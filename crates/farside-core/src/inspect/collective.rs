@@ -21,7 +21,7 @@ pub struct Contribution<'a> {
 }
 
 /// Identifies one collective call, and this member's rank in it.
-#[derive(Clone, Copy)]
+#[derive(Clone)]
 pub struct CollectiveId {
     /// The PEs that take part.
     pub pe_set: PeSet,
@@ -36,7 +36,7 @@ pub struct CollectiveId {
 impl CollectiveId {
     /// Successive calls get successive keys, so that they never share a clock in the checker.
     fn key(&self) -> u64 {
-        digest((self.pe_set, self.name)).wrapping_add(self.number)
+        digest((&self.pe_set, self.name)).wrapping_add(self.number)
     }
 }
 
@@ -50,7 +50,7 @@ impl Inspector {
     /// member, to compare their calls.
     pub fn inspect_collective(
         &self,
-        id: CollectiveId,
+        id: &CollectiveId,
         call: impl Display,
         contribution: Contribution,
         extremes: Extremes,
@@ -66,7 +66,7 @@ impl Inspector {
         if let Some(source) = contribution.source {
             checker.check_buffer("source", source, false);
         }
-        checker.inspect_collective(id.key(), (id.pe_set, id.rank), call, extremes)?;
+        checker.inspect_collective(id.key(), (&id.pe_set, id.rank), call, extremes)?;
         if let Some(dest) = contribution.dest {
             checker.check_buffer("dest", dest.readable(), true);
         }
@@ -76,7 +76,7 @@ impl Inspector {
     /// Traces and checks a nonblocking `call` before its first step.
     pub fn begin_nonblocking(
         &self,
-        id: CollectiveId,
+        id: &CollectiveId,
         call: impl Display,
         contribution: Contribution,
     ) {
@@ -85,26 +85,26 @@ impl Inspector {
             if let Some(source) = contribution.source {
                 checker.check_buffer("source", source, false);
             }
-            checker.begin_nonblocking(id.key(), id.pe_set, call);
+            checker.begin_nonblocking(id.key(), &id.pe_set, call);
         }
     }
 
     /// Notes that a nonblocking call has taken its last step.
-    pub fn finish_nonblocking(&self, id: CollectiveId, contribution: Contribution) {
+    pub fn finish_nonblocking(&self, id: &CollectiveId, contribution: Contribution) {
         if let Some(checker) = &self.checker {
-            checker.acquire(SyncObject::collective(id.pe_set.pe(0), id.key()));
+            checker.acquire(SyncObject::nonblocking_collective(id.pe_set.pe(0), id.key()));
             if let Some(dest) = contribution.dest {
                 checker.check_buffer("dest", dest.readable(), true);
             }
         }
     }
 
-    fn count_traffic(&self, CollectiveId { pe_set, rank, .. }: CollectiveId, sent: usize) {
+    fn count_traffic(&self, CollectiveId { pe_set, rank, .. }: &CollectiveId, sent: usize) {
         if let Some(tracer) = &self.tracer
             && sent > 0
         {
             (0..pe_set.size())
-                .filter(|&other| other != rank)
+                .filter(|other| other != rank)
                 .for_each(|other| tracer.moved(pe_set.pe(other), sent, false));
         }
     }

@@ -62,7 +62,7 @@ struct HighRows {
 impl HighRows {
     /// Maps the rows if that is still to do, and makes them visible. If there is no room for them, the high PEs take
     /// the slow path.
-    fn open(&self, node: PeSet) {
+    fn open(&self, node: &PeSet) {
         let pes = node.pe(0).0.max(ROWS)..node.pe(node.size() - 1).0 + 1;
         if self.rows.load(Relaxed).is_null() {
             let map = || Mapping::private(pes.len() * size_of::<Row>()).ok();
@@ -111,7 +111,7 @@ impl<const HIGH: usize> AddressMap<HIGH> {
     /// table, the addresses may only grow at the end.
     pub(super) fn set(&self, column: MapRegion, region: &SymmetricRegion, addresses: Range<usize>) {
         let node = region.locality().node();
-        self.high.iter().for_each(|high| high.open(node));
+        self.high.iter().for_each(|high| high.open(&node));
         let row = |Pe(pe)| self.parts.get(pe).or_else(|| self.high.first()?.get(pe));
         let part = |index| Some(&row(node.pe(index))?[column as usize]);
         // An empty region is entered too, so that growing it changes nothing but lengths.

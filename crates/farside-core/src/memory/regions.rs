@@ -78,6 +78,17 @@ pub trait Region: Send + Sync {
         None
     }
 
+    /// A compare-and-swap of an aligned word of `len` bytes that [`Self::bytes`] has none for. It returns what the word held, or
+    /// `None` if it has refused. Every other atomic on such a word is made of these.
+    fn compare_swap(&self, _offset: u64, _len: usize, _expected: u64, _value: u64) -> Option<u64> {
+        None
+    }
+
+    /// Like [`Self::part_at`], for a NIC, which may reach a GPU's memory too. The result is only registered, and never accessed.
+    fn nic_part_at(&self, offset: u64) -> Option<(u64, Bytes<'_, Write>)> {
+        self.part_at(offset)
+    }
+
     /// The *segment* that holds `offset`: the offsets to register together when a peer first needs that one.
     /// They are cut to the part that holds it. `None` means that RMA cannot reach the region.
     fn segment_at(&self, _offset: u64) -> Option<Range<u64>> {

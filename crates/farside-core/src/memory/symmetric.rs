@@ -22,6 +22,14 @@ impl Offset {
     /// The start of the device heap, which only a GPU can address.
     pub const DEVICE: Self = Self(1 << 54);
 
+    /// Marks an address of this process in [indirect memory](crate::context::indirect). Such an offset is never sent to a peer.
+    pub(crate) const INDIRECT: Self = Self(1 << 63);
+
+    /// The address that it stands for, if it is in indirect memory.
+    pub(crate) fn indirect_address(self) -> Option<usize> {
+        self.0.checked_sub(Self::INDIRECT.0).map(|address| address as usize)
+    }
+
     /// Whether it is in the device heap.
     #[inline(always)]
     pub fn is_on_device(self) -> bool {

@@ -27,10 +27,12 @@ pub enum LibraryThread {
     Survey,
     /// Stands in for a launcher, in a job that starts from a unique id.
     Rendezvous,
+    /// Has the GPU do the copies that other threads and PEs ask of it.
+    Gpu,
 }
 
 /// The name of each [`LibraryThread`] thread, in the order of the variants.
-const THREAD_NAMES: [&str; 8] = [
+const THREAD_NAMES: [&str; 9] = [
     "farside-agent",
     "farside-network",
     "farside-reorder",
@@ -39,6 +41,7 @@ const THREAD_NAMES: [&str; 8] = [
     "farside-proxy",
     "farside-survey",
     "farside-id",
+    "farside-gpu",
 ];
 
 /// The id and the start time of each thread that UCX or PMIx has started for us.

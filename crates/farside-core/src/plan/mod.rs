@@ -7,6 +7,7 @@ mod step;
 
 pub use step::{Step, Target};
 
+use crate::context::indirect::IndirectMemory;
 use crate::context::route::Route;
 use crate::error::Result;
 use crate::inspect::{Inspector, in_background};
@@ -168,6 +169,8 @@ pub struct Plan {
     queue: Arc<Queue<PlanExecutor>>,
     /// The duplicate of its team, whose call sequence its collective steps use.
     own_team: Option<Team>,
+    /// Whether its stream has the layer for indirect memory.
+    is_indirect: bool,
 }
 
 impl Plan {
@@ -184,13 +187,24 @@ impl Plan {
             next: 0,
             steps_taken: 0,
         };
-        Self { queue: Queue::new(agent, executor), own_team: None }
+        Self { queue: Queue::new(agent, executor), own_team: None, is_indirect: false }
     }
 
     /// Appends a step other than a collective call, unless the plan is running.
     pub fn add(&mut self, step: Step) -> Result<()> {
         assert!(!matches!(step, Step::Collective(_)));
         self.queue.edit(|executor| executor.push(step))
+    }
+
+    /// Like [`Self::add`], for a step whose target may be in `indirect` memory. One side of a transfer is a [`Target::local`].
+    pub fn add_reaching(&mut self, indirect: &Arc<IndirectMemory>, step: Step) -> Result<()> {
+        if step.is_indirect(indirect)? && !self.is_indirect {
+            self.queue.edit(|executor| {
+                executor.stream = Some(indirect.layer(Route(executor.stream.as_ref())))
+            })?;
+            self.is_indirect = true;
+        }
+        self.add(step)
     }
 
     /// Appends a collective call, unless the plan is running. All members of `team`, which is the same

@@ -3,8 +3,9 @@
 //! A plan is a list of steps. So is what a CUDA stream hands to the agent, and each request of a kernel is
 //! decoded into steps too.
 
+use crate::context::indirect::IndirectMemory;
 use crate::context::route::{LoadInto, Route, UntypedAtomic};
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::kernel::bytes::{Access, Bytes, Read, Scratch, Write};
 use crate::kernel::reduce::Fold;
 use crate::kernel::strided::Blocks;
@@ -64,6 +65,46 @@ impl Step {
             Self::Fold { source, .. } => source.len(),
             Self::Collective(call) => call.bytes(),
             _ => 0,
+        }
+    }
+
+    /// Whether it has a target in indirect memory. Fails if a local buffer is in the device heap, unless that buffer is one side
+    /// of a transfer whose target is there too.
+    pub(super) fn is_indirect(&self, indirect: &IndirectMemory) -> Result<bool> {
+        let none = (Bytes::of::<u8>(&[]), "");
+        let (target, word, locals) = match self {
+            Self::Copy { to, from } | Self::Strided { to, from, .. } if to.0.is_private() => {
+                (Some(from.0.offset()), None, [(to.0.local().readable(), "dest"), none])
+            }
+            Self::Copy { to, from } | Self::Strided { to, from, .. } => {
+                (Some(to.0.offset()), None, [(from.0.local(), "source"), none])
+            }
+            Self::PutSignal { to, from, word, .. } => {
+                (Some(to.0.offset()), Some(word.0.offset()), [(from.0.local(), "source"), none])
+            }
+            Self::Signal { word, .. } | Self::Atomic { word, old: None, .. } => {
+                (None, Some(word.0.offset()), [none; 2])
+            }
+            Self::Atomic { word, old: Some(old), .. } => {
+                (None, Some(word.0.offset()), [(old.readable(), "fetch"), none])
+            }
+            Self::Fetch { word, old } => {
+                (None, Some(word.0.offset()), [(old.readable(), "fetch"), none])
+            }
+            Self::Fold { dest, source, .. } => {
+                (None, None, [(dest.readable(), "dest"), (*source, "source")])
+            }
+            _ => return Ok(false),
+        };
+        let [target, word] = [target, word].map(|offset| offset?.indirect_address());
+        let is_on_device =
+            |address, len| indirect.find(address, len).is_some_and(|region| region.is_on_device());
+        match locals.into_iter().find(|(bytes, _)| is_on_device(bytes.start().addr(), bytes.len()))
+        {
+            Some((bytes, argument)) if !target.is_some_and(|target| is_on_device(target, 1)) => {
+                Err(Error::OnDevice { argument, address: bytes.start().addr() })
+            }
+            _ => Ok(target.or(word).is_some()),
         }
     }
 

@@ -17,6 +17,9 @@ use std::time::Duration;
 pub(super) fn on_fatal(failure: Option<&Error>) -> ! {
     match failure {
         Some(mistake @ Error::Mistake(_)) => fail(Site::current_or_unknown().routine, mistake),
+        Some(
+            failure @ (Error::NotSymmetric { .. } | Error::PastTheEnd { .. } | Error::Window(..)),
+        ) => fail("a transfer", failure),
         Some(failure) => fail("network", failure),
         None => {}
     }

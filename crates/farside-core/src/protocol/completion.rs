@@ -1,16 +1,18 @@
 //! Waiting for the operations of a stream.
 
-use super::network::Network;
+use super::network::{LockedWorker, Network};
 use super::outbound::NetworkStream;
+use super::stream::Outstanding;
 use super::worker::{CONTROL, Relaying, WorkerState};
 use crate::pe::Pe;
 use crate::progress::poll_list::Pollable;
 use crate::progress::polling_mutex::Guard;
 use std::sync::Arc;
 
-/// The operations that one stream of the shared worker had issued to one PE at some moment.
+/// The operations that one stream had issued to one PE at some moment.
 pub struct Pending {
     network: Arc<Network>,
+    worker: Arc<LockedWorker>,
     connection: usize,
     /// The counts at which they are locally complete.
     rma: u64,
@@ -22,32 +24,37 @@ impl Pending {
         let connection = &state.connections[self.connection];
         connection.rma.done() >= self.rma && connection.counts.replies >= self.replies
     }
+}
 
-    /// Whether they no longer use their local buffers. If some do, it polls the network once.
-    pub fn test(&self) -> bool {
-        let is_reached = || self.is_reached(&self.network.shared.state.lock());
+impl Outstanding for Pending {
+    fn test(&self) -> bool {
+        let is_reached = || self.is_reached(&self.worker.state.lock());
         is_reached() || self.network.poll() && is_reached()
     }
 
-    /// Waits until they no longer use their local buffers.
-    pub fn wait(&self) {
-        let (network, worker) = (&self.network, &self.network.shared);
+    fn wait(&self) {
+        let (network, worker) = (&self.network, &self.worker);
         network.release(network.wait(worker, worker.state.lock(), |state| self.is_reached(state)));
     }
 }
 
 impl NetworkStream {
-    /// The operations on `pe` that still use their local buffers, if there are any. The stream is not a private one.
+    /// The operations on `pe` that still use their local buffers, if there are any.
     pub fn pending(&self, pe: Pe) -> Option<Pending> {
         let state = self.worker.state.lock();
-        assert!(!state.is_private());
         let connection = state.find(self.index, pe)?;
         let (rma, replies) = (
             state.connections[connection].rma.issued(),
             state.connections[connection].requests_issued(),
         );
-        Some(Pending { network: self.network.clone(), connection, rma, replies })
-            .filter(|pending| !pending.is_reached(&state))
+        Some(Pending {
+            network: self.network.clone(),
+            worker: self.worker.clone(),
+            connection,
+            rma,
+            replies,
+        })
+        .filter(|pending| !pending.is_reached(&state))
     }
 
     /// Waits until the earlier operations on the chosen PEs no longer use their local buffers.

@@ -179,14 +179,16 @@ fn access<'a>(
         }
         Record::Atomic { word, is_wide, atomic, fetches } => {
             let len = if is_wide { 8 } else { 4 };
-            let word = region.bytes(word, len).filter(is_aligned)?;
-            atomic.apply(
-                word,
-                fetches.then(|| {
-                    buffer.resize(len, 0);
-                    Bytes::of_mut(buffer)
-                }),
-            );
+            let old = fetches.then(|| {
+                buffer.resize(len, 0);
+                Bytes::of_mut(buffer)
+            });
+            match region.bytes(word, len) {
+                Some(word) => atomic.apply(Some(word).filter(is_aligned)?, old),
+                None => atomic.emulate(len, old, &|expected, value| {
+                    region.compare_swap(word, len, expected, value)
+                })?,
+            }
         }
         Record::Vector { opcode, fetches, runs, data } => {
             let (runs, []) = runs.as_chunks::<{ size_of::<Run>() }>() else { return None };

@@ -2,6 +2,7 @@
 //! bytes, so it is a record like any other, and its reply is as long as it is.
 
 use super::outbound::{NetworkStream, RemoteRegion};
+use super::stream::Outstanding;
 use crate::kernel::accumulate::{AccumulateOp, Class, Element, Function, Opcode};
 use crate::kernel::bytes::{Bytes, Write};
 use crate::kernel::layout::Run;

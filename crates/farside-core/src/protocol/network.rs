@@ -102,6 +102,11 @@ impl Network {
         self.shared.state.lock().connections.iter().map(|connection| connection.buffer_size()).sum()
     }
 
+    /// Whether the targets' NICs serve puts and gets.
+    pub fn is_rdma(&self) -> bool {
+        self.shared.state.lock().back_end.abilities.is_rdma
+    }
+
     /// The operations that their targets have refused.
     pub fn refusals(&self) -> &Refusals {
         &self.common.refusals

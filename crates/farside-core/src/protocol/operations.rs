@@ -3,7 +3,7 @@
 
 use super::outbound::{NetworkStream, RemoteRegion};
 use super::rma_queue::Local;
-use super::stream::{Action, GetBlocks, Returns, StreamLayer};
+use super::stream::{Action, GetBlocks, Outstanding, Returns, StreamLayer};
 use super::transfer::is_worth_splitting;
 use super::wire::{Record, Selector};
 use crate::kernel::accumulate::Opcode;
@@ -151,5 +151,9 @@ impl StreamLayer for NetworkStream {
 
     fn quiet_on(&self, chosen: &dyn Fn(Pe) -> bool) {
         self.complete(chosen);
+    }
+
+    fn outstanding(&self, pe: Pe) -> Option<Box<dyn Outstanding>> {
+        Some(Box::new(self.pending(pe)?))
     }
 }

@@ -59,7 +59,7 @@ impl Registrations {
             .map_or(u64::MAX, |(key, _)| key.1);
         // The target refuses a transfer to where the region has nothing, so the range only has to let it go on.
         let nothing = at..at.saturating_add(VectorOp::MAX_BYTES as u64).min(after);
-        let Some(((part_start, part), wanted)) = region.part_at(at).zip(wanted) else {
+        let Some(((part_start, part), wanted)) = region.nic_part_at(at).zip(wanted) else {
             return (nothing, None);
         };
         let start = wanted.start.max(part_start).max(before.map_or(0, |before| before.end));
@@ -79,7 +79,7 @@ impl Registrations {
                 let segment = Segment { end, registration, holders: BTreeSet::new() };
                 return (start..end, Some(self.segments.entry((id, start)).or_insert(segment)));
             }
-            // A window may be of memory that a NIC cannot use at all.
+            // A window or the device heap may be of memory that a NIC cannot use at all.
             Err(error) if id != RegionId::SYMMETRIC && !matches!(error, Error::Pinning { .. }) => {}
             Err(_) if std::mem::replace(&mut self.has_failed, true) => {}
             Err(error) => say(format_args!(

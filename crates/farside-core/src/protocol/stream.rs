@@ -45,6 +45,14 @@ impl Action<'_> {
 /// The parts of a strided get.
 pub type GetBlocks<'i, 'a> = dyn Iterator<Item = (Offset, Bytes<'a, Write>)> + 'i;
 
+/// Operations that may still be using their local buffers.
+pub trait Outstanding: Send + Sync {
+    /// Whether they have finished with the buffers. If some have not, it polls the network once.
+    fn test(&self) -> bool;
+    /// Waits until they have finished with the buffers.
+    fn wait(&self);
+}
+
 /// One layer of a stream.
 pub trait StreamLayer: Send + Sync {
     /// Does `action` at `offset` on `pe`.
@@ -65,6 +73,11 @@ pub trait StreamLayer: Send + Sync {
     fn free_sources(&self);
     /// Waits until the earlier operations on the chosen PEs are complete.
     fn quiet_on(&self, chosen: &dyn Fn(Pe) -> bool);
+    /// The earlier operations on `pe`, if some still use their buffers. A layer that cannot tell completes them instead.
+    fn outstanding(&self, pe: Pe) -> Option<Box<dyn Outstanding>> {
+        self.quiet_on(&|other| other == pe);
+        None
+    }
 }
 
 /// A strided get, as one get for each block.

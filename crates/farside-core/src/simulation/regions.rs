@@ -7,8 +7,10 @@ use crate::kernel::bytes::{Bytes, Write};
 use crate::memory::Offset;
 use crate::memory::regions::{Region, RegionId, VectorOp};
 use crate::pe::Pe;
+use crate::sync::atomic::Update;
 use crate::sync::lock;
 use crate::transport::shm::{Get, Put, Signal};
+use std::ops::Range;
 use std::sync::{Arc, Mutex};
 
 #[test]
@@ -29,8 +31,8 @@ fn a_transfer_may_cross_segments_and_follow_the_growth_of_the_heap() {
     }
 }
 
-/// Memory that the CPU cannot address, as a GPU's.
-struct Opaque(Mutex<Vec<u8>>);
+/// Memory that the CPU cannot address, as a GPU's. A NIC can, if the region has those bytes for it.
+struct Opaque(Mutex<Vec<u8>>, Option<Bytes<'static, Write>>);
 
 impl Region for Opaque {
     fn part_at(&self, _: u64) -> Option<(u64, Bytes<'_, Write>)> {
@@ -47,6 +49,45 @@ impl Region for Opaque {
         }
         Some(())
     }
+
+    fn compare_swap(&self, offset: u64, _: usize, expected: u64, value: u64) -> Option<u64> {
+        let mut memory = lock(&self.0);
+        let word = memory[(offset - Offset::DEVICE.0) as usize..].first_chunk_mut()?;
+        let held = u64::from_ne_bytes(*word);
+        *word = if held == expected { value } else { held }.to_ne_bytes();
+        Some(held)
+    }
+
+    fn nic_part_at(&self, _: u64) -> Option<(u64, Bytes<'_, Write>)> {
+        Some((Offset::DEVICE.0, self.1?))
+    }
+
+    fn segment_at(&self, _: u64) -> Option<Range<u64>> {
+        self.1.map(|_| 0..u64::MAX)
+    }
+}
+
+#[test]
+fn a_nic_moves_long_transfers_of_device_memory_that_it_can_reach() {
+    const LEN: usize = 700_000;
+    for seed in seeds(12) {
+        Job::new(seed, 2).run(|process| {
+            let for_nic = Bytes::of_mut(vec![0u8; LEN].leak());
+            // The CPU's view is a different one here, so the test sees who has done each operation.
+            let device = Arc::new(Opaque(vec![0; 8].into(), Some(for_nic)));
+            process.engine.regions.set(RegionId::DEVICE, device.clone());
+            let (flag, target) =
+                (process.allocate(8), process.route().off_node(Offset::DEVICE, Pe(process.next())));
+            let (data, mut back) = (vec![7u8; LEN], vec![0u8; LEN]);
+            target.put_signal(Bytes::of(&data), flag.offset(), Signal::Add(1));
+            process.await_word(flag, 1);
+            assert!(contents(for_nic) == data);
+            Get(Bytes::of_mut(&mut back)).send(target);
+            assert!(back == data);
+            assert_eq!([3u64, 4, 0].map(|more| Update::Add(more).send(target)), [0, 3, 7]);
+            process.barrier();
+        });
+    }
 }
 
 #[test]
@@ -54,7 +95,7 @@ fn a_region_with_no_key_gets_records_at_any_length_and_a_signal_follows_them() {
     const LEN: usize = 700_000;
     for seed in seeds(12) {
         let traffic = Job::new(seed, 2).run(|process| {
-            let device = Arc::new(Opaque(vec![0; LEN].into()));
+            let device = Arc::new(Opaque(vec![0; LEN].into(), None));
             process.engine.regions.set(RegionId::DEVICE, device.clone());
             let (flag, target) =
                 (process.allocate(8), process.route().off_node(Offset::DEVICE, Pe(process.next())));

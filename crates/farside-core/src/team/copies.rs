@@ -87,7 +87,7 @@ impl Copies {
         let workspace = workspace.as_mut().map_or(registers.part(0, 0), Scratch::bytes);
         Buffers {
             operands,
-            pe_set: *pe_set,
+            pe_set,
             route: Route(stream.as_ref()),
             is_copying,
             registers,
@@ -121,7 +121,7 @@ impl Copies {
 /// Everything that a [`BufferOffset`] can name.
 pub struct Buffers<'a> {
     operands: &'a Operands<'a>,
-    pe_set: PeSet,
+    pe_set: &'a PeSet,
     route: Route<'a>,
     is_copying: &'a mut bool,
     registers: Bytes<'a, Write>,

@@ -38,7 +38,7 @@ pub fn disseminate(
 /// signals when it returns, so its counters may be reused at once. A peer that is already in the
 /// next barrier just raises a counter to 2.
 pub fn barrier<'a>(
-    pe_set: PeSet,
+    pe_set: &PeSet,
     rank: usize,
     waiter: &impl Wait,
     counter: impl Fn(usize, usize) -> &'a AtomicU64,

@@ -95,7 +95,7 @@ impl Team {
         name: u64,
         slot_of: impl Fn(usize) -> Slot,
     ) -> Self {
-        let team_slots = TeamSlots::new(table, &runtime.agent.waiter, pe_set, &slot_of);
+        let team_slots = TeamSlots::new(table, &runtime.agent.waiter, pe_set.clone(), &slot_of);
         let (progress, spanning, sequence, last_without_request, splits, resets) =
             Default::default();
         let mut team = Self {
@@ -114,7 +114,7 @@ impl Team {
             splits,
             resets,
         };
-        team.spanning = (!runtime.locality().has_all(pe_set))
+        team.spanning = (!runtime.locality().has_all(&team.pe_set))
             .then(|| Box::new(team.sequence_on(BLOCKING).into()));
         team
     }
@@ -168,12 +168,12 @@ impl Team {
     #[cold]
     #[inline(never)]
     fn inspect_slowly(&self, tag: Tag, contribution: Contribution) -> Result<()> {
-        let Self { pe_set, rank, name, .. } = *self;
+        let (pe_set, rank, name) = (self.pe_set.clone(), self.rank, self.name);
         let id =
             CollectiveId { pe_set, rank, name, number: self.blocking_calls.fetch_add(1, Relaxed) };
         let extremes = |word| self.fold(Kind::Check.into(), [word; 2], widen);
         self.inspector().map_or(Ok(()), |inspector| {
-            inspector.inspect_collective(id, tag, contribution, &extremes)
+            inspector.inspect_collective(&id, tag, contribution, &extremes)
         })
     }
 
@@ -284,15 +284,23 @@ impl Team {
     }
 
     fn sequence_on(&self, which: usize) -> CallSequence {
-        let network =
-            self.runtime.network.as_ref().filter(|_| !self.runtime.locality().has_all(self.pe_set));
+        let network = self
+            .runtime
+            .network
+            .as_ref()
+            .filter(|_| !self.runtime.locality().has_all(&self.pe_set));
         let size = self.pe_set.size();
         let layout = network.map_or(RankLayout::uniform(1, size), |network| {
             RankLayout::of_ranks(size, |rank| network.node_of(self.pe_set.pe(rank)))
         });
         let off_node = network.map(|network| (network.clone(), self.sequence_id(which)));
         CallSequence::new(
-            Messages::new(self.pe_set, self.rank, Some((self.team_slots.clone(), which)), off_node),
+            Messages::new(
+                self.pe_set.clone(),
+                self.rank,
+                Some((self.team_slots.clone(), which)),
+                off_node,
+            ),
             layout,
             network.and(self.runtime.collective_stream.clone()),
         )
@@ -308,13 +316,14 @@ impl Team {
     /// A sequence for one call among PEs that have no team, if they span nodes. All give the same `name`.
     pub(crate) fn active_set_sequence(
         &self,
-        pe_set: PeSet,
+        pe_set: &PeSet,
         rank: usize,
         name: impl Hash,
     ) -> Option<CallSequence> {
         let network =
             self.runtime.network.clone().filter(|_| !self.runtime.locality().has_all(pe_set))?;
-        let messages = Messages::new(pe_set, rank, None, Some((network, digest((pe_set, name)))));
+        let messages =
+            Messages::new(pe_set.clone(), rank, None, Some((network, digest((pe_set, name)))));
         Some(CallSequence::new(
             messages,
             // With no sync slots, each member acts as a node of its own.
@@ -375,8 +384,8 @@ impl Team {
 
 impl Member for Team {
     #[inline(always)]
-    fn pe_set(&self) -> PeSet {
-        self.pe_set
+    fn pe_set(&self) -> &PeSet {
+        &self.pe_set
     }
 
     #[inline(always)]

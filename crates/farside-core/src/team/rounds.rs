@@ -44,7 +44,7 @@ pub struct RoundCounters {
 /// One member's view of a team. It is a trait so that the loom models can supply their own.
 pub trait Member {
     /// The team's PEs.
-    fn pe_set(&self) -> PeSet;
+    fn pe_set(&self) -> &PeSet;
     /// This member's rank.
     fn rank(&self) -> usize;
     /// The sync slots of member `rank`.
@@ -254,6 +254,7 @@ mod tests {
     /// A member that is a thread, and notes whose sync slots it has used.
     struct Thread<'a> {
         rank: usize,
+        pe_set: PeSet,
         slots: &'a [SyncSlots],
         domain_of: DomainOf,
         progress: RoundCounters,
@@ -279,8 +280,8 @@ mod tests {
     }
 
     impl Member for Thread<'_> {
-        fn pe_set(&self) -> PeSet {
-            PeSet::world(self.slots.len())
+        fn pe_set(&self) -> &PeSet {
+            &self.pe_set
         }
 
         fn rank(&self) -> usize {
@@ -314,8 +315,17 @@ mod tests {
         let slots = &*unsafe { Box::<[SyncSlots]>::new_zeroed_slice(size).assume_init() };
         let run = |rank| {
             let (progress, fetched) = Default::default();
-            let (member, mut total) =
-                (Thread { rank, slots, domain_of, progress, fetched }, [rank as u64]);
+            let (member, mut total) = (
+                Thread {
+                    rank,
+                    pe_set: PeSet::world(slots.len()),
+                    slots,
+                    domain_of,
+                    progress,
+                    fetched,
+                },
+                [rank as u64],
+            );
             let fold =
                 |left: &mut [u64; 1], right: &[u64; 1]| *left = [digest((left[0], right[0]))];
             exchange(&member, Kind::Reduce.into(), &mut total, 1, fold, |_| {}).unwrap();

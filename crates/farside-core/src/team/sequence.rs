@@ -66,7 +66,7 @@ impl CallSequence {
         let mut schedules = std::array::from_fn(|_| (CollectiveOp::Sync, Schedule::default()));
         schedules[BARRIER].1.make(CollectiveOp::Sync, &layout, messages.rank);
         Self {
-            copies: Copies::new(messages.pe_set, stream),
+            copies: Copies::new(messages.pe_set.clone(), stream),
             messages,
             layout,
             settled: 0,
@@ -86,7 +86,7 @@ impl CallSequence {
     /// Makes the sequence report its calls to an inspector. All members must pass the same sequence
     /// name with it.
     pub(super) fn inspected_by(self, inspector: Option<(Arc<Inspector>, u64)>) -> Self {
-        let (pe_set, rank) = (self.messages.pe_set, self.messages.rank);
+        let (pe_set, rank) = (self.messages.pe_set.clone(), self.messages.rank);
         let inspection = inspector
             .map(|(inspector, name)| (inspector, CollectiveId { pe_set, rank, name, number: 0 }));
         Self { inspection, ..self }
@@ -172,7 +172,7 @@ impl CallSequence {
         let contribution = call.contribution(id.rank);
         if !self.is_in_call() {
             inspector.run_as_call(call.site(), false, || {
-                inspector.begin_nonblocking(id, operands.tag, contribution)
+                inspector.begin_nonblocking(&id, operands.tag, contribution)
             });
         }
         let outcome = self.run(&operands, effort);
@@ -180,8 +180,9 @@ impl CallSequence {
             inspector.run_as_call(call.site(), false, || inspector.report_mistake(error));
         }
         if !self.is_in_call() {
-            inspector
-                .run_as_call(call.site(), false, || inspector.finish_nonblocking(id, contribution));
+            inspector.run_as_call(call.site(), false, || {
+                inspector.finish_nonblocking(&id, contribution)
+            });
             if let Some((_, id)) = &mut self.inspection {
                 id.number += 1;
             }

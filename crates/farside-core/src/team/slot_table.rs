@@ -110,7 +110,7 @@ impl TeamSlots {
         // SAFETY: the table's mapping never moves, and `self.table` keeps it for as long as they are lent.
         let pair =
             |rank| unsafe { &*std::ptr::from_ref(table.pair(pe_set.pe(rank), slot_of(rank))) };
-        let (by_rank, by_index) = if locality.has_all(pe_set) {
+        let (by_rank, by_index) = if locality.has_all(&pe_set) {
             ((0..pe_set.size()).map(pair).collect(), Box::default())
         } else {
             let rank = |index| pe_set.rank_of(node.pe(index)).unwrap_or(own);

@@ -14,13 +14,21 @@ use std::sync::atomic::Ordering::Relaxed;
 impl Team {
     /// Makes another team of the same members.
     pub fn duplicate(&self) -> Result<Team> {
-        Ok(self.split([-2, 0, 0], self.pe_set)?.expect("this PE is a member"))
+        Ok(self.split([-2, 0, 0], Some(&self.pe_set))?.expect("this PE is a member"))
     }
 
     /// Makes a team of the ranks `start + i * stride`. Other members get `None`.
     pub fn split_strided(&self, start: isize, stride: isize, size: isize) -> Result<Option<Team>> {
         let bad = Error::BadSubset { start, stride, size, of: self.pe_set.size() };
-        self.split([start, stride, size], self.pe_set.subset(start, stride, size).ok_or(bad)?)
+        let pe_set = self.pe_set.subset(start, stride, size).ok_or(bad)?;
+        self.split([start, stride, size], Some(&pe_set))
+    }
+
+    /// Makes a team of the members with these distinct `ranks`, in that order. Each of them gives the same ranks. A member that is
+    /// to be in no team gives none.
+    pub fn split_listed(&self, ranks: &[usize]) -> Result<Option<Team>> {
+        let pes: Vec<_> = ranks.iter().map(|&rank| self.pe_set.pe(rank)).collect();
+        self.split([-3, 0, 0], (!pes.is_empty()).then(|| PeSet::listed(&pes)).as_ref())
     }
 
     /// Lays the ranks out in rows of `width`, and makes this member's row and its column.
@@ -33,7 +41,7 @@ impl Team {
         let (x, row_start) = (rank % width, rank / width * width);
         let line = |axis, start, stride, len| {
             let pe_set = self.pe_set.subset(start, stride, len).expect("a line is inside its grid");
-            Ok(self.split([-1, axis, width], pe_set)?.expect("a PE is on its own line"))
+            Ok(self.split([-1, axis, width], Some(&pe_set))?.expect("a PE is on its own line"))
         };
         let row = line(0, row_start, 1, width.min(size - row_start))?;
         match line(1, x, width, (size - x + width - 1) / width) {
@@ -46,7 +54,7 @@ impl Team {
     }
 
     /// All members call it with the same `arguments`, and with sets of PEs that are equal or disjoint.
-    fn split(&self, arguments: [isize; 3], pe_set: PeSet) -> Result<Option<Team>> {
+    fn split(&self, arguments: [isize; 3], pe_set: Option<&PeSet>) -> Result<Option<Team>> {
         match self.try_split(arguments, pe_set) {
             // That was a barrier, so the teams that these members have retired are now free.
             Err(Error::TooManyTeams) => self.try_split(arguments, pe_set),
@@ -54,8 +62,8 @@ impl Team {
         }
     }
 
-    fn try_split(&self, arguments: [isize; 3], pe_set: PeSet) -> Result<Option<Team>> {
-        let rank = pe_set.rank_of(self.pe_set.pe(self.rank));
+    fn try_split(&self, arguments: [isize; 3], pe_set: Option<&PeSet>) -> Result<Option<Team>> {
+        let rank = pe_set.and_then(|pe_set| pe_set.rank_of(self.pe_set.pe(self.rank)));
         let slot = rank.and_then(|_| self.team_slots.table().take_slot());
         // No member starts the split after the next before all have finished this one.
         let number = self.splits.fetch_add(1, Relaxed);
@@ -69,6 +77,7 @@ impl Team {
             }
             return Err(Error::TooManyTeams);
         }
+        let Some(pe_set) = pe_set else { return Ok(None) };
         let slot_of = |rank| {
             published(self.pe_set.rank_of(pe_set.pe(rank)).expect("it is a subset")).load(Relaxed)
                 as Slot
@@ -77,7 +86,7 @@ impl Team {
             Self::new(
                 &self.runtime,
                 self.team_slots.table(),
-                pe_set,
+                pe_set.clone(),
                 rank,
                 digest((self.name, number)),
                 slot_of,

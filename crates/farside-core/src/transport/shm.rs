@@ -186,6 +186,29 @@ impl Atomic {
         }
     }
 
+    /// Like [`Self::apply`], on a word of `len` bytes that only `compare_swap` reaches. That takes the expected value and the new one, and
+    /// returns what the word held. If it returns `None`, so does this.
+    #[cold]
+    pub fn emulate(
+        self,
+        len: usize,
+        old: Option<Bytes<Write>>,
+        compare_swap: &dyn Fn(u64, u64) -> Option<u64>,
+    ) -> Option<()> {
+        let mut expected = 0;
+        loop {
+            let (mut wide, mut narrow) = ([expected], [expected as u32]);
+            self.apply(
+                if len == 4 { Bytes::of_mut(&mut narrow) } else { Bytes::of_mut(&mut wide) },
+                old,
+            );
+            match compare_swap(expected, if len == 4 { narrow[0].into() } else { wide[0] })? {
+                held if held == expected => return Some(()),
+                held => expected = held,
+            }
+        }
+    }
+
     #[inline(always)]
     fn apply_as<T: Integer>(
         self,

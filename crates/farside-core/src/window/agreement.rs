@@ -79,7 +79,7 @@ impl DescriptorTable {
 impl<'a> Members<'a> {
     /// The members of a team.
     pub fn of_team(team: &'a Team) -> Self {
-        let (pes, node) = (team.pe_set(), team.runtime().locality().node());
+        let (pes, node) = (team.pe_set().clone(), team.runtime().locality().node());
         let max = |mine: Figures| {
             let fold = |a: [u64; _], b: [u64; _]| {
                 std::array::from_fn(|index| (a[index] as i64).max(b[index] as i64) as u64)

@@ -129,6 +129,15 @@ impl Window {
         }
     }
 
+    /// Closes and disposes of the window without waiting for a peer.
+    ///
+    /// # Safety
+    /// No rank has an outstanding transfer to this one, nor this rank to any other, and none will start one.
+    pub unsafe fn abandon(&self) {
+        self.group.is_freed.store(true, Relaxed);
+        self.dispose();
+    }
+
     /// Gives the memory of a closed window back to the pool.
     pub fn dispose(&self) {
         if !self.is_derived() && self.group.is_freed.load(Relaxed) {

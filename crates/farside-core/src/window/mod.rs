@@ -52,6 +52,8 @@ mod rules;
 
 mod dynamic;
 
+mod registered;
+
 #[cfg(all(test, loom))]
 mod models;
 
@@ -65,5 +67,6 @@ pub use create::WindowMemory;
 pub use dynamic::MemoryHandle;
 pub use handle::Window;
 pub use lock::LockType;
+pub use registered::RegisteredBuffer;
 pub use registry::WindowRegistry;
 pub use transfer::Transfer;

@@ -4,7 +4,7 @@ use crate::call::Call;
 use crate::constants::{ERR_FAILED, PLAN_INVALID};
 use crate::handle::PlanHandle;
 use crate::state::{CreatedPlan, PLANS};
-use farside_core::api::{Access, Bytes, Context, Error, Result, Route, Span, Step, Target};
+use farside_core::api::{Access, Bytes, Context, Engine, Error, Result, Route, Span, Step, Target};
 
 /// The plan of a handle, or `None` for `SHMEMX_PLAN_INVALID`.
 pub fn find(call: Call, plan: PlanHandle) -> Option<&'static CreatedPlan> {
@@ -34,7 +34,8 @@ impl StepArguments {
         len: usize,
         rank: i32,
     ) -> Result<Target<A>> {
-        let span: Span<A> = self.0.engine().memory.span(argument, address, len)?;
+        // SAFETY: a step asks a remote target only for its bytes on a given PE.
+        let span: Span<A> = unsafe { self.0.engine().indirect.span(argument, address, len) }?;
         Ok(Target(span, self.1.pe(rank as isize)?))
     }
 
@@ -77,7 +78,8 @@ pub unsafe fn local<A: Access>(
 #[inline(never)]
 pub fn add(call: Call, plan: PlanHandle, make: &dyn Fn(&StepArguments) -> Result<Step>) -> i32 {
     let Some(created) = find(call, plan) else { return ERR_FAILED };
+    let Engine { memory, indirect, .. } = call.engine();
     let arguments =
-        StepArguments(call, Context::new(&call.engine().memory, created.pe_set, Route(None)));
-    status(call, make(&arguments).and_then(|step| created.plan().add(step)))
+        StepArguments(call, Context::new(memory, indirect, &created.pe_set, Route(None)));
+    status(call, make(&arguments).and_then(|step| created.plan().add_reaching(indirect, step)))
 }

@@ -19,7 +19,8 @@ pub unsafe fn create(call: Call, team: TeamHandle, out: *mut PlanHandle) -> i32 
     }
     let handle = call.team_or_invalid(team).and_then(|members| {
         let plan = Plan::new(members).into();
-        let handle = PLANS.insert(CreatedPlan { plan, pe_set: members.pe_set(), team }, MAX_PLANS);
+        let handle =
+            PLANS.insert(CreatedPlan { plan, pe_set: members.pe_set().clone(), team }, MAX_PLANS);
         if handle.is_none() {
             call.explain(format_args!("a PE can hold {MAX_PLANS} plans; destroy one first"));
         }

@@ -10,7 +10,7 @@ use farside_core::api::{Blocks, Step, Target, aligned};
 pub fn wait(call: Call, plan: PlanHandle, word: *const u64, threshold: u64, stride: u64) -> i32 {
     add(call, plan, &|_| {
         aligned("sig_addr", word.addr(), 8)?;
-        let signal = call.engine().memory.watched("sig_addr", word.addr(), 8)?;
+        let signal = call.engine().indirect.watched("sig_addr", word.addr(), 8)?;
         Ok(Step::Wait { signal, threshold, stride })
     })
 }

@@ -5,14 +5,15 @@ use super::stream::{self, Stream};
 use crate::block::element_size;
 use crate::error::{InRoutine, Result};
 use crate::job::Job;
+use crate::team::signed;
 use bytemuck::Pod;
+use farside_core::api::{Bytes, Context, Error, Get, Member, Put, Routed};
 use std::ffi::c_void;
 use std::fmt;
-use std::marker::PhantomData;
 
 /// This PE's access to the job's GPUs. A PE can have one `Gpu` at a time. Dropping it waits for the
 /// GPU's work, but not for other PEs.
-pub struct Gpu<'j>(farside_cuda::Gpu, PhantomData<&'j Job>);
+pub struct Gpu<'j>(farside_cuda::Gpu, &'j Job);
 
 impl<'j> Gpu<'j> {
     /// Sets up the GPU with number `device`. A PE that has no GPU passes `None`. Collective.
@@ -36,7 +37,7 @@ impl<'j> Gpu<'j> {
             heap_bytes,
             device_bytes,
         );
-        Ok(Self(core.in_routine("Gpu::new")?, PhantomData))
+        Ok(Self(core.in_routine("Gpu::new")?, job))
     }
 
     /// Allocates `len` elements of device memory. Collective.
@@ -63,6 +64,56 @@ impl<'j> Gpu<'j> {
         self.0.free(array.0.address).in_routine("Gpu::free")
     }
 
+    /// Copies `source` to `dest` on `pe`, from the CPU and on the default context. The next quiet or barrier completes the put.
+    ///
+    /// # Errors
+    /// If there is no such PE.
+    ///
+    /// # Panics
+    /// If the lengths differ.
+    #[track_caller]
+    pub fn put<'a, T: Pod>(
+        &self,
+        dest: impl Into<Buffer<'a, T>>,
+        source: &[T],
+        pe: usize,
+    ) -> Result<()> {
+        let dest = dest.into();
+        crate::bounds::check_dest(dest.len, source.len());
+        self.perform("Gpu::put", Put(Bytes::of(source)), dest.address, pe)
+    }
+
+    /// Fills `dest` from `source` on `pe`, from the CPU. It fails and panics as [`put`](Self::put) does.
+    #[track_caller]
+    pub fn get<'a, T: Pod>(
+        &self,
+        dest: &mut [T],
+        source: impl Into<Buffer<'a, T>>,
+        pe: usize,
+    ) -> Result<()> {
+        let source = source.into();
+        crate::bounds::check_dest(dest.len(), source.len);
+        self.perform("Gpu::get", Get(Bytes::of_mut(dest)), source.address, pe)
+    }
+
+    #[track_caller]
+    fn perform(
+        &self,
+        routine: &'static str,
+        operation: impl Routed<Output = ()>,
+        address: usize,
+        pe: usize,
+    ) -> Result<()> {
+        let (_call, engine) = (crate::inspect::enter(routine), self.1.engine());
+        let context = Context::new(
+            &engine.memory,
+            &engine.indirect,
+            engine.world.pe_set(),
+            engine.world.route(),
+        );
+        context.perform(operation, address, signed(pe)).in_routine(routine)
+    }
+
     /// Runs `work`, which enqueues operations on the `cudaStream_t` `stream`, and then waits until
     /// they are all complete.
     ///
@@ -82,7 +133,11 @@ impl<'j> Gpu<'j> {
         work: impl for<'scope> FnOnce(&'scope Stream<'scope, 'env>) -> Result<R>,
     ) -> Result<R> {
         // SAFETY: the caller's promise.
-        stream::scope(unsafe { self.0.stream(stream) }.in_routine("Gpu::on_stream")?, work)
+        let stream = unsafe { self.0.stream(stream) }.and_then(|stream| match stream.is_capturing() {
+            true => Err(Error::Gpu("the stream is capturing a graph, whose replays would outlast this call's borrows".into())),
+            false => Ok(stream),
+        });
+        stream::scope(stream.in_routine("Gpu::on_stream")?, work)
     }
 
     /// Like [`on_stream`](Self::on_stream), on CUDA's default stream.

@@ -4,17 +4,12 @@ use super::handle::{Window, exposed};
 use crate::block::element_size;
 use crate::error::{InRoutine, Result};
 use crate::inspect;
+use crate::staging::registry;
 use crate::team::Team;
 use bytemuck::Pod;
-use farside_core::api::window::{self, Members, WindowMemory, WindowRegistry};
-use farside_core::api::{Error as Cause, process};
+use farside_core::api::window::{self, Members, WindowMemory};
 use std::mem::ManuallyDrop;
 use std::sync::Arc;
-
-/// The process's window registry. If this member returned an error here, its peers would wait for it forever, so a failure ends the job.
-pub(crate) fn registry(routine: &str) -> &'static WindowRegistry {
-    process::engine().ok_or(Cause::Forked).and_then(WindowRegistry::of_process).or_end_job(routine)
-}
 
 impl<'j> Team<'j> {
     fn open(&self, routine: &str, backing: WindowMemory) -> Result<Arc<window::Window>> {

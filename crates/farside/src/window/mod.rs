@@ -38,7 +38,6 @@ mod transfer;
 
 mod grant;
 
-pub(crate) use create::registry;
 pub use epoch::Epoch;
 pub use grant::{Grant, MemoryHandle};
 pub use handle::{Progress, Window};

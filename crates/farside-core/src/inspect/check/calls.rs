@@ -25,7 +25,7 @@ fn explain_mismatch(
 /// Compares the members' `digest`s of a blocking call. If they differ, every member returns the
 /// same explanation.
 pub fn compare(
-    (pe_set, rank): (PeSet, usize),
+    (pe_set, rank): (&PeSet, usize),
     digest: u64,
     describe: impl Fn() -> String,
     extremes: Extremes,

@@ -286,7 +286,7 @@ impl Checker {
     pub fn inspect_collective(
         &self,
         key: u64,
-        member: (PeSet, usize),
+        member: (&PeSet, usize),
         call: impl Display,
         extremes: Extremes,
     ) -> Result<()> {
@@ -307,7 +307,7 @@ impl Checker {
 
     /// Like [`Self::inspect_collective`], at the start of a nonblocking call. It does not wait for
     /// the other members.
-    pub fn begin_nonblocking(&self, key: u64, members: PeSet, call: impl Display) {
+    pub fn begin_nonblocking(&self, key: u64, members: &PeSet, call: impl Display) {
         let site = Site::current_or_unknown();
         let call = call.to_string();
         let describe = || format!("{site}: {call}");
@@ -316,7 +316,9 @@ impl Checker {
         {
             self.reports.fail(problem);
         }
-        self.with_races(|races| races.release(SyncObject::collective(members.pe(0), key)));
+        self.with_races(|races| {
+            races.release(SyncObject::nonblocking_collective(members.pe(0), key))
+        });
     }
 
     /// Notes that this thread's wait is still unsatisfied, and returns whether this PE has found a deadlock. `moves` counts

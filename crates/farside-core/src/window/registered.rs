@@ -1,0 +1,145 @@
+//! Registered buffers: memory of the program's own that OpenSHMEM's routines treat as symmetric. Each is a window of all PEs.
+//!
+//! Invariant: every operation is complete at its target when it returns, so no quiet or barrier has to know of the window.
+
+use super::agreement::Members;
+use super::create::WindowMemory;
+use super::handle::Window;
+use super::lock::LockType;
+use super::registry::WindowRegistry;
+use super::transfer::Transfer;
+use crate::context::indirect::IndirectRegion;
+use crate::context::route::Route;
+use crate::error::{Fault, Result};
+use crate::kernel::accumulate::{AccumulateOp, Class, Element, Function, Opcode};
+use crate::kernel::bytes::{Bytes, Read};
+use crate::kernel::layout::{Buffer, Layout};
+use crate::pe::Pe;
+use crate::protocol::stream::Action;
+use crate::sync::atomic::Update;
+use crate::team::tag::{Kind, Tag};
+use crate::transport::shm::Atomic;
+use std::ops::Range;
+use std::sync::Arc;
+
+/// One PE's side of a registered buffer.
+pub struct RegisteredBuffer {
+    window: Arc<Window>,
+    addresses: Range<usize>,
+}
+
+impl RegisteredBuffer {
+    /// Registers the `len` bytes at `address`. All PEs call it together, and all succeed or all fail.
+    ///
+    /// # Safety
+    /// The bytes stay valid until [`Self::unregister`].
+    pub unsafe fn register(
+        registry: &'static WindowRegistry,
+        address: usize,
+        len: usize,
+    ) -> Result<Arc<Self>> {
+        let engine = registry.engine;
+        let [least, most] = engine.world.extremes(Tag::new(Kind::Heap, 6), len)?;
+        let refuse = |problem: &str| {
+            Err(Fault::Argument
+                .of(format_args!("the buffer of {len} bytes at {address:#x} {problem}")))
+        };
+        let is_symmetric = |address| engine.memory.locate_shared(address, 1).is_some();
+        let requested = match address.checked_add(len).filter(|&end| end <= isize::MAX as usize) {
+            _ if least != most => {
+                refuse(&format!("must have one size on all PEs, and not {least} to {most}"))
+            }
+            _ if address == 0 || len == 0 => refuse("is null or empty"),
+            None => refuse("runs past the end of the address space"),
+            Some(end)
+                if is_symmetric(address)
+                    || is_symmetric(end - 1)
+                    || engine.indirect.find(address, len).is_some() =>
+            {
+                refuse("overlaps memory that is symmetric already")
+            }
+            // SAFETY: the caller's promise.
+            Some(_) => Ok(WindowMemory::Given(unsafe {
+                Bytes::new(std::ptr::with_exposed_provenance(address), len)
+            })),
+        };
+        let window = Window::create(
+            registry,
+            Members::of_team(&engine.world),
+            requested.map(|memory| (memory, 1)),
+        )?;
+        window.lock_all(LockType::Unchecked)?;
+        let buffer = Arc::new(Self { window, addresses: address..address + len });
+        engine.indirect.add(buffer.clone());
+        Ok(buffer)
+    }
+
+    /// Ends the registration. All PEs call it together, and it is a barrier.
+    pub fn unregister(&self) -> Result<()> {
+        self.window.registry().engine.indirect.remove(self.addresses());
+        self.window.unlock_all()?;
+        self.window.close().map(|()| self.window.dispose())
+    }
+}
+
+/// The accumulate that does what an atomic does, and its operands.
+fn accumulate_of(atomic: Atomic) -> (Function, [u64; 2]) {
+    match atomic {
+        Atomic::Store(value) | Atomic::Swap(value) => (Function::Replace, [value, 0]),
+        Atomic::Update(Update::Add(value)) => (Function::Sum, [value, 0]),
+        Atomic::Update(Update::And(value)) => (Function::And, [value, 0]),
+        Atomic::Update(Update::Or(value)) => (Function::Or, [value, 0]),
+        Atomic::Update(Update::Xor(value)) => (Function::Xor, [value, 0]),
+        Atomic::Update(Update::CompareSwap(expected, value)) => {
+            (Function::CompareSwap, [value, expected])
+        }
+    }
+}
+
+impl IndirectRegion for RegisteredBuffer {
+    fn addresses(&self) -> Range<usize> {
+        self.addresses.clone()
+    }
+
+    fn is_on_device(&self) -> bool {
+        false
+    }
+
+    fn perform(&self, route: Route, pe: Pe, offset: usize, action: Action) -> Result<()> {
+        let len = action.extent();
+        let element = Element { class: Class::Unsigned, size: len as u8 };
+        let accumulate = |function| Opcode::Accumulate(AccumulateOp { element, function });
+        let (wide, narrow);
+        let (opcode, source, result): (_, Option<Bytes<Read>>, _) = match action {
+            Action::Put(source, _) => (Opcode::Put, Some(source), None),
+            Action::Get(dest) => (Opcode::Get, None, Some(dest)),
+            Action::Load(dest) => (accumulate(Function::Keep), None, Some(dest)),
+            Action::Atomic(_, atomic, old) => {
+                let (function, operands) = accumulate_of(atomic);
+                (wide, narrow) = (operands, operands.map(|operand| operand as u32));
+                let operands = if len == 4 { Bytes::of(&narrow) } else { Bytes::of(&wide) };
+                (
+                    accumulate(function),
+                    Some(operands.part(0, accumulate(function).operand(len))),
+                    old,
+                )
+            }
+        };
+        // The window's stream is not the context's, so the context's fences would not order this write.
+        if source.is_some() {
+            route.quiet_on(pe);
+        }
+        let (source, result) = (source.map(Buffer::whole), result.map(Buffer::whole));
+        let transfer = Transfer {
+            opcode,
+            source,
+            result,
+            rank: pe.0,
+            displacement: offset as isize,
+            target: Layout::bytes(len),
+        };
+        // SAFETY: the flush follows at once.
+        let outcome = unsafe { self.window.start_transfer(&transfer, None) };
+        outcome.and(self.window.flush(Some(pe.0)))
+    }
+}
