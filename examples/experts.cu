@@ -16,7 +16,7 @@ __host__ __device__ inline int route(int step, int pe, int token, int experts) {
     return draw * draw * experts >> 16;
 }
 
-__host__ __device__ inline float apply_expert(int expert, float value) { return value / 2 + expert; }
+__host__ __device__ inline float apply_expert(int expert, float value) { return value + (expert % 16 + 1); }
 
 /* Block `peer` of a kernel does all that this PE exchanges with that PE, and each array has a row for each peer. A signal holds the step and
  * the number of tokens, so the count needs no message of its own. A row is free again once the peer has answered, so the steps need no barrier. */

@@ -1,6 +1,7 @@
 /* The heap's queries, nonblocking strided transfers, registered buffers, and reductions of 16-bit floating-point numbers. */
 #include "check.h"
 #include <shmemx.h>
+#include <unistd.h>
 
 static void the_heap_says_how_full_it_is(void) {
     const size_t size = shmemx_heap_size(), before = shmemx_heap_free_space();
@@ -50,9 +51,11 @@ static void a_registered_buffer_is_symmetric(void) {
     shmem_barrier_all();
 
     /* A flag or a signal in the buffer orders what is in the static data. */
-    shmem_long_p(local, -me, next), shmem_fence(), shmem_long_atomic_set(&b->flag, 1, next);
-    shmem_long_wait_until(&b->flag, SHMEM_CMP_EQ, 1);
-    CHECK(local[0] == -previous);
+    const long words[] = {-me, -me, -me};
+    long got[3];
+    shmem_long_put(local + 10, words, 3, next), shmem_fence(), shmem_long_atomic_set(&b->flag, 1, next);
+    shmem_long_wait_until(&b->flag, SHMEM_CMP_EQ, 1), shmem_long_get(got, local + 10, 3, me);
+    CHECK(got[0] == -previous && got[2] == -previous);
     shmem_long_put_signal(local + 1, local + 4, 1, &b->signal, 5, SHMEM_SIGNAL_SET, next);
     CHECK(shmem_signal_wait_until(&b->signal, SHMEM_CMP_NE, 0) == 5 && local[1] == N * previous + 28);
 
@@ -69,11 +72,17 @@ static void a_registered_buffer_is_symmetric(void) {
 
     /* Each of these fails on every PE, and changes nothing. */
     long other[2];
-    CHECK(shmemx_region_register(me == 0 ? &b->flag : other, 8) && shmemx_region_register(local, 8) && shmemx_region_register(NULL, 8));
+    CHECK(shmemx_region_register(me == 0 ? &b->flag : other, 8) && shmemx_region_register(local, 8) && shmemx_region_register(NULL, 8) && shmemx_region_register((void *)4096, 8));
     CHECK((pes == 1 || shmemx_region_register(other, me == 0 ? 8 : 16)) && shmemx_region_unregister(me == 0 ? (void *)other : b));
     CHECK(shmem_int_g(&b->narrow, next) == 6 && shmemx_region_unregister(b) == 0 && !shmem_addr_accessible(b, next));
-    /* Finalize ends this one. */
+    /* Finalize ends this one, but not before a plan of PE 0 has used it. */
     CHECK(shmemx_region_register(b, 8) == 0 && shmem_long_g(b->data, next) == N * me);
+    shmem_barrier_all();
+    if (me == 0) {
+        CHECK(!shmemx_plan_create(SHMEM_TEAM_WORLD, &plan) && !shmemx_plan_wait(plan, &static_signal, 2, 0));
+        CHECK(!shmemx_plan_long_atomic_set(plan, b->data, -1, pes - 1) && !shmemx_plan_start(plan, 1, NULL));
+    }
+    if (me == pes - 1) usleep(20000), shmem_signal_add(&static_signal, 1, 0), shmem_long_wait_until(b->data, SHMEM_CMP_EQ, -1);
 }
 
 /* The bits of a whole number that the type holds exactly. */
@@ -113,7 +122,7 @@ int main(void) {
     start();
     the_heap_says_how_full_it_is();
     strided_transfers_are_complete_after_a_quiet();
-    a_registered_buffer_is_symmetric();
     half_is_reduced(), bfloat16_is_reduced();
+    a_registered_buffer_is_symmetric();
     return finish();
 }

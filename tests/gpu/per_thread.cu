@@ -7,7 +7,10 @@ int main() {
     MUST(shmemx_signal_wait_until_on_stream(&signals[0], SHMEM_CMP_EQ, 1, 0));
     CHECK(cudaStreamQuery(0) == cudaErrorNotReady);
     /* Another thread's stream 0 does not wait behind this one. */
-    std::thread([&] { MUST(shmemx_put_signal_on_stream(&signals[1], &signals[1], 0, &signals[0], 1, SHMEM_SIGNAL_SET, me, 0)); }).join();
+    std::thread([&] { MUST(cudaSetDevice(choose_gpu()) || cudaStreamQuery(0)); }).join();
+    shmem_signal_set(&signals[0], 1, me);
+    MUST(shmemx_put_on_stream(&signals[1], &signals[0], 1, me, 0));
     MUST(cudaStreamSynchronize(0));
+    CHECK(signals[1] == 1);
     return finish();
 }

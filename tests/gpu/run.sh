@@ -1,11 +1,11 @@
 #!/bin/sh
-# Runs every GPU test and example of the bundle, the most basic first, and times the modes. It needs nvcc, and a GPU.
+# Runs every GPU test and example of the bundle, the most basic first, and times the modes. It needs nvcc and a GPU, and shares the PEs out among all that it sees.
 # It goes on after a failure, starts nothing after 410 seconds, and leaves all that it prints in report.txt.
 # NVCC is the compiler with its options, STEPS the length of the timed runs, and LIMIT the seconds that one job may take.
 set -u
 cd "$(dirname "$0")/../.." || exit
 export LD_LIBRARY_PATH="$PWD/lib${LD_LIBRARY_PATH:+:$LD_LIBRARY_PATH}"
-export CUDA_VISIBLE_DEVICES="${CUDA_VISIBLE_DEVICES:-0}" CUDA_MODULE_LOADING=EAGER
+export CUDA_MODULE_LOADING=EAGER
 nvcc=${NVCC:-nvcc -O2 -std=c++17 -arch=native} start=$(date +%s)
 
 # Runs a command, and adds a line about it to the summary.
@@ -30,8 +30,8 @@ build() { timeout 180 $nvcc "$@" -Iinclude -Llib -lshmem -o "built/$(basename "$
 run_all() {
     uname -srm
     for query in "${nvcc%% *} --version" nvidia-smi "nvidia-smi topo -m" "pgrep -a nvidia-cuda-mps"; do timeout 10 $query; done
-    bin/farside info | sed '/^Variables/,$d'
-    for file in tests/gpu/streams.cu tests/gpu/kernels.cu examples/*.cu; do try build "$file" & done
+    bin/farside info | sed '/^Variables/,$d' | tee built/info
+    for file in tests/gpu/streams.cu tests/gpu/kernels.cu tests/gpu/overlaps.cu examples/*.cu; do try build "$file" & done
     try build tests/gpu/per_thread.cu -DCUDA_API_PER_THREAD_DEFAULT_STREAM=1
     wait
 
@@ -43,17 +43,18 @@ run_all() {
     # Without MPS, PEs that share a GPU take turns at it, so only one PE's times mean much then.
     try job -n 1 built/jacobi "${STEPS:-2000}"
     try job -n 1 built/experts "${STEPS:-500}"
-    for case in "streams free" "kernels free" "streams registered" "streams limits"; do try job -n 1 built/$case; done
+    for case in "streams free" "kernels free" "streams no_heap" "streams registered" "streams limits" overlaps; do try job -n 1 built/$case; done
 
     try job -n 2 built/gpu_and_cpu
     for nodes in 1 2; do
-        if [ $nodes = 2 ] && ! bin/farside info | grep -q '^Between nodes: *\(UCX\|libfabric\)'; then
+        if [ $nodes = 2 ] && ! grep -q '^Between nodes: *\(UCX\|libfabric\)' built/info; then
             echo "NOT RUN between nodes, for want of UCX and libfabric" | tee -a built/summary
             break
         fi
         try job -n 3 --virtual-nodes $nodes bin/streams
         try job -n 2 --virtual-nodes $nodes built/jacobi "${STEPS:-100}"
         try job -n 3 --virtual-nodes $nodes built/experts 3
+        try job -n 3 --virtual-nodes $nodes built/overlaps
         for test in streams kernels; do LIMIT=${LIMIT:-45} try job -n 3 --virtual-nodes $nodes built/$test; done
     done
     echo "== Summary, after $(($(date +%s) - start)) s"

@@ -174,6 +174,11 @@ static void cpu_routines(long *device) {
     CHECK(shmem_long_atomic_fetch_add(device, 5, 0) % 5 == 0 && shmem_int_atomic_compare_swap((int *)(device + 1), 0, 3, next) == 0);
     shmem_barrier_all();
     CHECK(read(device + 1, 7) == Words({3, 7, 0, 8, 0, 9, 0}) && shmem_long_atomic_fetch(device, 0) == 5 * pes && shmem_addr_accessible(device, next));
+    shmem_barrier_all();
+    uint64_t *word = (uint64_t *)device + 1;
+    shmem_uint64_atomic_or(word, 12, next), shmem_fence(), shmem_uint64_atomic_and(word, 13, next), shmem_fence();
+    shmem_uint64_atomic_fetch_xor_nbi(word + 1, word, 7, next), shmem_barrier_all();
+    CHECK(read(device + 1, 2) == Words({10, 13}));
 }
 
 static void plans_on_the_device(long *inbox, long *outbox) {
@@ -244,24 +249,24 @@ static void epochs() {
 /* The stream waits for data that must be copied to the device while no thread can call CUDA. */
 static void implicit_synchronisation(long *device) {
     void *block;
-    *pinned_signal = 0, shmem_long_p(device, 0, me), shmem_barrier_all();
+    *pinned_signal = 0, shmem_barrier_all();
     MUST(cudaMalloc(&block, 8) || shmemx_signal_wait_until_on_stream(pinned_signal, SHMEM_CMP_EQ, 1, stream));
     while_in_cuda_free(block, [&] { shmem_long_put_signal(device, pattern(4, me, LONG).data(), LONG, pinned_signal, 1, SHMEM_SIGNAL_SET, next), shmem_quiet(); });
     CHECK(read(device, LONG) == pattern(4, previous, LONG));
 }
 
-/* The program has registered some pages of a block before init. So a copy of that block would span three registrations. */
+/* The program has registered part of a block before init. So a copy of that block would span three registrations. */
 static void registered_pages() {
     shmem_init();
-    long *block = (long *)shmem_align(1 << 16, 8 * LONG), *middle = block + (1 << 14);
-    MUST(cudaSetDevice(choose_gpu()) || cudaHostRegister(middle, 3 << 16, cudaHostRegisterDefault));
+    long *block = (long *)shmem_align(1 << 16, 8 * LONG), *middle = block + (1 << 14) + 9;
+    MUST(cudaSetDevice(choose_gpu()) || cudaHostRegister(middle, 50000, cudaHostRegisterDefault));
     start(4 << 20), pinned_signal = zeros<uint64_t>(1);
     long *device = device_zeros<long>(LONG);
     transfers(device, block);
     shmem_barrier_all(), write(device, {me + 1}), shmem_barrier_all();
-    MUST(shmemx_long_get_on_stream(middle, device, 1, next, stream));
+    MUST(shmemx_long_get_on_stream(middle, device, 1, next, stream) || shmemx_signal_op_on_stream((uint64_t *)middle - 1, 7, SHMEM_SIGNAL_SET, me, stream));
     barrier();
-    CHECK(*middle == next + 1);
+    CHECK(*middle == next + 1 && middle[-1] == 7 && shmemx_cuda_ptr(middle - 1, me));
     shmem_finalize(), shmem_finalize();
     MUST(cudaHostUnregister(middle));
 }
@@ -279,6 +284,13 @@ int main(int argc, char **argv) {
     if (runs("transfers"))
         for (long *remote : {heap, device, statics[0]})
             for (long *local : {heap + LONG, device + LONG, private_device, private_host.data()}) transfers(remote, local);
+    int gpus;
+    MUST(cudaGetDeviceCount(&gpus));
+    if (gpus > 1 && runs("other")) {
+        long *on_other_gpu;
+        MUST(cudaSetDevice((choose_gpu() + 1) % gpus) || cudaMalloc((void **)&on_other_gpu, 8 * LONG) || cudaSetDevice(choose_gpu()));
+        transfers(statics[0], on_other_gpu), transfers(device, on_other_gpu);
+    }
     if (runs("collectives")) collectives(heap, heap + 4 * LONG), collectives(device, device + 4 * LONG), collectives(statics[0], device), short_floats(device, device + 4);
     if (runs("graphs")) epochs(), graphs(device, device + LONG, device + 2 * LONG), graphs(heap, private_device, heap + LONG);
     if (runs("cpu")) cpu_routines(device);
@@ -292,7 +304,11 @@ int main(int argc, char **argv) {
         shmemx_cuda_free(device);
         CHECK(shmemx_cuda_malloc(16 << 20) == device);
     }
-    /* Everything works again after a finalize and a new init. */
+    /* Everything works again after a finalize and a new init. This one has no device heap, so the GPU waits with no kernel. */
+    if (runs("no_heap")) {
+        shmem_finalize(), start(0), pinned_signal = zeros<uint64_t>(1), heap = zeros<long>(LONG);
+        first_signal(), nothing_happens_early(heap, heap + 2), transfers(statics[0], private_device), transfers(heap, private_device);
+    }
     if (runs("registered")) shmem_finalize(), registered_pages(), shmem_init();
     return finish();
 }

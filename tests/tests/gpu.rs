@@ -45,18 +45,6 @@ fn on_doubles(text: &str, directory: &Path) -> Outcome {
 }
 
 #[test]
-fn collectives_on_a_stream_may_overlap_their_arrays() {
-    let scratch = tempfile::tempdir().unwrap();
-    let text = r#""$NVCC" "$GPU/overlaps.cu" -I"$PREFIX/include" -L"$PREFIX/lib" -lshmem &&
-        oshrun -n 2 ./a.out && oshrun -n 3 --virtual-nodes 2 ./a.out"#;
-    let outcome = on_doubles(text, scratch.path());
-    assert_eq!(
-        outcome.ends_with(0, &["dest overlaps source in device memory"]).out,
-        "passed\npassed\n"
-    );
-}
-
-#[test]
 fn the_ptx_of_the_librarys_kernel_is_current_and_assembles() {
     let (scratch, path) = (tempfile::tempdir().unwrap(), xtask::root().join(xtask::gpu::KERNEL));
     let is_current = std::fs::read_to_string(&path).unwrap() == xtask::gpu::kernel().unwrap();
@@ -84,13 +72,15 @@ fn the_bundle_passes_on_the_doubles() {
             count("x the baseline"),
             count("0: test double; has ")
         ],
-        [23, 7, 18, 1],
+        [27, 7, 18, 1],
         "{out}"
     );
     assert_eq!(
         std::fs::read_to_string(scratch.path().join("farside-gpu/report.txt")).unwrap(),
         out
     );
+
+    assert!(out.contains("dest overlaps source in device memory"), "{out}");
 
     let again = |job: &str| on_doubles(job, &scratch.path().join("farside-gpu/built"));
     // No part of the library may touch device memory by the CPU.

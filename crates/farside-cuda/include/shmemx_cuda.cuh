@@ -83,9 +83,9 @@ template <class T> __device__ void copy(T *dest, const T *source, size_t first, 
 struct copy_slot {
     /* The numbers of the last request, of the last that has waited long, and of the last that is done. */
     uint64_t requested, overdue, done;
-    /* A copy. If `from` is 0 it is a compare-and-swap at `to` instead, which leaves the word's old value in `value`. */
+    /* A copy. If `from` is 0 it is an atomic of this `kind` at `to` instead, which leaves the word's old value in `value`. */
     uintptr_t to, from;
-    uint64_t len, expected, value;
+    uint64_t len, kind, value, expected;
 };
 
 template <class T> __device__ T *at(uintptr_t address) { return reinterpret_cast<T *>(address); }
@@ -101,13 +101,21 @@ __device__ inline bool claim(uint64_t &asked, uint64_t &claimed) {
 template <class Group> __device__ void serve(Group group, copy_slot &slot) {
     const uintptr_t to = slot.to, from = slot.from, len = slot.len, all = to | from | len;
     const auto copy_as = [&](auto unit) { copy(at<decltype(unit)>(to), at<decltype(unit)>(from), group.thread_rank(), len / sizeof unit, group.size()); };
-    const auto swap_as = [&](auto expected) {
-        using T = decltype(expected);
-        on_system<T>(*at<T>(to)).compare_exchange_strong(expected, T(slot.value), relaxed);
-        slot.value = expected;
+    const auto update_as = [&](auto value) {
+        const on_system<decltype(value)> word(*at<decltype(value)>(to));
+        decltype(value) held = slot.expected;
+        switch (slot.kind) {
+        case swap: held = word.exchange(value, relaxed); break;
+        case add: held = word.fetch_add(value, relaxed); break;
+        case bit_and: held = word.fetch_and(value, relaxed); break;
+        case bit_or: held = word.fetch_or(value, relaxed); break;
+        case bit_xor: held = word.fetch_xor(value, relaxed); break;
+        default: word.compare_exchange_strong(held, value, relaxed);
+        }
+        slot.value = held;
     };
     if (from) all % 16 == 0 ? copy_as(uint4()) : all % 8 == 0 ? copy_as(uint64_t()) : all % 4 == 0 ? copy_as(uint32_t()) : copy_as(char());
-    else if (group.thread_rank() == 0) len == 4 ? swap_as(uint32_t(slot.expected)) : swap_as(slot.expected);
+    else if (group.thread_rank() == 0) len == 4 ? update_as(uint32_t(slot.value)) : update_as(slot.value);
     group.sync();
     if (group.thread_rank() == 0) on_system<uint64_t>(slot.done).store(slot.requested, release);
 }

@@ -141,7 +141,6 @@ impl UnconnectedDevice {
             peers,
             pinned_ends: std::mem::take(&mut pinned_heaps.ends),
             slots: [(engine.me(), (slot, device_heap))].into(),
-            is_staging: false.into(),
         };
         if device_heap_len > 0 {
             let has_gpudirect = engine.config.allows_gpudirect
@@ -218,6 +217,7 @@ impl UnconnectedDevice {
                 .and_then(|()| cu!(cuCtxSynchronize()))
         }?;
         let (proxy_stream, locations) = (engine.runtime.new_stream(), Arc::new(locations));
+        // The region outlasts this set-up, since plans go on until every PE has finalized.
         if has_device_heap {
             engine.indirect.add(locations.clone());
         }
@@ -354,7 +354,6 @@ impl Drop for ReadyDevice {
         }
         self.stream_queues.cancel();
         self.captured.cancel();
-        self.locations.engine.indirect.remove(self.locations.device_heap.clone());
         Route(self.proxy_stream.as_ref()).quiet();
     }
 }

@@ -4,6 +4,7 @@ use farside_core::api::{Error, Result, library};
 use libloading::os::unix::Library;
 use std::ffi::{CStr, c_char, c_int, c_uint, c_void};
 use std::marker::PhantomData;
+use std::ptr::null_mut;
 use std::sync::LazyLock;
 
 /// A `CUstream`, which is a `cudaStream_t` too.
@@ -43,8 +44,11 @@ functions! {
     cuDevicePrimaryCtxRetain(*mut usize, c_int);
     cuCtxPushCurrent_v2(usize);
     cuCtxPopCurrent_v2(*mut usize);
+    cuCtxGetDevice(*mut c_int);
     cuCtxSynchronize();
     cuMemAlloc_v2(*mut usize, usize);
+    cuMemAllocAsync(*mut usize, usize, RawStream);
+    cuMemFreeAsync(usize, RawStream);
     cuMemsetD8_v2(usize, u8, usize);
     cuMemHostRegister_v2(usize, usize, c_uint);
     cuMemHostUnregister(usize);
@@ -236,6 +240,15 @@ impl ContextGuard {
             || self.attribute::<c_uint>(IS_MANAGED, address)? != 0)
     }
 
+    /// Whether the device memory at `address` belongs to another GPU, so that a kernel on this one may not reach it.
+    pub fn is_on_other_gpu(&self, address: usize) -> Result<bool> {
+        const ORDINAL: c_int = 9;
+        let mut own = 0;
+        // SAFETY: see above.
+        unsafe { cu!(cuCtxGetDevice(&mut own)) }?;
+        Ok(Device::numbered(self.attribute(ORDINAL, address)?)?.0 != own)
+    }
+
     /// The end of the registered memory that holds `address`, or 0.
     pub fn end_of_registration(&self, address: usize) -> Result<usize> {
         const START: c_int = 11;
@@ -253,7 +266,14 @@ impl ContextGuard {
         let (mut status, mut graph) = (0, 0);
         // SAFETY: see above, and the caller's promise.
         unsafe {
-            cu!(cuStreamGetCaptureInfo_v2(stream, &mut status, &mut 0, &mut graph, &mut 0, &mut 0))
+            cu!(cuStreamGetCaptureInfo_v2(
+                stream,
+                &mut status,
+                &mut 0,
+                &mut graph,
+                null_mut(),
+                null_mut()
+            ))
         }?;
         match status {
             NONE | ACTIVE => Ok((status == ACTIVE).then_some(graph)),

@@ -103,14 +103,6 @@ impl Gpu {
         let device =
             agree(engine, unconnected)?.map(|unconnected| unconnected.connect(info_of)).transpose();
         gpu.device = agree(engine, device)?;
-        // A PE uses a peer's copy slot for whatever its own GPU cannot do to that peer's device heap.
-        let is_staging = gpu.device.as_ref().is_some_and(|device| {
-            device_heap_len > 0 && device.locations.peers.iter().any(|peer| peer.has_atomics == 0)
-        });
-        let [_, is_any_staging] = engine.world.extremes(tag(4), is_staging.into())?;
-        if let Some(device) = &gpu.device {
-            device.locations.is_staging.store(is_any_staging == 1, Relaxed);
-        }
         gpu.allocator = Allocator::new(device_heap_len).into();
         Ok(gpu)
     }

@@ -4,7 +4,6 @@ use crate::staging::CopySlot;
 use farside_core::api::{Access, Bytes, Engine, Error, Offset, Pe, Result, Span, Target};
 use std::collections::BTreeMap;
 use std::ops::Range;
-use std::sync::atomic::AtomicBool;
 
 /// Where a buffer starts.
 #[derive(Clone, Copy)]
@@ -13,6 +12,8 @@ pub enum Location {
     Host { address: usize, is_pinned: bool },
     /// Device memory that this PE's GPU can address.
     Device(usize),
+    /// A buffer of this process on another GPU. Only a CUDA stream's own copies reach it.
+    OtherGpu(usize),
     /// The device heap of a PE of this node to which this GPU has no peer access, at an address of that PE's process.
     Peer(Pe, usize),
     /// Symmetric memory or the device heap of a PE on another node.
@@ -24,6 +25,7 @@ impl Location {
         match self {
             Self::Host { address, is_pinned } => Self::Host { address: address + bytes, is_pinned },
             Self::Device(address) => Self::Device(address + bytes),
+            Self::OtherGpu(address) => Self::OtherGpu(address + bytes),
             Self::Peer(pe, address) => Self::Peer(pe, address + bytes),
             Self::OffNode(pe, offset) => Self::OffNode(pe, Offset(offset.0 + bytes as u64)),
         }
@@ -33,15 +35,17 @@ impl Location {
     pub fn is_device_memory(self) -> bool {
         match self {
             Self::Host { .. } => false,
-            Self::Device(_) | Self::Peer(..) => true,
+            Self::Device(_) | Self::OtherGpu(_) | Self::Peer(..) => true,
             Self::OffNode(_, offset) => offset.is_on_device(),
         }
     }
 
-    /// The address by which the GPU reaches this location, if it can.
+    /// The address by which a CUDA stream reaches this location, if it can.
     pub fn on_gpu(self) -> Option<usize> {
         match self {
-            Self::Host { address, is_pinned: true } | Self::Device(address) => Some(address),
+            Self::Host { address, is_pinned: true }
+            | Self::Device(address)
+            | Self::OtherGpu(address) => Some(address),
             _ => None,
         }
     }
@@ -70,8 +74,6 @@ pub struct Locations {
     pub pinned_ends: Vec<usize>,
     /// For this PE, and for the node's others if they have device heaps: the copy slot, and where the device heap starts in that PE's process.
     pub slots: BTreeMap<Pe, (CopySlot, usize)>,
-    /// Whether CPUs may use this PE's copy slot at any time. Every wait of a CUDA stream must then serve that slot.
-    pub is_staging: AtomicBool,
 }
 
 impl Locations {
@@ -91,7 +93,7 @@ impl Locations {
                 Location::OffNode(pe, offset) => {
                     Target(Span::off_node(offset, len, self.engine.memory.locality()), pe)
                 }
-                Location::Device(_) | Location::Peer(..) => {
+                _ => {
                     unreachable!("only a GPU reaches this node's device memory")
                 }
             }

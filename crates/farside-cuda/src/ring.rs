@@ -2,6 +2,7 @@
 //! does. [`RequestRing`] has the protocol, and `shmemx_cuda.cuh` has the kernels' side.
 
 use crate::location::{Location, Locations};
+use crate::staging::{ADD, AND, COMPARE_SWAP, OR, SWAP, XOR};
 
 use farside_core::api::{
     Atomic, Bytes, Effort, Error, Executor, Read, RequestRing, Result, Route, Step, Stream, Update,
@@ -26,12 +27,6 @@ const FENCE: u64 = 4;
 const QUIET: u64 = 5;
 const LOAD: u64 = 6;
 const STORE: u64 = 7;
-const SWAP: u64 = 8;
-const ADD: u64 = 9;
-const AND: u64 = 10;
-const OR: u64 = 11;
-const XOR: u64 = 12;
-const COMPARE_SWAP: u64 = 13;
 
 /// A flag in `kind`: the kernel waits for a reply.
 const WANTS_REPLY: u64 = 0x100;

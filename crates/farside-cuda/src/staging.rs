@@ -8,6 +8,7 @@
 
 use crate::driver::{ContextGuard, CudaContext, RawStream, cu};
 use crate::wait_kernel::{Condition, WaitKernel, address_of};
+use farside_core::api::window::Function;
 use farside_core::api::{
     Bytes, Error, EventCount, LibraryThread, Offset, Opcode, Read, Region, Result, VectorOp, Write,
     doubling_segment, process,
@@ -22,7 +23,16 @@ pub const BOUNCE_LEN: usize = 512 << 10;
 /// The bytes before the bounce buffer. The size of a page is a multiple of this.
 const HEADER_LEN: usize = 4096;
 
-/// The first eight words are `copy_slot` of `shmemx_cuda.cuh`, which describes them.
+// The atomics, as `kind` of `shmemx_cuda.cuh` numbers them.
+
+pub const SWAP: u64 = 8;
+pub const ADD: u64 = 9;
+pub const AND: u64 = 10;
+pub const OR: u64 = 11;
+pub const XOR: u64 = 12;
+pub const COMPARE_SWAP: u64 = 13;
+
+/// The first nine words are `copy_slot` of `shmemx_cuda.cuh`, which describes them.
 #[repr(C)]
 struct Header {
     requested: AtomicU64,
@@ -31,8 +41,10 @@ struct Header {
     to: AtomicUsize,
     from: AtomicUsize,
     len: AtomicUsize,
-    expected: AtomicU64,
+    kind: AtomicU64,
     value: AtomicU64,
+    expected: AtomicU64,
+    unused: [AtomicU64; 7],
     /// The GPU's atomics may not be atomic with the CPU's, so the GPU writes nothing in the cache line of these two.
     is_locked: AtomicBool,
     has_request: EventCount,
@@ -71,8 +83,8 @@ impl CopySlot {
 
     /// Makes a request, and waits until it is done. The caller holds the lock.
     fn request(self, to: usize, from: usize, len: usize) {
-        /// After this long, even a single thread of a program's kernel may claim the request, though that is slow.
-        const PATIENCE: Duration = Duration::from_millis(1);
+        // After this long, even a single thread of a program's kernel may claim the request. It is about the time that the thread would take.
+        let patience = Duration::from_millis(1) + Duration::from_nanos(100 * len as u64);
         let (header, start) = (self.header, Instant::now());
         let number = header.done.load(Relaxed) + 1;
         for (word, value) in [(&header.to, to), (&header.from, from), (&header.len, len)] {
@@ -82,7 +94,7 @@ impl CopySlot {
         header.requested.store(number, Release);
         header.has_request.notify();
         while header.done.load(Acquire) != number {
-            if pause(start) > PATIENCE {
+            if pause(start) > patience {
                 header.overdue.store(number, Release);
             }
         }
@@ -114,14 +126,41 @@ impl CopySlot {
         }
     }
 
-    /// Returns what the aligned word of 4 or 8 bytes held.
-    pub unsafe fn compare_swap(self, word: usize, len: usize, expected: u64, value: u64) -> u64 {
+    /// Does an accumulate that stands for an atomic, on an aligned word of 4 or 8 bytes. Returns `None` for any other.
+    pub unsafe fn accumulate(
+        self,
+        word: usize,
+        len: usize,
+        opcode: Opcode,
+        operand: Bytes<Read>,
+        old: Option<Bytes<Write>>,
+    ) -> Option<()> {
+        let Opcode::Accumulate(operator) = opcode else { return None };
+        let kind = match operator.function {
+            Function::Replace => SWAP,
+            Function::Sum => ADD,
+            Function::And => AND,
+            Function::Or => OR,
+            Function::Xor => XOR,
+            Function::CompareSwap => COMPARE_SWAP,
+            _ => return None,
+        };
+        ([4, 8].contains(&len) && word.is_multiple_of(len)).then_some(())?;
+        let Header { value, expected, .. } = self.header;
+        // A word of 4 bytes is the low half of its field, which on the CPUs that have CUDA is the first half.
+        let field = |field| Bytes::of_atomics(std::slice::from_ref(field)).part(0, len);
         self.locked(|| {
-            self.header.expected.store(expected, Relaxed);
-            self.header.value.store(value, Relaxed);
+            self.header.kind.store(kind, Relaxed);
+            for (field, start) in [value, expected].into_iter().zip((0..operand.len()).step_by(len))
+            {
+                let mut bits = [0u64];
+                Bytes::of_mut(&mut bits).part(0, len).copy_from(operand.part(start, len));
+                field.store(bits[0], Relaxed);
+            }
             self.request(word, 0, len);
-            self.header.value.load(Relaxed)
-        })
+            old.map(|old| old.copy_from(field(value)))
+        });
+        Some(())
     }
 }
 
@@ -243,16 +282,10 @@ impl Region for DeviceRegion {
             match (op.opcode, reply) {
                 (Opcode::Put, None) => self.slot.write(address, op.data),
                 (Opcode::Get, Some(reply)) => self.slot.read(reply, address),
-                _ => return None,
+                (opcode, reply) => self.slot.accumulate(address, len, opcode, op.data, reply)?,
             }
         }
         Some(())
-    }
-
-    fn compare_swap(&self, offset: u64, len: usize, expected: u64, value: u64) -> Option<u64> {
-        let word = self.address(offset, len).filter(|word| word.is_multiple_of(len))?;
-        // SAFETY: the word is in the device heap.
-        Some(unsafe { self.slot.compare_swap(word, len, expected, value) })
     }
 
     fn nic_part_at(&self, offset: u64) -> Option<(u64, Bytes<'_, Write>)> {

@@ -11,7 +11,7 @@ use farside_core::api::{
     Comparison, Error, Pe, Read, Request, Result, Signal, Starter, Step, Team, Write, aligned,
 };
 use std::collections::VecDeque;
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::AtomicU64;
 
 /// A CUDA stream, while one thread enqueues operations on it. PE numbers are those of the world.
 ///
@@ -48,14 +48,16 @@ impl CudaStream<'_> {
         self.graph.is_some()
     }
 
-    /// Makes the CUDA stream wait. It uses the library's kernel if the wait has an epoch, or has to serve the copy slot, as when it
-    /// `needs_copies` itself. Otherwise the wait takes no part of the GPU.
+    /// Makes the CUDA stream wait. It uses the library's kernel if the wait has an epoch, or must serve the copy slot: because it
+    /// `needs_copies` itself, or because there is a device heap, which CPUs may use at any time. Otherwise the wait takes no part of the GPU.
     pub(crate) unsafe fn wait_for(&self, condition: Condition, needs_copies: bool) -> Result<()> {
-        let Condition { word, value, is_equality, epoch, .. } = condition;
+        let Condition { word, value, is_equality, epoch, reached, .. } = condition;
         // SAFETY: the caller's promise that the word is pinned.
         unsafe {
-            if needs_copies || epoch != 0 || self.device.locations.is_staging.load(Relaxed) {
+            if needs_copies || epoch != 0 || !self.device.locations.device_heap.is_empty() {
                 return self.device.wait_kernel.launch(&self.current, self.raw, condition);
+            } else if reached != 0 {
+                cu!(cuStreamWriteValue64_v2(self.raw, reached, value, 0))?;
             }
             cu!(cuStreamWaitValue64_v2(
                 self.raw,
@@ -77,7 +79,7 @@ impl CudaStream<'_> {
         unsafe {
             cu!(cuStreamGetId(self.raw, &mut id))?;
             let mut stream_queue = self.device.stream_queues.of(id)?;
-            self.wait_for(stream_queue.enqueue(self.raw, make)?, needs_copies)
+            self.wait_for(stream_queue.enqueue(make), needs_copies)
         }
     }
 
@@ -113,7 +115,11 @@ impl CudaStream<'_> {
         } else if len > isize::MAX as usize {
             Err(Error::NoBuffer { argument, address, bytes: len })
         } else if self.current.is_device_memory(address)? {
-            Ok(Location::Device(address))
+            Ok(if self.current.is_on_other_gpu(address)? {
+                Location::OtherGpu(address)
+            } else {
+                Location::Device(address)
+            })
         } else {
             Ok(Location::Host { address, is_pinned: false })
         }
@@ -143,8 +149,10 @@ impl CudaStream<'_> {
         len: usize,
         signal: Option<(Location, Signal)>,
     ) -> Result<()> {
-        let has_device_side =
-            [to, from].iter().any(|location| matches!(location, Location::Device(_)));
+        let has_other_gpu =
+            [to, from].iter().any(|location| matches!(location, Location::OtherGpu(_)));
+        let has_device_side = has_other_gpu
+            || [to, from].iter().any(|location| matches!(location, Location::Device(_)));
         let after_data = |(word, signal)| [Step::Fence, self.signal_step(word, signal)];
         if let Some((to, from)) = to.on_gpu().zip(from.on_gpu()).filter(|_| has_device_side) {
             // SAFETY: the caller's promise.
@@ -154,6 +162,17 @@ impl CudaStream<'_> {
                     .unwrap_or_else(|| self.enqueue(after_data(signal)))
             };
             return signal.map_or(Ok(()), then);
+        } else if has_other_gpu {
+            let mut buffer = 0;
+            // SAFETY: the caller's promise. The buffer is on this GPU, and lasts until the CUDA stream has passed both copies.
+            unsafe {
+                cu!(cuMemAllocAsync(&mut buffer, len, self.raw))?;
+                let between = Location::Device(buffer);
+                let outcome = self
+                    .copy(between, from, len, None)
+                    .and_then(|()| self.copy(to, between, len, signal));
+                return outcome.and(cu!(cuMemFreeAsync(buffer, self.raw)));
+            }
         }
         // SAFETY: the caller's promise.
         let steps = [unsafe { self.copy_step(to, from, len) }]

@@ -5,7 +5,6 @@
 //!
 //! Invariant: a stream queue serves one CUDA stream at a time, and its counters only grow.
 
-use crate::driver::{RawStream, cu};
 use crate::wait_kernel::{Condition, address_of};
 use farside_core::api::{
     Agent, Bytes, Effort, Error, Executor, Queue, Result, Route, Step, Stream, WorkStatus, Write,
@@ -97,25 +96,19 @@ impl StreamQueue {
     }
 
     /// Has the agent take the steps that `make` returns, once the CUDA stream gets to this point. `make` is given a gate, a word and a
-    /// value, which one of the steps may open. The caller then makes the CUDA stream wait for the result.
-    ///
-    /// # Safety
-    /// `stream` is live, and is the CUDA stream that this queue serves.
-    pub unsafe fn enqueue(
+    /// value, which one of the steps may open. The caller then makes the CUDA stream wait for the result, which also writes the ticket. That
+    /// comes last, since under a tool such as a debugger, enqueuing a wait may block the thread.
+    pub fn enqueue(
         &mut self,
-        stream: RawStream,
         make: impl FnOnce((&'static AtomicU64, u64)) -> VecDeque<Step>,
-    ) -> Result<Condition> {
-        let ticket = self.last_issued + 1;
-        // SAFETY: the caller's promise. The word is pinned, and the write comes after the CUDA stream's earlier writes.
-        unsafe {
-            cu!(cuStreamWriteValue64_v2(stream, address_of(self.counters.reached), ticket, 0))
-        }?;
-        self.last_issued = ticket;
-        // The item is started before the wait is enqueued, since under a tool such as a debugger,
-        // enqueuing the wait may block this thread.
-        self.queue.start((ticket, make((self.counters.opened, ticket))));
-        Ok(Condition::at_least(address_of(self.counters.done), ticket))
+    ) -> Condition {
+        let Counters { reached, opened, done } = self.counters;
+        self.last_issued += 1;
+        self.queue.start((self.last_issued, make((opened, self.last_issued))));
+        Condition {
+            reached: address_of(reached),
+            ..Condition::at_least(address_of(done), self.last_issued)
+        }
     }
 }
 

@@ -8,7 +8,6 @@ use farside_core::api::{
 };
 use std::ops::Range;
 use std::ptr::with_exposed_provenance;
-use std::sync::atomic::Ordering::Relaxed;
 
 impl Locations {
     fn own_slot(&self) -> CopySlot {
@@ -88,9 +87,9 @@ impl Locations {
             Location::Device(word) if self.peers[pe.0].has_atomics == 1 => (self.own_slot(), word),
             _ => (self.slots[&pe].0, self.slots[&pe].1 + offset),
         };
-        atomic.emulate(len, old, &|expected, value| {
-            // SAFETY: the word is in a device heap that the slot's GPU can address.
-            Some(unsafe { slot.compare_swap(word, len, expected, value) })
+        // SAFETY: the word is in a device heap that the slot's GPU can address.
+        atomic.as_accumulate(len, |opcode, operand| unsafe {
+            slot.accumulate(word, len, opcode, operand, old)
         });
     }
 }
@@ -103,10 +102,6 @@ impl IndirectRegion for Locations {
 
     fn is_on_device(&self) -> bool {
         true
-    }
-
-    fn expect_operation(&self) {
-        self.is_staging.store(true, Relaxed);
     }
 
     fn perform(&self, route: Route, pe: Pe, offset: usize, action: Action) -> Result<()> {
@@ -131,8 +126,14 @@ impl IndirectRegion for Locations {
                 self.copy(route, local(dest.start())?, target, len)
             },
             Action::Atomic(_, atomic, old) => {
-                self.device_atomic(route, (pe, offset), len, atomic, old);
-                Ok(())
+                // The old value may be bound for device memory.
+                let mut held = [0u64];
+                let held = Bytes::of_mut(&mut held).part(0, len);
+                self.device_atomic(route, (pe, offset), len, atomic, old.map(|_| held));
+                // SAFETY: both buffers have that length.
+                old.map_or(Ok(()), |old| unsafe {
+                    self.copy(route, local(old.start())?, local(held.start())?, len)
+                })
             }
         }
     }

@@ -12,10 +12,8 @@ struct wait_arguments {
 extern "C" __global__ void farside_wait(wait_arguments wait) {
     using namespace farside_detail;
     const bool is_first = threadIdx.x == 0;
-    if (is_first && wait.epoch) {
-        wait.value += wait.stride * *wait.epoch;
-        on_system<uint64_t>(*wait.reached).store(++*wait.epoch, release);
-    }
+    if (is_first && wait.epoch) wait.value += wait.stride * (*wait.epoch)++;
+    if (is_first && wait.reached) on_system<uint64_t>(*wait.reached).store(wait.epoch ? *wait.epoch : wait.value, release);
     const auto is_over = [&] {
         const uint64_t seen = on_system<uint64_t>(*wait.word).load(acquire);
         return wait.is_equality ? seen == wait.value : seen >= wait.value;

@@ -22,9 +22,9 @@ pub struct Condition {
     pub is_equality: u64,
     /// How much the value grows with each epoch.
     pub stride: u64,
-    /// In a graph: a word of device memory that counts the kernel's launches, and a word of pinned memory to which the kernel copies
-    /// the new count before it waits. Otherwise both are 0.
+    /// In a graph, a word of device memory that counts the kernel's launches. Otherwise 0.
     pub epoch: usize,
+    /// 0, or a word of pinned memory that is set before the wait: to the new epoch if there is one, and otherwise to `value`.
     pub reached: usize,
 }
 

@@ -44,6 +44,11 @@ pub fn macros(routines: &[&Routine]) -> String {
     text
 }
 
+/// What stream 0 means depends on a file's options, so each file has its own overloads of the routines on streams.
+fn linkage_of(routine: &Routine) -> &'static str {
+    if routine.name.ends_with("_on_stream") { "static " } else { "" }
+}
+
 pub fn overloads(routines: &[&Routine]) -> String {
     let declared: HashSet<_> =
         routines.iter().map(|routine| routine.declare(&routine.name)).collect();
@@ -53,7 +58,9 @@ pub fn overloads(routines: &[&Routine]) -> String {
         for routine in group.iter().filter(|routine| !declared.contains(&routine.declare(generic)))
         {
             let (head, name) = (routine.declare(generic), &routine.name);
-            text += &format!("inline {head} {{ return {name}({}); }}\n", routine.arguments());
+            let linkage = linkage_of(routine);
+            text +=
+                &format!("{linkage}inline {head} {{ return {name}({}); }}\n", routine.arguments());
         }
     }
     for routine in routines {
@@ -86,5 +93,8 @@ fn for_std_complex(routine: &Routine, name: &str) -> Option<String> {
         "FARSIDE_IS_COMPLEX({class}, {}); return {}({arguments});",
         element.c, routine.name
     );
-    Some(format!("template <template <class> class farside_complex> {head} {{ {body} }}\n"))
+    let linkage = linkage_of(routine);
+    Some(format!(
+        "template <template <class> class farside_complex> {linkage}{head} {{ {body} }}\n"
+    ))
 }

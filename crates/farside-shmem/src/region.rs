@@ -20,6 +20,7 @@ pub unsafe fn register(call: Call, buffer: *mut u8, size: usize) -> i32 {
 pub fn unregister(call: Call, buffer: *mut u8) -> i32 {
     let mut buffers = lock(&BUFFERS);
     let index = buffers.iter().position(|known| known.addresses().start == buffer.addr());
+    call.engine().world.complete_for_barrier();
     let all = call.engine().world.extremes(Tag::new(Kind::Heap, 7), index.unwrap_or(usize::MAX));
     let outcome =
         match (index, call.must(all)) {
@@ -31,7 +32,11 @@ pub fn unregister(call: Call, buffer: *mut u8) -> i32 {
     status(call, outcome)
 }
 
-/// Ends the registrations that are left. The last finalize calls this.
-pub fn unregister_all(call: Call) {
-    lock(&BUFFERS).drain(..).for_each(|buffer| call.must(buffer.unregister()));
+/// Ends the registrations that are left.
+///
+/// # Safety
+/// Every PE has finalized, and this PE's plans have ended.
+pub unsafe fn abandon_all() {
+    // SAFETY: the caller's promise.
+    lock(&BUFFERS).drain(..).for_each(|buffer| unsafe { buffer.abandon() });
 }

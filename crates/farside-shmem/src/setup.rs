@@ -132,7 +132,6 @@ pub unsafe fn finalize(call: Call) {
     }
     request::report_leaks();
     crate::gpu::close();
-    crate::region::unregister_all(call);
     call.must(process::leave(engine));
     // SAFETY: the C contract.
     unsafe { crate::mailbox::close_all(call) };
@@ -141,6 +140,7 @@ pub unsafe fn finalize(call: Call) {
     unsafe {
         REQUESTS.remove_all(|_| true);
         PLANS.remove_all(|_| true);
+        crate::region::abandon_all();
         CONTEXTS.remove_all(|_| true);
         TEAMS.remove_all(|_| true).into_iter().for_each(|split| split.team.abandon());
     }

@@ -31,14 +31,15 @@ const WORD: usize = size_of::<usize>();
 /// # farside::Result::<()>::Ok(()) }).unwrap();
 /// ```
 impl Team<'_> {
-    fn staged<R>(
+    fn staged<T, R>(
         &self,
         call: (&str, Tag),
         len: usize,
         work: impl FnOnce(&mut Staging) -> api::Result<R>,
     ) -> Result<R> {
         let mut kept = self.staging.take();
-        let outcome = Staging::with(call, (self.core(), &mut kept), len, work);
+        let outcome =
+            Staging::with((call.0, call.1, size_of::<T>()), (self.core(), &mut kept), len, work);
         self.staging.set(kept);
         outcome.in_routine(call.0)
     }
@@ -48,7 +49,8 @@ impl Team<'_> {
         let join = |staging: &mut Staging| {
             staging.sweep(part.to_vec(), ReduceKind::All, Vec::extend_from_slice)
         };
-        self.staged(call, WORD + total * element_size::<T>(), join).map(Option::unwrap_or_default)
+        self.staged::<T, _>(call, WORD + total * element_size::<T>(), join)
+            .map(Option::unwrap_or_default)
     }
 
     fn collect_in<T: Pod>(&self, routine: &str, part: &[T]) -> Result<Vec<T>> {
@@ -72,9 +74,9 @@ impl Team<'_> {
         };
         let len = elements.len() * element_size::<T>();
         let call = (routine, Tag::of_reduction(kind, len));
-        match self
-            .staged(call, WORD + len, |staging| staging.sweep(elements.to_vec(), kind, append))?
-        {
+        match self.staged::<T, _>(call, WORD + len, |staging| {
+            staging.sweep(elements.to_vec(), kind, append)
+        })? {
             Some(mut result) => {
                 if kind == ReduceKind::Inclusive {
                     append(&mut result, elements);
@@ -176,7 +178,7 @@ impl Team<'_> {
         let mut bounds = vec![WORD * (size + 1)];
         parts.iter().for_each(|part| bounds.push(bounds[bounds.len() - 1] + part.len()));
         let call = ("Team::alltoallv", Tag::new(Kind::Alltoall, element_size::<T>()));
-        self.staged(call, bounds[size], |staging| {
+        self.staged::<T, _>(call, bounds[size], |staging| {
             staging.put(me, 0, bytemuck::cast_slice(&bounds), None)?;
             parts
                 .iter()

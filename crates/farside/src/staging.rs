@@ -3,6 +3,7 @@
 //! Invariant: between two calls no transfer is outstanding, to this member or from it. So a member can drop the window without its peers.
 
 use crate::error::InRoutine;
+use crate::panic;
 use bytemuck::Pod;
 use farside_core::api::limits::MAX_JOB;
 use farside_core::api::window::{
@@ -32,16 +33,16 @@ pub struct Staging {
 
 impl Staging {
     /// Runs `work` on a window in which this member has `len` bytes at least. It uses the `kept` window if that is large enough on all
-    /// members, and leaves one there for the next call. Collective, and the members must agree on `tag`.
+    /// members, and leaves one there for the next call. Collective, and the members must agree on `tag` and on the size of an `element`.
     pub fn with<R>(
-        (routine, tag): (&str, Tag),
+        (routine, tag, element): (&str, Tag, usize),
         (team, kept): (&Team, &mut Option<Self>),
         len: usize,
         work: impl FnOnce(&mut Self) -> Result<R>,
     ) -> Result<R> {
         let is_short = kept.as_ref().is_none_or(|kept| kept.len < len);
         // No call on symmetric arrays has this tag.
-        let tag = tag.on(Offset::DEVICE, Offset::DEVICE);
+        let tag = tag.on(Offset::DEVICE, Offset(element as u64));
         let [is_short, most] =
             team.combine(tag, [is_short.into(), len as u64], |a, b| [a[0] | b[0], a[1].max(b[1])])?;
         let is_kept = most <= KEPT as u64;
@@ -59,7 +60,8 @@ impl Staging {
             }
         };
         // After a failure from here on, peers might still write to the window, or wait for this member.
-        let output = staging.open().and_then(|()| work(&mut staging)).or_end_job(routine);
+        let output =
+            staging.open().and_then(|()| panic::guard(|| work(&mut staging))).or_end_job(routine);
         if is_kept {
             *kept = Some(staging);
         }

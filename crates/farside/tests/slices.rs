@@ -48,13 +48,20 @@ fn ordinary_slices_are_combined_in_rank_order() {
 }
 
 #[test]
-fn slices_of_different_lengths_are_an_error() {
+fn slices_of_different_lengths_or_types_are_an_error() {
     test(2, |job| {
         let error = job
             .world()
             .split_by_color(Some(0), 0)?
             .unwrap()
             .reduce_slice(&mut vec![1; 1 + job.pe()], op::sum);
+        assert_eq!(error.unwrap_err().kind(), ErrorKind::OutOfStep);
+        let team = job.world().split_by_color(Some(0), 0)?.unwrap();
+        let error = if job.pe() == 0 {
+            team.broadcast_slice(&mut [0u8; 8], 0)
+        } else {
+            team.broadcast_slice(&mut [0u64], 0)
+        };
         assert_eq!(error.unwrap_err().kind(), ErrorKind::OutOfStep);
         Ok(())
     });

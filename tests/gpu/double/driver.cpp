@@ -5,7 +5,7 @@
  * - A device is in exclusive-process mode, so a process gets no second context.
  * - DOUBLE_GPUS is the number of devices, and those have no peer access.
  * - Stream 0 is the legacy default stream, and each thread has another one.
- * - A page is registered once at most, and a copy lies in one registration.
+ * - A byte is registered once at most, and a copy lies in one registration.
  * - A graph freezes its arguments. While one is being captured, calls that wait or allocate are forbidden.
  *
  * With DOUBLE_OPAQUE set, the CPU cannot touch device memory, so no kernel but the library's own can run. */
@@ -39,7 +39,7 @@ namespace {
 struct Range {
     size_t len;
     char *bytes;
-    int file;
+    int file, device = 0;
     bool is_device() const { return file >= 0; }
 };
 
@@ -59,6 +59,7 @@ struct State {
 
 const CUcontext primary = reinterpret_cast<CUcontext>(1);
 thread_local std::vector<CUcontext> contexts;
+thread_local int runtime_device;
 thread_local CUstreamCaptureMode capture_mode = CU_STREAM_CAPTURE_MODE_GLOBAL;
 
 void enter_driver() { const std::lock_guard guard(state.driver); }
@@ -71,7 +72,7 @@ Range find(CUdeviceptr address, size_t len) {
     const std::lock_guard guard(state.mutex);
     auto next = state.ranges.upper_bound(address);
     if (next == state.ranges.begin() || (--next, address + len > next->first + next->second.len)) return {0, nullptr, -1};
-    return {len, next->second.bytes + (address - next->first), next->second.file};
+    return {len, next->second.bytes + (address - next->first), next->second.file, next->second.device};
 }
 
 CUresult enter(CUdeviceptr address, Range range) {
@@ -81,17 +82,16 @@ CUresult enter(CUdeviceptr address, Range range) {
     return state.ranges.emplace(address, range), CUDA_SUCCESS;
 }
 
-CUresult map(CUdeviceptr *address, int file, size_t len) {
+CUresult map(CUdeviceptr *address, int file, size_t len, int device) {
     void *bytes = mmap(nullptr, len, PROT_READ | PROT_WRITE, MAP_SHARED, file, 0);
     if (bytes == MAP_FAILED) return CUDA_ERROR_OUT_OF_MEMORY;
     *address = CUdeviceptr(getenv("DOUBLE_OPAQUE") ? mmap(nullptr, len, PROT_NONE, MAP_SHARED, file, 0) : bytes);
-    return enter(*address, {len, static_cast<char *>(bytes), file});
+    return enter(*address, {len, static_cast<char *>(bytes), file, device});
 }
 
-CUresult allocate(CUdeviceptr *address, size_t len) {
-    must_not_capture();
+CUresult allocate(CUdeviceptr *address, size_t len, int device) {
     const int file = len > size_t(1) << 36 ? -1 : memfd_create("device", 0);
-    return file < 0 || ftruncate(file, len) ? CUDA_ERROR_OUT_OF_MEMORY : map(address, file, len);
+    return file < 0 || ftruncate(file, len) ? CUDA_ERROR_OUT_OF_MEMORY : map(address, file, len, device);
 }
 
 char *any_memory(const void *address, size_t len) {
@@ -107,9 +107,12 @@ std::atomic_ref<uint64_t> word_at(CUdeviceptr address) {
 
 } // namespace
 
-/* The library's kernel reaches only memory that CUDA knows. */
+/* The library's kernel reaches only pinned memory, and that of its own GPU. */
 #define REACHES(T) \
-    template <> T *farside_detail::at<T>(uintptr_t address) { return MUST(find(address, sizeof(T)).bytes), reinterpret_cast<T *>(find(address, 1).bytes); }
+    template <> T *farside_detail::at<T>(uintptr_t address) { \
+        const Range range = find(address, sizeof(T)); \
+        return MUST(range.bytes && (!range.is_device() || range.device == state.device)), reinterpret_cast<T *>(range.bytes); \
+    }
 REACHES(uint4) REACHES(uint64_t) REACHES(uint32_t) REACHES(char)
 #include "../../../crates/farside-cuda/src/wait_kernel.cu"
 
@@ -197,12 +200,16 @@ CUresult cuDevicePrimaryCtxRetain(CUcontext *context, CUdevice device) { return 
 CUresult cuCtxCreate_v2(CUcontext *, unsigned, CUdevice) { return CUDA_ERROR_DEVICE_UNAVAILABLE; }
 CUresult cuCtxPushCurrent(CUcontext context) { return enter_driver(), contexts.push_back(context), CUDA_SUCCESS; }
 CUresult cuCtxPopCurrent(CUcontext *context) { return *context = current(), contexts.pop_back(), CUDA_SUCCESS; }
+CUresult cuCtxGetDevice(CUdevice *device) { return current(), *device = state.device, CUDA_SUCCESS; }
 CUresult cuCtxSynchronize() { return current(), drain(nullptr); }
 
-CUresult cuMemAlloc(CUdeviceptr *address, size_t len) { return current(), allocate(address, len); }
+CUresult cuMemAlloc(CUdeviceptr *address, size_t len) { return current(), must_not_capture(), allocate(address, len, state.device); }
+CUresult cuMemAllocAsync(CUdeviceptr *address, size_t len, CUstream) { return current(), allocate(address, len, state.device); }
+CUresult cuMemFreeAsync(CUdeviceptr address, CUstream) { return MUST(current() && find(address, 1).is_device()), CUDA_SUCCESS; }
 CUresult cuMemHostRegister(void *address, size_t len, unsigned flags) {
     MUST(current() && flags == (CU_MEMHOSTREGISTER_PORTABLE | CU_MEMHOSTREGISTER_DEVICEMAP));
-    if (madvise(address, len, MADV_POPULATE_WRITE)) return CUDA_ERROR_INVALID_VALUE;
+    const size_t skip = uintptr_t(address) % getpagesize();
+    if (madvise(static_cast<char *>(address) - skip, len + skip, MADV_POPULATE_WRITE)) return CUDA_ERROR_INVALID_VALUE;
     return enter(CUdeviceptr(address), {len, static_cast<char *>(address), -1});
 }
 CUresult cuMemHostUnregister(void *address) {
@@ -216,6 +223,9 @@ CUresult cuPointerGetAttributes(unsigned count, CUpointer_attribute *which, void
         if (which[i] == CU_POINTER_ATTRIBUTE_RANGE_START_ADDR || which[i] == CU_POINTER_ATTRIBUTE_RANGE_SIZE) {
             const auto &[start, whole] = (MUST(range.bytes), *--state.ranges.upper_bound(address));
             *static_cast<size_t *>(values[i]) = which[i] == CU_POINTER_ATTRIBUTE_RANGE_SIZE ? whole.len : start;
+            continue;
+        } else if (which[i] == CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL) {
+            *static_cast<int *>(values[i]) = range.device;
             continue;
         }
         MUST(which[i] == CU_POINTER_ATTRIBUTE_MEMORY_TYPE || which[i] == CU_POINTER_ATTRIBUTE_IS_MANAGED);
@@ -236,7 +246,7 @@ CUresult cuIpcOpenMemHandle(CUdeviceptr *address, CUipcMemHandle handle, unsigne
     memcpy(&exported, &handle, sizeof exported);
     MUST(current() && flags == CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS && exported.process != getpid());
     if (exported.device != state.device) return CUDA_ERROR_PEER_ACCESS_UNSUPPORTED;
-    return map(address, open(("/proc/" + std::to_string(exported.process) + "/fd/" + std::to_string(exported.file)).c_str(), O_RDWR), exported.len);
+    return map(address, open(("/proc/" + std::to_string(exported.process) + "/fd/" + std::to_string(exported.file)).c_str(), O_RDWR), exported.len, exported.device);
 }
 
 /* In the program's context these queue behind every stream, as they may on a GPU. */
@@ -299,8 +309,8 @@ CUresult cuStreamSynchronize(CUstream stream) { return drain(resolve(stream)); }
 
 const char *cudaGetErrorString(cudaError_t) { return "error"; }
 cudaError_t cudaGetDeviceCount(int *count) { return (*count = gpus()) ? cudaSuccess : cudaErrorNoDevice; }
-cudaError_t cudaSetDevice(int device) { return device < gpus() ? cudaSuccess : cudaErrorInvalidDevice; }
-cudaError_t cudaMalloc(void **address, size_t len) { return cudaError_t(allocate(reinterpret_cast<CUdeviceptr *>(address), len)); }
+cudaError_t cudaSetDevice(int device) { return (runtime_device = device) < gpus() ? cudaSuccess : cudaErrorInvalidDevice; }
+cudaError_t cudaMalloc(void **address, size_t len) { return must_not_capture(), cudaError_t(allocate(reinterpret_cast<CUdeviceptr *>(address), len, runtime_device)); }
 cudaError_t cudaFree(void *) {
     const std::lock_guard guard(state.driver);
     return cudaError_t(drain(nullptr));

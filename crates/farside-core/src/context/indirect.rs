@@ -23,9 +23,6 @@ pub trait IndirectRegion: Send + Sync {
     /// Whether it is device memory, which not even this PE's CPU can address.
     fn is_on_device(&self) -> bool;
 
-    /// Says that an operation on the region will follow, now or in a plan.
-    fn expect_operation(&self) {}
-
     /// Does `action`, which has no signal, at `offset` of the copy on `pe`. The action comes after the writes to `pe` that a fence on
     /// `route` has ordered, and is complete by the next quiet of `route`. Its local buffer is free when this returns.
     fn perform(&self, route: Route, pe: Pe, offset: usize, action: Action) -> Result<()>;
@@ -44,9 +41,10 @@ impl IndirectMemory {
         Self { memory, regions: RwLock::default(), fatal }
     }
 
-    /// Adds a region that overlaps no other.
+    /// Adds a region that overlaps no other. A device heap replaces the one before it.
     pub fn add(&self, region: Arc<dyn IndirectRegion>) {
         let mut regions = self.regions.write().unwrap_or_else(PoisonError::into_inner);
+        regions.retain(|_, other| !(region.is_on_device() && other.is_on_device()));
         regions.insert(region.addresses().end, region);
     }
 
@@ -89,7 +87,7 @@ impl IndirectMemory {
         len: usize,
     ) -> Result<Span<'_, A>> {
         self.memory.span(argument, address, len).or_else(|error| {
-            self.holding((argument, address, len), error)?.expect_operation();
+            self.holding((argument, address, len), error)?;
             // SAFETY: in that locality every PE is on another node.
             Ok(unsafe {
                 Span::off_node(Offset(Offset::INDIRECT.0 + address as u64), len, Locality::NOWHERE)

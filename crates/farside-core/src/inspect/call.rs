@@ -1,6 +1,7 @@
 //! Tracks the library call that each thread is in, and what that call waits for.
 
 use super::Inspector;
+use super::check::ByteId;
 use super::trace::CurrentCall;
 use crate::kernel::bytes::{Bytes, Read};
 use crate::memory::Offset;
@@ -35,6 +36,8 @@ pub(super) fn word_value(word: Bytes<Read>) -> u64 {
 #[derive(Clone, Copy, Default)]
 struct WaitState {
     watches: [Option<WatchedWords>; 2],
+    /// The address and the length of watched words that are in a registered buffer.
+    registered: Option<(usize, usize)>,
     /// The comparison's operator, and the value compared with, which has the type of the first
     /// watched words.
     condition: Option<(&'static str, u64)>,
@@ -126,6 +129,9 @@ impl Inspector {
     fn leave(&self, outer: Option<CurrentCall>) {
         if let Some(state) = WAIT_STATE.get() {
             WAIT_STATE.set(None);
+            if let Some((checker, (address, len))) = self.checker.as_ref().zip(state.registered) {
+                checker.saw(self.locality.me(), ByteId::at(address), len);
+            }
             for (which, &WatchedWords { pe, offset, len, .. }) in
                 state.watches.iter().flatten().enumerate()
             {
@@ -194,8 +200,14 @@ impl Inspector {
 
     /// Like [`Self::watch`], for words of type `T` that are given by their address in this process.
     pub fn watch_at<T>(&self, words: Bytes<Read>) {
-        if let Some((pe, offset)) = self.memory.get().locate(words.start().addr(), words.len()) {
-            self.watch(WatchedWords { pe, offset, len: words.len(), element: size_of::<T>() });
+        let (address, len) = (words.start().addr(), words.len());
+        match self.memory.get().locate(address, len) {
+            Some((pe, offset)) => {
+                self.watch(WatchedWords { pe, offset, len, element: size_of::<T>() })
+            }
+            None => {
+                edit_wait_state(|state| state.registered = Some((address, len)).filter(|_| len > 0))
+            }
         }
     }
 

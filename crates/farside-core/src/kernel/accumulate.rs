@@ -89,6 +89,14 @@ pub enum Opcode {
 }
 
 impl Opcode {
+    /// An accumulate on one unsigned word of `len` bytes.
+    pub fn on_word(len: usize, function: Function) -> Self {
+        Self::Accumulate(AccumulateOp {
+            element: Element { class: Class::Unsigned, size: len as u8 },
+            function,
+        })
+    }
+
     /// The opcode that fetches the same bytes with the same atomicity, and changes nothing.
     #[inline]
     pub(crate) fn reading(self) -> Self {

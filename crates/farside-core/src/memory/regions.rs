@@ -72,15 +72,9 @@ pub trait Region: Send + Sync {
     }
 
     /// Does an operation on `len` bytes in all, and fills `reply` with what they held. If it returns
-    /// `None`, it has refused and changed nothing. Contiguous puts and gets come here too if
+    /// `None`, it has refused and changed nothing. Contiguous puts and gets, and atomics, come here too if
     /// [`Self::bytes`] has none for them.
     fn apply(&self, _op: VectorOp, _len: usize, _reply: Option<Bytes<Write>>) -> Option<()> {
-        None
-    }
-
-    /// A compare-and-swap of an aligned word of `len` bytes that [`Self::bytes`] has none for. It returns what the word held, or
-    /// `None` if it has refused. Every other atomic on such a word is made of these.
-    fn compare_swap(&self, _offset: u64, _len: usize, _expected: u64, _value: u64) -> Option<u64> {
         None
     }
 

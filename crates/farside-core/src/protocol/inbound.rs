@@ -185,8 +185,12 @@ fn access<'a>(
             });
             match region.bytes(word, len) {
                 Some(word) => atomic.apply(Some(word).filter(is_aligned)?, old),
-                None => atomic.emulate(len, old, &|expected, value| {
-                    region.compare_swap(word, len, expected, value)
+                None => atomic.as_accumulate(len, |opcode, data| {
+                    region.apply(
+                        VectorOp { opcode, runs: &[Run::whole(word as isize, len)], data },
+                        len,
+                        old,
+                    )
                 })?,
             }
         }

@@ -3,6 +3,7 @@
 
 use super::{Ending, Job, contents, seeds};
 use crate::context::route::Routed;
+use crate::kernel::accumulate::{Opcode, kernel};
 use crate::kernel::bytes::{Bytes, Write};
 use crate::memory::Offset;
 use crate::memory::regions::{Region, RegionId, VectorOp};
@@ -43,19 +44,17 @@ impl Region for Opaque {
         let (mut memory, skip) =
             (lock(&self.0), (op.runs[0].start as u64 - Offset::DEVICE.0) as usize);
         let bytes = Bytes::of_mut(memory.get_mut(skip..skip + len)?);
-        match reply {
-            Some(reply) => reply.copy_from(bytes),
-            None => bytes.copy_from(op.data),
+        if let Some(reply) = reply {
+            reply.copy_from(bytes);
+        }
+        match op.opcode {
+            Opcode::Put => bytes.copy_from(op.data),
+            Opcode::Get => {}
+            Opcode::Accumulate(operator) => {
+                kernel(operator)?.fold(bytes, bytes.readable(), op.data)
+            }
         }
         Some(())
-    }
-
-    fn compare_swap(&self, offset: u64, _: usize, expected: u64, value: u64) -> Option<u64> {
-        let mut memory = lock(&self.0);
-        let word = memory[(offset - Offset::DEVICE.0) as usize..].first_chunk_mut()?;
-        let held = u64::from_ne_bytes(*word);
-        *word = if held == expected { value } else { held }.to_ne_bytes();
-        Some(held)
     }
 
     fn nic_part_at(&self, _: u64) -> Option<(u64, Bytes<'_, Write>)> {

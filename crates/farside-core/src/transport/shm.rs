@@ -4,6 +4,7 @@
 //! and reads acquire; a fence, a quiet or a put-with-signal supplies the release that they pair with.
 
 use super::large;
+use crate::kernel::accumulate::{Function, Opcode};
 use crate::kernel::bytes::{Access, Bytes, Read, Write, prefetch};
 use crate::kernel::strided;
 use crate::kernel::strided::Blocks;
@@ -186,27 +187,24 @@ impl Atomic {
         }
     }
 
-    /// Like [`Self::apply`], on a word of `len` bytes that only `compare_swap` reaches. That takes the expected value and the new one, and
-    /// returns what the word held. If it returns `None`, so does this.
-    #[cold]
-    pub fn emulate(
-        self,
-        len: usize,
-        old: Option<Bytes<Write>>,
-        compare_swap: &dyn Fn(u64, u64) -> Option<u64>,
-    ) -> Option<()> {
-        let mut expected = 0;
-        loop {
-            let (mut wide, mut narrow) = ([expected], [expected as u32]);
-            self.apply(
-                if len == 4 { Bytes::of_mut(&mut narrow) } else { Bytes::of_mut(&mut wide) },
-                old,
-            );
-            match compare_swap(expected, if len == 4 { narrow[0].into() } else { wide[0] })? {
-                held if held == expected => return Some(()),
-                held => expected = held,
+    /// Calls `work` with the accumulate that does the same to a word of `len` bytes, and with that accumulate's operand.
+    pub fn as_accumulate<T>(self, len: usize, work: impl FnOnce(Opcode, Bytes<Read>) -> T) -> T {
+        let (function, wide) = match self {
+            Self::Store(value) | Self::Swap(value) => (Function::Replace, [value, 0]),
+            Self::Update(Update::Add(value)) => (Function::Sum, [value, 0]),
+            Self::Update(Update::And(value)) => (Function::And, [value, 0]),
+            Self::Update(Update::Or(value)) => (Function::Or, [value, 0]),
+            Self::Update(Update::Xor(value)) => (Function::Xor, [value, 0]),
+            Self::Update(Update::CompareSwap(expected, value)) => {
+                (Function::CompareSwap, [value, expected])
             }
-        }
+        };
+        let (opcode, narrow) = (Opcode::on_word(len, function), wide.map(|value| value as u32));
+        work(
+            opcode,
+            if len == 4 { Bytes::of(&narrow) } else { Bytes::of(&wide) }
+                .part(0, opcode.operand(len)),
+        )
     }
 
     #[inline(always)]

@@ -11,14 +11,13 @@ use super::transfer::Transfer;
 use crate::context::indirect::IndirectRegion;
 use crate::context::route::Route;
 use crate::error::{Fault, Result};
-use crate::kernel::accumulate::{AccumulateOp, Class, Element, Function, Opcode};
-use crate::kernel::bytes::{Bytes, Read};
+use crate::kernel::accumulate::{Function, Opcode};
+use crate::kernel::bytes::{Bytes, Read, Write};
 use crate::kernel::layout::{Buffer, Layout};
+use crate::os::cross_memory::is_readable;
 use crate::pe::Pe;
 use crate::protocol::stream::Action;
-use crate::sync::atomic::Update;
 use crate::team::tag::{Kind, Tag};
-use crate::transport::shm::Atomic;
 use std::ops::Range;
 use std::sync::Arc;
 
@@ -32,13 +31,14 @@ impl RegisteredBuffer {
     /// Registers the `len` bytes at `address`. All PEs call it together, and all succeed or all fail.
     ///
     /// # Safety
-    /// The bytes stay valid until [`Self::unregister`].
+    /// The bytes stay valid until [`Self::unregister`] or [`Self::abandon`].
     pub unsafe fn register(
         registry: &'static WindowRegistry,
         address: usize,
         len: usize,
     ) -> Result<Arc<Self>> {
         let engine = registry.engine;
+        engine.world.complete_for_barrier();
         let [least, most] = engine.world.extremes(Tag::new(Kind::Heap, 6), len)?;
         let refuse = |problem: &str| {
             Err(Fault::Argument
@@ -58,6 +58,9 @@ impl RegisteredBuffer {
             {
                 refuse("overlaps memory that is symmetric already")
             }
+            Some(end) if !is_readable(address) || !is_readable(end - 1) => {
+                refuse("is not memory that the CPU can read")
+            }
             // SAFETY: the caller's promise.
             Some(_) => Ok(WindowMemory::Given(unsafe {
                 Bytes::new(std::ptr::with_exposed_provenance(address), len)
@@ -74,25 +77,21 @@ impl RegisteredBuffer {
         Ok(buffer)
     }
 
-    /// Ends the registration. All PEs call it together, and it is a barrier.
+    /// Ends the registration. All PEs call it together.
     pub fn unregister(&self) -> Result<()> {
         self.window.registry().engine.indirect.remove(self.addresses());
         self.window.unlock_all()?;
         self.window.close().map(|()| self.window.dispose())
     }
-}
 
-/// The accumulate that does what an atomic does, and its operands.
-fn accumulate_of(atomic: Atomic) -> (Function, [u64; 2]) {
-    match atomic {
-        Atomic::Store(value) | Atomic::Swap(value) => (Function::Replace, [value, 0]),
-        Atomic::Update(Update::Add(value)) => (Function::Sum, [value, 0]),
-        Atomic::Update(Update::And(value)) => (Function::And, [value, 0]),
-        Atomic::Update(Update::Or(value)) => (Function::Or, [value, 0]),
-        Atomic::Update(Update::Xor(value)) => (Function::Xor, [value, 0]),
-        Atomic::Update(Update::CompareSwap(expected, value)) => {
-            (Function::CompareSwap, [value, expected])
-        }
+    /// Ends the registration without waiting for a peer.
+    ///
+    /// # Safety
+    /// No PE is using the buffer, or will use it.
+    pub unsafe fn abandon(&self) {
+        self.window.registry().engine.indirect.remove(self.addresses());
+        // SAFETY: the caller's promise, and the module's invariant.
+        unsafe { self.window.abandon() }
     }
 }
 
@@ -107,39 +106,31 @@ impl IndirectRegion for RegisteredBuffer {
 
     fn perform(&self, route: Route, pe: Pe, offset: usize, action: Action) -> Result<()> {
         let len = action.extent();
-        let element = Element { class: Class::Unsigned, size: len as u8 };
-        let accumulate = |function| Opcode::Accumulate(AccumulateOp { element, function });
-        let (wide, narrow);
-        let (opcode, source, result): (_, Option<Bytes<Read>>, _) = match action {
-            Action::Put(source, _) => (Opcode::Put, Some(source), None),
-            Action::Get(dest) => (Opcode::Get, None, Some(dest)),
-            Action::Load(dest) => (accumulate(Function::Keep), None, Some(dest)),
-            Action::Atomic(_, atomic, old) => {
-                let (function, operands) = accumulate_of(atomic);
-                (wide, narrow) = (operands, operands.map(|operand| operand as u32));
-                let operands = if len == 4 { Bytes::of(&narrow) } else { Bytes::of(&wide) };
-                (
-                    accumulate(function),
-                    Some(operands.part(0, accumulate(function).operand(len))),
-                    old,
-                )
+        let transfer = |opcode, source: Option<Bytes<Read>>, result: Option<Bytes<Write>>| {
+            // The window's stream is not the context's, so the context's fences would not order this write.
+            if source.is_some() {
+                route.quiet_on(pe);
             }
+            let (source, result) = (source.map(Buffer::whole), result.map(Buffer::whole));
+            let transfer = Transfer {
+                opcode,
+                source,
+                result,
+                rank: pe.0,
+                displacement: offset as isize,
+                target: Layout::bytes(len),
+            };
+            // SAFETY: the flush follows at once.
+            let outcome = unsafe { self.window.start_transfer(&transfer, None) };
+            outcome.and(self.window.flush(Some(pe.0)))
         };
-        // The window's stream is not the context's, so the context's fences would not order this write.
-        if source.is_some() {
-            route.quiet_on(pe);
+        match action {
+            Action::Put(source, _) => transfer(Opcode::Put, Some(source), None),
+            Action::Get(dest) => transfer(Opcode::Get, None, Some(dest)),
+            Action::Load(dest) => transfer(Opcode::on_word(len, Function::Keep), None, Some(dest)),
+            Action::Atomic(_, atomic, old) => {
+                atomic.as_accumulate(len, |opcode, operand| transfer(opcode, Some(operand), old))
+            }
         }
-        let (source, result) = (source.map(Buffer::whole), result.map(Buffer::whole));
-        let transfer = Transfer {
-            opcode,
-            source,
-            result,
-            rank: pe.0,
-            displacement: offset as isize,
-            target: Layout::bytes(len),
-        };
-        // SAFETY: the flush follows at once.
-        let outcome = unsafe { self.window.start_transfer(&transfer, None) };
-        outcome.and(self.window.flush(Some(pe.0)))
     }
 }
