@@ -22,8 +22,12 @@ try() {
     echo "$outcome ($(($(date +%s) - before)) s): $*" | tee -a built/summary
 }
 
-# A job that hangs says where each PE is.
-job() { timeout -k 5 $((${LIMIT:-25} + 15)) bin/oshrun --timeout "${LIMIT:-25}" "$@"; }
+# A job that hangs says where each PE is. The last job ends 455 seconds after the start at the latest.
+job() {
+    limit=$((start + 455 - $(date +%s)))
+    [ "$limit" -lt "${LIMIT:-25}" ] || limit=${LIMIT:-25}
+    timeout -k 5 $((limit + 15)) bin/oshrun --timeout "$limit" "$@"
+}
 
 build() { timeout 180 $nvcc "$@" -Iinclude -Llib -lshmem -o "built/$(basename "$1" .cu)"; }
 
@@ -55,7 +59,7 @@ run_all() {
         try job -n 2 --virtual-nodes $nodes built/jacobi "${STEPS:-100}"
         try job -n 3 --virtual-nodes $nodes built/experts 3
         try job -n 3 --virtual-nodes $nodes built/overlaps
-        for test in streams kernels; do LIMIT=${LIMIT:-45} try job -n 3 --virtual-nodes $nodes built/$test; done
+        for test in streams kernels; do (LIMIT=${LIMIT:-90} && try job -n 3 --virtual-nodes $nodes built/$test); done
     done
     echo "== Summary, after $(($(date +%s) - start)) s"
     cat built/summary

@@ -1,7 +1,6 @@
 //! Tracks the library call that each thread is in, and what that call waits for.
 
 use super::Inspector;
-use super::check::ByteId;
 use super::trace::CurrentCall;
 use crate::kernel::bytes::{Bytes, Read};
 use crate::memory::Offset;
@@ -130,7 +129,7 @@ impl Inspector {
         if let Some(state) = WAIT_STATE.get() {
             WAIT_STATE.set(None);
             if let Some((checker, (address, len))) = self.checker.as_ref().zip(state.registered) {
-                checker.saw(self.locality.me(), ByteId::at(address), len);
+                checker.saw_in_window(address, len);
             }
             for (which, &WatchedWords { pe, offset, len, .. }) in
                 state.watches.iter().flatten().enumerate()

@@ -213,6 +213,11 @@ impl Checker {
         });
     }
 
+    /// Like [`Self::saw`], for bytes of this PE's part of a window.
+    pub fn saw_in_window(&self, address: usize, len: usize) {
+        self.saw(self.locality.me(), ByteId::at(address), len);
+    }
+
     /// Notes a barrier, so that a report can say when the program has relied on it for a shared
     /// context.
     pub fn note_barrier(&self) {
