@@ -4,8 +4,9 @@ use crate::driver::{BusId, CudaContext, Device, IpcHandle, LAZY_PEER_ACCESS, cu}
 use crate::graph::{CapturedOperations, MAX_CAPTURED};
 use crate::location::{Locations, PeerBases};
 use crate::pinning::Pinned;
+use crate::region::DeviceRegion;
 use crate::ring::{Ring, RingExecutor};
-use crate::staging::{CopySlot, DeviceRegion};
+use crate::staging::CopySlot;
 use crate::stream_queue::StreamQueues;
 use crate::wait_kernel::WaitKernel;
 use bytemuck::{Pod, Zeroable};

@@ -17,6 +17,8 @@ mod wait_kernel;
 
 mod staging;
 
+mod region;
+
 mod location;
 
 mod transfer;

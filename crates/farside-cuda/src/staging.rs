@@ -6,16 +6,10 @@
 //!
 //! Invariant: `done <= claimed <= requested <= done + 1`, and only the holder of `is_locked` writes a request.
 
-use crate::driver::{ContextGuard, CudaContext, RawStream, cu};
-use crate::wait_kernel::{Condition, WaitKernel, address_of};
+use crate::wait_kernel::{Condition, address_of};
 use farside_core::api::window::Function;
-use farside_core::api::{
-    Bytes, Error, EventCount, LibraryThread, Offset, Opcode, Read, Region, Result, VectorOp, Write,
-    doubling_segment, process,
-};
-use std::ops::Range;
+use farside_core::api::{Bytes, EventCount, Opcode, Read, Write};
 use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering::*};
-use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
 /// The most bytes that one request moves.
@@ -68,6 +62,21 @@ impl CopySlot {
         // SAFETY: the caller's promise. Every field is atomic, and may be zero.
         let header = unsafe { &*memory.start().cast() };
         Self { header, bounce: memory.part(HEADER_LEN, BOUNCE_LEN), address }
+    }
+
+    /// Whether a request has been made, and is not done.
+    pub fn is_pending(self) -> bool {
+        self.header.requested.load(Relaxed) > self.header.done.load(Relaxed)
+    }
+
+    /// Returns true if a request is pending. Otherwise it sleeps until the next one, or for `limit`, and returns false.
+    pub fn sleep_unless_pending(self, limit: Duration) -> bool {
+        self.header.has_request.sleep_unless(|| self.is_pending(), limit)
+    }
+
+    /// The condition that the requests so far are done, in the process that owns the slot.
+    pub fn all_done(self) -> Condition {
+        Condition::at_least(address_of(&self.header.done), self.header.requested.load(Relaxed))
     }
 
     fn locked<T>(self, work: impl FnOnce() -> T) -> T {
@@ -179,124 +188,4 @@ fn pause(start: Instant) -> Duration {
         std::thread::sleep(YIELDING / 2)
     }
     waited
-}
-
-/// This PE's device heap, as a region that other nodes reach. It stays in the region table until the next set-up, since a peer may use it
-/// after this PE has finished with its GPU.
-pub struct DeviceRegion {
-    slot: CopySlot,
-    addresses: Range<usize>,
-    /// Whether a NIC may register it.
-    has_gpudirect: bool,
-}
-
-impl DeviceRegion {
-    /// Makes the region, and starts the thread that launches a kernel for each request in `slot`. The thread ends with the region.
-    pub fn start(
-        (context, current): (CudaContext, &ContextGuard),
-        (slot, kernel): (CopySlot, WaitKernel),
-        addresses: Range<usize>,
-        has_gpudirect: bool,
-    ) -> Result<Arc<Self>> {
-        const NON_BLOCKING: u32 = 1;
-        /// CUDA takes this as the highest priority that it has.
-        const HIGHEST: i32 = -100;
-        /// CUDA asks for this attribute on memory that a NIC uses.
-        const SYNC_MEMOPS: i32 = 6;
-        let mut stream = std::ptr::null_mut();
-        // SAFETY: the first call writes one handle. The launch is of a wait that is over, and comes now because a kernel's first launch
-        // may wait for all streams.
-        unsafe {
-            cu!(cuStreamCreateWithPriority(&mut stream, NON_BLOCKING, HIGHEST))?;
-            kernel.launch(
-                current,
-                stream,
-                Condition::at_least(address_of(&slot.header.done), 0),
-            )?;
-            if has_gpudirect {
-                cu!(cuPointerSetAttribute(&1, SYNC_MEMOPS, addresses.start))?;
-            }
-        }
-        let region = Arc::new(Self { slot, addresses, has_gpudirect });
-        let (weak, stream) = (Arc::downgrade(&region), stream.expose_provenance());
-        let launcher = move || {
-            let outcome = launch_for_requests(
-                &weak,
-                context,
-                kernel,
-                std::ptr::with_exposed_provenance_mut(stream),
-            );
-            outcome.unwrap_or_else(|error| process::fail("copying device memory", &error));
-        };
-        LibraryThread::Gpu
-            .start(launcher)
-            .map_err(|source| Error::System { action: "start a thread", source })?;
-        Ok(region)
-    }
-
-    fn address(&self, offset: u64, len: usize) -> Option<usize> {
-        let skip = offset.checked_sub(Offset::DEVICE.0)? as usize;
-        (skip.checked_add(len)? <= self.addresses.len()).then(|| self.addresses.start + skip)
-    }
-}
-
-fn launch_for_requests(
-    region: &Weak<DeviceRegion>,
-    context: CudaContext,
-    kernel: WaitKernel,
-    stream: RawStream,
-) -> Result<()> {
-    /// In another mode, CUDA would forbid this thread's calls while the program is capturing a graph.
-    const RELAXED_CAPTURE: i32 = 2;
-    let current = context.enter()?;
-    // SAFETY: the call exchanges one number.
-    unsafe { cu!(cuThreadExchangeStreamCaptureMode(&mut { RELAXED_CAPTURE })) }?;
-    while let Some(header) = region.upgrade().map(|region| region.slot.header) {
-        let is_pending = || header.requested.load(Relaxed) > header.done.load(Relaxed);
-        if header.has_request.sleep_unless(is_pending, Duration::from_secs(1)) {
-            let is_done =
-                Condition::at_least(address_of(&header.done), header.requested.load(Relaxed));
-            // SAFETY: neither the CUDA stream nor the slot is ever freed.
-            let outcome = unsafe {
-                kernel
-                    .launch(&current, stream, is_done)
-                    .and_then(|()| cu!(cuStreamSynchronize(stream)))
-            };
-            // If the request is done, the program may be exiting, and CUDA may have shut down under this thread.
-            outcome.or_else(|error| if is_pending() { Err(error) } else { Ok(()) })?;
-        }
-    }
-    Ok(())
-}
-
-impl Region for DeviceRegion {
-    fn part_at(&self, _: u64) -> Option<(u64, Bytes<'_, Write>)> {
-        None
-    }
-
-    fn apply(&self, op: VectorOp, len: usize, reply: Option<Bytes<Write>>) -> Option<()> {
-        let [run] = op.runs else { return None };
-        let address = self.address(run.start as u64, len).filter(|_| run.count == 1)?;
-        // SAFETY: the bytes are in the device heap.
-        unsafe {
-            match (op.opcode, reply) {
-                (Opcode::Put, None) => self.slot.write(address, op.data),
-                (Opcode::Get, Some(reply)) => self.slot.read(reply, address),
-                (opcode, reply) => self.slot.accumulate(address, len, opcode, op.data, reply)?,
-            }
-        }
-        Some(())
-    }
-
-    fn nic_part_at(&self, offset: u64) -> Option<(u64, Bytes<'_, Write>)> {
-        let start = std::ptr::with_exposed_provenance(self.addresses.start);
-        // SAFETY: the device heap is never freed, and the caller does not access the bytes.
-        self.address(offset, 1)
-            .map(|_| (Offset::DEVICE.0, unsafe { Bytes::new(start, self.addresses.len()) }))
-    }
-
-    fn segment_at(&self, offset: u64) -> Option<Range<u64>> {
-        let offsets = Offset::DEVICE.0..Offset::DEVICE.0 + self.addresses.len() as u64;
-        (self.has_gpudirect && offsets.contains(&offset)).then(|| doubling_segment(offsets, offset))
-    }
 }

@@ -74,7 +74,7 @@ impl IndirectMemory {
         Err(Error::PastTheEnd { argument, address, bytes: len, region })
     }
 
-    /// Like [`Memory::span`], but the object may be in indirect memory too. Its operations then need a stream from [`Self::layer`].
+    /// The symmetric object of `len` bytes at `address`, in indirect memory or not. In indirect memory, its operations need a stream with this module's layer.
     ///
     /// # Safety
     /// [`Span::local`] is not called on the result.
@@ -95,7 +95,7 @@ impl IndirectMemory {
         })
     }
 
-    /// Like [`Memory::watched`], but the bytes may be in a registered buffer too.
+    /// Memory to wait on: a symmetric object, a peer's copy at an address from `shmem_ptr`, or bytes of a registered buffer.
     pub fn watched(
         &self,
         argument: &'static str,
