@@ -44,9 +44,26 @@ static atomic_int listener_count, is_threaded;
 static _Atomic(struct log *) spare_logs;
 static pthread_key_t thread_end_key;
 
-/* The generation grows whenever a checker asks for it. `freed` has the generation of the last free of the addresses that hash to each slot.
- * No two blocks from malloc have bytes in the same 16. */
-static atomic_uint generation = 1, freed[FREE_SLOTS];
+/* It grows whenever a checker asks for it. */
+static atomic_uint generation = 1;
+
+/* The frees of the pieces of 16 bytes that hash to each slot. No two blocks from malloc have bytes in the same piece. */
+static struct freed {
+    /* The latest free: the piece's tag, and the generation in the low half. */
+    _Atomic uint64_t latest;
+    /* The generation of the last free that a piece with another tag has displaced. */
+    atomic_uint displaced;
+} freed[FREE_SLOTS];
+
+static uint32_t tag_of(uintptr_t piece) { return piece / FREE_SLOTS; }
+/* The arenas of malloc are all aligned alike, so the tag scatters them. */
+static struct freed *freed_of(uintptr_t piece) { return &freed[(piece + (tag_of(piece) * 2654435761u >> 8)) % FREE_SLOTS]; }
+
+static int is_since(unsigned moment, unsigned since) { return moment != 0 && (int)(moment - since) >= 0; }
+
+static void raise_to(atomic_uint *moment, unsigned later) {
+    for (unsigned old = *moment; later != 0 && !is_since(old, later) && !atomic_compare_exchange_weak(moment, &old, later);) {}
+}
 
 /* The latest frees of long ranges, and the generation of the last that has made room for another. */
 static struct long_free {
@@ -66,24 +83,32 @@ void note_free(uintptr_t address, size_t len) {
     const unsigned now = generation;
     if (len > LONG_FREE) {
         struct long_free *entry = &long_frees[long_free_count++ % LONG_FREES];
-        forgotten_free = entry->generation;
+        raise_to(&forgotten_free, entry->generation);
         entry->address = address;
         entry->len = len;
         entry->generation = now;
         return;
     }
-    for (uintptr_t slot = address >> FREE_BITS; slot << FREE_BITS < address + len; slot++)
-        atomic_store_explicit(&freed[slot % FREE_SLOTS], now, memory_order_relaxed);
+    for (uintptr_t piece = address >> FREE_BITS; piece << FREE_BITS < address + len; piece++) {
+        struct freed *slot = freed_of(piece);
+        const uint64_t mine = (uint64_t)tag_of(piece) << 32 | now;
+        for (uint64_t old = slot->latest; old != mine;) {
+            if (old >> 32 != tag_of(piece)) raise_to(&slot->displaced, old);
+            else if (is_since(old, now)) break;
+            if (atomic_compare_exchange_weak(&slot->latest, &old, mine)) break;
+        }
+    }
 }
 
 static unsigned next_generation(void) { return ++generation; }
 static unsigned generation_of_runs(void) { return own_log ? own_log->generation : generation; }
-static int is_since(unsigned moment, unsigned since) { return moment != 0 && (int)(moment - since) >= 0; }
 
 static int was_freed(uintptr_t address, unsigned since) {
     for (const struct long_free *entry = long_frees; entry < long_frees + LONG_FREES; entry++)
         if (address - entry->address < entry->len && is_since(entry->generation, since)) return 1;
-    return is_since(freed[(address >> FREE_BITS) % FREE_SLOTS], since) || is_since(forgotten_free, since);
+    const struct freed *slot = freed_of(address >> FREE_BITS);
+    const uint64_t latest = slot->latest;
+    return (latest >> 32 == tag_of(address >> FREE_BITS) && is_since(latest, since)) || is_since(slot->displaced, since) || is_since(forgotten_free, since);
 }
 
 static int is_on_stack(const struct log *log, uintptr_t address) { return address - log->stack < log->stack_len; }

@@ -81,6 +81,7 @@ fn a_nic_moves_long_transfers_of_device_memory_that_it_can_reach() {
             target.put_signal(Bytes::of(&data), flag.offset(), Signal::Add(1));
             process.await_word(flag, 1);
             assert!(contents(for_nic) == data);
+            process.barrier();
             Get(Bytes::of_mut(&mut back)).send(target);
             assert!(back == data);
             assert_eq!([3u64, 4, 0].map(|more| Update::Add(more).send(target)), [0, 3, 7]);

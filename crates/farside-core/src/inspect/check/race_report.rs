@@ -32,7 +32,9 @@ impl Checker {
                 races.threads.recorder.zip(address).is_some_and(|(recorder, address)| {
                     (recorder.was_freed)(address, earlier.generation.min(later.generation)) != 0
                 });
-            !(is_own && earlier.thread != later.thread && was_freed)
+            let may_be_two_threads =
+                earlier.thread != later.thread || races.threads.is_shared(later.thread);
+            !(is_own && may_be_two_threads && was_freed)
         });
         self.found.add(found);
     }

@@ -64,6 +64,11 @@ impl Threads {
         self.recorder.is_some_and(|recorder| (recorder.has_threads)() != 0)
     }
 
+    /// Whether several threads have the slot with this index in the clocks.
+    pub fn is_shared(&self, index: u16) -> bool {
+        self.slots.iter().any(|slot| slot.index == index && slot.users > 1)
+    }
+
     /// The slot of the calling thread.
     #[inline]
     pub fn current_slot(&mut self) -> usize {
