@@ -7,7 +7,7 @@ use crate::panic;
 use bytemuck::Pod;
 use farside_core::api::limits::MAX_JOB;
 use farside_core::api::window::{
-    Buffer, Layout, LockType, Members, Opcode, Transfer, Window, WindowMemory, WindowRegistry,
+    LockType, Members, Opcode, Transfer, Window, WindowMemory, WindowRegistry,
 };
 use farside_core::api::{Bytes, Error, Offset, ReduceKind, Result, Tag, Team, process};
 use std::sync::Arc;
@@ -84,15 +84,7 @@ impl Staging {
         data: &[u8],
         counter: Option<usize>,
     ) -> Result<()> {
-        let (source, target) = (Some(Buffer::whole(Bytes::of(data))), Layout::bytes(data.len()));
-        let transfer = Transfer {
-            opcode: Opcode::Put,
-            source,
-            result: None,
-            rank,
-            displacement: offset as isize,
-            target,
-        };
+        let transfer = Transfer::put((rank, offset), Bytes::of(data));
         // SAFETY: the flush follows at once.
         let outcome = unsafe { self.window.start_transfer(&transfer, counter) };
         outcome.and(self.window.flush(Some(rank)))
@@ -105,16 +97,9 @@ impl Staging {
     ) -> Result<()> {
         let outcome = parts.into_iter().filter(|part| !part.2.is_empty()).try_for_each(
             |(rank, offset, dest)| {
-                let (target, result) =
-                    (Layout::bytes(size_of_val(dest)), Some(Buffer::whole(Bytes::of_mut(dest))));
-                let transfer = Transfer {
-                    opcode: Opcode::Get,
-                    source: None,
-                    result,
-                    rank,
-                    displacement: offset as isize,
-                    target,
-                };
+                let dest = Bytes::of_mut(dest);
+                let transfer =
+                    Transfer::contiguous(Opcode::Get, (rank, offset), dest.len(), None, Some(dest));
                 // SAFETY: the buffer is borrowed until after the flush below.
                 unsafe { self.window.start_transfer(&transfer, None) }
             },

@@ -6,11 +6,8 @@
 use super::grid::Grid;
 use super::outbox::{BATCH_ALIGN, Batch};
 use crate::error::Result;
-use crate::kernel::accumulate::Opcode;
 use crate::kernel::bytes::{Bytes, Write};
-use crate::window::{
-    Buffer, Layout, LockType, Members, Transfer, Window, WindowMemory, WindowRegistry,
-};
+use crate::window::{LockType, Members, Transfer, Window, WindowMemory, WindowRegistry};
 use std::cell::Cell;
 use std::sync::Arc;
 
@@ -89,14 +86,7 @@ impl Rings {
     /// # Safety
     /// `data` lasts until it has arrived, or until a flush.
     unsafe fn put(&self, rank: usize, offset: usize, data: &[u8], counter: usize) -> Result<()> {
-        let transfer = Transfer {
-            opcode: Opcode::Put,
-            source: Some(Buffer::whole(Bytes::of(data))),
-            result: None,
-            rank,
-            displacement: offset as isize,
-            target: Layout::bytes(data.len()),
-        };
+        let transfer = Transfer::put((rank, offset), Bytes::of(data));
         // SAFETY: the caller's promise.
         unsafe { self.window.start_transfer(&transfer, Some(counter)) }
     }

@@ -33,15 +33,7 @@ unsafe fn put(
     data: &[u8],
     notify: Option<usize>,
 ) {
-    let (source, target) = (Some(Buffer::whole(Bytes::of(data))), Layout::bytes(data.len()));
-    let transfer = Transfer {
-        opcode: Opcode::Put,
-        source,
-        result: None,
-        rank,
-        displacement: displacement as isize,
-        target,
-    };
+    let transfer = Transfer::put((rank, displacement), Bytes::of(data));
     // SAFETY: the caller's promise.
     unsafe { window.start_transfer(&transfer, notify) }.unwrap();
 }

@@ -13,7 +13,6 @@ use crate::context::route::Route;
 use crate::error::{Fault, Result};
 use crate::kernel::accumulate::{Function, Opcode};
 use crate::kernel::bytes::{Bytes, Read, Write};
-use crate::kernel::layout::{Buffer, Layout};
 use crate::os::cross_memory::is_readable;
 use crate::pe::Pe;
 use crate::protocol::stream::Action;
@@ -111,15 +110,7 @@ impl IndirectRegion for RegisteredBuffer {
             if source.is_some() {
                 route.quiet_on(pe);
             }
-            let (source, result) = (source.map(Buffer::whole), result.map(Buffer::whole));
-            let transfer = Transfer {
-                opcode,
-                source,
-                result,
-                rank: pe.0,
-                displacement: offset as isize,
-                target: Layout::bytes(len),
-            };
+            let transfer = Transfer::contiguous(opcode, (pe.0, offset), len, source, result);
             // SAFETY: the flush follows at once.
             let outcome = unsafe { self.window.start_transfer(&transfer, None) };
             outcome.and(self.window.flush(Some(pe.0)))

@@ -75,7 +75,33 @@ fn may_be_split(layout: &Layout) -> bool {
     layout.size() > if layout.is_contiguous() { REQUEST_CHUNK.0 } else { REQUEST_CHUNK.1 }
 }
 
-impl Transfer<'_> {
+impl<'a> Transfer<'a> {
+    /// A transfer on the `len` bytes at a rank's displacement, with buffers that have no gaps.
+    #[inline]
+    pub fn contiguous(
+        opcode: Opcode,
+        (rank, displacement): (usize, usize),
+        len: usize,
+        source: Option<Bytes<'a, Read>>,
+        result: Option<Bytes<'a, Write>>,
+    ) -> Self {
+        let (source, result) = (source.map(Buffer::whole), result.map(Buffer::whole));
+        Self {
+            opcode,
+            source,
+            result,
+            rank,
+            displacement: displacement as isize,
+            target: Layout::bytes(len),
+        }
+    }
+
+    /// A put of `source`, to bytes with no gaps.
+    #[inline]
+    pub fn put(target: (usize, usize), source: Bytes<'a, Read>) -> Self {
+        Self::contiguous(Opcode::Put, target, source.len(), Some(source), None)
+    }
+
     /// The numbers of the target's bytes that the transfer writes and fetches. Fails if a buffer is
     /// too short.
     #[inline]
