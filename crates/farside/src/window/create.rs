@@ -11,6 +11,11 @@ use farside_core::api::window::{self, Members, WindowMemory};
 use std::mem::ManuallyDrop;
 use std::sync::Arc;
 
+/// # Windows
+///
+/// All three methods are collective. A member that runs out of memory gets
+/// [`OutOfMemory`](crate::ErrorKind::OutOfMemory), and the others then get
+/// [`PeerFailed`](crate::ErrorKind::PeerFailed). A window may outlive its team.
 impl<'j> Team<'j> {
     fn open(&self, routine: &str, backing: WindowMemory) -> Result<Arc<window::Window>> {
         let registry = registry(routine);
